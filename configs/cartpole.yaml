@@ -1,0 +1,3 @@
+model:
+  env: CartPole-v1
+  total_timesteps: 100_000

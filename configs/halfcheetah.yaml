@@ -1,0 +1,3 @@
+model:
+  env: HalfCheetah-v5
+  total_timesteps: 1_000_000

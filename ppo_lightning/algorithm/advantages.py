@@ -1,0 +1,48 @@
+"""Discounted sums, advantages and the critic's targets."""
+
+from typing import TypeVar
+
+import numpy as np
+from torch import Tensor
+
+Array = TypeVar("Array", np.ndarray, Tensor)
+
+
+def discounted_sum(terms: Array, discounts: Array) -> Array:
+    """y[t] = terms[t] + discounts[t] y[t + 1], along the first axis, with y = 0 past the end.
+
+    Each round doubles how far ahead y has summed, so T steps take log2(T) array operations.
+    """
+    sums, reach = terms * 1, discounts * 1
+    span = 1
+    while span < len(sums):
+        sums[:-span] += reach[:-span] * sums[span:]
+        reach[:-span] = reach[:-span] * reach[span:]
+        span *= 2
+    return sums
+
+
+def generalized_advantages(
+    rewards: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    terminal: Tensor,
+    last: Tensor,
+    gamma: float,
+    gae_lambda: float,
+) -> Tensor:
+    """A[t] = d[t] + gamma lambda A[t + 1], where d[t] = r[t] + gamma V(s[t + 1]) - V(s[t]).
+
+    Inputs are [samples], one trajectory after another. Nothing follows a `terminal` step, so it
+    does not bootstrap. The `last` step of a trajectory cuts the sum; a time limit is last without
+    being terminal. With lambda = 1, A + V over a terminal trajectory is the reward-to-go.
+    """
+    errors = rewards + gamma * next_values * ~terminal - values
+    return discounted_sum(errors, (~last).to(errors.dtype) * (gamma * gae_lambda))
+
+
+def standardize(advantages: Tensor) -> Tensor:
+    """(A - mean) / std over a minibatch. A lone sample has no spread, and is left as it is."""
+    if len(advantages) < 2:
+        return advantages
+    return (advantages - advantages.mean()) / (advantages.std() + 1e-8)

@@ -1,0 +1,70 @@
+"""The command line's parser: a flag for every setting, and one short message for a bad one."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import yaml
+from jsonargparse import Namespace
+from lightning.pytorch.cli import LightningArgumentParser
+
+from ppo_lightning.config import Settings
+from ppo_lightning.errors import PPOError
+from ppo_lightning.validation import Options, unknown_setting
+
+_ENV_HELP = "A Gymnasium id, module:Id if importing module registers it, or module:factory."
+
+
+class Parser(LightningArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # An abbreviation would let a misspelt flag pass, and break when a setting is added.
+        super().__init__(*args, allow_abbrev=False, **kwargs)
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        """Without the usage text, which lists every flag."""
+        unknown = re.search(
+            r"(?:Unrecognized arguments: --|(?:[Oo]ption|[Kk]ey) ['\"])(?:\w+\.)?(model\.[\w.]+)",
+            message,
+        )
+        known = [name for name, _ in _fields(Settings, "model.")] + ["model.env"]
+        if unknown and unknown[1] not in known:
+            raise unknown_setting(unknown[1], known)
+        raise PPOError(message)
+
+
+def _fields(options: type[Options], prefix: str) -> Iterator[tuple[str, dataclasses.Field[Any]]]:
+    for field in dataclasses.fields(options):
+        if "group" in field.metadata:
+            yield from _fields(field.metadata["group"], f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, field
+
+
+def _as_typed(value: Any) -> Any:
+    """A flag's text means what it would in YAML. `Settings` does the checking."""
+    try:
+        return yaml.safe_load(value) if isinstance(value, str) else value
+    except yaml.YAMLError:
+        return value
+
+
+def add_model_arguments(parser: LightningArgumentParser) -> None:
+    group = parser.add_argument_group("PPO settings")
+    group.add_argument("--model.env", type=str, metavar="ID", help=_ENV_HELP)
+    for name, field in _fields(Settings, "--model."):
+        is_mapping = field.default is dataclasses.MISSING
+        default = {} if is_mapping else field.default
+        group.add_argument(
+            name,
+            # A typed mapping also takes its entries one by one: --model.env_options.kwargs.g 9.8
+            type=dict[str, Any] if is_mapping else _as_typed,
+            default=list(default) if isinstance(default, tuple) else default,
+            metavar="VALUE",
+            help=f"{field.metadata['help']} Takes {field.metadata['rule'].expects}.",
+        )
+
+
+def model_arguments(config: Namespace) -> dict[str, Any]:
+    model = config.get("model")
+    return model.as_dict() if isinstance(model, Namespace) else {}

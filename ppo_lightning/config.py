@@ -1,0 +1,224 @@
+"""Every setting, with its default, its rule and its explanation."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from gymnasium import Env
+from gymnasium.vector import VectorEnv
+
+from ppo_lightning.references import REFERENCE
+from ppo_lightning.validation import (
+    BOOLEAN,
+    KEYWORDS,
+    TEXT,
+    Options,
+    Rule,
+    choice,
+    group,
+    integer,
+    list_of,
+    number,
+    optional,
+    schedule,
+    setting,
+)
+
+EnvLike: TypeAlias = str | Callable[[], Any] | Env | VectorEnv
+Schedule: TypeAlias = float | Sequence[float]
+
+DEFAULT_N_ENVS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvOptions(Options):
+    """How environments are made and run."""
+
+    _prefix = "env_options."
+
+    kwargs: Mapping[str, Any] = setting(
+        {}, KEYWORDS, "Keyword arguments for gymnasium.make, or for the factory."
+    )
+    max_episode_steps: int | None = setting(
+        None, optional(integer(1)), "A time limit, in place of the registered one."
+    )
+    wrappers: Sequence[Any] = setting(
+        (), list_of(REFERENCE), "Gymnasium wrappers, the innermost first."
+    )
+    frame_stack: int = setting(1, integer(1), "How many observations to stack, after the wrappers.")
+    vectorization: str = setting(
+        "sync",
+        choice("sync", "async", "envpool"),
+        "sync steps the environments in this process, async in one subprocess each, and envpool "
+        "in EnvPool's threads.",
+    )
+    whole_episodes: bool = setting(
+        False, BOOLEAN, "Each environment finishes its episode after n_steps."
+    )
+    info_keys: Sequence[str] = setting(
+        (), list_of(TEXT), "Numbers in an episode's last info to log as rollout/KEY."
+    )
+    action_masks: bool = setting(True, BOOLEAN, "Look for action masks, and obey them.")
+    episode_cutoff: int = setting(
+        10_000,
+        integer(1),
+        "Where there is no time limit, evaluation, recording and whole_episodes cut an episode "
+        "after this many steps.",
+    )
+    replay_limit: int = setting(
+        10_000,
+        integer(0),
+        "A resume replays the episodes in progress if they are at most this long. 0 never "
+        "replays, for environments with effects in the world.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkOptions(Options):
+    """The actor and the critic."""
+
+    _prefix = "network."
+
+    hidden_sizes: Sequence[int] = setting(
+        (64, 64), list_of(integer(1)), "The widths of the hidden layers of each network."
+    )
+    activation: str = setting("tanh", choice("tanh", "relu"), "The hidden layers' activation.")
+    log_std_init: float = setting(
+        -0.5, number(-20, 20), "The first log standard deviation of continuous actions."
+    )
+    learn_std: bool = setting(True, BOOLEAN, "Learn that standard deviation.")
+    rescale_actions: bool = setting(
+        True, BOOLEAN, "Act in [-1, 1] and map to the Box's bounds, not in the Box's own units."
+    )
+    memory: str | None = setting(
+        None, optional(choice("lstm", "gru")), "A recurrent layer in each network."
+    )
+    memory_size: int = setting(64, integer(1), "The width of the recurrent layer.")
+    sequence_length: int = setting(
+        16, integer(1), "The most steps that a gradient flows back through the memory."
+    )
+    encoder: Any = setting(
+        None, optional(REFERENCE), "Your nn.Module from the observation to features."
+    )
+    actor: Any = setting(None, optional(REFERENCE), "Your nn.Module in place of the actor's MLP.")
+    critic: Any = setting(None, optional(REFERENCE), "Your nn.Module in place of the critic's MLP.")
+    share_encoder: bool = setting(False, BOOLEAN, "The critic uses the actor's encoder or CNN.")
+    critic_only_keys: Sequence[str] = setting(
+        (), list_of(TEXT), "Observation keys that the critic alone sees (a.b for a nested one)."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdateOptions(Options):
+    """The passes over a rollout."""
+
+    _prefix = "update."
+
+    recompute_advantages: bool = setting(
+        True, BOOLEAN, "Estimate advantages before each pass, not only before the first."
+    )
+    bootstrap: bool = setting(
+        True, BOOLEAN, "At a time limit, add the value of the final observation."
+    )
+    compile: bool = setting(False, BOOLEAN, "Run the loss through torch.compile (torch engine).")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormalizeOptions(Options):
+    """Running and per-minibatch normalisation."""
+
+    _prefix = "normalize."
+
+    observations: bool = setting(
+        True, BOOLEAN, "Standardise Box observations that are not images, and clip them at 10."
+    )
+    rewards: bool = setting(
+        True, BOOLEAN, "Divide rewards by the standard deviation of the discounted return."
+    )
+    advantages: bool = setting(True, BOOLEAN, "Standardise advantages in each minibatch.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationOptions(Options):
+    """Deterministic episodes in environments of their own."""
+
+    _prefix = "evaluation."
+
+    every: int | None = setting(
+        None, optional(integer(1)), "Environment steps between evaluations; null is off."
+    )
+    n_episodes: int = setting(10, integer(1), "Episodes in one evaluation.")
+    env: Any = setting(
+        None,
+        optional(Rule("an environment", lambda env: env)),
+        "The environment to evaluate in; null makes more of the training one.",
+    )
+    target_return: float | None = setting(
+        None, optional(number()), "Stop once an evaluation's mean return reaches this."
+    )
+    video: bool = setting(True, BOOLEAN, "With W&B, log a video at each evaluation.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Options):
+    """The keyword arguments of `PPOModule`."""
+
+    total_timesteps: int = setting(
+        1_000_000, integer(1), "The budget, in environment steps over all processes."
+    )
+    seed: int | None = setting(
+        None, optional(integer(0)), "Seeds weights, environments and noise; null draws one."
+    )
+    n_envs: int | None = setting(
+        None,
+        optional(integer(1)),
+        f"Environments in each process; null is {DEFAULT_N_ENVS}, or those of a given instance.",
+    )
+    n_steps: int = setting(512, integer(1), "Steps of each environment in a rollout.")
+    batch_size: int | None = setting(
+        64,
+        optional(integer(1)),
+        "Samples in a minibatch, over all processes; null is the whole rollout.",
+    )
+    n_epochs: int = setting(10, integer(1), "Passes over each rollout.")
+    learning_rate: Schedule = setting(
+        (3e-4, 0.0), schedule(number(0)), "Adam's step size. A pair is linear over the budget."
+    )
+    gamma: float = setting(0.99, number(0, 1), "The discount.")
+    gae_lambda: float = setting(
+        0.95, number(0, 1), "Advantages from one-step estimates (0) to whole returns (1)."
+    )
+    clip_range: Schedule | None = setting(
+        0.2,
+        optional(schedule(number(positive=True))),
+        "How far from 1 the probability ratio is rewarded for moving; null is off.",
+    )
+    ent_coef: Schedule = setting(0.0, schedule(number(0)), "The weight of the entropy bonus.")
+    vf_coef: float = setting(0.5, number(0), "The weight of the value loss.")
+    max_grad_norm: float | None = setting(
+        0.5,
+        optional(number(positive=True)),
+        "The largest norm of the gradient of both networks; null is off.",
+    )
+    target_kl: float | None = setting(
+        None,
+        optional(number(positive=True)),
+        "End an update when a minibatch's KL passes 1.5 times this; null is off.",
+    )
+    engine: str = setting(
+        "auto",
+        choice("auto", "fused", "torch"),
+        "fused runs Numba kernels and torch runs autograd; auto takes fused where it is the "
+        "faster and bypasses nothing of yours.",
+    )
+    init_from: str | None = setting(
+        None,
+        optional(Rule("a path", os.fspath)),
+        "Start a fresh run from this checkpoint's weights and statistics.",
+    )
+    env_options: EnvOptions = group(EnvOptions)
+    network: NetworkOptions = group(NetworkOptions)
+    update: UpdateOptions = group(UpdateOptions)
+    normalize: NormalizeOptions = group(NormalizeOptions)
+    evaluation: EvaluationOptions = group(EvaluationOptions)

@@ -1,0 +1,77 @@
+"""The kernel that acts."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ppo_lightning.engines.fused.heads import Head, log_prob, sample_actions, softmax
+from ppo_lightning.engines.fused.jit import helper, kernel
+from ppo_lightning.engines.fused.layers import TILE, Mlp, forward, output_derivatives
+
+
+@helper
+def normalize(
+    features: np.ndarray, start: int, bounds: np.ndarray, transform: np.ndarray, inputs: np.ndarray
+) -> bool:
+    """Fill `inputs` from row `start` on. False if a feature is out of `bounds`, as NaN is."""
+    usable = True
+    for i in range(len(inputs)):
+        for j in range(inputs.shape[1]):
+            x, limit = features[start + i, j], transform[2, j]
+            usable &= (x >= bounds[0, j]) & (x <= bounds[1, j])
+            inputs[i, j] = min(max((x - transform[0, j]) * transform[1, j], -limit), limit)
+    return usable
+
+
+@helper
+def to_commands(
+    actions: np.ndarray, mapping: np.ndarray, commands: np.ndarray, rows: np.ndarray
+) -> None:
+    """clip(action x scale + offset, low, high)."""
+    for row in rows:
+        for j in range(actions.shape[1]):
+            command = actions[row, j] * mapping[0, j] + mapping[1, j]
+            commands[row, j] = min(max(command, mapping[2, j]), mapping[3, j])
+
+
+@kernel
+def act(
+    actor: Mlp,
+    head: Head,
+    bounds: np.ndarray,
+    transform: np.ndarray,
+    mapping: np.ndarray,
+    features: np.ndarray,
+    masks: np.ndarray,
+    idle: np.ndarray,
+    noise: np.ndarray,
+    actions: np.ndarray,
+    commands: np.ndarray,
+    log_probs: np.ndarray,
+    inputs: np.ndarray,
+    places: np.ndarray,
+) -> Iterator[int]:
+    """As `rollout.acting.act`. A generator, so that its arguments cross from Python only once.
+
+    `inputs` is scratch with a row for each environment, and `places` counts from 0 to the rows.
+    """
+    n_envs = len(idle)
+    for t in range(len(actions) // n_envs):
+        usable = not idle.all() and normalize(features, t * n_envs, bounds, transform, inputs)
+        for env in range(0, n_envs if usable else 0, TILE):
+            start, n = t * n_envs + env, min(TILE, n_envs - env)
+            rows = places[start : start + n]
+            outputs, probs = (
+                forward(actor, inputs, places[env : env + n]),
+                output_derivatives(actor, n),
+            )
+            softmax(head, outputs, probs, masks, rows)
+            sample_actions(head, outputs, probs, noise, actions, rows)
+            log_prob(head, outputs, actions, rows, log_probs[start : start + n])
+            to_commands(actions, mapping, commands, rows)
+            for row in rows:
+                # An empty mask, too, gives a log-probability that is not finite.
+                usable &= np.isfinite(log_probs[row])
+        if not usable:
+            return
+        yield t

@@ -1,0 +1,163 @@
+"""Feeds the kernels."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+
+from ppo_lightning.algorithm.schedules import Coefficients
+from ppo_lightning.config import Settings
+from ppo_lightning.engines.base import KL_MARGIN, MEASURES, Engine, PassReport, Targets
+from ppo_lightning.engines.fused import acting, update
+from ppo_lightning.engines.fused.heads import Head
+from ppo_lightning.engines.fused.layers import TILE
+from ppo_lightning.engines.fused.storage import FlatNetwork
+from ppo_lightning.envs.steps import Steps
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.minibatches import Minibatches
+from ppo_lightning.rollout.processes import Processes
+from ppo_lightning.rollout.record import Rollout, join
+
+
+class FusedEngine(Engine):
+    """One all-reduce costs many minibatches, so rank 0 updates for all, and sends the weights."""
+
+    name = "fused"
+
+    def __init__(
+        self,
+        policy: Policy,
+        settings: Settings,
+        processes: Processes,
+        optimizers: Sequence[torch.optim.Optimizer],
+    ) -> None:
+        super().__init__(policy, settings, processes)
+        self._actor = actor = FlatNetwork(policy.actor, optimizers[0])
+        self._critic = FlatNetwork(policy.critic, optimizers[1])
+        self._networks = self._actor, self._critic
+        starts = np.cumsum([0, *policy.layout.actions.segments])
+        self._head = Head(
+            starts, actor.parameters[actor.last_tensor], actor.gradients[actor.last_tensor]
+        )
+
+    def act(self, steps: Steps, noise: np.ndarray) -> Iterator[int]:
+        observations = steps.layout.observations
+        # The arrays of a tensor environment on the CPU are viewed, not copied.
+        features, masks, actions, commands, log_probs = map(
+            np.asarray,
+            (
+                steps.observations.features,
+                steps.masks,
+                steps.actions,
+                steps.commands,
+                steps.log_probs,
+            ),
+        )
+        return acting.act(
+            self._actor.mlp,
+            self._head,
+            np.stack([observations.low, observations.high]),
+            self.policy.observation_statistics.transform.numpy(),
+            steps.layout.actions.mapping,
+            features,
+            masks,
+            steps.idle,
+            noise,
+            actions,
+            commands,
+            log_probs,
+            np.zeros((steps.n_envs, observations.width), np.float32),
+            np.arange(len(actions)),
+        )
+
+    def prepare(self, rollout: Rollout) -> Rollout:
+        if self.processes.count > 1:
+            rollouts = self.processes.gather(rollout)
+            rollout = join(rollouts) if rollouts else rollout
+        return super().prepare(rollout)
+
+    def estimate_advantages(self, batch: Rollout) -> Targets:
+        features = batch.observations.features.numpy()
+        values, advantages = (
+            np.zeros(len(features), np.float32),
+            np.zeros(batch.n_samples, np.float32),
+        )
+        if self.processes.rank == 0:
+            update.estimate_advantages(
+                self._critic.mlp,
+                features,
+                np.arange(len(features)),
+                batch.successor.numpy(),
+                batch.rewards.numpy(),
+                batch.terminated.numpy(),
+                batch.last.numpy(),
+                self.settings.gamma,
+                self.settings.gae_lambda,
+                values,
+                advantages,
+            )
+        values = values[: batch.n_samples]
+        return Targets(*map(torch.from_numpy, (values, advantages, advantages + values)))
+
+    def run_pass(
+        self, batch: Rollout, targets: Targets, minibatches: Minibatches, coefficients: Coefficients
+    ) -> PassReport:
+        if self.processes.rank > 0:
+            return PassReport(torch.zeros(len(MEASURES)), False)
+        settings = self.settings
+        samples = update.Samples(
+            batch.observations.features.numpy(),
+            np.zeros((0, 0), bool) if batch.masks is None else batch.masks.numpy(),
+            batch.actions.numpy(),
+            batch.log_probs.numpy(),
+            targets.advantages.numpy(),
+            targets.returns.numpy(),
+        )
+        objective = update.Objective(
+            np.float32(coefficients.clip_range),
+            np.float32(coefficients.ent_coef),
+            np.float32(settings.vf_coef),
+            np.float32(settings.max_grad_norm or math.inf),
+            np.float32(KL_MARGIN * (settings.target_kl or math.inf)),
+            settings.normalize.advantages,
+        )
+        measures = np.zeros((len(minibatches.bounds) - 1, len(MEASURES)))
+        measured, passed = update.run_pass(
+            self._actor.mlp,
+            self._critic.mlp,
+            self._head,
+            self._actor.adam(),
+            self._critic.adam(),
+            samples,
+            minibatches.order,
+            minibatches.bounds,
+            objective,
+            np.zeros(TILE, np.float32),
+            measures,
+        )
+        return PassReport(torch.from_numpy(measures[:measured].mean(0)), passed)
+
+    def conclude(self, first_targets: Targets, reports: list[PassReport]) -> dict[str, float]:
+        diagnostics = super().conclude(first_targets, reports) if self.processes.rank == 0 else {}
+        diagnostics, self._actor.parameters[:], self._critic.parameters[:] = (
+            self.processes.broadcast((diagnostics, self._actor.parameters, self._critic.parameters))
+        )
+        return diagnostics
+
+    def weights_are_finite(self) -> bool:
+        return all(np.isfinite(network.parameters).all() for network in self._networks)
+
+    def snapshot(self) -> Callable[[], None]:
+        arrays = [array for network in self._networks for array in (network.state, network.steps)]
+        copies = [array.copy() for array in arrays]
+
+        def restore() -> None:
+            for array, saved in zip(arrays, copies, strict=True):
+                array[:] = saved
+
+        return restore
+
+    def close(self) -> None:
+        for network in self._networks:
+            network.release()

@@ -1,0 +1,44 @@
+"""How the kernels are compiled and cached."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+
+# All of fast-math but "nnan" and "ninf", so that a NaN is still seen.
+_OPTIONS: dict[str, Any] = {
+    "fastmath": {"nsz", "arcp", "contract", "afn", "reassoc"},
+    "error_model": "numpy",
+    "no_cfunc_wrapper": True,
+}
+
+
+def _cache_folder() -> str:
+    """Named after all the kernels' source: Numba itself misses edits to the files a kernel calls."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    root = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or "~/.cache"  # type: ignore[attr-defined]
+    return os.path.expanduser(f"{root}/ppo_lightning/{hashlib.sha256(sources).hexdigest()[:16]}")  # noqa: PTH111
+
+
+_CACHE_FOLDER = _cache_folder()
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """A function that only kernels call. It compiles sooner without a wrapper for Python."""
+    return numba.njit(function, **_OPTIONS | {"no_cpython_wrapper": True})
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """A function that Python calls."""
+    config: Any = numba.config
+    users_folder, config.CACHE_DIR = config.CACHE_DIR, _CACHE_FOLDER
+    try:
+        return numba.njit(function, cache=True, **_OPTIONS)
+    except RuntimeError:
+        # No folder is writable, so each process compiles for itself.
+        return numba.njit(function, **_OPTIONS)
+    finally:
+        config.CACHE_DIR = users_folder

@@ -1,0 +1,90 @@
+"""A network's parameters and Adam state as flat arrays, which PyTorch's own tensors then view."""
+
+import itertools
+import math
+
+import numpy as np
+import torch
+from torch import nn
+
+from ppo_lightning.engines.fused.layers import TILE, Mlp
+from ppo_lightning.engines.fused.update import Adam
+from ppo_lightning.policy.encoders import FlatEncoder
+from ppo_lightning.policy.networks import Network
+
+
+def _aligned(size: int) -> int:
+    """Whole cache lines of float32, so that vector loads do not straddle two."""
+    return math.ceil(size / 16) * 16
+
+
+def _zeros(*shape: int) -> np.ndarray:
+    # PyTorch's allocations start on a cache line, and NumPy's need not.
+    return torch.zeros(shape, dtype=torch.float32).numpy()
+
+
+class FlatNetwork:
+    def __init__(self, network: Network, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        linears = [layer for layer in network.body.children() if isinstance(layer, nn.Linear)]
+        self._tensors = [tensor for layer in linears for tensor in (layer.weight, layer.bias)]
+        self._tensors += network.parameters(recurse=False)
+        offsets = [0, *itertools.accumulate(_aligned(tensor.numel()) for tensor in self._tensors)]
+        # Only the last tensor, log_std, can be fixed.
+        n_trained = sum(tensor.requires_grad for tensor in self._tensors)
+        self._trained = slice(offsets[n_trained])
+
+        self.state = _zeros(3, offsets[-1])
+        self.parameters, self.gradients = self.state[0], _zeros(offsets[-1])
+        self.steps = _zeros(n_trained)
+        for index, (tensor, offset) in enumerate(zip(self._tensors, offsets, strict=False)):
+            self._adopt(tensor, index, slice(offset, offset + tensor.numel()))
+        self.last_tensor = slice(offsets[-2], offsets[-2] + self._tensors[-1].numel())
+
+        encoder = network.encoder
+        assert isinstance(encoder, FlatEncoder)
+        widths = [len(encoder.dense_columns), *(layer.out_features for layer in linears)]
+        self.mlp = Mlp(
+            self.parameters,
+            self.gradients,
+            np.array(
+                [
+                    [*offsets[2 * i : 2 * i + 2], *layer.weight.shape]
+                    for i, layer in enumerate(linears)
+                ]
+            ),
+            any(isinstance(layer, nn.ReLU) for layer in network.body.children()),
+            encoder.dense_columns.numpy(),
+            encoder.index_columns.numpy(),
+            encoder.index_offsets.numpy(),
+            _zeros(len(widths), max(widths) * TILE),
+            _zeros(len(widths), max(widths) * TILE),
+            _zeros(max(a * b for a, b in itertools.pairwise(widths))),
+        )
+
+    def _adopt(self, tensor: torch.Tensor, index: int, place: slice) -> None:
+        weights, *moments = (torch.from_numpy(row[place]).view(tensor.shape) for row in self.state)
+        tensor.data = weights.copy_(tensor.data)
+        if tensor.requires_grad:
+            state = self._optimizer.state[tensor]
+            views = {
+                "step": torch.from_numpy(self.steps)[index],
+                "exp_avg": moments[0],
+                "exp_avg_sq": moments[1],
+            }
+            for name, view in views.items():
+                state[name] = view.copy_(state[name]) if name in state else view
+
+    def adam(self) -> Adam:
+        """With the optimiser's settings as they are now."""
+        group, trained = self._optimizer.param_groups[0], self._trained
+        weights, first, second = (row[trained] for row in self.state)
+        settings = map(float, (group["lr"], *group["betas"], group["eps"]))
+        return Adam(weights, self.gradients[trained], first, second, self.steps, *settings)
+
+    def release(self) -> None:
+        """Give each tensor storage of its own again, as serialisers expect."""
+        for tensor in self._tensors:
+            tensor.data = tensor.data.clone()
+        for state in self._optimizer.state.values():
+            state.update({name: value.clone() for name, value in state.items()})

@@ -1,0 +1,90 @@
+"""Actions as categorical segments followed by Gaussian dimensions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete
+
+from ppo_lightning.envs.arrays import Array, cast
+from ppo_lightning.envs.spaces import Leaf, assemble, leaves_of
+from ppo_lightning.errors import PPOError
+
+# Environments write "no bound" as the largest number of their dtype as often as they write inf.
+_UNBOUNDED = 1e15
+
+
+class ActionLayout:
+    """The policy's action is a row of category indices, then of Gaussian samples.
+
+    Its *command* is the same row in the environment's units and within its bounds, in float64.
+    """
+
+    def __init__(self, space: Space, rescale: bool) -> None:
+        self.space = space
+        self.leaves = leaves_of(space, "action")
+        self.categorical = [leaf for leaf in self.leaves if not isinstance(leaf.space, Box)]
+        boxes = [leaf for leaf in self.leaves if isinstance(leaf.space, Box)]
+        self.segments = [int(count) for leaf in self.categorical for count in leaf.categories]
+        self.n_logits = sum(self.segments)
+        self.n_gaussian = sum(leaf.size for leaf in boxes)
+        self.width = len(self.segments) + self.n_gaussian
+        if not self.width:
+            raise PPOError(f"env: the action space {space} holds nothing to choose.")
+
+        self.columns: dict[Leaf, slice] = {}
+        # Rows: the scale and the offset of each column, and then its bounds.
+        self.mapping = np.zeros((4, self.width))
+        filled = 0
+        for leaf in self.categorical + boxes:
+            self.columns[leaf] = slice(filled, filled + leaf.size)
+            self.mapping[:, self.columns[leaf]] = _mapping(leaf, rescale)
+            filled += leaf.size
+
+    def to_commands(self, actions: Array, mapping: Array) -> Array:
+        """`mapping` is `self.mapping`, as the same kind of array as `actions`."""
+        scale, offset, low, high = mapping
+        return (actions * scale + offset).clip(low, high)
+
+    def decode(self, commands: Array) -> Any:
+        """A row of commands, or a batch of rows, as a fresh value of the space."""
+        values = []
+        for leaf in self.leaves:
+            value = commands[..., self.columns[leaf]]
+            if leaf.space.dtype.kind != "f":
+                value = value.round()
+            value = cast(value, leaf.space.dtype).reshape(tuple(commands.shape[:-1]) + leaf.shape)
+            # A plain integer can index a list and be the key of a dict.
+            is_integer = isinstance(leaf.space, Discrete) and not value.ndim
+            values.append(int(value) if is_integer else value)
+        return assemble(self.space, iter(values))
+
+    def row_decoder(self, commands: np.ndarray) -> Callable[[int], Any]:
+        """`decode` by row number, with shortcuts for the two commonest spaces."""
+        dtype = self.space.dtype
+        if isinstance(self.space, Discrete):
+            return lambda row: int(commands.item(row))
+        if (
+            isinstance(self.space, Box)
+            and len(self.space.shape) == 1
+            and np.dtype(dtype).kind == "f"
+        ):
+            return lambda row: commands[row].astype(dtype)
+        return lambda row: self.decode(commands[row])
+
+
+def _mapping(leaf: Leaf, rescale: bool) -> np.ndarray:
+    if not isinstance(leaf.space, Box):
+        return np.stack(
+            [np.ones(leaf.size), leaf.start, leaf.start, leaf.start + leaf.categories - 1]
+        )
+    bounds = np.stack([leaf.space.low.ravel(), leaf.space.high.ravel()]).astype(np.float64)
+    low, high = bounds.clip(-_UNBOUNDED, _UNBOUNDED)
+    scale, offset = np.ones(leaf.size), np.zeros(leaf.size)
+    if rescale:
+        bounded = (low > -_UNBOUNDED) & (high < _UNBOUNDED)
+        scale = np.where(bounded, (high - low) / 2, scale)
+        offset = np.where(bounded, (high + low) / 2, offset.clip(low, high))
+    largest = np.finfo(leaf.space.dtype).max if leaf.space.dtype.kind == "f" else _UNBOUNDED
+    return np.stack([scale, offset, *bounds.clip(-float(largest), float(largest))])

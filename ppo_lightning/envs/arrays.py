@@ -1,0 +1,38 @@
+"""The little that differs between NumPy environments and tensor environments."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+# An ndarray, or a tensor on the device of an environment that works in tensors.
+Array: TypeAlias = Any
+
+
+def torch_dtype(dtype: Any) -> torch.dtype:
+    return torch.from_numpy(np.zeros(0, dtype)).dtype
+
+
+def zeros(shape: tuple[int, ...], dtype: Any, device: torch.device | None) -> Array:
+    """An ndarray if `device` is None."""
+    if device is None:
+        return np.zeros(shape, dtype)
+    return torch.zeros(shape, dtype=torch_dtype(dtype), device=device)
+
+
+def like(values: Any, other: Array) -> Array:
+    """`values` as the same kind of array as `other`, in their own dtype."""
+    if isinstance(other, torch.Tensor):
+        return torch.as_tensor(values, device=other.device).detach()
+    return to_numpy(values)
+
+
+def to_numpy(values: Any) -> np.ndarray:
+    return values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)
+
+
+def cast(values: Array, dtype: Any) -> Array:
+    """A copy in the NumPy `dtype`."""
+    if isinstance(values, torch.Tensor):
+        return values.to(torch_dtype(dtype), copy=True)
+    return values.astype(dtype)

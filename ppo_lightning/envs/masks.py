@@ -1,0 +1,72 @@
+"""Action masks as one flag for each logit."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Tuple
+
+from ppo_lightning.envs.actions import ActionLayout
+from ppo_lightning.envs.arrays import Array, like, to_numpy
+from ppo_lightning.envs.spaces import leaves_of
+from ppo_lightning.errors import PPOError
+
+MASK_METHOD = "action_masks"
+
+
+def write_mask(target: Array, mask: Any, actions: ActionLayout) -> None:
+    """Fill `target`, [logits] or [batch, logits], from a flat mask or one nested like the space."""
+    if type(mask) is type(target) and mask.shape == target.shape:
+        target[...] = mask
+        return
+    batch = tuple(target.shape[:-1])
+    try:
+        parts = [
+            like(part, target).reshape(*batch, -1) for part in _parts(mask, actions.space, batch)
+        ]
+    except (TypeError, ValueError, RuntimeError):
+        raise PPOError(f"the action mask {mask!r:.80} is no array of flags") from None
+    flags = sum(part.shape[-1] for part in parts)
+    if flags != actions.n_logits:
+        raise PPOError(
+            f"the action mask has {flags} flags, but {actions.space} needs {actions.n_logits}, "
+            "one for each category"
+        )
+    filled = 0
+    for part in parts:
+        target[..., filled : filled + part.shape[-1]] = part != 0
+        filled += part.shape[-1]
+
+
+def _parts(mask: Any, space: Any, batch: tuple[int, ...]) -> Iterator[Any]:
+    if isinstance(space, Box):
+        return
+    if mask is None:
+        for leaf in leaves_of(space, "action"):
+            if not isinstance(leaf.space, Box):
+                yield np.ones((*batch, leaf.categories.sum()), bool)
+    elif isinstance(mask, Mapping) and isinstance(space, Dict):
+        for key, child in space.items():
+            yield from _parts(mask.get(key), child, batch)
+    elif _is_nested(mask, batch):
+        children = space.spaces if isinstance(space, Tuple) else [space] * len(mask)
+        for part, child in zip(mask, children, strict=True):
+            yield from _parts(part, child, batch)
+    else:
+        yield mask
+
+
+def _is_nested(mask: Any, batch: tuple[int, ...]) -> bool:
+    # In a batch, a list holds the rows.
+    return isinstance(mask, tuple if batch else (tuple, list)) and not np.isscalar(mask[0])
+
+
+def find_empty_mask(masks: Array, actions: ActionLayout) -> tuple[int, str] | None:
+    """The first row of `masks` that leaves a segment with nothing to choose."""
+    starts = np.cumsum([0, *actions.segments[:-1]])
+    empty = np.argwhere(~np.logical_or.reduceat(to_numpy(masks), starts, axis=1))
+    if not len(empty):
+        return None
+    row, segment = empty[0]
+    leaf = next(leaf for leaf in actions.categorical if segment < actions.columns[leaf].stop)
+    return int(row), f"the action mask is all false for {leaf.name}, so nothing can be chosen"

@@ -1,0 +1,132 @@
+"""A space as a list of leaves, and as plain data for checkpoints."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from ppo_lightning.errors import PPOError
+
+# Categories are stored as float32, which counts exactly up to here.
+MAX_CATEGORIES = 2**24
+
+_ADVICE = {
+    "observation": "Drop it with gymnasium.wrappers.FilterObservation, or turn it into a "
+    "fixed-size array with gymnasium.wrappers.TransformObservation (see env_options.wrappers).",
+    "action": "Offer a supported space with gymnasium.wrappers.TransformAction "
+    "(see env_options.wrappers).",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Leaf:
+    """A Box, Discrete, MultiDiscrete or MultiBinary, and where it sits in its Dicts and Tuples."""
+
+    name: str
+    path: tuple[Any, ...]
+    space: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.space.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def categories(self) -> np.ndarray:
+        """How many values each element can take. Not for a Box."""
+        if isinstance(self.space, MultiBinary):
+            return np.full(self.size, 2)
+        counts = self.space.n if isinstance(self.space, Discrete) else self.space.nvec
+        return np.ravel(counts).astype(np.int64)
+
+    @property
+    def start(self) -> np.ndarray:
+        """The lowest value of each element, or 0 where the space has no `start`."""
+        start = getattr(self.space, "start", np.zeros(self.size))
+        return np.ravel(start).astype(np.int64)
+
+    def pick(self, value: Any) -> Any:
+        """This leaf's part of a value of the whole space."""
+        for key in self.path:
+            value = value[key]
+        return value
+
+
+def _children(space: Space) -> list[tuple[Any, Space]] | None:
+    if isinstance(space, Dict):
+        return list(space.spaces.items())
+    return list(enumerate(space.spaces)) if isinstance(space, Tuple) else None
+
+
+def leaves_of(space: Space, root: str, path: tuple[Any, ...] = ()) -> list[Leaf]:
+    """The leaves in the space's own order. `root` is "observation" or "action"."""
+    if (children := _children(space)) is not None:
+        return [leaf for key, child in children for leaf in leaves_of(child, root, (*path, key))]
+    leaf = Leaf(".".join(map(str, (root, *path))), path, space)
+    if not isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+        raise PPOError(
+            f"env: {leaf.name} is a {type(space).__name__} space, which is not supported. Use Box, "
+            f"Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them. {_ADVICE[root]}"
+        )
+    if not isinstance(space, Box) and leaf.categories.max(initial=0) > MAX_CATEGORIES:
+        raise PPOError(
+            f"env: {leaf.name} has more than {MAX_CATEGORIES:,} categories. Split it into a "
+            "MultiDiscrete, or use a Box."
+        )
+    return [leaf]
+
+
+def assemble(space: Space, values: Iterator[Any]) -> Any:
+    """Nest one value for each leaf as the space does. A leaf whose value is None is left out."""
+    if (children := _children(space)) is None:
+        return next(values)
+    parts = {key: assemble(child, values) for key, child in children}
+    kept = {key: part for key, part in parts.items() if part is not None}
+    if parts and not kept:
+        return None
+    # A Tuple keeps its gaps, so that positions stay the space's own.
+    return kept if isinstance(space, Dict) else tuple(parts.values())
+
+
+def describe(space: Any) -> dict[str, Any]:
+    """Plain data from which `rebuild` makes the same space."""
+    if (children := _children(space)) is not None:
+        kind = "Dict" if isinstance(space, Dict) else "Tuple"
+        return {"kind": kind, "spaces": [[key, describe(child)] for key, child in children]}
+    shape = [int(side) for side in space.shape]
+    if isinstance(space, MultiBinary):
+        return {"kind": "MultiBinary", "shape": shape}
+    if isinstance(space, Box):
+        low, high = (
+            bound.flat[0].item() if len(np.unique(bound)) == 1 else bound.tolist()
+            for bound in (space.low, space.high)
+        )
+        return {"kind": "Box", "low": low, "high": high, "shape": shape, "dtype": str(space.dtype)}
+    kind, n = (
+        ("Discrete", space.n) if isinstance(space, Discrete) else ("MultiDiscrete", space.nvec)
+    )
+    return {"kind": kind, "n": n.tolist(), "start": space.start.tolist(), "dtype": str(space.dtype)}
+
+
+def rebuild(described: dict[str, Any]) -> Space:
+    match described:
+        case {"kind": "Dict", "spaces": children}:
+            return Dict([(key, rebuild(child)) for key, child in children])
+        case {"kind": "Tuple", "spaces": children}:
+            return Tuple([rebuild(child) for _, child in children])
+        case {"kind": "MultiBinary", "shape": shape}:
+            return MultiBinary(shape[0] if len(shape) == 1 else shape)
+        case {"kind": "Box", "low": low, "high": high, "shape": shape, "dtype": dtype}:
+            return Box(np.full(shape, low, dtype), np.full(shape, high, dtype), dtype=dtype)
+        case {"kind": "Discrete", "n": n, "start": start, "dtype": dtype}:
+            return Discrete(n, start=start, dtype=dtype)
+        case {"kind": "MultiDiscrete", "n": n, "start": start, "dtype": dtype}:
+            return MultiDiscrete(n, start=start, dtype=dtype)
+    raise PPOError(f"The checkpoint describes an unknown space: {described!r}.")

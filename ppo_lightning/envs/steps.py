@@ -1,0 +1,123 @@
+"""The buffer through which a policy and a set of environments talk."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from ppo_lightning.envs.arrays import Array, zeros
+from ppo_lightning.envs.layout import Layout
+from ppo_lightning.envs.masks import find_empty_mask
+from ppo_lightning.envs.observations import Observations
+from ppo_lightning.errors import PPOError
+
+
+class Steps:
+    """Row `t * n_envs + i` is step `t` of environment `i`; its next observation is `n_envs` on.
+
+    The policy reads `observations`, `masks` and `first`, and writes `actions`, `commands`,
+    `log_probs` and `states`. The environments read `commands` and write the rest. With a `device`,
+    the wide arrays are tensors there; rewards and flags always stay on the host.
+    """
+
+    def __init__(
+        self, layout: Layout, n_envs: int, capacity: int, masked: bool, device: torch.device | None
+    ) -> None:
+        self.layout, self.n_envs, self.capacity, self.device = layout, n_envs, capacity, device
+        rows = capacity * n_envs
+        self.observations = layout.observations.allocate(rows + n_envs, device)
+        # Without masks, this has no columns.
+        self.masks = zeros((rows + n_envs, layout.actions.n_logits * masked), bool, device)
+        self.masked = masked
+        self.first = np.zeros(rows + n_envs, bool)
+        self.first[:n_envs] = True
+        # The memory on arriving at a row. It is cleared when read, where the row is `first`.
+        self.states: Array = zeros((rows + n_envs, 0), np.float32, device)
+
+        self.actions = zeros((rows, layout.actions.width), np.float32, device)
+        self.commands = zeros((rows, layout.actions.width), np.float64, device)
+        self.log_probs = zeros((rows,), np.float32, device)
+        self.rewards = np.zeros(rows)
+        self.terminated = np.zeros(rows, bool)
+        self.truncated = np.zeros(rows, bool)
+        # False where nothing happened: a reset step, or an idle environment.
+        self.real = np.ones(rows, bool)
+
+        # An environment whose episode ends at step `closes_at` or later goes idle.
+        self.closes_at = math.inf
+        self.idle = np.zeros(n_envs, bool)
+        self.length = 0
+        self.elapsed = 0
+        self.endings: list[tuple[int, dict[str, Any]]] = []
+        self._final_rows: list[int] = []
+        self._finals: list[Observations] = []
+
+    def rows(self, t: int) -> slice:
+        return slice(t * self.n_envs, (t + 1) * self.n_envs)
+
+    def grid(self, array: Array) -> Array:
+        """The steps taken so far, as [steps, environments, ...]."""
+        return array[: self.length * self.n_envs].reshape(
+            self.length, self.n_envs, *array.shape[1:]
+        )
+
+    def add_memory(self, size: int) -> None:
+        self.states = zeros((len(self.first), size), np.float32, self.device)
+
+    def keep_final(self, rows: list[int], observations: Observations) -> None:
+        """Keep the observations that ended episodes at `rows`, since a reset takes their place."""
+        self._final_rows += rows
+        self._finals.append(observations)
+
+    def finals(self) -> tuple[np.ndarray, Observations]:
+        parts = self._finals or [self.observations.take(slice(0))]
+        join: Any = np.concatenate if self.device is None else torch.cat
+        images = zip(*(part.images for part in parts), strict=True)
+        joined = Observations(join([part.features for part in parts]), tuple(map(join, images)))
+        self._finals = [joined]
+        return np.array(self._final_rows, np.int64), joined
+
+    def retire(self, env: int, t: int) -> None:
+        """Environment `env` takes no real step from `t` on."""
+        self.idle[env] = True
+        self.real[t * self.n_envs + env :: self.n_envs] = False
+        self.masks[t * self.n_envs + env :: self.n_envs] = True
+
+    def rewind(self) -> None:
+        """Make room for more steps, which go on from the latest observations."""
+        start, end = self.rows(0), self.rows(self.length)
+        self.observations.put(start, self.observations.take(end))
+        for array in (self.masks, self.first, self.states):
+            array[start] = array[end]
+        for flags in (self.first[self.n_envs :], self.terminated, self.truncated):
+            flags.fill(False)
+        self.rewards.fill(0)
+        self.real.fill(True)
+        for env in np.flatnonzero(self.idle):
+            self.retire(int(env), 0)
+        self.endings, self._final_rows, self._finals = [], [], []
+        self.elapsed += self.length
+        self.length = 0
+
+    def where(self, row: int) -> str:
+        """Steps count from 1, over the whole run. Rows before 0 are the first reset."""
+        t, env = divmod(row, self.n_envs)
+        step = self.elapsed + t + 1
+        return f"step {step} of environment {env}" if step else f"the reset of environment {env}"
+
+    def check(self) -> None:
+        """Raise on the earliest reward, observation or mask that would spoil training."""
+        seen = slice((self.length + 1) * self.n_envs)
+        arrivals = [self.layout.observations.find_fault(self.observations.take(seen))]
+        if self.masked:
+            arrivals.append(find_empty_mask(self.masks[seen], self.layout.actions))
+        faults = [(row - self.n_envs, what) for row, what in filter(None, arrivals)]
+        rows, finals = self.finals()
+        if fault := self.layout.observations.find_fault(finals):
+            faults.append((int(rows[fault[0]]), fault[1]))
+        unusable = np.flatnonzero(~(np.abs(self.rewards) <= np.finfo(np.float32).max))
+        faults += [(int(row), f"the reward is {self.rewards[row]}") for row in unusable[:1]]
+        if faults:
+            row, what = min(faults)
+            raise PPOError(f"At {self.where(row)}, {what}.")

@@ -1,0 +1,19 @@
+"""The errors whose message is all that a user needs."""
+
+
+class PPOError(ValueError):
+    """A bad setting, environment output or checkpoint. The command prints no traceback for it."""
+
+
+def missing_extra(purpose: str, extra: str) -> PPOError:
+    return PPOError(
+        f"{purpose} needs the '{extra}' extra. Install it from a clone of ppo-lightning with: "
+        f'pip install ".[{extra}]"'
+    )
+
+
+def diverged(symptom: str) -> PPOError:
+    return PPOError(
+        f"Training diverged: {symptom}. Lower learning_rate, or turn on max_grad_norm and the "
+        "normalize settings."
+    )

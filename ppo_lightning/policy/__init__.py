@@ -1,0 +1,1 @@
+"""One object from raw observation to valid action."""

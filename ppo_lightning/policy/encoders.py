@@ -1,0 +1,111 @@
+"""From normalised observations to the features that a network starts from."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ppo_lightning.envs.observations import ObservationLayout, Observations, is_categorical
+from ppo_lightning.envs.spaces import Leaf, assemble
+from ppo_lightning.policy.images import Pixels, cnn
+from ppo_lightning.policy.initialization import initialize
+
+
+class FlatEncoder(nn.Module):
+    """The numeric columns of some leaves, then a one-hot for each categorical column."""
+
+    dense_columns: Tensor
+    index_columns: Tensor
+    index_offsets: Tensor
+    one: Tensor
+
+    def __init__(self, layout: ObservationLayout, leaves: Sequence[Leaf]) -> None:
+        super().__init__()
+        dense: list[int] = []
+        index: list[int] = []
+        categories: list[int] = []
+        for leaf in leaves:
+            (index if is_categorical(leaf) else dense).extend(
+                range(layout.width)[layout.columns[leaf]]
+            )
+            categories.extend(leaf.categories if is_categorical(leaf) else ())
+        self._n_hot = int(sum(categories))
+        self.width = len(dense) + self._n_hot
+        self._takes_all = len(dense) == layout.width
+        offsets = np.cumsum([0, *categories])[:-1].tolist()
+        for name, values in {
+            "dense_columns": dense,
+            "index_columns": index,
+            "index_offsets": offsets,
+        }.items():
+            self.register_buffer(name, torch.tensor(values, dtype=torch.long), persistent=False)
+        # Carries the module's precision, which the float32 features are cast to.
+        self.register_buffer("one", torch.ones(()), persistent=False)
+
+    def forward(self, inputs: Observations) -> Tensor:
+        features, dtype = inputs.features, self.one.dtype
+        if self._takes_all:
+            return features.to(dtype)
+        dense = features.index_select(1, self.dense_columns).to(dtype)
+        if not self._n_hot:
+            return dense
+        hot = features.index_select(1, self.index_columns).long() + self.index_offsets
+        one_hot = dense.new_zeros(features.shape[0], self._n_hot).scatter(1, hot, 1.0)
+        return torch.cat([dense, one_hot], 1) if len(self.dense_columns) else one_hot
+
+
+class ImageEncoder(nn.Module):
+    def __init__(self, layout: ObservationLayout, leaf: Leaf) -> None:
+        super().__init__()
+        self._index = layout.images.index(leaf)
+        self.cnn, self.width = cnn(Pixels(leaf))
+        initialize(self.cnn)
+        self.cnn.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, inputs: Observations) -> Tensor:
+        return self.cnn(inputs.images[self._index])
+
+
+class Nested(nn.Module):
+    """The observation as a user's network gets it: float tensors, nested as the space is."""
+
+    def __init__(self, layout: ObservationLayout, leaves: Sequence[Leaf]) -> None:
+        super().__init__()
+        self._layout, self._leaves = layout, list(leaves)
+        self.readers = nn.ModuleList(
+            Pixels(leaf) if leaf in layout.images else FlatEncoder(layout, [leaf])
+            for leaf in leaves
+        )
+
+    def forward(self, inputs: Observations) -> Any:
+        values = {}
+        for leaf, reader in zip(self._leaves, self.readers, strict=True):
+            if leaf in self._layout.images:
+                values[leaf.name] = reader(inputs.images[self._layout.images.index(leaf)])
+            else:
+                value = reader(inputs)
+                is_flat = is_categorical(leaf) or not leaf.shape
+                values[leaf.name] = value if is_flat else value.reshape(-1, *leaf.shape)
+        return assemble(
+            self._layout.space, iter([values.get(leaf.name) for leaf in self._layout.leaves])
+        )
+
+
+class Joined(nn.ModuleList):
+    def forward(self, inputs: Observations) -> Tensor:
+        return torch.cat([part(inputs) for part in self], 1)
+
+
+def encoder_for(
+    layout: ObservationLayout, leaves: Sequence[Leaf], custom: nn.Module | None = None
+) -> nn.Module | None:
+    """The features of `custom`, beside the default ones of `leaves`. None if there is neither."""
+    parts: list[nn.Module] = []
+    if custom is not None:
+        parts.append(nn.Sequential(Nested(layout, layout.public), custom, nn.Flatten()))
+    if flat := [leaf for leaf in leaves if leaf not in layout.images]:
+        parts.append(FlatEncoder(layout, flat))
+    parts += [ImageEncoder(layout, leaf) for leaf in leaves if leaf in layout.images]
+    return Joined(parts) if len(parts) > 1 else next(iter(parts), None)

@@ -1,0 +1,127 @@
+"""The policy as one ONNX or `torch.export` file: raw observation in, valid action out."""
+
+import contextlib
+import copy
+import importlib.util
+import logging
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from ppo_lightning.envs.arrays import zeros
+from ppo_lightning.envs.observations import Observations
+from ppo_lightning.envs.spaces import assemble
+from ppo_lightning.errors import PPOError, missing_extra
+from ppo_lightning.policy.policy import Policy
+
+_CPU = torch.device("cpu")
+
+
+class Standalone(nn.Module):
+    """Deterministic `predict` on a batch, in operations that can be traced."""
+
+    mapping: Tensor
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.policy = copy.deepcopy(policy).to(_CPU, torch.float32).requires_grad_(False)
+        self.register_buffer("mapping", torch.from_numpy(policy.layout.actions.mapping))
+        self.takes_mask = (
+            bool(policy.trained_with_masks) and not policy.layout.observations.mask_leaf
+        )
+
+    def forward(self, observation: Any, *rest: Tensor) -> Any:
+        """`rest` is the action mask and then the state, each where it applies."""
+        layout, masks = self.policy.layout, rest[0] if self.takes_mask else None
+        if layout.observations.mask_leaf:
+            masks = layout.observations.mask_leaf.pick(observation).flatten(1) != 0
+        states = rest[-1] if self.policy.state_size else None
+        inputs = self.policy.normalize(self._lay_out(observation))
+        distribution, states = self.policy.act(inputs, masks, states)
+        action = layout.actions.decode(
+            layout.actions.to_commands(distribution.mode(), self.mapping)
+        )
+        return action if states is None else (action, states)
+
+    def _lay_out(self, observation: Any) -> Observations:
+        layout = self.policy.layout.observations
+        rows = layout.public[0].pick(observation).shape[0]
+        columns = []
+        for leaf in layout.columns:
+            if leaf in layout.critic_only:
+                columns.append(torch.zeros(rows, leaf.size))
+                continue
+            value = leaf.pick(observation).reshape(rows, leaf.size)
+            if leaf.start.any():
+                value = value.long() - torch.from_numpy(leaf.start)
+            columns.append(value.float())
+        features = torch.cat(columns, 1) if columns else torch.zeros(rows, 0)
+        images = [
+            leaf.pick(observation) if leaf in layout.public else None for leaf in layout.images
+        ]
+        return Observations(features, tuple(images))
+
+    def example(self) -> tuple[tuple[Any, ...], list[str]]:
+        """A batch of inputs, and the name of each tensor in it."""
+        layout = self.policy.layout.observations
+        needed = [
+            leaf for leaf in layout.leaves if leaf in layout.public or leaf is layout.mask_leaf
+        ]
+        values = [
+            zeros((2, *leaf.shape), leaf.space.dtype, _CPU) if leaf in needed else None
+            for leaf in layout.leaves
+        ]
+        rest = {}
+        if self.takes_mask:
+            rest["action_mask"] = torch.ones(
+                2, self.policy.layout.actions.n_logits, dtype=torch.bool
+            )
+        if self.policy.state_size:
+            rest["state"] = torch.zeros(2, self.policy.actor.state_size)
+        arguments = assemble(layout.space, iter(values)), *rest.values()
+        return arguments, [*(leaf.name for leaf in needed), *rest]
+
+
+def export(policy: Policy, path: Path) -> None:
+    if path.suffix not in (".onnx", ".pt2"):
+        raise PPOError(f"Cannot export to {path}: the name must end in .onnx or .pt2.")
+    if path.suffix == ".onnx" and not importlib.util.find_spec("onnxscript"):
+        raise missing_extra("Exporting to ONNX", "export")
+    standalone = Standalone(policy).eval()
+    arguments, input_names = standalone.example()
+    batch, shapes = torch.export.Dim("batch"), torch.export.ShapesCollection()
+    for tensor in filter(torch.is_tensor, pytree.tree_leaves(arguments)):
+        shapes[tensor] = {0: batch}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _quietly():
+        program = torch.export.export(
+            standalone, arguments, dynamic_shapes=shapes.dynamic_shapes(standalone, arguments)
+        )
+        if path.suffix == ".pt2":
+            torch.export.save(program, path)
+            return
+        output_names = [leaf.name for leaf in policy.layout.actions.leaves]
+        torch.onnx.export(
+            program,
+            f=path,
+            input_names=input_names,
+            output_names=output_names + ["next_state"] * bool(policy.state_size),
+            external_data=False,
+            verbose=False,
+        )
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporters report their own deprecations and absent packages, which no user can mend."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

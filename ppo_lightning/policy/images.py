@@ -1,0 +1,58 @@
+"""A CNN for an image leaf, chosen from its shape."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ppo_lightning.envs.spaces import Leaf
+
+# The Nature CNN shrinks a smaller side to nothing.
+_NATURE_SIDE = 36
+
+
+class Pixels(nn.Module):
+    """From the environment's layout to floats in [0, 1], as [batch, channels, height, width].
+
+    The channels are at the shorter end of the shape. A frame stack's frames become channels too.
+    """
+
+    scale: Tensor
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__()
+        shape = (1,) * (4 - len(leaf.shape)) + leaf.shape
+        self._shape = shape
+        channels_first = shape[1] < shape[3]
+        self._to_last = (0, 3, 4, 1, 2) if channels_first else (0, 2, 3, 1, 4)
+        self.height, self.width = shape[2:] if channels_first else shape[1:3]
+        self.channels = leaf.size // (self.height * self.width)
+        scale = 1 / (float(np.max(leaf.space.high)) or 1)
+        self.register_buffer("scale", torch.tensor(scale), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Channels-last convolutions are the faster, and bytes are the cheapest to rearrange.
+        images = images.reshape(-1, *self._shape).permute(self._to_last)
+        images = images.reshape(-1, self.height, self.width, self.channels).contiguous()
+        return images.to(self.scale.dtype, copy=True).mul_(self.scale).permute(0, 3, 1, 2)
+
+
+def cnn(pixels: Pixels) -> tuple[nn.Sequential, int]:
+    """The network, and the width of its features."""
+    sides = np.array([pixels.height, pixels.width])
+    if sides.min() >= _NATURE_SIDE:
+        plan, features = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], 512
+    else:
+        stride = 2 if sides.min() >= 12 else 1
+        plan, features = [(16, 3, stride, 1), (32, 3, stride, 1)], 128
+    layers: list[nn.Module] = []
+    channels = pixels.channels
+    for width, kernel, stride, padding in plan:
+        layers += [nn.Conv2d(channels, width, kernel, stride, padding), nn.ReLU(inplace=True)]
+        channels, sides = width, (sides + 2 * padding - kernel) // stride + 1
+    if features < 512:
+        # Grids hold small codes under a bound of 255, which scaling leaves too faint to learn from.
+        layers.insert(1, nn.GroupNorm(1, plan[0][0]))
+    layers += [nn.Flatten(), nn.Linear(channels * math.prod(sides), features), nn.ReLU()]
+    return nn.Sequential(pixels, *layers), features

@@ -1,0 +1,18 @@
+"""The first weights of the library's own layers."""
+
+import math
+from typing import TypeVar
+
+from torch import nn
+
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
+
+
+def initialize(module: AnyModule, gain: float = math.sqrt(2)) -> AnyModule:
+    """Orthogonal weights and zero biases, which keep a signal's size through the layers."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            nn.init.orthogonal_(layer.weight, gain)
+            assert layer.bias is not None
+            nn.init.zeros_(layer.bias)
+    return module

@@ -1,0 +1,142 @@
+"""The actor and the critic: an encoder, perhaps a memory, and a body."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ppo_lightning.config import NetworkOptions
+from ppo_lightning.envs.layout import Layout
+from ppo_lightning.errors import PPOError
+from ppo_lightning.policy.encoders import Nested, encoder_for
+from ppo_lightning.policy.initialization import initialize
+from ppo_lightning.policy.memory import Memory
+from ppo_lightning.references import resolve
+
+ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
+# A small last layer makes the first policy nearly the same in every state.
+_OUTPUT_GAINS = {"actor": 0.01, "critic": 1.0}
+
+
+class Network(nn.Module):
+    """`forward` is the body alone, from features to the logits and means, or to the value."""
+
+    log_std: nn.Parameter
+
+    def __init__(self, encoder: nn.Module | None, memory: Memory | None, body: nn.Module) -> None:
+        super().__init__()
+        self.encoder, self.memory, self.body = encoder, memory, body
+        self.state_size = memory.state_size if memory else 0
+
+    def forward(self, features: Any) -> Tensor:
+        return self.body(features)
+
+
+def build_networks(layout: Layout, options: NetworkOptions) -> tuple[Network, Network]:
+    """Widths are found by passing a blank batch through each part, which also fills lazy layers."""
+    observations, actions = layout.observations, layout.actions
+    blank = observations.allocate(2).to(None)
+    custom = _custom(options, "encoder")
+
+    def encoder(role: str) -> nn.Module | None:
+        leaves = observations.public if role == "actor" else observations.inputs
+        if role == "critic" and options.share_encoder:
+            return encoder_for(observations, observations.critic_only)
+        if custom is not None:
+            own = [leaf for leaf in leaves if leaf in observations.critic_only]
+            return encoder_for(
+                observations, own, custom if role == "actor" else copy.deepcopy(custom)
+            )
+        comes_first = getattr(options, role) is not None and not (
+            options.memory or options.share_encoder
+        )
+        return Nested(observations, leaves) if comes_first else encoder_for(observations, leaves)
+
+    def encode(part: nn.Module) -> Any:
+        with _trying(part, "encoder", Nested(observations, observations.public)(blank)):
+            return part(blank)
+
+    actor_encoder = encoder("actor")
+    assert actor_encoder is not None
+    features = encode(actor_encoder)
+    actor = _network(
+        "actor", actor_encoder, features, actions.n_logits + actions.n_gaussian, options
+    )
+    actor.log_std = nn.Parameter(
+        torch.full((actions.n_gaussian,), options.log_std_init),
+        requires_grad=options.learn_std and actions.n_gaussian > 0,
+    )
+    critic_encoder = encoder("critic")
+    if critic_encoder is not None:
+        own = encode(critic_encoder)
+        features = torch.cat([features, own], 1) if options.share_encoder else own
+    return actor, _network("critic", critic_encoder, features, 1, options)
+
+
+def _network(
+    role: str, encoder: nn.Module | None, features: Any, outputs: int, options: NetworkOptions
+) -> Network:
+    memory = None
+    if options.memory:
+        memory = Memory(options.memory, features.shape[1], options.memory_size)
+        features = torch.zeros(len(features), features.shape[1] + options.memory_size)
+    body = _custom(options, role)
+    if body is None:
+        widths = [features.shape[1], *options.hidden_sizes]
+        body = nn.Sequential()
+        for inputs, width in itertools.pairwise(widths):
+            body.extend([initialize(nn.Linear(inputs, width)), ACTIVATIONS[options.activation]()])
+        body.append(initialize(nn.Linear(widths[-1], outputs), _OUTPUT_GAINS[role]))
+        return Network(encoder, memory, body)
+    with _trying(body, role, features):
+        width = body(features).reshape(2, -1).shape[1]
+    if width != outputs:
+        last = initialize(nn.Linear(width, outputs), _OUTPUT_GAINS[role])
+        body = nn.Sequential(body, nn.Flatten(), last)
+    return Network(encoder, memory, body)
+
+
+def _custom(options: NetworkOptions, role: str) -> nn.Module | None:
+    given = resolve(getattr(options, role), f"network.{role}")
+    if given is None or isinstance(given, nn.Module):
+        return given
+    try:
+        made = given()
+    except TypeError as error:
+        raise PPOError(f"network.{role} cannot be made: {error}.") from error
+    if not isinstance(made, nn.Module):
+        raise PPOError(f"network.{role} must be an nn.Module, not {made!r:.80}.")
+    return made
+
+
+@contextlib.contextmanager
+def _trying(module: nn.Module, role: str, inputs: Any) -> Iterator[None]:
+    """A trial run, which leaves no trace in running statistics and explains a misfit."""
+    try:
+        with torch.no_grad(), evaluating(module):
+            yield
+    except (RuntimeError, TypeError, LookupError, AttributeError) as error:
+        shapes = torch.utils._pytree.tree_map_only(
+            Tensor, lambda x: ["batch", *x.shape[1:]], inputs
+        )
+        raise PPOError(
+            f"network.{role} must turn its input, {shapes}, into one tensor with a row for each "
+            f"observation. It failed with: {error}"
+        ) from error
+
+
+@contextlib.contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode, after which each part gets back the mode that it had."""
+    training = [part for part in module.modules() if part.training]
+    for part in training:
+        part.training = False
+    try:
+        yield
+    finally:
+        for part in training:
+            part.training = True

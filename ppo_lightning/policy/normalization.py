@@ -1,0 +1,62 @@
+"""Running statistics, kept inside the policy so that they go wherever its weights go."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ppo_lightning.algorithm.moments import Moments, pool
+
+OBSERVATION_LIMIT = 10.0
+
+
+class RunningMoments(nn.Module):
+    """Extra state rather than buffers, so that no change of device or precision rounds them."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.moments = Moments(0, np.zeros(width), np.ones(width))
+
+    def absorb(self, moments: Moments) -> None:
+        self._set(pool(self.moments, moments))
+
+    def _set(self, moments: Moments) -> None:
+        self.moments = moments
+
+    def get_extra_state(self) -> Tensor:
+        samples, mean, variance = self.moments
+        return torch.from_numpy(np.concatenate([[samples], mean, variance]))
+
+    def set_extra_state(self, state: Tensor) -> None:
+        values = state.numpy(force=True).copy()
+        self._set(Moments(float(values[0]), *np.split(values[1:], 2)))
+
+
+class ObservationNormalizer(RunningMoments):
+    """clip((x - mean) / std, -10, 10) in the `chosen` columns. The others pass unchanged."""
+
+    transform: Tensor
+
+    def __init__(self, chosen: np.ndarray) -> None:
+        super().__init__(len(chosen))
+        self._chosen = chosen
+        self.register_buffer("transform", torch.zeros(3, len(chosen)), persistent=False)
+        self._set(self.moments)
+
+    def _set(self, moments: Moments) -> None:
+        super()._set(moments)
+        shift = np.where(self._chosen, moments.mean, 0)
+        scale = np.where(self._chosen, (moments.variance + 1e-8) ** -0.5, 1)
+        limit = np.where(self._chosen, OBSERVATION_LIMIT, np.finfo(np.float32).max)
+        transform = torch.from_numpy(np.stack([shift, scale, limit]).astype(np.float32))
+        self.transform = transform.to(self.transform.device)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        # Follow the device, but stay in float32, as the features do.
+        self.transform = self.transform.to(fn(self.transform).device)
+        return self
+
+    def forward(self, features: Tensor) -> Tensor:
+        shift, scale, limit = self.transform
+        return ((features - shift) * scale).clamp(-limit, limit)

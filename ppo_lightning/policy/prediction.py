@@ -1,0 +1,113 @@
+"""The policy on a user's raw observations, one at a time or in a batch."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo_lightning.envs.arrays import to_numpy
+from ppo_lightning.envs.masks import find_empty_mask, write_mask
+from ppo_lightning.envs.observations import Observations, read_leaf
+from ppo_lightning.envs.spaces import Leaf
+from ppo_lightning.errors import PPOError
+from ppo_lightning.policy.distributions import draw_noise
+from ppo_lightning.policy.networks import evaluating
+from ppo_lightning.policy.policy import Policy
+
+
+@torch.no_grad()
+def predict(
+    policy: Policy,
+    observation: Any,
+    state: Any,
+    episode_start: Any,
+    action_masks: Any,
+    rng: np.random.Generator | None,
+) -> tuple[Any, np.ndarray | None]:
+    """The most likely action, or with `rng` a sampled one, and the next state."""
+    actions = policy.layout.actions
+    inputs, batch = _read(policy, observation, policy.layout.observations.public)
+    rows = len(inputs.features)
+    masks = _read_masks(policy, observation, action_masks, batch)
+    states = _read_states(policy, state, episode_start, rows)
+    with evaluating(policy):
+        distribution, states = policy.act(inputs, masks, states)
+    if rng is None:
+        chosen = distribution.mode()
+    else:
+        chosen = distribution.sample(
+            torch.from_numpy(draw_noise(actions, rows, rng)).to(policy.device)
+        )
+    commands = actions.to_commands(to_numpy(chosen), actions.mapping)
+    next_state = None if states is None else to_numpy(states).reshape(*batch, -1)
+    return actions.decode(commands.reshape(*batch, actions.width)), next_state
+
+
+@torch.no_grad()
+def predict_value(policy: Policy, observation: Any) -> Any:
+    inputs, batch = _read(policy, observation, policy.layout.observations.inputs)
+    states = torch.zeros(len(inputs.features), policy.state_size, device=policy.device)
+    with evaluating(policy):
+        values = to_numpy(policy.values(inputs, states)) * policy.reward_scale()
+    return values if batch else float(values[0])
+
+
+def _read(
+    policy: Policy, observation: Any, leaves: Sequence[Leaf]
+) -> tuple[Observations, tuple[int, ...]]:
+    """Normalised inputs, and the shape of the batch: () for a single observation."""
+    layout = policy.layout.observations
+    shape = read_leaf(leaves[0], observation).shape
+    batch = shape[:1] if len(shape) > len(leaves[0].shape) else ()
+    stored = layout.allocate(batch[0] if batch else 1)
+    layout.write(stored, slice(None) if batch else 0, observation, batch, leaves)
+    if fault := layout.find_fault(stored):
+        raise PPOError(f"Cannot predict: {fault[1]}.")
+    return policy.normalize(stored.to(policy.device)), batch
+
+
+def _read_masks(
+    policy: Policy, observation: Any, given: Any, batch: tuple[int, ...]
+) -> Tensor | None:
+    layout = policy.layout
+    if given is None and layout.observations.mask_leaf:
+        given = observation.get(layout.observations.mask_leaf.path[0])
+    if given is None:
+        if policy.trained_with_masks:
+            warnings.warn(
+                "This policy was trained with action masks, but predict got none, so it may choose "
+                "an illegal action. Pass action_masks=.",
+                stacklevel=5,
+            )
+        return None
+    if not layout.actions.segments:
+        raise PPOError(
+            f"action_masks cannot apply to {layout.actions.space}: it has no categories."
+        )
+    masks = np.zeros((*batch, layout.actions.n_logits), bool)
+    write_mask(masks, given, layout.actions)
+    masks = masks.reshape(-1, layout.actions.n_logits)
+    if fault := find_empty_mask(masks, layout.actions):
+        raise PPOError(f"Cannot predict: {fault[1]}.")
+    return torch.from_numpy(masks).to(policy.device)
+
+
+def _read_states(policy: Policy, state: Any, episode_start: Any, rows: int) -> Tensor | None:
+    size = policy.actor.state_size
+    if not size:
+        return None
+    states = np.zeros((rows, size), np.float32)
+    if state is not None:
+        state = to_numpy(state)
+        if state.size != states.size:
+            raise PPOError(
+                f"state has shape {state.shape}, but {rows} observation(s) need {states.shape}. "
+                "Pass the state that predict last returned, or None."
+            )
+        states[:] = state.reshape(rows, size)
+    if episode_start is not None:
+        states[np.broadcast_to(to_numpy(episode_start).astype(bool), rows)] = 0
+    return torch.from_numpy(states).to(policy.device)

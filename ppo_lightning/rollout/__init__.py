@@ -1,0 +1,1 @@
+"""Experience: how it is gathered, stored, shared between processes and scored."""

@@ -1,0 +1,169 @@
+"""Runs the policy in one process's environments, a rollout at a time."""
+
+import math
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ppo_lightning.algorithm.moments import Moments
+from ppo_lightning.algorithm.seeds import Stream, generator, spawn_seeds
+from ppo_lightning.config import Settings
+from ppo_lightning.envs.arrays import like, to_numpy
+from ppo_lightning.envs.contract import Envs
+from ppo_lightning.envs.replay import Script
+from ppo_lightning.envs.steps import Steps
+from ppo_lightning.errors import diverged
+from ppo_lightning.policy.distributions import draw_noise
+from ppo_lightning.rollout.episodes import Episode, EpisodeTracker
+from ppo_lightning.rollout.record import Rollout
+
+Actor = Callable[[Steps, np.ndarray], Iterator[int]]
+# All that is needed to go on from the end of a rollout: plain values and arrays.
+Bookmark = dict[str, Any]
+
+
+class Summary(NamedTuple):
+    """What the other processes, the statistics and the logs need to know of a rollout."""
+
+    samples: int
+    observation_moments: Moments
+    return_moments: Moments
+    episodes: list[Episode]
+    bookmark: Bookmark
+
+
+def play(envs: Envs, steps: Steps, ticks: Iterator[int], expected: int) -> None:
+    """Run the environments on the policy's commands, and raise if either went wrong."""
+    envs.run(steps, ticks)
+    steps.check()
+    if steps.length < expected and not steps.idle.all():
+        raise diverged("the policy's actions are no longer finite")
+
+
+class Collector:
+    def __init__(
+        self, envs: Envs, settings: Settings, state_size: int, seed: int, rank: int
+    ) -> None:
+        self._envs, self._settings, self._state_size = envs, settings, state_size
+        self._seed, self._rank = seed, rank
+        self._options = settings.env_options
+        self._capacity = settings.n_steps
+        if self._options.whole_episodes:
+            self._capacity += envs.time_limit or self._options.episode_cutoff
+        self._steps: Steps | None = None
+        self._tracker = EpisodeTracker(envs.n_envs)
+        self._elapsed = 0
+        # The commands of each episode in progress, while it is short enough to replay.
+        self._histories: list[np.ndarray] = []
+
+    def _reset(self, number: int) -> Steps:
+        n_envs = self._envs.n_envs
+        seeds = spawn_seeds(n_envs, self._seed, Stream.ENVIRONMENTS, self._rank, number)
+        steps = self._envs.reset(seeds, self._capacity)
+        steps.add_memory(self._state_size)
+        steps.elapsed = self._elapsed
+        steps.closes_at = self._settings.n_steps - 1 if self._options.whole_episodes else math.inf
+        self._tracker = EpisodeTracker(n_envs)
+        self._histories = [np.zeros((0, steps.layout.actions.width))] * n_envs
+        return steps
+
+    def collect(self, act: Actor, number: int) -> tuple[Rollout, Summary]:
+        """The run's rollout `number`, counted from 0."""
+        if self._steps is None or self._options.whole_episodes:
+            self._steps = self._reset(number)
+        steps, rng = self._steps, generator(self._seed, Stream.ACTIONS, self._rank, number)
+        # A very short buffer can hold nothing but reset steps.
+        while not steps.grid(steps.real).any():
+            if steps.length:
+                steps.rewind()
+            noise = draw_noise(steps.layout.actions, len(steps.real), rng)
+            play(self._envs, steps, act(steps, noise), steps.capacity)
+        rollout = Rollout.from_steps(steps)
+        episodes = [episode for _, episode in self._tracker.finished(steps)]
+        returns = self._tracker.discounted_returns(steps, self._settings.gamma)
+        commands = steps.grid(steps.commands)
+        steps.rewind()
+        self._elapsed = steps.elapsed
+        return rollout, Summary(
+            rollout.n_samples,
+            _moments(rollout.observations.features[: rollout.n_samples]),
+            _moments(torch.from_numpy(returns).unsqueeze(1)),
+            episodes,
+            self._bookmark(steps, commands),
+        )
+
+    def _bookmark(self, steps: Steps, commands: Any) -> Bookmark:
+        bookmark: Bookmark = {"elapsed": steps.elapsed}
+        if self._options.whole_episodes:
+            return bookmark
+        lengths, limit = self._tracker.lengths.astype(int), self._options.replay_limit
+        origins = self._envs.origins() if limit else None
+        if origins is None:
+            cause = "these environments cannot be replayed" if limit else "replay_limit was 0"
+            return bookmark | {"lost_because": cause}
+        self._histories = [
+            _latest(history, commands[:, env], length if length <= limit else 0)
+            for env, (history, length) in enumerate(zip(self._histories, lengths, strict=True))
+        ]
+        if lengths.max() > limit:
+            return bookmark | {"lost_because": f"an episode was past replay_limit, {limit:,} steps"}
+        if None in origins:
+            return bookmark | {"lost_because": "an environment's np_random is not Gymnasium's"}
+        return bookmark | {
+            "origins": origins,
+            "commands": np.concatenate(self._histories),
+            "lengths": lengths,
+            "returns": self._tracker.returns.copy(),
+            "discounted": self._tracker.discounted.copy(),
+            "states": steps.states[steps.rows(0)].copy(),
+            "fingerprint": _fingerprint(steps),
+        }
+
+    def restore(self, bookmark: Bookmark) -> str | None:
+        """Go on with the episodes in progress, or give the reason why new ones will start."""
+        self._elapsed = bookmark["elapsed"]
+        if "origins" not in bookmark or self._options.whole_episodes:
+            return bookmark.get("lost_because")
+        lengths = to_numpy(bookmark["lengths"])
+        if len(lengths) != self._envs.n_envs:
+            return "the number of environments has changed"
+        if lengths.max() > self._options.replay_limit or not self._options.replay_limit:
+            return f"replay_limit is {self._options.replay_limit:,}"
+        histories = np.split(to_numpy(bookmark["commands"]), lengths.cumsum()[:-1])
+        decode = self._envs.layout.actions.decode
+        scripts = [
+            Script(origin, [decode(command) for command in history])
+            for origin, history in zip(bookmark["origins"], histories, strict=True)
+        ]
+        if not self._envs.replay_on_reset(scripts):
+            return "these environments cannot be replayed"
+        steps = self._reset(0)
+        if _fingerprint(steps) != bookmark["fingerprint"]:
+            return "replaying them did not lead to the saved observations"
+        steps.first[steps.rows(0)] = lengths == 0
+        steps.states[steps.rows(0)] = like(bookmark["states"], steps.states)
+        self._tracker.lengths = lengths.astype(float)
+        self._tracker.returns = to_numpy(bookmark["returns"]).copy()
+        self._tracker.discounted = to_numpy(bookmark["discounted"]).copy()
+        self._steps, self._histories = steps, histories
+        return None
+
+
+def _latest(history: np.ndarray, commands: np.ndarray, count: int) -> np.ndarray:
+    if count <= len(commands):
+        return commands[len(commands) - count :].copy()
+    return np.concatenate([history, commands])
+
+
+def _fingerprint(steps: Steps) -> int:
+    features, images = steps.observations.take(steps.rows(0))
+    return zlib.crc32(b"".join(array.tobytes() for array in (features, *images)))
+
+
+def _moments(rows: torch.Tensor) -> Moments:
+    rows = rows.double()
+    mean = rows.mean(0)
+    return Moments(len(rows), to_numpy(mean), to_numpy((rows - mean).square_().mean(0)))

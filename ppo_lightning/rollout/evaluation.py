@@ -1,0 +1,129 @@
+"""Score a policy on whole episodes."""
+
+import contextlib
+import itertools
+import math
+import statistics
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+from lightning.pytorch.utilities.seed import isolate_rng
+
+from ppo_lightning.algorithm.seeds import Stream, generator, spawn_seeds
+from ppo_lightning.envs.contract import Envs
+from ppo_lightning.envs.source import EnvSource
+from ppo_lightning.policy.distributions import draw_noise
+from ppo_lightning.policy.networks import evaluating
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.acting import act
+from ppo_lightning.rollout.collector import play
+from ppo_lightning.rollout.episodes import Episode, EpisodeTracker
+
+_BUFFER_STEPS = 100
+_MAX_ENVS = 10
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """`success_rate` is None unless the episodes' last info had `is_success`."""
+
+    returns: list[float]
+    lengths: list[int]
+    success_rate: float | None
+
+    @property
+    def mean_return(self) -> float:
+        return statistics.fmean(self.returns)
+
+    @property
+    def confidence_interval(self) -> tuple[float, float]:
+        """Student's 95% interval for the mean return. One episode bounds nothing."""
+        from scipy.special import stdtrit
+
+        count = len(self.returns)
+        if count < 2:
+            return -math.inf, math.inf
+        margin = (
+            float(stdtrit(count - 1, 0.975)) * statistics.stdev(self.returns) / math.sqrt(count)
+        )
+        return self.mean_return - margin, self.mean_return + margin
+
+
+def evaluate_in(
+    source: EnvSource, policy: Policy, n_episodes: int, seed: int, deterministic: bool
+) -> Evaluation:
+    """In fresh environments, so that the score depends on nothing but the policy and the seed."""
+    # An environment may draw from the global generators, which training's environments share.
+    with isolate_rng(include_cuda=policy.device.type == "cuda"):
+        envs = source.open(policy.layout, min(n_episodes, _MAX_ENVS), seed, cutoff=False)
+        with contextlib.closing(envs):
+            return evaluate(
+                policy, envs, n_episodes, seed, deterministic, source.options.episode_cutoff
+            )
+
+
+def evaluate(
+    policy: Policy,
+    envs: Envs,
+    n_episodes: int,
+    seed: int,
+    deterministic: bool,
+    cutoff: int,
+    max_steps: int | None = None,
+) -> Evaluation:
+    """In each round every environment plays one episode, so that short ones are not favoured.
+
+    Episode k always has the same seed, however many environments there are. An episode ends at
+    `max_steps` if that is given, or else at `cutoff` if it has no time limit.
+    """
+    rounds = math.ceil(n_episodes / envs.n_envs)
+    seeds = spawn_seeds(rounds * envs.n_envs, seed, Stream.EVALUATION)
+    rng = None if deterministic else generator(seed, Stream.EVALUATION, 1)
+    limit = max_steps or envs.time_limit or cutoff
+    episodes: list[Episode] = []
+    with evaluating(policy):
+        for start in range(0, n_episodes, envs.n_envs):
+            round_seeds = seeds[start : start + envs.n_envs]
+            episodes += _play_round(policy, envs, round_seeds, n_episodes - start, rng, limit)
+    if not (max_steps or envs.time_limit) and any(
+        episode["length"] == cutoff for episode in episodes
+    ):
+        warnings.warn(
+            f"The environment has no time limit, so an episode was cut at {cutoff:,} steps "
+            "(env_options.episode_cutoff).",
+            stacklevel=4,
+        )
+    successes = [episode["info/is_success"] for episode in episodes if "info/is_success" in episode]
+    return Evaluation(
+        [episode["return"] for episode in episodes],
+        [int(episode["length"]) for episode in episodes],
+        statistics.fmean(successes) if successes else None,
+    )
+
+
+def _play_round(
+    policy: Policy,
+    envs: Envs,
+    seeds: list[int],
+    wanted: int,
+    rng: np.random.Generator | None,
+    cutoff: int,
+) -> list[Episode]:
+    steps = envs.reset(seeds, _BUFFER_STEPS)
+    steps.add_memory(policy.actor.state_size)
+    steps.closes_at = 0
+    for env in range(wanted, envs.n_envs):
+        steps.retire(env, 0)
+    tracker = EpisodeTracker(envs.n_envs)
+    finished: dict[int, Episode] = {}
+    while not steps.idle.all() and steps.elapsed < cutoff:
+        count = min(steps.capacity, cutoff - steps.elapsed)
+        noise = draw_noise(steps.layout.actions, len(steps.real), rng) if rng else None
+        play(envs, steps, itertools.islice(act(policy, steps, noise), count), count)
+        finished.update(tracker.finished(steps))
+        steps.rewind()
+    return [
+        finished.get(env, {"return": float(tracker.returns[env]), "length": tracker.lengths[env]})
+        for env in range(min(wanted, envs.n_envs))
+    ]

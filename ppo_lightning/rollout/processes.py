@@ -1,0 +1,48 @@
+"""The few collectives that training needs. With one process, each is a no-op."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Processes:
+    rank: int = 0
+    count: int = 1
+    device: torch.device | None = None
+
+    def exchange(self, value: T) -> list[T]:
+        """Every process's value, in every process."""
+        values = [value] * self.count
+        if self.count > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value in rank 0, and nothing in the others."""
+        values = [value] * self.count if self.rank == 0 else []
+        if self.count > 1:
+            distributed.gather_object(value, values or None)
+        return values
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value."""
+        box: list[Any] = [value]
+        if self.count > 1:
+            distributed.broadcast_object_list(box)
+        return box[0]
+
+    def mean(self, tensor: Tensor) -> Tensor:
+        if self.count > 1:
+            tensor = tensor / self.count
+            distributed.all_reduce(tensor)
+        return tensor
+
+    def any(self, flag: bool) -> bool:
+        if self.count == 1:
+            return flag
+        return bool(self.mean(torch.tensor(float(flag), device=self.device)))

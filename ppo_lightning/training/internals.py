@@ -1,0 +1,80 @@
+"""Every use of Lightning's private parts. tests/training/test_lightning.py pins what they do."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.core.optimizer import do_nothing_closure
+
+
+def silence_step_counters(trainer: Trainer) -> None:
+    """Keep each minibatch from advancing `global_step`, until this `training_step` ends."""
+    for optimizer in trainer.strategy._lightning_optimizers:
+        optimizer._on_before_step = optimizer._on_after_step = do_nothing_closure
+
+
+def count_global_step(trainer: Trainer) -> None:
+    """Lightning saves no checkpoint while `global_step` stands still."""
+    counter = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+    counter.increment_ready()
+    counter.increment_completed()
+
+
+def set_logging_step(trainer: Trainer, env_steps: int) -> None:
+    """Put what users log through `self.log` on the axis of environment steps, too."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped = env_steps
+
+
+def move_to_epoch_boundary(checkpoint: dict[str, Any]) -> None:
+    """Whenever it was taken, a checkpoint holds whole updates; make its loop counters agree.
+
+    Otherwise a resume would finish the interrupted epoch, and skip its hooks or repeat it.
+    """
+    done, loop = checkpoint["global_step"], checkpoint["loops"]["fit_loop"]
+    epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
+    for counters, value in [
+        (epochs["total"], done),
+        (epochs["current"], done),
+        (batches["total"], done),
+        (batches["current"], 0),
+    ]:
+        counters.update(dict.fromkeys(counters, value))
+    batches["is_last_batch"] = False
+
+
+def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    """Unlike `save_checkpoint`, this waits for no other process, which may have died."""
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+
+
+def before_resume(trainer: Trainer, listener: Callable[[Any], None]) -> None:
+    """Hear of `ckpt_path` before the loggers start. Lightning's hooks all come later."""
+    connector: Any = trainer._checkpoint_connector
+
+    def select(*args: Any, **kwargs: Any) -> Any:
+        del connector._select_ckpt_path
+        path = connector._select_ckpt_path(*args, **kwargs)
+        if path:
+            listener(path)
+        return path
+
+    connector._select_ckpt_path = select
+
+
+def drop_checkpoint_advertisement(trainer: Trainer) -> None:
+    trainer._callback_connector._pending_litmodels_tip = False
+
+
+def wake_monitors(trainer: Any, prefixes: tuple[str, ...], fresh: Collection[str]) -> None:
+    """Callbacks that monitor a key with one of `prefixes` check it only when it is `fresh`.
+
+    So a key that has not appeared yet is no error, and `patience` counts evaluations.
+    """
+    for callback in trainer.callbacks:
+        monitor = getattr(callback, "monitor", None)
+        if isinstance(monitor, str) and monitor.startswith(prefixes):
+            if isinstance(callback, EarlyStopping):
+                callback._check_on_train_epoch_end = monitor in fresh
+            elif isinstance(callback, ModelCheckpoint):
+                callback._save_on_train_epoch_end = monitor in fresh

@@ -1,0 +1,44 @@
+"""An Adam for each network, and the schedule of their learning rates."""
+
+from collections.abc import Sequence
+
+from torch.optim import Adam, Optimizer
+
+from ppo_lightning.config import Schedule
+from ppo_lightning.policy.policy import Policy
+
+
+def peak(schedule: Schedule) -> float:
+    return max(schedule) if isinstance(schedule, Sequence) else schedule
+
+
+def make_optimizers(policy: Policy, learning_rate: Schedule) -> list[Optimizer]:
+    """Whatever the networks share belongs to the actor's."""
+    actor = dict.fromkeys(policy.actor.parameters())
+    critic = [parameter for parameter in policy.critic.parameters() if parameter not in actor]
+    groups = [[p for p in parameters if p.requires_grad] for parameters in (actor, critic)]
+    return [
+        Adam([{"params": group}], peak(learning_rate), eps=1e-5, fused=True) for group in groups
+    ]
+
+
+class LearningRates:
+    """Each parameter group follows the schedule, in proportion to the rate that it was made with.
+
+    It is made before a checkpoint is restored, so that a new `learning_rate` beats the stored one.
+    """
+
+    def __init__(self, optimizers: Sequence[Optimizer], schedule: Schedule) -> None:
+        self._optimizers = optimizers
+        self._proportions = [
+            [
+                group["lr"] / peak(schedule) if peak(schedule) else 0.0
+                for group in optimizer.param_groups
+            ]
+            for optimizer in optimizers
+        ]
+
+    def set(self, rate: float) -> None:
+        for optimizer, proportions in zip(self._optimizers, self._proportions, strict=True):
+            for group, proportion in zip(optimizer.param_groups, proportions, strict=True):
+                group["lr"] = rate * proportion

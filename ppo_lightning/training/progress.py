@@ -1,0 +1,100 @@
+"""One progress bar over the whole budget, or plain lines where there is no terminal."""
+
+import sys
+import time
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from tqdm import tqdm
+
+_LINE_SECONDS = 5
+_FIELDS = "{n:,}/{total:,} steps{postfix}, {speed} steps/s, {remaining} left"
+
+
+class _Bar(tqdm):
+    @property
+    def format_dict(self) -> dict[str, Any]:
+        fields = super().format_dict
+        rate = fields["rate"] or (fields["n"] - fields["initial"]) / max(fields["elapsed"], 1e-9)
+        return fields | {"speed": f"{rate:,.0f}"}
+
+
+class BudgetProgressBar(ProgressBar):
+    def __init__(self) -> None:
+        super().__init__()
+        self._enabled = True
+        self._bar: tqdm | None = None
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        with tqdm.external_write_mode():
+            print(*args, **kwargs)
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self._first_step = self._shown_step = module.env_steps
+        self._shown_at = time.monotonic()
+
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        # Jupyter is no terminal, but redraws a line as one does.
+        if not (sys.stdout.isatty() or "ipykernel" in sys.modules):
+            if (
+                self._shown_step == self._first_step
+                or time.monotonic() - self._shown_at >= _LINE_SECONDS
+            ):
+                self._print_line(trainer, module)
+        elif self._enabled:
+            self._draw(trainer, module)
+
+    def _draw(self, trainer: Trainer, module: Any) -> None:
+        # The last rollout is collected whole, and may pass the budget.
+        total = max(module.settings.total_timesteps, module.env_steps)
+        if self._bar is None:
+            # Made after the first rollout, so that compiling does not colour the estimate.
+            self._bar = _Bar(
+                total=total,
+                initial=module.env_steps,
+                file=sys.stdout,
+                dynamic_ncols=True,
+                bar_format="{percentage:3.0f}%|{bar}| " + _FIELDS,
+            )
+        self._bar.total = total
+        self._bar.set_postfix_str(self._scores(trainer), refresh=False)
+        self._bar.update(module.env_steps - self._bar.n)
+        self._shown_step = module.env_steps
+
+    def _print_line(self, trainer: Trainer, module: Any) -> None:
+        steps, budget, now = module.env_steps, module.settings.total_timesteps, time.monotonic()
+        if self._enabled and steps > self._shown_step:
+            rate = (steps - self._shown_step) / (now - self._shown_at)
+            left = tqdm.format_interval(max(budget - steps, 0) / rate)
+            parts = f"{steps:,}/{budget:,} steps", self._scores(trainer), f"{rate:,.0f} steps/s"
+            print(", ".join(filter(None, parts)), f"{left} left", sep=", ", flush=True)
+        self._shown_step, self._shown_at = steps, now
+
+    def _scores(self, trainer: Trainer) -> str:
+        names = {"rollout/ep_rew_mean": "return", "eval/mean_reward": "evaluation"}
+        shown: dict[str, Any] = {
+            name: trainer.callback_metrics.get(key) for key, name in names.items()
+        }
+        shown |= trainer.progress_bar_metrics
+        return ", ".join(
+            f"{name} {float(value):.5g}" for name, value in shown.items() if value is not None
+        )
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        self._print_line(trainer, module)
+        self._close()
+
+    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None

@@ -1,0 +1,97 @@
+"""When `last.ckpt` and `best.ckpt` are saved."""
+
+import time
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities import rank_zero_info
+
+from ppo_lightning.training import internals
+from ppo_lightning.training.run import Run
+
+SAVE_SECONDS = 60.0
+
+
+class RunCheckpoints(ModelCheckpoint):
+    """`last.ckpt` after the first update, each minute and at any stop; `best.ckpt` by evaluation.
+
+    It is a `ModelCheckpoint` so that `ckpt_path="last"` and `"best"` and the loggers find it.
+    """
+
+    def __init__(self, run: Run, dirpath: Any) -> None:
+        super().__init__(dirpath, save_top_k=0, save_last=True)
+        self._run = run
+        self._saved_at = -float("inf")
+
+    @property
+    def state_key(self) -> str:
+        return "ppo_lightning"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best_score": self.best_model_score}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # In a new folder there is no best file yet, so any score earns one.
+        if self._fs.exists(self._path("best")):
+            self.best_model_path, self.best_model_score = (
+                self._path("best"),
+                state_dict["best_score"],
+            )
+
+    def _path(self, name: str) -> str:
+        return f"{self.dirpath}/{name}.ckpt"
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def on_validation_end(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        score = self._run.metrics.get("eval/mean_reward")
+        if score is not None and (self.best_model_score is None or score > self.best_model_score):
+            self.best_model_path = self._path("best")
+            self.best_model_score = torch.tensor(score, dtype=torch.float64)
+            # last.ckpt too, or a resume from an older one could replace this with a worse best.
+            self._save(trainer, "best", "last")
+        elif time.monotonic() - self._saved_at >= SAVE_SECONDS:
+            self._save(trainer, "last")
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        self._save(trainer, "last")
+        rank_zero_info(f"Saved {self.last_model_path}")
+        trainer.strategy.barrier()
+
+    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+        if self._run.can_save:
+            self._save(trainer, "last")
+            rank_zero_info(
+                f"Stopped after {module.env_steps:,} steps, all saved. To resume: "
+                f"{self._resume_command(trainer)}"
+            )
+        if self._run.failed_together:
+            # The launcher kills every process as soon as one exits, so none may leave sooner.
+            trainer.strategy.barrier()
+
+    def _resume_command(self, trainer: Any) -> str:
+        for callback in trainer.callbacks:
+            if hasattr(callback, "resume_command"):
+                return callback.resume_command(self.last_model_path)
+        return f"trainer.fit(module, ckpt_path={self.last_model_path!r})"
+
+    def _save(self, trainer: Any, *names: str) -> None:
+        self.last_model_path, self._saved_at = self._path("last"), time.monotonic()
+        if not trainer.is_global_zero or trainer.fast_dev_run:
+            return
+        for logger in trainer.loggers:
+            logger.save()
+        checkpoint = internals.dump_checkpoint(trainer)
+        # If this save fails, `on_exception` need not try the same again.
+        self._run.can_save = False
+        for name in names:
+            trainer.strategy.save_checkpoint(checkpoint, self._path(name))
+        self._run.can_save = True
+        for logger in trainer.loggers:
+            logger.after_save_checkpoint(self)

@@ -1,0 +1,46 @@
+"""Ctrl-C and SIGTERM, held back until they can spoil nothing."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+
+class StopSignals:
+    """Lightning puts the previous handlers back when the fit ends."""
+
+    def __init__(self) -> None:
+        self._received: int | None = None
+        self._immediate = False
+
+    def install(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, self._handle)
+
+    def _handle(self, number: int, frame: Any) -> None:
+        self._received = number
+        if self._immediate:
+            # Only once, so that a second signal cannot break into the saving.
+            self._immediate = False
+            self.raise_if_received()
+
+    def raise_if_received(self) -> None:
+        if self._received == signal.SIGINT:
+            raise KeyboardInterrupt
+        if self._received:
+            raise SystemExit(128 + self._received)
+
+    @contextlib.contextmanager
+    def allowed(self, immediate: bool = True) -> Iterator[None]:
+        """Work that can be abandoned at any moment. Without `immediate`, signals go on waiting."""
+        if not immediate:
+            yield
+            return
+        try:
+            self._immediate = True
+            self.raise_if_received()
+            yield
+        finally:
+            self._immediate = False

@@ -1,0 +1,150 @@
+"""Rules that turn a setting, as people type it, into a clean value or into one message."""
+
+import dataclasses
+import difflib
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from ppo_lightning.errors import PPOError
+
+
+class Rule(NamedTuple):
+    """`parse` cleans a value, or raises if it is not what `expects` describes."""
+
+    expects: str
+    parse: Callable[[Any], Any]
+
+    def apply(self, name: str, value: Any) -> Any:
+        try:
+            return self.parse(value)
+        except PPOError:
+            raise
+        except (TypeError, ValueError, OverflowError):
+            raise PPOError(f"{name} must be {self.expects}, not {value!r}.") from None
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise ValueError
+
+
+def number(low: float = -math.inf, high: float = math.inf, *, positive: bool = False) -> Rule:
+    def parse(value: Any) -> float:
+        require(not isinstance(value, bool))
+        parsed = float(value)
+        require(math.isfinite(parsed) and low <= parsed <= high and (parsed > 0 or not positive))
+        return parsed
+
+    if high < math.inf:
+        return Rule(f"a number from {low:g} to {high:g}", parse)
+    if low > -math.inf:
+        return Rule(f"a number of {low:g} or more", parse)
+    return Rule("a number above 0" if positive else "a finite number", parse)
+
+
+def integer(low: int) -> Rule:
+    def parse(value: Any) -> int:
+        parsed = number(low).parse(value)
+        require(parsed.is_integer())
+        return int(value if isinstance(value, int | np.integer) else parsed)
+
+    return Rule(f"a whole number of {low} or more", parse)
+
+
+def instance_of(expects: str, *types: Any) -> Rule:
+    def parse(value: Any) -> Any:
+        require(isinstance(value, types))
+        return value
+
+    return Rule(expects, parse)
+
+
+def choice(*options: str) -> Rule:
+    return Rule(
+        f"one of {', '.join(options)}", lambda value: options[options.index(str(value).lower())]
+    )
+
+
+def optional(rule: Rule) -> Rule:
+    def parse(value: Any) -> Any:
+        # YAML reads Python's spelling of null as text.
+        is_null = value is None or (isinstance(value, str) and value.lower() == "none")
+        return None if is_null else rule.parse(value)
+
+    return Rule(f"{rule.expects}, or null", parse)
+
+
+def list_of(rule: Rule) -> Rule:
+    def parse(values: Any) -> tuple[Any, ...]:
+        require(isinstance(values, list | tuple))
+        return tuple(rule.parse(value) for value in values)
+
+    return Rule(f"a list in which each item is {rule.expects}", parse)
+
+
+def schedule(rule: Rule) -> Rule:
+    def parse(value: Any) -> float | tuple[float, float]:
+        if not isinstance(value, list | tuple):
+            return float(rule.parse(value))
+        start, end = list_of(number(0)).parse(value)
+        rule.parse(max(start, end))
+        return start, end
+
+    return Rule(f"{rule.expects}, or a [start, end] pair", parse)
+
+
+BOOLEAN = instance_of("true or false", bool)
+TEXT = instance_of("text", str)
+KEYWORDS = Rule("a mapping of names to values", lambda value: {**value})
+
+
+def setting(default: Any, rule: Rule, explanation: str) -> Any:
+    """A field of `Options`. The explanation is the text of `--help`."""
+    metadata = {"rule": rule, "help": explanation}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def group(options: type["Options"]) -> Any:
+    """A field of `Options` that holds further options."""
+    metadata = {"rule": Rule("", options.parse), "group": options}
+    return dataclasses.field(default_factory=options, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """A dataclass whose fields are cleaned by their rules when it is made."""
+
+    _prefix: ClassVar[str] = ""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            rule = field.metadata["rule"]
+            cleaned = rule.apply(self._prefix + field.name, getattr(self, field.name))
+            object.__setattr__(self, field.name, cleaned)
+
+    @classmethod
+    def parse(cls, given: Any) -> Self:
+        """Accept an instance, a mapping of its fields, or None for the defaults."""
+        if isinstance(given, cls):
+            return given
+        names = [field.name for field in dataclasses.fields(cls)]
+        if not isinstance(given, Mapping | None):
+            raise PPOError(
+                f"{cls._prefix[:-1]} must be a mapping with any of {', '.join(names)}, "
+                f"not {given!r}."
+            )
+        for name in given or {}:
+            if name not in names:
+                raise unknown_setting(f"{cls._prefix}{name}", [cls._prefix + n for n in names])
+        return cls(**given or {})
+
+
+def unknown_setting(name: str, known: list[str]) -> PPOError:
+    close = difflib.get_close_matches(name, known, n=1)
+    advice = f"Did you mean {close[0]}?" if close else f"The settings are: {', '.join(known)}."
+    return PPOError(f"There is no setting {name}. {advice}")
