@@ -171,7 +171,8 @@ def main(args: list[str] | None = None) -> None:
     except ImportRefusedError as error:
         command = shlex.join(["ppo-lightning", *args, "--allow_import", error.module])
         _fail(
-            f"The checkpoint names {error.name!r}, which importing would run. If you trust it:\n  {command}"
+            f"The checkpoint names {error.name!r}, and importing it would run its code. "
+            f"If you trust it, run:\n  {command}"
         )
     except UnicodeDecodeError as error:
         _fail(f"A config file is not UTF-8 text; save it as UTF-8 ({error}).")

@@ -69,7 +69,7 @@ def _obstacles(module: Any, base: type) -> Iterator[str]:
     if policy.device.type != "cpu":
         yield f"the device is {policy.device.type}"
     if type(trainer.precision_plugin) is not Precision or module.dtype != torch.float32:
-        yield f"the precision is {trainer.precision} under {type(trainer.precision_plugin).__name__}"
+        yield f"the precision is {trainer.precision} ({type(trainer.precision_plugin).__name__})"
     if type(trainer.strategy) not in (SingleDeviceStrategy, DDPStrategy):
         yield f"the strategy is {type(trainer.strategy).__name__}"
     if policy.layout.observations.images:

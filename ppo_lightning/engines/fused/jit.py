@@ -17,7 +17,7 @@ _OPTIONS: dict[str, Any] = {
 
 
 def _cache_folder() -> str:
-    """Named after all the kernels' source: Numba itself misses edits to the files a kernel calls."""
+    """Named after all the kernels' source: Numba misses edits to the files that a kernel calls."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     root = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or "~/.cache"  # type: ignore[attr-defined]
     return os.path.expanduser(f"{root}/ppo_lightning/{hashlib.sha256(sources).hexdigest()[:16]}")  # noqa: PTH111

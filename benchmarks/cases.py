@@ -1,0 +1,114 @@
+"""What is timed. Within a case, every contender does the same work."""
+
+from dataclasses import dataclass, field
+
+import gymnasium
+
+
+class TaxiWithMaskMethod(gymnasium.Wrapper):
+    """MaskablePPO finds masks only through this method."""
+
+    def __init__(self):
+        super().__init__(gymnasium.make("Taxi-v4"))
+
+    def action_masks(self):
+        return self.unwrapped.action_mask(self.unwrapped.s)
+
+
+def pong():
+    import ale_py
+
+    gymnasium.register_envs(ale_py)
+    env = gymnasium.make("ALE/Pong-v5", frameskip=1, repeat_action_probability=0.0)
+    return gymnasium.wrappers.FrameStackObservation(gymnasium.wrappers.AtariPreprocessing(env), 4)
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`options` go to the library's constructor. `target` is the least ratio to the baseline."""
+
+    library: str
+    options: dict = field(default_factory=dict)
+    target: float | None = None
+    processes: int = 1
+
+
+@dataclass(frozen=True)
+class Case:
+    """The first contender is the baseline. `n_envs` is the total over processes."""
+
+    env: object
+    contenders: dict[str, Contender]
+    n_envs: int = 1
+    n_steps: int = 2048
+    batch_size: int = 64
+    n_epochs: int = 10
+    cores: int = 1
+
+
+def ours(target=None, processes=1, **options):
+    return Contender("ppo_lightning", options, target, processes)
+
+
+SB3 = Contender("PPO", {"policy": "MlpPolicy"})
+CASES = {
+    "cartpole": Case(
+        "CartPole-v1",
+        {"SB3": SB3, "fused": ours(30, engine="fused"), "torch": ours(2, engine="torch")},
+    ),
+    "halfcheetah": Case(
+        "HalfCheetah-v5",
+        {"SB3": SB3, "fused": ours(12, engine="fused"), "torch": ours(engine="torch")},
+    ),
+    "64-cartpoles": Case(
+        "CartPole-v1",
+        {
+            "SB3": SB3,
+            "fused": ours(3, engine="fused"),
+            "fused, EnvPool": ours(6, engine="fused", env_options={"vectorization": "envpool"}),
+        },
+        n_envs=64,
+        n_steps=128,
+        batch_size=2048,
+        n_epochs=4,
+    ),
+    "masks": Case(
+        TaxiWithMaskMethod,
+        {
+            "MaskablePPO": Contender("MaskablePPO", {"policy": "MlpPolicy"}),
+            "fused": ours(15, engine="fused"),
+        },
+    ),
+    "memory": Case(
+        "CartPole-v1",
+        {
+            "RecurrentPPO": Contender(
+                "RecurrentPPO",
+                {"policy": "MlpLstmPolicy", "policy_kwargs": {"lstm_hidden_size": 64}},
+            ),
+            "torch": ours(3, network={"memory": "lstm", "memory_size": 64}),
+        },
+        n_envs=8,
+        n_steps=128,
+        batch_size=256,
+        n_epochs=4,
+    ),
+    "pong": Case(
+        pong,
+        {
+            "SB3": Contender("PPO", {"policy": "CnnPolicy"}),
+            "torch": ours(1.3, network={"hidden_sizes": [], "share_encoder": True}),
+        },
+        n_envs=8,
+        n_steps=128,
+        batch_size=256,
+        n_epochs=4,
+    ),
+    "two-processes": Case(
+        "Hopper-v5",
+        {"one process": ours(engine="fused"), "two processes": ours(1.5, 2, engine="fused")},
+        n_envs=4,
+        n_steps=512,
+        cores=2,
+    ),
+}

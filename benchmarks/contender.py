@@ -1,0 +1,157 @@
+"""One contender of `speed.py`, in a process of its own: `contender.py CASE NAME FOLDER`.
+
+It trains without end, and pauses between rollouts whenever its turn is over. A line on standard
+input gives the next turn's seconds and whether to time its phases; a JSON line reports the turn.
+"""
+
+import collections
+import json
+import os
+import resource
+import sys
+import time
+
+import gymnasium
+from cases import CASES
+from threadpoolctl import threadpool_info
+
+WARM_UP_ROLLOUTS = 2
+
+
+class Turns:
+    def __init__(self):
+        self.phases = collections.Counter()
+        self.on_phases_wanted = None
+        self._rollouts = 0
+        self._seconds = self._started = self._first_step = 0
+
+    def rollout_ended(self, steps):
+        self._rollouts += 1
+        elapsed = time.perf_counter() - self._started
+        if self._rollouts < WARM_UP_ROLLOUTS or elapsed < self._seconds:
+            return
+        report = {
+            "steps_per_second": (steps - self._first_step) / elapsed,
+            "phases": {name: seconds / elapsed for name, seconds in self.phases.items()},
+            "peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+            "blas": sorted(
+                {pool["architecture"] for pool in threadpool_info() if "architecture" in pool}
+            ),
+        }
+        print("REPORT", json.dumps(report), flush=True)
+        if not (line := sys.stdin.readline()):
+            os.killpg(0, 9)
+        self._seconds, wants_phases = json.loads(line)
+        if wants_phases:
+            self.on_phases_wanted()
+        self._started, self._first_step = time.perf_counter(), steps
+
+    def time_calls(self, owner, method, phase, within=None):
+        """Count a method's time to `phase`, and take it from the phase that it runs `within`."""
+        original = getattr(owner, method)
+
+        def timed(*args, **kwargs):
+            started = time.perf_counter()
+            result = original(*args, **kwargs)
+            self.add(phase, within, time.perf_counter() - started)
+            return result
+
+        setattr(owner, method, timed)
+
+    def add(self, phase, within, seconds):
+        self.phases[phase] += seconds
+        if within:
+            self.phases[within] -= seconds
+
+
+def run_stable_baselines(case, contender, turns):
+    import sb3_contrib
+    import stable_baselines3
+    from stable_baselines3.common.env_util import make_vec_env
+
+    algorithm = getattr(stable_baselines3, contender.library, None) or getattr(
+        sb3_contrib, contender.library
+    )
+    make = case.env if callable(case.env) else lambda: gymnasium.make(case.env)
+    model = algorithm(
+        env=make_vec_env(make, case.n_envs),
+        n_steps=case.n_steps,
+        batch_size=case.batch_size,
+        n_epochs=case.n_epochs,
+        seed=0,
+        device="cpu",
+        **contender.options,
+    )
+
+    def time_phases():
+        turns.time_calls(model.env, "step", "environment")
+        turns.time_calls(model.policy, "forward", "acting")
+        turns.time_calls(model, "train", "update")
+
+    class Pause(stable_baselines3.common.callbacks.BaseCallback):
+        def _on_rollout_start(self):
+            if model.num_timesteps:
+                turns.rollout_ended(model.num_timesteps)
+
+        def _on_step(self):
+            return True
+
+    turns.on_phases_wanted = time_phases
+    model.learn(10**10, callback=Pause())
+
+
+def run_ppo_lightning(case, contender, turns, folder):
+    import lightning
+    from lightning.pytorch.loggers import CSVLogger
+
+    from ppo_lightning import PPOModule
+
+    module = PPOModule(
+        case.env,
+        total_timesteps=10**10,
+        seed=0,
+        n_envs=case.n_envs // contender.processes,
+        n_steps=case.n_steps,
+        batch_size=case.batch_size,
+        n_epochs=case.n_epochs,
+        update={"recompute_advantages": False},
+        **contender.options,
+    )
+
+    def time_phases():
+        engine, act = module._run.engine, module._run.engine.act
+
+        def timed_act(*args):
+            started = time.perf_counter()
+            for t in act(*args):
+                turns.add("acting", "environment", time.perf_counter() - started)
+                yield t
+                started = time.perf_counter()
+
+        engine.act = timed_act
+        turns.time_calls(module._run._envs, "run", "environment")
+        turns.time_calls(engine, "estimate_advantages", "update")
+        turns.time_calls(engine, "run_pass", "update")
+
+    class Pause(lightning.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            if module.env_steps and trainer.is_global_zero:
+                turns.rollout_ended(module.env_steps)
+
+    turns.on_phases_wanted = time_phases
+    lightning.Trainer(
+        accelerator="cpu",
+        devices=contender.processes,
+        strategy="ddp" if contender.processes > 1 else "auto",
+        logger=CSVLogger(folder),
+        callbacks=[Pause()],
+    ).fit(module)
+
+
+if __name__ == "__main__":
+    case = CASES[sys.argv[1]]
+    contender = case.contenders[sys.argv[2]]
+    if contender.library == "ppo_lightning":
+        run_ppo_lightning(case, contender, Turns(), sys.argv[3])
+    else:
+        run_stable_baselines(case, contender, Turns())

@@ -1,0 +1,100 @@
+"""Time ppo-lightning beside Stable-Baselines3 on equal work. Linux only.
+
+The contenders of a case are pinned to the same cores and take turns, so that a machine whose speed
+drifts slows all of them alike. A ratio is the median over the rounds of turns.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from cases import CASES
+
+PHASES = ("environment", "acting", "update")
+
+
+class Process:
+    def __init__(self, case_name, name, folder):
+        cores = sorted(os.sched_getaffinity(0))[: CASES[case_name].cores]
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [sys.executable, Path(__file__).with_name("contender.py"), case_name, name, folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+            cwd=folder,
+            env={**os.environ, "OMP_NUM_THREADS": "1"},
+            preexec_fn=lambda: os.sched_setaffinity(0, cores),
+            start_new_session=True,
+        )
+        self._report()
+
+    def _report(self):
+        for line in self._process.stdout:
+            if line.startswith("REPORT "):
+                return json.loads(line.removeprefix("REPORT "))
+        self._log.seek(0)
+        sys.exit(self._log.read())
+
+    def take_turn(self, seconds, time_phases=False):
+        print(json.dumps([seconds, time_phases]), file=self._process.stdin, flush=True)
+        return self._report()
+
+    def stop(self):
+        self._process.stdin.close()
+        self._process.wait()
+
+
+def measure(case_name, rounds, seconds):
+    contenders = CASES[case_name].contenders
+    with tempfile.TemporaryDirectory() as folder:
+        processes = {name: Process(case_name, name, folder) for name in contenders}
+        turns = [
+            {name: p.take_turn(seconds) for name, p in processes.items()} for _ in range(rounds)
+        ]
+        # Timing the phases costs time, so it has a turn of its own.
+        last = {name: p.take_turn(seconds, time_phases=True) for name, p in processes.items()}
+        for process in processes.values():
+            process.stop()
+
+    baseline = next(iter(contenders))
+    print(f"\n{case_name} (BLAS kernel: {', '.join(last[baseline]['blas'])})")
+    print(
+        "| | steps/s | ratio (range) | target | environment | acting | update | rest | peak MiB (ratio) |"
+    )
+    print("| --- " * 9 + "|")
+    for name, contender in contenders.items():
+        speeds = [turn[name]["steps_per_second"] for turn in turns]
+        ratios = [
+            s / turn[baseline]["steps_per_second"] for s, turn in zip(speeds, turns, strict=True)
+        ]
+        ratio, shares = statistics.median(ratios), [last[name]["phases"][phase] for phase in PHASES]
+        cells = [
+            name,
+            f"{statistics.median(speeds):,.0f}",
+            f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+            f"{contender.target:g}, {'met' if ratio >= contender.target else 'MISSED'}"
+            if contender.target
+            else "",
+            *(f"{share:.0%}" for share in (*shares, 1 - sum(shares))),
+            f"{last[name]['peak_mib']:,.0f} ({last[name]['peak_mib'] / last[baseline]['peak_mib']:.2f})",
+        ]
+        print("|", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; all by default")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=1.5, help="the least length of a turn")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
+    for case in arguments.cases or CASES:
+        measure(case, arguments.rounds, arguments.seconds)
