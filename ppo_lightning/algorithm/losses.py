@@ -1,14 +1,20 @@
 """The objective and its diagnostics. Inputs are [batch]; r = pi(a|s) / pi_old(a|s)."""
 
+import math
+
 import torch
 from torch import Tensor
 
 
 def clipped_surrogate_loss(log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
-    """-mean(min(r A, clip(r, 1 - eps, 1 + eps) A)): moving r further than eps earns nothing."""
-    ratio = log_ratio.exp()
-    clipped = ratio.clamp(1 - clip_range, 1 + clip_range)
-    return -torch.min(ratio * advantage, clipped * advantage).mean()
+    """-mean(min(r A, clip(r, 1 - eps, 1 + eps) A)): moving r further than eps earns nothing.
+
+    For either sign of A, that minimum is r A capped at A + eps |A|, which has the cheaper backward.
+    """
+    gain = log_ratio.exp() * advantage
+    if clip_range != math.inf:
+        gain = gain.clamp(max=advantage + clip_range * advantage.abs())
+    return -gain.mean()
 
 
 def squared_error_loss(value: Tensor, target: Tensor) -> Tensor:

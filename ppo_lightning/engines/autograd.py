@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,9 @@ from torch import Tensor
 from ppo_lightning.algorithm.advantages import generalized_advantages, standardize
 from ppo_lightning.algorithm.losses import approximate_kl, clip_fraction
 from ppo_lightning.algorithm.schedules import Coefficients
-from ppo_lightning.engines.base import KL, KL_MARGIN, Engine, PassReport, Targets
+from ppo_lightning.engines.adam import clip_gradients
+from ppo_lightning.engines.base import KL_MARGIN, Engine, PassReport, Targets
+from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.policy.memory import Sequences
 from ppo_lightning.policy.networks import evaluating
@@ -24,16 +26,40 @@ from ppo_lightning.rollout.record import Rollout
 _NUMBERS_PER_PIECE = 2**21
 
 
+class Minibatch(NamedTuple):
+    inputs: Observations
+    masks: Tensor | None
+    states: Tensor | None
+    sequences: Sequences | None
+    actions: Tensor
+    log_probs: Tensor
+    values: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+
+class Terms(NamedTuple):
+    policy_loss: Tensor
+    value_loss: Tensor
+    entropy: Tensor
+    log_ratio: Tensor
+
+    def measures(self, clip_range: float) -> Tensor:
+        """In the order of `MEASURES`."""
+        kl, clipped = approximate_kl(self.log_ratio), clip_fraction(self.log_ratio, clip_range)
+        return torch.stack([self.policy_loss, self.value_loss, -self.entropy, kl, clipped])
+
+
 class TorchEngine(Engine):
     """`module` is the `PPOModule`, whose losses, hooks and optimisers this engine goes through."""
 
     name = "torch"
 
-    def __init__(self, module: Any, processes: Processes) -> None:
+    def __init__(self, module: Any, processes: Processes, wrap_optimizers: bool) -> None:
         super().__init__(module.policy, module.settings, processes)
         self._module = module
         self._precision = module.trainer.precision_plugin
-        optimizers = module.optimizers()
+        optimizers = module.optimizers(use_pl_optimizer=wrap_optimizers)
         self._optimizers = optimizers if isinstance(optimizers, list) else [optimizers]
         self._parameters = [p for p in module.parameters() if p.requires_grad]
         self._loss = torch.compile(self.loss) if self.settings.update.compile else self.loss
@@ -68,56 +94,70 @@ class TorchEngine(Engine):
         )
         return Targets(values, advantages, advantages + values)
 
-    def loss(
-        self,
-        batch: Rollout,
-        targets: Targets,
-        rows: Tensor,
-        sequences: Sequences | None,
-        coefficients: Coefficients,
-    ) -> tuple[Tensor, Tensor]:
-        """The joint loss of the minibatch at `rows`, and its `MEASURES`."""
+    def loss(self, minibatch: Minibatch, coefficients: Coefficients) -> tuple[Tensor, Terms]:
+        """The joint loss of both networks, and what went into it."""
         distribution, value = self.policy(
-            batch.observations.take(rows),
-            _take(batch.masks, rows),
-            _take(batch.states, rows),
-            sequences,
+            minibatch.inputs, minibatch.masks, minibatch.states, minibatch.sequences
         )
-        log_ratio = distribution.log_prob(batch.actions[rows]) - batch.log_probs[rows]
-        advantage = targets.advantages[rows]
-        if self.settings.normalize.advantages:
-            advantage = standardize(advantage)
+        log_ratio = distribution.log_prob(minibatch.actions) - minibatch.log_probs
+        policy_loss = self._module.policy_loss(
+            log_ratio, minibatch.advantages, coefficients.clip_range
+        )
+        value_loss = self._module.value_loss(value, minibatch.returns, minibatch.values)
+        entropy = distribution.entropy()
 
-        policy_loss = self._module.policy_loss(log_ratio, advantage, coefficients.clip_range)
-        value_loss = self._module.value_loss(value, targets.returns[rows], targets.values[rows])
-        loss = policy_loss + self.settings.vf_coef * value_loss
-        with torch.set_grad_enabled(coefficients.ent_coef != 0):
-            entropy_loss = -distribution.entropy()
+        loss = torch.add(policy_loss, value_loss, alpha=self.settings.vf_coef)
         if coefficients.ent_coef:
-            loss = loss + coefficients.ent_coef * entropy_loss
-
-        with torch.no_grad():
-            kl, clipped = (
-                approximate_kl(log_ratio),
-                clip_fraction(log_ratio, coefficients.clip_range),
-            )
-            return loss, torch.stack([policy_loss, value_loss, entropy_loss, kl, clipped])
+            loss = loss - coefficients.ent_coef * entropy
+        return loss, Terms(
+            *(term.detach() for term in (policy_loss, value_loss, entropy, log_ratio))
+        )
 
     def run_pass(
         self, batch: Rollout, targets: Targets, minibatches: Minibatches, coefficients: Coefficients
     ) -> PassReport:
         # DDP averages the processes' gradients, though they may hold unequal numbers of samples.
         share = batch.n_samples * len(batch.shares) / sum(batch.shares)
-        target_kl, history, passed = self.settings.target_kl, [], False
-        for rows, sequences in minibatches.on(self.policy.device):
-            loss, measures = self._loss(batch, targets, rows, sequences, coefficients)
-            history.append(measures)
-            # The one place where an update waits for the device, and only if asked to.
-            if target_kl and self.processes.mean(measures[KL] * share) > KL_MARGIN * target_kl:
-                passed = True
-                break
+        history, passed = [], False
+        for minibatch in self._split(batch, targets, minibatches):
+            loss, terms = self._loss(minibatch, coefficients)
+            history.append(terms)
+            if self.settings.target_kl:
+                # The one place where an update waits for the device.
+                kl = self.processes.mean(approximate_kl(terms.log_ratio) * share)
+                if passed := bool(kl > KL_MARGIN * self.settings.target_kl):
+                    break
             self._descend(loss if share == 1 else loss * share)
-        return PassReport(self.processes.mean(torch.stack(history).mean(0) * share), passed)
+        measures = torch.stack([terms.measures(coefficients.clip_range) for terms in history])
+        return PassReport(self.processes.mean(measures.mean(0) * share), passed)
+
+    def _split(
+        self, batch: Rollout, targets: Targets, minibatches: Minibatches
+    ) -> Iterator[Minibatch]:
+        """Narrow fields are gathered once for the pass; wide ones wait for their minibatch."""
+        order, sizes = (
+            minibatches.order_on(self.policy.device),
+            np.diff(minibatches.bounds).tolist(),
+        )
+        narrow = batch.observations.features, batch.actions, batch.log_probs, *targets
+        features, actions, log_probs, values, advantages, returns = (
+            tensor[order].split(sizes) for tensor in narrow
+        )
+        if self.settings.normalize.advantages:
+            advantages = [standardize(part) for part in advantages]
+        for k, rows in enumerate(order.split(sizes)):
+            images = tuple(image.index_select(0, rows) for image in batch.observations.images)
+            yield Minibatch(
+                Observations(features[k], images),
+                _take(batch.masks, rows),
+                _take(batch.states, rows),
+                minibatches.sequences_on(self.policy.device, k),
+                actions[k],
+                log_probs[k],
+                values[k],
+                advantages[k],
+                returns[k],
+            )
 
     def _descend(self, loss: Tensor) -> None:
         for parameter in self._parameters:
@@ -126,10 +166,7 @@ class TorchEngine(Engine):
         if limit := self.settings.max_grad_norm:
             # Under 16-mixed, the gradients stay scaled until the optimiser steps.
             scaler = getattr(self._precision, "scaler", None)
-            limit *= scaler.get_scale() if scaler else 1
-            torch.nn.utils.clip_grad_norm_(
-                self._parameters, limit, foreach=self.policy.device.type != "mps"
-            )
+            clip_gradients(self._parameters, limit * scaler.get_scale() if scaler else limit)
         for optimizer in self._optimizers:
             optimizer.step()
 

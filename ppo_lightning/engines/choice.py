@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
+from ppo_lightning.engines.adam import LeanAdam
 from ppo_lightning.engines.autograd import TorchEngine
 from ppo_lightning.engines.base import Engine
 from ppo_lightning.errors import PPOError
@@ -43,7 +44,8 @@ def choose_engine(module: Any, base: type, processes: Processes) -> Engine:
     if wanted == "auto":
         rank_zero_info(_explain(module.policy, obstacle))
     if wanted == "torch" or obstacle:
-        return TorchEngine(module, processes)
+        # Lightning's optimiser wrappers cost a tenth of a small update, and serve only its hooks.
+        return TorchEngine(module, processes, wrap_optimizers=any(_lightning_hooks(module, base)))
     # Imported here, so that the other runs pay neither the time nor the memory for Numba.
     from ppo_lightning.engines.fused.engine import FusedEngine
 
@@ -65,13 +67,10 @@ def _explain(policy: Policy, obstacle: str | None) -> str:
 
 
 def _obstacles(module: Any, base: type) -> Iterator[str]:
-    trainer, policy, network = module.trainer, module.policy, module.settings.network
+    policy, network = module.policy, module.settings.network
     if policy.device.type != "cpu":
         yield f"the device is {policy.device.type}"
-    if type(trainer.precision_plugin) is not Precision or module.dtype != torch.float32:
-        yield f"the precision is {trainer.precision} ({type(trainer.precision_plugin).__name__})"
-    if type(trainer.strategy) not in (SingleDeviceStrategy, DDPStrategy):
-        yield f"the strategy is {type(trainer.strategy).__name__}"
+    yield from _lightning_hooks(module, base)
     if policy.layout.observations.images:
         yield "the observation holds an image"
     if network.memory:
@@ -83,13 +82,6 @@ def _obstacles(module: Any, base: type) -> Iterator[str]:
     for role in ("encoder", "actor", "critic"):
         if getattr(network, role) is not None:
             yield f"network.{role} is a custom network"
-    for name in _MODULE_METHODS + _STEP_HOOKS:
-        if getattr(getattr(module, name), "__func__", None) is not getattr(base, name):
-            yield f"{type(module).__name__} overrides {name}"
-    for callback in trainer.callbacks:
-        for name in _STEP_HOOKS:
-            if name in vars(callback) or is_overridden(name, callback, Callback):
-                yield f"the callback {type(callback).__name__} has the hook {name}"
     if torch.is_anomaly_enabled():
         yield "detect_anomaly is on"
     if not all(
@@ -97,6 +89,22 @@ def _obstacles(module: Any, base: type) -> Iterator[str]:
     ):
         yield "the actor or the critic has been altered"
     yield from _torch_hooks(module)
+
+
+def _lightning_hooks(module: Any, base: type) -> Iterator[str]:
+    """Whatever takes part in the backward pass or the optimiser step."""
+    trainer = module.trainer
+    if type(trainer.precision_plugin) is not Precision or module.dtype != torch.float32:
+        yield f"the precision is {trainer.precision} ({type(trainer.precision_plugin).__name__})"
+    if type(trainer.strategy) not in (SingleDeviceStrategy, DDPStrategy):
+        yield f"the strategy is {type(trainer.strategy).__name__}"
+    for name in _MODULE_METHODS + _STEP_HOOKS:
+        if getattr(getattr(module, name), "__func__", None) is not getattr(base, name):
+            yield f"{type(module).__name__} overrides {name}"
+    for callback in trainer.callbacks:
+        for name in _STEP_HOOKS:
+            if name in vars(callback) or is_overridden(name, callback, Callback):
+                yield f"the callback {type(callback).__name__} has the hook {name}"
 
 
 def _is_stock(network: Network, activation: type) -> bool:
@@ -131,7 +139,7 @@ def _torch_hooks(module: Any) -> Iterator[str]:
             yield "an optimiser has a step hook"
         groups = optimizer.param_groups
         if (
-            type(optimizer) is not torch.optim.Adam
+            type(optimizer) is not LeanAdam
             or len(groups) > 1
             or any(groups[0][option] for option in ("weight_decay", "amsgrad", "maximize"))
         ):

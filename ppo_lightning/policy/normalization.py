@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ppo_lightning.algorithm.moments import Moments, pool
+from ppo_lightning.envs.arrays import Array
 
 OBSERVATION_LIMIT = 10.0
 
@@ -36,12 +37,10 @@ class RunningMoments(nn.Module):
 class ObservationNormalizer(RunningMoments):
     """clip((x - mean) / std, -10, 10) in the `chosen` columns. The others pass unchanged."""
 
-    transform: Tensor
-
     def __init__(self, chosen: np.ndarray) -> None:
         super().__init__(len(chosen))
         self._chosen = chosen
-        self.register_buffer("transform", torch.zeros(3, len(chosen)), persistent=False)
+        self._device = torch.device("cpu")
         self._set(self.moments)
 
     def _set(self, moments: Moments) -> None:
@@ -49,14 +48,16 @@ class ObservationNormalizer(RunningMoments):
         shift = np.where(self._chosen, moments.mean, 0)
         scale = np.where(self._chosen, (moments.variance + 1e-8) ** -0.5, 1)
         limit = np.where(self._chosen, OBSERVATION_LIMIT, np.finfo(np.float32).max)
-        transform = torch.from_numpy(np.stack([shift, scale, limit]).astype(np.float32))
-        self.transform = transform.to(self.transform.device)
+        self.transform = np.stack([shift, scale, -limit, limit]).astype(np.float32)
+        self._operands = [torch.tensor(row, device=self._device) for row in self.transform]
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
         # Follow the device, but stay in float32, as the features do.
-        self.transform = self.transform.to(fn(self.transform).device)
+        self._device = fn(self._operands[0]).device
+        self._set(self.moments)
         return self
 
-    def forward(self, features: Tensor) -> Tensor:
-        shift, scale, limit = self.transform
-        return ((features - shift) * scale).clamp(-limit, limit)
+    def forward(self, features: Array) -> Array:
+        """On a few rows, NumPy is the quicker, so arrays are welcome too."""
+        shift, scale, low, high = self._operands if isinstance(features, Tensor) else self.transform
+        return ((features - shift) * scale).clip(low, high)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ppo_lightning.envs.arrays import like
 from ppo_lightning.envs.masks import find_empty_mask
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.policy.policy import Policy
@@ -25,35 +26,32 @@ def act(
     idle, and rather than act on an unusable input or give an unusable command.
     """
     layout, device = steps.layout, policy.device
-    observations = steps.observations.to(None)
-    masks, states, first, actions, commands, log_probs = map(
-        torch.as_tensor,
-        (steps.masks, steps.states, steps.first, steps.actions, steps.commands, steps.log_probs),
-    )
-    mapping = tuple(torch.as_tensor(layout.actions.mapping, device=actions.device))
-    draws = None if noise is None else torch.from_numpy(noise).to(device)
+    # Each PyTorch call costs more than its arithmetic here, so arrays stay arrays while they can.
+    mapping = tuple(like(layout.actions.mapping, steps.actions))
+    draws = None if noise is None else torch.from_numpy(noise).to(device).split(steps.n_envs)
     for t in range(steps.capacity):
         rows = steps.rows(t)
-        usable = layout.observations.are_usable(steps.observations.features[rows]).all()
-        if (
-            steps.idle.all()
-            or not usable
-            or (steps.masked and find_empty_mask(steps.masks[rows], layout.actions))
-        ):
+        observations = steps.observations.take(rows)
+        if steps.idle.all() or not layout.observations.are_usable(observations.features).all():
             return
-        mask = masks[rows].to(device) if steps.masked else None
-        state = None
-        if states.shape[1]:
-            state = states[rows].to(device) * ~first[rows, None].to(device)
-        with torch.no_grad(), precision():
-            inputs = policy.normalize(observations.take(rows).to(device))
-            distribution, state = policy.act(inputs, mask, state)
-            action = distribution.mode() if draws is None else distribution.sample(draws[rows])
-            log_probs[rows] = distribution.log_prob(action)
-        if state is not None:
-            states[steps.rows(t + 1)] = state
-        actions[rows] = action
-        commands[rows] = layout.actions.to_commands(actions[rows], mapping)
-        if not math.isfinite(steps.log_probs[rows].sum()):
+        masks = states = None
+        if steps.masked:
+            if find_empty_mask(steps.masks[rows], layout.actions):
+                return
+            masks = torch.as_tensor(steps.masks[rows], device=device)
+        if steps.states.shape[1]:
+            remembered = steps.states[rows] * like(~steps.first[rows, None], steps.states)
+            states = torch.as_tensor(remembered, device=device)
+        with torch.inference_mode(), precision():
+            inputs = policy.normalize(observations.to(device) if steps.device else observations)
+            distribution, states = policy.act(inputs.to(device), masks, states)
+            actions = distribution.mode() if draws is None else distribution.sample(draws[t])
+            log_probs = like(distribution.log_prob(actions), steps.log_probs)
+        if not math.isfinite(log_probs.sum()):
             return
+        if states is not None:
+            steps.states[steps.rows(t + 1)] = like(states, steps.states)
+        steps.actions[rows] = actions = like(actions, steps.actions)
+        steps.commands[rows] = layout.actions.to_commands(actions, mapping)
+        steps.log_probs[rows] = log_probs
         yield t

@@ -1,8 +1,6 @@
 """The order in which one pass visits a rollout: every sample exactly once."""
 
-import itertools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -24,22 +22,22 @@ class Minibatches(NamedTuple):
     bounds: np.ndarray
     opens: np.ndarray | None = None
 
-    def on(self, device: torch.device) -> Iterator[tuple[Tensor, Sequences | None]]:
-        """Each minibatch's rows and sequences. All sizes are worked out on the host."""
+    def order_on(self, device: torch.device) -> Tensor:
+        return _send(self.order, device)
 
-        def send(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
+    def sequences_on(self, device: torch.device, k: int) -> Sequences | None:
+        """Those of minibatch k. Their sizes are worked out on the host."""
+        if self.opens is None:
+            return None
+        opens = self.opens[self.bounds[k] : self.bounds[k + 1]]
+        heads, sequence = np.flatnonzero(opens), np.cumsum(opens) - 1
+        depth = np.arange(len(opens)) - heads[sequence]
+        slots = depth * len(heads) + sequence
+        return Sequences(_send(heads, device), _send(slots, device), int(depth.max()) + 1)
 
-        order = send(self.order)
-        for start, stop in itertools.pairwise(self.bounds.tolist()):
-            sequences = None
-            if self.opens is not None:
-                heads = np.flatnonzero(self.opens[start:stop])
-                sequence = np.cumsum(self.opens[start:stop]) - 1
-                depth = np.arange(stop - start) - heads[sequence]
-                slots = depth * len(heads) + sequence
-                sequences = Sequences(send(heads), send(slots), int(depth.max()) + 1)
-            yield order[start:stop], sequences
+
+def _send(array: np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
 
 
 def draw_minibatches(rollout: Rollout, settings: Settings, rng: np.random.Generator) -> Minibatches:

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from torch.optim import Adam, Optimizer
+from torch.optim import Optimizer
 
 from ppo_lightning.config import Schedule
+from ppo_lightning.engines.adam import LeanAdam
 from ppo_lightning.policy.policy import Policy
 
 
@@ -18,7 +19,7 @@ def make_optimizers(policy: Policy, learning_rate: Schedule) -> list[Optimizer]:
     critic = [parameter for parameter in policy.critic.parameters() if parameter not in actor]
     groups = [[p for p in parameters if p.requires_grad] for parameters in (actor, critic)]
     return [
-        Adam([{"params": group}], peak(learning_rate), eps=1e-5, fused=True) for group in groups
+        LeanAdam([{"params": group}], peak(learning_rate), eps=1e-5, fused=True) for group in groups
     ]
 
 

@@ -17,9 +17,11 @@ def normalize(
     usable = True
     for i in range(len(inputs)):
         for j in range(inputs.shape[1]):
-            x, limit = features[start + i, j], transform[2, j]
+            x = features[start + i, j]
             usable &= (x >= bounds[0, j]) & (x <= bounds[1, j])
-            inputs[i, j] = min(max((x - transform[0, j]) * transform[1, j], -limit), limit)
+            inputs[i, j] = min(
+                max((x - transform[0, j]) * transform[1, j], transform[2, j]), transform[3, j]
+            )
     return usable
 
 

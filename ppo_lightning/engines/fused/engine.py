@@ -58,7 +58,7 @@ class FusedEngine(Engine):
             self._actor.mlp,
             self._head,
             np.stack([observations.low, observations.high]),
-            self.policy.observation_statistics.transform.numpy(),
+            self.policy.observation_statistics.transform,
             steps.layout.actions.mapping,
             features,
             masks,
