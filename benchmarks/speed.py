@@ -65,9 +65,7 @@ def measure(case_name, rounds, seconds):
 
     baseline = next(iter(contenders))
     print(f"\n{case_name} (BLAS kernel: {', '.join(last[baseline]['blas'])})")
-    print(
-        "| | steps/s | ratio (range) | target | environment | acting | update | rest | peak MiB (ratio) |"
-    )
+    print("| | steps/s | ratio (range) | target |", " | ".join(PHASES), "| rest | peak MiB |")
     print("| --- " * 9 + "|")
     for name, contender in contenders.items():
         speeds = [turn[name]["steps_per_second"] for turn in turns]
@@ -75,6 +73,7 @@ def measure(case_name, rounds, seconds):
             s / turn[baseline]["steps_per_second"] for s, turn in zip(speeds, turns, strict=True)
         ]
         ratio, shares = statistics.median(ratios), [last[name]["phases"][phase] for phase in PHASES]
+        peak = last[name]["peak_mib"]
         cells = [
             name,
             f"{statistics.median(speeds):,.0f}",
@@ -83,7 +82,7 @@ def measure(case_name, rounds, seconds):
             if contender.target
             else "",
             *(f"{share:.0%}" for share in (*shares, 1 - sum(shares))),
-            f"{last[name]['peak_mib']:,.0f} ({last[name]['peak_mib'] / last[baseline]['peak_mib']:.2f})",
+            f"{peak:,.0f} ({peak / last[baseline]['peak_mib']:.2f})",
         ]
         print("|", " | ".join(cells), "|", flush=True)
 

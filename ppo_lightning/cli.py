@@ -1,5 +1,6 @@
 """The `ppo-lightning` command."""
 
+import gc
 import shlex
 import sys
 import warnings
@@ -166,6 +167,8 @@ def main(args: list[str] | None = None) -> None:
     args = sys.argv[1:] if args is None else args
     # As under `python -m`, a user's environments and networks may sit in the working folder.
     sys.path.append(str(Path.cwd()))
+    # Each full collection would walk all of PyTorch's objects, for seconds in all while compiling.
+    gc.freeze()
     try:
         Command(args)
     except ImportRefusedError as error:

@@ -24,7 +24,7 @@ class Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Without the usage text, which lists every flag."""
         unknown = re.search(
-            r"(?:Unrecognized arguments: --|(?:[Oo]ption|[Kk]ey) ['\"])(?:\w+\.)?(model\.[\w.]+)",
+            r"(?i:unrecognized arguments: --|(?:option|key) ['\"])(?:\w+\.)?(model\.[\w.]+)",
             message,
         )
         known = [name for name, _ in _fields(Settings, "model.")] + ["model.env"]

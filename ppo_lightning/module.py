@@ -39,11 +39,11 @@ from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.training import checkpoint_content as content
 from ppo_lightning.training.attach import attach, guard_checkpoints, hide_noise
 from ppo_lightning.training.checkpoint_file import SECTION, check_format, read_checkpoint
-from ppo_lightning.training.internals import move_to_epoch_boundary
-from ppo_lightning.training.metrics import evaluation_metrics, publish
+from ppo_lightning.training.internals import move_to_epoch_boundary, set_logging_step
+from ppo_lightning.training.metrics import evaluation_metrics
 from ppo_lightning.training.optimizers import make_optimizers
 from ppo_lightning.training.run import Run
-from ppo_lightning.training.state import RunState
+from ppo_lightning.training.state import RunState, take_back
 from ppo_lightning.validation import integer
 
 hide_noise()
@@ -90,6 +90,7 @@ class PPOModule(LightningModule):
         self.settings = settings = Settings(**given)
         self._state = RunState(fresh_seed() if settings.seed is None else settings.seed)
         self._optimizer_states: list[dict[str, Any]] = []
+        self.register_load_state_dict_pre_hook(take_back)
         self._prediction_rng = generator(self._state.seed, Stream.PREDICTION)
 
         self._source = source = EnvSource(env, settings.env_options)
@@ -200,9 +201,8 @@ class PPOModule(LightningModule):
         return [0]
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
-        metrics = evaluation_metrics(self.evaluate())
-        publish(self.trainer, metrics, self.env_steps)
-        self.log_dict(metrics, logger=False, batch_size=1)
+        set_logging_step(self.trainer, self.env_steps)
+        self.log_dict(evaluation_metrics(self.evaluate()), batch_size=1)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -272,6 +272,7 @@ class PPOModule(LightningModule):
         super().__setattr__(name, value)
         # The earliest sign of a fit: by the first hook, Lightning has settled its epoch limit.
         if name == "trainer" and isinstance(value, Trainer):
+            hide_noise()
             guard_checkpoints(value)
             if value.state.fn == TrainerFn.FITTING:
                 attach(value, Run(self, PPOModule))

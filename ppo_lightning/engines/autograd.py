@@ -171,7 +171,9 @@ class TorchEngine(Engine):
             optimizer.step()
 
     def weights_are_finite(self) -> bool:
-        return bool(torch.stack([p.isfinite().all() for p in self._parameters]).all())
+        # A NaN shows in the extremes, and finding those allocates nothing.
+        extremes = [x for p in self._parameters if p.numel() for x in p.detach().aminmax()]
+        return bool(torch.stack(extremes).isfinite().all())
 
     def snapshot(self) -> Callable[[], None]:
         owners = [self._module, *self._module.trainer.optimizers]

@@ -49,6 +49,9 @@ def choose_engine(module: Any, base: type, processes: Processes) -> Engine:
     # Imported here, so that the other runs pay neither the time nor the memory for Numba.
     from ppo_lightning.engines.fused.engine import FusedEngine
 
+    if processes.count > 1:
+        # No buffer of a stock policy differs between processes, so spare the collectives.
+        module.trainer.strategy.model.broadcast_buffers = False
     return FusedEngine(module.policy, module.settings, processes, module.trainer.optimizers)
 
 

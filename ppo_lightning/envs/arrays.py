@@ -7,6 +7,7 @@ import torch
 
 # An ndarray, or a tensor on the device of an environment that works in tensors.
 Array: TypeAlias = Any
+_COLUMNS = 2048
 
 
 def torch_dtype(dtype: Any) -> torch.dtype:
@@ -36,3 +37,13 @@ def cast(values: Array, dtype: Any) -> Array:
     if isinstance(values, torch.Tensor):
         return values.to(torch_dtype(dtype), copy=True)
     return values.astype(dtype)
+
+
+def gather_in_place(array: Array, rows: np.ndarray) -> Array:
+    """`array[rows]`, written over `array` a few columns at a time, so as not to hold it twice."""
+    if len(rows) > len(array):
+        return array[rows]
+    flat = array.reshape(len(array), -1)
+    for start in range(0, flat.shape[1], _COLUMNS):
+        flat[: len(rows), start : start + _COLUMNS] = flat[rows, start : start + _COLUMNS]
+    return array[: len(rows)]

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import inspect
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -54,7 +55,25 @@ def make(env: Any, options: EnvOptions, **extra_kwargs: Any) -> Any:
             return factory(**kwargs)
     # Every step is checked in `Steps`, so Gymnasium's checker would only cost time.
     kwargs = {"max_episode_steps": options.max_episode_steps, "disable_env_checker": True, **kwargs}
+    if "gymnasium.envs.mujoco" in str(getattr(gymnasium.registry.get(name), "entry_point", "")):
+        with _without_mujoco_deprecations():
+            return gymnasium.make(name, **kwargs)
     return gymnasium.make(name, **kwargs)
+
+
+@contextlib.contextmanager
+def _without_mujoco_deprecations() -> Iterator[None]:
+    """MuJoCo prints those of Gymnasium's own models, and logs them to a file, at every making."""
+    mujoco, messages = importlib.import_module("mujoco"), list[str]()
+    users_handler = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(messages.append)
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(users_handler)
+    for message in messages:
+        if "deprecated" not in message:
+            warnings.warn(message, stacklevel=1)
 
 
 def wrap(env: Any, options: EnvOptions, cutoff: bool) -> gymnasium.Env:

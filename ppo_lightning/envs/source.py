@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import warnings
 from typing import Any
 
 import gymnasium
@@ -93,7 +94,11 @@ class EnvSource:
                 raise PPOError(
                     f"EnvPool has no {self.env!r}; envpool.list_all_envs() lists its ids."
                 )
-            return envpool.make_gymnasium(self.env, **kwargs)
+            pool = envpool.make_gymnasium(self.env, **kwargs)
+        # It builds its spaces at first use, from bounds that Gymnasium warns about.
+        with warnings.catch_warnings(action="ignore"):
+            _ = pool.single_observation_space, pool.single_action_space
+        return pool
 
     def _refuse_wrapping(self, kind: str) -> None:
         if self.options.wrappers or self.options.frame_stack > 1:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ppo_lightning.envs.arrays import Array, zeros
+from ppo_lightning.envs.arrays import Array, gather_in_place, zeros
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.masks import find_empty_mask
 from ppo_lightning.envs.observations import Observations
@@ -87,7 +87,8 @@ class Steps:
     def rewind(self) -> None:
         """Make room for more steps, which go on from the latest observations."""
         start, end = self.rows(0), self.rows(self.length)
-        self.observations.put(start, self.observations.take(end))
+        if len(self.observations.features) > self.n_envs:
+            self.observations.put(start, self.observations.take(end))
         for array in (self.masks, self.first, self.states):
             array[start] = array[end]
         for flags in (self.first[self.n_envs :], self.terminated, self.truncated):
@@ -99,6 +100,20 @@ class Steps:
         self.endings, self._final_rows, self._finals = [], [], []
         self.elapsed += self.length
         self.length = 0
+
+    def give_away(self, rows: np.ndarray) -> Observations:
+        """Those `rows`, in the buffer's own memory. It keeps only the latest, until `make_room`."""
+        features, images = self.observations
+        self.observations = self.observations.take(
+            self.length * self.n_envs + np.arange(self.n_envs)
+        )
+        return Observations(features[rows], tuple(gather_in_place(image, rows) for image in images))
+
+    def make_room(self) -> None:
+        latest = self.observations.take(self.rows(0))
+        # The spare rows are for the final observations that `give_away` adds.
+        self.observations = self.layout.observations.allocate(len(self.first) * 9 // 8, self.device)
+        self.observations.put(self.rows(0), latest)
 
     def where(self, row: int) -> str:
         """Steps count from 1, over the whole run. Rows before 0 are the first reset."""

@@ -5,11 +5,13 @@ import math
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ppo_lightning.envs.spaces import Leaf
 
 # The Nature CNN shrinks a smaller side to nothing.
 _NATURE_SIDE = 36
+_NUMBERS_PER_PIECE = 2**20
 
 
 class Pixels(nn.Module):
@@ -38,6 +40,28 @@ class Pixels(nn.Module):
         return images.to(self.scale.dtype, copy=True).mul_(self.scale).permute(0, 3, 1, 2)
 
 
+class Convolutions(nn.Sequential):
+    """On the CPU, a few images at a time: the memory of one piece then serves the next."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not images.is_cpu or torch.compiler.is_compiling():
+            return super().forward(images)
+        pieces = images.split(max(_NUMBERS_PER_PIECE // math.prod(images.shape[1:]), 1))
+        return torch.cat([self._forward_piece(piece) for piece in pieces])
+
+    def _forward_piece(self, images: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return super().forward(images)
+        # Keep the bytes for the backward pass, not their floats. Only the scaling is repeated.
+        pixels, first, *rest = self
+        features = checkpoint(
+            lambda: first(pixels(images)), use_reentrant=False, preserve_rng_state=False
+        )
+        for layer in rest:
+            features = layer(features)
+        return features
+
+
 def cnn(pixels: Pixels) -> tuple[nn.Sequential, int]:
     """The network, and the width of its features."""
     sides = np.array([pixels.height, pixels.width])
@@ -54,5 +78,5 @@ def cnn(pixels: Pixels) -> tuple[nn.Sequential, int]:
     if features < 512:
         # Grids hold small codes under a bound of 255, which scaling leaves too faint to learn from.
         layers.insert(1, nn.GroupNorm(1, plan[0][0]))
-    layers += [nn.Flatten(), nn.Linear(channels * math.prod(sides), features), nn.ReLU()]
-    return nn.Sequential(pixels, *layers), features
+    last = nn.Linear(channels * math.prod(sides), features)
+    return nn.Sequential(Convolutions(pixels, *layers, nn.Flatten()), last, nn.ReLU()), features

@@ -75,6 +75,7 @@ class Collector:
         if self._steps is None or self._options.whole_episodes:
             self._steps = self._reset(number)
         steps, rng = self._steps, generator(self._seed, Stream.ACTIONS, self._rank, number)
+        steps.make_room()
         # A very short buffer can hold nothing but reset steps.
         while not steps.grid(steps.real).any():
             if steps.length:

@@ -37,8 +37,8 @@ def check_footprint(
 
 
 def _wide_bytes(settings: Settings, layout: Layout) -> int:
-    """The buffer and the rollout each hold a copy; features also have a normalised one."""
+    """The buffer and the rollout each hold a copy of all but images; features a third."""
     observations, network = layout.observations, settings.network
     images = sum(leaf.size * leaf.space.dtype.itemsize for leaf in observations.images)
     states = 8 * network.memory_size * {None: 0, "gru": 1, "lstm": 2}[network.memory]
-    return 12 * observations.width + 2 * (images + states) + 20 * layout.actions.width
+    return 12 * observations.width + images + 2 * states + 20 * layout.actions.width

@@ -1,5 +1,6 @@
 """The few collectives that training needs. With one process, each is a no-op."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -42,7 +43,8 @@ class Processes:
             distributed.all_reduce(tensor)
         return tensor
 
-    def any(self, flag: bool) -> bool:
+    def any(self, *flags: bool) -> Sequence[bool]:
+        """For each flag, whether any process has it set."""
         if self.count == 1:
-            return flag
-        return bool(self.mean(torch.tensor(float(flag), device=self.device)))
+            return flags
+        return self.mean(torch.tensor(flags, device=self.device).float()).bool().tolist()

@@ -64,9 +64,9 @@ class Rollout(SimpleNamespace):
         successor[cut_short] = len(rows) + np.arange(cut_short.sum())
         observed = np.concatenate([rows, rows[cut_short] + n_envs])
 
-        observations = steps.observations.take(observed)
-        # Where a reset has overwritten the observation to bootstrap from, put the kept one back.
         final_rows, finals = steps.finals()
+        observations = steps.give_away(observed)
+        # Where a reset has overwritten the observation to bootstrap from, put the kept one back.
         kept = np.flatnonzero(~steps.terminated[final_rows])
         place = np.zeros(len(steps.real), np.int64)
         place[rows] = successor
@@ -96,7 +96,7 @@ class Rollout(SimpleNamespace):
 
 
 def join(rollouts: Sequence[Rollout]) -> Rollout:
-    """One rollout from those of several processes, which have neither images nor memory."""
+    """One rollout from those of several processes, which hold arrays, and no image or memory."""
     total = sum(rollout.n_samples for rollout in rollouts)
     samples, extras, successors = [], [], []
     start, extra_start = 0, total
@@ -108,13 +108,17 @@ def join(rollouts: Sequence[Rollout]) -> Rollout:
         )
         samples.append(features[:count])
         extras.append(features[count:])
-        successors.append(successor + torch.where(successor < count, start, extra_start - count))
+        successors.append(successor + np.where(successor < count, start, extra_start - count))
         start, extra_start = start + count, extra_start + len(features) - count
     present = [name for name in _PER_SAMPLE if getattr(rollouts[0], name) is not None]
+
+    def cat(arrays: Sequence[Any]) -> Tensor:
+        return torch.from_numpy(np.concatenate(arrays))
+
     return rollouts[0].replace(
-        observations=Observations(torch.cat(samples + extras), ()),
-        successor=torch.cat(successors),
+        observations=Observations(cat(samples + extras), ()),
+        successor=cat(successors),
         lengths=np.concatenate([rollout.lengths for rollout in rollouts]),
         shares=(total,),
-        **{name: torch.cat([getattr(rollout, name) for rollout in rollouts]) for name in present},
+        **{name: cat([getattr(rollout, name) for rollout in rollouts]) for name in present},
     )

@@ -10,10 +10,11 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from ppo_lightning.errors import PPOError
 from ppo_lightning.training import internals
+from ppo_lightning.training.agreement import AgreeOnStopping
 from ppo_lightning.training.checkpoint_file import AtomicCheckpointIO
 from ppo_lightning.training.evaluating import Evaluator
 from ppo_lightning.training.progress import BudgetProgressBar
-from ppo_lightning.training.run import AgreeOnStopping, Run
+from ppo_lightning.training.run import Run
 from ppo_lightning.training.saving import RunCheckpoints
 from ppo_lightning.training.weights_and_biases import WandbExtras
 
@@ -40,7 +41,6 @@ def attach(trainer: Any, run: Run) -> None:
         raise PPOError(
             "Raise batch_size on PPOModule, in place of the Trainer's accumulate_grad_batches."
         )
-    hide_noise()
     internals.drop_checkpoint_advertisement(trainer)
     if trainer.max_epochs is None:
         trainer.fit_loop.max_epochs = -1

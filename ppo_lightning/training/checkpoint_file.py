@@ -1,12 +1,14 @@
 """Checkpoints on disk: written atomically, and read without running anything in them."""
 
+import contextlib
 import io
 import os
 import pickle
 import warnings
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import fsspec
 import torch
@@ -18,22 +20,28 @@ SECTION = "ppo_lightning"
 FORMAT_VERSION = 1
 
 
-def write_atomically(path: Path, content: bytes | memoryview) -> None:
-    """The previous file stays whole until the new one is wholly on disk."""
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file to write. The previous file stays whole until the new one is wholly on disk."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except OSError as error:
+    except (OSError, RuntimeError) as error:
+        # When a write fails, torch.save raises again on closing its archive.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        raise PPOError(
+            f"Could not save {path}: {cause.strerror}. Any earlier file is intact."
+        ) from error
+    finally:
         if partial.is_file():
             partial.unlink()
-        raise PPOError(
-            f"Could not save {path}: {error.strerror}. Any earlier file is intact."
-        ) from error
 
 
 def read_checkpoint(source: Any, weights_only: bool = True) -> dict[str, Any]:
@@ -87,11 +95,9 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             # An object store shows an upload only once it is complete.
             super().save_checkpoint(checkpoint, path, storage_options)
             return
-        content = io.BytesIO()
-        torch.save(checkpoint, content)
-        write_atomically(Path(path), content.getbuffer())
-        content.seek(0)
-        if objects := torch.serialization.get_unsafe_globals_in_checkpoint(content):
+        with replacing(Path(path)) as file:
+            torch.save(checkpoint, file)
+        if objects := torch.serialization.get_unsafe_globals_in_checkpoint(path):
             warnings.warn(
                 f"A callback or a subclass put {', '.join(objects)} in the checkpoint, which will "
                 "load only with weights_only=False. Store tensors and plain values instead.",

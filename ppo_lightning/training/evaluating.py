@@ -15,9 +15,16 @@ class Evaluator(Callback):
     def __init__(self, run: Run) -> None:
         self._run = run
 
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        # The run may have been stopped in the middle of one.
+        self._evaluate_if_due(trainer, module)
+
     def on_train_batch_end(
         self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        self._evaluate_if_due(trainer, module)
+
+    def _evaluate_if_due(self, trainer: Trainer, module: Any) -> None:
         run, state, options = self._run, module._state, module.settings.evaluation
         is_due = state.env_steps // options.every > state.evaluated_at // options.every
         if not (is_due or state.env_steps >= module.settings.total_timesteps):

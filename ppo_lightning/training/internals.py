@@ -1,4 +1,4 @@
-"""Every use of Lightning's private parts. tests/training/test_lightning.py pins what they do."""
+"""Every use of Lightning's private parts. The tests in tests/training pin what they do."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.core.optimizer import do_nothing_closure
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 
 
 def silence_step_counters(trainer: Trainer) -> None:
@@ -60,6 +61,15 @@ def before_resume(trainer: Trainer, listener: Callable[[Any], None]) -> None:
         return path
 
     connector._select_ckpt_path = select
+
+
+def requeue_signal(trainer: Trainer) -> int | None:
+    return getattr(trainer._accelerator_connector.cluster_environment, "requeue_signal", None)
+
+
+def is_in_child_process(trainer: Trainer) -> bool:
+    """Under ddp_spawn, ddp_fork and ddp_notebook, only the `state_dict` goes back to the caller."""
+    return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
 
 
 def drop_checkpoint_advertisement(trainer: Trainer) -> None:

@@ -28,6 +28,7 @@ from ppo_lightning.training import internals
 from ppo_lightning.training.metrics import EPISODE_WINDOW, EpisodeMetrics, publish, update_metrics
 from ppo_lightning.training.optimizers import LearningRates
 from ppo_lightning.training.signals import StopSignals
+from ppo_lightning.training.state import hand_back
 
 _FLUSH_SECONDS = 2
 
@@ -91,7 +92,7 @@ class Run(Callback):
         if trainer.ckpt_path is None:
             for optimizer, state in zip(trainer.optimizers, module._optimizer_states, strict=False):
                 optimizer.load_state_dict(state)
-        self.signals.install()
+        self.signals.install(internals.requeue_signal(trainer))
         self._started = self._flushed = time.perf_counter()
         self._steps_before, self._seconds_before = module.env_steps, module._state.seconds
         self.can_save = True
@@ -251,6 +252,8 @@ class Run(Callback):
 
     def teardown(self, trainer: Trainer, module: Any, stage: str) -> None:
         self._close(trainer)
+        if internals.is_in_child_process(trainer):
+            module.register_state_dict_post_hook(hand_back)
 
     def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
         # The environments may be past closing properly, and the checkpoint is still to be saved.
@@ -272,16 +275,3 @@ class Run(Callback):
             ]
         if envs is not None:
             envs.close()
-
-
-class AgreeOnStopping(Callback):
-    """A stop that one process asks for is everyone's. It follows the user's callbacks."""
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-
-    def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
-        trainer.should_stop = self._run.processes.any(trainer.should_stop)
-
-    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        self.on_train_epoch_start(trainer, module)

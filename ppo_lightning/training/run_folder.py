@@ -15,7 +15,7 @@ from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from ppo_lightning.references import to_plain
-from ppo_lightning.training.checkpoint_file import write_atomically
+from ppo_lightning.training.checkpoint_file import replacing
 
 CONFIG_FILE, METRICS_FILE = "config.yaml", "metrics.csv"
 
@@ -95,7 +95,8 @@ class FolderLogger(CSVLogger):
             writer = csv.DictWriter(text := io.StringIO(), self._columns)
             writer.writeheader()
             writer.writerows(rows)
-            write_atomically(path, text.getvalue().encode())
+            with replacing(path) as whole:
+                whole.write(text.getvalue().encode())
         self._rows = []
 
     def _earlier_rows(self, path: Path) -> list[dict[str, Any]]:
@@ -125,7 +126,8 @@ class SaveConfig(Callback):
     @rank_zero_only
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         config = {**self._config, "model": to_plain(dict(module.hparams))}
-        write_atomically(self._path, yaml.safe_dump(config, sort_keys=False).encode())
+        with replacing(self._path) as file:
+            yaml.safe_dump(config, file, sort_keys=False, encoding="utf-8")
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger):
                 logger.log_hyperparams({"trainer": config["trainer"]})

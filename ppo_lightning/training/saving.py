@@ -49,15 +49,22 @@ class RunCheckpoints(ModelCheckpoint):
     def on_validation_end(self, *_: Any, **__: Any) -> None:
         pass
 
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        super().on_train_start(trainer, module)
+        self._save_if_best(trainer)
+
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        self._save_if_best(trainer)
+        if time.monotonic() - self._saved_at >= SAVE_SECONDS:
+            self._save(trainer, "last")
+
+    def _save_if_best(self, trainer: Trainer) -> None:
         score = self._run.metrics.get("eval/mean_reward")
         if score is not None and (self.best_model_score is None or score > self.best_model_score):
             self.best_model_path = self._path("best")
             self.best_model_score = torch.tensor(score, dtype=torch.float64)
             # last.ckpt too, or a resume from an older one could replace this with a worse best.
             self._save(trainer, "best", "last")
-        elif time.monotonic() - self._saved_at >= SAVE_SECONDS:
-            self._save(trainer, "last")
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         self._save(trainer, "last")

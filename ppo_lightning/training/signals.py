@@ -1,6 +1,7 @@
-"""Ctrl-C and SIGTERM, held back until they can spoil nothing."""
+"""Ctrl-C, SIGTERM and SLURM's notice to requeue, held back until they can spoil nothing."""
 
 import contextlib
+import functools
 import signal
 import threading
 from collections.abc import Iterator
@@ -13,11 +14,21 @@ class StopSignals:
     def __init__(self) -> None:
         self._received: int | None = None
         self._immediate = False
+        self.requeue_is_due = False
 
-    def install(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, self._handle)
+    def install(self, requeue_signal: int | None) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._handle)
+        if requeue_signal and callable(handler := signal.getsignal(requeue_signal)):
+            # Lightning's handler saves at once, even in the middle of an update.
+            self._requeue = functools.partial(handler, requeue_signal, None)
+            signal.signal(requeue_signal, lambda *_: setattr(self, "requeue_is_due", True))
+
+    def requeue(self) -> None:
+        self._requeue()
+        self.requeue_is_due = False
 
     def _handle(self, number: int, frame: Any) -> None:
         self._received = number

@@ -9,6 +9,8 @@ import torch
 from ppo_lightning.rollout.collector import Bookmark
 from ppo_lightning.rollout.episodes import Episode
 
+_HANDED_BACK = "_progress"
+
 
 @dataclass
 class RunState:
@@ -29,3 +31,14 @@ class RunState:
             for bookmark in self.bookmarks
         ]
         return vars(self) | {"bookmarks": bookmarks}
+
+
+def hand_back(module: Any, state_dict: dict[str, Any], *_: Any) -> None:
+    """A hook that lets a child process's progress travel to the caller with its weights."""
+    state_dict[_HANDED_BACK] = module._state.to_plain(), module._optimizer_states
+
+
+def take_back(module: Any, state_dict: dict[str, Any], *_: Any) -> None:
+    if _HANDED_BACK in state_dict:
+        state, module._optimizer_states = state_dict.pop(_HANDED_BACK)
+        module._state = RunState(**state)

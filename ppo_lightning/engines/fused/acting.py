@@ -6,7 +6,7 @@ import numpy as np
 
 from ppo_lightning.engines.fused.heads import Head, log_prob, sample_actions, softmax
 from ppo_lightning.engines.fused.jit import helper, kernel
-from ppo_lightning.engines.fused.layers import TILE, Mlp, forward, output_derivatives
+from ppo_lightning.engines.fused.layers import Mlp, forward, output_derivatives
 
 
 @helper
@@ -60,8 +60,8 @@ def act(
     n_envs = len(idle)
     for t in range(len(actions) // n_envs):
         usable = not idle.all() and normalize(features, t * n_envs, bounds, transform, inputs)
-        for env in range(0, n_envs if usable else 0, TILE):
-            start, n = t * n_envs + env, min(TILE, n_envs - env)
+        for env in range(0, n_envs if usable else 0, actor.tile):
+            start, n = t * n_envs + env, min(actor.tile, n_envs - env)
             rows = places[start : start + n]
             outputs, probs = (
                 forward(actor, inputs, places[env : env + n]),

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from ppo_lightning.algorithm.schedules import Coefficients
 from ppo_lightning.config import Settings
 from ppo_lightning.engines.base import KL_MARGIN, MEASURES, Engine, PassReport, Targets
 from ppo_lightning.engines.fused import acting, update
 from ppo_lightning.engines.fused.heads import Head
-from ppo_lightning.engines.fused.layers import TILE
-from ppo_lightning.engines.fused.storage import FlatNetwork
+from ppo_lightning.engines.fused.storage import FlatNetwork, tile_for
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.minibatches import Minibatches
@@ -33,12 +33,16 @@ class FusedEngine(Engine):
         optimizers: Sequence[torch.optim.Optimizer],
     ) -> None:
         super().__init__(policy, settings, processes)
-        self._actor = actor = FlatNetwork(policy.actor, optimizers[0])
-        self._critic = FlatNetwork(policy.critic, optimizers[1])
+        tile = tile_for(settings.network.hidden_sizes)
+        self._actor = actor = FlatNetwork(policy.actor, optimizers[0], tile)
+        self._critic = FlatNetwork(policy.critic, optimizers[1], tile)
         self._networks = self._actor, self._critic
         starts = np.cumsum([0, *policy.layout.actions.segments])
         self._head = Head(
-            starts, actor.parameters[actor.last_tensor], actor.gradients[actor.last_tensor]
+            starts,
+            actor.parameters[actor.last_tensor],
+            actor.gradients[actor.last_tensor],
+            np.zeros((2, tile), np.float32),
         )
 
     def act(self, steps: Steps, noise: np.ndarray) -> Iterator[int]:
@@ -73,8 +77,10 @@ class FusedEngine(Engine):
 
     def prepare(self, rollout: Rollout) -> Rollout:
         if self.processes.count > 1:
-            rollouts = self.processes.gather(rollout)
-            rollout = join(rollouts) if rollouts else rollout
+            # Arrays pickle in a fraction of the time that tensors take.
+            arrays = tree_map_only(torch.Tensor, torch.Tensor.numpy, vars(rollout))
+            if gathered := self.processes.gather(arrays):
+                rollout = join([Rollout(**fields) for fields in gathered])
         return super().prepare(rollout)
 
     def estimate_advantages(self, batch: Rollout) -> Targets:
@@ -133,7 +139,7 @@ class FusedEngine(Engine):
             minibatches.order,
             minibatches.bounds,
             objective,
-            np.zeros(TILE, np.float32),
+            np.zeros(self._actor.mlp.tile, np.float32),
             measures,
         )
         return PassReport(torch.from_numpy(measures[:measured].mean(0)), passed)

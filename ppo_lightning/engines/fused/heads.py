@@ -19,6 +19,8 @@ class Head(NamedTuple):
     starts: np.ndarray
     log_std: np.ndarray
     log_std_gradient: np.ndarray
+    # Two numbers for each sample of a tile.
+    scratch: np.ndarray
 
 
 @helper
@@ -26,22 +28,28 @@ def softmax(
     head: Head, outputs: np.ndarray, probs: np.ndarray, masks: np.ndarray, rows: np.ndarray
 ) -> None:
     """Turn each segment's logits into log p, in place, and write p. `masks` may have no columns."""
+    n, top, total = len(rows), head.scratch[0], head.scratch[1]
     for segment in range(len(head.starts) - 1):
-        start, stop = head.starts[segment], head.starts[segment + 1]
-        for sample in range(len(rows)):
-            top, total = FORBIDDEN, ZERO
-            for k in range(start, stop):
-                if masks.shape[1] and not masks[rows[sample], k]:
+        categories = range(head.starts[segment], head.starts[segment + 1])
+        for sample in range(n):
+            top[sample], total[sample] = FORBIDDEN, ZERO
+        for k in categories:
+            for sample in range(n if masks.shape[1] else 0):
+                if not masks[rows[sample], k]:
                     outputs[k, sample] = FORBIDDEN
-                top = max(top, outputs[k, sample])
-            for k in range(start, stop):
+            for sample in range(n):
+                top[sample] = max(top[sample], outputs[k, sample])
+        for k in categories:
+            for sample in range(n):
                 allowed = outputs[k, sample] != FORBIDDEN
-                probs[k, sample] = np.exp(outputs[k, sample] - top) if allowed else ZERO
-                total += probs[k, sample]
-            log_total = top + np.log(total)
-            for k in range(start, stop):
-                outputs[k, sample] -= log_total
-                probs[k, sample] /= total
+                probs[k, sample] = np.exp(outputs[k, sample] - top[sample]) if allowed else ZERO
+                total[sample] += probs[k, sample]
+        for sample in range(n):
+            top[sample] += np.log(total[sample])
+        for k in categories:
+            for sample in range(n):
+                outputs[k, sample] -= top[sample]
+                probs[k, sample] /= total[sample]
 
 
 @helper
@@ -105,18 +113,21 @@ def categorical_backward(
 
     `d_outputs` arrives holding p. Returns the entropy H, summed over the samples.
     """
-    total = ZERO
+    n, entropy, total = len(rows), head.scratch[0], ZERO
     for segment in range(len(head.starts) - 1):
         start, stop = head.starts[segment], head.starts[segment + 1]
-        for sample in range(len(rows)):
-            entropy = ZERO
-            for k in range(start, stop):
-                entropy -= d_outputs[k, sample] * outputs[k, sample]
-            for k in range(start, stop):
+        for sample in range(n):
+            entropy[sample] = ZERO
+        for k in range(start, stop):
+            for sample in range(n):
+                entropy[sample] -= d_outputs[k, sample] * outputs[k, sample]
+        for k in range(start, stop):
+            for sample in range(n):
                 log_p = outputs[k, sample] if d_outputs[k, sample] > ZERO else ZERO
-                d_outputs[k, sample] *= -d_log_prob[sample] - d_entropy * (log_p + entropy)
+                d_outputs[k, sample] *= -d_log_prob[sample] - d_entropy * (log_p + entropy[sample])
+        for sample in range(n):
             d_outputs[start + int(actions[rows[sample], segment]), sample] += d_log_prob[sample]
-            total += entropy
+            total += entropy[sample]
     return total
 
 

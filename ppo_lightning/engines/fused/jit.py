@@ -28,7 +28,7 @@ _CACHE_FOLDER = _cache_folder()
 
 def helper(function: Callable[..., Any]) -> Any:
     """A function that only kernels call. It compiles sooner without a wrapper for Python."""
-    return numba.njit(function, **_OPTIONS | {"no_cpython_wrapper": True})
+    return numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
 
 
 def kernel(function: Callable[..., Any]) -> Any:

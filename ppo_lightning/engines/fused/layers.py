@@ -10,9 +10,6 @@ import numpy as np
 
 from ppo_lightning.engines.fused.jit import helper
 
-# Samples at a time: few enough that a layer's inputs and outputs stay in the nearest caches.
-TILE = 64
-
 ZERO, ONE = np.float32(0), np.float32(1)
 # tanh(x) = x P(x^2) / Q(x^2) within 4e-7 on [-8, 8]: a minimax fit, constant term first.
 _P = tuple(np.array([1, 0.134437402, 0.00357069492, 2.18796495e-05, 1.52091041e-08], np.float32))
@@ -25,12 +22,14 @@ class Mlp(NamedTuple):
 
     The first layer reads `dense_columns` of the features, and then a one-hot of each of the
     `index_columns`, which is never built: column `index_offsets + index` of the weights is added.
+    It takes up to `tile` samples at a time.
     """
 
     parameters: np.ndarray
     gradients: np.ndarray
     layers: np.ndarray
     relu: bool
+    tile: int
     dense_columns: np.ndarray
     index_columns: np.ndarray
     index_offsets: np.ndarray

@@ -2,12 +2,13 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import nn
 
-from ppo_lightning.engines.fused.layers import TILE, Mlp
+from ppo_lightning.engines.fused.layers import Mlp
 from ppo_lightning.engines.fused.update import Adam
 from ppo_lightning.policy.encoders import FlatEncoder
 from ppo_lightning.policy.networks import Network
@@ -23,8 +24,13 @@ def _zeros(*shape: int) -> np.ndarray:
     return torch.zeros(shape, dtype=torch.float32).numpy()
 
 
+def tile_for(hidden_sizes: Sequence[int]) -> int:
+    """Few samples keep a narrow layer in the nearest cache; many pay for reading a wide one."""
+    return 64 if max(hidden_sizes, default=0) <= 256 else 512
+
+
 class FlatNetwork:
-    def __init__(self, network: Network, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, network: Network, optimizer: torch.optim.Optimizer, tile: int) -> None:
         self._optimizer = optimizer
         linears = [layer for layer in network.body.children() if isinstance(layer, nn.Linear)]
         self._tensors = [tensor for layer in linears for tensor in (layer.weight, layer.bias)]
@@ -54,11 +60,12 @@ class FlatNetwork:
                 ]
             ),
             any(isinstance(layer, nn.ReLU) for layer in network.body.children()),
+            tile,
             encoder.dense_columns.numpy(),
             encoder.index_columns.numpy(),
             encoder.index_offsets.numpy(),
-            _zeros(len(widths), max(widths) * TILE),
-            _zeros(len(widths), max(widths) * TILE),
+            _zeros(len(widths), max(widths) * tile),
+            _zeros(len(widths), max(widths) * tile),
             _zeros(max(a * b for a, b in itertools.pairwise(widths))),
         )
 

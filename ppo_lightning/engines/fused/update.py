@@ -14,7 +14,6 @@ from ppo_lightning.engines.fused.heads import (
 from ppo_lightning.engines.fused.jit import helper, kernel
 from ppo_lightning.engines.fused.layers import (
     ONE,
-    TILE,
     ZERO,
     Mlp,
     backward,
@@ -77,8 +76,8 @@ def estimate_advantages(
     advantages: np.ndarray,
 ) -> None:
     """Fill `values` for every row, and `advantages` as `generalized_advantages` does."""
-    for start in range(0, len(features), TILE):
-        outputs = forward(critic, features, places[start : start + TILE])
+    for start in range(0, len(features), critic.tile):
+        outputs = forward(critic, features, places[start : start + critic.tile])
         for sample in range(outputs.shape[1]):
             values[start + sample] = outputs[0, sample]
     advantage = 0.0
@@ -215,8 +214,8 @@ def run_pass(
         clear(actor.gradients)
         clear(critic.gradients)
 
-        for start in range(0, len(minibatch), TILE):
-            rows = minibatch[start : start + TILE]
+        for start in range(0, len(minibatch), actor.tile):
+            rows = minibatch[start : start + actor.tile]
             outputs, d_outputs = (
                 forward(actor, features, rows),
                 output_derivatives(actor, len(rows)),
