@@ -13,10 +13,17 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger, WandbLogger
 
-from ppo_lightning.cli_arguments import Parser, add_model_arguments, model_arguments
+from ppo_lightning.cli_arguments import (
+    Parser,
+    add_model_arguments,
+    add_plot_arguments,
+    model_arguments,
+)
 from ppo_lightning.engines.choice import is_small_mlp
 from ppo_lightning.errors import PPOError
 from ppo_lightning.module import PPOModule
+from ppo_lightning.plots import figures
+from ppo_lightning.plots.runs import find_runs
 from ppo_lightning.references import ImportRefusedError
 from ppo_lightning.training.checkpoint_content import require_unchanged, stored_arguments
 from ppo_lightning.training.checkpoint_file import SECTION, read_checkpoint
@@ -30,6 +37,7 @@ _COMMANDS = {
     "test": "Score a checkpoint's policy, with a confidence interval.",
     "record": "Write a video or a GIF of a checkpoint's policy.",
     "export": "Write a checkpoint's policy as ONNX or as a torch.export program.",
+    "plot": "Draw learning curves, with seeds grouped by their settings, or a run's diagnostics.",
 }
 _TRAINER_DEFAULTS = {"devices": 1, "default_root_dir": "runs", "enable_model_summary": False}
 
@@ -56,7 +64,10 @@ class Command(LightningCLI):
         self._subcommand_parsers = {}
         for name, description in _COMMANDS.items():
             self._subcommand_parsers[name] = subparser = self.init_parser(description=description)
-            self._add_command_arguments(name, subparser)
+            if name == "plot":
+                add_plot_arguments(subparser)
+            else:
+                self._add_command_arguments(name, subparser)
             subcommands.add_subcommand(name, subparser, help=description)
 
     def _add_command_arguments(self, name: str, parser: LightningArgumentParser) -> None:
@@ -92,6 +103,8 @@ class Command(LightningCLI):
         """Lightning's would let the stored settings win, and import what they name."""
 
     def instantiate_classes(self) -> None:
+        if self.subcommand == "plot":
+            return
         options, given = self.options, model_arguments(self.given)
         if self.subcommand != "fit":
             self.model = PPOModule.load_from_checkpoint(
@@ -124,7 +137,7 @@ class Command(LightningCLI):
         loggers = arguments.logger if isinstance(arguments.logger, list) else [arguments.logger]
         loggers = [logger for logger in loggers if isinstance(logger, Logger)]
         if checkpoint and arguments.logger is None and (run := stored_run(checkpoint)):
-            loggers.append(WandbLogger(save_dir=arguments.default_root_dir, **run))
+            loggers.append(WandbLogger(**run))
         folder = FolderLogger(
             arguments.default_root_dir,
             self.model.hparams["env"],
@@ -161,6 +174,16 @@ class Command(LightningCLI):
     def export(self) -> None:
         self.model.export(self.options.output)
         print(f"Wrote {self.options.output}")
+
+    def plot(self) -> None:
+        options = self.options
+        runs, over_time = find_runs(options.runs), options.x == "time"
+        if options.diagnostics:
+            figure = figures.diagnostics(runs, over_time)
+        else:
+            figure = figures.learning_curves(runs, options.metric, over_time)
+        figures.save(figure, Path(options.output))
+        print(f"Wrote {options.output}")
 
 
 def main(args: list[str] | None = None) -> None:

@@ -65,6 +65,16 @@ def add_model_arguments(parser: LightningArgumentParser) -> None:
         )
 
 
+def add_plot_arguments(parser: LightningArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", help="Folders of runs, or folders that hold them.")
+    parser.add_argument("--output", type=str, default="plot.png", help="A .png, .svg or .pdf.")
+    parser.add_argument("--x", choices=["steps", "time"], default="steps", help="The x axis.")
+    parser.add_argument("--metric", type=str, default="rollout/ep_rew_mean", help="The y axis.")
+    parser.add_argument(
+        "--diagnostics", action="store_true", help="One run's KL, entropy, losses and so on."
+    )
+
+
 def model_arguments(config: Namespace) -> dict[str, Any]:
     model = config.get("model")
     return model.as_dict() if isinstance(model, Namespace) else {}

@@ -1,0 +1,1 @@
+"""Pictures of finished or running runs, from their folders."""

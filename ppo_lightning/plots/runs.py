@@ -1,0 +1,96 @@
+"""Runs read back from their folders, and grouped by their settings."""
+
+import csv
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from ppo_lightning.errors import PPOError
+from ppo_lightning.training.run_folder import CONFIG_FILE, METRICS_FILE
+
+SECONDS = "time/time_elapsed"
+# Runs that differ only in these learn in the same way.
+_INCIDENTAL = ("seed", "evaluation.")
+
+
+class _Loader(yaml.SafeLoader):
+    """Lightning's hparams.yaml marks its tuples."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_sequence)
+
+
+@dataclass(frozen=True)
+class LoggedRun:
+    folder: Path
+    settings: dict[str, str]
+    # For each metric, [steps, values].
+    metrics: dict[str, np.ndarray]
+
+    def curve(self, metric: str, over_time: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        if metric not in self.metrics:
+            raise PPOError(f"{self.folder} has no {metric}. It has: {', '.join(self.metrics)}.")
+        steps, values = self.metrics[metric]
+        return (np.interp(steps, *self.curve(SECONDS)) if over_time else steps), values
+
+
+def find_runs(folders: Iterable[str]) -> list[LoggedRun]:
+    """Each folder is a run's, or holds some at any depth."""
+    found = {}
+    for folder in folders:
+        if not (files := sorted(Path(folder).rglob(METRICS_FILE))):
+            raise PPOError(f"There is no run in {folder}: it holds no {METRICS_FILE}.")
+        found |= {file.resolve(): file.parent for file in files}
+    return [_read(folder) for folder in found.values()]
+
+
+def _read(folder: Path) -> LoggedRun:
+    try:
+        return LoggedRun(folder, dict(_flatten(_settings(folder))), _metrics(folder))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError) as error:
+        raise PPOError(f"{folder} cannot be read as a run: {error!r}") from error
+
+
+def _settings(folder: Path) -> Mapping[str, Any]:
+    if (folder / CONFIG_FILE).exists():
+        return yaml.safe_load((folder / CONFIG_FILE).read_bytes())["model"]
+    return yaml.load((folder / "hparams.yaml").read_bytes(), _Loader)
+
+
+def _metrics(folder: Path) -> dict[str, np.ndarray]:
+    points: dict[str, list[tuple[float, float]]] = {}
+    with (folder / METRICS_FILE).open(newline="", encoding="utf-8-sig") as file:
+        for row in csv.DictReader(file):
+            # A run in progress may have written half a line.
+            if None not in row.values() and (step := row.pop("step")):
+                for name, value in row.items():
+                    if value:
+                        points.setdefault(name, []).append((float(step), float(value)))
+    return {name: np.array(sorted(pairs)).T for name, pairs in points.items()}
+
+
+def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{name}.")
+        elif not f"{prefix}{name}".startswith(_INCIDENTAL):
+            yield f"{prefix}{name}", str(value)
+
+
+def group_runs(runs: Iterable[LoggedRun]) -> dict[str, dict[str, list[LoggedRun]]]:
+    """By environment, and then by a label that names the settings in which its runs differ."""
+    by_env: dict[str, list[LoggedRun]] = {}
+    for run in runs:
+        by_env.setdefault(run.settings.get("env", ""), []).append(run)
+    groups: dict[str, dict[str, list[LoggedRun]]] = {env: {} for env in by_env}
+    for env, alike in by_env.items():
+        names = sorted({name for run in alike for name in run.settings})
+        differing = [name for name in names if len({r.settings.get(name) for r in alike}) > 1]
+        for run in alike:
+            label = ", ".join(f"{name}={run.settings.get(name)}" for name in differing)
+            groups[env].setdefault(label, []).append(run)
+    return groups
