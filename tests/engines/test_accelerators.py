@@ -1,0 +1,93 @@
+"""The torch engine's path for accelerators, as far as a CPU can show it."""
+
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ppo_lightning import PPOModule
+from tests.support.envs import Bandit, Recall
+from tests.support.running import fit, fit_and_save, small, watch, weights
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def pictures():
+    return Bandit(Box(0, 255, (40, 40, 3), "uint8"), Discrete(3))
+
+
+class HostReads(TorchDispatchMode):
+    """The operations that would wait for a device."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(function.tags):
+            # Indexing has a shape that depends on the data only if an index is a mask.
+            indices = args[1] if function is torch.ops.aten.index.Tensor else None
+            if indices is None or any(i is not None and i.dtype == torch.bool for i in indices):
+                self.seen.append(function)
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    ("env", "network"), [("Pendulum-v1", {}), (pictures, {}), (Recall, {"memory": "lstm"})]
+)
+def test_more_minibatches_read_no_more_values_on_the_host(env, network, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+
+    def reads(**settings):
+        class Listening(PPOModule):
+            def training_step(self, *args):
+                with mode:
+                    super().training_step(*args)
+
+        mode = HostReads()
+        fit(small(env, Listening, engine="torch", network=network, n_steps=8, **settings))
+        return len(mode.seen)
+
+    few, many = {"batch_size": 16, "n_epochs": 1}, {"batch_size": 8, "n_epochs": 2}
+    assert reads(**few) == reads(**many) < reads(**many, target_kl=10)
+
+
+def test_convolutions_get_channels_last_images():
+    module, layouts = small(pictures, n_steps=4, total_timesteps=1), set()
+    module.actor.encoder.cnn[0][1].register_forward_pre_hook(
+        lambda _, inputs: layouts.add(inputs[0].is_contiguous(memory_format=torch.channels_last))
+    )
+    fit(module)
+    assert layouts == {True}
+
+
+def test_a_compiled_loss_gives_the_same_weights(monkeypatch):
+    graphs, compile = [], torch.compile
+
+    # Tracing is this library's part. Generating C++ is PyTorch's, and takes half a minute.
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda function: compile(function, backend=backend))
+    settings = {"total_timesteps": 512, "clip_range": [0.2, 0.1], "engine": "torch"}
+    compiled, eager = (fit(small(update={"compile": on}, **settings)) for on in (True, False))
+    torch.testing.assert_close(weights(compiled), weights(eager))
+    assert 1 <= len(graphs) <= 2
+
+
+@needs_gpu
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize(
+    ("env", "network"), [("Pendulum-v1", {}), (pictures, {}), (Recall, {"memory": "gru"})]
+)
+def test_on_a_gpu_the_first_ratio_is_one(env, network, precision):
+    module = small(env, network=network, n_epochs=1, batch_size=None, total_timesteps=256)
+    watcher = watch(module, accelerator="cuda", devices=1, precision=precision)
+    assert max(watcher.series("train/approx_kl")) < 1e-5
+
+
+@needs_gpu
+def test_a_run_moves_from_the_gpu_to_the_cpu():
+    path = fit_and_save(small(), "gpu", accelerator="cuda", devices=1)
+    assert fit(small(total_timesteps=256), ckpt_path=path).env_steps == 256

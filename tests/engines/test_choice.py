@@ -1,0 +1,105 @@
+"""`auto` never bypasses anything of the user's."""
+
+import logging
+import os
+
+import pytest
+import torch
+from lightning import Callback
+
+from ppo_lightning import PPOError, PPOModule
+from tests.support.processes import output_of, python
+from tests.support.running import fit, small, weights
+
+
+class NoPolicyLoss(PPOModule):
+    def policy_loss(self, log_ratio, advantage, clip_range):
+        return 0 * log_ratio.sum()
+
+
+class NoValueLoss(PPOModule):
+    def value_loss(self, value, target, old_value):
+        return 0 * value.sum()
+
+
+class PlainDescent(PPOModule):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.actor.parameters(), 0.1)
+
+
+class CountSteps(Callback):
+    count = 0
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.count += 1
+
+
+def announced(caplog, module, *callbacks, **options):
+    with caplog.at_level(logging.INFO, "lightning.pytorch"):
+        fit(module, *callbacks, **options)
+    (line,) = {message for message in caplog.messages if message.startswith("Engine:")}
+    return line
+
+
+def test_a_plain_mlp_gets_the_fused_engine(caplog):
+    assert announced(caplog, small()).startswith("Engine: fused")
+
+
+@pytest.mark.parametrize(
+    ("cls", "method", "idle", "busy"),
+    [
+        (NoPolicyLoss, "policy_loss", "actor", "critic"),
+        (NoValueLoss, "value_loss", "critic", "actor"),
+        (PlainDescent, "configure_optimizers", "critic", "actor"),
+    ],
+)
+def test_an_overridden_method_is_used(caplog, cls, method, idle, busy):
+    module, fresh = small(cls=cls), small()
+    assert f"torch, because {cls.__name__} overrides {method}" in announced(caplog, module)
+    assert torch.equal(weights(getattr(module, idle)), weights(getattr(fresh, idle)))
+    assert not torch.equal(weights(getattr(module, busy)), weights(getattr(fresh, busy)))
+    with pytest.raises(PPOError, match=f"'fused' cannot serve.*{method}"):
+        fit(small(cls=cls, engine="fused"))
+
+
+def test_a_callbacks_hook_sees_every_step(caplog):
+    assert "CountSteps" in announced(caplog, module := small(), counter := CountSteps())
+    # Two optimisers, two passes, four minibatches; and still one global step for the rollout.
+    assert (counter.count, module.trainer.global_step) == (16, 1)
+
+
+def test_a_forward_hook_is_called(caplog):
+    module, calls = small(), []
+    module.actor.body[0].register_forward_hook(lambda *_: calls.append(1))
+    assert "forward hooks" in announced(caplog, module)
+    assert len(calls) == 32 + 8
+
+
+def test_a_frozen_layer_stays_as_it_is(caplog):
+    module = small()
+    before = weights(module.actor.body[0].requires_grad_(False))
+    assert "is frozen" in announced(caplog, module)
+    assert torch.equal(weights(module.actor.body[0]), before)
+
+
+def test_a_replaced_layer_is_noticed(caplog):
+    module = small()
+    module.critic.body[1] = torch.nn.GELU()
+    assert "altered" in announced(caplog, module)
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "64-true"])
+def test_another_precision_is_obeyed(caplog, precision):
+    assert f"precision is {precision}" in announced(caplog, small(), precision=precision)
+
+
+def test_kernels_run_where_no_cache_can_be_written():
+    script = """
+import numba.core.caching
+def read_only(self): raise PermissionError
+numba.core.caching._CacheLocator.ensure_cache_path = read_only
+from ppo_lightning.engines.fused import jit, update
+print("result", jit.kernel(update.sum_of_squares.py_func)(update.np.ones(3, "float32")))
+"""
+    os.environ["XDG_CACHE_HOME"] = "cache"
+    assert "result 3.0" in output_of(python("-c", script))

@@ -1,0 +1,76 @@
+import functools
+import math
+import warnings
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.spaces import Dict, Discrete, MultiDiscrete
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
+
+from ppo_lightning import PPOError, PPOModule
+from tests.support.envs import UNIT, Bandit, Rules, Tamper
+from tests.support.running import fit, save, small, watch, weights
+
+CONVENTIONS = ["method", "info", "observation"]
+
+
+@pytest.mark.parametrize("vectorization", ["sync", "async"])
+@pytest.mark.parametrize("convention", CONVENTIONS)
+def test_no_illegal_move_in_training_evaluation_or_predict(convention, vectorization, engine):
+    options = {"kwargs": {"convention": convention}, "vectorization": vectorization}
+    module = fit(small(Rules, n_envs=2, engine=engine, env_options=options))
+    assert module.evaluate(3, deterministic=False).lengths == [5] * 3
+    env, loaded = Rules(convention), PPOModule.load_from_checkpoint(save(module))
+    for seed in range(20):
+        observation, _ = env.reset(seed=seed)
+        masks = None if convention == "observation" else env.legal
+        assert env.legal[loaded.predict(observation, None, None, seed % 2, masks)[0]]
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("convention", CONVENTIONS)
+def test_masks_hold_in_a_vector_environment(convention, mode, engine):
+    makers = [lambda n=n: gymnasium.wrappers.TimeLimit(Rules(convention), n) for n in (2, 3, 9)]
+    env = VectorWrapper(SyncVectorEnv(makers, autoreset_mode=mode))
+    rollout = watch(small(env, engine=engine)).rollouts[0]
+    assert rollout.masks.gather(1, rollout.actions.long()).all() and rollout.masks.sum(1).max() <= 3
+
+
+def test_masks_can_be_turned_off(engine):
+    with pytest.raises(RuntimeError, match="illegal move"):
+        fit(small(Rules, engine=engine, env_options={"action_masks": False}))
+
+
+def test_three_of_eight_thousand(engine):
+    module = small(functools.partial(Rules, n=8000), engine=engine, ent_coef=0.1)
+    entropy = -watch(module).metrics[0]["train/entropy_loss"]
+    assert entropy == pytest.approx(math.log(3), abs=0.02) and weights(module).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [(np.zeros(6), "is all false for action"), (np.ones(5), "has 5 flags.*needs 6")],
+)
+def test_an_unusable_mask_is_named(mask, message, engine):
+    env = Tamper(Rules(), 3, lambda outcome: (*outcome[:4], {"action_mask": mask}))
+    with pytest.raises(PPOError, match=f"step 3 of environment 0, the action mask {message}"):
+        fit(module := small(env, engine=engine))
+    with pytest.raises(PPOError, match=message):
+        module.predict([0], action_masks=mask)
+
+
+def test_a_mask_may_be_nested_like_its_space(engine):
+    taken, space = [], Dict(a=MultiDiscrete([2, 3]), b=UNIT, c=Discrete(2))
+    env = Bandit(UNIT, space, lambda _, action: taken.append((*action["a"], action["c"])) or 0)
+    env.action_masks = lambda: {"a": (np.int8([0, 1]), np.int8([1, 0, 1])), "b": None, "c": None}
+    fit(small(env, engine=engine))
+    assert set(taken) == {(1, 0, 0), (1, 0, 1), (1, 2, 0), (1, 2, 1)}
+
+
+def test_predict_warns_only_if_masks_were_trained_with():
+    with pytest.warns(UserWarning, match="trained with action masks"):
+        PPOModule.load_from_checkpoint(save(fit(small(Rules)))).predict([0])
+    unmasked = fit(small())
+    with warnings.catch_warnings(action="error"):
+        unmasked.predict(np.zeros(4))

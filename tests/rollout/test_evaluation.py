@@ -1,0 +1,120 @@
+import random
+
+import gymnasium
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+
+from ppo_lightning import PPOError, PPOModule
+from tests.support.envs import UNIT, Bandit, Counter, cartpole
+from tests.support.running import Watch, fit, fit_and_save, save, small, trainer, watch, weights
+
+
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+def test_short_episodes_are_not_favoured(mode):
+    makers = [lambda: Counter(1), lambda: Counter(100)]
+    env = (
+        VectorWrapper(SyncVectorEnv(makers, autoreset_mode=mode)) if mode else SyncVectorEnv(makers)
+    )
+    result = small(env).evaluate(10)
+    assert np.mean(result.lengths) == result.mean_return == 50.5
+
+
+def test_a_score_depends_on_the_seed_alone():
+    module = small("Pendulum-v1")
+    many, few, other = module.evaluate(12, 1), module.evaluate(3, 1), module.evaluate(3, 2)
+    assert few.returns == pytest.approx(many.returns[:3]) and len(set(many.returns)) == 12
+    assert other.returns != few.returns
+    expected = scipy.stats.ttest_1samp(many.returns, 0).confidence_interval()
+    assert many.confidence_interval == pytest.approx(tuple(expected))
+
+
+def test_an_endless_episode_is_cut_with_a_warning():
+    with pytest.warns(UserWarning, match="cut at 250 steps"):
+        result = small(lambda: Counter(-1), env_options={"episode_cutoff": 250}).evaluate(2)
+    assert result.lengths == result.returns == [250, 250]
+
+
+def test_evaluation_leaves_training_unchanged(engine):
+    def noisy():
+        return gymnasium.wrappers.TransformReward(cartpole(), lambda _: np.random.random())
+
+    def train(every):
+        np.random.seed(0)
+        return weights(
+            fit(small(noisy, total_timesteps=512, engine=engine, evaluation={"every": every}))
+        )
+
+    assert torch.equal(train(100), train(None))
+
+
+def test_the_global_generators_are_left_alone(engine):
+    def states():
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+    before = states()
+    module = fit(small(engine=engine, evaluation={"every": 100}))
+    PPOModule.load_from_checkpoint(save(module)).predict(np.zeros(4), deterministic=False)
+    assert states() == before
+
+
+class Drifting(Bandit):
+    def __init__(self, pace):
+        super().__init__(Counter.observation_space, UNIT, lambda seen, action: action[0], 5)
+        self._centre, self._pace = 0, pace
+
+    def observe(self):
+        self._centre += self._pace
+        return self.np_random.normal(self._centre, 1, 1).astype(np.float32)
+
+
+def test_each_checkpoint_reproduces_its_logged_score(engine):
+    evaluation = {"every": 128, "env": lambda: Drifting(0)}
+    module = small(lambda: Drifting(0.1), total_timesteps=512, engine=engine, evaluation=evaluation)
+    saver = ModelCheckpoint("all", "{step}", monitor="eval/mean_reward", save_top_k=-1)
+    last = fit_and_save(module, ".", saver, watcher := Watch())
+    logged = watcher.series("eval/mean_reward")
+
+    def score(path):
+        return PPOModule.load_from_checkpoint(path, evaluation=evaluation).evaluate().mean_return
+
+    assert [score(f"all/step={step}.ckpt") for step in (1, 2, 3, 4)] == logged
+    assert len(set(logged)) == 4 and score("all/best.ckpt") == max(logged)
+    assert score("all/last.ckpt") == logged[-1] and last
+
+
+def test_evaluations_follow_environment_steps():
+    watcher = watch(
+        small("Pendulum-v1", total_timesteps=800, evaluation={"every": 300, "n_episodes": 1})
+    )
+    scores = [row.get("eval/mean_reward") for row in watcher.metrics]
+    fresh = [128 * (i + 1) for i, score in enumerate(scores) if score not in [None, *scores[:i]]]
+    assert fresh == [384, 640, 896]
+
+
+def test_a_target_return_stops_the_run():
+    evaluation = {"every": 256, "target_return": 5}
+    assert fit(small(Counter, total_timesteps=10**6, evaluation=evaluation)).env_steps == 256
+
+
+def test_early_stopping_counts_evaluations():
+    module = small(Counter, total_timesteps=10**6, evaluation={"every": 384})
+    assert (
+        fit(module, EarlyStopping("eval/mean_reward", mode="max", patience=2)).env_steps == 3 * 384
+    )
+
+
+def test_trainer_test_gives_the_score():
+    (row,) = trainer().test(small(Counter), verbose=False)
+    assert row["eval/mean_reward"] == 5
+
+
+@pytest.mark.parametrize(
+    ("observation", "message"), [([0, 0, np.nan, 0], "holds nan"), (np.zeros(3), r"shape \(3,\)")]
+)
+def test_predict_refuses_a_bad_observation(observation, message):
+    with pytest.raises(PPOError, match=message):
+        small().predict(observation)

@@ -1,0 +1,223 @@
+import dataclasses
+import re
+import shlex
+from pathlib import Path
+
+import imageio.v2 as imageio
+import onnxruntime
+import pytest
+import torch
+import yaml
+
+from ppo_lightning import PPOModule
+from ppo_lightning.cli import main
+from ppo_lightning.cli_arguments import _fields
+from ppo_lightning.config import Settings
+from tests.support.envs import Tamper, cartpole, crash
+from tests.support.processes import in_new_process
+from tests.support.running import ROOT, differences, read_rows
+
+SHORT = "--model.total_timesteps 256 --model.n_steps 32 --model.n_epochs 1"
+CARTPOLE = f"fit --model.env CartPole-v1 {SHORT}"
+RUN = Path("runs/CartPole-v1_1")
+LAST = RUN / "checkpoints/last.ckpt"
+
+
+def run(line):
+    main(shlex.split(line))
+
+
+@pytest.fixture
+def refusal(capsys):
+    def refusal(line):
+        with pytest.raises(SystemExit) as stop:
+            run(line)
+        assert stop.value.code == 2
+        return capsys.readouterr().err.rpartition("error: ")[2]
+
+    return refusal
+
+
+def settings_of(folder):
+    return yaml.safe_load((folder / "config.yaml").read_text())["model"]
+
+
+def test_each_run_gets_a_folder_whose_config_repeats_it():
+    run(f"{CARTPOLE} --model.evaluation.every 128")
+    run(f"fit --config {RUN}/config.yaml")
+    files = {str(path.relative_to(RUN)) for path in RUN.rglob("*.*")}
+    assert files == {"config.yaml", "metrics.csv", "checkpoints/last.ckpt", "checkpoints/best.ckpt"}
+    assert not differences(LAST, "runs/CartPole-v1_2/checkpoints/last.ckpt")
+
+
+@pytest.mark.parametrize(
+    "config",
+    [p for p in sorted(ROOT.glob("configs/*.yaml")) if "model" in yaml.safe_load(p.read_text())],
+    ids=lambda path: path.stem,
+)
+def test_every_config_trains_a_rollout(config):
+    run(f"fit --config {config} --trainer.max_epochs 1 --model.evaluation.every null")
+    (folder,) = Path("runs").iterdir()
+    (row,) = read_rows(folder / "metrics.csv")
+    assert row["train/approx_kl"] > 0
+    assert folder.name.removesuffix("_1") == settings_of(folder)["env"].replace("/", "_")
+
+
+def test_help_explains_every_setting(capsys):
+    with pytest.raises(SystemExit):
+        run("fit --help")
+    text = "".join(capsys.readouterr().out.split())
+    for flag, field in _fields(Settings, "--model."):
+        assert flag in text and "".join(field.metadata["help"].split()) in text
+
+
+def test_the_printed_config_trains(capsys):
+    with pytest.raises(SystemExit):
+        run(f"{CARTPOLE} --print_config")
+    Path("printed.yaml").write_text(capsys.readouterr().out)
+    run("fit --config printed.yaml")
+    assert PPOModule.load_from_checkpoint(LAST).env_steps == 256
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--model.env CartPol-v1", "env 'CartPol-v1'.*CartPole"),
+        ("--model.gamma 2", "gamma must be a number from 0 to 1, not 2"),
+        ("--model.learning_rate .nan", "learning_rate must be a number.*not nan"),
+        ("--model.learning_rate [1,2,3]", r"learning_rate must be.*\[start, end\]"),
+        ("--model.n_steps 1.5", "n_steps must be a whole number"),
+        ("--model.n_epochs true", "n_epochs must be a whole number"),
+        ("--model.gama 0.9", "no setting model.gama. Did you mean model.gamma"),
+        ("--model.network.memory rnn", "network.memory must be one of lstm, gru"),
+        ("--model.n_envs 1e6 --model.n_steps 1e6", r"needs at least [\d,.]+ GiB.*n_envs.*n_steps"),
+        ("--model.network.hidden_sizes [1e6,1e6]", "hidden_sizes.*GiB"),
+        ("--trainer.max_epochs soon", "max_epochs"),
+        ("--ckpt_path nowhere.ckpt", "Cannot read the checkpoint nowhere.ckpt"),
+        ("--config nowhere.yaml", "nowhere.yaml"),
+    ],
+)
+def test_a_bad_flag_gets_one_message_and_no_folder(flags, message, refusal):
+    assert re.search(message, refusal(f"{CARTPOLE} {flags}"), re.DOTALL)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"model: {env: CartPole-v1, network: {hiden_sizes: [3]}}", "Did you mean.*hidden_sizes"),
+        (b"model:\n  env: CartPole-v1\n  gamma: 0,99", "gamma must be.*'0,99'"),
+        (b"model:\n  env: CartPole-v1\n  total_timesteps: 1,000", "total_timesteps must be"),
+        (b"model:\n\tenv: CartPole-v1", "line 2"),
+        ("model: {env: CartPole-v1}".encode("utf-16"), "save it as UTF-8"),
+        (b"trainer: {max_epochs: 1}", "Name an environment"),
+    ],
+)
+def test_a_bad_config_gets_one_message(content, message, refusal):
+    Path("bad.yaml").write_bytes(content)
+    assert re.search(message, refusal("fit --config bad.yaml"), re.DOTALL)
+
+
+@pytest.mark.parametrize("steps", ["1e6", "1_000_000", "1.0E+6", "'1000000'"])
+def test_a_config_works_as_typed(steps):
+    lines = ["model:", "  env: CartPole-v1", f"  total_timesteps: {steps}", "  target_kl: None"]
+    lines += ["  learning_rate: [3e-4, 0]", "trainer:", "  max_epochs: 1"]
+    Path("typed.yaml").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    run("fit --config typed.yaml")
+    found = [settings_of(RUN)[key] for key in ("total_timesteps", "learning_rate", "target_kl")]
+    assert found == [1_000_000, [0.0003, 0], None]
+
+
+def test_a_rollout_too_large_is_refused_before_any_environment_is_made():
+    with pytest.raises(ValueError, match="GiB"):
+        PPOModule(pytest.fail, n_envs=10**6, n_steps=10**6)
+
+
+def test_a_checkpoint_alone_resumes_and_flags_beat_it(refusal):
+    run(f"{CARTPOLE} --model.gamma 0.9 --model.network.hidden_sizes [8] --trainer.max_epochs 1")
+    run(f"fit --ckpt_path {LAST} --model.learning_rate 0.005 --model.network.sequence_length 3")
+    rows, settings = read_rows(RUN / "metrics.csv"), settings_of(RUN)
+    assert [(r["step"], r["train/learning_rate"]) for r in rows] == [(128, 3e-4), (256, 0.005)]
+    assert (settings["gamma"], settings["network"]["hidden_sizes"]) == (0.9, [8])
+    for flag in ("seed 1", "network.hidden_sizes [9]", "network.log_std_init 0"):
+        assert "cannot change" in refusal(f"fit --ckpt_path {LAST} --model.{flag}")
+
+
+def fragile():
+    return Tamper(cartpole(), 40, crash)
+
+
+def test_the_printed_command_resumes(caplog):
+    with pytest.raises(OSError, match="fell over"):
+        run(f"fit --model.env {__name__}:fragile {SHORT} --trainer.default_root_dir 'my runs; a'")
+    line = caplog.messages[-1].partition("To resume: ppo-lightning ")[2]
+    run(f"{line} --model.env_options.replay_limit 0")
+    assert [r["step"] for r in read_rows("my runs; a/fragile_1/metrics.csv")] == [128, 256]
+
+
+def test_a_refusal_to_import_prints_the_command_that_works(refusal, capsys):
+    run(f"fit --model.env tests.support.envs:cartpole {SHORT}")
+    message = refusal("test --ckpt_path runs/cartpole_1/checkpoints/last.ckpt")
+    assert message.endswith("--allow_import tests.support.envs\n")
+    run(message.partition("ppo-lightning ")[2])
+    assert "Mean return" in capsys.readouterr().out
+
+
+def test_networks_and_wrappers_come_from_yaml():
+    network = {
+        "actor": {
+            "class_path": "torch.nn.Linear",
+            "init_args": {"in_features": 10, "out_features": 7},
+        }
+    }
+    options = {"wrappers": ["gymnasium.wrappers.TimeAwareObservation"], "frame_stack": 2}
+    network["encoder"] = "torch.nn.Flatten"
+    Path("mine.yaml").write_text(
+        yaml.safe_dump({"model": {"network": network, "env_options": options}})
+    )
+    run(f"{CARTPOLE} --config mine.yaml")
+    module = PPOModule.load_from_checkpoint(LAST, allow_import=["torch.nn"])
+    assert module.actor.body[0].weight.shape == (7, 10)
+
+
+def test_test_prints_the_mean_and_its_interval(capsys):
+    run(CARTPOLE)
+    run(f"test --ckpt_path {LAST} --model.evaluation.n_episodes 7 --model.seed 3")
+    result = PPOModule.load_from_checkpoint(LAST).evaluate(7, seed=3)
+    low, high = result.confidence_interval
+    line = capsys.readouterr().out.splitlines()[-1]
+    assert (
+        f"{result.mean_return:.2f} over 7 episodes" in line and f"{low:.2f} to {high:.2f}" in line
+    )
+
+
+def test_export_writes_one_file():
+    run(CARTPOLE)
+    run(f"export --ckpt_path {LAST} --output out/policy.onnx")
+    (path,) = Path("out").iterdir()
+    assert [i.name for i in onnxruntime.InferenceSession(path).get_inputs()] == ["observation"]
+
+
+@pytest.mark.parametrize(("env", "name"), [("Pendulum-v1", "a b;.gif"), ("Hopper-v5", "-a b;.mp4")])
+def test_record_needs_no_screen(env, name, monkeypatch):
+    for variable in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL"):
+        monkeypatch.delenv(variable, raising=False)
+    run(f"fit --model.env {env} {SHORT} --model.env_options.max_episode_steps 6")
+    in_new_process(run, f"record --ckpt_path runs/{env}_1/checkpoints/last.ckpt '--output={name}'")
+    frames = imageio.mimread(Path(name).resolve())
+    assert len(frames) == 7 and frames[0].std() > 5 and (frames[0] != frames[-1]).any()
+
+
+def test_a_small_mlp_stays_on_the_cpu_beside_a_gpu(monkeypatch):
+    from lightning.pytorch.accelerators import CUDAAccelerator
+
+    monkeypatch.setattr(CUDAAccelerator, "is_available", lambda *_: True)
+    run(CARTPOLE)
+    assert torch.load(LAST)["global_step"] == 2
+
+
+def test_python_and_the_command_have_the_same_settings():
+    import inspect
+
+    parameters = inspect.signature(PPOModule).parameters
+    assert list(parameters) == ["env", *(field.name for field in dataclasses.fields(Settings))]

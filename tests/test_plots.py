@@ -1,0 +1,84 @@
+from pathlib import Path
+
+import imageio.v2 as imageio
+import numpy as np
+import pytest
+import scipy.stats
+import yaml
+from lightning.pytorch.loggers import CSVLogger
+
+from ppo_lightning import PPOError
+from ppo_lightning.cli import main
+from ppo_lightning.plots import figures
+from ppo_lightning.plots.runs import find_runs
+from ppo_lightning.plots.summary import interquartile_mean, summarize
+from tests.support.running import fit, small
+
+
+def write_run(name, scores, **settings):
+    (folder := Path("runs", name)).mkdir(parents=True)
+    (folder / "config.yaml").write_text(yaml.safe_dump({"model": {"env": "A"} | settings}))
+    rows = [f"{100 * t},{score},{2 * t}\n" for t, score in enumerate(scores, 1)]
+    (folder / "metrics.csv").write_text("step,score,time/time_elapsed\n" + "".join(rows) + "90")
+
+
+def lines(axis):
+    return {line.get_label(): line.get_xydata()[[0, -1]].tolist() for line in axis.lines}
+
+
+def test_the_interquartile_mean_ignores_outliers():
+    assert interquartile_mean(np.array([1000, 2, 4, -50])) == 3
+    scores = np.random.default_rng(0).normal(size=(11, 3))
+    assert interquartile_mean(scores) == pytest.approx(scipy.stats.trim_mean(scores, 0.25))
+
+
+def test_the_interval_is_scipys_percentile_bootstrap():
+    scores = np.random.default_rng(0).normal(size=20)
+    band = summarize([(np.arange(2), np.full(2, score)) for score in scores])
+    expected = scipy.stats.bootstrap(
+        [scores], lambda x, axis: scipy.stats.trim_mean(x, 0.25, axis), method="percentile", rng=0
+    ).confidence_interval
+    assert (band.low[0], band.high[0]) == pytest.approx(tuple(expected), abs=0.04)
+
+
+@pytest.mark.parametrize(("over_time", "start", "end"), [(False, 100, 200), (True, 2, 4)])
+def test_seeds_are_grouped_by_their_settings(over_time, start, end):
+    write_run("a", [0, 10, 99], gamma=0.9, seed=0)
+    write_run("b", [2, 20], gamma=0.9, seed=1, evaluation={"every": 5})
+    write_run("c", [5, 6], gamma=0.5, seed=0)
+    write_run("d", [7, 8], env="$B^$", gamma=0.1)
+    figure = figures.learning_curves(find_runs(["runs", "runs/a"]), "score", over_time)
+    assert [lines(axis) for axis in figure.axes] == [
+        {
+            "gamma=0.9 (2 seeds)": [[start, 1], [end, 15]],
+            "gamma=0.5 (1 seed)": [[start, 5], [end, 6]],
+        },
+        {"1 seed": [[start, 7], [end, 8]]},
+    ]
+    figures.save(figure, Path("titles.svg"))
+
+
+def test_the_command_draws_its_own_runs_and_pythons():
+    main(["fit", "--model.env=CartPole-v1", "--model.total_timesteps=5000"])
+    fit(small(total_timesteps=512), logger=CSVLogger("runs"))
+    main(["plot", "runs", "--x", "time"])
+    main(["plot", "runs/CartPole-v1_1", "--diagnostics", "--output", "out/sheet.png"])
+    assert imageio.imread("plot.png").std() > 10 and imageio.imread("out/sheet.png").std() > 10
+    (run,) = find_runs(["runs/lightning_logs"])
+    sheet = {axis.get_title(): axis.lines[0] for axis in figures.diagnostics([run], False).axes}
+    assert sheet["entropy"].get_ydata() == pytest.approx([np.log(2)] * 4, abs=0.01)
+    assert {"train/approx_kl", "train/clip_fraction", "train/explained_variance"} < set(sheet)
+
+
+def test_what_cannot_be_drawn_is_named():
+    with pytest.raises(PPOError, match="no run in nowhere"):
+        find_runs(["nowhere"])
+    write_run("a", [1])
+    write_run("b", [1])
+    with pytest.raises(PPOError, match="has no reward. It has: score"):
+        figures.learning_curves(find_runs(["runs"]), "reward", False)
+    with pytest.raises(PPOError, match="one run, not 2"):
+        figures.diagnostics(find_runs(["runs"]), False)
+    write_run("c", ["high"])
+    with pytest.raises(PPOError, match="runs/c cannot be read.*'high'"):
+        find_runs(["runs"])
