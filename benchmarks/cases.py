@@ -50,15 +50,21 @@ def ours(target=None, processes=1, **options):
     return Contender("ppo_lightning", options, target, processes)
 
 
-SB3 = Contender("PPO", {"policy": "MlpPolicy"})
+SB3 = Contender("stable_baselines3.PPO", {"policy": "MlpPolicy"})
+SBX = Contender("sbx.PPO", {"policy": "MlpPolicy"})
 CASES = {
     "cartpole": Case(
         "CartPole-v1",
-        {"SB3": SB3, "fused": ours(30, engine="fused"), "torch": ours(2, engine="torch")},
+        {
+            "SB3": SB3,
+            "SBX": SBX,
+            "fused": ours(30, engine="fused"),
+            "torch": ours(2, engine="torch"),
+        },
     ),
     "halfcheetah": Case(
         "HalfCheetah-v5",
-        {"SB3": SB3, "fused": ours(12, engine="fused"), "torch": ours(engine="torch")},
+        {"SB3": SB3, "SBX": SBX, "fused": ours(12, engine="fused"), "torch": ours(engine="torch")},
     ),
     "64-cartpoles": Case(
         "CartPole-v1",
@@ -75,7 +81,7 @@ CASES = {
     "masks": Case(
         TaxiWithMaskMethod,
         {
-            "MaskablePPO": Contender("MaskablePPO", {"policy": "MlpPolicy"}),
+            "MaskablePPO": Contender("sb3_contrib.MaskablePPO", {"policy": "MlpPolicy"}),
             "fused": ours(15, engine="fused"),
         },
     ),
@@ -83,7 +89,7 @@ CASES = {
         "CartPole-v1",
         {
             "RecurrentPPO": Contender(
-                "RecurrentPPO",
+                "sb3_contrib.RecurrentPPO",
                 {"policy": "MlpLstmPolicy", "policy_kwargs": {"lstm_hidden_size": 64}},
             ),
             "torch": ours(3, network={"memory": "lstm", "memory_size": 64}),
@@ -96,7 +102,7 @@ CASES = {
     "pong": Case(
         pong,
         {
-            "SB3": Contender("PPO", {"policy": "CnnPolicy"}),
+            "SB3": Contender("stable_baselines3.PPO", {"policy": "CnnPolicy"}),
             "torch": ours(1.3, network={"hidden_sizes": [], "share_encoder": True}),
         },
         n_envs=8,

@@ -7,6 +7,7 @@ input gives the next turn's seconds and whether to time its phases; a JSON line 
 import collections
 import json
 import os
+import pkgutil
 import resource
 import sys
 import time
@@ -65,13 +66,10 @@ class Turns:
 
 
 def run_stable_baselines(case, contender, turns):
-    import sb3_contrib
     import stable_baselines3
     from stable_baselines3.common.env_util import make_vec_env
 
-    algorithm = getattr(stable_baselines3, contender.library, None) or getattr(
-        sb3_contrib, contender.library
-    )
+    algorithm = pkgutil.resolve_name(contender.library)
     make = case.env if callable(case.env) else lambda: gymnasium.make(case.env)
     model = algorithm(
         env=make_vec_env(make, case.n_envs),
@@ -85,7 +83,8 @@ def run_stable_baselines(case, contender, turns):
 
     def time_phases():
         turns.time_calls(model.env, "step", "environment")
-        turns.time_calls(model.policy, "forward", "acting")
+        acts = "predict_all" if contender.library == "sbx.PPO" else "forward"
+        turns.time_calls(model.policy, acts, "acting")
         turns.time_calls(model, "train", "update")
 
     class Pause(stable_baselines3.common.callbacks.BaseCallback):

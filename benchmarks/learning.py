@@ -87,20 +87,21 @@ def untuned(env, steps, goal, episodes=20, **arguments):
     return Task({"env": env, "total_timesteps": steps, **arguments}, goal, episodes)
 
 
-TOY_TEXT = (
-    "FrozenLake-v1",
-    "FrozenLake8x8-v1",
-    "CliffWalking-v1",
-    "CliffWalkingSlippery-v1",
-    "Taxi-v4",
-)
+# The episodes that score each. Cliff walking has no time limit, so a stuck policy's are long.
+TOY_TEXT = {
+    "FrozenLake-v1": 1000,
+    "FrozenLake8x8-v1": 1000,
+    "CliffWalking-v1": 1,
+    "CliffWalkingSlippery-v1": 100,
+    "Taxi-v4": 1000,
+}
 TASKS = {
     "cartpole": untuned("CartPole-v1", 100_000, "475"),
     "pendulum": untuned("Pendulum-v1", 300_000, "-200", 100),
     "acrobot": untuned("Acrobot-v1", 300_000, "-100", 100),
     "halfcheetah": untuned("HalfCheetah-v5", 1_000_000, "4,000"),
     "textbook": Task(yaml.safe_load((CONFIGS / "textbook.yaml").read_text())["model"], "-250", 100),
-    **{env: untuned(env, 500_000, "optimum", 1000) for env in TOY_TEXT},
+    **{env: untuned(env, 500_000, "optimum", episodes) for env, episodes in TOY_TEXT.items()},
     "Blackjack-v1": untuned("Blackjack-v1", 500_000, "optimum -0.043", 50_000),
     "no-velocities": untuned(cartpole_without_velocities, 200_000, "under 100"),
     "no-velocities-lstm": untuned(

@@ -5,6 +5,7 @@ drifts slows all of them alike. A ratio is the median over the rounds of turns.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import statistics
@@ -52,7 +53,12 @@ class Process:
 
 
 def measure(case_name, rounds, seconds):
-    contenders = CASES[case_name].contenders
+    contenders = {
+        name: contender
+        for name, contender in CASES[case_name].contenders.items()
+        # It brings JAX, so it is no part of the dev extra: pip install sbx-rl
+        if name != "SBX" or importlib.util.find_spec("sbx")
+    }
     with tempfile.TemporaryDirectory() as folder:
         processes = {name: Process(case_name, name, folder) for name in contenders}
         turns = [

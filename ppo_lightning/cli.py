@@ -12,6 +12,7 @@ from jsonargparse import Namespace
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger, WandbLogger
+from lightning.pytorch.utilities.rank_zero import rank_zero_module
 
 from ppo_lightning.cli_arguments import (
     Parser,
@@ -98,6 +99,10 @@ class Command(LightningCLI):
         self.given = parser.parse_args(self._args, defaults=False).get(
             self.config.subcommand, Namespace()
         )
+
+    def _set_seed(self) -> None:
+        if "seed_everything" in self.options:
+            super()._set_seed()
 
     def _parse_ckpt_path(self) -> None:
         """Lightning's would let the stored settings win, and import what they name."""
@@ -192,6 +197,7 @@ def main(args: list[str] | None = None) -> None:
     sys.path.append(str(Path.cwd()))
     # Each full collection would walk all of PyTorch's objects, for seconds in all while compiling.
     gc.freeze()
+    rank_zero_module.log.addFilter(lambda record: "litlogger" not in record.getMessage())
     try:
         Command(args)
     except ImportRefusedError as error:

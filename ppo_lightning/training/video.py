@@ -93,9 +93,12 @@ def record(
 
 
 def _draw_offscreen(env: gymnasium.Env) -> None:
-    """Without a display, MuJoCo's default way of drawing aborts the process."""
+    """Without a display, pygame complains, and MuJoCo's default way of drawing aborts."""
     has_screen = sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ)
-    if has_screen or not hasattr(env.unwrapped, "mujoco_renderer") or "MUJOCO_GL" in os.environ:
+    if has_screen:
+        return
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    if not hasattr(env.unwrapped, "mujoco_renderer") or "MUJOCO_GL" in os.environ:
         return
     backends = [name.lower() for name in ("OSMesa", "EGL") if ctypes.util.find_library(name)]
     if not backends:

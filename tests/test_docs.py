@@ -1,0 +1,83 @@
+"""The code in the README, the docs and the notebooks runs."""
+
+import dataclasses
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+import wandb
+from nbclient import NotebookClient
+
+from ppo_lightning import module
+from ppo_lightning.cli import main
+from ppo_lightning.cli_arguments import _fields
+from ppo_lightning.config import Settings
+from tests.support.processes import in_new_process
+from tests.support.running import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks_of(page):
+    """Blocks marked `sh` install or launch, and are left out."""
+    return re.findall(r"^```(python|bash|yaml)\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def run_page(page):
+    """Each fit stops after one rollout. A block that starts with a file's name is that file."""
+    attach, namespace = module.attach, {"__name__": "__main__"}
+
+    def attach_briefly(trainer, run):
+        trainer.fit_loop.max_epochs = run.module._state.rollouts + 1
+        attach(trainer, run)
+
+    module.attach = attach_briefly
+    sys.path.append(str(Path.cwd()))
+    Path("configs").symlink_to(ROOT / "configs")
+    for language, code in blocks_of(page):
+        if name := re.match(r"# (\w+\.\w+)\n", code):
+            Path(name[1]).write_text(code)
+        elif language == "python":
+            exec(code, namespace)
+        else:
+            for line in code.splitlines():
+                program, *args = shlex.split(line, comments=True)
+                assert program == "ppo-lightning"
+                main(args)
+    wandb.teardown()
+    return "finished"
+
+
+@pytest.mark.parametrize("page", [*filter(blocks_of, PAGES)], ids=lambda page: page.name)
+def test_a_pages_code_runs(page):
+    assert in_new_process(run_page, page) == "finished"
+
+
+def test_links_lead_somewhere():
+    links = [(p, link) for p in PAGES for link in re.findall(r"\]\(([^):#]+)[)#]", p.read_text())]
+    assert len(links) > 10
+    assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_settings_page_has_every_default():
+    listed = re.findall(r"^\| `(\S+)` \| `(.*?)` \|", (ROOT / "docs/settings.md").read_text(), re.M)
+    defaults = {
+        name: "{}" if field.default is dataclasses.MISSING else json.dumps(field.default).strip('"')
+        for name, field in _fields(Settings, "")
+    }
+    assert dict(listed) == defaults
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_runs(path, tmp_path):
+    notebook = nbformat.read(path, as_version=4)
+    assert any(cell.get("outputs") for cell in notebook.cells), "commit it with its outputs"
+    Path("configs").symlink_to(ROOT / "configs")
+    (folder := tmp_path / "notebooks").mkdir()
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": folder}}).execute()
+    printed = "".join(o.get("text", "") for cell in notebook.cells for o in cell.get("outputs", []))
+    assert re.search(r"100%\|█+\| .* steps/s", printed) and "Warning" not in printed
