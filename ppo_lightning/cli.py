@@ -1,6 +1,8 @@
 """The `ppo-lightning` command."""
 
+import argparse
 import gc
+import importlib.metadata
 import shlex
 import sys
 import warnings
@@ -56,6 +58,7 @@ class Command(LightningCLI):
             parser_kwargs={
                 "prog": "ppo-lightning",
                 "description": "PPO for any Gymnasium environment.",
+                "version": importlib.metadata.version("ppo-lightning"),
             },
             load_from_checkpoint_support=False,
         )
@@ -88,8 +91,11 @@ class Command(LightningCLI):
             parser.add_argument(
                 "--output", type=str, default="policy.onnx", help="An .onnx or .pt2."
             )
-        add_model_arguments(parser)
-        # Every command takes these, so that each can be given a run's config.yaml.
+        add_model_arguments(parser, trains=name == "fit")
+        if name != "fit":
+            # Unused, but every command can be given a run's config.yaml.
+            parser.add_argument("--trainer", type=dict, help=argparse.SUPPRESS)
+            return
         parser.add_lightning_class_args(self.trainer_class, "trainer")
         parser.set_defaults({f"trainer.{key}": value for key, value in _TRAINER_DEFAULTS.items()})
 
@@ -133,7 +139,10 @@ class Command(LightningCLI):
         config = yaml.safe_load(parser.dump(options))
         config = {key: config[key] for key in ("seed_everything", "trainer")}
         del options["model"]
-        self.config_init = parser.instantiate(options)
+        try:
+            self.config_init = parser.instantiate(options)
+        except ValueError as error:
+            raise PPOError(f"A logger, callback or plugin cannot be made: {error}") from error
         arguments = self.config_init.trainer
         if arguments.accelerator == "auto" and is_small_mlp(self.model.policy):
             arguments.accelerator = "cpu"
@@ -154,17 +163,22 @@ class Command(LightningCLI):
         return trainer
 
     def _run_subcommand(self, subcommand: str) -> None:
-        getattr(self, subcommand)()
+        try:
+            getattr(self, subcommand)()
+        except OSError as error:
+            if "output" not in self.options or error.filename is None:
+                raise
+            raise PPOError(f"Cannot write {self.options.output}: {error}.") from error
 
     def fit(self) -> None:
         self.trainer.fit(self.model, ckpt_path=self.options.ckpt_path)
 
     def test(self) -> None:
         result = self.model.evaluate(seed=self.model.settings.seed)
-        low, high = result.confidence_interval
+        count, (low, high) = len(result.returns), result.confidence_interval
+        sample = f"{count} episodes (95% confidence interval {low:.2f} to {high:.2f})"
         print(
-            f"Mean return {result.mean_return:.2f} over {len(result.returns)} episodes "
-            f"(95% confidence interval {low:.2f} to {high:.2f})"
+            f"Mean return {result.mean_return:.2f} over {sample if count > 1 else 'one episode'}"
             + ("" if result.success_rate is None else f", success rate {result.success_rate:.0%}")
         )
 
@@ -199,7 +213,7 @@ def main(args: list[str] | None = None) -> None:
     gc.freeze()
     rank_zero_module.log.addFilter(lambda record: "litlogger" not in record.getMessage())
     try:
-        Command(args)
+        Command(args or ["--help"])
     except ImportRefusedError as error:
         command = shlex.join(["ppo-lightning", *args, "--allow_import", error.module])
         _fail(

@@ -83,7 +83,7 @@ class NetworkOptions(Options):
     hidden_sizes: Sequence[int] = setting(
         (64, 64), list_of(integer(1)), "The widths of the hidden layers of each network."
     )
-    activation: str = setting("tanh", choice("tanh", "relu"), "The hidden layers' activation.")
+    activation: str = setting("tanh", choice("tanh", "relu"), "Their activation: tanh or relu.")
     log_std_init: float = setting(
         -0.5, number(-20, 20), "The first log standard deviation of continuous actions."
     )
@@ -92,7 +92,7 @@ class NetworkOptions(Options):
         True, BOOLEAN, "Act in [-1, 1] and map to the Box's bounds, not in the Box's own units."
     )
     memory: str | None = setting(
-        None, optional(choice("lstm", "gru")), "A recurrent layer in each network."
+        None, optional(choice("lstm", "gru")), "A recurrent layer in each network: lstm or gru."
     )
     memory_size: int = setting(64, integer(1), "The width of the recurrent layer.")
     sequence_length: int = setting(
@@ -152,7 +152,7 @@ class EvaluationOptions(Options):
     env: Any = setting(
         None,
         optional(Rule("an environment", lambda env: env)),
-        "The environment to evaluate in; null makes more of the training one.",
+        "The environment to evaluate in, under the same env_options; null is the training one.",
     )
     target_return: float | None = setting(
         None, optional(number()), "Stop once an evaluation's mean return reaches this."
@@ -168,7 +168,9 @@ class Settings(Options):
         1_000_000, integer(1), "The budget, in environment steps over all processes."
     )
     seed: int | None = setting(
-        None, optional(integer(0)), "Seeds weights, environments and noise; null draws one."
+        None,
+        optional(integer(0)),
+        "Seeds weights, environments and noise; null takes that of seed_everything, or draws one.",
     )
     n_envs: int | None = setting(
         None,

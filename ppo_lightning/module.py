@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
 
 from ppo_lightning.algorithm.losses import clipped_surrogate_loss, squared_error_loss
@@ -146,7 +146,7 @@ class PPOModule(LightningModule):
         return RolloutDataset(lambda: self._run.collect())
 
     def configure_optimizers(self) -> Any:
-        return make_optimizers(self.policy, self.settings.learning_rate)
+        return make_optimizers(self, self.policy, self.settings.learning_rate)
 
     @property
     def actor(self) -> nn.Module:
@@ -227,13 +227,23 @@ class PPOModule(LightningModule):
             arguments = {k: v for k, v in arguments.items() if k in signature or k in overrides}
         module = cls(**arguments)
         module.on_load_checkpoint(checkpoint)
+        extra = checkpoint["state_dict"].keys() - module.state_dict().keys()
+        if extra and strict is not False:
+            raise PPOError(
+                f"The checkpoint also holds {min(extra)}. Load it with the class that trained it, "
+                f"{module._state.trained_by}, or with strict=False."
+            )
         module.load_state_dict(checkpoint["state_dict"], strict=strict is not False)
         return module.to(map_location) if isinstance(map_location, str | torch.device) else module
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["hyper_parameters"] = to_plain(dict(self.hparams))
+        # After ddp_spawn, the caller's module has never met its Trainer or any optimiser.
+        if checkpoint.get("optimizer_states") == []:
+            checkpoint["optimizer_states"] = self._optimizer_states
+        precision = self._trainer.precision if self._trainer else "32-true"
         checkpoint.setdefault(SECTION, {}).update(
-            content.section(self.policy, self._state, self.trainer.precision)
+            content.section(self.policy, self._state, precision)
         )
         move_to_epoch_boundary(checkpoint)
 
@@ -269,6 +279,12 @@ class PPOModule(LightningModule):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("actor", "critic"):
             raise PPOError(f"Give your own {name} as PPOModule(..., network={{'{name}': module}}).")
+        if isinstance(value, int | float) and value != getattr(
+            vars(self).get("settings"), name, value
+        ):
+            rank_zero_warn(
+                f"Assigning {name} changes nothing: pass it when you make or load the module."
+            )
         super().__setattr__(name, value)
         # The earliest sign of a fit: by the first hook, Lightning has settled its epoch limit.
         if name == "trainer" and isinstance(value, Trainer):

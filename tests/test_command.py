@@ -1,4 +1,5 @@
 import dataclasses
+import inspect
 import re
 import shlex
 from pathlib import Path
@@ -8,6 +9,7 @@ import onnxruntime
 import pytest
 import torch
 import yaml
+from lightning.pytorch.accelerators import CUDAAccelerator
 
 from ppo_lightning import PPOModule
 from ppo_lightning.cli import main
@@ -15,7 +17,7 @@ from ppo_lightning.cli_arguments import _fields
 from ppo_lightning.config import Settings
 from tests.support.envs import Tamper, cartpole, crash
 from tests.support.processes import in_new_process
-from tests.support.running import ROOT, differences, read_rows
+from tests.support.running import ROOT, differences, fit, fit_and_save, read_rows, small
 
 SHORT = "--model.total_timesteps 256 --model.n_steps 32 --model.n_epochs 1"
 CARTPOLE = f"fit --model.env CartPole-v1 {SHORT}"
@@ -95,6 +97,9 @@ def test_the_printed_config_trains(capsys):
         ("--trainer.max_epochs soon", "max_epochs"),
         ("--ckpt_path nowhere.ckpt", "Cannot read the checkpoint nowhere.ckpt"),
         ("--config nowhere.yaml", "nowhere.yaml"),
+        ("--ckpt_path .", "is a folder. Name a file"),
+        ("--gamma 0.9", "its flag is --model.gamma"),
+        ("--trainer.default_root_dir /dev/null", "Cannot make a run's folder"),
     ],
 )
 def test_a_bad_flag_gets_one_message_and_no_folder(flags, message, refusal):
@@ -111,6 +116,8 @@ def test_a_bad_flag_gets_one_message_and_no_folder(flags, message, refusal):
         (b"model:\n\tenv: CartPole-v1", "line 2"),
         ("model: {env: CartPole-v1}".encode("utf-16"), "save it as UTF-8"),
         (b"trainer: {max_epochs: 1}", "Name an environment"),
+        (b"env: CartPole-v1", "env belongs under `model:`"),
+        (b"", "is empty"),
     ],
 )
 def test_a_bad_config_gets_one_message(content, message, refusal):
@@ -141,6 +148,28 @@ def test_a_checkpoint_alone_resumes_and_flags_beat_it(refusal):
     assert (settings["gamma"], settings["network"]["hidden_sizes"]) == (0.9, [8])
     for flag in ("seed 1", "network.hidden_sizes [9]", "network.log_std_init 0"):
         assert "cannot change" in refusal(f"fit --ckpt_path {LAST} --model.{flag}")
+
+
+def test_a_moved_run_continues_where_it_is_now():
+    run(f"{CARTPOLE} --trainer.max_epochs 1")
+    RUN.rename("moved")
+    moved = "--config moved/config.yaml --ckpt_path moved/checkpoints/last.ckpt"
+    run(f"fit {moved} --trainer.max_epochs 2")
+    assert [row["step"] for row in read_rows("moved/metrics.csv")] == [128, 256]
+    run(f"export {moved} --output policy.pt2")
+
+
+def test_a_subclasses_run_is_not_silently_resumed_as_plain_ppo(refusal):
+    path = fit_and_save(small(cls=type("Mine", (PPOModule,), {})), ".")
+    assert "Resume in Python: trainer.fit(Mine(" in refusal(f"fit --ckpt_path {path}")
+    with pytest.warns(UserWarning, match="Mine has trained this run so far"):
+        fit(PPOModule.load_from_checkpoint(path, total_timesteps=256))
+
+
+def test_an_output_that_cannot_be_written_is_named(refusal):
+    run(CARTPOLE)
+    assert "Cannot write" in refusal(f"record --ckpt_path {LAST} --output {LAST}/a.gif")
+    assert "--ckpt_path" in refusal("record")
 
 
 def fragile():
@@ -209,15 +238,11 @@ def test_record_needs_no_screen(env, name, monkeypatch):
 
 
 def test_a_small_mlp_stays_on_the_cpu_beside_a_gpu(monkeypatch):
-    from lightning.pytorch.accelerators import CUDAAccelerator
-
     monkeypatch.setattr(CUDAAccelerator, "is_available", lambda *_: True)
     run(CARTPOLE)
     assert torch.load(LAST)["global_step"] == 2
 
 
 def test_python_and_the_command_have_the_same_settings():
-    import inspect
-
     parameters = inspect.signature(PPOModule).parameters
     assert list(parameters) == ["env", *(field.name for field in dataclasses.fields(Settings))]

@@ -47,13 +47,14 @@ def test_seeds_are_grouped_by_their_settings(over_time, start, end):
     write_run("b", [2, 20], gamma=0.9, seed=1, evaluation={"every": 5})
     write_run("c", [5, 6], gamma=0.5, seed=0)
     write_run("d", [7, 8], env="$B^$", gamma=0.1)
+    write_run("unscored", [""])
     figure = figures.learning_curves(find_runs(["runs", "runs/a"]), "score", over_time)
     assert [lines(axis) for axis in figure.axes] == [
         {
-            "gamma=0.9 (2 seeds)": [[start, 1], [end, 15]],
-            "gamma=0.5 (1 seed)": [[start, 5], [end, 6]],
+            "gamma=0.9 (2 runs)": [[start, 1], [end, 15]],
+            "gamma=0.5 (1 run)": [[start, 5], [end, 6]],
         },
-        {"1 seed": [[start, 7], [end, 8]]},
+        {"1 run": [[start, 7], [end, 8]]},
     ]
     figures.save(figure, Path("titles.svg"))
 

@@ -49,7 +49,10 @@ class Envs(abc.ABC):
 
 
 def unpack_reset(outcome: Any) -> tuple[Any, dict[str, Any]]:
-    if not (isinstance(outcome, tuple) and len(outcome) == 2 and isinstance(outcome[1], dict)):
+    is_pair = isinstance(outcome, tuple) and len(outcome) == 2
+    if is_pair and isinstance(outcome[1], list | None):
+        raise PPOError(f"The info that reset returns must be a dict, not {outcome[1]!r:.80}.")
+    if not (is_pair and isinstance(outcome[1], dict)):
         raise PPOError(OLD_GYM)
     return outcome
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
+from gymnasium.vector import SyncVectorEnv, VectorWrapper
 from gymnasium.wrappers import FrameStackObservation, TimeLimit
 
 from ppo_lightning.config import EnvOptions
@@ -18,6 +19,10 @@ from ppo_lightning.references import resolve
 # The extra that brings each simulator, by a word in the error that its absence causes.
 _EXTRAS = {"mujoco": "mujoco", "box2d": "box2d", "ale_py": "atari", "opencv": "atari"}
 _EXTRAS |= {"envpool": "envpool", "pygame": "video"}
+_NORMALIZERS = {
+    "NormalizeObservation": "normalize.observations",
+    "NormalizeReward": "normalize.rewards",
+}
 
 
 @contextlib.contextmanager
@@ -90,6 +95,18 @@ def wrap(env: Any, options: EnvOptions, cutoff: bool) -> gymnasium.Env:
     return env
 
 
+def warn_of_lost_statistics(env: Any) -> None:
+    """Gymnasium's normalising wrappers keep statistics that no checkpoint would hold."""
+    while isinstance(env, gymnasium.Wrapper | VectorWrapper | SyncVectorEnv):
+        if setting := _NORMALIZERS.get(type(env).__name__):
+            warnings.warn(
+                f"Remove the {type(env).__name__} wrapper, and let {setting} do its work. Its "
+                "statistics are not saved, so scores and loaded policies would be wrong.",
+                stacklevel=1,
+            )
+        env = env.envs[0] if isinstance(env, SyncVectorEnv) else env.env
+
+
 def time_limit_of(env: gymnasium.Env) -> int | None:
     while isinstance(env, gymnasium.Wrapper):
         if isinstance(env, TimeLimit):
@@ -102,6 +119,11 @@ def _require_gymnasium(env: Any) -> None:
     if not hasattr(env, "step"):
         raise PPOError(
             f"env must be a Gymnasium id, a factory, an Env or a VectorEnv, not {env!r:.80}."
+        )
+    if hasattr(env, "step_async"):
+        raise PPOError(
+            f"{type(env).__name__} is not Gymnasium's kind of vector environment. Give the id or "
+            "the factory of one environment, and n_envs."
         )
     if not isinstance(env, gymnasium.Env):
         raise PPOError(f"{type(env).__name__} is not a gymnasium.Env. {OLD_GYM}")

@@ -12,7 +12,7 @@ from ppo_lightning.config import DEFAULT_N_ENVS, EnvOptions
 from ppo_lightning.envs.contract import Envs
 from ppo_lightning.envs.layout import Layout, Spaces
 from ppo_lightning.envs.local import LocalEnvs
-from ppo_lightning.envs.making import make, naming, time_limit_of, wrap
+from ppo_lightning.envs.making import make, naming, time_limit_of, warn_of_lost_statistics, wrap
 from ppo_lightning.envs.subprocesses import SubprocessEnvs
 from ppo_lightning.envs.vector import VectorEnvs
 from ppo_lightning.errors import PPOError
@@ -112,6 +112,7 @@ class EnvSource:
             return
         pooled = self.options.vectorization == "envpool"
         env: Any = self._make_pool(1, 0) if pooled else self.make_one()
+        warn_of_lost_statistics(env)
         if isinstance(env, VectorEnv):
             self._spaces = Spaces(env.single_observation_space, env.single_action_space)
             self.time_limit = _vector_time_limit(env)

@@ -87,7 +87,11 @@ class SubprocessEnvs(VectorEnvs):
     def _dead_workers(self) -> list[int]:
         """Those that vanished. Gymnasium drops the pipe of one that reported an exception."""
         processes = self._env.processes
-        multiprocessing.connection.wait([process.sentinel for process in processes], timeout=5)
+        ended = multiprocessing.connection.wait([p.sentinel for p in processes], timeout=5)
+        for process in processes:
+            if process.sentinel in ended:
+                # Its pipes close a moment before it has an exit code.
+                process.join()
         dead = [env for env, process in enumerate(processes) if not process.is_alive()]
         return [env for env in dead if self._env.parent_pipes[env] is not None]
 

@@ -1,6 +1,7 @@
 """Learning curves, and the diagnostics sheet."""
 
 import math
+import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -30,6 +31,12 @@ _DIAGNOSTICS = (
 
 
 def learning_curves(runs: Sequence[LoggedRun], metric: str, over_time: bool) -> Any:
+    """Runs without the metric are left out, unless all are."""
+    if having := [run for run in runs if metric in run.metrics]:
+        for run in runs:
+            if metric not in run.metrics:
+                print(f"Left out {run.folder}, which has no {metric}.", file=sys.stderr)
+        runs = having
     panels = {
         env: {label: [r.curve(metric, over_time) for r in seeds] for label, seeds in groups.items()}
         for env, groups in group_runs(runs).items()
@@ -42,7 +49,7 @@ def draw_bands(panels: Mapping[str, Mapping[str, Curves]], metric: str, over_tim
     figure, axes = _sheet(len(panels), over_time, (6, 4) if len(panels) < 3 else (4, 3.2))
     for axis, (title, groups) in zip(axes, panels.items(), strict=True):
         for label, curves in groups.items():
-            band, seeds = summarize(curves), f"{len(curves)} seed{'s' * (len(curves) > 1)}"
+            band, seeds = summarize(curves), f"{len(curves)} run{'s' * (len(curves) > 1)}"
             name = textwrap.fill(f"{label} ({seeds})" if label else seeds, 60)
             (line,) = axis.plot(band.x, band.centre, label=_literal(name))
             axis.fill_between(band.x, band.low, band.high, color=line.get_color(), alpha=0.2, lw=0)

@@ -43,7 +43,9 @@ def find_runs(folders: Iterable[str]) -> list[LoggedRun]:
     found = {}
     for folder in folders:
         if not (files := sorted(Path(folder).rglob(METRICS_FILE))):
-            raise PPOError(f"There is no run in {folder}: it holds no {METRICS_FILE}.")
+            raise PPOError(
+                f"There is no run in {folder}: name a folder with a {METRICS_FILE} in it."
+            )
         found |= {file.resolve(): file.parent for file in files}
     return [_read(folder) for folder in found.values()]
 

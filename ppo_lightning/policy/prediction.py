@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Tuple
 from torch import Tensor
 
 from ppo_lightning.envs.arrays import to_numpy
@@ -60,6 +61,12 @@ def _read(
 ) -> tuple[Observations, tuple[int, ...]]:
     """Normalised inputs, and the shape of the batch: () for a single observation."""
     layout = policy.layout.observations
+    if (
+        not isinstance(layout.space, Tuple)
+        and isinstance(observation, tuple)
+        and isinstance(observation[-1], dict)
+    ):
+        raise PPOError("Cannot predict: give the observation alone, without the info beside it.")
     shape = read_leaf(leaves[0], observation).shape
     batch = shape[:1] if len(shape) > len(leaves[0].shape) else ()
     stored = layout.allocate(batch[0] if batch else 1)

@@ -41,6 +41,9 @@ def attach(trainer: Any, run: Run) -> None:
         raise PPOError(
             "Raise batch_size on PPOModule, in place of the Trainer's accumulate_grad_batches."
         )
+    evaluation = run.module.settings.evaluation
+    if evaluation.target_return is not None and not evaluation.every:
+        raise PPOError("evaluation.target_return needs evaluations: set evaluation.every as well.")
     internals.drop_checkpoint_advertisement(trainer)
     if trainer.max_epochs is None:
         trainer.fit_loop.max_epochs = -1
@@ -49,9 +52,7 @@ def attach(trainer: Any, run: Run) -> None:
 
     savers = [callback for callback in trainer.callbacks if isinstance(callback, ModelCheckpoint)]
     checkpoints = RunCheckpoints(run, savers[0].dirpath) if savers else None
-    callbacks: list[Callback] = (
-        [run, Evaluator(run)] if run.module.settings.evaluation.every else [run]
-    )
+    callbacks: list[Callback] = [run, Evaluator(run)] if evaluation.every else [run]
     for callback in trainer.callbacks:
         if type(callback) in (TQDMProgressBar, RichProgressBar):
             callbacks.append(BudgetProgressBar())

@@ -82,14 +82,10 @@ def stored_arguments(
     evaluation["env"] = vet(evaluation["env"], "evaluation.env", allowed)
     network |= {role: vet(network[role], f"network.{role}", allowed) for role in _NETWORKS}
     options["wrappers"] = [vet(w, "env_options.wrappers", allowed) for w in options["wrappers"]]
-    if (
-        holds_unsaved(options["kwargs"])
-        and "kwargs" not in _fields(given.get("env_options"))
-        and "env" not in given
-    ):
-        stored["env"] = Unusable(
-            checkpoint["hyper_parameters"]["env"], not_saved("env_options.kwargs")
-        )
+    lost = [key for key, value in options["kwargs"].items() if holds_unsaved(value)]
+    if lost and "kwargs" not in _fields(given.get("env_options")) and "env" not in given:
+        error = not_saved(f"env_options.kwargs.{lost[0]}")
+        stored["env"] = Unusable(checkpoint["hyper_parameters"]["env"], error)
     for name, value in given.items():
         stored[name] = stored[name] | _fields(value) if name in GROUPS else value
     # The checkpoint's own weights are the ones that count.
@@ -129,6 +125,11 @@ def require_fit(
 def require_unchanged(checkpoint: Mapping[str, Any], module: Any) -> None:
     """Also refuse settings that act only at the start of a run, and so would be ignored."""
     require_fit(checkpoint, module, also_fixed=["learn_std", "log_std_init"])
+    if (trained_by := checkpoint[SECTION]["run"]["trained_by"]) not in ("", type(module).__name__):
+        raise PPOError(
+            f"{trained_by} trained this run, and the command would go on without its methods. "
+            f"Resume in Python: trainer.fit({trained_by}(...), ckpt_path=...)."
+        )
     if module.settings.seed not in (None, seed := checkpoint[SECTION]["run"]["seed"]):
         raise PPOError(
             f"seed cannot change: the run has {seed}. To start anew from it, use init_from."

@@ -52,6 +52,10 @@ def read_checkpoint(source: Any, weights_only: bool = True) -> dict[str, Any]:
         else:
             filesystem, path = fsspec.core.url_to_fs(os.fspath(source))
             content = io.BytesIO(filesystem.cat_file(path))
+    except IsADirectoryError as error:
+        raise PPOError(
+            f"{source} is a folder. Name a file, such as checkpoints/last.ckpt."
+        ) from error
     except OSError as error:
         raise PPOError(
             f"Cannot read the checkpoint {source}: {error.strerror or error}."

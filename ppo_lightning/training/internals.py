@@ -76,14 +76,14 @@ def drop_checkpoint_advertisement(trainer: Trainer) -> None:
     trainer._callback_connector._pending_litmodels_tip = False
 
 
-def wake_monitors(trainer: Any, prefixes: tuple[str, ...], fresh: Collection[str]) -> None:
-    """Callbacks that monitor a key with one of `prefixes` check it only when it is `fresh`.
+def wake_monitors(trainer: Any, keys: Collection[str], fresh: Collection[str]) -> None:
+    """Callbacks that monitor one of `keys` check it only when it is `fresh`.
 
     So a key that has not appeared yet is no error, and `patience` counts evaluations.
     """
     for callback in trainer.callbacks:
         monitor = getattr(callback, "monitor", None)
-        if isinstance(monitor, str) and monitor.startswith(prefixes):
+        if monitor in keys:
             if isinstance(callback, EarlyStopping):
                 callback._check_on_train_epoch_end = monitor in fresh
             elif isinstance(callback, ModelCheckpoint):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from ppo_lightning.algorithm.moments import pool
 from ppo_lightning.algorithm.schedules import Coefficients, coefficients_at
@@ -25,7 +25,13 @@ from ppo_lightning.rollout.collector import Collector, Summary
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.training import internals
-from ppo_lightning.training.metrics import EPISODE_WINDOW, EpisodeMetrics, publish, update_metrics
+from ppo_lightning.training.metrics import (
+    EPISODE_WINDOW,
+    EpisodeMetrics,
+    intermittent_keys,
+    publish,
+    update_metrics,
+)
 from ppo_lightning.training.optimizers import LearningRates
 from ppo_lightning.training.signals import StopSignals
 from ppo_lightning.training.state import hand_back
@@ -63,16 +69,25 @@ class Run(Callback):
         self.can_save = False
         # True when every process is raising at the same point, so that they can still meet.
         self.failed_together = False
-        self._episode_metrics = EpisodeMetrics()
+        self._episode_metrics = EpisodeMetrics(module.settings.env_options.info_keys)
         self._envs: Envs | None = None
         self._engine: Engine | None = None
         self._collector: Collector | None = None
         self._summaries: list[Summary] = []
 
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+        if trainer.global_step and not module.env_steps:
+            raise PPOError(
+                "This Trainer has fitted another run, whose checkpoints and logs this one would "
+                "overwrite. Make a new Trainer for each run."
+            )
+        state, name = module._state, type(module).__name__
+        if state.trained_by not in ("", name):
+            rank_zero_warn(f"{state.trained_by} has trained this run so far, and {name} goes on.")
+        state.trained_by = name
         self.processes = Processes(trainer.global_rank, trainer.world_size, module.device)
         self._rates = LearningRates(trainer.optimizers, module.settings.learning_rate)
-        module._state.seed = self.processes.broadcast(module._state.seed)
+        state.seed = self.processes.broadcast(state.seed)
         module._refresh_hyperparameters()
         for logger in trainer.loggers:
             logger.log_hyperparams(to_plain(dict(module.hparams)))
@@ -241,7 +256,7 @@ class Run(Callback):
         publish(self.module.trainer, self.metrics, state.env_steps)
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        internals.wake_monitors(trainer, ("rollout/", "eval/"), self.metrics)
+        internals.wake_monitors(trainer, intermittent_keys(module.settings), self.metrics)
         if time.perf_counter() - self._flushed > _FLUSH_SECONDS:
             self._flushed = time.perf_counter()
             for logger in trainer.loggers:

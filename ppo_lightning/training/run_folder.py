@@ -14,6 +14,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
+from ppo_lightning.errors import PPOError
 from ppo_lightning.references import to_plain
 from ppo_lightning.training.checkpoint_file import replacing
 
@@ -25,11 +26,12 @@ def folder_to_continue(ckpt_path: str | None, root: str | None) -> Path | None:
     path = Path(ckpt_path or ".").resolve()
     folder = path.parent.parent
     is_last = path.parts[-2:] == ("checkpoints", "last.ckpt") and (folder / CONFIG_FILE).is_file()
-    return (
-        folder
-        if is_last and (root is None or folder.is_relative_to(Path(root).resolve()))
-        else None
-    )
+    if not is_last:
+        return None
+    # The run's own config names a root too, but that is no wish to leave a folder that has moved.
+    own_root = yaml.safe_load((folder / CONFIG_FILE).read_bytes())["trainer"]["default_root_dir"]
+    stays = root is None or root == own_root or folder.is_relative_to(Path(root).resolve())
+    return folder if stays else None
 
 
 class FolderLogger(CSVLogger):
@@ -52,13 +54,14 @@ class FolderLogger(CSVLogger):
         if rank_zero_only.rank > 0:  # type: ignore[attr-defined]
             return self._stem
         for number in itertools.count(1):
+            name = f"{self._stem}_{number}"
             try:
                 # Making the folder claims the name, so parallel runs cannot clash.
-                Path(self.root_dir, name := f"{self._stem}_{number}").mkdir(parents=True)
+                Path(self.root_dir, name).mkdir(parents=True)
                 return name
-            except FileExistsError:
-                if not Path(self.root_dir).is_dir():
-                    raise
+            except OSError as error:
+                if not Path(self.root_dir, name).exists():
+                    raise PPOError(f"Cannot make a run's folder: {error}.") from error
         raise AssertionError
 
     @property

@@ -20,6 +20,8 @@ class RunState:
     passes: int = 0
     seconds: float = 0.0
     evaluated_at: int = 0
+    # The class that has trained it so far, which may have losses of its own.
+    trained_by: str = ""
     recent_episodes: list[Episode] = field(default_factory=list)
     # One for each process.
     bookmarks: list[Bookmark] = field(default_factory=list)

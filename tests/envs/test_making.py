@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.wrappers import RecordEpisodeStatistics, TransformReward
+from stable_baselines3.common.env_util import make_vec_env
 
 from ppo_lightning import PPOError, PPOModule
 from tests.support.envs import Counter, Tamper, cartpole
@@ -35,6 +36,7 @@ def test_ids_and_factories_make_four(env):
         ("nowhere:Env-v0", {}, "No module named 'nowhere'"),
         ("CartPole-v1", {"env_options": {"kwargs": {"colour": 1}}}, "env_options.*colour"),
         ("Nope-v0", {"env_options": {"vectorization": "envpool"}}, "EnvPool has no"),
+        (cartpole, {"evaluation": {"target_return": 9}}, "set evaluation.every as well"),
         (7, {}, "must be a Gymnasium id, a factory"),
         (cartpole, {"evaluation": {"every": 9, "env": Counter}}, "space of evaluation.env"),
     ],
@@ -101,3 +103,26 @@ def test_the_score_before_clipping_and_the_last_info_are_logged(vectorization):
     row = watch(small(env, env_options=options)).metrics[0]
     expected = {"ep_rew_mean": 112, "ep_len_mean": 16, "success_rate": 1, "distance": 8}
     assert {k[8:]: v for k, v in row.items() if k.startswith("rollout/")} == expected
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        lambda: gymnasium.wrappers.NormalizeObservation(cartpole()),
+        gymnasium.wrappers.vector.NormalizeReward(gymnasium.make_vec("CartPole-v1", 2)),
+        gymnasium.make_vec("CartPole-v1", 2, "sync", wrappers=[gymnasium.wrappers.NormalizeReward]),
+    ],
+)
+def test_a_wrapper_whose_statistics_would_be_lost_gets_a_warning(env):
+    with pytest.warns(UserWarning, match="Remove the Normalize"):
+        PPOModule(env)
+
+
+def test_a_key_that_never_comes_gets_a_warning():
+    with pytest.warns(UserWarning, match="info_keys names 'distnce'"):
+        fit(small(Counter, env_options={"info_keys": ["distnce"]}))
+
+
+def test_stable_baselines3s_vector_environment_is_told_what_to_give():
+    with pytest.raises(PPOError, match="Give the id or the factory of one environment"):
+        PPOModule(make_vec_env("CartPole-v1", 2))

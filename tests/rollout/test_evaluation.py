@@ -113,7 +113,12 @@ def test_trainer_test_gives_the_score():
 
 
 @pytest.mark.parametrize(
-    ("observation", "message"), [([0, 0, np.nan, 0], "holds nan"), (np.zeros(3), r"shape \(3,\)")]
+    ("observation", "message"),
+    [
+        ([0, 0, np.nan, 0], "holds nan"),
+        (np.zeros(3), r"shape \(3,\)"),
+        ((np.zeros(4), {}), "without the info"),
+    ],
 )
 def test_predict_refuses_a_bad_observation(observation, message):
     with pytest.raises(PPOError, match=message):

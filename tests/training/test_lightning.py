@@ -8,7 +8,8 @@ from pathlib import Path
 
 import lightning
 import pytest
-from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 
@@ -137,3 +138,36 @@ def test_plain_lines_where_there_is_no_terminal(capsys):
         r"384/384 steps, return 5, [\d,]+ steps/s, 00:00 left", output.split("\n")[-2]
     )
     assert "\r" not in output and "\x1b" not in output
+
+
+def test_a_used_trainer_does_not_overwrite_its_run():
+    before = (path := fit_and_save(first := small(), ".")).read_bytes()
+    with pytest.raises(PPOError, match="new Trainer for each run"):
+        first.trainer.fit(small(seed=1))
+    assert path.read_bytes() == before
+
+
+def test_monitoring_evaluations_that_are_off_is_an_error():
+    with pytest.raises(RuntimeError, match="eval/mean_reward` which is not available"):
+        fit(small(), EarlyStopping("eval/mean_reward"))
+
+
+def test_assigning_a_setting_warns():
+    with pytest.warns(UserWarning, match="Assigning gamma changes nothing"):
+        small().gamma = 0.5
+
+
+class Offset(PPOModule):
+    def __init__(self, *args, **settings):
+        super().__init__(*args, **settings)
+        self.offset = torch.nn.Parameter(torch.zeros(()))
+
+    def value_loss(self, value, target, old_value):
+        return super().value_loss(value + self.offset, target, old_value)
+
+
+def test_a_subclasses_parameter_is_trained_and_not_dropped():
+    path = fit_and_save(small(cls=Offset), ".")
+    assert Offset.load_from_checkpoint(path).offset > 0
+    with pytest.raises(PPOError, match="also holds offset.*Offset"):
+        PPOModule.load_from_checkpoint(path)

@@ -13,7 +13,15 @@ from lightning.pytorch.loggers import CSVLogger
 from ppo_lightning import PPOError, PPOModule
 from tests.support.envs import Counter, Recall, Tamper, cartpole, crash
 from tests.support.processes import free_port, in_new_process, on_two_ranks, output_of, python
-from tests.support.running import Watch, differences, fit, fit_and_save, read_rows, small, weights
+from tests.support.running import (
+    Watch,
+    differences,
+    fit_and_save,
+    read_rows,
+    small,
+    trainer,
+    weights,
+)
 
 DDP = {"strategy": "ddp", "devices": 2}
 LAST = Path("run/checkpoints/last.ckpt")
@@ -164,7 +172,9 @@ def test_only_rank_zero_writes():
 
 
 def forked():
-    module = fit(small(total_timesteps=512), strategy="ddp_fork", devices=2)
+    (caller := trainer(strategy="ddp_fork", devices=2)).fit(small(total_timesteps=512))
+    caller.save_checkpoint("forked.ckpt")
+    module = PPOModule.load_from_checkpoint("forked.ckpt")
     return module.env_steps, weights(module).tolist()
 
 
