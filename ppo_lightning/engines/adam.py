@@ -5,11 +5,12 @@ device and dtype as on the arithmetic. A policy's parameters share both.
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 
 class LeanAdam(torch.optim.Adam):
@@ -52,6 +53,16 @@ class LeanAdam(torch.optim.Adam):
                 maximize=group["maximize"],
             )
         return loss
+
+
+def step_of(optimizer: Any) -> Callable[[], Any]:
+    """`optimizer.step`, without PyTorch's wrapper for hooks while there are none."""
+    if type(optimizer) is not LeanAdam or "step" in vars(optimizer):
+        return optimizer.step
+    bare = inspect.unwrap(LeanAdam.step)
+    hooks = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    hooks += [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+    return lambda: optimizer.step() if any(hooks) else bare(optimizer)
 
 
 def clip_gradients(parameters: Sequence[Tensor], max_norm: float) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ppo_lightning.algorithm.advantages import generalized_advantages, standardize
 from ppo_lightning.algorithm.losses import approximate_kl, clip_fraction
 from ppo_lightning.algorithm.schedules import Coefficients
-from ppo_lightning.engines.adam import clip_gradients
+from ppo_lightning.engines.adam import clip_gradients, step_of
 from ppo_lightning.engines.base import KL_MARGIN, Engine, PassReport, Targets
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.steps import Steps
@@ -60,7 +60,8 @@ class TorchEngine(Engine):
         self._module = module
         self._precision = module.trainer.precision_plugin
         optimizers = module.optimizers(use_pl_optimizer=wrap_optimizers)
-        self._optimizers = optimizers if isinstance(optimizers, list) else [optimizers]
+        optimizers = optimizers if isinstance(optimizers, list) else [optimizers]
+        self._optimizer_steps = [step_of(optimizer) for optimizer in optimizers]
         self._parameters = [p for p in module.parameters() if p.requires_grad]
         self._loss = torch.compile(self.loss) if self.settings.update.compile else self.loss
         layout = self.policy.layout.observations
@@ -167,8 +168,8 @@ class TorchEngine(Engine):
             # Under 16-mixed, the gradients stay scaled until the optimiser steps.
             scaler = getattr(self._precision, "scaler", None)
             clip_gradients(self._parameters, limit * scaler.get_scale() if scaler else limit)
-        for optimizer in self._optimizers:
-            optimizer.step()
+        for step in self._optimizer_steps:
+            step()
 
     def weights_are_finite(self) -> bool:
         # A NaN shows in the extremes, and finding those allocates nothing.

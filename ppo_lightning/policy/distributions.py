@@ -31,9 +31,12 @@ class Categoricals(NamedTuple):
     def sample(self, uniform: Tensor) -> Tensor:
         """The first allowed category whose cumulative probability reaches the uniform."""
         probs = self.log_probs.exp()
-        cumulative = probs.cumsum(-1) * (probs > 0)
-        reached = cumulative >= uniform.unsqueeze(-1) * cumulative.amax(-1, keepdim=True)
-        return reached.byte().argmax(-1).float()
+        cumulative = probs.cumsum(-1)
+        if not probs.is_cpu:
+            # Summed in parallel, the total can creep up at a forbidden category.
+            cumulative = (cumulative * (probs > 0)).cummax(-1).values
+        goal = uniform.unsqueeze(-1) * cumulative.amax(-1, keepdim=True)
+        return (cumulative < goal).sum(-1, dtype=torch.float32)
 
     def log_prob(self, indices: Tensor) -> Tensor:
         return self.log_probs.gather(-1, indices.long().unsqueeze(-1)).sum((1, 2))

@@ -29,10 +29,14 @@ def act(
     # Each PyTorch call costs more than its arithmetic here, so arrays stay arrays while they can.
     mapping = tuple(like(layout.actions.mapping, steps.actions))
     draws = None if noise is None else torch.from_numpy(noise).to(device).split(steps.n_envs)
+    has_categories = not layout.observations.continuous.all()
     for t in range(steps.capacity):
         rows = steps.rows(t)
         observations = steps.observations.take(rows)
-        if steps.idle.all() or not layout.observations.are_usable(observations.features).all():
+        if steps.idle.all():
+            return
+        # A category out of range cannot be looked up. A NaN shows below, in the log-probability.
+        if has_categories and not layout.observations.are_usable(observations.features).all():
             return
         masks = states = None
         if steps.masked:

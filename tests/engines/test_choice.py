@@ -68,6 +68,16 @@ def test_a_callbacks_hook_sees_every_step(caplog):
     assert (counter.count, module.trainer.global_step) == (16, 1)
 
 
+def test_an_optimisers_hook_is_called(caplog):
+    class Hook(Callback):
+        def on_train_start(self, trainer, module):
+            trainer.optimizers[1].register_step_post_hook(lambda *_: calls.append(1))
+
+    calls = []
+    assert "step hook" in announced(caplog, small(), Hook())
+    assert len(calls) == 8
+
+
 def test_a_forward_hook_is_called(caplog):
     module, calls = small(), []
     module.actor.body[0].register_forward_hook(lambda *_: calls.append(1))
