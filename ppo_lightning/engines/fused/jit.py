@@ -1,8 +1,10 @@
 """How the kernels are compiled and cached."""
 
+import contextlib
+import gc
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +28,34 @@ def _cache_folder() -> str:
 _CACHE_FOLDER = _cache_folder()
 
 
+@contextlib.contextmanager
+def _heap_set_aside() -> Iterator[None]:
+    """Collections skip what exists already, which makes them quick."""
+    with contextlib.ExitStack() as stack:
+        if not gc.get_freeze_count():
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+        yield
+
+
+def _collecting(dispatcher: Any) -> Any:
+    """Compiling leaves cyclic garbage, which would set the run's peak memory if left to pile up."""
+    compile_signature = dispatcher.compile
+
+    def compile_and_collect(signature: Any) -> Any:
+        known = len(dispatcher.overloads)
+        compiled = compile_signature(signature)
+        if len(dispatcher.overloads) > known:
+            gc.collect()
+        return compiled
+
+    dispatcher.compile = compile_and_collect
+    return dispatcher
+
+
 def helper(function: Callable[..., Any]) -> Any:
     """A function that only kernels call. It compiles sooner without a wrapper for Python."""
-    return numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
+    return _collecting(numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -36,9 +63,11 @@ def kernel(function: Callable[..., Any]) -> Any:
     config: Any = numba.config
     users_folder, config.CACHE_DIR = config.CACHE_DIR, _CACHE_FOLDER
     try:
-        return numba.njit(function, cache=True, **_OPTIONS)
+        dispatcher = numba.njit(function, cache=True, **_OPTIONS)
     except RuntimeError:
         # No folder is writable, so each process compiles for itself.
-        return numba.njit(function, **_OPTIONS)
+        dispatcher = numba.njit(function, **_OPTIONS)
     finally:
         config.CACHE_DIR = users_folder
+    dispatcher.compile = _heap_set_aside()(_collecting(dispatcher).compile)
+    return dispatcher
