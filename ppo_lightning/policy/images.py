@@ -76,7 +76,9 @@ def cnn(pixels: Pixels) -> tuple[nn.Sequential, int]:
         layers += [nn.Conv2d(channels, width, kernel, stride, padding), nn.ReLU(inplace=True)]
         channels, sides = width, (sides + 2 * padding - kernel) // stride + 1
     if features < 512:
-        # Grids hold small codes under a bound of 255, which scaling leaves too faint to learn from.
+        # A grid may hold small codes under a bound of 255. Divided by that, they would be drowned
+        # by the first biases, so they are divided by its root, and the layer is standardised.
+        pixels.scale.sqrt_()
         layers.insert(1, nn.GroupNorm(1, plan[0][0]))
     last = nn.Linear(channels * math.prod(sides), features)
     return nn.Sequential(Convolutions(pixels, *layers, nn.Flatten()), last, nn.ReLU()), features
