@@ -8,7 +8,7 @@ import torch
 from lightning import Callback
 
 from ppo_lightning import PPOError, PPOModule
-from tests.support.processes import output_of, python
+from tests.support.processes import in_new_process, output_of, python
 from tests.support.running import fit, small, weights
 
 
@@ -103,13 +103,18 @@ def test_another_precision_is_obeyed(caplog, precision):
     assert f"precision is {precision}" in announced(caplog, small(), precision=precision)
 
 
-def test_kernels_run_where_no_cache_can_be_written():
+def pendulum_weights():
+    return weights(fit(small("Pendulum-v1", engine="fused"))).tolist()
+
+
+def test_kernels_that_cannot_be_cached_give_the_cached_ones_weights():
     script = """
 import numba.core.caching
 def read_only(self): raise PermissionError
 numba.core.caching._CacheLocator.ensure_cache_path = read_only
-from ppo_lightning.engines.fused import jit, update
-print("result", jit.kernel(update.sum_of_squares.py_func)(update.np.ones(3, "float32")))
+from tests.support.running import fit, small, weights
+print(weights(fit(small("Pendulum-v1", engine="fused"))).tolist())
 """
+    expected = in_new_process(pendulum_weights)
     os.environ["XDG_CACHE_HOME"] = "cache"
-    assert "result 3.0" in output_of(python("-c", script))
+    assert str(expected) in output_of(python("-c", script))

@@ -6,7 +6,7 @@ import numpy as np
 
 from ppo_lightning.engines.fused.heads import Head, log_prob, sample_actions, softmax
 from ppo_lightning.engines.fused.jit import helper, kernel
-from ppo_lightning.engines.fused.layers import Mlp, forward, output_derivatives
+from ppo_lightning.engines.fused.layers import Mlp, forward, output_derivatives, outputs_of
 
 
 @helper
@@ -63,10 +63,8 @@ def act(
         for env in range(0, n_envs if usable else 0, actor.tile):
             start, n = t * n_envs + env, min(actor.tile, n_envs - env)
             rows = places[start : start + n]
-            outputs, probs = (
-                forward(actor, inputs, places[env : env + n]),
-                output_derivatives(actor, n),
-            )
+            forward(actor, inputs, places[env : env + n])
+            outputs, probs = outputs_of(actor, n), output_derivatives(actor, n)
             softmax(head, outputs, probs, masks, rows)
             sample_actions(head, outputs, probs, noise, actions, rows)
             log_prob(head, outputs, actions, rows, log_probs[start : start + n])

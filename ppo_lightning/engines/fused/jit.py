@@ -54,13 +54,19 @@ def _collecting(dispatcher: Any) -> Any:
 
 
 def helper(function: Callable[..., Any]) -> Any:
-    """A function that only kernels call. It compiles sooner without a wrapper for Python."""
-    return _collecting(numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
+    """A function that only kernels call. It compiles sooner without a wrapper for Python.
+
+    It is always inlined. Otherwise the linker picks one of several optimised copies, which round
+    differently, and a run that compiles would differ from one that loads the cache.
+    """
+    options: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True, "forceinline": True}
+    return _collecting(numba.njit(function, **options))
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """A function that Python calls."""
     config: Any = numba.config
+    dispatcher: Any
     users_folder, config.CACHE_DIR = config.CACHE_DIR, _CACHE_FOLDER
     try:
         dispatcher = numba.njit(function, cache=True, **_OPTIONS)

@@ -111,8 +111,8 @@ def linear_backward(
 
 
 @helper
-def forward(net: Mlp, features: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """The [outputs, samples] for `features[rows]`. It leaves the activations for `backward`."""
+def forward(net: Mlp, features: np.ndarray, rows: np.ndarray) -> None:
+    """Fill the activations for `features[rows]`, which `outputs_of` and `backward` read."""
     n, dense_columns = len(rows), net.dense_columns
     x = matrix(net.activations[0], 0, len(dense_columns), n)
     for sample in range(n):
@@ -133,7 +133,12 @@ def forward(net: Mlp, features: np.ndarray, rows: np.ndarray) -> np.ndarray:
         if layer < len(net.layers) - 1:
             activate(flat, outputs * n, net.relu)
         x = z
-    return x
+
+
+@helper
+def outputs_of(net: Mlp, n: int) -> np.ndarray:
+    """The [outputs, samples] of the last `forward`."""
+    return matrix(net.activations[len(net.layers)], 0, net.layers[-1, 2], n)
 
 
 @helper

@@ -19,6 +19,7 @@ from ppo_lightning.engines.fused.layers import (
     backward,
     forward,
     output_derivatives,
+    outputs_of,
 )
 
 # Places in `measures`, as in `engines.base.MEASURES`.
@@ -77,8 +78,10 @@ def estimate_advantages(
 ) -> None:
     """Fill `values` for every row, and `advantages` as `generalized_advantages` does."""
     for start in range(0, len(features), critic.tile):
-        outputs = forward(critic, features, places[start : start + critic.tile])
-        for sample in range(outputs.shape[1]):
+        rows = places[start : start + critic.tile]
+        forward(critic, features, rows)
+        outputs = outputs_of(critic, len(rows))
+        for sample in range(len(rows)):
             values[start + sample] = outputs[0, sample]
     advantage = 0.0
     for i in range(len(rewards) - 1, -1, -1):
@@ -216,10 +219,11 @@ def run_pass(
 
         for start in range(0, len(minibatch), actor.tile):
             rows = minibatch[start : start + actor.tile]
-            outputs, d_outputs = (
-                forward(actor, features, rows),
-                output_derivatives(actor, len(rows)),
-            )
+            n = len(rows)
+            for net in actor, critic:
+                forward(net, features, rows)
+
+            outputs, d_outputs = outputs_of(actor, n), output_derivatives(actor, n)
             softmax(head, outputs, d_outputs, samples.masks, rows)
             log_prob(head, outputs, actions, rows, log_probs)
             surrogate_backward(
@@ -232,17 +236,15 @@ def run_pass(
                 head, outputs, d_outputs, actions, rows, log_probs, d_entropy
             )
             measured[_ENTROPY_LOSS] -= entropy * weight
-            backward(actor, features, rows)
 
-            values, d_values = (
-                forward(critic, features, rows),
-                output_derivatives(critic, len(rows)),
-            )
+            values, d_values = outputs_of(critic, n), output_derivatives(critic, n)
             error = value_backward(
                 values, d_values, samples.returns, rows, objective.vf_coef * weight
             )
             measured[_VALUE_LOSS] += error * weight
-            backward(critic, features, rows)
+
+            for net in actor, critic:
+                backward(net, features, rows)
 
         if measured[_KL] > objective.max_kl:
             return k + 1, True
