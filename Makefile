@@ -9,7 +9,7 @@ train: .venv/.core
 	$(BIN)/ppo-lightning fit --config configs/cartpole.yaml --model.evaluation.every 100_000
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -23,7 +23,7 @@ lint: .venv/.dev
 # Most of these files are never imported, and compiling them all would take minutes.
 .venv/.dev: setup.cfg constraints.txt | .venv
 	$(INSTALL) --no-compile --editable '.[dev]'
-	touch $@
+	touch $@ .venv/.core
 
 .venv:
 	$(PYTHON) -m venv $@

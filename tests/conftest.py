@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -13,6 +14,11 @@ os.environ |= {
     "SDL_AUDIODRIVER": "dummy",
     "OMP_NUM_THREADS": "1",
 }
+
+
+def pytest_collection_finish():
+    # Each full collection would walk all of PyTorch's objects.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -40,7 +40,7 @@ class LoggedRun:
 
 def find_runs(folders: Iterable[str]) -> list[LoggedRun]:
     """Each folder is a run's, or holds some at any depth."""
-    found = {}
+    found: dict[Path, Path] = {}
     for folder in folders:
         if not (files := sorted(Path(folder).rglob(METRICS_FILE))):
             raise PPOError(

@@ -5,13 +5,14 @@ import os
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 from tests.support.running import ROOT
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["ppo_lightning.cli", "ppo_lightning.engines.fused.engine"])
+_CONTEXT.set_forkserver_preload(["tests.support.preload"])
 # Only a hang comes near this.
-PATIENCE = 60
+PATIENCE = 240
 
 
 def _call(connection, environment, function, args):
@@ -28,7 +29,9 @@ class Child:
         self._connection, theirs = _CONTEXT.Pipe()
         arguments = theirs, {**os.environ, **environment}, function, args
         self.process = _CONTEXT.Process(target=_call, args=arguments)
-        self.process.start()
+        # The server takes no `sys.path` from this process.
+        with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)):
+            self.process.start()
 
     def outcome(self):
         """What the function returned or raised, or else the exit code."""
