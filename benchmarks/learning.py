@@ -81,6 +81,7 @@ class Task(NamedTuple):
     arguments: dict
     goal: str
     episodes: int = 20
+    processes: int = 1
 
 
 def untuned(env, steps, goal, episodes=20, **arguments):
@@ -120,12 +121,17 @@ TASKS = {
         network={"share_encoder": True},
     ),
     "errand": untuned(Errand, 40_000, "optimum 2", 200, network={"memory": "lstm"}),
+    "hopper": untuned("Hopper-v5", 300_000, ""),
+    "hopper-two-processes": untuned("Hopper-v5", 300_000, "as one", n_envs=2)._replace(processes=2),
 }
 
 
 def score(task, seed):
     module = PPOModule(**task.arguments, seed=seed)
-    lightning.Trainer(accelerator="cpu", barebones=True).fit(module)
+    strategy = "ddp_fork" if task.processes > 1 else "auto"
+    lightning.Trainer(
+        accelerator="cpu", devices=task.processes, strategy=strategy, barebones=True
+    ).fit(module)
     return module.evaluate(task.episodes, seed=1000 + seed).mean_return
 
 
