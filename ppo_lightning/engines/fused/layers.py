@@ -6,9 +6,10 @@ width, and the weights keep PyTorch's [outputs, inputs] layout.
 
 from typing import NamedTuple
 
+import numba
 import numpy as np
 
-from ppo_lightning.engines.fused.jit import helper
+from ppo_lightning.engines.fused.jit import address_of, helper
 
 ZERO, ONE = np.float32(0), np.float32(1)
 # tanh(x) = x P(x^2) / Q(x^2) within 4e-7 on [-8, 8]: a minimax fit, constant term first.
@@ -41,7 +42,8 @@ class Mlp(NamedTuple):
 
 @helper
 def matrix(flat: np.ndarray, start: int, rows: int, columns: int) -> np.ndarray:
-    return flat[start : start + rows * columns].reshape((rows, columns))
+    """A view, as `reshape` gives, but with no checks or reference counts to compile and run."""
+    return numba.carray(address_of(flat[start:]), (rows, columns))
 
 
 @helper
