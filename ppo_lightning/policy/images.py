@@ -26,18 +26,21 @@ class Pixels(nn.Module):
         super().__init__()
         shape = (1,) * (4 - len(leaf.shape)) + leaf.shape
         self._shape = shape
-        channels_first = shape[1] < shape[3]
-        self._to_last = (0, 3, 4, 1, 2) if channels_first else (0, 2, 3, 1, 4)
-        self.height, self.width = shape[2:] if channels_first else shape[1:3]
+        self._channels_first = shape[1] < shape[3]
+        self.height, self.width = shape[2:] if self._channels_first else shape[1:3]
         self.channels = leaf.size // (self.height * self.width)
         scale = 1 / (float(np.max(leaf.space.high)) or 1)
         self.register_buffer("scale", torch.tensor(scale), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
         # Channels-last convolutions are the faster, and bytes are the cheapest to rearrange.
-        images = images.reshape(-1, *self._shape).permute(self._to_last)
-        images = images.reshape(-1, self.height, self.width, self.channels).contiguous()
-        return images.to(self.scale.dtype, copy=True).mul_(self.scale).permute(0, 3, 1, 2)
+        # Joining planes takes half the time of a permuted copy.
+        if self._channels_first:
+            planes = images.reshape(-1, self.channels, self.height, self.width, 1).unbind(1)
+        else:
+            planes = images.reshape(-1, *self._shape).unbind(1)
+        images = torch.cat(planes, 3)
+        return images.to(self.scale.dtype).mul_(self.scale).permute(0, 3, 1, 2)
 
 
 class Convolutions(nn.Sequential):
