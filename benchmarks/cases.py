@@ -15,6 +15,11 @@ class TaxiWithMaskMethod(gymnasium.Wrapper):
         return self.unwrapped.action_mask(self.unwrapped.s)
 
 
+def native_cartpoles():
+    """Gymnasium's own CartPole in NumPy, which steps all of them in one call."""
+    return gymnasium.make_vec("CartPole-v1", 64, "vector_entry_point")
+
+
 def pong():
     import ale_py
 
@@ -72,6 +77,7 @@ CASES = {
             "SB3": SB3,
             "fused": ours(3, engine="fused"),
             "fused, EnvPool": ours(6, engine="fused", env_options={"vectorization": "envpool"}),
+            "fused, make_vec": ours(6, engine="fused", env=native_cartpoles),
         },
         n_envs=64,
         n_steps=128,

@@ -106,7 +106,6 @@ def run_ppo_lightning(case, contender, turns, folder):
     from ppo_lightning import PPOModule
 
     module = PPOModule(
-        case.env,
         total_timesteps=10**10,
         seed=0,
         n_envs=case.n_envs // contender.processes,
@@ -114,7 +113,7 @@ def run_ppo_lightning(case, contender, turns, folder):
         batch_size=case.batch_size,
         n_epochs=case.n_epochs,
         update={"recompute_advantages": False},
-        **contender.options,
+        **{"env": case.env} | contender.options,
     )
 
     def time_phases():

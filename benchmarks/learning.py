@@ -121,8 +121,8 @@ TASKS = {
         network={"share_encoder": True},
     ),
     "errand": untuned(Errand, 40_000, "optimum 2", 200, network={"memory": "lstm"}),
-    "hopper": untuned("Hopper-v5", 300_000, ""),
-    "hopper-two-processes": untuned("Hopper-v5", 300_000, "as one", n_envs=2)._replace(processes=2),
+    "hopper": untuned("Hopper-v5", 200_000, ""),
+    "hopper-two-processes": untuned("Hopper-v5", 200_000, "as one", n_envs=2)._replace(processes=2),
 }
 
 
