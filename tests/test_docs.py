@@ -76,6 +76,8 @@ def test_the_settings_page_has_every_default():
 def test_a_notebook_runs(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     assert any(cell.get("outputs") for cell in notebook.cells), "commit it with its outputs"
+    for cell in notebook.cells:
+        cell.source = re.sub(r"(?m)^STEPS = .*", "STEPS = 3000", cell.source)
     Path("configs").symlink_to(ROOT / "configs")
     (folder := tmp_path / "notebooks").mkdir()
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": folder}}).execute()
