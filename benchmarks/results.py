@@ -45,13 +45,7 @@ TASKS = {
     "acrobot": Landmarks(-78, "-86 (500k)", "-74"),
     "mountaincar": Landmarks(-110, "-200 (500k)", "-110"),
     "lunarlander": Landmarks(270, "", "242"),
-    "bipedalwalker": Landmarks(290, "172 (8M)", "288"),
-    "halfcheetah": Landmarks(5900, "1,443", "5,819", "5,784"),
-    "hopper": Landmarks(3000, "2,383", "2,410", "2,609"),
-    "walker2d": Landmarks(4000, "2,288", "3,479", "3,589"),
     "swimmer": Landmarks(300, "", "282", "67"),
-    "ant": Landmarks(3300, "1,774 (8M)", "1,327", "3,258"),
-    "humanoid": Landmarks(1000, "716", "", "787"),
 }
 
 
