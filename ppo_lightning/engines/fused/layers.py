@@ -43,7 +43,7 @@ class Mlp(NamedTuple):
 @helper
 def matrix(flat: np.ndarray, start: int, rows: int, columns: int) -> np.ndarray:
     """A view, as `reshape` gives, but with no checks or reference counts to compile and run."""
-    return numba.carray(address_of(flat[start:]), (rows, columns))
+    return numba.carray(address_of(flat[start:]), (rows, columns))  # type: ignore[call-arg]
 
 
 @helper
