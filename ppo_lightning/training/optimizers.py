@@ -17,8 +17,8 @@ def peak(schedule: Schedule) -> float:
 def make_optimizers(module: nn.Module, policy: Policy, learning_rate: Schedule) -> list[Optimizer]:
     """Whatever the networks share belongs to the actor's, as does what a subclass adds."""
     actor = dict.fromkeys(policy.actor.parameters())
-    critic = [parameter for parameter in policy.critic.parameters() if parameter not in actor]
-    actor |= dict.fromkeys(p for p in module.parameters() if p not in set(critic))
+    critic = dict.fromkeys(p for p in policy.critic.parameters() if p not in actor)
+    actor |= dict.fromkeys(p for p in module.parameters() if p not in critic)
     groups = [[p for p in parameters if p.requires_grad] for parameters in (actor, critic)]
     return [
         LeanAdam([{"params": group}], peak(learning_rate), eps=1e-5, fused=True) for group in groups
