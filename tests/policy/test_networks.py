@@ -29,14 +29,15 @@ def cued():
 @pytest.mark.parametrize(
     "network",
     [
-        {"actor": Reader(), "critic": Reader},
-        {"encoder": Reader, "share_encoder": True, "actor": nn.Linear(8, 3)},
-        {"encoder": {"class_path": f"{__name__}.Reader", "init_args": {"width": 5}}},
-        {"encoder": Reader(), "memory": "gru"},
+        lambda: {"actor": Reader(), "critic": Reader},
+        lambda: {"encoder": Reader, "share_encoder": True, "actor": nn.Linear(8, 3)},
+        lambda: {"encoder": {"class_path": f"{__name__}.Reader", "init_args": {"width": 5}}},
+        lambda: {"encoder": Reader(), "memory": "gru"},
     ],
+    ids=["bodies", "shared", "by path", "with memory"],
 )
 def test_custom_networks_learn(network):
-    module = learn(cued, 2000, learning_rate=0.01, network=network)
+    module = learn(cued, 2500, learning_rate=[0.007, 0], network=network())
     assert module.evaluate(20).mean_return == 1
 
 
