@@ -43,10 +43,8 @@ class BudgetProgressBar(ProgressBar):
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         # Jupyter is no terminal, but redraws a line as one does.
         if not (sys.stdout.isatty() or "ipykernel" in sys.modules):
-            if (
-                self._shown_step == self._first_step
-                or time.monotonic() - self._shown_at >= _LINE_SECONDS
-            ):
+            is_first = self._shown_step == self._first_step
+            if is_first or time.monotonic() - self._shown_at >= _LINE_SECONDS:
                 self._print_line(trainer, module)
         elif self._enabled:
             self._draw(trainer, module)
@@ -71,10 +69,13 @@ class BudgetProgressBar(ProgressBar):
     def _print_line(self, trainer: Trainer, module: Any) -> None:
         steps, budget, now = module.env_steps, module.settings.total_timesteps, time.monotonic()
         if self._enabled and steps > self._shown_step:
-            rate = (steps - self._shown_step) / (now - self._shown_at)
-            left = tqdm.format_interval(max(budget - steps, 0) / rate)
-            parts = f"{steps:,}/{budget:,} steps", self._scores(trainer), f"{rate:,.0f} steps/s"
-            print(", ".join(filter(None, parts)), f"{left} left", sep=", ", flush=True)
+            parts = [f"{steps:,}/{budget:,} steps", self._scores(trainer)]
+            # The first rollout's time includes compiling, and says nothing of the rest.
+            if self._shown_step > self._first_step:
+                rate = (steps - self._shown_step) / (now - self._shown_at)
+                left = tqdm.format_interval(max(budget - steps, 0) / rate)
+                parts += [f"{rate:,.0f} steps/s", f"{left} left"]
+            print(", ".join(filter(None, parts)), flush=True)
         self._shown_step, self._shown_at = steps, now
 
     def _scores(self, trainer: Trainer) -> str:

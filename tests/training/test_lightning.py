@@ -137,6 +137,7 @@ def test_plain_lines_where_there_is_no_terminal(capsys):
     assert re.fullmatch(
         r"384/384 steps, return 5, [\d,]+ steps/s, 00:00 left", output.split("\n")[-2]
     )
+    assert output.startswith("128/384 steps, return 5\n")
     assert "\r" not in output and "\x1b" not in output
 
 
