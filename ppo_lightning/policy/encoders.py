@@ -60,7 +60,7 @@ class ImageEncoder(nn.Module):
     def __init__(self, layout: ObservationLayout, leaf: Leaf) -> None:
         super().__init__()
         self._index = layout.images.index(leaf)
-        self.cnn, self.width = cnn(Pixels(leaf))
+        self.cnn, self.width = cnn(leaf)
         initialize(self.cnn)
         self.cnn.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 

@@ -15,22 +15,23 @@ _NUMBERS_PER_PIECE = 2**20
 
 
 class Pixels(nn.Module):
-    """From the environment's layout to floats in [0, 1], as [batch, channels, height, width].
+    """From the environment's layout to floats, as [batch, channels, height, width].
 
     The channels are at the shorter end of the shape. A frame stack's frames become channels too.
+    Values are divided by the space's upper bound, or with `by_root` by its square root.
     """
 
     scale: Tensor
 
-    def __init__(self, leaf: Leaf) -> None:
+    def __init__(self, leaf: Leaf, by_root: bool = False) -> None:
         super().__init__()
         shape = (1,) * (4 - len(leaf.shape)) + leaf.shape
         self._shape = shape
         self._channels_first = shape[1] < shape[3]
         self.height, self.width = shape[2:] if self._channels_first else shape[1:3]
         self.channels = leaf.size // (self.height * self.width)
-        scale = 1 / (float(np.max(leaf.space.high)) or 1)
-        self.register_buffer("scale", torch.tensor(scale), persistent=False)
+        scale = torch.tensor(1 / (float(np.max(leaf.space.high)) or 1))
+        self.register_buffer("scale", scale.sqrt() if by_root else scale, persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
         # Channels-last convolutions are the faster, and bytes are the cheapest to rearrange.
@@ -65,23 +66,24 @@ class Convolutions(nn.Sequential):
         return features
 
 
-def cnn(pixels: Pixels) -> tuple[nn.Sequential, int]:
+def cnn(leaf: Leaf) -> tuple[nn.Sequential, int]:
     """The network, and the width of its features."""
+    pixels = Pixels(leaf)
     sides = np.array([pixels.height, pixels.width])
-    if sides.min() >= _NATURE_SIDE:
-        plan, features = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], 512
-    else:
+    if is_grid := sides.min() < _NATURE_SIDE:
         stride = 2 if sides.min() >= 12 else 1
         plan, features = [(16, 3, stride, 1), (32, 3, stride, 1)], 128
+    else:
+        plan, features = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], 512
     layers: list[nn.Module] = []
     channels = pixels.channels
     for width, kernel, stride, padding in plan:
         layers += [nn.Conv2d(channels, width, kernel, stride, padding), nn.ReLU(inplace=True)]
         channels, sides = width, (sides + 2 * padding - kernel) // stride + 1
-    if features < 512:
+    if is_grid:
         # A grid may hold small codes under a bound of 255. Divided by that, they would be drowned
         # by the first biases, so they are divided by its root, and the layer is standardised.
-        pixels.scale.sqrt_()
+        pixels = Pixels(leaf, by_root=True)
         layers.insert(1, nn.GroupNorm(1, plan[0][0]))
     last = nn.Linear(channels * math.prod(sides), features)
     return nn.Sequential(Convolutions(pixels, *layers, nn.Flatten()), last, nn.ReLU()), features
