@@ -14,6 +14,14 @@ os.environ |= {
     "SDL_AUDIODRIVER": "dummy",
     "OMP_NUM_THREADS": "1",
 }
+# Imports, compilers and exporters make many objects and little garbage.
+gc.set_threshold(50_000)
+_SLOW = ("thirty_kills", "torchrun", "cannot_be_cached", "notebook_runs", "code_runs")
+
+
+def pytest_collection_modifyitems(items):
+    """The slow tests go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: not any(word in item.name for word in _SLOW))
 
 
 def pytest_collection_finish():
@@ -23,7 +31,11 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def sandbox(tmp_path, monkeypatch):
-    """Each test has its own working folder, and leaves no trace of Lightning in the process."""
+    """Each test has its own folder and seed, and leaves no trace of Lightning in the process."""
+    # Imported here, so that it sees OMP_NUM_THREADS.
+    import torch
+
+    torch.default_generator.manual_seed(0)
     monkeypatch.chdir(tmp_path)
     environment, interrupt = dict(os.environ), signal.getsignal(signal.SIGINT)
     os.environ |= {f"WANDB_{name}_DIR": str(tmp_path) for name in ("DATA", "CACHE", "CONFIG")}

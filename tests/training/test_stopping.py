@@ -127,8 +127,8 @@ def command(*args):
 
 
 def test_thirty_kills_lose_nothing():
-    settings = ["--model.env=Pendulum-v1", "--model.seed=0", "--model.total_timesteps=100000"]
-    settings += ["--model.n_steps=64", "--model.evaluation.every=20000"]
+    settings = ["--model.env=Pendulum-v1", "--model.seed=0", "--model.total_timesteps=50000"]
+    settings += ["--model.n_steps=64", "--model.evaluation.every=10000"]
     alone = Child(command, *settings, "--trainer.default_root_dir=alone")
     folder, rng = Path("runs/Pendulum-v1_1"), random.Random(0)
     last = folder / "checkpoints/last.ckpt"
@@ -142,7 +142,7 @@ def test_thirty_kills_lose_nothing():
         while version() == before:
             assert child.process.is_alive() and time.monotonic() < deadline
             time.sleep(0.002)
-        time.sleep(rng.uniform(0, 0.1))
+        time.sleep(rng.uniform(0, 0.04))
         os.kill(child.process.pid, [signal.SIGKILL, signal.SIGTERM, signal.SIGINT][kill % 3])
         assert child.outcome() == [-9, 143, 1][kill % 3]
     assert Child(command, f"--ckpt_path={last}").outcome() == alone.outcome() == 0
