@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 .PHONY: train test lint
 
 train: .venv/.core
-	$(BIN)/ppo-lightning fit --config configs/cartpole.yaml --model.evaluation.every 100_000
+	$(BIN)/python -m ppo_lightning fit --config configs/cartpole.yaml --model.evaluation.every 100_000
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal

@@ -16,7 +16,7 @@ os.environ |= {
 }
 # Imports, compilers and exporters make many objects and little garbage.
 gc.set_threshold(50_000)
-_SLOW = ("thirty_kills", "torchrun", "cannot_be_cached", "notebook_runs", "code_runs")
+_SLOW = ("thirty_kills", "torchrun", "cannot_be_cached", "notebooks_run", "code_runs")
 
 
 def pytest_collection_modifyitems(items):

@@ -1,4 +1,5 @@
 import dataclasses
+import importlib.metadata
 import inspect
 import re
 import shlex
@@ -63,6 +64,11 @@ def test_every_config_trains_a_rollout(config):
     (row,) = read_rows(folder / "metrics.csv")
     assert row["train/approx_kl"] > 0
     assert folder.name.removesuffix("_1") == settings_of(folder)["env"].replace("/", "_")
+
+
+def test_the_installed_command_is_main():
+    (script,) = importlib.metadata.entry_points(group="console_scripts", name="ppo-lightning")
+    assert script.load() is main
 
 
 def test_help_explains_every_setting(capsys):

@@ -11,6 +11,7 @@ import nbformat
 import pytest
 import wandb
 from nbclient import NotebookClient
+from nbformat.v4 import new_code_cell, new_notebook
 
 from ppo_lightning import module
 from ppo_lightning.cli import main
@@ -72,14 +73,18 @@ def test_the_settings_page_has_every_default():
     assert dict(listed) == defaults
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_runs(path, tmp_path):
-    notebook = nbformat.read(path, as_version=4)
-    assert any(cell.get("outputs") for cell in notebook.cells), "commit it with its outputs"
-    for cell in notebook.cells:
-        cell.source = re.sub(r"(?m)^STEPS = .*", "STEPS = 3000", cell.source)
+def test_the_notebooks_run(tmp_path):
+    """In one kernel, which is cleared between them: its imports take longer than their code."""
+    notebooks = [nbformat.read(path, 4) for path in sorted(ROOT.glob("notebooks/*.ipynb"))]
+    sources = []
+    for notebook in notebooks:
+        assert any(cell.get("outputs") for cell in notebook.cells), "commit it with its outputs"
+        sources += [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+        sources.append("%reset -f")
+    cells = [new_code_cell(re.sub(r"(?m)^STEPS = .*", "STEPS = 3000", code)) for code in sources]
     Path("configs").symlink_to(ROOT / "configs")
     (folder := tmp_path / "notebooks").mkdir()
-    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": folder}}).execute()
-    printed = "".join(o.get("text", "") for cell in notebook.cells for o in cell.get("outputs", []))
+    joined = new_notebook(cells=cells, metadata=notebooks[0].metadata)
+    NotebookClient(joined, timeout=300, resources={"metadata": {"path": folder}}).execute()
+    printed = "".join(o.get("text", "") for cell in joined.cells for o in cell.get("outputs", []))
     assert re.search(r"100%\|█+\| .* steps/s", printed) and "Warning" not in printed

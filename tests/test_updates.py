@@ -34,6 +34,7 @@ def test_only_a_time_limit_bootstraps(engine, terminates, bootstrap, value):
     module = learn(
         lambda: Counter(terminates=terminates, pace=0),
         4000,
+        n_envs=4,
         n_steps=25,
         gae_lambda=1,
         learning_rate=[0.05, 0],

@@ -124,7 +124,7 @@ class BrightSpot(Bandit):
     [((84, 84, 3), False, True), ((3, 84, 84), False, True), ((7, 7, 3), True, False)],
 )
 def test_images_are_learned_and_stay_bytes(shape, beside, share):
-    settings = {"n_steps": 16, "batch_size": 32, "n_epochs": 2, "learning_rate": 5e-4}
+    settings = {"n_envs": 4, "batch_size": 32, "n_epochs": 2, "learning_rate": 5e-4}
     network = {"share_encoder": share}
     module = learn(
         lambda: BrightSpot(shape, beside), 320, w := Watch(), network=network, **settings

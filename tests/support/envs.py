@@ -5,6 +5,8 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
 
 UNIT = Box(-1, 1, (1,))
+# Each space's samples by their seed, since drawing one costs more than learning from it.
+_DRAWN = {}
 
 
 class Bandit(gymnasium.Env):
@@ -13,10 +15,14 @@ class Bandit(gymnasium.Env):
     def __init__(self, observation_space=UNIT, action_space=UNIT, score=None, length=1):
         self.observation_space, self.action_space = observation_space, action_space
         self._score, self._length = score, length
+        self._drawn = _DRAWN.setdefault(repr(observation_space), {})
 
     def observe(self):
-        self.observation_space.seed(int(self.np_random.integers(2**31)))
-        return self.observation_space.sample()
+        seed = int(self.np_random.integers(256))
+        if seed not in self._drawn:
+            self.observation_space.seed(seed)
+            self._drawn[seed] = self.observation_space.sample()
+        return self._drawn[seed]
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
