@@ -45,7 +45,12 @@ TASKS = {
     "acrobot": Landmarks(-78, "-86 (500k)", "-74"),
     "mountaincar": Landmarks(-110, "-200 (500k)", "-110"),
     "lunarlander": Landmarks(270, "", "242"),
+    "bipedalwalker": Landmarks(290, "172 (8M)", "288"),
+    "halfcheetah": Landmarks(5900, "1,443", "5,819", "5,784"),
+    "hopper": Landmarks(3000, "2,383", "2,410", "2,609"),
+    "walker2d": Landmarks(4000, "2,288", "3,479", "3,589"),
     "swimmer": Landmarks(300, "", "282", "67"),
+    "ant": Landmarks(3300, "1,774 (8M)", "1,327", "3,258"),
 }
 
 
@@ -105,9 +110,12 @@ def run(job):
 
     with threadpool_limits(1):
         trainer.fit(module, ckpt_path=last if last.exists() else None)
+    # EnvPool's environments are ports, so the score is taken in Gymnasium's.
+    env_options = settings.get("env_options", {}) | {"vectorization": "sync"}
+    final = PPOModule.load_from_checkpoint(last, env_options=env_options)
     result = {
         "settings": settings,
-        "return": round(module.evaluate(EPISODES).mean_return, 2),
+        "return": round(final.evaluate(EPISODES).mean_return, 2),
         "seconds": round(module._state.seconds, 1),
         "curve": curve.points,
     }
