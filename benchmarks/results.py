@@ -51,6 +51,7 @@ TASKS = {
     "walker2d": Landmarks(4000, "2,288", "3,479", "3,589"),
     "swimmer": Landmarks(300, "", "282", "67"),
     "ant": Landmarks(3300, "1,774 (8M)", "1,327", "3,258"),
+    "humanoid": Landmarks(1000, "716", "", "787"),
 }
 
 
