@@ -25,8 +25,7 @@ from ppo_lightning.plots import figures
 
 ROOT = Path(__file__).parent.parent
 RESULTS, PAGE = ROOT / "benchmarks/results", ROOT / "docs/results.md"
-# The configs were tuned on seeds below 100.
-SEEDS, EPISODES, CURVE_POINTS = range(100, 105), 20, 25
+EPISODES, CURVE_POINTS = 20, 25
 VARIANTS = ("tuned", "defaults")
 
 
@@ -53,6 +52,9 @@ TASKS = {
     "ant": Landmarks(3300, "1,774 (8M)", "1,327", "3,258"),
     "humanoid": Landmarks(1000, "716", "", "787"),
 }
+# The configs were tuned on seeds below 100. One that was changed after its scoring has new seeds.
+SEEDS = dict.fromkeys(TASKS, range(100, 105))
+SEEDS |= dict.fromkeys(("pendulum", "halfcheetah", "hopper"), range(105, 110))
 
 
 class Job(NamedTuple):
@@ -129,7 +131,7 @@ def run(job):
 
 def finished(task, variant):
     """Every seed's result, or nothing: a mean over some of them would drop the others."""
-    results = [Job(task, variant, seed).result() for seed in SEEDS]
+    results = [Job(task, variant, seed).result() for seed in SEEDS[task]]
     return results if all(results) else []
 
 
@@ -188,7 +190,7 @@ if __name__ == "__main__":
         Job(task, variant, seed)
         for variant in ([arguments.variant] if arguments.variant else VARIANTS)
         for task in arguments.tasks or TASKS
-        for seed in SEEDS
+        for seed in SEEDS[task]
     ]
     if arguments.jobs:
         with multiprocessing.Pool(arguments.jobs) as pool:

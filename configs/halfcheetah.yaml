@@ -2,8 +2,11 @@ model:
   env: HalfCheetah-v5
   total_timesteps: 1_000_000
   batch_size: 256
-  learning_rate: [1.0e-3, 0.0]
+  learning_rate: [4.0e-4, 0.0]
   gamma: 0.98
   gae_lambda: 0.92
+  ent_coef: 0.004
   network:
-    log_std_init: -1.0
+    hidden_sizes: [128, 128]
+    activation: relu
+    log_std_init: -0.7
