@@ -54,7 +54,8 @@ TASKS = {
 }
 # The configs were tuned on seeds below 100. One that was changed after its scoring has new seeds.
 SEEDS = dict.fromkeys(TASKS, range(100, 105))
-SEEDS |= dict.fromkeys(("pendulum", "halfcheetah", "hopper"), range(105, 110))
+SEEDS |= dict.fromkeys(("halfcheetah", "hopper"), range(105, 110))
+SEEDS["pendulum"] = range(110, 115)
 
 
 class Job(NamedTuple):
