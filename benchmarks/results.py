@@ -54,8 +54,7 @@ TASKS = {
 }
 # The configs were tuned on seeds below 100. One that was changed after its scoring has new seeds.
 SEEDS = dict.fromkeys(TASKS, range(100, 105))
-SEEDS |= dict.fromkeys(("halfcheetah", "hopper"), range(105, 110))
-SEEDS["pendulum"] = range(110, 115)
+SEEDS |= {"halfcheetah": range(105, 110), "hopper": range(110, 115), "pendulum": range(110, 115)}
 
 
 class Job(NamedTuple):
