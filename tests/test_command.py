@@ -237,7 +237,8 @@ def test_export_writes_one_file():
 def test_record_needs_no_screen(env, name, monkeypatch):
     for variable in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL"):
         monkeypatch.delenv(variable, raising=False)
-    run(f"fit --model.env {env} {SHORT} --model.env_options.max_episode_steps 6")
+    # A GIF merges equal frames, so the seed gives a start from which the pendulum keeps moving.
+    run(f"fit --model.env {env} {SHORT} --model.env_options.max_episode_steps 6 --model.seed 0")
     in_new_process(run, f"record --ckpt_path runs/{env}_1/checkpoints/last.ckpt '--output={name}'")
     frames = imageio.mimread(Path(name).resolve())
     assert len(frames) == 7 and frames[0].std() > 5 and (frames[0] != frames[-1]).any()
