@@ -1,12 +1,33 @@
 """The kernel that acts."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from ppo_lightning.engines.fused.heads import Head, log_prob, sample_actions, softmax
 from ppo_lightning.engines.fused.jit import helper, kernel
 from ppo_lightning.engines.fused.layers import Mlp, forward, output_derivatives, outputs_of
+from ppo_lightning.engines.fused.pointers import Box
+
+
+class Work(NamedTuple):
+    """`inputs` is scratch with a row for each environment. `places` counts from 0 to the rows."""
+
+    actor: Mlp
+    head: Head
+    bounds: np.ndarray
+    transform: np.ndarray
+    mapping: np.ndarray
+    features: np.ndarray
+    masks: np.ndarray
+    idle: np.ndarray
+    noise: np.ndarray
+    actions: np.ndarray
+    commands: np.ndarray
+    log_probs: np.ndarray
+    inputs: np.ndarray
+    places: np.ndarray
 
 
 @helper
@@ -37,41 +58,27 @@ def to_commands(
 
 
 @kernel
-def act(
-    actor: Mlp,
-    head: Head,
-    bounds: np.ndarray,
-    transform: np.ndarray,
-    mapping: np.ndarray,
-    features: np.ndarray,
-    masks: np.ndarray,
-    idle: np.ndarray,
-    noise: np.ndarray,
-    actions: np.ndarray,
-    commands: np.ndarray,
-    log_probs: np.ndarray,
-    inputs: np.ndarray,
-    places: np.ndarray,
-) -> Iterator[int]:
-    """As `rollout.acting.act`. A generator, so that its arguments cross from Python only once.
-
-    `inputs` is scratch with a row for each environment, and `places` counts from 0 to the rows.
-    """
-    n_envs = len(idle)
-    for t in range(len(actions) // n_envs):
-        usable = not idle.all() and normalize(features, t * n_envs, bounds, transform, inputs)
+def act(boxed: Box) -> Iterator[int]:
+    """As `rollout.acting.act`. A generator, so that its `Work` crosses from Python only once."""
+    n_envs = len(boxed.contents.idle)
+    for t in range(len(boxed.contents.actions) // n_envs):
+        work = boxed.contents
+        actor, head, actions, places = work.actor, work.head, work.actions, work.places
+        usable = not work.idle.all() and normalize(
+            work.features, t * n_envs, work.bounds, work.transform, work.inputs
+        )
         for env in range(0, n_envs if usable else 0, actor.tile):
             start, n = t * n_envs + env, min(actor.tile, n_envs - env)
-            rows = places[start : start + n]
-            forward(actor, inputs, places[env : env + n])
+            rows, log_probs = places[start : start + n], work.log_probs[start : start + n]
+            forward(actor, work.inputs, places[env : env + n])
             outputs, probs = outputs_of(actor, n), output_derivatives(actor, n)
-            softmax(head, outputs, probs, masks, rows)
-            sample_actions(head, outputs, probs, noise, actions, rows)
-            log_prob(head, outputs, actions, rows, log_probs[start : start + n])
-            to_commands(actions, mapping, commands, rows)
-            for row in rows:
+            softmax(head, outputs, probs, work.masks, rows)
+            sample_actions(head, outputs, probs, work.noise, actions, rows)
+            log_prob(head, outputs, actions, rows, log_probs)
+            to_commands(actions, work.mapping, work.commands, rows)
+            for value in log_probs:
                 # An empty mask, too, gives a log-probability that is not finite.
-                usable &= np.isfinite(log_probs[row])
+                usable &= np.isfinite(value)
         if not usable:
             return
         yield t

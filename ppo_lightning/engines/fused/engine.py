@@ -12,6 +12,7 @@ from ppo_lightning.config import Settings
 from ppo_lightning.engines.base import KL_MARGIN, MEASURES, Engine, PassReport, Targets
 from ppo_lightning.engines.fused import acting, update
 from ppo_lightning.engines.fused.heads import Head
+from ppo_lightning.engines.fused.pointers import box
 from ppo_lightning.engines.fused.storage import FlatNetwork, tile_for
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.policy.policy import Policy
@@ -58,7 +59,7 @@ class FusedEngine(Engine):
                 steps.log_probs,
             ),
         )
-        return acting.act(
+        work = acting.Work(
             self._actor.mlp,
             self._head,
             np.stack([observations.low, observations.high]),
@@ -74,6 +75,7 @@ class FusedEngine(Engine):
             np.zeros((steps.n_envs, observations.width), np.float32),
             np.arange(len(actions)),
         )
+        return acting.act(box(work))
 
     def prepare(self, rollout: Rollout) -> Rollout:
         if self.processes.count > 1:

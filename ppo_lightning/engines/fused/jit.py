@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.extending import intrinsic
 
 # All of fast-math but "nnan" and "ninf", so that a NaN is still seen.
 _OPTIONS: dict[str, Any] = {
@@ -78,13 +77,3 @@ def kernel(function: Callable[..., Any]) -> Any:
         config.CACHE_DIR = users_folder
     dispatcher.compile = _heap_set_aside()(_collecting(dispatcher).compile)
     return dispatcher
-
-
-@intrinsic
-def address_of(typing_context: Any, array: Any) -> Any:
-    """A pointer to an array's first element, which keeps nothing alive."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return context.make_array(array)(context, builder, *arguments).data
-
-    return numba.types.CPointer(array.dtype)(array), generate

@@ -6,10 +6,11 @@ width, and the weights keep PyTorch's [outputs, inputs] layout.
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
-from ppo_lightning.engines.fused.jit import address_of, helper
+from ppo_lightning.engines.fused.jit import helper
+from ppo_lightning.engines.fused.pointers import matrix
+from ppo_lightning.engines.fused.products import multiply, multiply_transposed
 
 ZERO, ONE = np.float32(0), np.float32(1)
 # tanh(x) = x P(x^2) / Q(x^2) within 4e-7 on [-8, 8]: a minimax fit, constant term first.
@@ -38,12 +39,6 @@ class Mlp(NamedTuple):
     activations: np.ndarray
     derivatives: np.ndarray
     product: np.ndarray
-
-
-@helper
-def matrix(flat: np.ndarray, start: int, rows: int, columns: int) -> np.ndarray:
-    """A view, as `reshape` gives, but with no checks or reference counts to compile and run."""
-    return numba.carray(address_of(flat[start:]), (rows, columns))  # type: ignore[call-arg]
 
 
 @helper
@@ -89,7 +84,7 @@ def linear(
             for j in range(len(x)):
                 dense[out, j] = weights[out, j]
         weights = dense
-    np.dot(weights, x, z)
+    multiply(weights, x, z)
     for out in range(len(z)):
         offset = bias[out]
         for sample in range(z.shape[1]):
@@ -102,7 +97,7 @@ def linear_backward(
 ) -> None:
     """dW += dz x^T, db += sum of dz over the samples."""
     product = matrix(spare, 0, len(dz), len(x))
-    np.dot(dz, x.T, product)
+    multiply_transposed(dz, x, product, spare[product.size :])
     for out in range(len(dz)):
         for j in range(len(x)):
             d_weights[out, j] += product[out, j]
@@ -161,7 +156,7 @@ def backward(net: Mlp, features: np.ndarray, rows: np.ndarray) -> None:
         linear_backward(d_weights, net.gradients[bias_at:], x, dz, net.product)
         if layer:
             dh = matrix(net.derivatives[layer], 0, inputs, n)
-            np.dot(matrix(net.parameters, weights_at, outputs, inputs).T, dz, dh)
+            multiply(matrix(net.parameters, weights_at, outputs, inputs).T, dz, dh)
             activate_backward(net.derivatives[layer], net.activations[layer], inputs * n, net.relu)
             dz = dh
     for index in range(len(net.index_columns)):

@@ -66,7 +66,8 @@ class FlatNetwork:
             encoder.index_offsets.numpy(),
             _zeros(len(widths), max(widths) * tile),
             _zeros(len(widths), max(widths) * tile),
-            _zeros(max(a * b for a, b in itertools.pairwise(widths))),
+            # Room for a layer's weights, and for its inputs transposed.
+            _zeros(max(a * b for a, b in itertools.pairwise(widths)) + max(widths) * tile),
         )
 
     def _adopt(self, tensor: torch.Tensor, index: int, place: slice) -> None:

@@ -1,0 +1,45 @@
+"""Ways to pass arrays around that compile quickly."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from numba.experimental import structref
+from numba.extending import intrinsic
+
+from ppo_lightning.engines.fused.jit import helper, kernel
+
+
+@intrinsic
+def _address_of(typing_context: Any, array: Any) -> Any:
+    """A pointer to an array's first element, which keeps nothing alive."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return context.make_array(array)(context, builder, *arguments).data
+
+    return numba.types.CPointer(array.dtype)(array), generate
+
+
+@helper
+def matrix(flat: np.ndarray, start: int, rows: int, columns: int) -> np.ndarray:
+    """A view, as `reshape` gives, but with no checks or reference counts to compile and run."""
+    return numba.carray(_address_of(flat[start:]), (rows, columns))  # type: ignore[call-arg]
+
+
+@structref.register
+class _BoxType(numba.types.StructRef):
+    pass
+
+
+class Box(structref.StructRefProxy):
+    """A pointer to `contents`. A generator with many arrays of its own compiles for seconds."""
+
+    contents: Any
+
+
+structref.define_proxy(Box, _BoxType, ["contents"])
+
+
+@kernel
+def box(contents: Any) -> Box:
+    return Box(contents)
