@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from llvmlite import binding
 
 # All of fast-math but "nnan" and "ninf", so that a NaN is still seen.
 _OPTIONS: dict[str, Any] = {
@@ -36,6 +37,16 @@ def _heap_set_aside() -> Iterator[None]:
             gc.freeze()
             stack.callback(gc.unfreeze)
         yield
+
+
+@contextlib.contextmanager
+def _loops_left_rolled() -> Iterator[None]:
+    """These loops are short, so unrolling them only slows the compiler. The option is LLVM-wide."""
+    binding.set_option("ppo_lightning", "-unroll-max-count=1")
+    try:
+        yield
+    finally:
+        binding.set_option("ppo_lightning", f"-unroll-max-count={2**32 - 1}")
 
 
 def _collecting(dispatcher: Any) -> Any:
@@ -75,5 +86,5 @@ def kernel(function: Callable[..., Any]) -> Any:
         dispatcher = numba.njit(function, **_OPTIONS)
     finally:
         config.CACHE_DIR = users_folder
-    dispatcher.compile = _heap_set_aside()(_collecting(dispatcher).compile)
+    dispatcher.compile = _heap_set_aside()(_loops_left_rolled()(_collecting(dispatcher).compile))
     return dispatcher
