@@ -104,6 +104,8 @@ def run_ppo_lightning(case, contender, turns, folder):
     from lightning.pytorch.loggers import CSVLogger
 
     from ppo_lightning import PPOModule
+    from ppo_lightning.learning.learner import Learner
+    from ppo_lightning.rollout import collector
 
     module = PPOModule(
         total_timesteps=10**10,
@@ -117,7 +119,7 @@ def run_ppo_lightning(case, contender, turns, folder):
     )
 
     def time_phases():
-        engine, act = module._run.engine, module._run.engine.act
+        act = Learner.act
 
         def timed_act(*args):
             started = time.perf_counter()
@@ -126,10 +128,10 @@ def run_ppo_lightning(case, contender, turns, folder):
                 yield t
                 started = time.perf_counter()
 
-        engine.act = timed_act
-        turns.time_calls(module._run._envs, "run", "environment")
-        turns.time_calls(engine, "estimate_advantages", "update")
-        turns.time_calls(engine, "run_pass", "update")
+        Learner.act = timed_act
+        turns.time_calls(collector, "play", "environment")
+        turns.time_calls(Learner, "estimate_advantages", "update")
+        turns.time_calls(Learner, "run_pass", "update")
 
     class Pause(lightning.Callback):
         def on_train_epoch_start(self, trainer, module):

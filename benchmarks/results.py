@@ -119,7 +119,7 @@ def run(job):
     result = {
         "settings": settings,
         "return": round(final.evaluate(EPISODES).mean_return, 2),
-        "seconds": round(module._state.seconds, 1),
+        "seconds": round(float(module.trainer.callback_metrics["time/time_elapsed"]), 1),
         "curve": curve.points,
     }
     job.path.parent.mkdir(parents=True, exist_ok=True)

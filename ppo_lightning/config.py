@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, TypeAlias
 
 from gymnasium import Env
 from gymnasium.vector import VectorEnv
 
-from ppo_lightning.references import REFERENCE
+from ppo_lightning.references import FUNCTION, REFERENCE
 from ppo_lightning.validation import (
     BOOLEAN,
     KEYWORDS,
@@ -16,19 +16,24 @@ from ppo_lightning.validation import (
     Options,
     Rule,
     choice,
+    either,
     group,
     integer,
     list_of,
     number,
     optional,
-    schedule,
+    points,
     setting,
 )
 
 EnvLike: TypeAlias = str | Callable[[], Any] | Env | VectorEnv
-Schedule: TypeAlias = float | Sequence[float]
+Schedule: TypeAlias = float | Sequence[float] | Callable[[float], float]
 
 DEFAULT_N_ENVS = 4
+
+
+def schedule(rule: Rule) -> Rule:
+    return either(points(rule), FUNCTION)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,10 +96,15 @@ class NetworkOptions(Options):
     rescale_actions: bool = setting(
         True, BOOLEAN, "Act in [-1, 1] and map to the Box's bounds, not in the Box's own units."
     )
-    memory: str | None = setting(
-        None, optional(choice("lstm", "gru")), "A recurrent layer in each network: lstm or gru."
+    distribution: Any = setting(
+        None, optional(REFERENCE), "Your class in place of the Gaussian of continuous actions."
     )
-    memory_size: int = setting(64, integer(1), "The width of the recurrent layer.")
+    memory: Any = setting(
+        None,
+        optional(either(choice("lstm", "gru"), REFERENCE)),
+        "A memory in each network: lstm, gru or your nn.Module.",
+    )
+    memory_size: int = setting(64, integer(1), "The width of an lstm or a gru.")
     sequence_length: int = setting(
         16, integer(1), "The most steps that a gradient flows back through the memory."
     )
@@ -137,6 +147,7 @@ class NormalizeOptions(Options):
         True, BOOLEAN, "Divide rewards by the standard deviation of the discounted return."
     )
     advantages: bool = setting(True, BOOLEAN, "Standardise advantages in each minibatch.")
+    frozen: bool = setting(False, BOOLEAN, "Keep the observation statistics as they are.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,7 +196,7 @@ class Settings(Options):
     )
     n_epochs: int = setting(10, integer(1), "Passes over each rollout.")
     learning_rate: Schedule = setting(
-        (3e-4, 0.0), schedule(number(0)), "Adam's step size. A pair is linear over the budget."
+        (3e-4, 0.0), schedule(number(0)), "Adam's step size, which may change over the budget."
     )
     gamma: float = setting(0.99, number(0, 1), "The discount.")
     gae_lambda: float = setting(
@@ -224,3 +235,6 @@ class Settings(Options):
     update: UpdateOptions = group(UpdateOptions)
     normalize: NormalizeOptions = group(NormalizeOptions)
     evaluation: EvaluationOptions = group(EvaluationOptions)
+
+
+GROUPS = tuple(field.name for field in fields(Settings) if "group" in field.metadata)

@@ -1,19 +1,26 @@
-"""`PPOModule`: the algorithm, and the wiring around it."""
+"""`PPOModule`: the algorithm, and the methods that a user overrides to change it."""
 
-import inspect
+import functools
 import os
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
+from ppo_lightning.algorithm.advantages import generalized_advantages
 from ppo_lightning.algorithm.losses import clipped_surrogate_loss, squared_error_loss
-from ppo_lightning.algorithm.seeds import Stream, fresh_seed, generator, spawn_seeds
+from ppo_lightning.algorithm.randomness import seeded_globals
+from ppo_lightning.algorithm.seeds import Stream, fresh_seed, generator, one_seed
+from ppo_lightning.checkpoint import checks, content, subclasses
+from ppo_lightning.checkpoint.file import read_checkpoint
+from ppo_lightning.checkpoint.migrations import SECTION, upgrade
+from ppo_lightning.checkpoint.run import Run
 from ppo_lightning.config import (
     EnvLike,
     EnvOptions,
@@ -27,33 +34,35 @@ from ppo_lightning.config import (
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.source import EnvSource, StoredEnv
 from ppo_lightning.errors import PPOError
+from ppo_lightning.learning.measures import ENTROPY_LOSS, POLICY_LOSS, VALUE_LOSS
+from ppo_lightning.learning.objective import Minibatch
+from ppo_lightning.learning.optimizers import make_optimizers
+from ppo_lightning.learning.pretrained import weight_signature
+from ppo_lightning.lightning import private
+from ppo_lightning.lightning.fit import Fit, attach
+from ppo_lightning.lightning.metrics import evaluation_metrics
+from ppo_lightning.lightning.refusals import check_assignment
 from ppo_lightning.policy import prediction
 from ppo_lightning.policy.export import export
+from ppo_lightning.policy.outputs import Outputs
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.references import to_plain
 from ppo_lightning.rollout.dataset import RolloutDataset
 from ppo_lightning.rollout.evaluation import Evaluation, evaluate_in
+from ppo_lightning.rollout.experience import Experience, TrainingEnvs
 from ppo_lightning.rollout.footprint import check_footprint
-from ppo_lightning.rollout.minibatches import draw_minibatches
 from ppo_lightning.rollout.record import Rollout
-from ppo_lightning.training import checkpoint_content as content
-from ppo_lightning.training.attach import attach, guard_checkpoints, hide_noise
-from ppo_lightning.training.checkpoint_file import SECTION, check_format, read_checkpoint
-from ppo_lightning.training.internals import move_to_epoch_boundary, set_logging_step
-from ppo_lightning.training.metrics import evaluation_metrics
-from ppo_lightning.training.optimizers import make_optimizers
-from ppo_lightning.training.run import Run
-from ppo_lightning.training.state import RunState, take_back
+from ppo_lightning.rollout.state import RunState
+from ppo_lightning.rollout.video import record
 from ppo_lightning.validation import integer
-
-hide_noise()
 
 
 class PPOModule(LightningModule):
     """Proximal Policy Optimization in a Gymnasium environment.
 
     `env` is an id, a factory, an `Env` or a `VectorEnv`. The other arguments are explained in
-    docs/settings.md and by `ppo-lightning fit --help`.
+    docs/settings.md and by `ppo-lightning fit --help`. To change the algorithm, override `rewards`,
+    `advantages`, `loss` or `configure_optimizers`: docs/recipes.md has examples.
     """
 
     def __init__(
@@ -88,45 +97,76 @@ class PPOModule(LightningModule):
         super().__init__()
         self.automatic_optimization = False
         self.settings = settings = Settings(**given)
-        self._state = RunState(fresh_seed() if settings.seed is None else settings.seed)
-        self._optimizer_states: list[dict[str, Any]] = []
-        self.register_load_state_dict_pre_hook(take_back)
-        self._prediction_rng = generator(self._state.seed, Stream.PREDICTION)
-
-        self._source = source = EnvSource(env, settings.env_options)
+        state = RunState(fresh_seed() if settings.seed is None else settings.seed)
+        source = EnvSource(env, settings.env_options)
         check_footprint(settings, settings.n_envs or 1)
         layout = Layout(source.spaces(), settings)
         if not isinstance(env, StoredEnv):
             longest = source.time_limit or settings.env_options.episode_cutoff
             check_footprint(settings, source.count(settings.n_envs), layout, longest)
-            if settings.evaluation.every:
-                layout.require_same(
-                    self._evaluation_source(in_training=True).spaces(), "evaluation.env"
-                )
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(spawn_seeds(1, self._state.seed, Stream.WEIGHTS)[0])
+        with seeded_globals(one_seed(state.seed, Stream.WEIGHTS)):
             self.policy = Policy(layout, settings)
         if settings.init_from:
             checkpoint = read_checkpoint(settings.init_from)
-            content.require_fit(checkpoint, self)
+            checks.require_same_policy(checkpoint, self.policy, settings)
             self.load_state_dict(checkpoint["state_dict"], strict=False)
+
+        self._run = Run(source, state, weight_signature(self.actor))
+        if settings.evaluation.every and not isinstance(env, StoredEnv):
+            other = self._run.evaluation_source(settings, in_training=True)
+            layout.require_same(other.spaces(), "evaluation.env")
+        self._prediction_rng = generator(state.seed, Stream.PREDICTION)
+        self.register_load_state_dict_pre_hook(self._run.take_progress_from)
         # A subclass's own arguments are found as Lightning always finds them.
         self.save_hyperparameters(ignore=["env", *given], logger=False)
-        self._refresh_hyperparameters()
+        self.hparams.update(content.plain_settings(self._run, settings))
+
+    # The algorithm
+
+    def train_dataloader(self) -> RolloutDataset:
+        """Each epoch, the policy as it stands collects one rollout."""
+        return RolloutDataset(lambda: Fit.of(self).collect())
 
     def training_step(self, rollout: Rollout, batch_idx: int) -> None:
         """K passes of clipped-surrogate and value updates over what the old policy collected."""
-        settings, engine = self.settings, self._run.engine
-        with self._run.updating() as update:
-            batch = engine.prepare(rollout)
-            for k in range(settings.n_epochs):
-                if k == 0 or settings.update.recompute_advantages:
-                    update.targets = engine.estimate_advantages(batch)
-                minibatches = draw_minibatches(batch, settings, update.rng)
-                report = engine.run_pass(batch, update.targets, minibatches, update.coefficients)
-                update.record(report)
+        with Fit.of(self).updating(self, rollout) as learner:
+            batch = learner.prepare(rollout, self.rewards(rollout))
+            for k in range(self.settings.n_epochs):
+                if k == 0 or self.settings.update.recompute_advantages:
+                    targets = learner.estimate_advantages(batch)  # by `advantages`
+                report = learner.run_pass(batch, targets)  # a step on `loss` for each minibatch
                 if report.passed_target_kl:
                     break
+
+    def rewards(self, rollout: Rollout) -> Tensor:
+        """What to learn from: [samples], in the environment's units. Reward scaling comes after.
+
+        The returns that are logged stay the environment's own.
+        """
+        return rollout.rewards
+
+    def advantages(
+        self, rollout: Rollout, rewards: Tensor, values: Tensor, next_values: Tensor
+    ) -> Tensor:
+        """Generalised advantage estimation. The critic's targets are the result plus `values`.
+
+        All are [samples], in units of scaled reward. `next_values` is 0 after a termination.
+        """
+        gamma, gae_lambda = self.settings.gamma, self.settings.gae_lambda
+        return generalized_advantages(rewards, values, next_values, rollout.last, gamma, gae_lambda)
+
+    def loss(self, minibatch: Minibatch, outputs: Outputs) -> dict[str, Tensor]:
+        """Named, weighted scalars, whose sum is minimised. Each is logged as `train/NAME`."""
+        log_ratio = outputs.log_probs - minibatch.old_log_probs
+        policy_loss = self.policy_loss(log_ratio, minibatch.advantages, minibatch.clip_range)
+        value_loss = self.value_loss(outputs.values, minibatch.targets, minibatch.old_values)
+        # Without a bonus, the backward pass need not go through the entropy.
+        entropy = outputs.entropy if minibatch.ent_coef else outputs.entropy.detach()
+        return {
+            POLICY_LOSS: policy_loss,
+            VALUE_LOSS: self.settings.vf_coef * value_loss,
+            ENTROPY_LOSS: -minibatch.ent_coef * entropy.mean(),
+        }
 
     def policy_loss(self, log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
         """The actor's loss on a minibatch; override it to try another. Inputs are [batch].
@@ -142,11 +182,11 @@ class PPOModule(LightningModule):
         """
         return squared_error_loss(value, target)
 
-    def train_dataloader(self) -> RolloutDataset:
-        return RolloutDataset(lambda: self._run.collect())
-
     def configure_optimizers(self) -> Any:
-        return make_optimizers(self, self.policy, self.settings.learning_rate)
+        """An Adam for each network. A scheduler that is returned too steps once a rollout."""
+        return make_optimizers(self, self.policy, self.settings)
+
+    # For a subclass or a callback
 
     @property
     def actor(self) -> nn.Module:
@@ -159,7 +199,36 @@ class PPOModule(LightningModule):
     @property
     def env_steps(self) -> int:
         """Real transitions learned from so far, over all processes."""
-        return self._state.env_steps
+        return self._run.state.env_steps
+
+    @functools.cached_property
+    def envs(self) -> TrainingEnvs:
+        """During a fit, `call`, `get_attr` and `set_attr` reach the training environments."""
+        return TrainingEnvs(self._experience)
+
+    def _experience(self) -> Experience:
+        return Fit.of(self).experience
+
+    def seeded(self) -> AbstractContextManager[None]:
+        """Within it, new layers follow `seed`. The global generators are left as they were."""
+        return seeded_globals(self._run.next_seed(), self.device)
+
+    def evaluate_actions(
+        self, observations: Any, actions: Any, action_masks: Any = None, episode_starts: Any = None
+    ) -> Outputs:
+        """The networks, with gradients, on raw observations and the environment's own actions.
+
+        With memory, the rows are consecutive steps, and `episode_starts` has a flag for each.
+        """
+        return prediction.evaluate_actions(
+            self.policy, observations, actions, action_masks, episode_starts
+        )
+
+    def fit_statistics(self, observations: Any) -> None:
+        """Set the observation statistics from a batch. `normalize.frozen` keeps them so."""
+        prediction.fit_statistics(self.policy, observations)
+
+    # Using the policy
 
     def predict(
         self,
@@ -189,19 +258,26 @@ class PPOModule(LightningModule):
         n_episodes = integer(1).apply(
             "n_episodes", settings.evaluation.n_episodes if n_episodes is None else n_episodes
         )
-        seed = integer(0).apply("seed", self._state.seed if seed is None else seed)
+        seed = integer(0).apply("seed", self._run.state.seed if seed is None else seed)
         return evaluate_in(source, self.policy, n_episodes, seed, deterministic)
+
+    def _evaluation_source(self) -> EnvSource:
+        trainer = private.trainer_of(self)
+        in_training = trainer is not None and trainer.training and not trainer.interrupted
+        return self._run.evaluation_source(self.settings, in_training)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the deterministic policy, statistics and all, as `.onnx` or `.pt2`."""
         export(self.policy, Path(path))
+
+    # Lightning's wiring
 
     def test_dataloader(self) -> list[int]:
         # Lightning wants something to loop over; the episodes come from `evaluate`.
         return [0]
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
-        set_logging_step(self.trainer, self.env_steps)
+        private.set_logging_step(self.trainer, self.env_steps)
         self.log_dict(evaluation_metrics(self.evaluate()), batch_size=1)
 
     @classmethod
@@ -222,16 +298,15 @@ class PPOModule(LightningModule):
         checkpoint = read_checkpoint(checkpoint_path, weights_only is not False)
         arguments = content.stored_arguments(checkpoint, overrides, allow_import)
         arguments["env"] = StoredEnv(arguments["env"], content.stored_spaces(checkpoint))
-        signature = inspect.signature(cls).parameters
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.values()):
-            arguments = {k: v for k, v in arguments.items() if k in signature or k in overrides}
-        module = cls(**arguments)
+        module = subclasses.construct(
+            cls, subclasses.taken_by(cls, arguments, overrides), overrides
+        )
         module.on_load_checkpoint(checkpoint)
         extra = checkpoint["state_dict"].keys() - module.state_dict().keys()
         if extra and strict is not False:
             raise PPOError(
                 f"The checkpoint also holds {min(extra)}. Load it with the class that trained it, "
-                f"{module._state.trained_by}, or with strict=False."
+                f"{module._run.state.trained_by}, or with strict=False."
             )
         module.load_state_dict(checkpoint["state_dict"], strict=strict is not False)
         return module.to(map_location) if isinstance(map_location, str | torch.device) else module
@@ -240,60 +315,41 @@ class PPOModule(LightningModule):
         checkpoint["hyper_parameters"] = to_plain(dict(self.hparams))
         # After ddp_spawn, the caller's module has never met its Trainer or any optimiser.
         if checkpoint.get("optimizer_states") == []:
-            checkpoint["optimizer_states"] = self._optimizer_states
-        precision = self._trainer.precision if self._trainer else "32-true"
-        checkpoint.setdefault(SECTION, {}).update(
-            content.section(self.policy, self._state, precision)
-        )
-        move_to_epoch_boundary(checkpoint)
+            checkpoint["optimizer_states"] = self._run.optimizer_states
+            checkpoint["lr_schedulers"] = self._run.lr_schedulers
+        trainer = private.trainer_of(self)
+        precision = trainer.precision if trainer else "32-true"
+        section = content.section(self._run, self.policy.layout.spaces, precision)
+        checkpoint.setdefault(SECTION, {}).update(section)
+        private.move_to_epoch_boundary(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        check_format(checkpoint)
-        content.require_fit(checkpoint, self, also_fixed=["learn_std"])
-        self._state = RunState(**checkpoint[SECTION]["run"])
-        self._optimizer_states = checkpoint.get("optimizer_states", [])
-        self._refresh_hyperparameters()
-        if self._trainer is not None and self._trainer.state.fn == TrainerFn.FITTING:
-            for note in content.resume_notes(checkpoint, self.settings):
+        upgrade(checkpoint)
+        checks.require_same_policy(checkpoint, self.policy, self.settings, also_fixed=["learn_std"])
+        self._run.restore(checkpoint)
+        self.hparams.update(content.plain_settings(self._run, self.settings))
+        if self.hparams["learning_rate"] != checkpoint["hyper_parameters"]["learning_rate"]:
+            self._run.state.held_rates = []
+        trainer = private.trainer_of(self)
+        if trainer is not None and trainer.state.fn == TrainerFn.FITTING:
+            for note in checks.resume_notes(checkpoint, self.settings):
                 rank_zero_info(note)
 
-    def _refresh_hyperparameters(self) -> None:
-        self.hparams.update(content.plain_settings(self._source, self.settings, self._state.seed))
-
-    def _evaluation_source(self, in_training: bool = False) -> EnvSource:
-        env = self.settings.evaluation.env
-        in_training |= (
-            self._trainer is not None and self._trainer.training and not self._trainer.interrupted
-        )
-        if in_training and self._source.is_instance and (env is None or env is self._source.env):
-            raise PPOError(
-                "env is an instance, which is never copied, so evaluating during training needs an "
-                "environment of its own in evaluation.env."
-            )
-        return (
-            self._source
-            if env is None
-            else EnvSource(env, self.settings.env_options, "evaluation.env")
-        )
+    @LightningModule.trainer.setter  # type: ignore[attr-defined]
+    def trainer(self, trainer: Trainer | None) -> None:
+        # No hook comes soon enough: by the first, Lightning has settled its limit on epochs, and
+        # has chosen the checkpoint to resume from.
+        super(PPOModule, type(self)).trainer.__set__(self, trainer)  # type: ignore[attr-defined]
+        if isinstance(trainer, Trainer):
+            attach(trainer, self, self._run, PPOModule)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("actor", "critic"):
-            raise PPOError(f"Give your own {name} as PPOModule(..., network={{'{name}': module}}).")
-        if isinstance(value, int | float) and value != getattr(
-            vars(self).get("settings"), name, value
-        ):
-            rank_zero_warn(
-                f"Assigning {name} changes nothing: pass it when you make or load the module."
-            )
+        # It only objects to assignments that `nn.Module` would accept and nothing would read.
+        check_assignment(vars(self).get("settings"), name, value)
         super().__setattr__(name, value)
-        # The earliest sign of a fit: by the first hook, Lightning has settled its epoch limit.
-        if name == "trainer" and isinstance(value, Trainer):
-            hide_noise()
-            guard_checkpoints(value)
-            if value.state.fn == TrainerFn.FITTING:
-                attach(value, Run(self, PPOModule))
 
-    @property
-    def _run(self) -> Run:
-        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
-        return next(callback for callback in callbacks if isinstance(callback, Run))
+
+def record_episodes(module: PPOModule, path: Path, n_episodes: int) -> Evaluation:
+    """For the command: film the first episodes of an evaluation."""
+    seed = module.hparams["seed"] if module.settings.seed is None else module.settings.seed
+    return record(module.policy, module._evaluation_source(), path, n_episodes, seed)

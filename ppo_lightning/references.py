@@ -47,7 +47,9 @@ def _parse_reference(value: Any) -> Any:
     if callable(value):
         return value
     value = {"class_path": value} if isinstance(value, str) else {**value}
-    require(set(value) <= {"class_path", "init_args"} and "." in value.get("class_path", ""))
+    names = str(value.get("class_path")).split(".")
+    require(set(value) <= {"class_path", "init_args"} and len(names) > 1)
+    require(all(names) and not names[0].isdigit())
     return {"class_path": value["class_path"], "init_args": {**(value.get("init_args") or {})}}
 
 
@@ -55,10 +57,13 @@ REFERENCE = Rule(
     "a Python object, a path such as package.Class, or {class_path: ..., init_args: {...}}",
     _parse_reference,
 )
+FUNCTION = Rule("a function of progress from 0 to 1", _parse_reference)
 
 
 def resolve(reference: Any, setting: str) -> Any:
     """The callable that a `REFERENCE` stands for, with its `init_args` bound."""
+    if isinstance(reference, Unusable):
+        raise reference.error
     if not isinstance(reference, Mapping):
         return reference
     module, _, name = reference["class_path"].rpartition(".")
@@ -89,6 +94,8 @@ def to_plain(value: Any) -> Any:
         return value.stored
     if isinstance(value, np.generic):
         return value.item()
+    if isinstance(value, float):
+        return float(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):
@@ -123,12 +130,13 @@ def vet(stored: Any, setting: str, allow_import: Collection[str]) -> Any:
     """A stored id or reference as it is, or `Unusable` if it is incomplete or not allowed."""
     if holds_unsaved(stored):
         return Unusable(stored, not_saved(setting))
-    if stored is None:
-        return None
+    if not isinstance(stored, str | Mapping):
+        return stored
     if setting.endswith("env"):
-        name, module = stored, stored.rpartition(":")[0]
+        name = str(stored)
+        module = name.rpartition(":")[0]
     else:
-        name = _parse_reference(stored)["class_path"]
+        name = stored if isinstance(stored, str) else str(stored.get("class_path"))
         module = "" if name in _HARMLESS else name.rpartition(".")[0]
     if module and not any(f"{module}.".startswith(f"{allowed}.") for allowed in allow_import):
         return Unusable(stored, ImportRefusedError(name, module))

@@ -3,12 +3,23 @@
 import dataclasses
 import difflib
 import math
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from ppo_lightning.errors import PPOError
+
+
+class PointedNumber(float):
+    """Such as 100.000, which is a hundred to some people and a hundred thousand to others."""
+
+    PATTERN = re.compile(r"[1-9]\d{0,2}\.\d{3}")
+
+
+class _AmbiguousError(ValueError):
+    pass
 
 
 class Rule(NamedTuple):
@@ -22,6 +33,8 @@ class Rule(NamedTuple):
             return self.parse(value)
         except PPOError:
             raise
+        except _AmbiguousError as error:
+            raise PPOError(f"{name}: {error}") from None
         except (TypeError, ValueError, OverflowError):
             raise PPOError(f"{name} must be {self.expects}, not {value!r}.") from None
 
@@ -45,13 +58,19 @@ def number(low: float = -math.inf, high: float = math.inf, *, positive: bool = F
     return Rule("a number above 0" if positive else "a finite number", parse)
 
 
-def integer(low: int) -> Rule:
+def integer(low: float = -math.inf) -> Rule:
     def parse(value: Any) -> int:
+        text = f"{value:.3f}" if isinstance(value, PointedNumber) else value
+        if isinstance(text, str) and PointedNumber.PATTERN.fullmatch(text):
+            raise _AmbiguousError(
+                f"is {text} meant as {float(text):g} or as {text.replace('.', '')}? It is "
+                "ambiguous, so write the whole number without a point."
+            )
         parsed = number(low).parse(value)
         require(parsed.is_integer())
         return int(value if isinstance(value, int | np.integer) else parsed)
 
-    return Rule(f"a whole number of {low} or more", parse)
+    return Rule("a whole number" + f" of {low} or more" * (low > -math.inf), parse)
 
 
 def instance_of(expects: str, *types: Any) -> Rule:
@@ -85,15 +104,28 @@ def list_of(rule: Rule) -> Rule:
     return Rule(f"a list in which each item is {rule.expects}", parse)
 
 
-def schedule(rule: Rule) -> Rule:
-    def parse(value: Any) -> float | tuple[float, float]:
+def either(first: Rule, second: Rule) -> Rule:
+    def parse(value: Any) -> Any:
+        try:
+            return first.parse(value)
+        except (TypeError, ValueError):
+            return second.parse(value)
+
+    return Rule(f"{first.expects}, or {second.expects}", parse)
+
+
+def points(rule: Rule) -> Rule:
+    """A constant, or the points of a schedule, which may touch 0."""
+
+    def parse(value: Any) -> float | tuple[float, ...]:
         if not isinstance(value, list | tuple):
             return float(rule.parse(value))
-        start, end = list_of(number(0)).parse(value)
-        rule.parse(max(start, end))
-        return start, end
+        parsed = list_of(number(0)).parse(value)
+        require(len(parsed) > 1)
+        rule.parse(max(parsed))
+        return parsed
 
-    return Rule(f"{rule.expects}, or a [start, end] pair", parse)
+    return Rule(f"{rule.expects}, or evenly spaced points such as [start, end]", parse)
 
 
 BOOLEAN = instance_of("true or false", bool)
@@ -142,6 +174,17 @@ class Options:
             if name not in names:
                 raise unknown_setting(f"{cls._prefix}{name}", [cls._prefix + n for n in names])
         return cls(**given or {})
+
+
+def fields_of(
+    options: type[Options], prefix: str = ""
+) -> Iterator[tuple[str, dataclasses.Field[Any]]]:
+    """Every setting, by its dotted name."""
+    for field in dataclasses.fields(options):
+        if "group" in field.metadata:
+            yield from fields_of(field.metadata["group"], f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, field
 
 
 def unknown_setting(name: str, known: list[str]) -> PPOError:

@@ -14,8 +14,8 @@ from lightning.pytorch.accelerators import CUDAAccelerator
 
 from ppo_lightning import PPOModule
 from ppo_lightning.cli import main
-from ppo_lightning.cli_arguments import _fields
 from ppo_lightning.config import Settings
+from ppo_lightning.validation import fields_of
 from tests.support.envs import Tamper, cartpole, crash
 from tests.support.processes import in_new_process
 from tests.support.running import ROOT, differences, fit, fit_and_save, read_rows, small
@@ -75,7 +75,7 @@ def test_help_explains_every_setting(capsys):
     with pytest.raises(SystemExit):
         run("fit --help")
     text = "".join(capsys.readouterr().out.split())
-    for flag, field in _fields(Settings, "--model."):
+    for flag, field in fields_of(Settings, "--model."):
         assert flag in text and "".join(field.metadata["help"].split()) in text
 
 
@@ -93,7 +93,7 @@ def test_the_printed_config_trains(capsys):
         ("--model.env CartPol-v1", "env 'CartPol-v1'.*CartPole"),
         ("--model.gamma 2", "gamma must be a number from 0 to 1, not 2"),
         ("--model.learning_rate .nan", "learning_rate must be a number.*not nan"),
-        ("--model.learning_rate [1,2,3]", r"learning_rate must be.*\[start, end\]"),
+        ("--model.learning_rate [1,-2,3]", r"learning_rate must be.*\[start, end\]"),
         ("--model.n_steps 1.5", "n_steps must be a whole number"),
         ("--model.n_epochs true", "n_epochs must be a whole number"),
         ("--model.gama 0.9", "no setting model.gama. Did you mean model.gamma"),
@@ -253,3 +253,70 @@ def test_a_small_mlp_stays_on_the_cpu_beside_a_gpu(monkeypatch):
 def test_python_and_the_command_have_the_same_settings():
     parameters = inspect.signature(PPOModule).parameters
     assert list(parameters) == ["env", *(field.name for field in dataclasses.fields(Settings))]
+
+
+class Bonus(PPOModule):
+    """Has arguments and a layer of its own, and fixes one of the settings."""
+
+    def __init__(self, env, bonus: float, label: str = "", levels=None, **settings):
+        super().__init__(env, normalize={"advantages": False}, **settings)
+        self.bonus = bonus
+        with self.seeded():
+            self.judge = torch.nn.Linear(4, 1)
+
+    def rewards(self, rollout):
+        return rollout.rewards + self.bonus * self.judge(rollout.inputs)[:, 0]
+
+
+BONUS = f"--module {__name__}.Bonus"
+
+
+def test_a_subclass_runs_from_every_command_and_resumes_exactly(capsys, refusal):
+    own = "--model.bonus 1e-1 --model.label 007 --model.levels.a [1,2] --model.seed 0"
+    run(f"{CARTPOLE} {BONUS} {own} --trainer.max_epochs 1")
+    stored = settings_of(RUN)
+    assert [stored[key] for key in ("bonus", "label", "levels")] == [0.1, "007", {"a": [1, 2]}]
+    assert f"--allow_import {__name__}" in refusal(f"fit --ckpt_path {LAST}")
+    run(f"fit --ckpt_path {LAST} --allow_import {__name__}")
+    run(f"fit --config {RUN}/config.yaml --trainer.max_epochs null")
+    direct = small(cls=Bonus, bonus=0.1, total_timesteps=256, n_epochs=1, batch_size=64)
+    assert not differences(LAST, fit_and_save(direct, "python"))
+    assert not differences(LAST, "runs/CartPole-v1_2/checkpoints/last.ckpt")
+
+    assert f"--allow_import {__name__}" in refusal(f"test --ckpt_path {LAST}")
+    run(f"test {BONUS} --ckpt_path {LAST}")
+    assert f"Mean return {direct.evaluate().mean_return:.2f}" in capsys.readouterr().out
+    run(f"export --config {RUN}/config.yaml --ckpt_path {LAST} --output a.pt2")
+    run(f"record {BONUS} --ckpt_path {LAST} --output a.gif")
+    assert Path("a.pt2").exists() and len(imageio.mimread("a.gif")) > 5
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (BONUS, "Bonus needs a value for 'bonus'"),
+        (f"{BONUS} --model.bonus much", "bonus must be a finite number, not 'much'"),
+        (f"{BONUS} --model.bonsu 1", "Did you mean model.bonus"),
+        (f"{BONUS} --model.bonus 1 --model.normalize.rewards false", "Bonus sets normalize itself"),
+        ("--module nowhere.Mine", "cannot import nowhere.Mine"),
+        ("--module torch.nn.Linear", "must name a subclass of PPOModule"),
+    ],
+)
+def test_a_subclass_that_cannot_be_made_gets_one_message(flags, message, refusal):
+    assert message in refusal(f"{CARTPOLE} {flags}")
+
+
+def test_help_lists_a_subclasses_arguments(capsys):
+    with pytest.raises(SystemExit):
+        run(f"fit {BONUS} --help")
+    assert "--model.bonus" in capsys.readouterr().out
+
+
+def test_a_config_may_have_a_section_for_the_command():
+    settings = {"env": "CartPole-v1", "total_timesteps": 1, "network.hidden_sizes": [3]}
+    Path("all.yaml").write_text(yaml.safe_dump({"fit": {"model": settings}}))
+    for line in ("--config all.yaml fit", "--config all.yaml"):
+        run(line)
+    assert [settings_of(run)["network"]["hidden_sizes"] for run in Path("runs").iterdir()] == [
+        [3]
+    ] * 2

@@ -10,13 +10,13 @@ from pathlib import Path
 import nbformat
 import pytest
 import wandb
+from lightning import Callback, Trainer
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
-from ppo_lightning import module
 from ppo_lightning.cli import main
-from ppo_lightning.cli_arguments import _fields
 from ppo_lightning.config import Settings
+from ppo_lightning.validation import fields_of
 from tests.support.processes import in_new_process
 from tests.support.running import ROOT
 
@@ -30,13 +30,17 @@ def blocks_of(page):
 
 def run_page(page):
     """Each fit stops after one rollout. A block that starts with a file's name is that file."""
-    attach, namespace = module.attach, {"__name__": "__main__"}
+    namespace, fit = {"__name__": "__main__"}, Trainer.fit
 
-    def attach_briefly(trainer, run):
-        trainer.fit_loop.max_epochs = run.module._state.rollouts + 1
-        attach(trainer, run)
+    class StopAtOnce(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.should_stop = True
 
-    module.attach = attach_briefly
+    def fit_briefly(trainer, *args, **kwargs):
+        trainer.callbacks.append(StopAtOnce())
+        fit(trainer, *args, **kwargs)
+
+    Trainer.fit = fit_briefly
     sys.path.append(str(Path.cwd()))
     Path("configs").symlink_to(ROOT / "configs")
     for language, code in blocks_of(page):
@@ -68,7 +72,7 @@ def test_the_settings_page_has_every_default():
     listed = re.findall(r"^\| `(\S+)` \| `(.*?)` \|", (ROOT / "docs/settings.md").read_text(), re.M)
     defaults = {
         name: "{}" if field.default is dataclasses.MISSING else json.dumps(field.default).strip('"')
-        for name, field in _fields(Settings, "")
+        for name, field in fields_of(Settings, "")
     }
     assert dict(listed) == defaults
 

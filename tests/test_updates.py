@@ -1,6 +1,5 @@
 """Episodes and updates, through `Trainer.fit`."""
 
-import inspect
 import math
 
 import gymnasium
@@ -9,20 +8,10 @@ import pytest
 import torch
 import yaml
 from gymnasium.vector import SyncVectorEnv
-from lightning import Callback
 
 from ppo_lightning import PPOError, PPOModule
 from tests.support.envs import Counter, Recall, Rules, Tamper, cartpole
-from tests.support.running import ROOT, fit, learn, small, watch, weights
-
-
-class Spy(Callback):
-    """Keeps what `training_step` hands to each pass."""
-
-    def on_train_start(self, trainer, module):
-        self.passes, engine = [], module._run.engine
-        run_pass = engine.run_pass
-        engine.run_pass = lambda *args: (self.passes.append(args), run_pass(*args))[1]
+from tests.support.running import ROOT, Spy, fit, learn, small, watch, weights
 
 
 @pytest.mark.parametrize(
@@ -49,8 +38,7 @@ def test_later_rewards_leave_an_earlier_episodes_advantages(engine, terminates):
     def advantages(bonus):
         env = Tamper(Counter(terminates=terminates), 7, lambda o: (o[0], bonus, *o[2:]))
         settings = {"n_steps": 10, "total_timesteps": 10, "normalize": {"rewards": False}}
-        fit(small(env, engine=engine, **settings), spy := Spy())
-        return spy.passes[0][1].advantages
+        return fit(small(env, Spy, engine=engine, **settings)).estimates[0]
 
     assert (advantages(1) != advantages(50)).tolist() == [False] * 5 + [True] * 2 + [False] * 3
 
@@ -113,27 +101,36 @@ def test_the_first_ratio_is_one(env, settings, precision):
 
 @pytest.mark.parametrize("memory", [None, "gru"])
 def test_each_sample_is_used_k_times_in_k_orders(memory):
-    fit(small(n_epochs=5, batch_size=50, network={"memory": memory}), spy := Spy())
-    orders = {tuple(minibatches.order) for _, _, minibatches, _ in spy.passes}
+    class Listing(PPOModule):
+        def loss(self, minibatch, outputs):
+            rows.append(minibatch.rows)
+            return super().loss(minibatch, outputs)
+
+    rows = []
+    fit(small(cls=Listing, n_epochs=5, batch_size=50, network={"memory": memory}))
+    orders = {tuple(order.tolist()) for order in torch.cat(rows).split(128)}
     assert [sorted(order) for order in orders] == [list(range(128))] * 5
-    assert spy.passes[0][2].bounds.tolist() == [0, 50, 100, 128]
+    assert [len(minibatch) for minibatch in rows] == [50, 50, 28] * 5
 
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_advantages_are_recomputed_on_request(engine, recompute):
-    fit(small(engine=engine, update={"recompute_advantages": recompute}), spy := Spy())
-    first, second = (targets.advantages for _, targets, _, _ in spy.passes)
-    assert torch.equal(first, second) != recompute
+    module = fit(small(cls=Spy, engine=engine, update={"recompute_advantages": recompute}))
+    assert len({tuple(estimate.tolist()) for estimate in module.estimates}) == 1 + recompute
 
 
 def test_no_schedule_passes_its_end(engine):
     schedules = {"learning_rate": [3e-3, 0], "clip_range": [0.4, 0.1], "ent_coef": [0.3, 0]}
     module = small(total_timesteps=300, engine=engine, **schedules)
-    watcher, left = watch(module, spy := Spy()), np.array([300, 172, 44]) / 300
+    watcher, left = watch(module), np.array([300, 172, 44]) / 300
     assert (module.env_steps, module.trainer.global_step) == (384, 3)
     assert watcher.series("train/learning_rate") == pytest.approx(3e-3 * left)
     assert watcher.series("train/clip_range") == pytest.approx(0.1 + 0.3 * left)
-    assert [args[3].ent_coef for args in spy.passes[::2]] == pytest.approx(0.3 * left)
+    total, policy, value, entropy = (
+        np.array(watcher.series(f"train/{name}loss"))
+        for name in ("", "policy_gradient_", "value_", "entropy_")
+    )
+    assert (total - policy - 0.5 * value) / entropy == pytest.approx(0.3 * left, rel=1e-4)
     assert [o.param_groups[0]["lr"] for o in module.trainer.optimizers] == pytest.approx(
         [44e-5] * 2
     )
@@ -232,7 +229,3 @@ def test_whole_episodes_cuts_an_endless_one_and_says_so(caplog):
 def test_the_defaults_solve_cartpole():
     module = fit(PPOModule("CartPole-v1", total_timesteps=100_000, seed=0))
     assert module.evaluate(10).mean_return >= 475
-
-
-def test_training_step_fits_on_one_screen():
-    assert len(inspect.getsourcelines(PPOModule.training_step)[0]) <= 24

@@ -26,18 +26,17 @@ def generalized_advantages(
     rewards: Tensor,
     values: Tensor,
     next_values: Tensor,
-    terminal: Tensor,
     last: Tensor,
     gamma: float,
     gae_lambda: float,
 ) -> Tensor:
     """A[t] = d[t] + gamma lambda A[t + 1], where d[t] = r[t] + gamma V(s[t + 1]) - V(s[t]).
 
-    Inputs are [samples], one trajectory after another. Nothing follows a `terminal` step, so it
-    does not bootstrap. The `last` step of a trajectory cuts the sum; a time limit is last without
-    being terminal. With lambda = 1, A + V over a terminal trajectory is the reward-to-go.
+    Inputs are [samples], one trajectory after another. The `last` step of a trajectory cuts the
+    sum. After a termination `next_values` is 0, and after a time limit it is not. With lambda = 1,
+    A + V over a trajectory that terminates is the reward-to-go.
     """
-    errors = rewards + gamma * next_values * ~terminal - values
+    errors = rewards + gamma * next_values - values
     return discounted_sum(errors, (~last).to(errors.dtype) * (gamma * gae_lambda))
 
 

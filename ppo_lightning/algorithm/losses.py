@@ -23,10 +23,10 @@ def squared_error_loss(value: Tensor, target: Tensor) -> Tensor:
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:
-    """mean(r - 1 - log r): an unbiased estimate of KL(pi_old || pi) that is never negative."""
-    return (log_ratio.expm1() - log_ratio).mean()
+    """r - 1 - log r, whose mean estimates KL(pi_old || pi) without bias, and is never negative."""
+    return log_ratio.expm1() - log_ratio
 
 
-def clip_fraction(log_ratio: Tensor, clip_range: float) -> Tensor:
-    """The share of samples with |r - 1| > eps."""
-    return (log_ratio.expm1().abs() > clip_range).to(log_ratio.dtype).mean()
+def is_clipped(log_ratio: Tensor, clip_range: float) -> Tensor:
+    """1 where |r - 1| > eps, and otherwise 0."""
+    return (log_ratio.expm1().abs() > clip_range).to(log_ratio.dtype)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 
 class Moments(NamedTuple):
@@ -11,6 +12,12 @@ class Moments(NamedTuple):
     samples: float
     mean: np.ndarray
     variance: np.ndarray
+
+
+def moments_of(rows: Tensor) -> Moments:
+    rows = rows.cpu().double()
+    mean = rows.mean(0)
+    return Moments(len(rows), mean.numpy(), (rows - mean).square_().mean(0).numpy())
 
 
 def pool(a: Moments, b: Moments) -> Moments:

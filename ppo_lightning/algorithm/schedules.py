@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ppo_lightning.config import Schedule, Settings
+from ppo_lightning.references import resolve
+from ppo_lightning.validation import number
 
 
 class Coefficients(NamedTuple):
@@ -15,18 +17,37 @@ class Coefficients(NamedTuple):
     ent_coef: float
 
 
-def linear(schedule: Schedule, fraction: float) -> float:
-    """A constant, or the point `fraction` of the way from start to end, and never past the end."""
-    if not isinstance(schedule, Sequence):
-        return schedule
-    start, end = schedule
-    return start + (end - start) * fraction if fraction < 1 else end
+def linear(points: float | Sequence[float], progress: float) -> float:
+    """A constant, or the line through evenly spaced `points`, and never past the last of them."""
+    if not isinstance(points, Sequence):
+        return points
+    if progress >= 1:
+        return points[-1]
+    segment, along = divmod(progress * (len(points) - 1), 1)
+    start, end = points[int(segment) : int(segment) + 2]
+    return start + (end - start) * along
+
+
+def value_at(schedule: Schedule, progress: float, setting: str) -> float:
+    if isinstance(schedule, float | Sequence):
+        return linear(schedule, progress)
+    progress = min(progress, 1.0)
+    return number(0).apply(f"{setting}({progress:g})", resolve(schedule, setting)(progress))
+
+
+def base_rate(schedule: Schedule) -> float:
+    """What optimisers are made with: the highest point, or a function's start if that is not 0."""
+    if isinstance(schedule, Sequence):
+        return max(schedule)
+    return value_at(schedule, 0.0, "learning_rate") or max(
+        value_at(schedule, percent / 100, "learning_rate") for percent in range(101)
+    )
 
 
 def coefficients_at(settings: Settings, env_steps: int) -> Coefficients:
-    fraction = env_steps / settings.total_timesteps
+    progress, clip_range = env_steps / settings.total_timesteps, settings.clip_range
     return Coefficients(
-        linear(settings.learning_rate, fraction),
-        math.inf if settings.clip_range is None else linear(settings.clip_range, fraction),
-        linear(settings.ent_coef, fraction),
+        value_at(settings.learning_rate, progress, "learning_rate"),
+        math.inf if clip_range is None else value_at(clip_range, progress, "clip_range"),
+        value_at(settings.ent_coef, progress, "ent_coef"),
     )

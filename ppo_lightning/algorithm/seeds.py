@@ -17,8 +17,10 @@ class Stream(enum.IntEnum):
     ACTIONS = 2
     MINIBATCHES = 3
     EVALUATION = 4
-    DROPOUT = 5
+    # Dropout, and whatever else a user's networks and methods draw during an update.
+    UPDATES = 5
     PREDICTION = 6
+    SUBCLASS = 7
 
 
 def fresh_seed() -> int:
@@ -33,3 +35,7 @@ def generator(seed: int, stream: Stream, *place: int) -> np.random.Generator:
 def spawn_seeds(count: int, seed: int, stream: Stream, *place: int) -> list[int]:
     """Seeds of 31 bits, which every simulator accepts."""
     return [int(drawn) for drawn in generator(seed, stream, *place).integers(2**31, size=count)]
+
+
+def one_seed(seed: int, stream: Stream, *place: int) -> int:
+    return spawn_seeds(1, seed, stream, *place)[0]

@@ -8,6 +8,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete
 
 from ppo_lightning.envs.arrays import Array, cast
+from ppo_lightning.envs.observations import read_leaf
 from ppo_lightning.envs.spaces import Leaf, assemble, leaves_of
 from ppo_lightning.errors import PPOError
 
@@ -59,6 +60,25 @@ class ActionLayout:
             is_integer = isinstance(leaf.space, Discrete) and not value.ndim
             values.append(int(value) if is_integer else value)
         return assemble(self.space, iter(values))
+
+    def encode(self, batch: Any, rows: int) -> np.ndarray:
+        """The policy's actions, [rows, width], that would give the environment `batch`."""
+        commands = np.zeros((rows, self.width))
+        for leaf, columns in self.columns.items():
+            value = read_leaf(leaf, batch)
+            if value.size != rows * leaf.size:
+                raise PPOError(
+                    f"{leaf.name} has shape {value.shape}, but {rows} observation(s) need "
+                    f"{(rows, *leaf.shape)}."
+                )
+            commands[:, columns] = given = value.reshape(rows, leaf.size)
+            usable = np.isfinite(given)
+            if leaf in self.categorical:
+                usable &= given == given.round().clip(*self.mapping[2:, columns])
+            if not usable.all():
+                raise PPOError(f"{leaf.name} holds {given[~usable][0]:g}, outside {leaf.space}.")
+        scale, offset = self.mapping[:2]
+        return ((commands - offset) / np.where(scale, scale, 1)).astype(np.float32)
 
     def row_decoder(self, commands: np.ndarray) -> Callable[[int], Any]:
         """`decode` by row number, with shortcuts for the two commonest spaces."""

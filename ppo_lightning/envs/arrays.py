@@ -32,6 +32,11 @@ def to_numpy(values: Any) -> np.ndarray:
     return values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)
 
 
+def send(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """To `device`, without waiting for it."""
+    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
+
+
 def cast(values: Array, dtype: Any) -> Array:
     """A copy in the NumPy `dtype`."""
     if isinstance(values, torch.Tensor):

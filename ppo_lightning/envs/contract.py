@@ -36,6 +36,14 @@ class Envs(abc.ABC):
         """For each `t` in `ticks`, carry out the commands of step `t` and record what follows."""
 
     @abc.abstractmethod
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Each environment's attribute, or its result if it is a method."""
+
+    @abc.abstractmethod
+    def set_attr(self, name: str, values: Sequence[Any]) -> None:
+        """Give an attribute that exists one value in each environment."""
+
+    @abc.abstractmethod
     def close(self) -> None:
         """Close the environments, unless they are the user's own instances."""
 

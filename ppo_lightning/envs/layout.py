@@ -29,7 +29,7 @@ class Layout:
 
     def require_same(self, other: Spaces, owner: str) -> None:
         """Refuse spaces that the same policy could not serve."""
-        for root, ours, theirs in zip(Spaces._fields, self.spaces, other, strict=True):
+        for root, ours, theirs in zip(("observation", "action"), self.spaces, other, strict=True):
             if _signature(ours, root) != _signature(theirs, root):
                 raise PPOError(
                     f"The {root} space of {owner} is {theirs}, but the policy's is {ours}."

@@ -1,5 +1,6 @@
 """Environments stepped one after another in this process: the hot loop of most runs."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,13 +10,11 @@ from gymnasium.spaces import Box, Discrete
 
 from ppo_lightning.envs.contract import Envs, raise_at, unpack_reset
 from ppo_lightning.envs.layout import Layout
-from ppo_lightning.envs.masks import MASK_METHOD, write_mask
+from ppo_lightning.envs.masks import MASK_METHOD, MaskReader, find_masks, write_mask
 from ppo_lightning.envs.observations import MASK_KEY
 from ppo_lightning.envs.replay import Replayable, Script
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.errors import PPOError
-
-MaskReader = Callable[[int, Any, dict[str, Any]], Any]
 
 
 class LocalEnvs(Envs):
@@ -32,14 +31,17 @@ class LocalEnvs(Envs):
         super().__init__(layout, len(envs), info_keys, time_limit)
         self._envs = [Replayable(env) for env in envs]
         self._owned = owned
-        self._read_mask: MaskReader | None = None
+        self._mask_readers: list[MaskReader | None] = []
 
     def reset(self, seeds: list[int], capacity: int) -> Steps:
         outcomes = [
             unpack_reset(env.reset(seed=seed)) for env, seed in zip(self._envs, seeds, strict=True)
         ]
-        self._read_mask = self._find_masks(outcomes[0][1])
-        steps = Steps(self.layout, self.n_envs, capacity, self._read_mask is not None, None)
+        self._mask_readers = [
+            find_masks(self.layout, functools.partial(env.find, MASK_METHOD), outcomes[0][1])
+            for env in self._envs
+        ]
+        steps = Steps(self.layout, self.n_envs, capacity, all(self._mask_readers), None)
         for env, (observation, info) in enumerate(outcomes):
             try:
                 self.layout.observations.write(steps.observations, env, observation)
@@ -112,22 +114,16 @@ class LocalEnvs(Envs):
             return write_vector
         return write_integer if isinstance(space, Discrete) and not space.start else write_any
 
-    def _find_masks(self, reset_info: dict[str, Any]) -> MaskReader | None:
-        if not self.layout.finds_masks:
-            return None
-        if self.layout.observations.mask_leaf:
-            return lambda env, observation, info: observation[MASK_KEY]
-        if self._envs[0].has_wrapper_attr(MASK_METHOD):
-            methods = [env.get_wrapper_attr(MASK_METHOD) for env in self._envs]
-            return lambda env, observation, info: methods[env]()
-        if MASK_KEY in reset_info:
-            return lambda env, observation, info: info[MASK_KEY]
-        return None
-
     def _write_mask(self, steps: Steps, row: int, observation: Any, info: dict[str, Any]) -> None:
-        if self._read_mask is not None:
-            mask = self._read_mask(row % self.n_envs, observation, info)
-            write_mask(steps.masks[row], mask, self.layout.actions)
+        if read := self._mask_readers[row % self.n_envs]:
+            write_mask(steps.masks[row], read(observation, info), self.layout.actions)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        return tuple(env.call(name, *args, **kwargs) for env in self._envs)
+
+    def set_attr(self, name: str, values: Sequence[Any]) -> None:
+        for env, value in zip(self._envs, values, strict=True):
+            env.assign(name, value)
 
     def origins(self) -> list[Any]:
         return [env.origin for env in self._envs]

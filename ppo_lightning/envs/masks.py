@@ -1,6 +1,6 @@
 """Action masks as one flag for each logit."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,29 @@ from gymnasium.spaces import Box, Dict, Tuple
 
 from ppo_lightning.envs.actions import ActionLayout
 from ppo_lightning.envs.arrays import Array, like, to_numpy
+from ppo_lightning.envs.layout import Layout
+from ppo_lightning.envs.observations import MASK_KEY
 from ppo_lightning.envs.spaces import leaves_of
 from ppo_lightning.errors import PPOError
 
 MASK_METHOD = "action_masks"
+# From an observation and its info to their mask.
+MaskReader = Callable[[Any, Mapping[str, Any]], Any]
+
+
+def find_masks(
+    layout: Layout, find_method: Callable[[], Any], reset_info: Mapping[str, Any]
+) -> MaskReader | None:
+    """The observation's key comes first, then the environment's method, and then the info."""
+    if not layout.finds_masks:
+        return None
+    if layout.observations.mask_leaf:
+        return lambda observation, info: observation[MASK_KEY]
+    if method := find_method():
+        return lambda observation, info: method()
+    if MASK_KEY in reset_info:
+        return lambda observation, info: info[MASK_KEY]
+    return None
 
 
 def write_mask(target: Array, mask: Any, actions: ActionLayout) -> None:

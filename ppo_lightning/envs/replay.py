@@ -5,12 +5,19 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
+from ppo_lightning.errors import no_attribute
+
 
 class Script(NamedTuple):
-    """`origin` is the seed of the episode's reset, or the generator's state just before it."""
+    """`origin` is the seed of the episode's reset, or the generator's state just before it.
+
+    Each of `changes` is an attribute's name and value, after the number of actions that had been
+    played when it was set. Below 0 is before the reset.
+    """
 
     origin: int | dict[str, Any]
     actions: list[Any]
+    changes: list[tuple[int, str, Any]]
 
 
 class Replayable(gymnasium.Wrapper):
@@ -20,6 +27,22 @@ class Replayable(gymnasium.Wrapper):
         super().__init__(env)
         self.origin: int | dict[str, Any] | None = None
         self.script: Script | None = None
+
+    def find(self, name: str) -> Any:
+        """The attribute of the environment or of a wrapper, or None."""
+        return self.env.get_wrapper_attr(name) if self.env.has_wrapper_attr(name) else None
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        if not self.env.has_wrapper_attr(name):
+            raise no_attribute(name)
+        value = self.env.get_wrapper_attr(name)
+        return value(*args, **kwargs) if callable(value) else value
+
+    def assign(self, name: str, value: Any) -> None:
+        # Gymnasium would put a misspelt name on the outermost wrapper, where nothing reads it.
+        if not self.env.has_wrapper_attr(name):
+            raise no_attribute(name)
+        self.env.set_wrapper_attr(name, value)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         script, self.script = self.script, None
@@ -39,8 +62,10 @@ class Replayable(gymnasium.Wrapper):
             bits = np.random.PCG64()
             bits.state = origin  # type: ignore[assignment]
             self.unwrapped.np_random = np.random.Generator(bits)
+        self._make_changes(script, -1)
         outcome = self.env.reset(seed=None if isinstance(origin, dict) else origin)
-        for action in script.actions:
+        self._make_changes(script, 0)
+        for played, action in enumerate(script.actions, 1):
             try:
                 observation, _, terminated, truncated, info = self.env.step(action)
             except Exception:
@@ -49,4 +74,10 @@ class Replayable(gymnasium.Wrapper):
             if terminated or truncated:
                 return None
             outcome = observation, info
+            self._make_changes(script, played)
         return outcome
+
+    def _make_changes(self, script: Script, played: int) -> None:
+        for when, name, value in script.changes:
+            if max(when, -1) == played:
+                self.assign(name, value)

@@ -101,17 +101,17 @@ class Steps:
         self.elapsed += self.length
         self.length = 0
 
-    def give_away(self, rows: np.ndarray) -> Observations:
-        """Those `rows`, in the buffer's own memory. It keeps only the latest, until `make_room`."""
+    def detach_observations(self, rows: np.ndarray) -> Observations:
+        """Those `rows`, in the buffer's own memory. Until `reallocate`, it has only the latest."""
         features, images = self.observations
         self.observations = self.observations.take(
             self.length * self.n_envs + np.arange(self.n_envs)
         )
         return Observations(features[rows], tuple(gather_in_place(image, rows) for image in images))
 
-    def make_room(self) -> None:
+    def reallocate(self) -> None:
         latest = self.observations.take(self.rows(0))
-        # The spare rows are for the final observations that `give_away` adds.
+        # The spare rows are for the final observations that `detach_observations` adds.
         self.observations = self.layout.observations.allocate(len(self.first) * 9 // 8, self.device)
         self.observations.put(self.rows(0), latest)
 

@@ -30,8 +30,7 @@ class _Worker(Replayable):
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         super().__init__(make())
-        has_method = finds_masks and self.has_wrapper_attr(MASK_METHOD)
-        self._mask = self.get_wrapper_attr(MASK_METHOD) if has_method else None
+        self._mask = self.find(MASK_METHOD) if finds_masks else None
 
     def _with_mask(self, info: dict[str, Any]) -> dict[str, Any]:
         return {**info, MASK_KEY: self._mask()} if self._mask else info

@@ -10,12 +10,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from ppo_lightning.envs.arrays import like, to_numpy
 from ppo_lightning.envs.contract import Envs, raise_at, unpack_reset
 from ppo_lightning.envs.layout import Layout
-from ppo_lightning.envs.masks import MASK_METHOD, write_mask
+from ppo_lightning.envs.masks import MASK_METHOD, MaskReader, find_masks, write_mask
 from ppo_lightning.envs.observations import MASK_KEY
 from ppo_lightning.envs.steps import Steps
-from ppo_lightning.errors import PPOError
-
-MaskReader = Callable[[Any, dict[str, Any]], Any]
+from ppo_lightning.errors import PPOError, no_attribute
 
 
 class VectorEnvs(Envs):
@@ -40,7 +38,7 @@ class VectorEnvs(Envs):
     def reset(self, seeds: list[int], capacity: int) -> Steps:
         observations, info = unpack_reset(self._reset_all(seeds))
         self._resetting = np.zeros(self.n_envs, bool)
-        self._read_mask = self._find_masks(info)
+        self._read_mask = find_masks(self.layout, self._mask_method, info)
         try:
             sample = self.layout.observations.inputs[0].pick(observations)
             device = sample.device if isinstance(sample, torch.Tensor) else None
@@ -141,27 +139,42 @@ class VectorEnvs(Envs):
         # A finished episode may allow nothing, and the action of a reset step is ignored.
         target[like(self._resetting, target)] = True
 
-    def _find_masks(self, reset_info: dict[str, Any]) -> MaskReader | None:
-        if not self.layout.finds_masks:
-            return None
-        if self.layout.observations.mask_leaf:
-            return lambda observations, info: observations[MASK_KEY]
-        if method := self._mask_method():
-            return lambda observations, info: method()
-        if MASK_KEY in reset_info:
-            return lambda observations, info: info[MASK_KEY]
-        return None
-
     def _mask_method(self) -> Callable[[], Any] | None:
         """The vector environment's own method, or else that of each environment inside it."""
-        env: Any = self._env
-        while not hasattr(env, MASK_METHOD) and hasattr(env, "env"):
-            env = env.env
-        if hasattr(env, MASK_METHOD):
-            return getattr(env, MASK_METHOD)
-        if hasattr(env, "call") and all(env.call("has_wrapper_attr", MASK_METHOD)):
-            return lambda: np.fromiter(env.call(MASK_METHOD), object)
+        if owner := self._owner_of(MASK_METHOD):
+            return getattr(owner, MASK_METHOD)
+        if inner := self._with_attribute_inside(MASK_METHOD):
+            return lambda: np.fromiter(inner.call(MASK_METHOD), object)
         return None
+
+    def _owner_of(self, name: str) -> Any:
+        """The outermost of the vector environment's layers that has the attribute, if any has."""
+        env: Any = self._env
+        while not hasattr(env, name) and hasattr(env, "env"):
+            env = env.env
+        return env if hasattr(env, name) else None
+
+    def _with_attribute_inside(self, name: str) -> Any:
+        """The layer that can reach single environments, if each of those has the attribute."""
+        env = self._owner_of("call")
+        return env if env and all(env.call("has_wrapper_attr", name)) else None
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        if inner := self._with_attribute_inside(name):
+            return tuple(inner.call(name, *args, **kwargs))
+        if (owner := self._owner_of(name)) is None:
+            raise no_attribute(name)
+        value = getattr(owner, name)
+        return (value(*args, **kwargs) if callable(value) else value,)
+
+    def set_attr(self, name: str, values: Sequence[Any]) -> None:
+        if inner := self._with_attribute_inside(name):
+            inner.set_attr(name, list(values))
+        elif (owner := self._owner_of(name)) is None:
+            raise no_attribute(name)
+        else:
+            is_one = all(value is values[0] for value in values)
+            setattr(owner, name, values[0] if is_one else np.asarray(values))
 
     def close(self) -> None:
         if self._owned:

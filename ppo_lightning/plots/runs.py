@@ -7,21 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
 from ppo_lightning.errors import PPOError
-from ppo_lightning.training.run_folder import CONFIG_FILE, METRICS_FILE
+from ppo_lightning.lightning.run_folder import CONFIG_FILE, METRICS_FILE
+from ppo_lightning.yaml_text import read_file
 
 SECONDS = "time/time_elapsed"
 # Runs that differ only in these learn in the same way.
 _INCIDENTAL = ("seed", "evaluation.")
-
-
-class _Loader(yaml.SafeLoader):
-    """Lightning's hparams.yaml marks its tuples."""
-
-
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_sequence)
 
 
 @dataclass(frozen=True)
@@ -53,14 +46,15 @@ def find_runs(folders: Iterable[str]) -> list[LoggedRun]:
 def _read(folder: Path) -> LoggedRun:
     try:
         return LoggedRun(folder, dict(_flatten(_settings(folder))), _metrics(folder))
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise PPOError(f"{folder} cannot be read as a run: {error!r}") from error
 
 
 def _settings(folder: Path) -> Mapping[str, Any]:
     if (folder / CONFIG_FILE).exists():
-        return yaml.safe_load((folder / CONFIG_FILE).read_bytes())["model"]
-    return yaml.load((folder / "hparams.yaml").read_bytes(), _Loader)
+        config = read_file(folder / CONFIG_FILE)
+        return config["model"] | {"module": config.get("module", "PPOModule")}
+    return read_file(folder / "hparams.yaml") | {"module": "PPOModule"}
 
 
 def _metrics(folder: Path) -> dict[str, np.ndarray]:

@@ -1,13 +1,22 @@
-"""The distribution of an action: independent categorical segments and Gaussian dimensions."""
+"""The distribution of an action: independent categorical segments and continuous dimensions.
+
+Each gives `log_prob` and `entropy` as [batch], and `mode` and `sample` as [batch, columns].
+"""
 
 import math
-from typing import NamedTuple
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ppo_lightning.algorithm.randomness import seeded_torch
+from ppo_lightning.config import NetworkOptions
 from ppo_lightning.envs.actions import ActionLayout
+from ppo_lightning.errors import PPOError
+from ppo_lightning.references import resolve
 
 # The logit of a forbidden action. It is finite so that p log p is 0, and not NaN.
 FORBIDDEN = -1e30
@@ -42,8 +51,8 @@ class Categoricals(NamedTuple):
         return self.log_probs.gather(-1, indices.long().unsqueeze(-1)).sum((1, 2))
 
     def entropy(self) -> Tensor:
-        """-sum p log p, averaged over the batch."""
-        return -(self.log_probs.exp() * self.log_probs).sum() / len(self.log_probs)
+        """-sum p log p."""
+        return -(self.log_probs.exp() * self.log_probs).sum((1, 2))
 
 
 class Gaussians(NamedTuple):
@@ -64,46 +73,76 @@ class Gaussians(NamedTuple):
         return -(0.5 * z.square() + (self.log_std + HALF_LOG_2PI)).sum(-1)
 
     def entropy(self) -> Tensor:
-        return (self.log_std + (0.5 + HALF_LOG_2PI)).sum()
+        return (self.log_std + (0.5 + HALF_LOG_2PI)).sum().expand(len(self.mean))
+
+
+class UsersDistribution(NamedTuple):
+    """An instance of `network.distribution`, whose methods are those of `torch.distributions`."""
+
+    given: Any
+
+    def mode(self) -> Tensor:
+        mode = self.given.mode
+        return (mode() if callable(mode) else mode).float()
+
+    def sample(self, normal: Tensor) -> Tensor:
+        """It draws from the global generator. Seeded by the run's noise, that can be resumed."""
+        with seeded_torch(zlib.crc32(normal.numpy(force=True).tobytes()), normal.device):
+            return self.given.sample().float()
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        return _over_dimensions(self.given.log_prob(actions))
+
+    def entropy(self) -> Tensor:
+        return _over_dimensions(self.given.entropy())
+
+
+def _over_dimensions(values: Tensor) -> Tensor:
+    return values.sum(1) if values.ndim > 1 else values
 
 
 class Mixed(NamedTuple):
     """Both kinds at once. They are independent, so log-probabilities and entropies add."""
 
     categoricals: Categoricals
-    gaussians: Gaussians
+    continuous: Gaussians | UsersDistribution
 
     def _split(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         segments = self.categoricals.log_probs.shape[1]
         return rows[:, :segments], rows[:, segments:]
 
     def mode(self) -> Tensor:
-        return torch.cat([self.categoricals.mode(), self.gaussians.mode()], 1)
+        return torch.cat([self.categoricals.mode(), self.continuous.mode()], 1)
 
     def sample(self, noise: Tensor) -> Tensor:
         uniform, normal = self._split(noise)
-        return torch.cat([self.categoricals.sample(uniform), self.gaussians.sample(normal)], 1)
+        return torch.cat([self.categoricals.sample(uniform), self.continuous.sample(normal)], 1)
 
     def log_prob(self, actions: Tensor) -> Tensor:
         indices, samples = self._split(actions)
-        return self.categoricals.log_prob(indices) + self.gaussians.log_prob(samples)
+        return self.categoricals.log_prob(indices) + self.continuous.log_prob(samples)
 
     def entropy(self) -> Tensor:
-        return self.categoricals.entropy() + self.gaussians.entropy()
+        return self.categoricals.entropy() + self.continuous.entropy()
 
 
-Distribution = Categoricals | Gaussians | Mixed
+Distribution = Categoricals | Gaussians | UsersDistribution | Mixed
 
 
 class ActionHead(nn.Module):
-    """Reads the actor's outputs, [batch, logits + means], as a distribution."""
+    """Reads the actor's outputs, [batch, width], as a distribution. The logits come first."""
 
     logit_of: Tensor
     padding: Tensor
 
-    def __init__(self, actions: ActionLayout) -> None:
+    def __init__(self, actions: ActionLayout, options: NetworkOptions) -> None:
         super().__init__()
-        self._n_logits, self._n_gaussian = actions.n_logits, actions.n_gaussian
+        self._make: Callable[[Tensor], Any] | None = None
+        self._n_logits, self._n_continuous = actions.n_logits, actions.n_gaussian
+        if options.distribution is not None:
+            self._make = resolve(options.distribution, "network.distribution")
+            self._n_continuous = _try_distribution(self._make, actions, options)
+        self.width = self._n_logits + self._n_continuous
         self._shape = len(actions.segments), max(actions.segments, default=0)
         self._is_ragged = len(set(actions.segments)) > 1
         sizes = torch.tensor(actions.segments, dtype=torch.long).unsqueeze(1)
@@ -114,11 +153,14 @@ class ActionHead(nn.Module):
 
     def forward(self, outputs: Tensor, log_std: Tensor, masks: Tensor | None) -> Distribution:
         if not self._n_logits:
-            return Gaussians(outputs, log_std)
-        if not self._n_gaussian:
+            return self._continuous(outputs, log_std)
+        if not self._n_continuous:
             return self._categoricals(outputs, masks)
-        logits, mean = outputs.split([self._n_logits, self._n_gaussian], 1)
-        return Mixed(self._categoricals(logits, masks), Gaussians(mean, log_std))
+        logits, rest = outputs.split([self._n_logits, self._n_continuous], 1)
+        return Mixed(self._categoricals(logits, masks), self._continuous(rest, log_std))
+
+    def _continuous(self, outputs: Tensor, log_std: Tensor) -> Gaussians | UsersDistribution:
+        return UsersDistribution(self._make(outputs)) if self._make else Gaussians(outputs, log_std)
 
     def _categoricals(self, logits: Tensor, masks: Tensor | None) -> Categoricals:
         if masks is not None:
@@ -126,3 +168,37 @@ class ActionHead(nn.Module):
         if self._is_ragged:
             logits = logits[:, self.logit_of].masked_fill(self.padding, FORBIDDEN)
         return Categoricals(logits.reshape(-1, *self._shape).log_softmax(-1))
+
+
+def _try_distribution(make: Any, actions: ActionLayout, options: NetworkOptions) -> int:
+    """Hold a user's class to the protocol. Gives how many of the actor's outputs it reads."""
+    rows, dimensions = 3, actions.n_gaussian
+    if not dimensions:
+        raise PPOError(f"network.distribution is for continuous actions; {actions.space} has none.")
+    if (options.log_std_init, options.learn_std) != (NetworkOptions.log_std_init, True):
+        raise PPOError(
+            "network.log_std_init and network.learn_std describe the built-in Gaussian, which "
+            "network.distribution replaces. Leave them out."
+        )
+    try:
+        width = getattr(make, "func", make).outputs_per_dimension * dimensions
+        trial = UsersDistribution(make(torch.zeros(rows, width)))
+        sample = trial.sample(torch.zeros(1))
+        results = sample, trial.mode(), trial.log_prob(sample), trial.entropy()
+    except PPOError:
+        raise
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+        raise PPOError(
+            "network.distribution must be a class with outputs_per_dimension, made from the "
+            f"actor's outputs, with sample, mode, log_prob and entropy. It failed with: {error!r}"
+        ) from error
+    shapes = [(rows, dimensions), (rows, dimensions), (rows,), (rows,)]
+    for name, result, shape in zip(
+        ("sample", "mode", "log_prob", "entropy"), results, shapes, strict=True
+    ):
+        if result.shape != shape:
+            raise PPOError(
+                f"network.distribution's {name} has shape {tuple(result.shape)} for a batch of "
+                f"{rows}, and needs {shape}."
+            )
+    return width

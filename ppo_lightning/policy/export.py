@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from ppo_lightning.envs.arrays import zeros
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.spaces import assemble
 from ppo_lightning.errors import PPOError, missing_extra
 from ppo_lightning.policy.policy import Policy
+from ppo_lightning.torch_private import tree_leaves
 
 _CPU = torch.device("cpu")
 
@@ -95,13 +95,20 @@ def export(policy: Policy, path: Path) -> None:
     standalone = Standalone(policy).eval()
     arguments, input_names = standalone.example()
     batch, shapes = torch.export.Dim("batch"), torch.export.ShapesCollection()
-    for tensor in filter(torch.is_tensor, pytree.tree_leaves(arguments)):
+    for tensor in filter(torch.is_tensor, tree_leaves(arguments)):
         shapes[tensor] = {0: batch}
     path.parent.mkdir(parents=True, exist_ok=True)
     with _quietly():
-        program = torch.export.export(
-            standalone, arguments, dynamic_shapes=shapes.dynamic_shapes(standalone, arguments)
-        )
+        try:
+            program = torch.export.export(
+                standalone, arguments, dynamic_shapes=shapes.dynamic_shapes(standalone, arguments)
+            )
+        except RuntimeError as error:
+            raise PPOError(
+                "torch.export cannot trace this policy. Your own network, memory or distribution "
+                "must not branch on a tensor's values, as torch.distributions does without "
+                f"validate_args=False. It said: {str(error).splitlines()[0]}"
+            ) from error
         if path.suffix == ".pt2":
             torch.export.save(program, path)
             return
@@ -119,9 +126,10 @@ def export(policy: Policy, path: Path) -> None:
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """The exporters report their own deprecations and absent packages, which no user can mend."""
-    logging.disable(logging.WARNING)
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.WARNING))
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(disabled)

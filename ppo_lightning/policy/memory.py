@@ -1,9 +1,12 @@
-"""A recurrent layer that acts one step at a time and trains on sequences."""
+"""A memory acts one step at a time, and trains on sequences."""
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+
+from ppo_lightning.envs.arrays import send
 
 
 class Sequences(NamedTuple):
@@ -17,12 +20,65 @@ class Sequences(NamedTuple):
     slots: Tensor
     length: int
 
+    @classmethod
+    def from_openings(cls, opens: np.ndarray, device: torch.device) -> "Sequences":
+        """`opens` marks each sample that begins a sequence. Sizes are worked out on the host."""
+        heads, sequence = np.flatnonzero(opens), np.cumsum(opens) - 1
+        depth = np.arange(len(opens)) - heads[sequence]
+        slots = depth * len(heads) + sequence
+        return cls(send(heads, device), send(slots, device), int(depth.max()) + 1)
+
 
 class Memory(nn.Module):
     """Its output is its input beside what it remembers, so the present need not pass through it.
 
-    A state is one float32 row: the hidden vector, and for an LSTM the cell after it.
+    A state is one float32 row of `state_size` numbers, which are 0 at an episode's start.
     """
+
+    state_size: int
+
+    def forward(
+        self, features: Tensor, state: Tensor, sequences: Sequences | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """One step from each row's state; with `sequences`, each unrolls from its head's state."""
+        dtype = next(self.parameters(), features).dtype
+        features, state = features.to(dtype), state.to(dtype)
+        # In half precision, a step and an unrolled sequence would drift apart.
+        with torch.autocast(features.device.type, enabled=False):
+            if sequences is None:
+                remembered, state = self._step(features, state)
+            else:
+                heads, slots, length = sequences
+                padded = features.new_zeros(length * len(heads), features.shape[1])
+                padded = padded.index_copy(0, slots, features).view(length, len(heads), -1)
+                remembered = self._unroll(padded, state[heads]).flatten(0, 1).index_select(0, slots)
+        return torch.cat([features, remembered], 1), state.float()
+
+    def _step(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+    def _unroll(self, features: Tensor, state: Tensor) -> Tensor:
+        """Features, and what is remembered, are [length, sequences, width]."""
+        remembered = []
+        for step in features:
+            outputs, state = self._step(step, state)
+            remembered.append(outputs)
+        return torch.stack(remembered)
+
+
+class UsersMemory(Memory):
+    """`cell` has a `state_size`, and goes from (features, state) to (outputs, next state)."""
+
+    def __init__(self, cell: nn.Module, state_size: int) -> None:
+        super().__init__()
+        self.cell, self.state_size = cell, state_size
+
+    def _step(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        return self.cell(features, state)
+
+
+class Recurrent(Memory):
+    """An LSTM or a GRU. A state is the hidden vector, and for an LSTM the cell after it."""
 
     def __init__(self, kind: str, inputs: int, size: int) -> None:
         super().__init__()
@@ -32,20 +88,6 @@ class Memory(nn.Module):
         for name, parameter in self.rnn.named_parameters():
             (nn.init.zeros_ if "bias" in name else nn.init.orthogonal_)(parameter)
 
-    def forward(
-        self, features: Tensor, state: Tensor, sequences: Sequences | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """One step from each row's state; with `sequences`, each unrolls from its head's state."""
-        dtype = self.rnn.all_weights[0][0].dtype
-        features, state = features.to(dtype), state.to(dtype)
-        # In half precision, a step and an unrolled sequence would drift apart.
-        with torch.autocast(features.device.type, enabled=False):
-            if sequences is None:
-                remembered, state = self._step(features, state)
-            else:
-                remembered = self._unroll(features, state, sequences)
-        return torch.cat([features, remembered], 1), state.float()
-
     def _step(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         weights: Any = self.rnn.all_weights[0]
         if self._is_lstm:
@@ -54,11 +96,7 @@ class Memory(nn.Module):
         hidden = torch.gru_cell(features, state, *weights)
         return hidden, hidden
 
-    def _unroll(self, features: Tensor, state: Tensor, sequences: Sequences) -> Tensor:
-        heads, slots, length = sequences
-        padded = features.new_zeros(length * len(heads), features.shape[1])
-        padded = padded.index_copy(0, slots, features).view(length, len(heads), -1)
-        start = state[heads].unsqueeze(0)
+    def _unroll(self, features: Tensor, state: Tensor) -> Tensor:
+        start = state.unsqueeze(0)
         starts = tuple(half.contiguous() for half in start.chunk(2, 2)) if self._is_lstm else start
-        outputs, _ = self.rnn(padded, starts)
-        return outputs.flatten(0, 1).index_select(0, slots)
+        return self.rnn(features, starts)[0]

@@ -14,8 +14,9 @@ from ppo_lightning.envs.layout import Layout
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.encoders import Nested, encoder_for
 from ppo_lightning.policy.initialization import initialize
-from ppo_lightning.policy.memory import Memory
+from ppo_lightning.policy.memory import Memory, Recurrent, UsersMemory
 from ppo_lightning.references import resolve
+from ppo_lightning.torch_private import tree_map_only
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 # A small last layer makes the first policy nearly the same in every state.
@@ -36,9 +37,11 @@ class Network(nn.Module):
         return self.body(features)
 
 
-def build_networks(layout: Layout, options: NetworkOptions) -> tuple[Network, Network]:
+def build_networks(
+    layout: Layout, options: NetworkOptions, outputs: int
+) -> tuple[Network, Network]:
     """Widths are found by passing a blank batch through each part, which also fills lazy layers."""
-    observations, actions = layout.observations, layout.actions
+    observations = layout.observations
     blank = observations.allocate(2).to(None)
     custom = _custom(options, "encoder")
 
@@ -52,7 +55,7 @@ def build_networks(layout: Layout, options: NetworkOptions) -> tuple[Network, Ne
                 observations, own, custom if role == "actor" else copy.deepcopy(custom)
             )
         comes_first = getattr(options, role) is not None and not (
-            options.memory or options.share_encoder
+            options.memory is not None or options.share_encoder
         )
         return Nested(observations, leaves) if comes_first else encoder_for(observations, leaves)
 
@@ -63,12 +66,11 @@ def build_networks(layout: Layout, options: NetworkOptions) -> tuple[Network, Ne
     actor_encoder = encoder("actor")
     assert actor_encoder is not None
     features = encode(actor_encoder)
-    actor = _network(
-        "actor", actor_encoder, features, actions.n_logits + actions.n_gaussian, options
-    )
+    actor = _network("actor", actor_encoder, features, outputs, options)
+    n_gaussian = layout.actions.n_gaussian if options.distribution is None else 0
     actor.log_std = nn.Parameter(
-        torch.full((actions.n_gaussian,), options.log_std_init),
-        requires_grad=options.learn_std and actions.n_gaussian > 0,
+        torch.full((n_gaussian,), options.log_std_init),
+        requires_grad=options.learn_std and n_gaussian > 0,
     )
     critic_encoder = encoder("critic")
     if critic_encoder is not None:
@@ -80,10 +82,12 @@ def build_networks(layout: Layout, options: NetworkOptions) -> tuple[Network, Ne
 def _network(
     role: str, encoder: nn.Module | None, features: Any, outputs: int, options: NetworkOptions
 ) -> Network:
-    memory = None
-    if options.memory:
-        memory = Memory(options.memory, features.shape[1], options.memory_size)
+    memory: Memory | None = None
+    if isinstance(options.memory, str):
+        memory = Recurrent(options.memory, features.shape[1], options.memory_size)
         features = torch.zeros(len(features), features.shape[1] + options.memory_size)
+    elif options.memory is not None:
+        memory, features = _users_memory(role, features, options)
     body = _custom(options, role)
     if body is None:
         widths = [features.shape[1], *options.hidden_sizes]
@@ -100,12 +104,31 @@ def _network(
     return Network(encoder, memory, body)
 
 
-def _custom(options: NetworkOptions, role: str) -> nn.Module | None:
+def _users_memory(role: str, features: Tensor, options: NetworkOptions) -> tuple[Memory, Tensor]:
+    """The memory, and a batch of what it gives."""
+    cell = _custom(options, "memory", features.shape[1])
+    size = getattr(cell, "state_size", None)
+    if cell is None or not isinstance(size, int) or size < 1:
+        raise PPOError("network.memory needs a state_size: how many numbers it carries along.")
+    if role == "critic" and cell is options.memory:
+        cell = copy.deepcopy(cell)
+    memory, state = UsersMemory(cell, size), torch.zeros(len(features), size)
+    with _trying(memory, "memory", (features, state), "a tensor of outputs and the next state"):
+        features, next_state = memory(features, state)
+    if next_state.shape != state.shape:
+        raise PPOError(
+            f"network.memory has a state_size of {size}, but gives a state of shape "
+            f"{['batch', *next_state.shape[1:]]}."
+        )
+    return memory, features
+
+
+def _custom(options: NetworkOptions, role: str, *arguments: int) -> nn.Module | None:
     given = resolve(getattr(options, role), f"network.{role}")
     if given is None or isinstance(given, nn.Module):
         return given
     try:
-        made = given()
+        made = given(*arguments)
     except TypeError as error:
         raise PPOError(f"network.{role} cannot be made: {error}.") from error
     if not isinstance(made, nn.Module):
@@ -114,19 +137,39 @@ def _custom(options: NetworkOptions, role: str) -> nn.Module | None:
 
 
 @contextlib.contextmanager
-def _trying(module: nn.Module, role: str, inputs: Any) -> Iterator[None]:
+def _trying(
+    module: nn.Module, role: str, inputs: Any, result: str = "one tensor"
+) -> Iterator[None]:
     """A trial run, which leaves no trace in running statistics and explains a misfit."""
     try:
         with torch.no_grad(), evaluating(module):
             yield
-    except (RuntimeError, TypeError, LookupError, AttributeError) as error:
-        shapes = torch.utils._pytree.tree_map_only(
-            Tensor, lambda x: ["batch", *x.shape[1:]], inputs
-        )
+    except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
+        shapes = tree_map_only(Tensor, lambda x: ["batch", *x.shape[1:]], inputs)
         raise PPOError(
-            f"network.{role} must turn its input, {shapes}, into one tensor with a row for each "
+            f"network.{role} must turn its input, {shapes}, into {result} with a row for each "
             f"observation. It failed with: {error}"
         ) from error
+
+
+class LastHiddenLayer:
+    """While it watches a network, `latest` is what last entered one of its linear layers."""
+
+    latest: Tensor | None = None
+
+    def _keep(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        self.latest = inputs[0]
+
+    @contextlib.contextmanager
+    def watching(self, network: Network) -> Iterator[None]:
+        linears: list[nn.Module] = [
+            layer for layer in network.body.modules() if isinstance(layer, nn.Linear)
+        ]
+        with contextlib.ExitStack() as hooks:
+            for layer in linears or [network.body]:
+                hooks.enter_context(layer.register_forward_pre_hook(self._keep))
+            yield
+        self.latest = None
 
 
 @contextlib.contextmanager

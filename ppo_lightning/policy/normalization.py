@@ -1,13 +1,12 @@
 """Running statistics, kept inside the policy so that they go wherever its weights go."""
 
-from typing import Any, Self
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ppo_lightning.algorithm.moments import Moments, pool
 from ppo_lightning.envs.arrays import Array
+from ppo_lightning.torch_private import FollowsDevice
 
 OBSERVATION_LIMIT = 10.0
 
@@ -20,9 +19,9 @@ class RunningMoments(nn.Module):
         self.moments = Moments(0, np.zeros(width), np.ones(width))
 
     def absorb(self, moments: Moments) -> None:
-        self._set(pool(self.moments, moments))
+        self.assign(pool(self.moments, moments))
 
-    def _set(self, moments: Moments) -> None:
+    def assign(self, moments: Moments) -> None:
         self.moments = moments
 
     def get_extra_state(self) -> Tensor:
@@ -31,31 +30,33 @@ class RunningMoments(nn.Module):
 
     def set_extra_state(self, state: Tensor) -> None:
         values = state.numpy(force=True).copy()
-        self._set(Moments(float(values[0]), *np.split(values[1:], 2)))
+        self.assign(Moments(float(values[0]), *np.split(values[1:], 2)))
 
 
-class ObservationNormalizer(RunningMoments):
+class ObservationNormalizer(RunningMoments, FollowsDevice):
     """clip((x - mean) / std, -10, 10) in the `chosen` columns. The others pass unchanged."""
 
     def __init__(self, chosen: np.ndarray) -> None:
         super().__init__(len(chosen))
         self._chosen = chosen
         self._device = torch.device("cpu")
-        self._set(self.moments)
+        self.assign(self.moments)
 
-    def _set(self, moments: Moments) -> None:
-        super()._set(moments)
+    def assign(self, moments: Moments) -> None:
+        super().assign(moments)
         shift = np.where(self._chosen, moments.mean, 0)
         scale = np.where(self._chosen, (moments.variance + 1e-8) ** -0.5, 1)
         limit = np.where(self._chosen, OBSERVATION_LIMIT, np.finfo(np.float32).max)
         self.transform = np.stack([shift, scale, -limit, limit]).astype(np.float32)
         self._operands = [torch.tensor(row, device=self._device) for row in self.transform]
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Self:
-        # Follow the device, but stay in float32, as the features do.
-        self._device = fn(self._operands[0]).device
-        self._set(self.moments)
-        return self
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    def move_to(self, device: torch.device) -> None:
+        self._device = device
+        self.assign(self.moments)
 
     def forward(self, features: Array) -> Array:
         """On a few rows, NumPy is the quicker, so arrays are welcome too."""

@@ -1,5 +1,10 @@
 """The networks with their statistics, shared by training, evaluation, checkpoints and export."""
 
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -8,6 +13,7 @@ from ppo_lightning.config import Settings
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.policy.distributions import ActionHead, Distribution
+from ppo_lightning.policy.encoders import Nested
 from ppo_lightning.policy.memory import Sequences
 from ppo_lightning.policy.networks import Network, build_networks
 from ppo_lightning.policy.normalization import ObservationNormalizer, RunningMoments
@@ -21,8 +27,10 @@ class Policy(nn.Module):
     def __init__(self, layout: Layout, settings: Settings) -> None:
         super().__init__()
         self.layout = layout
-        self.actor, self.critic = build_networks(layout, settings.network)
-        self.head = ActionHead(layout.actions)
+        head = ActionHead(layout.actions, settings.network)
+        self.actor, self.critic = build_networks(layout, settings.network, head.width)
+        self.head = head
+        self.nested = Nested(layout.observations, layout.observations.inputs)
         normalized = layout.observations.continuous & settings.normalize.observations
         self.observation_statistics = ObservationNormalizer(normalized)
         self.return_statistics = RunningMoments(1)
@@ -44,6 +52,16 @@ class Policy(nn.Module):
 
     def normalize(self, observations: Observations) -> Observations:
         return Observations(self.observation_statistics(observations.features), observations.images)
+
+    def presenter(self) -> Callable[[Observations], Any]:
+        """From raw observations to a user's code, under the statistics as they are now."""
+        return functools.partial(self._present, copy.copy(self.observation_statistics))
+
+    def _present(self, statistics: ObservationNormalizer, raw: Observations) -> Any:
+        """Float tensors, nested like the space. A lone Box is flat."""
+        features, images = raw.to(self.device)
+        nested = self.nested(Observations(statistics(features), images))
+        return nested.flatten(1) if isinstance(nested, Tensor) and not images else nested
 
     def forward(
         self,

@@ -9,13 +9,16 @@ import torch
 from gymnasium.spaces import Tuple
 from torch import Tensor
 
+from ppo_lightning.algorithm.moments import moments_of
 from ppo_lightning.envs.arrays import to_numpy
 from ppo_lightning.envs.masks import find_empty_mask, write_mask
 from ppo_lightning.envs.observations import Observations, read_leaf
 from ppo_lightning.envs.spaces import Leaf
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.distributions import draw_noise
-from ppo_lightning.policy.networks import evaluating
+from ppo_lightning.policy.memory import Sequences
+from ppo_lightning.policy.networks import LastHiddenLayer, evaluating
+from ppo_lightning.policy.outputs import Outputs
 from ppo_lightning.policy.policy import Policy
 
 
@@ -56,10 +59,46 @@ def predict_value(policy: Policy, observation: Any) -> Any:
     return values if batch else float(values[0])
 
 
+def evaluate_actions(
+    policy: Policy, observations: Any, actions: Any, action_masks: Any, episode_starts: Any
+) -> Outputs:
+    inputs, batch = _read(policy, observations, policy.layout.observations.inputs)
+    rows = len(inputs.features)
+    masks = _read_masks(policy, observations, action_masks, batch)
+    chosen = torch.from_numpy(policy.layout.actions.encode(actions, rows)).to(policy.device)
+    states = sequences = None
+    if policy.state_size:
+        if episode_starts is None or len(episode_starts) != rows:
+            raise PPOError(
+                "With memory, the observations must be consecutive steps, and episode_starts must "
+                f"say for each of the {rows} whether an episode starts there."
+            )
+        opens = to_numpy(episode_starts).astype(bool) | (np.arange(rows) == 0)
+        states = torch.zeros(rows, policy.state_size, device=policy.device)
+        sequences = Sequences.from_openings(opens, policy.device)
+    with (hidden := LastHiddenLayer()).watching(policy.actor):
+        distribution, values = policy(inputs, masks, states, sequences)
+        return Outputs.of(distribution, chosen, values, hidden.latest)
+
+
+def fit_statistics(policy: Policy, observations: Any) -> None:
+    raw, batch = _read_raw(policy, observations, policy.layout.observations.inputs)
+    if not batch or batch[0] < 2:
+        raise PPOError("fit_statistics needs a batch of two or more observations.")
+    policy.observation_statistics.assign(moments_of(torch.from_numpy(raw.features)))
+
+
 def _read(
     policy: Policy, observation: Any, leaves: Sequence[Leaf]
 ) -> tuple[Observations, tuple[int, ...]]:
-    """Normalised inputs, and the shape of the batch: () for a single observation."""
+    raw, batch = _read_raw(policy, observation, leaves)
+    return policy.normalize(raw.to(policy.device)), batch
+
+
+def _read_raw(
+    policy: Policy, observation: Any, leaves: Sequence[Leaf]
+) -> tuple[Observations, tuple[int, ...]]:
+    """Checked rows, and the shape of the batch: () for a single observation."""
     layout = policy.layout.observations
     if (
         not isinstance(layout.space, Tuple)
@@ -73,7 +112,7 @@ def _read(
     layout.write(stored, slice(None) if batch else 0, observation, batch, leaves)
     if fault := layout.find_fault(stored):
         raise PPOError(f"Cannot predict: {fault[1]}.")
-    return policy.normalize(stored.to(policy.device)), batch
+    return stored, batch
 
 
 def _read_masks(
@@ -85,8 +124,8 @@ def _read_masks(
     if given is None:
         if policy.trained_with_masks:
             warnings.warn(
-                "This policy was trained with action masks, but predict got none, so it may choose "
-                "an illegal action. Pass action_masks=.",
+                "This policy was trained with action masks, but got none, so it may choose an "
+                "illegal action. Pass action_masks=.",
                 stacklevel=5,
             )
         return None

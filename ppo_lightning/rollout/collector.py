@@ -2,13 +2,12 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from ppo_lightning.algorithm.moments import Moments
+from ppo_lightning.algorithm.moments import Moments, moments_of
 from ppo_lightning.algorithm.seeds import Stream, generator, spawn_seeds
 from ppo_lightning.config import Settings
 from ppo_lightning.envs.arrays import like, to_numpy
@@ -23,6 +22,9 @@ from ppo_lightning.rollout.record import Rollout
 Actor = Callable[[Steps, np.ndarray], Iterator[int]]
 # All that is needed to go on from the end of a rollout: plain values and arrays.
 Bookmark = dict[str, Any]
+# An attribute's name and its value in each environment, after the steps that each had taken when
+# it was set. Below 0 is before the first reset.
+Change = tuple[int, str, list[Any]]
 
 
 class Summary(NamedTuple):
@@ -30,7 +32,6 @@ class Summary(NamedTuple):
 
     samples: int
     observation_moments: Moments
-    return_moments: Moments
     episodes: list[Episode]
     bookmark: Bookmark
 
@@ -59,6 +60,11 @@ class Collector:
         # The commands of each episode in progress, while it is short enough to replay.
         self._histories: list[np.ndarray] = []
 
+    @property
+    def elapsed(self) -> int:
+        """The steps that each environment has taken, over the whole run."""
+        return self._elapsed
+
     def _reset(self, number: int) -> Steps:
         n_envs = self._envs.n_envs
         seeds = spawn_seeds(n_envs, self._seed, Stream.ENVIRONMENTS, self._rank, number)
@@ -75,7 +81,7 @@ class Collector:
         if self._steps is None or self._options.whole_episodes:
             self._steps = self._reset(number)
         steps, rng = self._steps, generator(self._seed, Stream.ACTIONS, self._rank, number)
-        steps.make_room()
+        steps.reallocate()
         # A very short buffer can hold nothing but reset steps.
         while not steps.grid(steps.real).any():
             if steps.length:
@@ -84,14 +90,12 @@ class Collector:
             play(self._envs, steps, act(steps, noise), steps.capacity)
         rollout = Rollout.from_steps(steps)
         episodes = [episode for _, episode in self._tracker.finished(steps)]
-        returns = self._tracker.discounted_returns(steps, self._settings.gamma)
         commands = steps.grid(steps.commands)
         steps.rewind()
         self._elapsed = steps.elapsed
         return rollout, Summary(
             rollout.n_samples,
-            _moments(rollout.observations.features[: rollout.n_samples]),
-            _moments(torch.from_numpy(returns).unsqueeze(1)),
+            moments_of(rollout.observations.features[: rollout.n_samples]),
             episodes,
             self._bookmark(steps, commands),
         )
@@ -118,14 +122,13 @@ class Collector:
             "commands": np.concatenate(self._histories),
             "lengths": lengths,
             "returns": self._tracker.returns.copy(),
-            "discounted": self._tracker.discounted.copy(),
             "states": steps.states[steps.rows(0)].copy(),
             "fingerprint": _fingerprint(steps),
         }
 
-    def restore(self, bookmark: Bookmark) -> str | None:
+    def restore(self, bookmark: Bookmark, changes: Sequence[Change]) -> str | None:
         """Go on with the episodes in progress, or give the reason why new ones will start."""
-        self._elapsed = bookmark["elapsed"]
+        self._elapsed = elapsed = bookmark["elapsed"]
         if "origins" not in bookmark or self._options.whole_episodes:
             return bookmark.get("lost_because")
         lengths = to_numpy(bookmark["lengths"])
@@ -136,8 +139,14 @@ class Collector:
         histories = np.split(to_numpy(bookmark["commands"]), lengths.cumsum()[:-1])
         decode = self._envs.layout.actions.decode
         scripts = [
-            Script(origin, [decode(command) for command in history])
-            for origin, history in zip(bookmark["origins"], histories, strict=True)
+            Script(
+                origin,
+                [decode(command) for command in history],
+                [(at - elapsed + len(history), name, values[env]) for at, name, values in changes],
+            )
+            for env, (origin, history) in enumerate(
+                zip(bookmark["origins"], histories, strict=True)
+            )
         ]
         if not self._envs.replay_on_reset(scripts):
             return "these environments cannot be replayed"
@@ -148,7 +157,6 @@ class Collector:
         steps.states[steps.rows(0)] = like(bookmark["states"], steps.states)
         self._tracker.lengths = lengths.astype(float)
         self._tracker.returns = to_numpy(bookmark["returns"]).copy()
-        self._tracker.discounted = to_numpy(bookmark["discounted"]).copy()
         self._steps, self._histories = steps, histories
         return None
 
@@ -162,9 +170,3 @@ def _latest(history: np.ndarray, commands: np.ndarray, count: int) -> np.ndarray
 def _fingerprint(steps: Steps) -> int:
     features, images = steps.observations.take(steps.rows(0))
     return zlib.crc32(b"".join(array.tobytes() for array in (features, *images)))
-
-
-def _moments(rows: torch.Tensor) -> Moments:
-    rows = rows.double()
-    mean = rows.mean(0)
-    return Moments(len(rows), to_numpy(mean), to_numpy((rows - mean).square_().mean(0)))

@@ -1,7 +1,7 @@
 """Returns and lengths of episodes, which run on from one buffer of steps to the next."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,13 +11,15 @@ from ppo_lightning.errors import PPOError
 
 # "return" and "length", then "info/KEY" for each number that the last info reported.
 Episode = dict[str, float]
+# The logged means are over this many of the latest.
+EPISODE_WINDOW = 100
 
 
 class EpisodeTracker:
     """The totals so far of each environment's episode in progress."""
 
     def __init__(self, n_envs: int) -> None:
-        self.returns, self.lengths, self.discounted = np.zeros((3, n_envs))
+        self.returns, self.lengths = np.zeros((2, n_envs))
 
     def finished(self, steps: Steps) -> list[tuple[int, Episode]]:
         """Count in `steps`. Gives each episode that ended there, with its environment."""
@@ -36,13 +38,28 @@ class EpisodeTracker:
         self.lengths = self.lengths + lengths[-1]
         return episodes
 
-    def discounted_returns(self, steps: Steps, gamma: float) -> np.ndarray:
-        """G[t] = r[t] + gamma G[t - 1] since the episode began, for each real step."""
-        rewards = np.vstack([self.discounted, steps.grid(steps.rewards)])
-        carried = np.vstack([np.zeros(steps.n_envs), gamma * ~steps.grid(steps.first)])
-        returns = discounted_sum(rewards[::-1], carried[::-1])[::-1]
-        self.discounted = returns[-1].copy()
-        return returns[1:][steps.grid(steps.real)]
+
+class RewardGrid(NamedTuple):
+    """A rollout's exact rewards as [steps, environments], with the `first` and the `real` steps."""
+
+    rewards: np.ndarray
+    first: np.ndarray
+    real: np.ndarray
+
+    def discounted_returns(
+        self, shaped: np.ndarray, carried: np.ndarray, gamma: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """G[t] = r[t] + gamma G[t - 1] since the episode began, and each environment's latest G.
+
+        r is `shaped`, in the rollout's order. `carried` is the latest G of the rollout before.
+        """
+        rewards = self.rewards.copy()
+        exact = rewards.T[self.real.T]
+        # A reward that was left alone keeps the digits that float32 has dropped.
+        rewards.T[self.real.T] = np.where(shaped == exact.astype(np.float32), exact, shaped)
+        discounts = np.vstack([np.zeros(len(carried)), gamma * ~self.first])
+        returns = discounted_sum(np.vstack([carried, rewards])[::-1], discounts[::-1])[::-1]
+        return returns[1:][self.real], returns[-1].copy()
 
 
 def _reported(info: dict[str, Any]) -> Episode:

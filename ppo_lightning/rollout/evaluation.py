@@ -8,9 +8,9 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
-from lightning.pytorch.utilities.seed import isolate_rng
 
-from ppo_lightning.algorithm.seeds import Stream, generator, spawn_seeds
+from ppo_lightning.algorithm.randomness import seeded_globals
+from ppo_lightning.algorithm.seeds import Stream, generator, one_seed, spawn_seeds
 from ppo_lightning.envs.contract import Envs
 from ppo_lightning.envs.source import EnvSource
 from ppo_lightning.policy.distributions import draw_noise
@@ -55,7 +55,7 @@ def evaluate_in(
 ) -> Evaluation:
     """In fresh environments, so that the score depends on nothing but the policy and the seed."""
     # An environment may draw from the global generators, which training's environments share.
-    with isolate_rng(include_cuda=policy.device.type == "cuda"):
+    with seeded_globals(one_seed(seed, Stream.EVALUATION, 2), policy.device):
         envs = source.open(policy.layout, min(n_episodes, _MAX_ENVS), seed, cutoff=False)
         with contextlib.closing(envs):
             return evaluate(

@@ -40,5 +40,5 @@ def _wide_bytes(settings: Settings, layout: Layout) -> int:
     """The buffer and the rollout each hold a copy of all but images; features a third."""
     observations, network = layout.observations, settings.network
     images = sum(leaf.size * leaf.space.dtype.itemsize for leaf in observations.images)
-    states = 8 * network.memory_size * {None: 0, "gru": 1, "lstm": 2}[network.memory]
+    states = 8 * network.memory_size * ((network.memory == "gru") + 2 * (network.memory == "lstm"))
     return 12 * observations.width + images + 2 * states + 20 * layout.actions.width

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ppo_lightning.config import Settings
 from ppo_lightning.policy.memory import Sequences
@@ -22,22 +21,11 @@ class Minibatches(NamedTuple):
     bounds: np.ndarray
     opens: np.ndarray | None = None
 
-    def order_on(self, device: torch.device) -> Tensor:
-        return _send(self.order, device)
-
     def sequences_on(self, device: torch.device, k: int) -> Sequences | None:
-        """Those of minibatch k. Their sizes are worked out on the host."""
+        """Those of minibatch k."""
         if self.opens is None:
             return None
-        opens = self.opens[self.bounds[k] : self.bounds[k + 1]]
-        heads, sequence = np.flatnonzero(opens), np.cumsum(opens) - 1
-        depth = np.arange(len(opens)) - heads[sequence]
-        slots = depth * len(heads) + sequence
-        return Sequences(_send(heads, device), _send(slots, device), int(depth.max()) + 1)
-
-
-def _send(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
+        return Sequences.from_openings(self.opens[self.bounds[k] : self.bounds[k + 1]], device)
 
 
 def draw_minibatches(rollout: Rollout, settings: Settings, rng: np.random.Generator) -> Minibatches:

@@ -1,20 +1,24 @@
 """The few collectives that training needs. With one process, each is a no-op."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed
 
+from ppo_lightning.errors import PPOError
+
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Processes:
     rank: int = 0
     count: int = 1
     device: torch.device | None = None
+    # True when every process is raising at the same point, so that they can still meet.
+    failed_together: bool = False
 
     def exchange(self, value: T) -> list[T]:
         """Every process's value, in every process."""
@@ -22,6 +26,21 @@ class Processes:
         if self.count > 1:
             distributed.all_gather_object(values, value)
         return values
+
+    def together(self, work: Callable[[], T]) -> list[T]:
+        """Every process's result of `work`. If one fails or is told to stop, all of them raise."""
+        try:
+            result = work()
+        except BaseException as error:
+            self.exchange((repr(error), None))
+            self.failed_together = True
+            raise
+        outcomes = self.exchange(("", result))
+        for rank, (failure, _) in enumerate(outcomes):
+            if failure:
+                self.failed_together = True
+                raise PPOError(f"Stopping, because process {rank} did: {failure}")
+        return [result for _, result in outcomes]
 
     def gather(self, value: T) -> list[T]:
         """Every process's value in rank 0, and nothing in the others."""

@@ -1,6 +1,6 @@
 """The experience that one update learns from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,22 +8,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_lightning.algorithm.moments import Moments
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.steps import Steps
-
-_PER_SAMPLE = ("masks", "actions", "log_probs", "rewards", "terminated", "truncated", "last")
+from ppo_lightning.rollout.episodes import RewardGrid
 
 
 class Rollout(SimpleNamespace):
     """Real transitions, one trajectory after another. A trajectory never crosses an episode.
 
-    Tensors have a row for each sample. `observations` and `states` have further rows, for where
-    each trajectory stopped short of termination; `successor` is the row that each sample led to.
-
-    It is no dataclass, since Lightning would copy one and round it to the training precision.
+    Attributes:
+        rewards: [samples], in the environment's units.
+        actions: [samples, columns]: the index of each category, then the continuous values as the
+            policy drew them, before they were clipped and mapped to the bounds.
+        log_probs: [samples], of `actions` under the policy that drew them.
+        terminated: [samples], true where nothing can follow.
+        truncated: [samples], true where a time limit cut the episode.
+        last: [samples], true where a trajectory ends: for either reason, or with the rollout.
+        masks: [samples, categories], true where an action was allowed, or None.
+        lengths: the length of each trajectory, as an array.
+        observations: raw; `features` is [rows, columns], and `images` holds a tensor for each.
+            The samples' rows come first, then those where a trajectory stopped unterminated.
+        successor: [samples], the row of `observations` that each sample led to, or 0 if it
+            terminated. `inputs` and `next_inputs` are the easier way to both.
     """
 
+    # It is no dataclass, since Lightning would copy one and round it to the training precision.
     observations: Observations
     states: Tensor | None
     successor: Tensor
@@ -34,11 +43,30 @@ class Rollout(SimpleNamespace):
     terminated: Tensor
     truncated: Tensor
     last: Tensor
-    # On the host: the length of each trajectory.
     lengths: np.ndarray
-    # Over all processes: the samples that each updates on, and the discounted returns' moments.
+    # A row for each sample that terminated. The critic has no use for these.
+    terminals: Observations
+    reward_grid: RewardGrid
+    # The samples that each process updates on.
     shares: tuple[int, ...]
-    return_moments: Moments
+    present: Callable[[Observations], Any]
+
+    @property
+    def inputs(self) -> Any:
+        """Each sample's observation as the networks get it, like `Minibatch.observations`."""
+        return self.present(self.observations.take(slice(self.n_samples)))
+
+    @property
+    def next_inputs(self) -> Any:
+        """The same for the observation that followed, even at an episode's end."""
+        return self.present(self.following(slice(None)))
+
+    def following(self, rows: Any) -> Observations:
+        """The raw observations that those samples led to."""
+        found = self.observations.take(self.successor[rows])
+        ended = self.terminated[rows]
+        found.put(ended, self.terminals.take((self.terminated.cumsum(0)[rows] - 1)[ended]))
+        return found
 
     @property
     def n_samples(self) -> int:
@@ -59,18 +87,21 @@ class Rollout(SimpleNamespace):
         env, t = np.nonzero(steps.grid(steps.real).T)
         rows = t * n_envs + env
         last = steps.terminated[rows] | steps.truncated[rows] | (t == steps.length - 1)
-        cut_short = last & ~steps.terminated[rows]
+        terminated = steps.terminated[rows]
+        cut_short = last & ~terminated
         successor = np.where(last, 0, np.arange(1, len(rows) + 1))
         successor[cut_short] = len(rows) + np.arange(cut_short.sum())
         observed = np.concatenate([rows, rows[cut_short] + n_envs])
 
         final_rows, finals = steps.finals()
-        observations = steps.give_away(observed)
-        # Where a reset has overwritten the observation to bootstrap from, put the kept one back.
-        kept = np.flatnonzero(~steps.terminated[final_rows])
+        terminals = steps.observations.take(rows[terminated] + n_envs)
+        observations = steps.detach_observations(observed)
+        # Where a reset has overwritten an episode's final observation, put the kept one back.
         place = np.zeros(len(steps.real), np.int64)
-        place[rows] = successor
-        observations.put(place[final_rows[kept]], finals.take(kept))
+        place[rows] = np.where(terminated, terminated.cumsum() - 1, successor)
+        for target, is_terminal in ((observations, False), (terminals, True)):
+            kept = np.flatnonzero(steps.terminated[final_rows] == is_terminal)
+            target.put(place[final_rows[kept]], finals.take(kept))
 
         def tensor(array: Any) -> Tensor:
             return torch.as_tensor(array, device=steps.device)
@@ -91,34 +122,33 @@ class Rollout(SimpleNamespace):
             truncated=tensor(steps.truncated[rows]),
             last=tensor(last),
             lengths=np.diff(np.flatnonzero(last), prepend=-1),
-            shares=(len(rows),),
+            terminals=terminals.to(steps.device),
+            reward_grid=RewardGrid(
+                *(steps.grid(array).copy() for array in (steps.rewards, steps.first, steps.real))
+            ),
         )
 
 
 def join(rollouts: Sequence[Rollout]) -> Rollout:
     """One rollout from those of several processes, which hold arrays, and no image or memory."""
-    total = sum(rollout.n_samples for rollout in rollouts)
-    samples, extras, successors = [], [], []
-    start, extra_start = 0, total
-    for rollout in rollouts:
-        count, features, successor = (
-            rollout.n_samples,
-            rollout.observations.features,
-            rollout.successor,
-        )
-        samples.append(features[:count])
-        extras.append(features[count:])
-        successors.append(successor + np.where(successor < count, start, extra_start - count))
-        start, extra_start = start + count, extra_start + len(features) - count
-    present = [name for name in _PER_SAMPLE if getattr(rollouts[0], name) is not None]
+    first = rollouts[0]
+    # The samples' rows come first, and the others after them.
+    kinds = [np.arange(len(r.observations.features)) >= r.n_samples for r in rollouts]
+    order = np.argsort(np.concatenate(kinds), kind="stable")
+    new_rows = np.split(np.argsort(order), np.cumsum([len(kind) for kind in kinds])[:-1])
 
-    def cat(arrays: Sequence[Any]) -> Tensor:
-        return torch.from_numpy(np.concatenate(arrays))
+    def cat(arrays: Iterable[Any]) -> Tensor:
+        return torch.from_numpy(np.concatenate(list(arrays)))
 
-    return rollouts[0].replace(
-        observations=Observations(cat(samples + extras), ()),
-        successor=cat(successors),
+    per_sample = {
+        name: cat(getattr(rollout, name) for rollout in rollouts)
+        for name, value in vars(first).items()
+        if isinstance(value, np.ndarray) and value.shape[:1] == (first.n_samples,)
+    }
+    return first.replace(**per_sample).replace(
+        observations=Observations(cat(r.observations.features for r in rollouts)[order], ()),
+        successor=cat(rows[r.successor] for rows, r in zip(new_rows, rollouts, strict=True)),
         lengths=np.concatenate([rollout.lengths for rollout in rollouts]),
-        shares=(total,),
-        **{name: cat([getattr(rollout, name) for rollout in rollouts]) for name in present},
+        terminals=Observations(cat(r.terminals.features for r in rollouts), ()),
+        shares=(sum(rollout.n_samples for rollout in rollouts),),
     )

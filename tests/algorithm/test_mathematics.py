@@ -29,14 +29,14 @@ T, F = True, False
 def test_advantages(terminal, last, expected):
     rewards, values, next_values = tensor([[1.0, 2, 3], [1, 2, 4], [2, 4, 10]])
     found = generalized_advantages(
-        rewards, values, next_values, tensor(terminal), tensor(last), 0.5, 0.5
+        rewards, values, next_values * ~tensor(terminal), tensor(last), 0.5, 0.5
     )
     assert found.tolist() == expected
 
 
 def test_lambda_one_gives_the_reward_to_go():
     values, end = tensor([7.0, -3, 5]), tensor([F, F, T])
-    found = generalized_advantages(tensor([1.0, 2, 4]), values, values.roll(-1), end, end, 0.5, 1)
+    found = generalized_advantages(tensor([1.0, 2, 4]), values, values.roll(-1) * ~end, end, 0.5, 1)
     assert (found + values).tolist() == [3, 4, 4]
 
 
@@ -70,8 +70,8 @@ def test_clipped_surrogate(ratio, advantage, clip_range, loss, slope):
 def test_value_loss_and_diagnostics():
     assert losses.squared_error_loss(tensor([1.0, 2]), tensor([2.0, 5])) == 5
     log_ratio = torch.log(tensor([2, 0.5, 1.1, 1]))
-    assert losses.approximate_kl(log_ratio) == pytest.approx((0.6 - math.log(1.1)) / 4)
-    assert losses.clip_fraction(log_ratio, 0.2) == 0.5
+    assert losses.approximate_kl(log_ratio).mean() == pytest.approx((0.6 - math.log(1.1)) / 4)
+    assert losses.is_clipped(log_ratio, 0.2).tolist() == [1, 1, 0, 0]
 
 
 def test_standardize():

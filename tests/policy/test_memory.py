@@ -6,9 +6,8 @@ from stable_baselines3.common.monitor import Monitor
 
 from ppo_lightning import PPOError
 from ppo_lightning.envs.observations import Observations
-from tests.support.envs import Counter, Recall
-from tests.support.running import learn, small, watch
-from tests.test_updates import Spy
+from tests.support.envs import Counter, Recall, cartpole
+from tests.support.running import Spy, fit, learn, small
 
 MEMORIES = pytest.mark.parametrize("memory", ["lstm", "gru"])
 
@@ -38,9 +37,9 @@ def test_values_come_from_the_whole_episode_so_far_and_no_more(memory):
     settings = {"n_steps": 3, "total_timesteps": 12, "n_epochs": 1, "gae_lambda": 0, "gamma": 0.5}
     raw = {"observations": False, "rewards": False}
     module = small(
-        Counter(), learning_rate=0, normalize=raw, network={"memory": memory}, **settings
+        Counter(), Spy, learning_rate=0, normalize=raw, network={"memory": memory}, **settings
     )
-    watch(module, spy := Spy())
+    fit(module)
 
     seen = torch.arange(6.0).unsqueeze(1)
     remembered, _ = module.critic.memory.rnn(seen)
@@ -49,14 +48,14 @@ def test_values_come_from_the_whole_episode_so_far_and_no_more(memory):
         module.policy.values(Observations(seen, ()), torch.zeros(6, module.policy.state_size))[5]
         != values[5]
     )
-    found = torch.cat([targets.returns for _, targets, _, _ in spy.passes])
+    found = torch.cat(module.estimates) + torch.cat(module.values)
     torch.testing.assert_close(found, (1 + 0.5 * values[1:]).repeat(3)[:12])
 
 
 @MEMORIES
 def test_stable_baselines3_evaluates_a_policy_with_memory(memory):
     module = learn("CartPole-v1", 256, network={"memory": memory})
-    env = Monitor(module._source.make_one())
+    env = Monitor(cartpole())
     env.reset(seed=0)
     returns, lengths = evaluate_policy(module, env, 3, return_episode_rewards=True)
     assert returns == lengths and len(lengths) == 3

@@ -65,6 +65,19 @@ class Watch(lightning.Callback):
         return [row[key] for row in self.metrics]
 
 
+class Spy(PPOModule):
+    """Keeps each estimate of the advantages, and the values that it came from."""
+
+    def __init__(self, *args, **settings):
+        super().__init__(*args, **settings)
+        self.estimates, self.values = [], []
+
+    def advantages(self, rollout, rewards, values, next_values):
+        self.values.append(values)
+        self.estimates.append(super().advantages(rollout, rewards, values, next_values))
+        return self.estimates[-1]
+
+
 def watch(module, *callbacks, **options):
     fit(module, watcher := Watch(), *callbacks, **options)
     return watcher

@@ -1,0 +1,83 @@
+"""What ppo-lightning puts in a checkpoint, and the module's arguments as they come out again."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from ppo_lightning.checkpoint.migrations import FORMAT_VERSION, SECTION
+from ppo_lightning.checkpoint.run import Run
+from ppo_lightning.config import GROUPS, Settings
+from ppo_lightning.envs.layout import Spaces
+from ppo_lightning.envs.source import env_to_plain
+from ppo_lightning.envs.spaces import describe, rebuild
+from ppo_lightning.references import (
+    Unusable,
+    holds_unsaved,
+    not_saved,
+    reference_to_plain,
+    to_plain,
+    vet,
+)
+from ppo_lightning.validation import Options
+
+# The settings that may name code, besides environments and wrappers.
+_SCHEDULES = ("learning_rate", "clip_range", "ent_coef")
+_NETWORK_PARTS = ("encoder", "memory", "actor", "critic", "distribution")
+
+
+def plain_settings(run: Run, settings: Settings) -> dict[str, Any]:
+    """The arguments of `PPOModule`, as they are logged and stored."""
+    plain = {
+        name: to_plain(vars(value) if isinstance(value, Options) else value)
+        for name, value in vars(settings).items()
+    }
+    plain |= {name: reference_to_plain(getattr(settings, name)) for name in _SCHEDULES}
+    plain["env_options"]["wrappers"] = [
+        reference_to_plain(w) for w in settings.env_options.wrappers
+    ]
+    plain["network"] |= {
+        part: reference_to_plain(getattr(settings.network, part)) for part in _NETWORK_PARTS
+    }
+    plain["evaluation"]["env"] = env_to_plain(settings.evaluation.env)
+    return {"env": env_to_plain(run.source.env), **plain, "seed": run.state.seed}
+
+
+def section(run: Run, spaces: Spaces, precision: str) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "spaces": [describe(space) for space in spaces],
+        "run": run.state.to_plain(),
+        "precision": precision,
+    }
+
+
+def stored_spaces(checkpoint: Mapping[str, Any]) -> Spaces:
+    return Spaces(*map(rebuild, checkpoint[SECTION]["spaces"]))
+
+
+def stored_arguments(
+    checkpoint: Mapping[str, Any], given: Mapping[str, Any], allow_import: Collection[str]
+) -> dict[str, Any]:
+    """The stored arguments of `PPOModule`, under those `given`, field by field within a group.
+
+    Stored code that is not allowed is replaced by something that raises if it is needed.
+    """
+    allowed = [allow_import] if isinstance(allow_import, str) else allow_import
+    stored = dict(checkpoint["hyper_parameters"])
+    stored |= {name: dict(stored[name]) for name in GROUPS}
+    options, network, evaluation = stored["env_options"], stored["network"], stored["evaluation"]
+    stored |= {name: vet(stored[name], name, allowed) for name in ("env", *_SCHEDULES)}
+    evaluation["env"] = vet(evaluation["env"], "evaluation.env", allowed)
+    network |= {part: vet(network[part], f"network.{part}", allowed) for part in _NETWORK_PARTS}
+    options["wrappers"] = [vet(w, "env_options.wrappers", allowed) for w in options["wrappers"]]
+    for name, value in given.items():
+        stored[name] = stored[name] | _fields(value) if name in GROUPS else value
+    lost = [key for key, value in stored["env_options"]["kwargs"].items() if holds_unsaved(value)]
+    if lost and "env" not in given:
+        error = not_saved(f"env_options.kwargs.{lost[0]}")
+        stored["env"] = Unusable(checkpoint["hyper_parameters"]["env"], error)
+    # The checkpoint's own weights are the ones that count.
+    return stored | {"init_from": None}
+
+
+def _fields(group: Any) -> dict[str, Any]:
+    return vars(group) if isinstance(group, Options) else dict(group or {})

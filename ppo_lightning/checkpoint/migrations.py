@@ -1,0 +1,38 @@
+"""Bring a checkpoint of any release up to today's format."""
+
+from typing import Any
+
+from ppo_lightning.errors import PPOError
+
+SECTION = "ppo_lightning"
+
+
+def _from_format_1(checkpoint: dict[str, Any]) -> None:
+    """Its optimisers lack what was frozen. Only a module can say what that was: see `LeanAdam`."""
+    stored, run = checkpoint["hyper_parameters"], checkpoint[SECTION]["run"]
+    stored["network"]["distribution"] = None
+    stored["normalize"]["frozen"] = False
+    run |= {"class_path": None, "changes": [], "held_rates": []}
+
+
+_MIGRATIONS = [_from_format_1]
+FORMAT_VERSION = len(_MIGRATIONS) + 1
+
+
+def upgrade(checkpoint: Any, name: str = "The file") -> None:
+    """In place."""
+    section = checkpoint.get(SECTION) if isinstance(checkpoint, dict) else None
+    version = section.get("format_version") if isinstance(section, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise PPOError(f"{name} is not a checkpoint of ppo-lightning.")
+    if version > FORMAT_VERSION:
+        raise PPOError(
+            f"{name} has checkpoint format {version}, from a newer ppo-lightning; this one reads "
+            f"up to format {FORMAT_VERSION}. Upgrade ppo-lightning."
+        )
+    for key in ("state_dict", "hyper_parameters"):
+        if key not in checkpoint:
+            raise PPOError(f"{name} has no {key}, without which no policy can be made from it.")
+    for migrate in _MIGRATIONS[version - 1 :]:
+        migrate(checkpoint)
+    checkpoint[SECTION]["format_version"] = FORMAT_VERSION

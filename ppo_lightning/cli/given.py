@@ -1,0 +1,154 @@
+"""What the user wrote, in configs and in flags, and the one way in which it all merges.
+
+Each is a list of assignments, made in order over a checkpoint's settings. A group, such as
+`network`, is no value: only the settings in it are assigned. A mapping replaces an earlier one,
+and a dotted name such as `env_options.kwargs.length` changes one entry of it.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ppo_lightning.checkpoint.subclasses import own_parameters
+from ppo_lightning.config import GROUPS, Settings
+from ppo_lightning.errors import PPOError
+from ppo_lightning.validation import (
+    BOOLEAN,
+    TEXT,
+    PointedNumber,
+    fields_of,
+    integer,
+    number,
+    unknown_setting,
+)
+from ppo_lightning.yaml_text import parse_value, read_file
+
+_TEXT_SETTINGS = ("env", "init_from", "evaluation.env")
+_RULES = {"int": integer(), "float": number(), "bool": BOOLEAN, "str": TEXT}
+
+
+class Assignment(NamedTuple):
+    """`text` is the value as it was typed, if it came from a flag."""
+
+    name: str
+    value: Any
+    text: str | None = None
+
+
+@dataclass
+class Given:
+    """`rest` holds all but the `model` section, as arguments for the parser."""
+
+    rest: list[str] = field(default_factory=list)
+    model: list[Assignment] = field(default_factory=list)
+    module: str | None = None
+    # The Trainer's options that were named, whatever their values.
+    trainer: set[str] = field(default_factory=set)
+
+    def arguments(self, cls: type, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of `cls` that were assigned. `stored` has the mappings that may be added to."""
+        own = own_parameters(cls)
+        known = ["env", *(name for name, _ in fields_of(Settings)), *own]
+        values: dict[str, Any] = {}
+        for name, value, text in self.model:
+            setting = next((one for one in known if f"{name}.".startswith(f"{one}.")), None)
+            if setting is None or (setting != name and setting not in ("env_options.kwargs", *own)):
+                raise unknown_setting(f"model.{name}", [f"model.{one}" for one in known])
+            annotation = own[name].annotation if name in own else None
+            kind = getattr(annotation, "__name__", annotation)
+            if text is not None and value is not None and (name in _TEXT_SETTINGS or kind == "str"):
+                value = text
+            if kind in _RULES and value is not None:
+                value = _RULES[kind].apply(name, value)
+            if setting != name:
+                earlier = values.get(setting, _entry(stored, setting))
+                value = _with_entry(earlier, name[len(setting) + 1 :].split("."), value)
+            values[setting] = value
+        arguments: dict[str, Any] = {}
+        for name, value in values.items():
+            arguments = _with_entry(arguments, name.split("."), value)
+        return arguments
+
+
+def _entry(mapping: Any, name: str) -> Any:
+    for key in name.split("."):
+        mapping = mapping.get(key) if isinstance(mapping, Mapping) else None
+    return mapping
+
+
+def _with_entry(mapping: Any, path: Sequence[str], value: Any) -> dict[str, Any]:
+    entries, (key, *deeper) = dict(mapping) if isinstance(mapping, Mapping) else {}, path
+    return entries | {key: _with_entry(entries.get(key), deeper, value) if deeper else value}
+
+
+def read_command_line(args: Sequence[str], commands: Sequence[str]) -> Given:
+    given, words = Given(), iter(args)
+    command = next((word for word in args if word in commands), None)
+    for word in words:
+        flag, has_value, text = word.partition("=")
+        is_ours = flag in ("-c", "--config", "--module") or f"{flag}.".startswith("--model.")
+        if not is_ours:
+            if flag.startswith("--trainer."):
+                given.trainer.add(flag.split(".")[1].rstrip("+"))
+            if word == command and command not in given.rest:
+                given.rest.insert(0, word)
+            else:
+                given.rest.append(word)
+            continue
+        if not has_value:
+            text = next(words, "--")
+            if text.startswith("--"):
+                raise PPOError(f"{flag} needs a value.")
+        if flag == "--module":
+            given.module = text
+        elif flag in ("-c", "--config"):
+            _add_config(given, text, command, commands)
+        else:
+            given.model += _assignments(flag.removeprefix("--model"), parse_value(text), text)
+    return given
+
+
+def _add_config(given: Given, source: str, command: str | None, commands: Sequence[str]) -> None:
+    is_inline = source.lstrip().startswith("{") or "\n" in source
+    config = parse_value(source) if is_inline else read_file(source)
+    if config is None:
+        raise PPOError(f"The config file {source} is empty.")
+    if not isinstance(config, dict):
+        raise PPOError(f"{source} must hold sections such as `model:`, not {config!r:.80}.")
+    # A config may have a section for each command, and may name the one to run.
+    named = config.pop("subcommand", None) or next((key for key in config if key in commands), None)
+    if named and not command and named not in given.rest:
+        given.rest.insert(0, named)
+    config |= config.get(command or named) or {}
+    if isinstance(config.get("trainer"), str):
+        config["trainer"] = read_file(Path(source).parent / config["trainer"])
+    rest = {}
+    for key, value in config.items():
+        section, _, name = str(key).partition(".")
+        if section == "model":
+            given.model += _assignments(f".{name}" * bool(name), value)
+        elif key == "module":
+            given.module = None if value is None else str(value)
+        elif key not in commands and (value is not None or key != "trainer"):
+            rest[key] = value
+        if section == "trainer":
+            options = {name: value} if name else value if isinstance(value, dict) else {}
+            given.trainer |= {str(option).partition(".")[0] for option in options}
+            for option, number_given in options.items():
+                if isinstance(number_given, PointedNumber):
+                    integer().apply(f"trainer.{option}", number_given)
+    if rest:
+        given.rest.append(f"--config={json.dumps(rest, default=str)}")
+
+
+def _assignments(place: str, value: Any, text: str | None = None) -> Iterator[Assignment]:
+    """`place` is what follows `model`, with its dot."""
+    if place and place[1:] not in GROUPS:
+        yield Assignment(place[1:], value, text)
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _assignments(f"{place}.{key}", item)
+    elif value is not None:
+        raise PPOError(f"model{place} must be a mapping of settings, not {value!r:.80}.")

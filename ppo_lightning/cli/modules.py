@@ -1,0 +1,78 @@
+"""The module that a command runs: `PPOModule`, or the subclass that it is given."""
+
+import contextlib
+import os
+import pkgutil
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jsonargparse import Namespace
+from lightning.pytorch import seed_everything
+
+from ppo_lightning.checkpoint.file import read_checkpoint
+from ppo_lightning.checkpoint.migrations import SECTION
+from ppo_lightning.cli.given import Given
+from ppo_lightning.errors import PPOError
+from ppo_lightning.module import PPOModule
+from ppo_lightning.references import Unusable, vet
+
+
+def named_class(name: str | None) -> type[PPOModule]:
+    if name is None:
+        return PPOModule
+    try:
+        cls = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise PPOError(f"module: cannot import {name}: {error}.") from error
+    if not (isinstance(cls, type) and issubclass(cls, PPOModule)):
+        raise PPOError(f"module must name a subclass of PPOModule, as package.Class, not {name}.")
+    return cls
+
+
+def class_of_run(checkpoint: Mapping[str, Any], options: Namespace) -> type[PPOModule]:
+    """The one that the user names, or else the one that trained the checkpoint."""
+    run = checkpoint[SECTION]["run"]
+    if options.module or run["trained_by"] in ("", PPOModule.__name__):
+        return named_class(options.module)
+    if run["class_path"] is None:
+        raise PPOError(
+            f"{run['trained_by']} trained this run, and the command would go on without its "
+            f"methods. Name it with --module package.{run['trained_by']}. Resume in Python: "
+            f"trainer.fit({run['trained_by']}(...), ckpt_path=...)."
+        )
+    if isinstance(vetted := vet(run["class_path"], "module", options.allow_import), Unusable):
+        raise vetted.error
+    return named_class(run["class_path"])
+
+
+def load(options: Namespace, given: Given) -> PPOModule:
+    """For a command that only plays the policy."""
+    checkpoint = read_checkpoint(options.ckpt_path)
+    try:
+        cls = class_of_run(checkpoint, options)
+    except PPOError:
+        # A subclass that only trained differently is not needed to play.
+        if options.module or not all(key.startswith("policy.") for key in checkpoint["state_dict"]):
+            raise
+        trained_by, cls = checkpoint[SECTION]["run"]["trained_by"], PPOModule
+        print(f"Playing as PPOModule. For {trained_by}'s methods, add --module.", file=sys.stderr)
+    stored = checkpoint["hyper_parameters"]
+    return cls.load_from_checkpoint(
+        options.ckpt_path, allow_import=options.allow_import, **given.arguments(cls, stored)
+    )
+
+
+@contextlib.contextmanager
+def seeding(options: Namespace) -> Iterator[None]:
+    """`--seed_everything`, without the environment variables that it would leave behind."""
+    names = "PL_GLOBAL_SEED", "PL_SEED_WORKERS"
+    before = {name: os.environ[name] for name in names if name in os.environ}
+    if (seed := options.get("seed_everything", False)) is not False:
+        options.seed_everything = seed_everything(None if seed is True else seed, workers=True)
+    try:
+        yield
+    finally:
+        for name in names:
+            os.environ.pop(name, None)
+        os.environ.update(before)

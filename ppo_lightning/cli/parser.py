@@ -1,0 +1,122 @@
+"""The command line's parser, with one short message for a bad argument."""
+
+import argparse
+import dataclasses
+import importlib.metadata
+import re
+from collections.abc import Mapping
+from typing import Any, NoReturn, Protocol
+
+from jsonargparse import Namespace
+from lightning.pytorch.cli import LightningArgumentParser
+
+from ppo_lightning.checkpoint.subclasses import own_parameters
+from ppo_lightning.cli.given import Given
+from ppo_lightning.cli.modules import named_class
+from ppo_lightning.config import Settings
+from ppo_lightning.errors import PPOError
+from ppo_lightning.references import to_plain
+from ppo_lightning.validation import fields_of
+
+_ENV_HELP = "A Gymnasium id, module:Id if importing module registers it, or module:factory."
+_FOR_PLAYING = ("seed", "kwargs", "max_episode_steps", "episode_cutoff", "n_episodes", ".env")
+
+
+class Parser(LightningArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # An abbreviation would let a misspelt flag pass, and break when a setting is added.
+        super().__init__(*args, allow_abbrev=False, **kwargs)
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        """Without the usage text, which lists every flag."""
+        unknown = re.search(
+            r"(?i:unrecognized arguments: --|(?:option|key) ['\"])([\w.]+)", message
+        )
+        known = ["env", *(name for name, _ in fields_of(Settings))]
+        if unknown and (name := unknown[1]) in known:
+            message = f"{name} belongs under `model:` in a config, and its flag is --model.{name}."
+        raise PPOError(re.sub(r"\b\w+\.ckpt_path", "--ckpt_path", message))
+
+
+class Command(Protocol):
+    """The file of one command. Its docstring is its line in `--help`."""
+
+    def add_arguments(self, parser: Parser, given: Given) -> None: ...
+
+    def run(self, options: Namespace, given: Given) -> None: ...
+
+
+def make_parser(description: str | None, **options: Any) -> Parser:
+    parser = Parser(description=description, **options)
+    parser.add_argument("-c", "--config", action="config", help="A YAML file. May be repeated.")
+    return parser
+
+
+def parse(given: Given, commands: Mapping[str, Command]) -> tuple[str, Namespace]:
+    version = importlib.metadata.version("ppo-lightning")
+    parser = make_parser(
+        "PPO for any Gymnasium environment.", prog="ppo-lightning", version=version
+    )
+    subcommands = parser.add_subcommands()
+    for name, command in commands.items():
+        subparser = make_parser(command.__doc__)
+        if given.rest[:1] == [name]:
+            command.add_arguments(subparser, given)
+        subcommands.add_subcommand(name, subparser, help=command.__doc__)
+    parsed = parser.parse_args(given.rest)
+    return parsed.subcommand, parsed[parsed.subcommand]
+
+
+def add_module_arguments(parser: Parser, given: Given, trains: bool) -> None:
+    """A command that does not train takes every setting, and lists those that matter to it."""
+    parser.add_argument(
+        "--seed_everything",
+        type=bool | int,
+        default=False,
+        help="A seed for Lightning's seed_everything, or true to draw one.",
+    )
+    parser.add_argument("--ckpt_path", type=str, required=not trains, help="A checkpoint.")
+    parser.add_argument(
+        "--allow_import",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="Let the checkpoint import from this module. May be repeated.",
+    )
+    parser.add_argument(
+        "--module",
+        default=given.module,
+        metavar="package.Class",
+        help="A subclass of PPOModule. Its own arguments go under model.",
+    )
+    if not trains:
+        # Unused, but every command can be given a run's config.yaml.
+        parser.add_argument("--trainer", type=dict, help=argparse.SUPPRESS)
+
+    # `Given` has read these already. They are here for --help and --print_config.
+    cls = named_class(given.module)
+    group = parser.add_argument_group(
+        "PPO settings" if trains else "Changes to the stored settings"
+    )
+    shown = given.arguments(cls, {}) if "--print_config" in str(given.rest) else {}
+
+    def add(name: str, default: Any, explanation: str) -> None:
+        head, _, tail = name.partition(".")
+        values = shown.get(head, {}) if tail else shown
+        is_listed = trains or f".{name}".endswith(_FOR_PLAYING) or name in own_parameters(cls)
+        group.add_argument(
+            f"--model.{name}",
+            default=to_plain(
+                values.get(tail or head, list(default) if type(default) is tuple else default)
+            ),
+            metavar="VALUE",
+            help=explanation if is_listed else argparse.SUPPRESS,
+        )
+
+    add("env", None, _ENV_HELP)
+    for name, parameter in own_parameters(cls).items():
+        default = None if parameter.default is parameter.empty else parameter.default
+        add(name, default, f"An argument of {cls.__name__}.")
+    for name, field in fields_of(Settings):
+        explanation = f"{field.metadata['help']} Takes {field.metadata['rule'].expects}."
+        add(name, {} if field.default is dataclasses.MISSING else field.default, explanation)

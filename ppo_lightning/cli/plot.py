@@ -1,0 +1,34 @@
+"""Draw learning curves, with seeds grouped by their settings, or a run's diagnostics."""
+
+from pathlib import Path
+
+from jsonargparse import Namespace
+
+from ppo_lightning.cli.given import Given
+from ppo_lightning.cli.parser import Parser
+from ppo_lightning.errors import PPOError, writing
+from ppo_lightning.plots import figures
+from ppo_lightning.plots.runs import find_runs
+
+
+def add_arguments(parser: Parser, given: Given) -> None:
+    parser.add_argument("runs", nargs="+", help="Folders of runs, or folders that hold them.")
+    parser.add_argument("--output", type=str, default="plot.png", help="A .png, .svg or .pdf.")
+    parser.add_argument("--x", choices=["steps", "time"], default="steps", help="The x axis.")
+    parser.add_argument("--metric", type=str, default="rollout/ep_rew_mean", help="The y axis.")
+    parser.add_argument(
+        "--diagnostics", action="store_true", help="One run's KL, entropy, losses and so on."
+    )
+
+
+def run(options: Namespace, given: Given) -> None:
+    if given.model:
+        raise PPOError("plot takes no model settings: it reads them from each run's folder.")
+    runs, over_time = find_runs(options.runs), options.x == "time"
+    if options.diagnostics:
+        figure = figures.diagnostics(runs, over_time)
+    else:
+        figure = figures.learning_curves(runs, options.metric, over_time)
+    with writing(options.output):
+        figures.save(figure, Path(options.output))
+    print(f"Wrote {options.output}")

@@ -1,0 +1,25 @@
+"""Write a video or a GIF of a checkpoint's policy."""
+
+from pathlib import Path
+
+from jsonargparse import Namespace
+
+from ppo_lightning.cli.given import Given
+from ppo_lightning.cli.modules import load
+from ppo_lightning.cli.parser import Parser, add_module_arguments
+from ppo_lightning.errors import writing
+from ppo_lightning.module import record_episodes
+from ppo_lightning.validation import integer
+
+
+def add_arguments(parser: Parser, given: Given) -> None:
+    parser.add_argument("--output", type=str, default="policy.mp4", help="An .mp4 or .gif.")
+    parser.add_argument("--n_episodes", type=int, default=1, help="Episodes to record.")
+    add_module_arguments(parser, given, trains=False)
+
+
+def run(options: Namespace, given: Given) -> None:
+    module, path = load(options, given), Path(options.output)
+    with writing(path):
+        result = record_episodes(module, path, integer(1).apply("n_episodes", options.n_episodes))
+    print(f"Wrote {path}: {sum(result.lengths):,} steps, mean return {result.mean_return:.2f}")

@@ -1,0 +1,22 @@
+"""Score a checkpoint's policy, with a confidence interval."""
+
+from jsonargparse import Namespace
+
+from ppo_lightning.cli.given import Given
+from ppo_lightning.cli.modules import load
+from ppo_lightning.cli.parser import Parser, add_module_arguments
+
+
+def add_arguments(parser: Parser, given: Given) -> None:
+    add_module_arguments(parser, given, trains=False)
+
+
+def run(options: Namespace, given: Given) -> None:
+    module = load(options, given)
+    result = module.evaluate(seed=module.settings.seed)
+    count, (low, high) = len(result.returns), result.confidence_interval
+    sample = f"{count} episodes (95% confidence interval {low:.2f} to {high:.2f})"
+    print(
+        f"Mean return {result.mean_return:.2f} over {sample if count > 1 else 'one episode'}"
+        + ("" if result.success_rate is None else f", success rate {result.success_rate:.0%}")
+    )

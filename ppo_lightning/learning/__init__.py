@@ -1,0 +1,1 @@
+"""From a rollout to new weights, with no knowledge of Lightning."""

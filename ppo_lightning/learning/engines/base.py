@@ -1,0 +1,68 @@
+"""What an engine does for the `Learner`."""
+
+import abc
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from ppo_lightning.algorithm.schedules import Coefficients
+from ppo_lightning.config import Settings
+from ppo_lightning.envs.steps import Steps
+from ppo_lightning.learning.host import Host
+from ppo_lightning.learning.measures import PassReport
+from ppo_lightning.learning.objective import Batch, Targets, per_sample
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.minibatches import Minibatches
+from ppo_lightning.rollout.processes import Processes
+from ppo_lightning.rollout.record import Rollout
+
+
+class Engine(abc.ABC):
+    def __init__(
+        self, policy: Policy, settings: Settings, host: Host, processes: Processes
+    ) -> None:
+        self.policy, self.settings, self.host, self.processes = policy, settings, host, processes
+
+    @abc.abstractmethod
+    def act(self, steps: Steps, noise: np.ndarray) -> Iterator[int]:
+        """As `rollout.acting.act`."""
+
+    def gather(self, rollout: Rollout, rewards: Tensor) -> tuple[Rollout, Tensor]:
+        """What this process is to learn from, given what it has collected."""
+        return rollout, rewards
+
+    @abc.abstractmethod
+    def estimate_advantages(self, batch: Batch) -> Targets: ...
+
+    def targets_by_objective(self, batch: Batch, all_values: Tensor) -> Targets:
+        """Through the module's `advantages`. It gets copies, which it is free to change."""
+        values, next_values = all_values[: batch.rollout.n_samples], batch.next_values(all_values)
+        estimated = self.host.objective.advantages(
+            batch.rollout, batch.rewards.clone(), values.clone(), next_values
+        )
+        advantages = per_sample("advantages", estimated, values)
+        return Targets(values, advantages, advantages + values)
+
+    @abc.abstractmethod
+    def run_pass(
+        self, batch: Batch, targets: Targets, minibatches: Minibatches, coefficients: Coefficients
+    ) -> PassReport: ...
+
+    @abc.abstractmethod
+    def conclude(self, first_targets: Targets, reports: Sequence[PassReport]) -> dict[str, float]:
+        """The update's diagnostics. Afterwards, every process has them and the new weights."""
+
+    @abc.abstractmethod
+    def weights_are_finite(self) -> bool: ...
+
+    @abc.abstractmethod
+    def snapshot(self) -> Callable[[], None]:
+        """A function that puts the weights and the optimisers back to how they are now."""
+
+    def is_current(self) -> bool:
+        """False once the user has replaced something that the engine holds on to."""
+        return True
+
+    def close(self) -> None:  # noqa: B027
+        """Undo whatever the engine did to the parameters' storage."""

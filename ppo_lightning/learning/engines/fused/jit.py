@@ -1,0 +1,75 @@
+"""How the kernels are compiled and cached."""
+
+import contextlib
+import functools
+import gc
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numba
+
+from ppo_lightning.learning import measures
+from ppo_lightning.learning.engines.fused import numba_private
+
+# All of fast-math but "nnan" and "ninf", so that a NaN is still seen.
+_OPTIONS: dict[str, Any] = {
+    "fastmath": {"nsz", "arcp", "contract", "afn", "reassoc"},
+    "error_model": "numpy",
+    **numba_private.NO_C_WRAPPER,
+}
+
+
+@functools.cache
+def _cache_folder() -> str:
+    """Named after all the kernels' source: Numba misses edits to the files that a kernel calls."""
+    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(measures.__file__)]
+    name = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
+    root = numba_private.users_cache_folder() or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return os.path.expanduser(f"{root}/ppo_lightning/{name}")  # noqa: PTH111
+
+
+@contextlib.contextmanager
+def _heap_set_aside() -> Iterator[None]:
+    """Collections skip what exists already, which makes them quick."""
+    with contextlib.ExitStack() as stack:
+        if not gc.get_freeze_count():
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+        yield
+
+
+@contextlib.contextmanager
+def _collecting() -> Iterator[None]:
+    """Compiling leaves cyclic garbage, which would set the run's peak memory if left to pile up."""
+    yield
+    gc.collect()
+
+
+@contextlib.contextmanager
+def _compiling_a_kernel() -> Iterator[None]:
+    with _heap_set_aside(), numba_private.loops_left_rolled(), _collecting():
+        yield
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """A function that only kernels call. It compiles sooner without a wrapper for Python.
+
+    It is always inlined. Otherwise the linker picks one of several optimised copies, which round
+    differently, and a run that compiles would differ from one that loads the cache.
+    """
+    options: dict[str, Any] = _OPTIONS | numba_private.NO_PYTHON_WRAPPER | {"forceinline": True}
+    return numba_private.around_compiling(numba.njit(function, **options), _collecting)
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """A function that Python calls."""
+    try:
+        with numba_private.caching_in(_cache_folder()):
+            dispatcher = numba.njit(function, cache=True, **_OPTIONS)
+    except RuntimeError:
+        # No folder is writable, so each process compiles for itself.
+        dispatcher = numba.njit(function, **_OPTIONS)
+    return numba_private.around_compiling(dispatcher, _compiling_a_kernel)

@@ -1,0 +1,177 @@
+"""An MLP's forward and backward pass, on a tile of samples.
+
+Activations are [features, samples]. Then every loop runs along contiguous samples, whatever the
+width, and the weights keep PyTorch's [outputs, inputs] layout.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ppo_lightning.learning.engines.fused.jit import helper
+from ppo_lightning.learning.engines.fused.pointers import matrix
+from ppo_lightning.learning.engines.fused.products import multiply, multiply_transposed
+
+ZERO, ONE = np.float32(0), np.float32(1)
+# tanh(x) = x P(x^2) / Q(x^2) within 4e-7 on [-8, 8]: a minimax fit, constant term first.
+_P = tuple(np.array([1, 0.134437402, 0.00357069492, 2.18796495e-05, 1.52091041e-08], np.float32))
+_Q = tuple(np.array([1, 0.467770681, 0.0261610148, 3.40980948e-04, 8.51384782e-07], np.float32))
+_SATURATION = np.float32(8)
+
+
+class Mlp(NamedTuple):
+    """One network. A row of `layers` is its weights' offset, its bias's, its outputs and inputs.
+
+    The first layer reads `dense_columns` of the features, and then a one-hot of each of the
+    `index_columns`, which is never built: column `index_offsets + index` of the weights is added.
+    It takes up to `tile` samples at a time.
+    """
+
+    parameters: np.ndarray
+    gradients: np.ndarray
+    layers: np.ndarray
+    relu: bool
+    tile: int
+    dense_columns: np.ndarray
+    index_columns: np.ndarray
+    index_offsets: np.ndarray
+    # Scratch. Row l is what enters layer l, and the loss's derivative with respect to that.
+    activations: np.ndarray
+    derivatives: np.ndarray
+    product: np.ndarray
+
+
+@helper
+def tanh(x: np.float32) -> np.float32:
+    """Unlike the C library's, this vectorises. The comparisons let a NaN through."""
+    x = _SATURATION if x > _SATURATION else x
+    x = -_SATURATION if x < -_SATURATION else x
+    s = x * x
+    numerator = _P[0] + s * (_P[1] + s * (_P[2] + s * (_P[3] + s * _P[4])))
+    return x * numerator / (_Q[0] + s * (_Q[1] + s * (_Q[2] + s * (_Q[3] + s * _Q[4]))))
+
+
+@helper
+def activate(z: np.ndarray, size: int, relu: bool) -> None:
+    """h = f(z), in place."""
+    if relu:
+        for i in range(size):
+            z[i] = ZERO if z[i] < ZERO else z[i]
+    else:
+        for i in range(size):
+            z[i] = tanh(z[i])
+
+
+@helper
+def activate_backward(dh: np.ndarray, h: np.ndarray, size: int, relu: bool) -> None:
+    """dz = dh f'(z), in place: f' is [h > 0] for ReLU, and 1 - h^2 for tanh."""
+    if relu:
+        for i in range(size):
+            dh[i] = dh[i] if h[i] > ZERO else ZERO
+    else:
+        for i in range(size):
+            dh[i] *= ONE - h[i] * h[i]
+
+
+@helper
+def linear(
+    weights: np.ndarray, bias: np.ndarray, x: np.ndarray, z: np.ndarray, spare: np.ndarray
+) -> None:
+    """z = W x + b. Columns of W beyond the rows of x belong to one-hots, and are left out."""
+    if len(x) < weights.shape[1]:
+        dense = matrix(spare, 0, len(z), len(x))
+        for out in range(len(z)):
+            for j in range(len(x)):
+                dense[out, j] = weights[out, j]
+        weights = dense
+    multiply(weights, x, z)
+    for out in range(len(z)):
+        offset = bias[out]
+        for sample in range(z.shape[1]):
+            z[out, sample] += offset
+
+
+@helper
+def linear_backward(
+    d_weights: np.ndarray, d_bias: np.ndarray, x: np.ndarray, dz: np.ndarray, spare: np.ndarray
+) -> None:
+    """dW += dz x^T, db += sum of dz over the samples."""
+    product = matrix(spare, 0, len(dz), len(x))
+    multiply_transposed(dz, x, product, spare[product.size :])
+    for out in range(len(dz)):
+        for j in range(len(x)):
+            d_weights[out, j] += product[out, j]
+        total = ZERO
+        for sample in range(dz.shape[1]):
+            total += dz[out, sample]
+        d_bias[out] += total
+
+
+@helper
+def forward(net: Mlp, features: np.ndarray, rows: np.ndarray) -> None:
+    """Fill the activations for `features[rows]`, which `outputs_of` and `backward` read."""
+    n, dense_columns = len(rows), net.dense_columns
+    x = matrix(net.activations[0], 0, len(dense_columns), n)
+    for sample in range(n):
+        row = rows[sample]
+        for j in range(len(x)):
+            x[j, sample] = features[row, dense_columns[j]]
+    for layer in range(len(net.layers)):
+        weights_at, bias_at, outputs, inputs = _shape(net, layer)
+        weights = matrix(net.parameters, weights_at, outputs, inputs)
+        flat = net.activations[layer + 1]
+        z = matrix(flat, 0, outputs, n)
+        linear(weights, net.parameters[bias_at:], x, z, net.product)
+        for index in range(len(net.index_columns) if layer == 0 else 0):
+            for sample in range(n):
+                hot = _hot_column(net, features, rows[sample], index)
+                for out in range(outputs):
+                    z[out, sample] += weights[out, hot]
+        if layer < len(net.layers) - 1:
+            activate(flat, outputs * n, net.relu)
+        x = z
+
+
+@helper
+def outputs_of(net: Mlp, n: int) -> np.ndarray:
+    """The [outputs, samples] of the last `forward`."""
+    return matrix(net.activations[len(net.layers)], 0, net.layers[-1, 2], n)
+
+
+@helper
+def output_derivatives(net: Mlp, n: int) -> np.ndarray:
+    """Where a head writes dLoss/dOutputs for `backward`."""
+    return matrix(net.derivatives[len(net.layers)], 0, net.layers[-1, 2], n)
+
+
+@helper
+def backward(net: Mlp, features: np.ndarray, rows: np.ndarray) -> None:
+    """Add this tile's part to the gradients. Between layers, dh = W^T dz."""
+    n = len(rows)
+    dz = output_derivatives(net, n)
+    for layer in range(len(net.layers) - 1, -1, -1):
+        weights_at, bias_at, outputs, inputs = _shape(net, layer)
+        d_weights = matrix(net.gradients, weights_at, outputs, inputs)
+        x = matrix(net.activations[layer], 0, inputs if layer else len(net.dense_columns), n)
+        linear_backward(d_weights, net.gradients[bias_at:], x, dz, net.product)
+        if layer:
+            dh = matrix(net.derivatives[layer], 0, inputs, n)
+            multiply(matrix(net.parameters, weights_at, outputs, inputs).T, dz, dh)
+            activate_backward(net.derivatives[layer], net.activations[layer], inputs * n, net.relu)
+            dz = dh
+    for index in range(len(net.index_columns)):
+        for sample in range(n):
+            hot = _hot_column(net, features, rows[sample], index)
+            for out in range(len(dz)):
+                d_weights[out, hot] += dz[out, sample]
+
+
+@helper
+def _shape(net: Mlp, layer: int) -> tuple[int, int, int, int]:
+    return net.layers[layer, 0], net.layers[layer, 1], net.layers[layer, 2], net.layers[layer, 3]
+
+
+@helper
+def _hot_column(net: Mlp, features: np.ndarray, row: int, index: int) -> int:
+    category = int(features[row, net.index_columns[index]])
+    return len(net.dense_columns) + net.index_offsets[index] + category

@@ -1,0 +1,35 @@
+"""Ways to pass arrays around that compile quickly."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from numba.experimental import structref
+
+from ppo_lightning.learning.engines.fused.jit import helper, kernel
+from ppo_lightning.learning.engines.fused.numba_private import address_of
+
+
+@helper
+def matrix(flat: np.ndarray, start: int, rows: int, columns: int) -> np.ndarray:
+    """A view, as `reshape` gives, but with no checks or reference counts to compile and run."""
+    return numba.carray(address_of(flat[start:]), (rows, columns))  # type: ignore[call-arg]
+
+
+@structref.register
+class _BoxType(numba.types.StructRef):
+    pass
+
+
+class Box(structref.StructRefProxy):
+    """A pointer to `contents`. A generator with many arrays of its own compiles for seconds."""
+
+    contents: Any
+
+
+structref.define_proxy(Box, _BoxType, ["contents"])
+
+
+@kernel
+def box(contents: Any) -> Box:
+    return Box(contents)

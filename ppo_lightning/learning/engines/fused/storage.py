@@ -1,0 +1,117 @@
+"""A network's parameters and Adam state as flat arrays, which PyTorch's own tensors then view."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ppo_lightning.learning.engines.fused.layers import Mlp
+from ppo_lightning.learning.engines.fused.update import Adam
+from ppo_lightning.learning.engines.obstacles import holder_of, linears_of, tensors_of, trained_of
+from ppo_lightning.policy.encoders import FlatEncoder
+from ppo_lightning.policy.networks import Network
+
+
+def _aligned(size: int) -> int:
+    """Whole cache lines of float32, so that vector loads do not straddle two."""
+    return math.ceil(size / 16) * 16
+
+
+def _zeros(*shape: int) -> np.ndarray:
+    # PyTorch's allocations start on a cache line, and NumPy's need not.
+    return torch.zeros(shape, dtype=torch.float32).numpy()
+
+
+def tile_for(hidden_sizes: Sequence[int]) -> int:
+    """Few samples keep a narrow layer in the nearest cache; many pay for reading a wide one."""
+    return 64 if max(hidden_sizes, default=0) <= 256 else 512
+
+
+class FlatNetwork:
+    def __init__(self, network: Network, optimizers: Sequence[Optimizer], tile: int) -> None:
+        self._network, self._optimizers = network, optimizers
+        self._tensors, trained = tensors_of(network), trained_of(network)
+        holder = holder_of(trained, optimizers)
+        assert holder is not None
+        self._optimizer, self._group = holder
+        linears = linears_of(network)
+        offsets = [0, *itertools.accumulate(_aligned(tensor.numel()) for tensor in self._tensors)]
+        # Only the last tensor, log_std, can be fixed.
+        n_trained = len(trained)
+        self._trained = slice(offsets[n_trained])
+
+        self.state = _zeros(3, offsets[-1])
+        self.parameters, self.gradients = self.state[0], _zeros(offsets[-1])
+        self.steps = _zeros(n_trained)
+        for index, (tensor, offset) in enumerate(zip(self._tensors, offsets, strict=False)):
+            self._adopt(tensor, index, slice(offset, offset + tensor.numel()))
+        self.last_tensor = slice(offsets[-2], offsets[-2] + self._tensors[-1].numel())
+
+        encoder = network.encoder
+        assert isinstance(encoder, FlatEncoder)
+        widths = [len(encoder.dense_columns), *(layer.out_features for layer in linears)]
+        self.mlp = Mlp(
+            self.parameters,
+            self.gradients,
+            np.array(
+                [
+                    [*offsets[2 * i : 2 * i + 2], *layer.weight.shape]
+                    for i, layer in enumerate(linears)
+                ]
+            ),
+            any(isinstance(layer, nn.ReLU) for layer in network.body.children()),
+            tile,
+            encoder.dense_columns.numpy(),
+            encoder.index_columns.numpy(),
+            encoder.index_offsets.numpy(),
+            _zeros(len(widths), max(widths) * tile),
+            _zeros(len(widths), max(widths) * tile),
+            # Room for a layer's weights, and for its inputs transposed.
+            _zeros(max(a * b for a, b in itertools.pairwise(widths)) + max(widths) * tile),
+        )
+        self._adopted = self._whereabouts()
+
+    def _whereabouts(self) -> list[object]:
+        """Whatever a user might replace: the tensors, their storage, and the optimiser's."""
+        found: list[object] = [self._network.encoder]
+        for tensor in tensors_of(self._network):
+            found += [id(tensor), tensor.data_ptr(), tensor.shape, tensor.requires_grad]
+            found += [value.data_ptr() for value in self._optimizer.state.get(tensor, {}).values()]
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        return found + [(id(group), len(group["params"])) for group in groups]
+
+    def views(self, network: Network, optimizers: Sequence[Optimizer]) -> bool:
+        """Whether PyTorch's tensors are still views of these arrays."""
+        self._optimizers = optimizers
+        return network is self._network and self._whereabouts() == self._adopted
+
+    def _adopt(self, tensor: torch.Tensor, index: int, place: slice) -> None:
+        weights, *moments = (torch.from_numpy(row[place]).view(tensor.shape) for row in self.state)
+        tensor.data = weights.copy_(tensor.data)
+        if index < len(self.steps):
+            state = self._optimizer.state[tensor]
+            views = {
+                "step": torch.from_numpy(self.steps)[index],
+                "exp_avg": moments[0],
+                "exp_avg_sq": moments[1],
+            }
+            for name, view in views.items():
+                state[name] = view.copy_(torch.as_tensor(state[name])) if name in state else view
+
+    def adam(self) -> Adam:
+        """With the optimiser's settings as they are now."""
+        group, trained = self._group, self._trained
+        weights, first, second = (row[trained] for row in self.state)
+        settings = map(float, (group["lr"], *group["betas"], group["eps"]))
+        return Adam(weights, self.gradients[trained], first, second, self.steps, *settings)
+
+    def release(self) -> None:
+        """Give each tensor storage of its own again, as serialisers expect."""
+        for tensor in self._tensors:
+            tensor.data = tensor.data.clone()
+            state = self._optimizer.state.get(tensor, {})
+            state.update({name: value.clone() for name, value in state.items()})

@@ -1,0 +1,152 @@
+"""All that the fused engine would bypass, and so leaves to the torch engine."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ppo_lightning import torch_private
+from ppo_lightning.config import Settings
+from ppo_lightning.learning.adam import LeanAdam
+from ppo_lightning.learning.host import Host
+from ppo_lightning.policy.distributions import ActionHead
+from ppo_lightning.policy.encoders import FlatEncoder
+from ppo_lightning.policy.networks import ACTIVATIONS, Network
+from ppo_lightning.policy.normalization import ObservationNormalizer
+from ppo_lightning.policy.policy import Policy
+
+_UNUSUAL_ADAM = ("weight_decay", "amsgrad", "maximize", "capturable", "differentiable")
+
+
+def obstacles(policy: Policy, settings: Settings, host: Host) -> Iterator[str]:
+    """Each as the end of a sentence that begins with "because"."""
+    if policy.device.type != "cpu":
+        yield f"the device is {policy.device.type}"
+    yield from host.obstacles()
+    for method in ("loss", "policy_loss", "value_loss"):
+        if host.overrides(method):
+            yield f"{type(host.model).__name__} overrides {method}"
+    yield from _in_settings(policy, settings)
+    if torch.is_anomaly_enabled():
+        yield "detect_anomaly is on"
+    yield from _in_networks(policy, ACTIVATIONS[settings.network.activation])
+    yield from _in_optimizers(policy, host)
+
+
+def _in_settings(policy: Policy, settings: Settings) -> Iterator[str]:
+    network = settings.network
+    if policy.layout.observations.images:
+        yield "the observation holds an image"
+    for name in ("memory", "distribution"):
+        if getattr(network, name) is not None:
+            yield f"network.{name} is set"
+    if network.share_encoder:
+        yield "network.share_encoder is set"
+    if settings.update.compile:
+        yield "update.compile is set"
+    for role in ("encoder", "actor", "critic"):
+        if getattr(network, role) is not None:
+            yield f"network.{role} is a custom network"
+
+
+def _in_networks(policy: Policy, activation: type) -> Iterator[str]:
+    networks = {"actor": policy.actor, "critic": policy.critic}
+    if not (
+        (type(policy), type(policy.head)) == (Policy, ActionHead)
+        and type(policy.observation_statistics) is ObservationNormalizer
+        and _is_stock(policy.actor, activation, policy.head.width)
+        and _is_stock(policy.critic, activation, 1)
+        and policy.actor.log_std.shape == (policy.layout.actions.n_gaussian,)
+    ):
+        yield "the actor or the critic has been altered"
+    parts = [policy, policy.head, policy.observation_statistics]
+    for network in networks.values():
+        parts += [network, network.get_submodule("encoder"), network.body, *network.body.children()]
+    if any(map(torch_private.has_own_forward, parts)):
+        yield "the actor or the critic has been altered"
+    if hooks := torch_private.kind_of_hooks(parts):
+        yield f"the policy has {hooks}"
+    tensors = {role: tensors_of(network) for role, network in networks.items()}
+    if len({*tensors["actor"], *tensors["critic"]}) < sum(map(len, tensors.values())):
+        yield "a layer is used in two places"
+    for role, own in tensors.items():
+        for tensor in own:
+            if torch_private.has_gradient_hooks(tensor):
+                yield f"a parameter of the {role} has a gradient hook"
+            if not tensor.requires_grad and tensor is not policy.actor.log_std:
+                yield f"a parameter of the {role} is frozen"
+            if tensor.dtype != torch.float32:
+                yield f"the {role} is in {tensor.dtype}"
+
+
+def _is_stock(network: Network, activation: type, outputs: int) -> bool:
+    body, encoder = network.body, network.encoder
+    if not (
+        type(network) is Network and type(body) is nn.Sequential and type(encoder) is FlatEncoder
+    ):
+        return False
+    layers: list[Any] = list(body)
+    if [*map(type, layers)] != [nn.Linear, activation] * (len(layers) // 2) + [nn.Linear]:
+        return False
+    # The kernels check no bounds, so each layer must take what the one before gives.
+    widths = [encoder.width, *(len(layer.weight) for layer in layers[:-1:2]), outputs]
+    return network.memory is None and all(
+        layer.weight.shape == (width, inputs) and getattr(layer.bias, "shape", ()) == (width,)
+        for layer, (inputs, width) in zip(layers[::2], itertools.pairwise(widths), strict=True)
+    )
+
+
+def linears_of(network: Network) -> list[nn.Linear]:
+    assert isinstance(network.body, nn.Sequential)
+    return [layer for layer in network.body if isinstance(layer, nn.Linear)]
+
+
+def tensors_of(network: Network) -> list[Tensor]:
+    """What the kernels read of a stock network: each layer's weight and bias, then any `log_std`.
+
+    The default loss gives no gradient to whatever else the user has put there.
+    """
+    tensors: list[Tensor] = [
+        tensor for layer in linears_of(network) for tensor in (layer.weight, layer.bias)
+    ]
+    return [*tensors, network.log_std] if hasattr(network, "log_std") else tensors
+
+
+def trained_of(network: Network) -> list[Tensor]:
+    return [tensor for tensor in tensors_of(network) if tensor.requires_grad and tensor.numel()]
+
+
+def holder_of(
+    tensors: Sequence[Tensor], optimizers: Sequence[Optimizer]
+) -> tuple[Optimizer, dict[str, Any]] | None:
+    """The one parameter group that holds all of `tensors`, if no other holds any."""
+    wanted = set(tensors)
+    holders = [
+        (optimizer, group)
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+        if not wanted.isdisjoint(group["params"])
+    ]
+    return holders[0] if len(holders) == 1 and wanted.issubset(holders[0][1]["params"]) else None
+
+
+def _in_optimizers(policy: Policy, host: Host) -> Iterator[str]:
+    for optimizer in host.optimizers:
+        if torch_private.has_step_hooks(optimizer) or torch_private.has_own_step(optimizer):
+            yield "an optimiser has a step hook"
+    for role, network in {"actor": policy.actor, "critic": policy.critic}.items():
+        holder = holder_of(trained := trained_of(network), host.optimizers)
+        if (
+            holder is None
+            or type(holder[0]) not in (LeanAdam, torch.optim.Adam)
+            or any(holder[1].get(option) for option in _UNUSUAL_ADAM)
+        ):
+            cause = f"{type(host.model).__name__} overrides configure_optimizers, and "
+            yield cause * host.overrides("configure_optimizers") + (
+                f"the {role} is not in one group of a plain Adam"
+            )
+        elif len({float(holder[0].state.get(t, {}).get("step", 0)) for t in trained}) > 1:
+            yield f"the {role}'s layers have taken different numbers of steps"

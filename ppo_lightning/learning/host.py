@@ -1,0 +1,48 @@
+"""What a `Learner` needs from whoever runs it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from ppo_lightning.learning.objective import Objective
+
+
+class Descent(NamedTuple):
+    """How a loss becomes a step. Under 16-mixed, gradients are `gradient_scale` times too large."""
+
+    backward: Callable[[Tensor], None]
+    gradient_scale: Callable[[], float]
+    steps: Sequence[Callable[[], Any]]
+
+
+class Host(Protocol):
+    @property
+    def model(self) -> nn.Module:
+        """The policy, with whatever a subclass has put beside it."""
+
+    @property
+    def objective(self) -> Objective: ...
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]: ...
+
+    @property
+    def schedulers(self) -> Sequence[LRScheduler]: ...
+
+    def step_schedulers(self) -> None: ...
+
+    def overrides(self, method: str) -> bool:
+        """Whether the user has replaced that method of the module."""
+
+    def obstacles(self) -> Iterator[str]:
+        """Whatever of the host's takes part in the backward pass or in the optimisers' step."""
+
+    def precision(self) -> AbstractContextManager[Any]: ...
+
+    def descent(self) -> Descent: ...
+
+    def say(self, message: str) -> None: ...

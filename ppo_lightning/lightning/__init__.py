@@ -1,0 +1,1 @@
+"""All that knows Lightning, but for the module itself. Start with `fit.py`."""

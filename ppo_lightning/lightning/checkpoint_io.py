@@ -1,0 +1,42 @@
+"""Lightning's way to checkpoints on disk, replaced by a safe one."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+from ppo_lightning.checkpoint.file import read_checkpoint, replacing
+
+
+def save_atomically(trainer: Trainer) -> None:
+    if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+        trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning's own goes through the system's temporary folder, and hides a PermissionError."""
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+    ) -> None:
+        if fsspec.utils.get_protocol(str(path)) != "file":
+            # An object store shows an upload only once it is complete.
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        with replacing(Path(path)) as file:
+            torch.save(checkpoint, file)
+        if objects := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+            warnings.warn(
+                f"A callback or a subclass put {', '.join(objects)} in the checkpoint, which will "
+                "load only with weights_only=False. Store tensors and plain values instead.",
+                stacklevel=1,
+            )
+
+    def load_checkpoint(
+        self, path: Any, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        return read_checkpoint(path, weights_only is not False)

@@ -1,0 +1,47 @@
+"""Evaluation during training."""
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
+
+from ppo_lightning.lightning.metrics import evaluation_metrics, publish
+from ppo_lightning.lightning.signals import StopSignals
+from ppo_lightning.lightning.status import Status
+
+
+class Evaluator(Callback):
+    """Evaluates each time the run passes a multiple of `evaluation.every`, and at the budget."""
+
+    def __init__(self, status: Status, signals: StopSignals) -> None:
+        self._status, self._signals = status, signals
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        # The run may have been stopped in the middle of one.
+        self._evaluate_if_due(trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
+        self._evaluate_if_due(trainer)
+
+    def _evaluate_if_due(self, trainer: Trainer) -> None:
+        status, state, options = self._status, self._status.state, self._status.settings.evaluation
+        if not options.every:
+            return
+        is_due = state.env_steps // options.every > state.evaluated_at // options.every
+        if not (is_due or status.budget_is_spent):
+            return
+        metrics = {}
+        if trainer.is_global_zero:
+            with self._signals.allowed(status.processes.count == 1):
+                metrics = evaluation_metrics(status.module.evaluate())
+        metrics = status.processes.broadcast(metrics)
+        state.evaluated_at = state.env_steps
+        status.row |= metrics
+        publish(trainer, metrics, state.env_steps)
+        if (
+            options.target_return is not None
+            and metrics["eval/mean_reward"] >= options.target_return
+        ):
+            rank_zero_info(
+                f"Stopping: the mean return of {metrics['eval/mean_reward']:,.2f} has reached "
+                "evaluation.target_return."
+            )
+            trainer.should_stop = True

@@ -1,0 +1,225 @@
+"""One call of `Trainer.fit`, from start to end.
+
+`attach` gives the Trainer a callback for each job. Then Lightning calls the methods of `Fit` in the
+order in which they stand here, with one epoch, of one batch, for each rollout.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+
+from ppo_lightning.checkpoint.content import plain_settings
+from ppo_lightning.checkpoint.run import Run
+from ppo_lightning.errors import PPOError
+from ppo_lightning.learning.learner import Learner
+from ppo_lightning.learning.pretrained import may_be_pretrained, warning_if_spoiled
+from ppo_lightning.lightning import private, refusals
+from ppo_lightning.lightning.budget import AgreeOnStopping, Budget
+from ppo_lightning.lightning.checkpoint_io import save_atomically
+from ppo_lightning.lightning.evaluation import Evaluator
+from ppo_lightning.lightning.host import TrainerHost
+from ppo_lightning.lightning.metrics import Reporter
+from ppo_lightning.lightning.noise import HideNoise
+from ppo_lightning.lightning.progress import over_the_budget
+from ppo_lightning.lightning.saving import RunCheckpoints, is_default_saver, savers_for
+from ppo_lightning.lightning.signals import StopSignals
+from ppo_lightning.lightning.status import Fitted, Status
+from ppo_lightning.lightning.weights_and_biases import WandbExtras
+from ppo_lightning.references import importable_name, to_plain
+from ppo_lightning.rollout.collector import Summary
+from ppo_lightning.rollout.experience import Experience
+from ppo_lightning.rollout.processes import Processes
+from ppo_lightning.rollout.record import Rollout
+
+
+def attach(trainer: Trainer, module: Fitted, run: Run, base: type) -> None:
+    """Suit a Trainer, even a bare one, to a run that is counted in environment steps.
+
+    `base` is `PPOModule`, against which `module`'s methods count as overridden.
+    """
+    save_atomically(trainer)
+    private.drop_checkpoint_advertisement(trainer)
+    callbacks = private.callbacks_of(trainer)
+    if not any(isinstance(callback, HideNoise) for callback in callbacks):
+        callbacks.append(HideNoise())
+    if trainer.state.fn != TrainerFn.FITTING:
+        return
+    refusals.check_trainer(trainer, module.settings)
+    status, signals = Status(module, run), StopSignals()
+    first = [
+        signals,
+        Fit(status, signals, base),
+        Budget(status, trainer),
+        Reporter(status),
+        Evaluator(status, signals),
+    ]
+    # These come after the user's, whose wishes to stop and whose state they take in.
+    last: list[Callback] = [AgreeOnStopping(status, signals), *savers_for(status, callbacks)]
+    for logger in [logger for logger in trainer.loggers if isinstance(logger, WandbLogger)][:1]:
+        saver = next((one for one in last if isinstance(one, RunCheckpoints)), None)
+        last.append(WandbExtras(status, trainer, logger, saver))
+    # A Trainer that has fitted before holds that fit's callbacks.
+    ours = {*map(type, first + last), WandbExtras}
+    users = [one for one in callbacks if type(one) not in ours and not is_default_saver(one)]
+    callbacks[:] = [*first, *(over_the_budget(one, status) for one in users), *last]
+
+
+class Fit(Callback):
+    """A callback, so that a subclass of `PPOModule` may override any hook without calling super."""
+
+    def __init__(self, status: Status, signals: StopSignals, base: type) -> None:
+        self._status, self._signals, self._base = status, signals, base
+        self._experience: Experience | None = None
+        # Each process's, from the collection of a rollout until it is counted in.
+        self._summaries: list[Summary] = []
+
+    @classmethod
+    def of(cls, module: LightningModule) -> "Fit":
+        trainer = private.trainer_of(module)
+        for callback in private.callbacks_of(trainer) if trainer else []:
+            if isinstance(callback, cls) and callback._experience is not None:
+                return callback
+        raise PPOError(
+            "The training environments exist only during a fit, from on_fit_start to on_fit_end. "
+            "Use a hook such as on_train_epoch_start, or env_options.kwargs."
+        )
+
+    @property
+    def experience(self) -> Experience:
+        assert self._experience is not None
+        return self._experience
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        """The optimisers exist. Of a checkpoint, all but their state has been restored."""
+        status, state, name = self._status, self._status.state, type(module).__name__
+        policy, settings = status.module.policy, status.settings
+        self._host = host = TrainerHost(trainer, status.module, self._base)
+        refusals.check_start(trainer, status, host)
+        if state.trained_by not in ("", name):
+            rank_zero_warn(f"{state.trained_by} has trained this run so far, and {name} goes on.")
+        state.trained_by, state.class_path = name, importable_name(type(module))
+        status.processes = Processes(trainer.global_rank, trainer.world_size, module.device)
+        state.seed = status.processes.broadcast(state.seed)
+        module.hparams.update(plain_settings(status.run, settings))
+        for logger in trainer.loggers:
+            logger.log_hyperparams(to_plain(dict(module.hparams)))
+        self._learner = Learner(policy, settings, state, host, status.processes)
+        self._experience = Experience(status.run.source, policy, settings, state, status.processes)
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if trainer.ckpt_path is None:
+            self._host.load_optimizers(self._status.run)
+        self._learner.rates.notice_changes()
+        self._is_first, self._status.can_save = True, True
+
+    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._follow_settings(module)
+        self._learner.begin_rollout()
+        self._global_step = trainer.global_step
+
+    def collect(self) -> Rollout:
+        """The dataset's one batch. If one process fails or is told to stop, all of them raise."""
+        status, policy, rollouts = self._status, self._learner.policy, []
+
+        def collect_here() -> tuple[Summary, list[str]]:
+            with self._signals.allowed():
+                rollout, summary = self.experience.collect(self._learner.act)
+            rollouts.append(rollout)
+            return summary, self.experience.notes if self._is_first else []
+
+        outcomes, (rollout,) = status.processes.together(collect_here), rollouts
+        self._summaries = [summary for summary, _ in outcomes]
+        rollout.shares = tuple(summary.samples for summary in self._summaries)
+        if self._is_first:
+            policy.trained_with_masks.fill_(rollout.masks is not None)
+        self._is_at_risk = not status.state.rollouts and may_be_pretrained(
+            policy, status.settings.network, status.run.first_signature
+        )
+        for note in dict.fromkeys(note for _, notes in outcomes for note in notes):
+            rank_zero_info(note)
+        return rollout
+
+    @contextlib.contextmanager
+    def updating(self, module: LightningModule, rollout: Rollout) -> Iterator[Learner]:
+        """Around the passes of `training_step`, which count in whole or not at all."""
+        status = self._status
+        if not self._summaries:
+            raise PPOError(
+                "training_step learns once from each rollout of the module's own train_dataloader. "
+                "For more passes, raise n_epochs."
+            )
+        self._follow_settings(module)
+        private.silence_step_counters(module.trainer)
+        status.can_save = False
+        try:
+            # A process that left in the middle would leave the others waiting for it.
+            with self._learner.updating(), self._signals.allowed(status.processes.count == 1):
+                yield self._learner
+        except BaseException:
+            status.can_save = True
+            raise
+        self._commit(module.trainer, rollout)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: object, batch: Rollout, index: int
+    ) -> None:
+        if self._summaries:
+            # A subclass's `training_step` has made an update of its own, or none.
+            self._commit(trainer, batch)
+
+    def _commit(self, trainer: Trainer, rollout: Rollout) -> None:
+        status, policy = self._status, self._learner.policy
+        status.can_save = False
+        with warning_if_spoiled(policy, rollout) if self._is_at_risk else contextlib.nullcontext():
+            self._learner.commit(self._summaries)
+        private.set_global_step(trainer, self._global_step + 1)
+        status.diagnostics, status.can_save = self._learner.diagnostics, True
+        self._summaries, self._is_first = [], False
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._summaries:
+            raise PPOError(
+                "on_train_batch_start returned -1, but a rollout cannot be dropped. To skip its "
+                "update, return early from training_step."
+            )
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, object]
+    ) -> None:
+        if self._experience is not None:
+            self._learner.rates.notice_changes()
+
+    def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        self._close()
+        if private.is_in_child_process(trainer):
+            # PyTorch marks the hook, which a bound method does not allow.
+            module.register_state_dict_post_hook(partial(self._status.run.add_progress_to))
+
+    def on_exception(
+        self, trainer: Trainer, module: LightningModule, exception: BaseException
+    ) -> None:
+        # The environments may be past closing properly, and the checkpoint is still to be saved.
+        with contextlib.suppress(Exception):
+            self._close()
+
+    def _close(self) -> None:
+        experience, self._experience = self._experience, None
+        if experience is None:
+            return
+        self._learner.close()
+        if self._status.can_save:
+            self._learner.rates.notice_changes()
+            self._host.keep_optimizers(self._status.run)
+        experience.close()
+
+    def _follow_settings(self, module: LightningModule) -> None:
+        fitted, learner = self._status.module, self._learner
+        refusals.check_changes(fitted, module.hparams, learner.policy, learner.settings)
+        if fitted.settings is not learner.settings:
+            learner.settings = fitted.settings
+            module.hparams.update(plain_settings(self._status.run, fitted.settings))

@@ -1,0 +1,126 @@
+"""The Trainer and the module, as a `Learner` sees them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from ppo_lightning.checkpoint.run import Run
+from ppo_lightning.learning.adam import step_of
+from ppo_lightning.learning.host import Descent
+from ppo_lightning.learning.objective import Objective
+from ppo_lightning.torch_private import mark_as_stepped
+
+_STEP_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
+
+
+class TrainerHost:
+    def __init__(self, trainer: Trainer, objective: Objective, base: type) -> None:
+        self._trainer, self._base = trainer, base
+        self.model, self.objective = trainer.lightning_module, objective
+        self._wrapped_trainable = self._trainable()
+        # How often each scheduler had stepped, after the last time that we stepped it.
+        self._stepped: dict[object, object] = {}
+        wrapper, saved = trainer.strategy.model, self.model.state_dict()
+        buffers = [name for name, _ in self.model.named_buffers() if name in saved]
+        if isinstance(wrapper, DistributedDataParallel) and buffers == [
+            "policy.trained_with_masks"
+        ]:
+            # No buffer of a stock policy differs between processes, so spare the collectives.
+            wrapper.broadcast_buffers = False
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self._trainer.optimizers
+
+    @property
+    def schedulers(self) -> Sequence[LRScheduler]:
+        return [config.scheduler for config in self._trainer.lr_scheduler_configs]
+
+    def step_schedulers(self) -> None:
+        for config in self._trainer.lr_scheduler_configs:
+            scheduler, name = config.scheduler, type(config.scheduler).__name__
+            count = getattr(scheduler, "last_epoch", None)
+            mark_as_stepped(scheduler.optimizer)
+            if isinstance(scheduler, ReduceLROnPlateau) and not self.overrides("lr_scheduler_step"):
+                if self._stepped.get(scheduler) == 0 == count:
+                    rank_zero_warn(f"{name} needs a metric: call its step in on_train_epoch_end.")
+            else:
+                if self._stepped.get(scheduler, count) != count:
+                    rank_zero_warn(f"{name} steps once a rollout by itself, and you step it too.")
+                if (self._trainer.current_epoch + 1) % config.frequency == 0:
+                    self.model.lr_scheduler_step(scheduler, None)
+            self._stepped[scheduler] = getattr(scheduler, "last_epoch", None)
+
+    def keep_optimizers(self, run: Run) -> None:
+        run.optimizer_states = [optimizer.state_dict() for optimizer in self.optimizers]
+        run.lr_schedulers = [scheduler.state_dict() for scheduler in self.schedulers]
+
+    def load_optimizers(self, run: Run) -> None:
+        for optimizer, state in zip(self.optimizers, run.optimizer_states, strict=False):
+            optimizer.load_state_dict(state)
+        for scheduler, state in zip(self.schedulers, run.lr_schedulers, strict=False):
+            scheduler.load_state_dict(state)
+
+    def overrides(self, method: str) -> bool:
+        return _replaces(self.model, self._base, method)
+
+    def obstacles(self) -> Iterator[str]:
+        trainer, plugin = self._trainer, self._trainer.precision_plugin
+        if type(plugin) is not Precision or self.model.dtype != torch.float32:
+            yield f"the precision is {trainer.precision} ({type(plugin).__name__})"
+        if type(trainer.strategy) not in (SingleDeviceStrategy, DDPStrategy):
+            yield f"the strategy is {type(trainer.strategy).__name__}"
+        for name in filter(self.overrides, ("backward", "manual_backward", *_STEP_HOOKS)):
+            yield f"{type(self.model).__name__} overrides {name}"
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            for name in _STEP_HOOKS:
+                if _replaces(callback, Callback, name):
+                    yield f"the callback {type(callback).__name__} has the hook {name}"
+
+    def precision(self) -> AbstractContextManager[Any]:
+        return self._trainer.precision_plugin.forward_context()
+
+    def descent(self) -> Descent:
+        # Lightning's optimiser wrappers cost a tenth of a small update, and serve only its hooks.
+        found: Any = self.model.optimizers() if any(self.obstacles()) else self.optimizers
+        steps = [
+            step_of(optimizer) for optimizer in (found if isinstance(found, list) else [found])
+        ]
+        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+        is_wrapped = isinstance(self._trainer.strategy.model, DistributedDataParallel)
+        outgrown = is_wrapped and self._trainable() != self._wrapped_trainable
+        backward = self._backward_past_ddp if outgrown else self.model.manual_backward
+        return Descent(backward, scaler.get_scale if scaler else lambda: 1.0, steps)
+
+    def _trainable(self) -> set[Tensor]:
+        return {p for p in self.model.parameters() if p.requires_grad and p.numel()}
+
+    def _backward_past_ddp(self, loss: Tensor) -> None:
+        """DDP averages the gradients of what was trainable when it wrapped the module."""
+        strategy: Any = self._trainer.strategy
+        with strategy.block_backward_sync():
+            self.model.manual_backward(loss)
+        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        means = strategy.reduce(torch.cat([gradient.flatten() for gradient in gradients]))
+        for gradient, mean in zip(
+            gradients, means.split([g.numel() for g in gradients]), strict=True
+        ):
+            gradient.copy_(mean.view(gradient.shape))
+
+    def say(self, message: str) -> None:
+        rank_zero_info(message)
+
+
+def _replaces(instance: object, base: type, method: str) -> bool:
+    """In its class, or on the instance itself."""
+    return getattr(getattr(instance, method), "__func__", None) is not getattr(base, method)

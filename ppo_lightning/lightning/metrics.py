@@ -1,0 +1,148 @@
+"""A rollout's row of metrics, under Stable-Baselines3's keys, and its way to the loggers."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from torchmetrics import MeanMetric
+
+from ppo_lightning.config import Settings
+from ppo_lightning.lightning import private
+from ppo_lightning.lightning.status import Status
+from ppo_lightning.rollout.episodes import Episode
+from ppo_lightning.rollout.evaluation import Evaluation
+from ppo_lightning.rollout.record import Rollout
+
+# A Trainer does not tell this default from a wish, and at it a short run would log nothing.
+LIGHTNINGS_LOG_INTERVAL = 50
+_FLUSH_SECONDS = 2
+_ENOUGH_EPISODES = 20
+_EPISODE_KEYS = {
+    "return": "ep_rew_mean",
+    "length": "ep_len_mean",
+    "info/is_success": "success_rate",
+}
+_EVALUATION_KEYS: dict[str, Callable[[Evaluation], float | None]] = {
+    "eval/mean_reward": lambda evaluation: evaluation.mean_return,
+    "eval/std_reward": lambda evaluation: statistics.pstdev(evaluation.returns),
+    "eval/mean_ep_length": lambda evaluation: statistics.fmean(evaluation.lengths),
+    "eval/success_rate": lambda evaluation: evaluation.success_rate,
+}
+
+
+class Reporter(Callback):
+    """Makes each rollout's row. The loggers get every `log_every_n_steps`th, and the last."""
+
+    def __init__(self, status: Status) -> None:
+        self._status = status
+        self._episode_metrics = EpisodeMetrics(status.settings.env_options.info_keys)
+        self._given_interval: int | None = None
+        self._unlogged: dict[str, float] = {}
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        # Lightning would warn that an epoch is shorter than the interval.
+        self._given_interval = private.swap_log_interval(trainer, 1)
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        state = self._status.state
+        self._started = self._flushed = time.perf_counter()
+        self._steps_before, self._seconds_before = state.env_steps, state.seconds
+
+    def on_train_batch_start(
+        self, trainer: Trainer, module: LightningModule, batch: Rollout, index: int
+    ) -> None:
+        state, given = self._status.state, self._given_interval
+        every = 1 if given == LIGHTNINGS_LOG_INTERVAL else given
+        # What the user logs through Lightning follows the same axis and the same interval.
+        private.set_logging_step(trainer, env_steps := state.env_steps + sum(batch.shares))
+        is_last = env_steps >= self._status.settings.total_timesteps
+        self._is_due = bool(every and (is_last or (state.rollouts + 1) % every == 0))
+        private.swap_log_interval(trainer, int(self._is_due))
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
+        status, state = self._status, self._status.state
+        seconds = time.perf_counter() - self._started
+        state.seconds = self._seconds_before + seconds
+        status.row = row = self._episode_metrics(state.recent_episodes)
+        row |= {f"train/{name}": value for name, value in status.diagnostics.items()}
+        row |= {
+            "train/n_updates": state.passes,
+            "time/fps": (state.env_steps - self._steps_before) / seconds,
+            "time/iterations": state.rollouts,
+            "time/time_elapsed": state.seconds,
+            "time/total_timesteps": state.env_steps,
+        }
+        self._unlogged = {} if self._is_due else dict(row)
+        publish(trainer, row, state.env_steps, to_loggers=self._is_due)
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        private.wake_monitors(trainer, intermittent_keys(self._status.settings), self._status.row)
+        if time.perf_counter() - self._flushed > _FLUSH_SECONDS:
+            self._flushed = time.perf_counter()
+            for logger in trainer.loggers:
+                logger.save()
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._unlogged:
+            publish(trainer, self._unlogged, self._status.state.env_steps)
+
+    def teardown(self, trainer: Trainer, *_: object, **__: object) -> None:
+        if self._given_interval is not None:
+            private.swap_log_interval(trainer, self._given_interval)
+        self._given_interval = None
+
+    on_exception = teardown
+
+
+class EpisodeMetrics:
+    """Means over a window of episodes. A key that no episode has is left out, not NaN."""
+
+    def __init__(self, info_keys: Sequence[str]) -> None:
+        self._info_keys = info_keys
+        # The episodes come already pooled over the processes.
+        self._mean = MeanMetric(nan_strategy="disable", sync_on_compute=False).set_dtype(
+            torch.float64
+        )
+
+    def __call__(self, episodes: list[Episode]) -> dict[str, float]:
+        metrics = {}
+        for key in sorted({key for episode in episodes for key in episode}):
+            values = [
+                value for episode in episodes if math.isfinite(value := episode.get(key, math.nan))
+            ]
+            if values:
+                self._mean.reset()
+                self._mean.update(torch.tensor(values, dtype=torch.float64))
+                name = _EPISODE_KEYS.get(key, key.removeprefix("info/"))
+                metrics[f"rollout/{name}"] = float(self._mean.compute())
+        for key in self._info_keys if len(episodes) >= _ENOUGH_EPISODES else ():
+            if not any(f"info/{key}" in episode for episode in episodes):
+                rank_zero_warn(f"env_options.info_keys names {key!r}, which no last info has held.")
+        return metrics
+
+
+def intermittent_keys(settings: Settings) -> set[str]:
+    """The keys that a run with these settings logs, but not after every rollout."""
+    keys = {
+        f"rollout/{name}" for name in (*_EPISODE_KEYS.values(), *settings.env_options.info_keys)
+    }
+    return keys.union(_EVALUATION_KEYS) if settings.evaluation.every else keys
+
+
+def evaluation_metrics(evaluation: Evaluation) -> dict[str, float]:
+    values = {key: measure(evaluation) for key, measure in _EVALUATION_KEYS.items()}
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def publish(
+    trainer: Trainer, metrics: Mapping[str, float], env_steps: int, to_loggers: bool = True
+) -> None:
+    """`self.log` would cost a tenth of a fused rollout, and round the step to float32."""
+    for logger in trainer.loggers if to_loggers else ():
+        logger.log_metrics(dict(metrics), step=env_steps)
+    values = torch.tensor(list(metrics.values()), dtype=torch.float64)
+    trainer.callback_metrics.update(zip(metrics, values.unbind(), strict=True))

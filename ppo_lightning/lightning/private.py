@@ -1,0 +1,134 @@
+"""Every use of Lightning's private parts. The tests in tests/lightning pin what they do."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.core.optimizer import do_nothing_closure
+from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+
+
+def trainer_of(module: LightningModule) -> Trainer | None:
+    """`module.trainer` raises where there is none."""
+    return module._trainer
+
+
+def callbacks_of(trainer: Any) -> list[Callback]:
+    """The list itself, which the Trainer does not declare."""
+    return trainer.callbacks
+
+
+def is_fast_dev_run(trainer: Any) -> bool:
+    return bool(trainer.fast_dev_run)
+
+
+def swap_log_interval(trainer: Any, interval: int) -> int:
+    """Set `log_every_n_steps`, which the Trainer does not declare, and give what it was."""
+    before, trainer.log_every_n_steps = trainer.log_every_n_steps, interval
+    return before
+
+
+def silence_step_counters(trainer: Trainer) -> None:
+    """Keep each minibatch from advancing `global_step`, until this `training_step` ends."""
+    for optimizer in trainer.strategy._lightning_optimizers:
+        optimizer._on_before_step = optimizer._on_after_step = do_nothing_closure
+
+
+def set_global_step(trainer: Trainer, step: int) -> None:
+    """Lightning saves no checkpoint while `global_step` stands still."""
+    counter = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+    for part in (counter.total, counter.current):
+        part.ready = part.completed = step
+
+
+def set_logging_step(trainer: Trainer, env_steps: int) -> None:
+    """Put what users log through `self.log` on the axis of environment steps, too."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped = env_steps
+
+
+def move_to_epoch_boundary(checkpoint: dict[str, Any]) -> None:
+    """Whenever it was taken, a checkpoint holds whole updates; make its loop counters agree.
+
+    Otherwise a resume would finish the interrupted epoch, and skip its hooks or repeat it.
+    """
+    done, loop = checkpoint["global_step"], checkpoint["loops"]["fit_loop"]
+    epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
+    for counters, value in [
+        (epochs["total"], done),
+        (epochs["current"], done),
+        (batches["total"], done),
+        (batches["current"], 0),
+    ]:
+        counters.update(dict.fromkeys(counters, value))
+    batches["is_last_batch"] = False
+
+
+def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    """Unlike `save_checkpoint`, this waits for no other process, which may have died."""
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+
+
+def before_resume(trainer: Trainer, listener: Callable[[Any], None]) -> None:
+    """Hear of `ckpt_path` before the loggers start. Lightning's hooks all come later."""
+    connector: Any = trainer._checkpoint_connector
+
+    def select(*args: Any, **kwargs: Any) -> Any:
+        del connector._select_ckpt_path
+        path = connector._select_ckpt_path(*args, **kwargs)
+        if path:
+            listener(path)
+        return path
+
+    connector._select_ckpt_path = select
+
+
+def requeue_signal(trainer: Trainer) -> int | None:
+    return getattr(trainer._accelerator_connector.cluster_environment, "requeue_signal", None)
+
+
+def is_in_child_process(trainer: Trainer) -> bool:
+    """Under ddp_spawn, ddp_fork and ddp_notebook, only the `state_dict` goes back to the caller."""
+    return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
+
+
+def drop_checkpoint_advertisement(trainer: Trainer) -> None:
+    trainer._callback_connector._pending_litmodels_tip = False
+
+
+def wake_monitors(trainer: Any, keys: Collection[str], fresh: Collection[str]) -> None:
+    """Callbacks that monitor one of `keys` check it only when it is `fresh`.
+
+    So a key that has not appeared yet is no error, and `patience` counts evaluations.
+    """
+    for callback in trainer.callbacks:
+        monitor = getattr(callback, "monitor", None)
+        if monitor in keys:
+            if isinstance(callback, EarlyStopping):
+                callback._check_on_train_epoch_end = monitor in fresh
+            elif isinstance(callback, ModelCheckpoint):
+                callback._save_on_train_epoch_end = monitor in fresh
+
+
+class WandbLoggerParts:
+    """What a `WandbLogger` knows of its run, and does not offer."""
+
+    def __init__(self, logger: WandbLogger) -> None:
+        self._logger = logger
+
+    @property
+    def has_run(self) -> bool:
+        return self._logger._experiment is not None
+
+    @property
+    def logs_models(self) -> bool:
+        return bool(self._logger._log_model)
+
+    def open_next(self, identity: dict[str, Any]) -> None:
+        """The run to go on with, when the logger next needs one."""
+        self._logger._wandb_init |= {**identity, "resume": "allow"}
+
+    def forget_run(self, identity: dict[str, Any]) -> None:
+        self._logger._experiment, self._logger._id = None, identity["id"]
+        self.open_next(identity)

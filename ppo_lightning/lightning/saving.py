@@ -1,0 +1,121 @@
+"""When `last.ckpt` and `best.ckpt` are saved."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import fsspec
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities import rank_zero_info
+
+from ppo_lightning.lightning import private
+from ppo_lightning.lightning.run_folder import SaveConfig
+from ppo_lightning.lightning.status import Status
+
+SAVE_SECONDS = 60.0
+
+
+def is_default_saver(callback: Callback) -> bool:
+    """It would save after every rollout, which takes a tenth as long as a fused one."""
+    return type(callback) is ModelCheckpoint and vars(callback) == vars(ModelCheckpoint())
+
+
+def savers_for(status: Status, callbacks: Sequence[Callback]) -> list[Callback]:
+    """Ours goes into the folder of the Trainer's first, and stays out if it has none."""
+    savers = [callback for callback in callbacks if isinstance(callback, ModelCheckpoint)]
+    return [RunCheckpoints(status, savers[0].dirpath)] if savers else []
+
+
+class RunCheckpoints(ModelCheckpoint):
+    """`last.ckpt` after the first update, each minute and at any stop; `best.ckpt` by evaluation.
+
+    It is a `ModelCheckpoint` so that `ckpt_path="last"` and `"best"` and the loggers find it.
+    """
+
+    def __init__(self, status: Status, dirpath: Any) -> None:
+        super().__init__(dirpath, save_top_k=0, save_last=True)
+        self._status = status
+        self._saved_at = -float("inf")
+
+    @property
+    def state_key(self) -> str:
+        return "ppo_lightning"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best_score": self.best_model_score}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # In a new folder there is no best file yet, so any score earns one.
+        filesystem, path = fsspec.core.url_to_fs(self._path("best"))
+        if filesystem.exists(path):
+            self.best_model_path, self.best_model_score = (
+                self._path("best"),
+                state_dict["best_score"],
+            )
+
+    def _path(self, name: str) -> str:
+        return f"{self.dirpath}/{name}.ckpt"
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def on_validation_end(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        super().on_train_start(trainer, module)
+        self._save_if_best(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._save_if_best(trainer)
+        if time.monotonic() - self._saved_at >= SAVE_SECONDS:
+            self._save(trainer, "last")
+
+    def _save_if_best(self, trainer: Trainer) -> None:
+        score = self._status.row.get("eval/mean_reward")
+        if score is not None and (self.best_model_score is None or score > self.best_model_score):
+            self.best_model_path = self._path("best")
+            self.best_model_score = torch.tensor(score, dtype=torch.float64)
+            # last.ckpt too, or a resume from an older one could replace this with a worse best.
+            self._save(trainer, "best", "last")
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._save(trainer, "last")
+        rank_zero_info(f"Saved {self.last_model_path}")
+        trainer.strategy.barrier()
+
+    def on_exception(
+        self, trainer: Trainer, module: LightningModule, exception: BaseException
+    ) -> None:
+        if self._status.can_save:
+            self._save(trainer, "last")
+            rank_zero_info(
+                f"Stopped after {self._status.state.env_steps:,} steps, all saved. To resume: "
+                f"{self._resume_command(trainer)}"
+            )
+        if self._status.processes.failed_together:
+            # The launcher kills every process as soon as one exits, so none may leave sooner.
+            trainer.strategy.barrier()
+
+    def _resume_command(self, trainer: Trainer) -> str:
+        for callback in private.callbacks_of(trainer):
+            if isinstance(callback, SaveConfig):
+                return callback.resume_command(self.last_model_path)
+        return f"trainer.fit(module, ckpt_path={self.last_model_path!r})"
+
+    def _save(self, trainer: Trainer, *names: str) -> None:
+        self.last_model_path, self._saved_at = self._path("last"), time.monotonic()
+        if not trainer.is_global_zero or private.is_fast_dev_run(trainer):
+            return
+        for logger in trainer.loggers:
+            logger.save()
+        checkpoint = private.dump_checkpoint(trainer)
+        # If this save fails, `on_exception` need not try the same again.
+        self._status.can_save = False
+        for name in names:
+            trainer.strategy.save_checkpoint(checkpoint, self._path(name))
+        self._status.can_save = True
+        for logger in trainer.loggers:
+            logger.after_save_checkpoint(self)

@@ -1,0 +1,45 @@
+"""What the callbacks of one fit share."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from ppo_lightning.checkpoint.run import Run
+from ppo_lightning.config import Settings
+from ppo_lightning.learning.objective import Objective
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.evaluation import Evaluation
+from ppo_lightning.rollout.processes import Processes
+from ppo_lightning.rollout.state import RunState
+
+
+class Fitted(Objective, Protocol):
+    """What they use of `PPOModule`, beyond its being a `LightningModule`."""
+
+    settings: Settings
+    policy: Policy
+
+    def evaluate(self) -> Evaluation: ...
+
+
+@dataclass
+class Status:
+    module: Fitted
+    run: Run
+    processes: Processes = field(default_factory=Processes)
+    # Of the latest rollout: its update's diagnostics, and then its whole row of metrics.
+    diagnostics: dict[str, float] = field(default_factory=dict)
+    row: dict[str, float] = field(default_factory=dict)
+    # True once there are weights and optimisers worth saving, and while they are whole.
+    can_save: bool = False
+
+    @property
+    def settings(self) -> Settings:
+        return self.module.settings
+
+    @property
+    def state(self) -> RunState:
+        return self.run.state
+
+    @property
+    def budget_is_spent(self) -> bool:
+        return self.state.env_steps >= self.settings.total_timesteps

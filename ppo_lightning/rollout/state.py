@@ -1,0 +1,46 @@
+"""How far a run has come: all that a checkpoint needs beyond weights and optimisers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from ppo_lightning.rollout.collector import Bookmark, Change
+from ppo_lightning.rollout.episodes import Episode
+from ppo_lightning.torch_private import tree_map_only
+
+
+@dataclass
+class RunState:
+    seed: int
+    env_steps: int = 0
+    rollouts: int = 0
+    passes: int = 0
+    seconds: float = 0.0
+    evaluated_at: int = 0
+    # The class that has trained it so far, and the path that imports it if there is one.
+    trained_by: str = ""
+    class_path: str | None = None
+    recent_episodes: list[Episode] = field(default_factory=list)
+    # One for each process.
+    bookmarks: list[Bookmark] = field(default_factory=list)
+    # What `module.envs.set_attr` has done, as far as a resume needs it.
+    changes: list[Change] = field(default_factory=list)
+    # Each (optimiser, parameter group) whose learning rate the user has taken over.
+    held_rates: list[tuple[int, int]] = field(default_factory=list)
+
+    def to_plain(self) -> dict[str, Any]:
+        """An ndarray would save and then not load, so each becomes a tensor."""
+        return vars(self) | {
+            "bookmarks": tree_map_only(np.ndarray, torch.tensor, self.bookmarks),
+            "changes": tree_map_only(
+                (np.ndarray, np.generic), lambda array: torch.tensor(np.array(array)), self.changes
+            ),
+        }
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> "RunState":
+        changes = tree_map_only(torch.Tensor, lambda tensor: tensor.numpy()[()], plain["changes"])
+        return cls(**{**plain, "changes": changes})

@@ -1,0 +1,105 @@
+"""Every use of PyTorch's private names."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["tree_leaves", "tree_map_only"]
+
+
+class FollowsDevice(nn.Module):
+    """For tensors that go wherever the module goes, but whose precision must never change."""
+
+    def move_to(self, device: torch.device) -> None:
+        raise NotImplementedError
+
+    @property
+    def device(self) -> torch.device:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.move_to(fn(torch.zeros(0, device=self.device)).device)
+        return self
+
+
+def kind_of_hooks(modules: Iterable[nn.Module]) -> str | None:
+    """The first kind of hook that would run for any of `modules`."""
+    shared = nn.modules.module
+    forward = shared._global_forward_hooks or shared._global_forward_pre_hooks
+    backward = shared._global_backward_hooks or shared._global_backward_pre_hooks
+    for module in modules:
+        if forward or module._forward_hooks or module._forward_pre_hooks:
+            return "forward hooks"
+        if backward or module._backward_hooks or module._backward_pre_hooks:
+            return "backward hooks"
+    return None
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    return "forward" in vars(module) or module._compiled_call_impl is not None
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+    )
+
+
+def has_own_step(optimizer: Optimizer) -> bool:
+    """Whether `step` was replaced, and by more than a scheduler's note that it has run."""
+    step = vars(optimizer).get("step")
+    is_note = hasattr(step, "_wrapped_by_lr_sched") and not hasattr(
+        getattr(step, "__wrapped__", None), "_wrapped_by_lr_sched"
+    )
+    return step is not None and not is_note
+
+
+def mark_as_stepped(optimizer: Any) -> None:
+    """A scheduler warns if it has not seen `optimizer.step`, which the engines may go round."""
+    optimizer._opt_called = True
+
+
+def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors))
+
+
+def scale_in_place(tensors: Sequence[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(list(tensors), factor)
+
+
+def fused_adam_step(
+    parameters: list[Tensor],
+    gradients: list[Tensor],
+    states: Sequence[Mapping[str, Tensor]],
+    group: Mapping[str, Any],
+) -> None:
+    steps = [state["step"] for state in states]
+    torch._foreach_add_(steps, [torch.ones_like(steps[0])] * len(steps))
+    with torch.no_grad():
+        torch._fused_adam_(
+            parameters,
+            gradients,
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [],
+            steps,
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=group["maximize"],
+        )

@@ -1,1 +1,0 @@
-"""The part that knows Lightning: the run, its checkpoints, its logs and its progress."""
