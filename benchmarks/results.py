@@ -21,6 +21,7 @@ import yaml
 from threadpoolctl import threadpool_limits
 
 from ppo_lightning import PPOModule
+from ppo_lightning.checkpoint.file import read_checkpoint
 from ppo_lightning.plots import figures
 
 ROOT = Path(__file__).parent.parent
@@ -119,7 +120,7 @@ def run(job):
     result = {
         "settings": settings,
         "return": round(final.evaluate(EPISODES).mean_return, 2),
-        "seconds": round(float(module.trainer.callback_metrics["time/time_elapsed"]), 1),
+        "seconds": round(read_checkpoint(last)["ppo_lightning"]["run"]["seconds"], 1),
         "curve": curve.points,
     }
     job.path.parent.mkdir(parents=True, exist_ok=True)

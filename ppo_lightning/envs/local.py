@@ -55,6 +55,7 @@ class LocalEnvs(Envs):
         decode = self.layout.actions.row_decoder(steps.commands)
         write = self._observation_writer(steps)
         active = [(i, env.env.step) for i, env in enumerate(self._envs) if not steps.idle[i]]
+        features, shape = steps.observations.features, self._vector_shape()
         for t in ticks:
             for env, step in active:
                 row = t * n_envs + env
@@ -64,7 +65,11 @@ class LocalEnvs(Envs):
                         rewards[row] = reward
                     except (TypeError, ValueError):
                         rewards[row] = _only_number(reward)
-                    write(row + n_envs, observation)
+                    # The commonest case of all is worth saving a call for.
+                    if type(observation) is np.ndarray and observation.shape == shape:
+                        features[row + n_envs] = observation
+                    else:
+                        write(row + n_envs, observation)
                     if terminated or truncated:
                         steps.terminated[row], steps.truncated[row] = terminated, truncated
                         self._end_episode(steps, row, info)
@@ -90,19 +95,18 @@ class LocalEnvs(Envs):
             steps.keep_final([row], steps.observations.take([row + self.n_envs]))
             steps.first[row + self.n_envs] = True
 
+    def _vector_shape(self) -> tuple[int] | None:
+        """That of an observation which is a row of features as it stands."""
+        space, width = self.layout.observations.space, self.layout.observations.width
+        return (width,) if isinstance(space, Box) and space.shape == (width,) else None
+
     def _observation_writer(self, steps: Steps) -> Callable[[int, Any], None]:
-        """`ObservationLayout.write`, with shortcuts for the two commonest spaces."""
+        """`ObservationLayout.write`, with a shortcut for a lone category."""
         layout, features = self.layout.observations, steps.observations.features
-        space, shape = layout.space, (layout.width,)
+        space = layout.space
 
         def write_any(row: int, observation: Any) -> None:
             layout.write(steps.observations, row, observation)
-
-        def write_vector(row: int, observation: Any) -> None:
-            if type(observation) is np.ndarray and observation.shape == shape:
-                features[row] = observation
-            else:
-                write_any(row, observation)
 
         def write_integer(row: int, observation: Any) -> None:
             if isinstance(observation, int | np.integer):
@@ -110,8 +114,6 @@ class LocalEnvs(Envs):
             else:
                 write_any(row, observation)
 
-        if isinstance(space, Box) and space.shape == shape:
-            return write_vector
         return write_integer if isinstance(space, Discrete) and not space.start else write_any
 
     def _write_mask(self, steps: Steps, row: int, observation: Any, info: dict[str, Any]) -> None:

@@ -1,11 +1,12 @@
 """What an update reports of itself."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torchmetrics import ExplainedVariance
+from torchmetrics.functional import explained_variance
 
 from ppo_lightning.errors import PPOError
 from ppo_lightning.learning.objective import Targets
@@ -48,20 +49,10 @@ def mean_of(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
     return {name: sum(row.get(name, 0.0) for row in rows) / len(rows) for name in names}
 
 
-class CriticScore:
+def critic_score(targets: Targets, processes: Processes) -> dict[str, float]:
     """The explained variance of the critic's targets, over all of `processes`."""
-
-    def __init__(self, processes: Processes) -> None:
-        # Its own way to pool would hand NCCL tensors on the CPU.
-        self._metric: Any = ExplainedVariance(
-            sync_on_compute=processes.count > 1,
-            dist_sync_fn=lambda state, group: processes.exchange(state),
-        )
-
-    def __call__(self, targets: Targets) -> float:
-        self._metric.reset()
-        # In float32, returns with a large mean lose their variance to rounding.
-        self._metric.update(
-            *(t.to("cpu", torch.float64) for t in (targets.values, targets.returns))
-        )
-        return float(self._metric.compute())
+    # torchmetrics' own way to pool would hand NCCL tensors on the CPU.
+    pairs = processes.exchange(torch.stack([targets.values, targets.returns]).numpy(force=True))
+    # In float32, returns with a large mean lose their variance to rounding.
+    values, returns = torch.from_numpy(np.concatenate(pairs, 1, dtype=np.float64))
+    return {"explained_variance": float(explained_variance(values, returns))}

@@ -1,6 +1,6 @@
 """The Trainer and the module, as a `Learner` sees them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -91,16 +91,20 @@ class TrainerHost:
         return self._trainer.precision_plugin.forward_context()
 
     def descent(self) -> Descent:
-        # Lightning's optimiser wrappers cost a tenth of a small update, and serve only its hooks.
-        found: Any = self.model.optimizers() if any(self.obstacles()) else self.optimizers
-        steps = [
-            step_of(optimizer) for optimizer in (found if isinstance(found, list) else [found])
-        ]
+        # Lightning's ways to step and to go backward each cost a tenth of a small update, and on
+        # one device they serve only its hooks.
+        is_hooked = any(self.obstacles())
+        found: Any = self.model.optimizers() if is_hooked else self.optimizers
+        optimizers = found if isinstance(found, list) else [found]
+        backward: Callable[[Tensor], None] = self.model.manual_backward
+        if isinstance(self._trainer.strategy.model, DistributedDataParallel):
+            if self._trainable() != self._wrapped_trainable:
+                backward = self._backward_past_ddp
+        elif not is_hooked:
+            backward = Tensor.backward
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
-        is_wrapped = isinstance(self._trainer.strategy.model, DistributedDataParallel)
-        outgrown = is_wrapped and self._trainable() != self._wrapped_trainable
-        backward = self._backward_past_ddp if outgrown else self.model.manual_backward
-        return Descent(backward, scaler.get_scale if scaler else lambda: 1.0, steps)
+        scale = scaler.get_scale if scaler else lambda: 1.0
+        return Descent(backward, scale, [step_of(optimizer) for optimizer in optimizers])
 
     def _trainable(self) -> set[Tensor]:
         return {p for p in self.model.parameters() if p.requires_grad and p.numel()}

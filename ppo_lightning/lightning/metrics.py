@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
-from torchmetrics import MeanMetric
 
 from ppo_lightning.config import Settings
 from ppo_lightning.lightning import private
@@ -39,7 +38,6 @@ class Reporter(Callback):
 
     def __init__(self, status: Status) -> None:
         self._status = status
-        self._episode_metrics = EpisodeMetrics(status.settings.env_options.info_keys)
         self._given_interval: int | None = None
         self._unlogged: dict[str, float] = {}
 
@@ -67,7 +65,9 @@ class Reporter(Callback):
         status, state = self._status, self._status.state
         seconds = time.perf_counter() - self._started
         state.seconds = self._seconds_before + seconds
-        status.row = row = self._episode_metrics(state.recent_episodes)
+        status.row = row = episode_metrics(
+            state.recent_episodes, status.settings.env_options.info_keys
+        )
         row |= {f"train/{name}": value for name, value in status.diagnostics.items()}
         row |= {
             "train/n_updates": state.passes,
@@ -98,31 +98,18 @@ class Reporter(Callback):
     on_exception = teardown
 
 
-class EpisodeMetrics:
+def episode_metrics(episodes: Sequence[Episode], info_keys: Sequence[str]) -> dict[str, float]:
     """Means over a window of episodes. A key that no episode has is left out, not NaN."""
-
-    def __init__(self, info_keys: Sequence[str]) -> None:
-        self._info_keys = info_keys
-        # The episodes come already pooled over the processes.
-        self._mean = MeanMetric(nan_strategy="disable", sync_on_compute=False).set_dtype(
-            torch.float64
-        )
-
-    def __call__(self, episodes: list[Episode]) -> dict[str, float]:
-        metrics = {}
-        for key in sorted({key for episode in episodes for key in episode}):
-            values = [
-                value for episode in episodes if math.isfinite(value := episode.get(key, math.nan))
-            ]
-            if values:
-                self._mean.reset()
-                self._mean.update(torch.tensor(values, dtype=torch.float64))
-                name = _EPISODE_KEYS.get(key, key.removeprefix("info/"))
-                metrics[f"rollout/{name}"] = float(self._mean.compute())
-        for key in self._info_keys if len(episodes) >= _ENOUGH_EPISODES else ():
-            if not any(f"info/{key}" in episode for episode in episodes):
-                rank_zero_warn(f"env_options.info_keys names {key!r}, which no last info has held.")
-        return metrics
+    metrics, keys = {}, set[str]().union(*episodes)
+    for key in sorted(keys):
+        found = [episode[key] for episode in episodes if key in episode]
+        if values := list(filter(math.isfinite, found)):
+            name = _EPISODE_KEYS.get(key, key.removeprefix("info/"))
+            metrics[f"rollout/{name}"] = statistics.fmean(values)
+    for key in info_keys if len(episodes) >= _ENOUGH_EPISODES else ():
+        if f"info/{key}" not in keys:
+            rank_zero_warn(f"env_options.info_keys names {key!r}, which no last info has held.")
+    return metrics
 
 
 def intermittent_keys(settings: Settings) -> set[str]:

@@ -27,7 +27,7 @@ from ppo_lightning.learning import measures
 from ppo_lightning.learning.adam import clip_gradients
 from ppo_lightning.learning.engines.base import Engine
 from ppo_lightning.learning.host import Descent, Host
-from ppo_lightning.learning.measures import KL_MARGIN, CriticScore, PassReport
+from ppo_lightning.learning.measures import KL_MARGIN, PassReport
 from ppo_lightning.learning.objective import Batch, Minibatch, Targets, require_scalars
 from ppo_lightning.learning.optimizers import held_by
 from ppo_lightning.policy.memory import Sequences
@@ -65,7 +65,7 @@ class TorchEngine(Engine):
     ) -> None:
         super().__init__(policy, settings, host, processes)
         self._loss = torch.compile(self.loss) if settings.update.compile else self.loss
-        self._hidden, self._critic_score = LastHiddenLayer(), CriticScore(processes)
+        self._hidden = LastHiddenLayer()
         layout = policy.layout.observations
         numbers = sum(leaf.size for leaf in layout.inputs) + int(layout.high[layout.low == 0].sum())
         self._piece = max(_NUMBERS_PER_PIECE // numbers, settings.batch_size or 1)
@@ -185,7 +185,7 @@ class TorchEngine(Engine):
 
     def conclude(self, first_targets: Targets, reports: Sequence[PassReport]) -> dict[str, float]:
         pooled = measures.mean_of(self.processes.exchange(measures.summarize(reports)))
-        return pooled | {"explained_variance": self._critic_score(first_targets)}
+        return pooled | measures.critic_score(first_targets, self.processes)
 
     def weights_are_finite(self) -> bool:
         # A NaN shows in the extremes, and finding those allocates nothing.

@@ -6,7 +6,7 @@ from ppo_lightning.config import Settings
 from ppo_lightning.errors import PPOError
 from ppo_lightning.learning.engines.autograd import TorchEngine
 from ppo_lightning.learning.engines.base import Engine
-from ppo_lightning.learning.engines.obstacles import obstacles
+from ppo_lightning.learning.engines.obstacles import in_networks, obstacles
 from ppo_lightning.learning.host import Host
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.processes import Processes
@@ -31,6 +31,15 @@ class EngineChoice:
         return next(obstacles(self._policy, settings, self._host), None)
 
     def for_acting(self, settings: Settings) -> Engine:
+        engine = self._engine
+        # Acting bypasses no loss and no optimiser, so those can wait for the update.
+        if (
+            engine is not None
+            and not isinstance(engine, TorchEngine)
+            and not any(in_networks(self._policy, settings))
+            and engine.is_current()
+        ):
+            return engine
         return self._serve(settings, self.obstacle(settings) or self._elsewhere)
 
     def for_updating(self, settings: Settings, found: Sequence[str | None]) -> Engine:

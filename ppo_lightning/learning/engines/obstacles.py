@@ -32,7 +32,7 @@ def obstacles(policy: Policy, settings: Settings, host: Host) -> Iterator[str]:
     yield from _in_settings(policy, settings)
     if torch.is_anomaly_enabled():
         yield "detect_anomaly is on"
-    yield from _in_networks(policy, ACTIVATIONS[settings.network.activation])
+    yield from in_networks(policy, settings)
     yield from _in_optimizers(policy, host)
 
 
@@ -52,7 +52,8 @@ def _in_settings(policy: Policy, settings: Settings) -> Iterator[str]:
             yield f"network.{role} is a custom network"
 
 
-def _in_networks(policy: Policy, activation: type) -> Iterator[str]:
+def in_networks(policy: Policy, settings: Settings) -> Iterator[str]:
+    activation = ACTIVATIONS[settings.network.activation]
     networks = {"actor": policy.actor, "critic": policy.critic}
     if not (
         (type(policy), type(policy.head)) == (Policy, ActionHead)
@@ -64,7 +65,7 @@ def _in_networks(policy: Policy, activation: type) -> Iterator[str]:
         yield "the actor or the critic has been altered"
     parts = [policy, policy.head, policy.observation_statistics]
     for network in networks.values():
-        parts += [network, network.get_submodule("encoder"), network.body, *network.body.children()]
+        parts += [network, *network.children(), *network.body.children()]
     if any(map(torch_private.has_own_forward, parts)):
         yield "the actor or the critic has been altered"
     if hooks := torch_private.kind_of_hooks(parts):

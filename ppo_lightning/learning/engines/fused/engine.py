@@ -16,7 +16,7 @@ from ppo_lightning.learning.engines.fused.heads import Head
 from ppo_lightning.learning.engines.fused.pointers import box
 from ppo_lightning.learning.engines.fused.storage import FlatNetwork, tile_for
 from ppo_lightning.learning.host import Host
-from ppo_lightning.learning.measures import KL_MARGIN, MEASURES, CriticScore, PassReport, summarize
+from ppo_lightning.learning.measures import KL_MARGIN, MEASURES, PassReport, critic_score, summarize
 from ppo_lightning.learning.objective import Batch, Targets
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.minibatches import Minibatches
@@ -36,7 +36,6 @@ class FusedEngine(Engine):
         self._actor = actor = FlatNetwork(policy.actor, host.optimizers, tile)
         self._critic = FlatNetwork(policy.critic, host.optimizers, tile)
         self._networks = self._actor, self._critic
-        self._critic_score = CriticScore(Processes())
         starts = np.cumsum([0, *policy.layout.actions.segments])
         self._head = Head(
             starts,
@@ -151,7 +150,7 @@ class FusedEngine(Engine):
         return PassReport(MEASURES, torch.from_numpy(measures[:measured].mean(0)), passed)
 
     def conclude(self, first_targets: Targets, reports: Sequence[PassReport]) -> dict[str, float]:
-        diagnostics = summarize(reports) | {"explained_variance": self._critic_score(first_targets)}
+        diagnostics = summarize(reports) | critic_score(first_targets, Processes())
         diagnostics, self._actor.parameters[:], self._critic.parameters[:] = (
             self.processes.broadcast((diagnostics, self._actor.parameters, self._critic.parameters))
         )

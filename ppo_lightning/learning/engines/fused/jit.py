@@ -11,8 +11,8 @@ from typing import Any
 
 import numba
 
-from ppo_lightning.learning import measures
 from ppo_lightning.learning.engines.fused import numba_private
+from ppo_lightning.learning.measures import MEASURES
 
 # All of fast-math but "nnan" and "ninf", so that a NaN is still seen.
 _OPTIONS: dict[str, Any] = {
@@ -25,8 +25,8 @@ _OPTIONS: dict[str, Any] = {
 @functools.cache
 def _cache_folder() -> str:
     """Named after all the kernels' source: Numba misses edits to the files that a kernel calls."""
-    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(measures.__file__)]
-    name = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    name = hashlib.sha256(b"".join(sources) + repr(MEASURES).encode()).hexdigest()[:16]
     root = numba_private.users_cache_folder() or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return os.path.expanduser(f"{root}/ppo_lightning/{name}")  # noqa: PTH111
 

@@ -79,8 +79,8 @@ class FlatNetwork:
         """Whatever a user might replace: the tensors, their storage, and the optimiser's."""
         found: list[object] = [self._network.encoder]
         for tensor in tensors_of(self._network):
-            found += [id(tensor), tensor.data_ptr(), tensor.shape, tensor.requires_grad]
-            found += [value.data_ptr() for value in self._optimizer.state.get(tensor, {}).values()]
+            found += id(tensor), tensor.data_ptr(), tensor.shape, tensor.requires_grad
+            found += map(torch.Tensor.data_ptr, self._optimizer.state.get(tensor, {}).values())
         groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         return found + [(id(group), len(group["params"])) for group in groups]
 
