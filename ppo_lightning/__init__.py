@@ -1,5 +1,8 @@
 """Proximal Policy Optimization for PyTorch Lightning and any Gymnasium environment."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from ppo_lightning.config import (
     EnvOptions,
     EvaluationOptions,
@@ -8,10 +11,12 @@ from ppo_lightning.config import (
     UpdateOptions,
 )
 from ppo_lightning.errors import PPOError
-from ppo_lightning.learning.objective import Minibatch
-from ppo_lightning.module import PPOModule
-from ppo_lightning.policy.outputs import Outputs
-from ppo_lightning.rollout.record import Rollout
+
+if TYPE_CHECKING:
+    from ppo_lightning.learning.objective import Minibatch
+    from ppo_lightning.module import PPOModule
+    from ppo_lightning.policy.outputs import Outputs
+    from ppo_lightning.rollout.record import Rollout
 
 __all__ = [
     "EnvOptions",
@@ -25,3 +30,14 @@ __all__ = [
     "Rollout",
     "UpdateOptions",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """What needs PyTorch waits until it is used, which an environment's subprocess never does."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("ppo_lightning.module"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

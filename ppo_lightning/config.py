@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from gymnasium import Env
 from gymnasium.vector import VectorEnv
 
+from ppo_lightning.errors import PPOError
 from ppo_lightning.references import FUNCTION, REFERENCE
 from ppo_lightning.validation import (
     BOOLEAN,
@@ -30,6 +31,18 @@ EnvLike: TypeAlias = str | Callable[[], Any] | Env | VectorEnv
 Schedule: TypeAlias = float | Sequence[float] | Callable[[float], float]
 
 DEFAULT_N_ENVS = 4
+
+
+def _parse_info_key(key: Any) -> str:
+    if TEXT.parse(key) in ("ep_rew_mean", "ep_len_mean", "success_rate"):
+        raise PPOError(
+            f"env_options.info_keys names {key!r}, but rollout/{key} is a metric already. Report "
+            "the number under another key."
+        )
+    return str(key)
+
+
+_INFO_KEY = Rule("text", _parse_info_key)
 
 
 def schedule(rule: Rule) -> Rule:
@@ -62,7 +75,7 @@ class EnvOptions(Options):
         False, BOOLEAN, "Each environment finishes its episode after n_steps."
     )
     info_keys: Sequence[str] = setting(
-        (), list_of(TEXT), "Numbers in an episode's last info to log as rollout/KEY."
+        (), list_of(_INFO_KEY), "Numbers in an episode's last info to log as rollout/KEY."
     )
     action_masks: bool = setting(True, BOOLEAN, "Look for action masks, and obey them.")
     episode_cutoff: int = setting(

@@ -34,3 +34,7 @@ def writing(path: object) -> Iterator[None]:
         if error.filename is None:
             raise
         raise PPOError(f"Cannot write {path}: {error}.") from error
+
+
+class SignalExit(SystemExit):
+    """A stop that a signal asked for, unlike a `sys.exit` in an environment."""

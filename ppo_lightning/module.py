@@ -332,6 +332,7 @@ class PPOModule(LightningModule):
             self._run.state.held_rates = []
         trainer = private.trainer_of(self)
         if trainer is not None and trainer.state.fn == TrainerFn.FITTING:
+            checks.require_resumable(checkpoint)
             for note in checks.resume_notes(checkpoint, self.settings):
                 rank_zero_info(note)
 

@@ -153,6 +153,10 @@ class Options:
 
     _prefix: ClassVar[str] = ""
 
+    def __deepcopy__(self, memo: object) -> Self:
+        """It cannot change, and may hold an environment that must not be copied."""
+        return self
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             rule = field.metadata["rule"]

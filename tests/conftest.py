@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 
+import hypothesis
 import pytest
 
 os.environ |= {
@@ -16,6 +17,16 @@ os.environ |= {
 }
 # Imports, compilers and exporters make many objects and little garbage.
 gc.set_threshold(50_000)
+# Each example is several whole runs, so shrinking a failure would take minutes.
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[hypothesis.Phase.generate],
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
 _SLOW = ("thirty_kills", "torchrun", "cannot_be_cached", "notebooks_run", "code_runs")
 
 
@@ -48,3 +59,17 @@ def sandbox(tmp_path, monkeypatch):
 @pytest.fixture(params=["fused", "torch"])
 def engine(request):
     return request.param
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Runs a command that must be refused, and gives its message."""
+    from tests.support.command import run
+
+    def refusal(line):
+        with pytest.raises(SystemExit) as stop:
+            run(line)
+        assert stop.value.code == 2
+        return capsys.readouterr().err.rpartition("error: ")[2]
+
+    return refusal

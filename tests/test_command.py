@@ -1,48 +1,30 @@
+import contextlib
 import dataclasses
 import importlib.metadata
 import inspect
+import io
 import re
-import shlex
+import resource
 from pathlib import Path
 
 import imageio.v2 as imageio
 import onnxruntime
+import psutil
 import pytest
 import torch
 import yaml
+from lightning import Trainer
+from lightning.fabric.loggers import tensorboard
 from lightning.pytorch.accelerators import CUDAAccelerator
 
 from ppo_lightning import PPOModule
 from ppo_lightning.cli import main
 from ppo_lightning.config import Settings
 from ppo_lightning.validation import fields_of
+from tests.support.command import CARTPOLE, LAST, RUN, SHORT, run, settings_of
 from tests.support.envs import Tamper, cartpole, crash
 from tests.support.processes import in_new_process
 from tests.support.running import ROOT, differences, fit, fit_and_save, read_rows, small
-
-SHORT = "--model.total_timesteps 256 --model.n_steps 32 --model.n_epochs 1"
-CARTPOLE = f"fit --model.env CartPole-v1 {SHORT}"
-RUN = Path("runs/CartPole-v1_1")
-LAST = RUN / "checkpoints/last.ckpt"
-
-
-def run(line):
-    main(shlex.split(line))
-
-
-@pytest.fixture
-def refusal(capsys):
-    def refusal(line):
-        with pytest.raises(SystemExit) as stop:
-            run(line)
-        assert stop.value.code == 2
-        return capsys.readouterr().err.rpartition("error: ")[2]
-
-    return refusal
-
-
-def settings_of(folder):
-    return yaml.safe_load((folder / "config.yaml").read_text())["model"]
 
 
 def test_each_run_gets_a_folder_whose_config_repeats_it():
@@ -106,6 +88,13 @@ def test_the_printed_config_trains(capsys):
         ("--ckpt_path .", "is a folder. Name a file"),
         ("--gamma 0.9", "its flag is --model.gamma"),
         ("--trainer.default_root_dir /dev/null", "Cannot make a run's folder"),
+        ("--trainer.accelerator CPU", "accelerator.*CPU"),
+        ("--trainer.strategy dpp", "strategy.*dpp"),
+        ("--model.network.memory lstm --model.network.memory_size 1e5", "memory_size 100,000.*GiB"),
+        ("--model.env_options.frame_stack 1e9", "GiB.*frame_stack of 1,000,000,000"),
+        ("--model.env_options.info_keys [ep_rew_mean]", "rollout/ep_rew_mean is a metric already"),
+        ("--model.total_timesteps 100.000", "is 100.000 meant as 100 or as 100000"),
+        ("--model.gamma", "--model.gamma needs a value"),
     ],
 )
 def test_a_bad_flag_gets_one_message_and_no_folder(flags, message, refusal):
@@ -124,6 +113,12 @@ def test_a_bad_flag_gets_one_message_and_no_folder(flags, message, refusal):
         (b"trainer: {max_epochs: 1}", "Name an environment"),
         (b"env: CartPole-v1", "env belongs under `model:`"),
         (b"", "is empty"),
+        (b"model: [", "bad.yaml cannot be read as YAML"),
+        (b"model:\n  env: CartPole-v1\nmodel:\n  seed: 1", "bad.yaml.*'model'.*lines 1 and 3"),
+        (b"model:\n  env: CartPole-v1\n  total_timesteps: 100.000", "total_timesteps.*ambiguous"),
+        (b"model: {env: CartPole-v1}\ntrainer: {max_epochs: 1.000}", "max_epochs.*ambiguous"),
+        (b"model: {env: CartPole-v1}\ntrainer:", "`trainer:` section of bad.yaml is empty"),
+        (b"model: {env: CartPole-v1}\ntrainer:\n  default_root_dir:", "default_root_dir is empty"),
     ],
 )
 def test_a_bad_config_gets_one_message(content, message, refusal):
@@ -320,3 +315,51 @@ def test_a_config_may_have_a_section_for_the_command():
     assert [settings_of(run)["network"]["hidden_sizes"] for run in Path("runs").iterdir()] == [
         [3]
     ] * 2
+
+
+def test_a_run_resumes_after_its_config_was_trimmed():
+    run(f"{CARTPOLE} --trainer.max_epochs 1")
+    (RUN / "config.yaml").write_text(yaml.safe_dump({"model": settings_of(RUN)}))
+    run(f"fit --config {RUN}/config.yaml --ckpt_path {LAST}")
+    assert [row["step"] for row in read_rows(RUN / "metrics.csv")] == [128, 256]
+
+
+@pytest.mark.parametrize("key", ["hyper_parameters", "optimizer_states"])
+def test_a_checkpoint_that_lacks_a_part_is_told_which(key, refusal):
+    run(f"{CARTPOLE} --trainer.max_epochs 1")
+    torch.save({name: part for name, part in torch.load(LAST).items() if name != key}, LAST)
+    assert re.search(f"has no '?{key}", refusal(f"fit --ckpt_path {LAST}"))
+
+
+def within_a_limit(line):
+    room = psutil.Process().memory_info().vms + 2**30
+    resource.setrlimit(resource.RLIMIT_AS, (room, room))
+    with contextlib.redirect_stderr(io.StringIO()) as errors, pytest.raises(SystemExit) as stop:
+        run(line)
+    return stop.value.code, errors.getvalue()
+
+
+def test_a_network_past_the_processs_own_limit_is_refused():
+    line = f"{CARTPOLE} --model.network.hidden_sizes [8000,8000]"
+    code, message = in_new_process(within_a_limit, line)
+    assert code == 2 and re.search(r"hidden_sizes.*this process may have (0.9|1.0) GiB", message)
+
+
+@pytest.mark.parametrize(
+    "how", ["--trainer.logger CSVLogger", "--config '{trainer: {logger: [CSVLogger]}}'"]
+)
+def test_a_logger_without_a_folder_writes_in_the_runs(how):
+    run(f"{CARTPOLE} {how}")
+    run(f"fit --config {RUN}/config.yaml")
+    for folder in (RUN, RUN.with_name("CartPole-v1_2")):
+        assert len(read_rows(folder / "lightning_logs/version_0/metrics.csv")) == 2
+
+
+def test_tensorboard_gets_the_runs_folder_too(monkeypatch):
+    folders = []
+    monkeypatch.setattr(tensorboard, "_TENSORBOARD_AVAILABLE", True)
+    monkeypatch.setattr(
+        Trainer, "fit", lambda self, *_, **__: folders.append(self.loggers[1].save_dir)
+    )
+    run(f"{CARTPOLE} --trainer.logger TensorBoardLogger")
+    assert folders == [str(RUN)]

@@ -19,7 +19,7 @@ LAYERS = [
     {"envs"},
     {"algorithm"},
     {"config"},
-    {"references", "yaml_text"},
+    {"references", "yaml_text", "memory_limit"},
     {"validation"},
     {"errors", "torch_private"},
 ]
@@ -65,6 +65,8 @@ def test_others_private_names_stand_in_one_file_for_each_library():
             "super()",
             "module",
             "callback",
+            # `os._exit` is documented.
+            "os",
         )
 
     found = {

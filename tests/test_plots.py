@@ -81,5 +81,5 @@ def test_what_cannot_be_drawn_is_named():
     with pytest.raises(PPOError, match="one run, not 2"):
         figures.diagnostics(find_runs(["runs"]), False)
     write_run("c", ["high"])
-    with pytest.raises(PPOError, match="runs/c cannot be read.*'high'"):
+    with pytest.raises(PPOError, match="runs/c/metrics.csv has 'high' for score at step 100"):
         find_runs(["runs"])

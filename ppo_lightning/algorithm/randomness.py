@@ -1,23 +1,63 @@
-"""The process's global generators, borrowed for a while and left as they were."""
+"""The process's global generators, borrowed for a while and left as they were.
+
+A subprocess for an environment runs this too, so PyTorch is used only where it has been imported.
+"""
 
 import contextlib
 import random
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
-import torch
 
-_CPU = torch.device("cpu")
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
 # Two threads that borrowed them at once would draw from each other's seeds.
 _BORROWING = threading.RLock()
+# An environment that has not drawn from a generator after this many calls is taken not to use it.
+_TRIAL_CALLS = 32
+
+
+class _Global(NamedTuple):
+    """`get` gives what `put` takes. `position` reads from that how far the generator has come."""
+
+    get: Callable[[], Any]
+    put: Callable[[Any], object]
+    seed: Callable[[int], object]
+    position: Callable[[Any], object]
+
+
+def _global_generators() -> list[_Global]:
+    numpy: Any = np.random
+    found = [
+        # Swapping NumPy's generator takes a hundredth of the time of setting its state.
+        _Global(
+            numpy.get_bit_generator,
+            numpy.set_bit_generator,
+            lambda seed: numpy.set_bit_generator(np.random.MT19937(seed)),
+            lambda bits: [np.asarray(part).tobytes() for part in bits.state["state"].values()],
+        ),
+        _Global(random.getstate, random.setstate, random.seed, hash),
+    ]
+    if torch := sys.modules.get("torch"):
+        cpu = torch.default_generator
+        found.append(
+            _Global(cpu.get_state, cpu.set_state, cpu.manual_seed, lambda s: bytes(s.numpy()))
+        )
+    return found
 
 
 @contextlib.contextmanager
-def seeded_torch(seed: int, device: torch.device = _CPU) -> Iterator[None]:
+def seeded_torch(seed: int, device: "torch.device | None" = None) -> Iterator[None]:
     """PyTorch's generators, for the CPU and for `device`, follow `seed`."""
-    devices = [] if device.type == "cpu" else [device]
-    with _BORROWING, torch.random.fork_rng(devices, device_type=device.type):
+    import torch
+
+    devices = [device] if device and device.type != "cpu" else []
+    with _BORROWING, torch.random.fork_rng(devices, device_type=device.type if device else "cpu"):
         torch.default_generator.manual_seed(seed)
         if devices:
             torch.get_device_module(device).manual_seed(seed)
@@ -25,7 +65,7 @@ def seeded_torch(seed: int, device: torch.device = _CPU) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def seeded_globals(seed: int, device: torch.device = _CPU) -> Iterator[None]:
+def seeded_globals(seed: int, device: "torch.device | None" = None) -> Iterator[None]:
     """So do NumPy's and Python's: a user's code may draw from any of them."""
     with seeded_torch(seed, device):
         numpy_state, python_state = np.random.get_state(legacy=False), random.getstate()
@@ -36,3 +76,66 @@ def seeded_globals(seed: int, device: torch.device = _CPU) -> Iterator[None]:
         finally:
             np.random.set_state(numpy_state)
             random.setstate(python_state)
+
+
+def own_the_process(seed: int) -> None:
+    """A forked process starts with its siblings' states, and perhaps with the lock taken."""
+    global _BORROWING
+    _BORROWING = threading.RLock()
+    for generator in _global_generators():
+        generator.seed(seed)
+
+
+class OwnGenerators:
+    """One environment's own states of the global generators, swapped in around its calls.
+
+    So it draws the same wherever it runs, and whatever runs beside it. Swapping costs more than a
+    step of CartPole, and so stops for the generators that the first calls leave alone.
+    """
+
+    def __init__(self, seed: int = 0) -> None:
+        self._swapped, self._drawn_from = _global_generators(), set[_Global]()
+        self._calls = 0
+        self.reseed(seed)
+
+    def reseed(self, seed: int) -> None:
+        self.seed, self._states = seed, dict[_Global, Any]()
+
+    def next_seed(self) -> int:
+        """For the next episode, by one step of a linear congruential generator."""
+        return (1664525 * self.seed + 1013904223) % 2**32
+
+    @property
+    def are_needed(self) -> bool:
+        return bool(self._swapped)
+
+    def call(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        if not self._swapped:
+            return function(*args, **kwargs)
+        with _BORROWING:
+            outer = [(generator, generator.get()) for generator in self._swapped]
+            try:
+                for generator in self._swapped:
+                    if generator in self._states:
+                        generator.put(self._states[generator])
+                    else:
+                        generator.seed(self.seed)
+                on_trial = [one for one in self._swapped if one not in self._drawn_from]
+                before = {one: one.position(one.get()) for one in on_trial}
+                result = function(*args, **kwargs)
+                self._states = {one: one.get() for one in self._swapped}
+            finally:
+                for generator, state in outer:
+                    generator.put(state)
+        self._drawn_from |= {
+            one for one in on_trial if one.position(self._states[one]) != before[one]
+        }
+        self._calls += 1
+        if self._calls == _TRIAL_CALLS:
+            self._swapped = [one for one in self._swapped if one in self._drawn_from]
+        return result
+
+
+def shared_positions() -> list[object]:
+    """How far NumPy's and Python's global generators have come."""
+    return [generator.position(generator.get()) for generator in _global_generators()[:2]]

@@ -72,6 +72,15 @@ def require_same_start(checkpoint: Mapping[str, Any], policy: Policy, settings: 
         )
 
 
+def require_resumable(checkpoint: Mapping[str, Any]) -> None:
+    for key in ("optimizer_states", "lr_schedulers", "loops"):
+        if key not in checkpoint:
+            raise PPOError(
+                f"The checkpoint has no {key}, as when it was saved with save_weights_only, so its "
+                "run cannot be resumed. To start a new run from its weights, use init_from."
+            )
+
+
 def resume_notes(checkpoint: Mapping[str, Any], settings: Settings) -> Iterator[str]:
     """The ways in which a resumed run is not what its settings alone would suggest."""
     stored, run = checkpoint["hyper_parameters"], checkpoint[SECTION]["run"]

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import pickle
+import uuid
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,14 +16,16 @@ import torch
 from ppo_lightning.checkpoint.migrations import upgrade
 from ppo_lightning.errors import PPOError
 
+PARTIAL_FILES = ".*.partial"
+
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file to write. The previous file stays whole until the new one is wholly on disk."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(PARTIAL_FILES.replace("*", uuid.uuid4().hex))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
+        with partial.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

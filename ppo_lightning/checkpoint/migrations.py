@@ -1,7 +1,10 @@
 """Bring a checkpoint of any release up to today's format."""
 
+from dataclasses import fields
+from operator import itemgetter
 from typing import Any
 
+from ppo_lightning.config import Settings
 from ppo_lightning.errors import PPOError
 
 SECTION = "ppo_lightning"
@@ -13,6 +16,9 @@ def _from_format_1(checkpoint: dict[str, Any]) -> None:
     stored["network"]["distribution"] = None
     stored["normalize"]["frozen"] = False
     run |= {"class_path": None, "changes": [], "held_rates": []}
+    if wandb := checkpoint[SECTION].get("wandb"):
+        # Only an offline run has no entity.
+        wandb |= {"offline": wandb["entity"] is None, "last": None}
 
 
 _MIGRATIONS = [_from_format_1]
@@ -30,9 +36,14 @@ def upgrade(checkpoint: Any, name: str = "The file") -> None:
             f"{name} has checkpoint format {version}, from a newer ppo-lightning; this one reads "
             f"up to format {FORMAT_VERSION}. Upgrade ppo-lightning."
         )
-    for key in ("state_dict", "hyper_parameters"):
-        if key not in checkpoint:
-            raise PPOError(f"{name} has no {key}, without which no policy can be made from it.")
-    for migrate in _MIGRATIONS[version - 1 :]:
-        migrate(checkpoint)
+    try:
+        for migrate in _MIGRATIONS[version - 1 :]:
+            migrate(checkpoint)
+        itemgetter("state_dict", "hyper_parameters")(checkpoint)
+        itemgetter("env", *(field.name for field in fields(Settings)))(
+            checkpoint["hyper_parameters"]
+        )
+        itemgetter("spaces", "run", "precision")(checkpoint[SECTION])
+    except KeyError as error:
+        raise PPOError(f"{name} is incomplete: it has no {error}.") from error
     checkpoint[SECTION]["format_version"] = FORMAT_VERSION

@@ -43,6 +43,10 @@ def main(args: list[str] | None = None) -> None:
         )
     except (PPOError, MisconfigurationException) as error:
         _fail(str(error))
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and "can't allocate memory" not in str(error):
+            raise
+        _fail(f"Out of memory. Lower n_envs, n_steps or the networks' sizes. {error}")
 
 
 @contextlib.contextmanager

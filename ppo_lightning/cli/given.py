@@ -26,6 +26,9 @@ from ppo_lightning.validation import (
 from ppo_lightning.yaml_text import parse_value, read_file
 
 _TEXT_SETTINGS = ("env", "init_from", "evaluation.env")
+# Stands for the `save_dir` of a logger that needs one and was given none.
+RUNS_FOLDER = "<the run's folder>"
+_NEED_A_FOLDER = ("TensorBoardLogger", "CSVLogger")
 _RULES = {"int": integer(), "float": number(), "bool": BOOLEAN, "str": TEXT}
 
 
@@ -96,6 +99,8 @@ def read_command_line(args: Sequence[str], commands: Sequence[str]) -> Given:
                 given.rest.insert(0, word)
             else:
                 given.rest.append(word)
+            if "--trainer.logger" in str(given.rest[-2:]) and word.endswith(_NEED_A_FOLDER):
+                given.rest.append(f"--trainer.logger.save_dir={RUNS_FOLDER}")
             continue
         if not has_value:
             text = next(words, "--")
@@ -122,25 +127,51 @@ def _add_config(given: Given, source: str, command: str | None, commands: Sequen
     if named and not command and named not in given.rest:
         given.rest.insert(0, named)
     config |= config.get(command or named) or {}
-    if isinstance(config.get("trainer"), str):
-        config["trainer"] = read_file(Path(source).parent / config["trainer"])
-    rest = {}
+    rest: dict[str, Any] = {}
     for key, value in config.items():
         section, _, name = str(key).partition(".")
         if section == "model":
             given.model += _assignments(f".{name}" * bool(name), value)
         elif key == "module":
             given.module = None if value is None else str(value)
-        elif key not in commands and (value is not None or key != "trainer"):
+        elif section == "trainer":
+            options = _trainer_options({name: value} if name else value, source)
+            given.trainer |= {option.partition(".")[0] for option in options}
+            rest["trainer"] = rest.get("trainer", {}) | options
+        elif key not in commands:
             rest[key] = value
-        if section == "trainer":
-            options = {name: value} if name else value if isinstance(value, dict) else {}
-            given.trainer |= {str(option).partition(".")[0] for option in options}
-            for option, number_given in options.items():
-                if isinstance(number_given, PointedNumber):
-                    integer().apply(f"trainer.{option}", number_given)
     if rest:
         given.rest.append(f"--config={json.dumps(rest, default=str)}")
+
+
+def _trainer_options(section: Any, source: str) -> dict[str, Any]:
+    """The section, and each option in it, may be a file beside the config."""
+
+    def read(value: Any) -> Any:
+        is_file = isinstance(value, str) and value.endswith((".yaml", ".yml", ".json"))
+        return read_file(Path(source).parent / value) if is_file else value
+
+    if not isinstance(section := read(section), dict):
+        found = "is empty" if section is None else f"holds {section!r:.80}"
+        raise PPOError(
+            f"The `trainer:` section of {source} {found}. Indent options under it, or remove it."
+        )
+    options = {str(name): read(value) for name, value in section.items()}
+    for name, value in options.items():
+        if isinstance(value, PointedNumber) and name.startswith(("max_", "min_", "log_every")):
+            integer().apply(f"trainer.{name}", value)
+    if "logger" in options:
+        options["logger"] = _with_a_folder(options["logger"])
+    return options
+
+
+def _with_a_folder(logger: Any) -> Any:
+    if isinstance(logger, list):
+        return [_with_a_folder(one) for one in logger]
+    spec = {"class_path": logger} if isinstance(logger, str) else logger
+    if not (isinstance(spec, dict) and str(spec.get("class_path")).endswith(_NEED_A_FOLDER)):
+        return logger
+    return spec | {"init_args": {"save_dir": RUNS_FOLDER, **(spec.get("init_args") or {})}}
 
 
 def _assignments(place: str, value: Any, text: str | None = None) -> Iterator[Assignment]:

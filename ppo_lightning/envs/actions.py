@@ -8,8 +8,8 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete
 
 from ppo_lightning.envs.arrays import Array, cast
-from ppo_lightning.envs.observations import read_leaf
-from ppo_lightning.envs.spaces import Leaf, assemble, leaves_of
+from ppo_lightning.envs.spaces import MAX_CATEGORIES, Leaf, assemble, leaves_of
+from ppo_lightning.envs.values import read_leaf
 from ppo_lightning.errors import PPOError
 
 # Environments write "no bound" as the largest number of their dtype as often as they write inf.
@@ -19,7 +19,8 @@ _UNBOUNDED = 1e15
 class ActionLayout:
     """The policy's action is a row of category indices, then of Gaussian samples.
 
-    Its *command* is the same row in the environment's units and within its bounds, in float64.
+    Its *command* is the same row in the environment's units and within its bounds. An array of
+    commands is float64, and a tensor has `dtype`: some devices and runtimes have no float64.
     """
 
     def __init__(self, space: Space, rescale: bool) -> None:
@@ -42,6 +43,14 @@ class ActionLayout:
             self.columns[leaf] = slice(filled, filled + leaf.size)
             self.mapping[:, self.columns[leaf]] = _mapping(leaf, rescale)
             filled += leaf.size
+        self.dtype = np.dtype(
+            np.float32 if all(map(self._fits_float32, self.leaves)) else np.float64
+        )
+
+    def _fits_float32(self, leaf: Leaf) -> bool:
+        if leaf.space.dtype.kind == "f":
+            return leaf.space.dtype.itemsize <= 4
+        return bool(abs(self.mapping[2:, self.columns[leaf]]).max(initial=0) <= MAX_CATEGORIES)
 
     def to_commands(self, actions: Array, mapping: Array) -> Array:
         """`mapping` is `self.mapping`, as the same kind of array as `actions`."""

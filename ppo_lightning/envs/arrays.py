@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from ppo_lightning.envs.values import to_numpy
+
 # An ndarray, or a tensor on the device of an environment that works in tensors.
 Array: TypeAlias = Any
 _COLUMNS = 2048
@@ -26,10 +28,6 @@ def like(values: Any, other: Array) -> Array:
     if isinstance(other, torch.Tensor):
         return torch.as_tensor(values, device=other.device).detach()
     return to_numpy(values)
-
-
-def to_numpy(values: Any) -> np.ndarray:
-    return values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)
 
 
 def send(array: np.ndarray, device: torch.device) -> torch.Tensor:

@@ -1,35 +1,51 @@
 """What every kind of vector environment offers to the collector and to evaluation."""
 
 import abc
+import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from typing import Any
+
+import torch
 
 from ppo_lightning.envs.layout import Layout
-from ppo_lightning.envs.replay import Script
+from ppo_lightning.envs.making import simulators_in
+from ppo_lightning.envs.single import Script
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.errors import PPOError
 
-OLD_GYM = (
-    "The environment follows the old gym interface. Port it to Gymnasium: subclass gymnasium.Env, "
-    "let reset(*, seed=None, options=None) return (observation, info), and let step return "
-    "(observation, reward, terminated, truncated, info). Or wrap it with shimmy's "
-    "GymV21CompatibilityV0."
-)
+# By their ids: the simulators that are in use, each with whatever is using it.
+_USERS: "weakref.WeakValueDictionary[int, Envs]" = weakref.WeakValueDictionary()
+
+
+def require_unused(envs: Iterable[Any], setting: str) -> list[int]:
+    """One object that served twice would mix two episodes. Gives the simulators' ids."""
+    ids = [id(simulator) for env in envs for simulator in simulators_in(env)]
+    if len(set(ids)) < len(ids) or any(one in _USERS for one in ids):
+        raise PPOError(
+            f"{setting} returns the same environment each time, or one that is in use. Let the "
+            "factory make a new one, or pass the one instance itself."
+        )
+    return ids
 
 
 class Envs(abc.ABC):
     """`time_limit` is the longest that an episode can be, where that is known."""
 
-    def __init__(
-        self, layout: Layout, n_envs: int, info_keys: Sequence[str], time_limit: int | None
-    ) -> None:
+    def __init__(self, layout: Layout, n_envs: int, time_limit: int | None) -> None:
         self.layout, self.n_envs, self.time_limit = layout, n_envs, time_limit
-        # "episode" is where RecordEpisodeStatistics reports the score before any reward wrapper.
-        self.info_keys = ("episode", "is_success", *info_keys)
+        self._claimed: list[int] = []
+
+    def claim(self, envs: Iterable[Any], setting: str) -> None:
+        """Until `close`, nothing else may use them."""
+        self._claimed = require_unused(envs, setting)
+        _USERS.update(dict.fromkeys(self._claimed, self))
 
     @abc.abstractmethod
-    def reset(self, seeds: list[int], capacity: int) -> Steps:
-        """Start new episodes, in a buffer with room for `capacity` steps of each environment."""
+    def reset(self, seeds: list[int], capacity: int, device: torch.device) -> Steps:
+        """Start new episodes, in a buffer with room for `capacity` steps of each environment.
+
+        A simulator's tensors stay tensors if they are on `device`, which is the policy's.
+        """
 
     @abc.abstractmethod
     def run(self, steps: Steps, ticks: Iterable[int]) -> None:
@@ -43,9 +59,10 @@ class Envs(abc.ABC):
     def set_attr(self, name: str, values: Sequence[Any]) -> None:
         """Give an attribute that exists one value in each environment."""
 
-    @abc.abstractmethod
     def close(self) -> None:
         """Close the environments, unless they are the user's own instances."""
+        while self._claimed:
+            del _USERS[self._claimed.pop()]
 
     def origins(self) -> list[Any] | None:
         """What each episode in progress began from, or None if they cannot be replayed."""
@@ -54,23 +71,3 @@ class Envs(abc.ABC):
     def replay_on_reset(self, scripts: Sequence[Script]) -> bool:
         """Have the next reset play `scripts`. False if these environments cannot."""
         return False
-
-
-def unpack_reset(outcome: Any) -> tuple[Any, dict[str, Any]]:
-    is_pair = isinstance(outcome, tuple) and len(outcome) == 2
-    if is_pair and isinstance(outcome[1], list | None):
-        raise PPOError(f"The info that reset returns must be a dict, not {outcome[1]!r:.80}.")
-    if not (is_pair and isinstance(outcome[1], dict)):
-        raise PPOError(OLD_GYM)
-    return outcome
-
-
-def raise_at(place: str, error: Exception) -> NoReturn:
-    """Say where an error arose. An environment's own error keeps its type and its traceback."""
-    # Any wrapper may be the first to unpack the step, so this is known only by Python's words.
-    if isinstance(error, ValueError) and "(expected 5, got 4)" in str(error):
-        raise PPOError(f"step returned four values. {OLD_GYM}") from None
-    if isinstance(error, PPOError):
-        raise PPOError(f"At {place}, {error}.") from None
-    error.add_note(f"Raised at {place}.")
-    raise error

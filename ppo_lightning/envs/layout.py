@@ -1,5 +1,6 @@
 """An environment's two spaces, laid out as flat arrays."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,16 @@ class Layout:
         self.observations = ObservationLayout(
             spaces.observation, settings.network.critic_only_keys, self.finds_masks
         )
+
+    def mask_in(self, observation: Any) -> Any:
+        """Of an observation with a mask leaf, or a batch. In stacked frames, it is the newest."""
+        leaf = self.observations.mask_leaf
+        assert leaf is not None
+        mask, frame = leaf.pick(observation), leaf.shape[1:]
+        if leaf.size == self.actions.n_logits or math.prod(frame) != self.actions.n_logits:
+            return mask
+        frames: Any = mask if hasattr(mask, "shape") else np.asarray(mask)
+        return frames[..., -1, *[slice(None)] * len(frame)]
 
     def require_same(self, other: Spaces, owner: str) -> None:
         """Refuse spaces that the same policy could not serve."""

@@ -1,70 +1,85 @@
-"""Environments stepped one after another in this process: the hot loop of most runs."""
+"""Environments stepped one after another from this process: the hot loop of most runs."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
-import gymnasium
 import numpy as np
+import torch
 from gymnasium.spaces import Box, Discrete
 
-from ppo_lightning.envs.contract import Envs, raise_at, unpack_reset
+from ppo_lightning.envs.contract import Envs
 from ppo_lightning.envs.layout import Layout
-from ppo_lightning.envs.masks import MASK_METHOD, MaskReader, find_masks, write_mask
-from ppo_lightning.envs.observations import MASK_KEY
-from ppo_lightning.envs.replay import Replayable, Script
+from ppo_lightning.envs.masks import MaskReader, find_masks, write_mask
+from ppo_lightning.envs.single import Ending, Origin, Script
 from ppo_lightning.envs.steps import Steps
+from ppo_lightning.envs.values import MASK_KEY, MASK_METHOD, raise_at, read_reward, require_info
 from ppo_lightning.errors import PPOError
+
+
+class Driven(Protocol):
+    """A `SingleEnv`, here or in a subprocess."""
+
+    def stepper(self) -> Callable[[Any], Any]: ...
+    def start(self, seed: int, script: Script | None) -> tuple[Any, dict[str, Any]]: ...
+    def end_episode(self, info: dict[str, Any], goes_on: bool) -> Ending: ...
+    def origin(self) -> Origin | None: ...
+    def find(self, name: str) -> Any: ...
+    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
+    def assign(self, name: str, value: Any) -> None: ...
+    def close(self) -> None: ...
 
 
 class LocalEnvs(Envs):
     """Writes straight into `Steps`: a SyncVectorEnv costs more than a step of CartPole."""
 
     def __init__(
-        self,
-        envs: Sequence[gymnasium.Env],
-        layout: Layout,
-        info_keys: Sequence[str],
-        time_limit: int | None,
-        owned: bool,
+        self, envs: Sequence[Driven], layout: Layout, time_limit: int | None, owned: bool
     ) -> None:
-        super().__init__(layout, len(envs), info_keys, time_limit)
-        self._envs = [Replayable(env) for env in envs]
-        self._owned = owned
+        super().__init__(layout, len(envs), time_limit)
+        self._envs, self._owned = envs, owned
+        self._scripts: Sequence[Script | None] = ()
         self._mask_readers: list[MaskReader | None] = []
 
-    def reset(self, seeds: list[int], capacity: int) -> Steps:
-        outcomes = [
-            unpack_reset(env.reset(seed=seed)) for env, seed in zip(self._envs, seeds, strict=True)
-        ]
-        self._mask_readers = [
-            find_masks(self.layout, functools.partial(env.find, MASK_METHOD), outcomes[0][1])
-            for env in self._envs
-        ]
-        steps = Steps(self.layout, self.n_envs, capacity, all(self._mask_readers), None)
-        for env, (observation, info) in enumerate(outcomes):
+    def _starts(self, seeds: list[int]) -> list[tuple[int, Script | None]]:
+        scripts, self._scripts = self._scripts or [None] * len(seeds), ()
+        return list(zip(seeds, scripts, strict=True))
+
+    def reset(self, seeds: list[int], capacity: int, device: torch.device) -> Steps:
+        self._mask_readers = []
+        for env, start in enumerate(self._starts(seeds)):
             try:
+                observation, info = self._envs[env].start(*start)
+                find_method = functools.partial(self._envs[env].find, MASK_METHOD)
+                self._mask_readers.append(read := find_masks(self.layout, find_method, info))
+                if env == 0:
+                    steps = Steps(self.layout, self.n_envs, capacity, read is not None, None)
+                if steps.masked != (read is not None):
+                    raise PPOError("only some of the environments have an action mask")
                 self.layout.observations.write(steps.observations, env, observation)
                 self._write_mask(steps, env, observation, info)
-            except Exception as error:
-                raise_at(steps.where(env - self.n_envs), error)
+            except (Exception, SystemExit) as error:
+                raise_at(f"the reset of environment {env}", error)
         return steps
 
     def run(self, steps: Steps, ticks: Iterable[int]) -> None:
         n_envs, rewards, masked = self.n_envs, steps.rewards, steps.masked
         decode = self.layout.actions.row_decoder(steps.commands)
         write = self._observation_writer(steps)
-        active = [(i, env.env.step) for i, env in enumerate(self._envs) if not steps.idle[i]]
         features, shape = steps.observations.features, self._vector_shape()
+        active = [(i, env.stepper()) for i, env in enumerate(self._envs) if not steps.idle[i]]
         for t in ticks:
             for env, step in active:
                 row = t * n_envs + env
                 try:
                     observation, reward, terminated, truncated, info = step(decode(row))
+                    if type(info) is not dict:
+                        require_info(info)
                     try:
                         rewards[row] = reward
-                    except (TypeError, ValueError):
-                        rewards[row] = _only_number(reward)
+                    except (TypeError, ValueError, RuntimeError):
+                        rewards[row] = read_reward(reward)
                     # The commonest case of all is worth saving a call for.
                     if type(observation) is np.ndarray and observation.shape == shape:
                         features[row + n_envs] = observation
@@ -72,28 +87,31 @@ class LocalEnvs(Envs):
                         write(row + n_envs, observation)
                     if terminated or truncated:
                         steps.terminated[row], steps.truncated[row] = terminated, truncated
-                        self._end_episode(steps, row, info)
-                        if steps.idle[env]:
+                        if (restart := self._end_episode(steps, row, info)) is None:
                             active = [other for other in active if other[0] != env]
                             continue
-                        observation, info = self._envs[env].reset()
+                        observation, info = restart
                         write(row + n_envs, observation)
                     if masked:
                         self._write_mask(steps, row + n_envs, observation, info)
-                except Exception as error:
+                except (Exception, SystemExit) as error:
                     raise_at(steps.where(row), error)
             steps.length = t + 1
 
-    def _end_episode(self, steps: Steps, row: int, info: dict[str, Any]) -> None:
+    def _end_episode(self, steps: Steps, row: int, info: dict[str, Any]) -> tuple[Any, Any] | None:
+        """What the reset gave, or None if the environment goes idle."""
         if self.layout.finds_masks and not steps.masked and MASK_KEY in info:
             raise PPOError(f"info has {MASK_KEY!r}, which the info of reset must hold too")
-        steps.endings.append((row, {key: info[key] for key in self.info_keys if key in info}))
         t, env = divmod(row, self.n_envs)
-        if t >= steps.closes_at:
-            steps.retire(env, t + 1)
-        else:
-            steps.keep_final([row], steps.observations.take([row + self.n_envs]))
-            steps.first[row + self.n_envs] = True
+        report, restart = self._envs[env].end_episode(info, t < steps.closes_at)
+        if report is not None:
+            steps.endings.append((row, report))
+            if t >= steps.closes_at:
+                steps.retire(env, t + 1)
+                return None
+        steps.keep_final([row], steps.observations.take([row + self.n_envs]))
+        steps.first[row + self.n_envs] = True
+        return restart
 
     def _vector_shape(self) -> tuple[int] | None:
         """That of an observation which is a row of features as it stands."""
@@ -121,28 +139,21 @@ class LocalEnvs(Envs):
             write_mask(steps.masks[row], read(observation, info), self.layout.actions)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        return tuple(env.call(name, *args, **kwargs) for env in self._envs)
+        return tuple(env.call(name, args, kwargs) for env in self._envs)
 
     def set_attr(self, name: str, values: Sequence[Any]) -> None:
         for env, value in zip(self._envs, values, strict=True):
             env.assign(name, value)
 
     def origins(self) -> list[Any]:
-        return [env.origin for env in self._envs]
+        return [env.origin() for env in self._envs]
 
     def replay_on_reset(self, scripts: Sequence[Script]) -> bool:
-        for env, script in zip(self._envs, scripts, strict=True):
-            env.script = script
+        self._scripts = scripts
         return True
 
     def close(self) -> None:
-        if self._owned:
-            for env in self._envs:
-                env.close()
-
-
-def _only_number(reward: Any) -> float:
-    try:
-        return float(np.asarray(reward).item())
-    except (TypeError, ValueError):
-        raise PPOError(f"the reward must be one number, not {reward!r:.80}") from None
+        super().close()
+        with contextlib.ExitStack() as closing:
+            for env in self._envs if self._owned else ():
+                closing.callback(env.close)

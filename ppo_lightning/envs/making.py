@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
-from gymnasium.vector import SyncVectorEnv, VectorWrapper
-from gymnasium.wrappers import FrameStackObservation, TimeLimit
+from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.wrappers import DelayObservation, FrameStackObservation, TimeLimit
 
 from ppo_lightning.config import EnvOptions
-from ppo_lightning.envs.contract import OLD_GYM
+from ppo_lightning.envs.spaces import leaves_of
+from ppo_lightning.envs.values import OLD_GYM, Checked, Copied, raise_at
 from ppo_lightning.errors import PPOError, missing_extra
+from ppo_lightning.memory_limit import require_memory
 from ppo_lightning.references import resolve
 
 # The extra that brings each simulator, by a word in the error that its absence causes.
@@ -44,6 +46,8 @@ def naming(setting: str, env: Any) -> Iterator[None]:
         raise PPOError(
             f"{setting} {env!r} cannot be made with these env_options: {error}"
         ) from error
+    except SystemExit as error:
+        raise_at(f"the making of {setting}", error)
 
 
 def make(env: Any, options: EnvOptions, **extra_kwargs: Any) -> Any:
@@ -81,38 +85,77 @@ def _without_mujoco_deprecations() -> Iterator[None]:
             warnings.warn(message, stacklevel=1)
 
 
+def make_wrapped(
+    env: Any, options: EnvOptions, setting: str, cutoff: bool, **extra_kwargs: Any
+) -> Any:
+    """A wrapped `Env`, or a batch of them as it comes. `env` may be an instance."""
+    with naming(setting, env):
+        made = make(env, options, **extra_kwargs) if isinstance(env, str) or callable(env) else env
+        return made if is_batch(made) else wrap(made, options, cutoff)
+
+
+def is_batch(env: Any) -> bool:
+    """Isaac Lab's is a `gymnasium.Env` that says so."""
+    simulator = getattr(env, "unwrapped", None)
+    return isinstance(env, VectorEnv) or getattr(simulator, "is_vector_env", False) is True
+
+
 def wrap(env: Any, options: EnvOptions, cutoff: bool) -> gymnasium.Env:
     """With `cutoff`, an environment with no time limit gets `options.episode_cutoff` as one."""
     _require_gymnasium(env)
-    if options.max_episode_steps not in (None, time_limit_of(env)):
-        env = TimeLimit(env, options.max_episode_steps or 0)
+    wanted, own = options.max_episode_steps, time_limit_of(env)
+    if wanted and own and own < wanted:
+        raise PPOError(
+            f"env_options.max_episode_steps is {wanted}, but the environment comes with a "
+            f"TimeLimit of {own}, which would end each episode first. Set it where you make "
+            "the environment, or give its id."
+        )
+    if wanted and wanted != own:
+        env = TimeLimit(env, wanted)
     for reference in options.wrappers:
-        env = resolve(reference, "env_options.wrappers")(env)
+        wrapper = resolve(reference, "env_options.wrappers")
+        keeps = getattr(wrapper, "func", wrapper) in (FrameStackObservation, DelayObservation)
+        env = wrapper(Copied(env) if keeps else env)
     if options.frame_stack > 1:
-        env = FrameStackObservation(env, options.frame_stack)
+        size = sum(leaf.size for leaf in leaves_of(env.observation_space, "observation"))
+        # The stacked space has bounds and flags for each number.
+        require_memory(
+            8 * size * options.frame_stack, f"env_options.frame_stack {options.frame_stack:,}"
+        )
+        env = FrameStackObservation(Checked(env), options.frame_stack)
     if cutoff and time_limit_of(env) is None:
         env = TimeLimit(env, options.episode_cutoff)
     return env
 
 
+def layers_of(env: Any) -> Iterator[Any]:
+    """Its wrappers from the outside in, and then the environment itself."""
+    yield env
+    while isinstance(env, gymnasium.Wrapper | VectorWrapper):
+        yield (env := env.env)
+
+
+def simulators_in(env: Any) -> list[Any]:
+    *_, bare = layers_of(env)
+    return [one.unwrapped for one in bare.envs] if isinstance(bare, SyncVectorEnv) else [bare]
+
+
 def warn_of_lost_statistics(env: Any) -> None:
     """Gymnasium's normalising wrappers keep statistics that no checkpoint would hold."""
-    while isinstance(env, gymnasium.Wrapper | VectorWrapper | SyncVectorEnv):
-        if setting := _NORMALIZERS.get(type(env).__name__):
+    for layer in layers_of(env):
+        if setting := _NORMALIZERS.get(type(layer).__name__):
             warnings.warn(
-                f"Remove the {type(env).__name__} wrapper, and let {setting} do its work. Its "
+                f"Remove the {type(layer).__name__} wrapper, and let {setting} do its work. Its "
                 "statistics are not saved, so scores and loaded policies would be wrong.",
                 stacklevel=1,
             )
-        env = env.envs[0] if isinstance(env, SyncVectorEnv) else env.env
+        if isinstance(layer, SyncVectorEnv):
+            warn_of_lost_statistics(layer.envs[0])
 
 
 def time_limit_of(env: gymnasium.Env) -> int | None:
-    while isinstance(env, gymnasium.Wrapper):
-        if isinstance(env, TimeLimit):
-            return env._max_episode_steps
-        env = env.env
-    return None
+    limits = [layer._max_episode_steps for layer in layers_of(env) if isinstance(layer, TimeLimit)]
+    return min(limits, default=None)
 
 
 def _require_gymnasium(env: Any) -> None:

@@ -7,13 +7,12 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Tuple
 
 from ppo_lightning.envs.actions import ActionLayout
-from ppo_lightning.envs.arrays import Array, like, to_numpy
+from ppo_lightning.envs.arrays import Array, like
 from ppo_lightning.envs.layout import Layout
-from ppo_lightning.envs.observations import MASK_KEY
 from ppo_lightning.envs.spaces import leaves_of
+from ppo_lightning.envs.values import MASK_KEY, to_numpy
 from ppo_lightning.errors import PPOError
 
-MASK_METHOD = "action_masks"
 # From an observation and its info to their mask.
 MaskReader = Callable[[Any, Mapping[str, Any]], Any]
 
@@ -25,7 +24,7 @@ def find_masks(
     if not layout.finds_masks:
         return None
     if layout.observations.mask_leaf:
-        return lambda observation, info: observation[MASK_KEY]
+        return lambda observation, info: layout.mask_in(observation)
     if method := find_method():
         return lambda observation, info: method()
     if MASK_KEY in reset_info:

@@ -8,11 +8,11 @@ import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
-from ppo_lightning.envs.arrays import Array, like, to_numpy, zeros
+from ppo_lightning.envs.arrays import Array, like, zeros
 from ppo_lightning.envs.spaces import Leaf, leaves_of
+from ppo_lightning.envs.values import MASK_KEY, read_leaf, require_shape, require_storable, to_numpy
 from ppo_lightning.errors import PPOError
 
-MASK_KEY = "action_mask"
 # A picture is told from a table of numbers by sides of at least this.
 _PICTURE_SIDE = 16
 
@@ -115,13 +115,10 @@ class ObservationLayout:
     ) -> None:
         """Copy one observation into a row, or `batch=(n,)` of them into a slice of rows."""
         for leaf in self.inputs if leaves is None else leaves:
-            value = read_leaf(leaf, observation, target.features)
-            if tuple(value.shape) != batch + leaf.shape:
-                raise PPOError(
-                    f"{leaf.name} has shape {tuple(value.shape)}, but its space needs "
-                    f"{batch + leaf.shape}"
-                )
+            value = read_leaf(leaf, observation, lambda part: like(part, target.features))
+            require_shape(leaf, value, batch)
             if leaf not in self.columns:
+                require_storable(leaf, value)
                 target.images[self.images.index(leaf)][rows] = value
                 continue
             value = value.reshape(*batch, leaf.size)
@@ -135,7 +132,8 @@ class ObservationLayout:
     def find_fault(self, observations: Observations) -> tuple[int, str] | None:
         """The first row that no network can use, and what is wrong with it."""
         features, faults = observations.features, []
-        usable = self.are_usable(features)
+        is_whole = like(self.continuous, features) | (features == features.round())
+        usable = self.are_usable(features) & is_whole
         if not usable.all():
             row, column = np.argwhere(~to_numpy(usable))[0]
             leaf, columns = next(item for item in self.columns.items() if column < item[1].stop)
@@ -148,14 +146,3 @@ class ObservationLayout:
                 if not finite.all():
                     faults.append((int(finite.int().argmin()), f"{leaf.name} holds NaN or inf"))
         return min(faults, default=None)
-
-
-def read_leaf(leaf: Leaf, observation: Any, other: Array = None) -> Array:
-    """A leaf's value as an array of numbers, of the same kind as `other`."""
-    try:
-        value = like(leaf.pick(observation), other)
-    except (LookupError, TypeError, ValueError) as error:
-        raise PPOError(f"{leaf.name} is missing, or is no array ({error!r})") from None
-    if isinstance(value, np.ndarray) and value.dtype.kind not in "biuf":
-        raise PPOError(f"{leaf.name} must hold numbers, not {leaf.pick(observation)!r:.80}")
-    return value

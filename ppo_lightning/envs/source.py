@@ -1,6 +1,7 @@
 """From whatever the user gave as `env` to running environments."""
 
 import dataclasses
+import functools
 import importlib
 import warnings
 from typing import Any
@@ -8,11 +9,22 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from ppo_lightning.config import DEFAULT_N_ENVS, EnvOptions
-from ppo_lightning.envs.contract import Envs
+from ppo_lightning.algorithm.randomness import OwnGenerators
+from ppo_lightning.algorithm.seeds import Stream, spawn_seeds
+from ppo_lightning.config import DEFAULT_N_ENVS, EnvOptions, UpdateOptions
+from ppo_lightning.envs import batches
+from ppo_lightning.envs.contract import Envs, require_unused
 from ppo_lightning.envs.layout import Layout, Spaces
 from ppo_lightning.envs.local import LocalEnvs
-from ppo_lightning.envs.making import make, naming, time_limit_of, warn_of_lost_statistics, wrap
+from ppo_lightning.envs.making import (
+    is_batch,
+    make_wrapped,
+    naming,
+    time_limit_of,
+    warn_of_lost_statistics,
+    wrap,
+)
+from ppo_lightning.envs.single import SingleEnv
 from ppo_lightning.envs.subprocesses import SubprocessEnvs
 from ppo_lightning.envs.vector import VectorEnvs
 from ppo_lightning.errors import PPOError
@@ -44,7 +56,7 @@ class EnvSource:
         self.time_limit: int | None = None
         self._n_given: int | None = None
         # A factory's VectorEnv waits here for its first use: some simulators start only once.
-        self._spare: VectorEnv | None = None
+        self._spare: Any = None
         if self.is_instance and (options.kwargs or options.vectorization != "sync"):
             raise PPOError(
                 f"{setting} is an instance, so env_options.kwargs and env_options.vectorization "
@@ -53,18 +65,20 @@ class EnvSource:
         if options.vectorization == "envpool" and not isinstance(self.env, str):
             raise PPOError(f"env_options.vectorization envpool needs {setting} to be an id.")
 
+    def __deepcopy__(self, memo: object) -> "EnvSource":
+        """A copy of the module, such as weight averaging makes, must not copy an instance."""
+        return self
+
     def make_one(self, cutoff: bool = False, **extra_kwargs: Any) -> Any:
-        """A wrapped `Env`, or a `VectorEnv` if that is what the user has."""
-        with naming(self._setting, self.env):
-            env = self.env if self.is_instance else make(self.env, self.options, **extra_kwargs)
-            if not isinstance(env, VectorEnv):
-                return wrap(env, self.options, cutoff)
-        self._refuse_wrapping("a VectorEnv")
-        if self.options.max_episode_steps or self.options.vectorization != "sync":
-            raise PPOError(
-                "env_options.max_episode_steps and env_options.vectorization cannot apply to a "
-                "VectorEnv. Set them where you make it."
-            )
+        """A wrapped `Env`, or a batch of environments if that is what the user has."""
+        env = make_wrapped(self.env, self.options, self._setting, cutoff, **extra_kwargs)
+        if is_batch(env):
+            self._refuse_wrapping("a VectorEnv")
+            if self.options.max_episode_steps or self.options.vectorization != "sync":
+                raise PPOError(
+                    "env_options.max_episode_steps and env_options.vectorization cannot apply to a "
+                    "VectorEnv. Set them where you make it."
+                )
         return env
 
     def make_renderable(self) -> gymnasium.Env:
@@ -76,16 +90,19 @@ class EnvSource:
         except PPOError:
             # A factory need not take the argument, and may have chosen the mode itself.
             env = source.make_one()
-        if getattr(env, "render_mode", None) != "rgb_array" or isinstance(env, VectorEnv):
+        if getattr(env, "render_mode", None) != "rgb_array" or is_batch(env):
             raise PPOError(
                 f"Recording needs {self._setting} to be one environment that supports "
                 "render_mode='rgb_array'."
             )
         return env
 
-    def _make_pool(self, n_envs: int, seed: int) -> VectorEnv:
+    def _make_pool(self, n_envs: int, seed: int, trains: bool) -> VectorEnv:
         self._refuse_wrapping("EnvPool")
         kwargs = {"num_envs": n_envs, "seed": seed // 2, **self.options.kwargs}
+        if not trains:
+            # A score is of whole games, in the game's own points.
+            kwargs |= dict.fromkeys(kwargs.keys() & {"reward_clip", "episodic_life"}, False)
         if self.options.max_episode_steps:
             kwargs["max_episode_steps"] = self.options.max_episode_steps
         with naming(self._setting, self.env):
@@ -111,12 +128,14 @@ class EnvSource:
         if self._probed:
             return
         pooled = self.options.vectorization == "envpool"
-        env: Any = self._make_pool(1, 0) if pooled else self.make_one()
+        env: Any = self._make_pool(1, 0, trains=False) if pooled else self.make_one()
         warn_of_lost_statistics(env)
-        if isinstance(env, VectorEnv):
-            self._spaces = Spaces(env.single_observation_space, env.single_action_space)
-            self.time_limit = _vector_time_limit(env)
-            self._n_given = None if pooled else env.num_envs
+        # Before it is closed, which would break whatever is using it.
+        require_unused([env], self._setting)
+        if is_batch(env):
+            batches.warn_of_undeclared_mode(env)
+            self._spaces, self.time_limit = batches.spaces_of(env), batches.vector_time_limit(env)
+            self._n_given = None if pooled else batches.attribute(env, "num_envs")
         else:
             if not (hasattr(env, "observation_space") and hasattr(env, "action_space")):
                 raise PPOError(f"{self._setting} must set observation_space and action_space.")
@@ -145,44 +164,46 @@ class EnvSource:
             )
         return self._n_given or n_envs or DEFAULT_N_ENVS
 
-    def open(self, layout: Layout, n_envs: int, seed: int, cutoff: bool) -> Envs:
+    def open(self, layout: Layout, n_envs: int, seed: int, update: UpdateOptions | None) -> Envs:
         """`n_envs` environments, unless they come with their own number.
 
-        With `cutoff`, episodes end at `episode_cutoff` if they have no time limit.
+        `update` is that of the run which trains in them, and None for an evaluation.
         """
         self.probe()
         layout.require_same(self.spaces(), f"{self._setting} {self.env!r:.80}")
-        common = layout, self.options.info_keys, self.time_limit
-        owned = not self.is_instance
-        if self.options.vectorization == "envpool":
-            return _PoolEnvs(self._make_pool(n_envs, seed), *common, owned)
-        if self.options.vectorization == "async":
-            return SubprocessEnvs(lambda: self.make_one(cutoff), n_envs, *common)
-        env, self._spare = self._spare or self.make_one(cutoff), None
-        if type(env) is SyncVectorEnv:
+        options, owned, limit = self.options, not self.is_instance, self.time_limit
+        # Without a time limit, a whole episode needs an end.
+        cutoff, bootstraps = (
+            bool(update and options.whole_episodes),
+            bool(update and update.bootstrap),
+        )
+        keys, seeds = options.info_keys, spawn_seeds(n_envs, seed, Stream.ENVIRONMENTS)
+        if options.vectorization == "envpool":
+            pool = self._make_pool(n_envs, seed, trains=update is not None)
+            return _PoolEnvs(pool, layout, keys, limit, owned, bootstraps)
+        if options.vectorization == "async":
+            make = functools.partial(make_wrapped, self.env, options, self._setting, cutoff)
+            return SubprocessEnvs(make, seeds, layout, keys, limit)
+        first, self._spare = (
+            self._spare or OwnGenerators(seeds[0]).call(self.make_one, cutoff),
+            None,
+        )
+        if type(first) is SyncVectorEnv:
             # It is only a list of environments, which step faster and can be replayed on their own.
-            return LocalEnvs([wrap(one, self.options, cutoff) for one in env.envs], *common, owned)
-        if isinstance(env, VectorEnv):
-            return VectorEnvs(env, *common, owned)
-        others = [self.make_one(cutoff) for _ in range(n_envs - 1 if owned else 0)]
-        if any(other.unwrapped is env.unwrapped for other in others):
-            raise PPOError(
-                f"The factory given as {self._setting} returns the same environment each time. Let "
-                "it make a new one, or pass the instance itself."
-            )
-        return LocalEnvs([env, *others], *common, owned)
+            made = [wrap(one, options, cutoff) for one in first.envs]
+        elif is_batch(first):
+            batch = VectorEnvs(first, layout, keys, limit, owned, bootstraps)
+            batch.claim([first], self._setting)
+            return batch
+        else:
+            others = seeds[1:] if owned else []
+            made = [first, *(OwnGenerators(one).call(self.make_one, cutoff) for one in others)]
+        envs = LocalEnvs([SingleEnv(env, keys) for env in made], layout, limit, owned)
+        envs.claim(made, self._setting)
+        return envs
 
 
 class _PoolEnvs(VectorEnvs):
     def _reset_all(self, seeds: list[int]) -> Any:
         # EnvPool is seeded when it is made.
         return self._env.reset()
-
-
-def _vector_time_limit(env: Any) -> int | None:
-    inner = getattr(env.unwrapped, "envs", [None])[0]
-    if isinstance(inner, gymnasium.Env):
-        return time_limit_of(inner)
-    # EnvPool's spec keeps it under `config`.
-    spec = getattr(env.spec, "config", env.spec)
-    return getattr(spec, "max_episode_steps", None)

@@ -10,6 +10,7 @@ from ppo_lightning.envs.arrays import Array, gather_in_place, zeros
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.masks import find_empty_mask
 from ppo_lightning.envs.observations import Observations
+from ppo_lightning.envs.values import Episode
 from ppo_lightning.errors import PPOError
 
 
@@ -36,7 +37,8 @@ class Steps:
         self.states: Array = zeros((rows + n_envs, 0), np.float32, device)
 
         self.actions = zeros((rows, layout.actions.width), np.float32, device)
-        self.commands = zeros((rows, layout.actions.width), np.float64, device)
+        precision = np.float64 if device is None else layout.actions.dtype
+        self.commands = zeros((rows, layout.actions.width), precision, device)
         self.log_probs = zeros((rows,), np.float32, device)
         self.rewards = np.zeros(rows)
         self.terminated = np.zeros(rows, bool)
@@ -49,7 +51,7 @@ class Steps:
         self.idle = np.zeros(n_envs, bool)
         self.length = 0
         self.elapsed = 0
-        self.endings: list[tuple[int, dict[str, Any]]] = []
+        self.endings: list[tuple[int, Episode]] = []
         self._final_rows: list[int] = []
         self._finals: list[Observations] = []
 

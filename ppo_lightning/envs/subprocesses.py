@@ -1,118 +1,186 @@
-"""One subprocess for each environment, through Gymnasium's `AsyncVectorEnv`."""
+"""One subprocess for each environment. All that they return goes the way of a local one's.
 
-import copy
-import functools
-import multiprocessing.connection
-import os
-import signal
-from collections.abc import Callable, Sequence
+Gymnasium's `AsyncVectorEnv` batches every info, loses exceptions that do not pickle, shares the
+global generators' states between forked workers, and imports the main script in spawned ones.
+"""
+
+import contextlib
+import dataclasses
+import multiprocessing
+import pickle
+import pkgutil
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import cloudpickle
 import gymnasium
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode
+import psutil
 
-from ppo_lightning.envs.contract import unpack_reset
 from ppo_lightning.envs.layout import Layout
-from ppo_lightning.envs.masks import MASK_METHOD
-from ppo_lightning.envs.observations import MASK_KEY
-from ppo_lightning.envs.replay import Replayable, Script
+from ppo_lightning.envs.local import LocalEnvs
+from ppo_lightning.envs.single import Ending, Origin, Script
 from ppo_lightning.envs.steps import Steps
-from ppo_lightning.envs.vector import VectorEnvs
+from ppo_lightning.envs.values import raise_at
+from ppo_lightning.envs.worker import Failure, Job, LateEntryPoint, serve
 from ppo_lightning.errors import PPOError
 
-
-class _Worker(Replayable):
-    """Sends its mask along with each observation, which saves a second round trip."""
-
-    def __init__(self, make: Callable[[], gymnasium.Env], finds_masks: bool, parent: int) -> None:
-        if os.getpid() != parent:
-            # Ctrl-C reaches the whole process group, and stopping is the parent's business.
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        super().__init__(make())
-        self._mask = self.find(MASK_METHOD) if finds_masks else None
-
-    def _with_mask(self, info: dict[str, Any]) -> dict[str, Any]:
-        return {**info, MASK_KEY: self._mask()} if self._mask else info
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        observation, info = unpack_reset(super().reset(seed=seed))
-        return observation, self._with_mask(info)
-
-    def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        if terminated or truncated:
-            # The reset that follows may reuse the same array, or the same dict.
-            return copy.deepcopy(observation), reward, terminated, truncated, dict(info)
-        return observation, reward, terminated, truncated, self._with_mask(info)
+_CLOSING_SECONDS = 10
 
 
-class SubprocessEnvs(VectorEnvs):
-    _env: AsyncVectorEnv
+class RemoteEnv:
+    """A `SingleEnv` in a subprocess. A request that is sent ahead lets them all work at once."""
 
+    def __init__(self, job: Job | tuple[bytes, dict[str, bytes]]) -> None:
+        self._connection, theirs = multiprocessing.Pipe()
+        self._process = multiprocessing.Process(target=serve, args=(theirs, job), daemon=True)
+        with _starting_a_worker():
+            self._process.start()
+        theirs.close()
+        self._owes_an_answer = True
+
+    def send(self, method: str, *args: Any) -> None:
+        dumps = pickle.dumps if method == "advance" else cloudpickle.dumps
+        request, self._owes_an_answer = dumps((method, args)), True
+        # If it has died, `receive` will say so.
+        with contextlib.suppress(ConnectionError):
+            self._connection.send_bytes(request)
+
+    def receive(self) -> Any:
+        try:
+            # A child of the environment's may hold the pipe open after the worker has died.
+            while not self._connection.poll(1):
+                if not self._process.is_alive():
+                    raise EOFError
+            answer = pickle.loads(self._connection.recv_bytes())
+        except (EOFError, ConnectionError):
+            self._process.join(_CLOSING_SECONDS)
+            raise PPOError(f"its subprocess died (exit code {self._process.exitcode})") from None
+        self._owes_an_answer = False
+        if isinstance(answer, Failure):
+            raise answer.rebuilt()
+        return answer
+
+    def _ask(self, method: str, *args: Any) -> Any:
+        self.send(method, *args)
+        return self.receive()
+
+    def stepper(self) -> Callable[[Any], Any]:
+        def collect_step(action: Any) -> Any:
+            outcome, self._ending = self.receive()
+            return outcome
+
+        return collect_step
+
+    def start(self, seed: int, script: Script | None) -> tuple[Any, dict[str, Any]]:
+        return self.receive()
+
+    def end_episode(self, info: dict[str, Any], goes_on: bool) -> Ending:
+        return self._ending
+
+    def origin(self) -> Origin | None:
+        return self._ask("origin")
+
+    def find(self, name: str) -> None:
+        """What the mask's method returns comes in the info."""
+
+    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return self._ask("call", name, args, kwargs)
+
+    def assign(self, name: str, value: Any) -> None:
+        self._ask("assign", name, value)
+
+    def close(self) -> None:
+        """One that is still at work may never finish."""
+        if not self._owes_an_answer:
+            self.send("close")
+            self._process.join(_CLOSING_SECONDS)
+        if self._process.is_alive():
+            with contextlib.suppress(psutil.Error):
+                for child in psutil.Process(self._process.pid).children(recursive=True):
+                    child.kill()
+            self._process.kill()
+            self._process.join()
+        self._connection.close()
+
+
+@contextlib.contextmanager
+def _starting_a_worker() -> Iterator[None]:
+    """A worker of a `Pool` may start one too, and a spawned one skips the main script's imports."""
+    here, main = multiprocessing.current_process(), sys.modules["__main__"]
+    was_daemon, here.daemon = here.daemon, False
+    if not _forks():
+        sys.modules["__main__"] = types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        here.daemon, sys.modules["__main__"] = was_daemon, main
+
+
+def _forks() -> bool:
+    method = multiprocessing.get_start_method(allow_none=True)
+    return (method or multiprocessing.get_all_start_methods()[0]) == "fork"
+
+
+def _pickled_registry() -> dict[str, bytes]:
+    """The ids that a new process would not know. One that does not pickle is left out."""
+    specs = {}
+    for name, spec in gymnasium.registry.items():
+        entry = spec.entry_point
+        with contextlib.suppress(Exception):
+            if isinstance(entry, str) and entry.startswith("__main__:"):
+                entry = pkgutil.resolve_name(entry)
+            if callable(entry):
+                entry = LateEntryPoint(cloudpickle.dumps(entry))
+            portable = dataclasses.replace(spec, entry_point=entry, vector_entry_point=None)
+            specs[name] = cloudpickle.dumps(portable)
+    return specs
+
+
+class SubprocessEnvs(LocalEnvs):
     def __init__(
         self,
         make: Callable[[], gymnasium.Env],
-        n_envs: int,
+        seeds: Sequence[int],
         layout: Layout,
         info_keys: Sequence[str],
         time_limit: int | None,
     ) -> None:
-        worker = functools.partial(_Worker, make, layout.finds_masks, os.getpid())
-        env = AsyncVectorEnv([worker] * n_envs, copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
-        super().__init__(env, layout, info_keys, time_limit, owned=True)
-        self._mid_call = False
+        jobs: list[Any] = [Job(make, seed, info_keys, layout.finds_masks) for seed in seeds]
+        if not _forks():
+            try:
+                specs = _pickled_registry()
+                jobs = [(cloudpickle.dumps(job), specs) for job in jobs]
+            except (pickle.PicklingError, TypeError) as error:
+                raise PPOError(f"env cannot be sent to a subprocess: {error}.") from error
+        self._remotes: list[RemoteEnv] = []
+        with contextlib.ExitStack() as on_failure:
+            for job in jobs:
+                self._remotes.append(remote := RemoteEnv(job))
+                on_failure.callback(remote.close)
+            for number, remote in enumerate(self._remotes):
+                try:
+                    remote.receive()
+                except (Exception, SystemExit) as error:
+                    raise_at(f"the making of environment {number}", error)
+            on_failure.pop_all()
+        super().__init__(self._remotes, layout, time_limit, owned=True)
 
-    def _reset_all(self, seeds: list[int]) -> Any:
-        return self._exchange(lambda: self._env.reset(seed=[*seeds]))
+    def _starts(self, seeds: list[int]) -> list[tuple[int, Script | None]]:
+        starts = super()._starts(seeds)
+        for remote, start in zip(self._remotes, starts, strict=True):
+            remote.send("start", *start)
+        return starts
 
-    def _step(self, steps: Steps, t: int) -> None:
-        self._exchange(functools.partial(super()._step, steps, t))
+    def run(self, steps: Steps, ticks: Iterable[int]) -> None:
+        decode = self.layout.actions.row_decoder(steps.commands)
 
-    def _exchange(self, call: Callable[[], Any]) -> Any:
-        self._mid_call = True
-        try:
-            outcome = call()
-        except (EOFError, ConnectionError):
-            if not (dead := self._dead_workers()):
-                raise
-            code = self._env.processes[dead[0]].exitcode
-            raise PPOError(
-                f"the subprocess of environment {dead[0]} died (exit code {code})"
-            ) from None
-        self._mid_call = False
-        return outcome
+        def sent_ahead() -> Iterator[int]:
+            for t in ticks:
+                for env, remote in enumerate(self._remotes):
+                    if not steps.idle[env]:
+                        remote.send("advance", decode(t * self.n_envs + env), t < steps.closes_at)
+                yield t
 
-    def _dead_workers(self) -> list[int]:
-        """Those that vanished. Gymnasium drops the pipe of one that reported an exception."""
-        processes = self._env.processes
-        ended = multiprocessing.connection.wait([p.sentinel for p in processes], timeout=5)
-        for process in processes:
-            if process.sentinel in ended:
-                # Its pipes close a moment before it has an exit code.
-                process.join()
-        dead = [env for env, process in enumerate(processes) if not process.is_alive()]
-        return [env for env in dead if self._env.parent_pipes[env] is not None]
-
-    def _culprit(self) -> str:
-        failed = [env for env, pipe in enumerate(self._env.parent_pipes) if pipe is None]
-        return f"environment {failed[0]}" if failed else super()._culprit()
-
-    def _mask_method(self) -> None:
-        return None
-
-    def origins(self) -> list[Any]:
-        return list(self._exchange(lambda: self._env.get_attr("origin")))
-
-    def replay_on_reset(self, scripts: Sequence[Script]) -> bool:
-        self._exchange(lambda: self._env.set_attr("script", list(scripts)))
-        return True
-
-    def close(self) -> None:
-        if self._mid_call or not all(process.is_alive() for process in self._env.processes):
-            # Gymnasium's close would wait on the broken exchange, and leave the others running.
-            for process in self._env.processes:
-                process.kill()
-                process.join()
-            self._env.closed = True
-        self._env.close()
+        super().run(steps, sent_ahead())

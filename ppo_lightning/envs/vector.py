@@ -1,50 +1,75 @@
-"""A Gymnasium `VectorEnv`, of arrays or of tensors, under any autoreset mode."""
+"""A batch of environments, in arrays or in tensors, under any autoreset mode."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from ppo_lightning.envs.arrays import like, to_numpy
-from ppo_lightning.envs.contract import Envs, raise_at, unpack_reset
+from ppo_lightning.algorithm.randomness import OwnGenerators
+from ppo_lightning.envs import batches
+from ppo_lightning.envs.arrays import like, torch_dtype
+from ppo_lightning.envs.contract import Envs
 from ppo_lightning.envs.layout import Layout
-from ppo_lightning.envs.masks import MASK_METHOD, MaskReader, find_masks, write_mask
-from ppo_lightning.envs.observations import MASK_KEY
+from ppo_lightning.envs.making import layers_of
+from ppo_lightning.envs.masks import MaskReader, find_masks, write_mask
 from ppo_lightning.envs.steps import Steps
+from ppo_lightning.envs.values import (
+    MASK_KEY,
+    MASK_METHOD,
+    Episode,
+    raise_at,
+    require_info,
+    to_numpy,
+    unpack_reset,
+)
 from ppo_lightning.errors import PPOError, no_attribute
+from ppo_lightning.torch_private import tree_map_only
 
 
 class VectorEnvs(Envs):
+    """With `bootstraps`, a time limit needs the observation that it cut the episode at."""
+
     def __init__(
         self,
-        env: VectorEnv,
+        env: Any,
         layout: Layout,
         info_keys: Sequence[str],
         time_limit: int | None,
         owned: bool,
+        bootstraps: bool,
     ) -> None:
-        super().__init__(layout, env.num_envs, info_keys, time_limit)
-        self._env, self._owned = env, owned
-        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        super().__init__(layout, batches.attribute(env, "num_envs"), time_limit)
+        self._env, self._owned, self._bootstraps = env, owned, bootstraps
+        self._mode = batches.autoreset_mode(env)
+        self._generators = OwnGenerators()
+        recorders = self._with_attribute_inside("episode_start_time")
+        self._endings = batches.Endings(env, info_keys, recorders)
         self._read_mask: MaskReader | None = None
         # Under NEXT_STEP, the environments whose next step is only a reset.
         self._resetting = np.zeros(self.n_envs, bool)
+        # One of a tensor simulator's own, where the policy is on another device.
+        self._far_tensor: torch.Tensor | None = None
 
     def _reset_all(self, seeds: list[int]) -> Any:
         return self._env.reset(seed=seeds[0])
 
-    def reset(self, seeds: list[int], capacity: int) -> Steps:
-        observations, info = unpack_reset(self._reset_all(seeds))
+    def reset(self, seeds: list[int], capacity: int, device: torch.device) -> Steps:
+        self._generators.reseed(seeds[0])
         self._resetting = np.zeros(self.n_envs, bool)
-        self._read_mask = find_masks(self.layout, self._mask_method, info)
         try:
+            observations, info = unpack_reset(self._generators.call(self._reset_all, seeds))
+            self._endings.restart()
+            self._read_mask = find_masks(self.layout, self._mask_method, info)
             sample = self.layout.observations.inputs[0].pick(observations)
-            device = sample.device if isinstance(sample, torch.Tensor) else None
-            steps = Steps(self.layout, self.n_envs, capacity, self._read_mask is not None, device)
+            is_near = isinstance(sample, torch.Tensor) and sample.device == device
+            self._far_tensor = sample if isinstance(sample, torch.Tensor) and not is_near else None
+            masked = self._read_mask is not None
+            steps = Steps(self.layout, self.n_envs, capacity, masked, device if is_near else None)
             self._arrive(steps, 0, observations, info)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise_at("the reset of the vector environment", error)
         return steps
 
@@ -52,34 +77,47 @@ class VectorEnvs(Envs):
         for t in ticks:
             try:
                 self._step(steps, t)
-            except Exception as error:
-                raise_at(f"step {steps.elapsed + t + 1} of {self._culprit()}", error)
+            except (Exception, SystemExit) as error:
+                raise_at(f"step {steps.elapsed + t + 1} of the vector environment", error)
             steps.length = t + 1
 
-    def _culprit(self) -> str:
-        return "the vector environment"
+    def _for_the_simulator(self, value: Any) -> Any:
+        if (far := self._far_tensor) is None:
+            return value
+        return tree_map_only(
+            np.ndarray, lambda a: far.new_tensor(a, dtype=torch_dtype(a.dtype)), value
+        )
 
     def _step(self, steps: Steps, t: int) -> None:
-        rows, actions = steps.rows(t), self.layout.actions.decode(steps.commands[steps.rows(t)])
-        observations, rewards, terminated, truncated, info = self._env.step(actions)
+        rows, was_resetting = steps.rows(t), self._resetting
+        actions = self._for_the_simulator(self.layout.actions.decode(steps.commands[rows]))
+        observations, rewards, terminated, truncated, info = self._generators.call(
+            self._env.step, actions
+        )
+        require_info(info)
         rewards = self._per_env("reward", rewards)
         terminated = self._per_env("terminated", terminated).astype(bool)
         truncated = self._per_env("truncated", truncated).astype(bool)
-        done, real = terminated | truncated, ~(self._resetting | steps.idle)
+        done, real = terminated | truncated, ~(was_resetting | steps.idle)
+        if self._mode is None and done.any():
+            shows_finals = any(key in info for key in batches.FINAL_KEYS)
+            self._mode = AutoresetMode.SAME_STEP if shows_finals else AutoresetMode.NEXT_STEP
+        resets_late = self._mode in (None, AutoresetMode.NEXT_STEP)
         steps.real[rows], steps.rewards[rows] = real, np.where(real, rewards, 0)
-        steps.first[steps.rows(t + 1)] = self._resetting if self._resets_late else done
-        if self._resets_late:
+        steps.first[steps.rows(t + 1)] = is_reset = was_resetting if resets_late else done
+        ended = []
+        if resets_late:
             self._resetting = done
         if done.any():
             steps.terminated[rows], steps.truncated[rows] = terminated & real, truncated & real
-            self._end_episodes(steps, t, np.flatnonzero(done & real), observations, info)
-            if self._mode is AutoresetMode.DISABLED:
-                observations, info = self._reset_finished(steps, done, info)
+            ended = np.flatnonzero(done & real).tolist()
+            if not resets_late:
+                self._keep_finals(steps, t, ended, observations, info)
+        self._report(steps, t, self._endings.read(ended, truncated, info))
+        if self._mode is AutoresetMode.DISABLED and done.any():
+            observations, info = self._reset_finished(steps, done, info)
+        self._report(steps, t, self._endings.after_resets(is_reset))
         self._arrive(steps, t + 1, observations, info)
-
-    @property
-    def _resets_late(self) -> bool:
-        return self._mode is AutoresetMode.NEXT_STEP
 
     def _per_env(self, field: str, values: Any) -> np.ndarray:
         values = to_numpy(values)
@@ -87,39 +125,45 @@ class VectorEnvs(Envs):
             raise PPOError(f"{field} has shape {values.shape}, but needs ({self.n_envs},)")
         return values.reshape(self.n_envs)
 
-    def _end_episodes(
-        self, steps: Steps, t: int, ended: np.ndarray, observations: Any, info: dict[str, Any]
+    def _keep_finals(
+        self, steps: Steps, t: int, ended: list[int], observations: Any, info: Mapping[str, Any]
     ) -> None:
+        rows = [t * self.n_envs + env for env in ended]
         if self._mode is AutoresetMode.SAME_STEP:
-            if "final_obs" not in info:
-                raise PPOError("info has no 'final_obs', which SAME_STEP autoreset promises")
-            observations, info = info["final_obs"], info.get("final_info", info)
-        rows = (t * self.n_envs + ended).tolist()
-        wanted = {key: info[key] for key in self.info_keys if key in info}
-        wanted |= {f"_{key}": info[f"_{key}"] for key in wanted if f"_{key}" in info}
-        steps.endings += [(row, _info_of(row % self.n_envs, wanted)) for row in rows]
-        if not self._resets_late:
-            layout = self.layout.observations
-            finals = layout.allocate(self.n_envs, steps.device)
-            if _is_per_env(observations):
-                for env in ended.tolist():
-                    layout.write(finals, env, observations[env])
-            else:
-                layout.write(finals, slice(None), observations, (self.n_envs,))
-            steps.keep_final(rows, finals.take(ended))
-        if t >= steps.closes_at:
-            for env in ended.tolist():
+            if key := next((key for key in batches.FINAL_KEYS if key in info), None):
+                observations = info[key]
+            elif self._bootstraps and (steps.truncated[rows] & ~steps.terminated[rows]).any():
+                raise PPOError(
+                    "info has no 'final_obs' for a time limit to bootstrap from. Have the "
+                    "simulator give it (in Isaac Lab, compute_final_obs), or turn "
+                    "update.bootstrap off"
+                )
+        layout = self.layout.observations
+        finals = layout.allocate(self.n_envs, steps.device)
+        if batches.is_per_env(observations):
+            for env in ended:
+                layout.write(finals, env, observations[env])
+        else:
+            layout.write(finals, slice(None), observations, (self.n_envs,))
+        steps.keep_final(rows, finals.take(ended))
+
+    def _report(self, steps: Steps, t: int, reports: Mapping[int, Episode]) -> None:
+        for env, report in reports.items():
+            steps.endings.append((t * self.n_envs + env, report))
+            if t >= steps.closes_at:
                 steps.retire(env, t + 1)
 
     def _reset_finished(self, steps: Steps, done: np.ndarray, step_info: dict[str, Any]) -> Any:
-        reset_mask = like(done, steps.commands)
-        observations, info = self._env.reset(options={"reset_mask": reset_mask})
-        if MASK_KEY in info and MASK_KEY in step_info:
-            # The reset's info speaks only of the environments that it reset.
-            sources = [info if finished else step_info for finished in done]
+        options = {"reset_mask": self._for_the_simulator(like(done, steps.commands))}
+        # The reset may reuse the info, and its own speaks only of the environments that it reset.
+        kept = [
+            copy.deepcopy(batches.share_of(env, step_info, MASK_KEY)) for env in range(self.n_envs)
+        ]
+        observations, info = self._generators.call(self._env.reset, options=options)
+        if MASK_KEY in info:
             masks = np.empty(self.n_envs, object)
-            for env, source in enumerate(sources):
-                masks[env] = _info_of(env, {MASK_KEY: source[MASK_KEY]})[MASK_KEY]
+            for env, finished in enumerate(done):
+                masks[env] = batches.share_of(env, info, MASK_KEY) if finished else kept[env]
             info = {MASK_KEY: masks}
         return observations, info
 
@@ -131,7 +175,7 @@ class VectorEnvs(Envs):
         target = steps.masks[rows]
         if not self._resetting.all():
             masks = self._read_mask(observations, info)
-            if _is_per_env(masks):
+            if batches.is_per_env(masks):
                 for env in np.flatnonzero(~self._resetting):
                     write_mask(target[env], masks[env], self.layout.actions)
             else:
@@ -149,15 +193,13 @@ class VectorEnvs(Envs):
 
     def _owner_of(self, name: str) -> Any:
         """The outermost of the vector environment's layers that has the attribute, if any has."""
-        env: Any = self._env
-        while not hasattr(env, name) and hasattr(env, "env"):
-            env = env.env
-        return env if hasattr(env, name) else None
+        return next((layer for layer in layers_of(self._env) if hasattr(layer, name)), None)
 
     def _with_attribute_inside(self, name: str) -> Any:
         """The layer that can reach single environments, if each of those has the attribute."""
-        env = self._owner_of("call")
-        return env if env and all(env.call("has_wrapper_attr", name)) else None
+        env = self._env.unwrapped
+        holds_envs = isinstance(env, SyncVectorEnv | AsyncVectorEnv)
+        return env if holds_envs and all(env.call("has_wrapper_attr", name)) else None
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         if inner := self._with_attribute_inside(name):
@@ -177,19 +219,6 @@ class VectorEnvs(Envs):
             setattr(owner, name, values[0] if is_one else np.asarray(values))
 
     def close(self) -> None:
+        super().close()
         if self._owned:
             self._env.close()
-
-
-def _is_per_env(values: Any) -> bool:
-    """Gymnasium batches what it cannot stack as an array of objects."""
-    return isinstance(values, np.ndarray) and values.dtype == object
-
-
-def _info_of(env: int, info: Mapping[str, Any]) -> dict[str, Any]:
-    """One environment's share of a batched info, in which `_key` says who reported `key`."""
-    return {
-        key: _info_of(env, values) if isinstance(values, Mapping) else values[env]
-        for key, values in info.items()
-        if not str(key).startswith("_") and (f"_{key}" not in info or info[f"_{key}"][env])
-    }

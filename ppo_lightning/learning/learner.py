@@ -15,8 +15,8 @@ from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.algorithm.schedules import coefficients_at
 from ppo_lightning.algorithm.seeds import Stream, generator, one_seed
 from ppo_lightning.config import Settings
-from ppo_lightning.envs.arrays import to_numpy
 from ppo_lightning.envs.steps import Steps
+from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.errors import PPOError, diverged
 from ppo_lightning.learning.engines.choice import EngineChoice
 from ppo_lightning.learning.host import Host

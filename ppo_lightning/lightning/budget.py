@@ -1,7 +1,7 @@
 """When a run stops."""
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from ppo_lightning.lightning.signals import StopSignals
 from ppo_lightning.lightning.status import Status
@@ -22,11 +22,21 @@ class Budget(Callback):
                 "Raise total_timesteps to go on, or use init_from to start afresh from these "
                 "weights."
             )
-            trainer.should_stop = True
+            self._stop(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
         if self._status.budget_is_spent:
-            trainer.should_stop = True
+            self._stop(trainer)
+
+    def _stop(self, trainer: Trainer) -> None:
+        trainer.should_stop = True
+        least = max(trainer.min_epochs or 0, trainer.min_steps or 0)
+        if trainer.global_step < least:
+            rank_zero_warn(
+                f"The budget is spent after {trainer.global_step:,} rollouts, so the run stops "
+                f"short of min_epochs or min_steps, {least:,}. Raise total_timesteps."
+            )
+            trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
 
 
 class AgreeOnStopping(Callback):

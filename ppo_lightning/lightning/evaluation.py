@@ -3,6 +3,8 @@
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
+from ppo_lightning.lightning import private
+from ppo_lightning.lightning.averaging import averaged_weights
 from ppo_lightning.lightning.metrics import evaluation_metrics, publish
 from ppo_lightning.lightning.signals import StopSignals
 from ppo_lightning.lightning.status import Status
@@ -30,7 +32,10 @@ class Evaluator(Callback):
             return
         metrics = {}
         if trainer.is_global_zero:
-            with self._signals.allowed(status.processes.count == 1):
+            with (
+                averaged_weights(trainer, private.callbacks_of(trainer)),
+                self._signals.allowed(status.processes.count == 1),
+            ):
                 metrics = evaluation_metrics(status.module.evaluate())
         metrics = status.processes.broadcast(metrics)
         state.evaluated_at = state.env_steps

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, WeightAveraging
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
@@ -19,14 +20,22 @@ from ppo_lightning.errors import PPOError
 from ppo_lightning.learning.learner import Learner
 from ppo_lightning.learning.pretrained import may_be_pretrained, warning_if_spoiled
 from ppo_lightning.lightning import private, refusals
+from ppo_lightning.lightning.averaging import AveragedPolicy
 from ppo_lightning.lightning.budget import AgreeOnStopping, Budget
 from ppo_lightning.lightning.checkpoint_io import save_atomically
 from ppo_lightning.lightning.evaluation import Evaluator
 from ppo_lightning.lightning.host import TrainerHost
 from ppo_lightning.lightning.metrics import Reporter
+from ppo_lightning.lightning.monitors import Monitors
 from ppo_lightning.lightning.noise import HideNoise
 from ppo_lightning.lightning.progress import over_the_budget
-from ppo_lightning.lightning.saving import RunCheckpoints, is_default_saver, savers_for
+from ppo_lightning.lightning.saving import (
+    RunCheckpoints,
+    SaveFirst,
+    is_default_saver,
+    saver_for,
+    test_the_weights_at_hand,
+)
 from ppo_lightning.lightning.signals import StopSignals
 from ppo_lightning.lightning.status import Fitted, Status
 from ppo_lightning.lightning.weights_and_biases import WandbExtras
@@ -47,26 +56,35 @@ def attach(trainer: Trainer, module: Fitted, run: Run, base: type) -> None:
     callbacks = private.callbacks_of(trainer)
     if not any(isinstance(callback, HideNoise) for callback in callbacks):
         callbacks.append(HideNoise())
+    if trainer.state.fn == TrainerFn.TESTING:
+        test_the_weights_at_hand(trainer)
     if trainer.state.fn != TrainerFn.FITTING:
         return
     refusals.check_trainer(trainer, module.settings)
     status, signals = Status(module, run), StopSignals()
-    first = [
+    saver = saver_for(status, callbacks)
+    wandb = next((logger for logger in trainer.loggers if isinstance(logger, WandbLogger)), None)
+    # A Trainer that has fitted before holds that fit's callbacks.
+    users = [one for one in callbacks if not isinstance(one, _OURS) and not is_default_saver(one)]
+    averagers = [one for one in users if isinstance(one, WeightAveraging)]
+    savers = [one for one in users if isinstance(one, Checkpoint)]
+    ordered: list[Callback | None] = [
+        SaveFirst(saver) if saver else None,
         signals,
         Fit(status, signals, base),
         Budget(status, trainer),
         Reporter(status),
+        *averagers,
+        *map(AveragedPolicy, averagers),
         Evaluator(status, signals),
+        *(over_the_budget(one, status) for one in users if one not in averagers + savers),
+        Monitors(status),
+        *savers,
+        AgreeOnStopping(status, signals),
+        saver,
+        WandbExtras(status, trainer, wandb, saver) if wandb else None,
     ]
-    # These come after the user's, whose wishes to stop and whose state they take in.
-    last: list[Callback] = [AgreeOnStopping(status, signals), *savers_for(status, callbacks)]
-    for logger in [logger for logger in trainer.loggers if isinstance(logger, WandbLogger)][:1]:
-        saver = next((one for one in last if isinstance(one, RunCheckpoints)), None)
-        last.append(WandbExtras(status, trainer, logger, saver))
-    # A Trainer that has fitted before holds that fit's callbacks.
-    ours = {*map(type, first + last), WandbExtras}
-    users = [one for one in callbacks if type(one) not in ours and not is_default_saver(one)]
-    callbacks[:] = [*first, *(over_the_budget(one, status) for one in users), *last]
+    callbacks[:] = [callback for callback in ordered if callback is not None]
 
 
 class Fit(Callback):
@@ -144,15 +162,20 @@ class Fit(Callback):
             rank_zero_info(note)
         return rollout
 
+    def on_train_batch_start(
+        self, trainer: Trainer, module: LightningModule, batch: object, index: int
+    ) -> None:
+        if not self._summaries:
+            raise PPOError(
+                "PPOModule collects its own data, so give fit no dataloader or datamodule."
+            )
+
     @contextlib.contextmanager
     def updating(self, module: LightningModule, rollout: Rollout) -> Iterator[Learner]:
         """Around the passes of `training_step`, which count in whole or not at all."""
         status = self._status
         if not self._summaries:
-            raise PPOError(
-                "training_step learns once from each rollout of the module's own train_dataloader. "
-                "For more passes, raise n_epochs."
-            )
+            raise PPOError("training_step learns from a rollout only once. Raise n_epochs instead.")
         self._follow_settings(module)
         private.silence_step_counters(module.trainer)
         status.can_save = False
@@ -223,3 +246,9 @@ class Fit(Callback):
         if fitted.settings is not learner.settings:
             learner.settings = fitted.settings
             module.hparams.update(plain_settings(self._status.run, fitted.settings))
+
+
+_OURS = (
+    *(SaveFirst, StopSignals, Fit, Budget, Reporter, AveragedPolicy, Evaluator, Monitors),
+    *(AgreeOnStopping, RunCheckpoints, WandbExtras),
+)

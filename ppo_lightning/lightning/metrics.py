@@ -10,9 +10,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from ppo_lightning.config import Settings
+from ppo_lightning.envs.values import Episode
 from ppo_lightning.lightning import private
+from ppo_lightning.lightning.logs import flush, forgiving
 from ppo_lightning.lightning.status import Status
-from ppo_lightning.rollout.episodes import Episode
 from ppo_lightning.rollout.evaluation import Evaluation
 from ppo_lightning.rollout.record import Rollout
 
@@ -80,11 +81,9 @@ class Reporter(Callback):
         publish(trainer, row, state.env_steps, to_loggers=self._is_due)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        private.wake_monitors(trainer, intermittent_keys(self._status.settings), self._status.row)
         if time.perf_counter() - self._flushed > _FLUSH_SECONDS:
             self._flushed = time.perf_counter()
-            for logger in trainer.loggers:
-                logger.save()
+            flush(trainer)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         if self._unlogged:
@@ -130,6 +129,7 @@ def publish(
 ) -> None:
     """`self.log` would cost a tenth of a fused rollout, and round the step to float32."""
     for logger in trainer.loggers if to_loggers else ():
-        logger.log_metrics(dict(metrics), step=env_steps)
+        with forgiving(logger):
+            logger.log_metrics(dict(metrics), step=env_steps)
     values = torch.tensor(list(metrics.values()), dtype=torch.float64)
     trainer.callback_metrics.update(zip(metrics, values.unbind(), strict=True))

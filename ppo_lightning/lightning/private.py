@@ -1,10 +1,11 @@
 """Every use of Lightning's private parts. The tests in tests/lightning pin what they do."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
 from lightning.pytorch.core.optimizer import do_nothing_closure
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
@@ -70,16 +71,17 @@ def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
-def before_resume(trainer: Trainer, listener: Callable[[Any], None]) -> None:
-    """Hear of `ckpt_path` before the loggers start. Lightning's hooks all come later."""
+def choose_checkpoint(trainer: Trainer, choose: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """Take part once in the choice of the checkpoint to load, which comes before every hook.
+
+    `choose` gets the `ckpt_path` that was given, and a function that gives Lightning's own choice.
+    """
     connector: Any = trainer._checkpoint_connector
 
-    def select(*args: Any, **kwargs: Any) -> Any:
+    def select(stage: Any, ckpt_path: Any, **kwargs: Any) -> Any:
         del connector._select_ckpt_path
-        path = connector._select_ckpt_path(*args, **kwargs)
-        if path:
-            listener(path)
-        return path
+        given = ckpt_path or (trainer.ckpt_path if connector._user_managed else None)
+        return choose(given, lambda: connector._select_ckpt_path(stage, ckpt_path, **kwargs))
 
     connector._select_ckpt_path = select
 
@@ -97,18 +99,34 @@ def drop_checkpoint_advertisement(trainer: Trainer) -> None:
     trainer._callback_connector._pending_litmodels_tip = False
 
 
-def wake_monitors(trainer: Any, keys: Collection[str], fresh: Collection[str]) -> None:
-    """Callbacks that monitor one of `keys` check it only when it is `fresh`.
+def check_at_epoch_end(callback: EarlyStopping | ModelCheckpoint, checks: bool) -> None:
+    if isinstance(callback, EarlyStopping):
+        callback._check_on_train_epoch_end = checks
+    else:
+        callback._save_on_train_epoch_end = checks
 
-    So a key that has not appeared yet is no error, and `patience` counts evaluations.
-    """
-    for callback in trainer.callbacks:
-        monitor = getattr(callback, "monitor", None)
-        if monitor in keys:
-            if isinstance(callback, EarlyStopping):
-                callback._check_on_train_epoch_end = monitor in fresh
-            elif isinstance(callback, ModelCheckpoint):
-                callback._save_on_train_epoch_end = monitor in fresh
+
+def step_triggers(saver: ModelCheckpoint) -> tuple[int, timedelta | None]:
+    """Its `every_n_train_steps`, which is 0 if it has none, and its `train_time_interval`."""
+    return saver._every_n_train_steps, saver._train_time_interval
+
+
+def save_now(saver: ModelCheckpoint, trainer: Trainer) -> None:
+    if not saver._should_skip_saving_checkpoint(trainer):
+        candidates = saver._monitor_candidates(trainer)
+        saver._save_topk_checkpoint(trainer, candidates)
+        saver._save_last_checkpoint(trainer, candidates)
+    skip_this_step(saver, trainer)
+
+
+def skip_this_step(saver: ModelCheckpoint, trainer: Trainer) -> None:
+    """Keep it from acting on its `every_n_train_steps` by itself."""
+    if (every := saver._every_n_train_steps) and trainer.global_step % every == 0:
+        saver._last_global_step_saved = trainer.global_step
+
+
+def averaged_model(averaging: WeightAveraging) -> Any:
+    return averaging._average_model
 
 
 class WandbLoggerParts:
@@ -124,6 +142,12 @@ class WandbLoggerParts:
     @property
     def logs_models(self) -> bool:
         return bool(self._logger._log_model)
+
+    @property
+    def wishes(self) -> dict[str, Any]:
+        """The `project`, `entity` and `mode` that the user gave. Others are None."""
+        given = {key: self._logger._wandb_init.get(key) for key in ("project", "entity", "mode")}
+        return given | ({"project": None} if given["project"] == "lightning_logs" else {})
 
     def open_next(self, identity: dict[str, Any]) -> None:
         """The run to go on with, when the logger next needs one."""

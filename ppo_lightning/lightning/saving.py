@@ -1,16 +1,21 @@
 """When `last.ckpt` and `best.ckpt` are saved."""
 
+import contextlib
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import fsspec
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 
+from ppo_lightning.checkpoint.lock import sole_use_of
+from ppo_lightning.errors import PPOError
 from ppo_lightning.lightning import private
+from ppo_lightning.lightning.logs import flush, forgiving
 from ppo_lightning.lightning.run_folder import SaveConfig
 from ppo_lightning.lightning.status import Status
 
@@ -22,10 +27,30 @@ def is_default_saver(callback: Callback) -> bool:
     return type(callback) is ModelCheckpoint and vars(callback) == vars(ModelCheckpoint())
 
 
-def savers_for(status: Status, callbacks: Sequence[Callback]) -> list[Callback]:
-    """Ours goes into the folder of the Trainer's first, and stays out if it has none."""
-    savers = [callback for callback in callbacks if isinstance(callback, ModelCheckpoint)]
-    return [RunCheckpoints(status, savers[0].dirpath)] if savers else []
+def saver_for(status: Status, callbacks: Sequence[Callback]) -> "RunCheckpoints | None":
+    """Ours goes into the folder of the Trainer's first. With checkpointing off, it has none."""
+    if not any(isinstance(callback, Checkpoint) for callback in callbacks):
+        return None
+    folders = [callback.dirpath for callback in callbacks if isinstance(callback, ModelCheckpoint)]
+    return RunCheckpoints(status, next(iter(folders), None))
+
+
+def test_the_weights_at_hand(trainer: Trainer) -> None:
+    """A bare `trainer.test()` loads the best checkpoint, and without evaluations there is none."""
+    if not getattr(trainer.checkpoint_callback, "best_model_path", None):
+        private.choose_checkpoint(trainer, lambda given, choose: choose() if given else None)
+
+
+class SaveFirst(Callback):
+    """After an exception, before any other callback or the closing of an environment can fail."""
+
+    def __init__(self, saver: "RunCheckpoints") -> None:
+        self._saver = saver
+
+    def on_exception(
+        self, trainer: Trainer, module: LightningModule, exception: BaseException
+    ) -> None:
+        self._saver.rescue(trainer)
 
 
 class RunCheckpoints(ModelCheckpoint):
@@ -38,6 +63,25 @@ class RunCheckpoints(ModelCheckpoint):
         super().__init__(dirpath, save_top_k=0, save_last=True)
         self._status = status
         self._saved_at = -float("inf")
+        self._lock = contextlib.ExitStack()
+        self._failure: Exception | None = None
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        super().setup(trainer, module, stage)
+        is_local = fsspec.utils.get_protocol(str(self.dirpath)) == "file"
+        if stage != "fit" or not is_local or private.is_fast_dev_run(trainer):
+            return
+        refusal = None
+        try:
+            if trainer.is_global_zero:
+                self._lock.enter_context(sole_use_of(Path(str(self.dirpath))))
+        except PPOError as error:
+            refusal = str(error)
+        if refusal := trainer.strategy.broadcast(refusal):
+            raise PPOError(refusal)
+
+    def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        self._lock.close()
 
     @property
     def state_key(self) -> str:
@@ -86,18 +130,30 @@ class RunCheckpoints(ModelCheckpoint):
         rank_zero_info(f"Saved {self.last_model_path}")
         trainer.strategy.barrier()
 
+    def rescue(self, trainer: Trainer) -> None:
+        """A failure waits for `on_exception`, so that the other callbacks can still clean up."""
+        with self._lock:
+            if not self._status.can_save:
+                return
+            try:
+                self._save(trainer, "last")
+            except Exception as error:
+                self._failure = error
+                return
+        rank_zero_info(
+            f"Stopped after {self._status.state.env_steps:,} steps, all saved. To resume: "
+            f"{self._resume_command(trainer)}"
+        )
+
     def on_exception(
         self, trainer: Trainer, module: LightningModule, exception: BaseException
     ) -> None:
-        if self._status.can_save:
-            self._save(trainer, "last")
-            rank_zero_info(
-                f"Stopped after {self._status.state.env_steps:,} steps, all saved. To resume: "
-                f"{self._resume_command(trainer)}"
-            )
+        failure, self._failure = self._failure, None
         if self._status.processes.failed_together:
             # The launcher kills every process as soon as one exits, so none may leave sooner.
             trainer.strategy.barrier()
+        if failure:
+            raise failure
 
     def _resume_command(self, trainer: Trainer) -> str:
         for callback in private.callbacks_of(trainer):
@@ -109,8 +165,8 @@ class RunCheckpoints(ModelCheckpoint):
         self.last_model_path, self._saved_at = self._path("last"), time.monotonic()
         if not trainer.is_global_zero or private.is_fast_dev_run(trainer):
             return
-        for logger in trainer.loggers:
-            logger.save()
+        # First, so that the logs never end before the checkpoint.
+        flush(trainer)
         checkpoint = private.dump_checkpoint(trainer)
         # If this save fails, `on_exception` need not try the same again.
         self._status.can_save = False
@@ -118,4 +174,5 @@ class RunCheckpoints(ModelCheckpoint):
             trainer.strategy.save_checkpoint(checkpoint, self._path(name))
         self._status.can_save = True
         for logger in trainer.loggers:
-            logger.after_save_checkpoint(self)
+            with forgiving(logger):
+                logger.after_save_checkpoint(self)

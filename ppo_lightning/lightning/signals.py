@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and SLURM's notice to requeue, held back until they can spoil nothing."""
+"""Signals to stop, and SLURM's notice to requeue, held back until they can spoil nothing."""
 
 import contextlib
 import functools
@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from ppo_lightning.errors import SignalExit
 from ppo_lightning.lightning import private
 
 
@@ -25,7 +26,10 @@ class StopSignals(Callback):
             return
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._handle)
-        requeue_signal = private.requeue_signal(trainer)
+        requeue_signal, hang_up = private.requeue_signal(trainer), getattr(signal, "SIGHUP", None)
+        # Under nohup it is ignored, and the run is meant to go on.
+        if hang_up and hang_up != requeue_signal and signal.getsignal(hang_up) is signal.SIG_DFL:
+            signal.signal(hang_up, self._handle)
         if requeue_signal and callable(handler := signal.getsignal(requeue_signal)):
             # Lightning's handler saves at once, even in the middle of an update.
             self._requeue = functools.partial(handler, requeue_signal, None)
@@ -49,7 +53,7 @@ class StopSignals(Callback):
         if self._received == signal.SIGINT:
             raise KeyboardInterrupt
         if self._received:
-            raise SystemExit(128 + self._received)
+            raise SignalExit(128 + self._received)
 
     @contextlib.contextmanager
     def allowed(self, immediate: bool = True) -> Iterator[None]:

@@ -1,19 +1,24 @@
 """What a `WandbLogger` gets beyond metrics: one run across resumes, videos and the best policy."""
 
+import contextlib
+import os
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
-from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
 from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.checkpoint.file import read_checkpoint
 from ppo_lightning.checkpoint.migrations import SECTION
+from ppo_lightning.errors import PPOError
 from ppo_lightning.lightning import private
+from ppo_lightning.lightning.averaging import averaged_weights
 from ppo_lightning.lightning.saving import RunCheckpoints
 from ppo_lightning.lightning.status import Status
 from ppo_lightning.rollout.video import record
@@ -22,9 +27,22 @@ _VIDEO_STEPS = 500
 
 
 def stored_run(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
-    """The `id`, `project` and `entity` of the W&B run that wrote `checkpoint`."""
-    stored = checkpoint[SECTION].get("wandb")
-    return stored and {key: stored[key] for key in ("id", "project", "entity")}
+    """The `id`, `project` and `entity` of the W&B run that wrote it, whether that was `offline`,
+    and the path of the run's `last` checkpoint.
+    """
+    return checkpoint[SECTION].get("wandb")
+
+
+def _is_overtaken(checkpoint: dict[str, Any], path: Any) -> bool:
+    """Whether its W&B run has gone on since, so that more rows there would run backwards."""
+    run, steps = checkpoint[SECTION]["wandb"], checkpoint[SECTION]["run"]["env_steps"]
+    for last in {run["last"], os.path.join(os.path.dirname(path), "last.ckpt")} - {None}:  # noqa: PTH118, PTH120
+        with contextlib.suppress(PPOError):
+            later = read_checkpoint(last)
+            is_same_run = (stored_run(later) or {}).get("id") == run["id"]
+            if is_same_run and later[SECTION]["run"]["env_steps"] > steps:
+                return True
+    return False
 
 
 class WandbExtras(Callback):
@@ -37,23 +55,39 @@ class WandbExtras(Callback):
         self._identity: dict[str, Any] | None = None
         # A run that the user opened with wandb.init is the user's to close.
         self._closes = self._parts.has_run or not getattr(sys.modules.get("wandb"), "run", None)
-        private.before_resume(trainer, self._continue_run_of)
+        private.choose_checkpoint(trainer, self._follow_checkpoint)
 
-    def _continue_run_of(self, path: Any) -> None:
-        """Unless the user has named or opened another."""
-        stored = stored_run(read_checkpoint(path))
-        if stored and self._logger.version is None:
-            self._parts.open_next(stored)
+    def _follow_checkpoint(self, given: Any, choose: Callable[[], Any]) -> Any:
+        """Go on with its run, unless the user has named or opened another, or another place."""
+        path = choose()
+        checkpoint = read_checkpoint(path) if path else None
+        if checkpoint is None or not (stored := stored_run(checkpoint)):
+            return path
+        wishes, place = self._parts.wishes, {key: stored[key] for key in ("project", "entity")}
+        if self._logger.version or any(wishes[k] not in (None, v) for k, v in place.items()):
+            return path
+        if stored["offline"] and not (wishes["mode"] or os.environ.get("WANDB_MODE")):
+            place["mode"] = "offline"
+        if _is_overtaken(checkpoint, path):
+            rank_zero_info("The W&B run has gone past this checkpoint, so a new one starts.")
+            self._parts.open_next(place)
+        else:
+            self._parts.open_next(place | {"id": stored["id"]})
+        return path
 
     @rank_zero_only
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         run = self._logger.experiment
         self._identity = {"id": run.id, "project": run.project, "entity": run.entity or None}
+        self._is_offline = run.offline
 
     def on_save_checkpoint(
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        checkpoint.setdefault(SECTION, {})["wandb"] = self._identity
+        checkpoint.setdefault(SECTION, {})["wandb"] = self._identity and self._identity | {
+            "offline": self._is_offline,
+            "last": self._saver and f"{os.path.abspath(str(self._saver.dirpath))}/last.ckpt",  # noqa: PTH100
+        }
 
     @rank_zero_only
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
@@ -64,7 +98,7 @@ class WandbExtras(Callback):
             path = Path(folder, "evaluation.mp4")
             try:
                 source = status.run.evaluation_source(status.settings, in_training=True)
-                with seeded_globals(0):
+                with seeded_globals(0), averaged_weights(trainer, private.callbacks_of(trainer)):
                     record(status.module.policy, source, path, 1, status.state.seed, _VIDEO_STEPS)
             except Exception as error:
                 # No video is worth a run.
@@ -95,6 +129,8 @@ class WandbExtras(Callback):
         if best and not self._parts.logs_models:
             run.log_artifact(best, name=f"model-{run.id}", type="model", aliases=["best"])
         if self._closes:
+            # With log_model, it logs the checkpoints now. Lightning would ask only after the close.
+            self._logger.finalize("failed" if exit_code else "success")
             run.finish(exit_code)
             # If the logger is used again, it opens the same run.
             self._parts.forget_run(self._identity)

@@ -1,6 +1,5 @@
 """Runs read back from their folders, and grouped by their settings."""
 
-import csv
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ppo_lightning.checkpoint.metrics_file import CONFIG_FILE, METRICS_FILE, read_rows
 from ppo_lightning.errors import PPOError
-from ppo_lightning.lightning.run_folder import CONFIG_FILE, METRICS_FILE
 from ppo_lightning.yaml_text import read_file
 
 SECONDS = "time/time_elapsed"
@@ -46,6 +45,8 @@ def find_runs(folders: Iterable[str]) -> list[LoggedRun]:
 def _read(folder: Path) -> LoggedRun:
     try:
         return LoggedRun(folder, dict(_flatten(_settings(folder))), _metrics(folder))
+    except PPOError:
+        raise
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise PPOError(f"{folder} cannot be read as a run: {error!r}") from error
 
@@ -59,13 +60,15 @@ def _settings(folder: Path) -> Mapping[str, Any]:
 
 def _metrics(folder: Path) -> dict[str, np.ndarray]:
     points: dict[str, list[tuple[float, float]]] = {}
-    with (folder / METRICS_FILE).open(newline="", encoding="utf-8-sig") as file:
-        for row in csv.DictReader(file):
-            # A run in progress may have written half a line.
-            if None not in row.values() and (step := row.pop("step")):
-                for name, value in row.items():
-                    if value:
-                        points.setdefault(name, []).append((float(step), float(value)))
+    for row in read_rows(path := folder / METRICS_FILE):
+        step = int(row.pop("step"))
+        for name, value in row.items():
+            try:
+                points.setdefault(name, []).append((step, float(value)))
+            except ValueError:
+                raise PPOError(
+                    f"{path} has {value!r} for {name} at step {step}: no number."
+                ) from None
     return {name: np.array(sorted(pairs)).T for name, pairs in points.items()}
 
 

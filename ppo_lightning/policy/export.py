@@ -30,7 +30,8 @@ class Standalone(nn.Module):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.policy = copy.deepcopy(policy).to(_CPU, torch.float32).requires_grad_(False)
-        self.register_buffer("mapping", torch.from_numpy(policy.layout.actions.mapping))
+        actions = policy.layout.actions
+        self.register_buffer("mapping", torch.from_numpy(actions.mapping.astype(actions.dtype)))
         self.takes_mask = (
             bool(policy.trained_with_masks) and not policy.layout.observations.mask_leaf
         )
@@ -39,7 +40,7 @@ class Standalone(nn.Module):
         """`rest` is the action mask and then the state, each where it applies."""
         layout, masks = self.policy.layout, rest[0] if self.takes_mask else None
         if layout.observations.mask_leaf:
-            masks = layout.observations.mask_leaf.pick(observation).flatten(1) != 0
+            masks = layout.mask_in(observation).flatten(1) != 0
         states = rest[-1] if self.policy.state_size else None
         inputs = self.policy.normalize(self._lay_out(observation))
         distribution, states = self.policy.act(inputs, masks, states)

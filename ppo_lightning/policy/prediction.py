@@ -10,10 +10,10 @@ from gymnasium.spaces import Tuple
 from torch import Tensor
 
 from ppo_lightning.algorithm.moments import moments_of
-from ppo_lightning.envs.arrays import to_numpy
 from ppo_lightning.envs.masks import find_empty_mask, write_mask
-from ppo_lightning.envs.observations import Observations, read_leaf
+from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.spaces import Leaf
+from ppo_lightning.envs.values import MASK_KEY, read_leaf, to_numpy
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.distributions import draw_noise
 from ppo_lightning.policy.memory import Sequences
@@ -119,8 +119,8 @@ def _read_masks(
     policy: Policy, observation: Any, given: Any, batch: tuple[int, ...]
 ) -> Tensor | None:
     layout = policy.layout
-    if given is None and layout.observations.mask_leaf:
-        given = observation.get(layout.observations.mask_leaf.path[0])
+    if given is None and layout.observations.mask_leaf and MASK_KEY in observation:
+        given = layout.mask_in(observation)
     if given is None:
         if policy.trained_with_masks:
             warnings.warn(

@@ -27,7 +27,10 @@ def act(
     """
     layout, device = steps.layout, policy.device
     # Each PyTorch call costs more than its arithmetic here, so arrays stay arrays while they can.
-    mapping = tuple(like(layout.actions.mapping, steps.actions))
+    exact = layout.actions.mapping
+    mapping = tuple(
+        like(exact.astype(layout.actions.dtype) if steps.device else exact, steps.actions)
+    )
     draws = None if noise is None else torch.from_numpy(noise).to(device).split(steps.n_envs)
     has_categories = not layout.observations.continuous.all()
     for t in range(steps.capacity):

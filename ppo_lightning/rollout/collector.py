@@ -10,13 +10,15 @@ import numpy as np
 from ppo_lightning.algorithm.moments import Moments, moments_of
 from ppo_lightning.algorithm.seeds import Stream, generator, spawn_seeds
 from ppo_lightning.config import Settings
-from ppo_lightning.envs.arrays import like, to_numpy
+from ppo_lightning.envs.arrays import like
 from ppo_lightning.envs.contract import Envs
-from ppo_lightning.envs.replay import Script
+from ppo_lightning.envs.single import Script
 from ppo_lightning.envs.steps import Steps
+from ppo_lightning.envs.values import Episode, to_numpy
 from ppo_lightning.errors import diverged
 from ppo_lightning.policy.distributions import draw_noise
-from ppo_lightning.rollout.episodes import Episode, EpisodeTracker
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.episodes import EpisodeTracker
 from ppo_lightning.rollout.record import Rollout
 
 Actor = Callable[[Steps, np.ndarray], Iterator[int]]
@@ -46,9 +48,9 @@ def play(envs: Envs, steps: Steps, ticks: Iterator[int], expected: int) -> None:
 
 class Collector:
     def __init__(
-        self, envs: Envs, settings: Settings, state_size: int, seed: int, rank: int
+        self, envs: Envs, settings: Settings, policy: Policy, seed: int, rank: int
     ) -> None:
-        self._envs, self._settings, self._state_size = envs, settings, state_size
+        self._envs, self._settings, self._policy = envs, settings, policy
         self._seed, self._rank = seed, rank
         self._options = settings.env_options
         self._capacity = settings.n_steps
@@ -68,8 +70,8 @@ class Collector:
     def _reset(self, number: int) -> Steps:
         n_envs = self._envs.n_envs
         seeds = spawn_seeds(n_envs, self._seed, Stream.ENVIRONMENTS, self._rank, number)
-        steps = self._envs.reset(seeds, self._capacity)
-        steps.add_memory(self._state_size)
+        steps = self._envs.reset(seeds, self._capacity, self._policy.device)
+        steps.add_memory(self._policy.state_size)
         steps.elapsed = self._elapsed
         steps.closes_at = self._settings.n_steps - 1 if self._options.whole_episodes else math.inf
         self._tracker = EpisodeTracker(n_envs)
@@ -123,6 +125,7 @@ class Collector:
             "lengths": lengths,
             "returns": self._tracker.returns.copy(),
             "states": steps.states[steps.rows(0)].copy(),
+            "first": steps.first[steps.rows(0)].copy(),
             "fingerprint": _fingerprint(steps),
         }
 
@@ -153,7 +156,7 @@ class Collector:
         steps = self._reset(0)
         if _fingerprint(steps) != bookmark["fingerprint"]:
             return "replaying them did not lead to the saved observations"
-        steps.first[steps.rows(0)] = lengths == 0
+        steps.first[steps.rows(0)] = to_numpy(bookmark.get("first", lengths == 0))
         steps.states[steps.rows(0)] = like(bookmark["states"], steps.states)
         self._tracker.lengths = lengths.astype(float)
         self._tracker.returns = to_numpy(bookmark["returns"]).copy()

@@ -1,16 +1,13 @@
 """Returns and lengths of episodes, which run on from one buffer of steps to the next."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ppo_lightning.algorithm.advantages import discounted_sum
 from ppo_lightning.envs.steps import Steps
-from ppo_lightning.errors import PPOError
+from ppo_lightning.envs.values import Episode
 
-# "return" and "length", then "info/KEY" for each number that the last info reported.
-Episode = dict[str, float]
 # The logged means are over this many of the latest.
 EPISODE_WINDOW = 100
 
@@ -26,14 +23,14 @@ class EpisodeTracker:
         returns = steps.grid(steps.rewards).cumsum(0)
         lengths = steps.grid(steps.real).cumsum(0)
         episodes = []
-        for row, info in steps.endings:
+        for row, report in steps.endings:
             t, env = divmod(row, steps.n_envs)
             episode = {
                 "return": float(self.returns[env] + returns[t, env]),
                 "length": float(self.lengths[env] + lengths[t, env]),
             }
             self.returns[env], self.lengths[env] = -returns[t, env], -lengths[t, env]
-            episodes.append((env, episode | _reported(info) if info else episode))
+            episodes.append((env, episode | report))
         self.returns = self.returns + returns[-1]
         self.lengths = self.lengths + lengths[-1]
         return episodes
@@ -60,23 +57,3 @@ class RewardGrid(NamedTuple):
         discounts = np.vstack([np.zeros(len(carried)), gamma * ~self.first])
         returns = discounted_sum(np.vstack([carried, rewards])[::-1], discounts[::-1])[::-1]
         return returns[1:][self.real], returns[-1].copy()
-
-
-def _reported(info: dict[str, Any]) -> Episode:
-    reported = {}
-    for key, value in info.items():
-        if key == "episode":
-            if isinstance(value, Mapping) and "r" in value:
-                reported["return"] = _number("episode", value["r"])
-        elif value is not None:
-            reported[f"info/{key}"] = _number(key, value)
-    return reported
-
-
-def _number(key: str, value: Any) -> float:
-    try:
-        return float(value.item() if hasattr(value, "item") else value)
-    except (TypeError, ValueError, RuntimeError):
-        raise PPOError(
-            f"info[{key!r}] must be one number to be logged, not {value!r:.80}."
-        ) from None

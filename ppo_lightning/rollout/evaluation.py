@@ -13,12 +13,13 @@ from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.algorithm.seeds import Stream, generator, one_seed, spawn_seeds
 from ppo_lightning.envs.contract import Envs
 from ppo_lightning.envs.source import EnvSource
+from ppo_lightning.envs.values import Episode
 from ppo_lightning.policy.distributions import draw_noise
 from ppo_lightning.policy.networks import evaluating
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.acting import act
 from ppo_lightning.rollout.collector import play
-from ppo_lightning.rollout.episodes import Episode, EpisodeTracker
+from ppo_lightning.rollout.episodes import EpisodeTracker
 
 _BUFFER_STEPS = 100
 _MAX_ENVS = 10
@@ -56,7 +57,7 @@ def evaluate_in(
     """In fresh environments, so that the score depends on nothing but the policy and the seed."""
     # An environment may draw from the global generators, which training's environments share.
     with seeded_globals(one_seed(seed, Stream.EVALUATION, 2), policy.device):
-        envs = source.open(policy.layout, min(n_episodes, _MAX_ENVS), seed, cutoff=False)
+        envs = source.open(policy.layout, min(n_episodes, _MAX_ENVS), seed, update=None)
         with contextlib.closing(envs):
             return evaluate(
                 policy, envs, n_episodes, seed, deterministic, source.options.episode_cutoff
@@ -80,7 +81,8 @@ def evaluate(
     rounds = math.ceil(n_episodes / envs.n_envs)
     seeds = spawn_seeds(rounds * envs.n_envs, seed, Stream.EVALUATION)
     rng = None if deterministic else generator(seed, Stream.EVALUATION, 1)
-    limit = max_steps or envs.time_limit or cutoff
+    # A time limit ends episodes by itself, but may count each life of a game anew.
+    limit = max_steps or max(envs.time_limit or 0, cutoff)
     episodes: list[Episode] = []
     with evaluating(policy):
         for start in range(0, n_episodes, envs.n_envs):
@@ -110,7 +112,7 @@ def _play_round(
     rng: np.random.Generator | None,
     cutoff: int,
 ) -> list[Episode]:
-    steps = envs.reset(seeds, _BUFFER_STEPS)
+    steps = envs.reset(seeds, _BUFFER_STEPS, policy.device)
     steps.add_memory(policy.actor.state_size)
     steps.closes_at = 0
     for env in range(wanted, envs.n_envs):

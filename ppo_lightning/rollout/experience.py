@@ -2,11 +2,13 @@
 
 import copy
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from ppo_lightning.algorithm.randomness import shared_positions
 from ppo_lightning.algorithm.seeds import Stream, one_seed
 from ppo_lightning.config import Settings
 from ppo_lightning.envs.contract import Envs
@@ -16,6 +18,7 @@ from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.collector import Actor, Change, Collector, Summary
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
+from ppo_lightning.rollout.resolution import warn_of_invisible_changes
 from ppo_lightning.rollout.state import RunState
 from ppo_lightning.torch_private import tree_leaves
 
@@ -42,7 +45,7 @@ class Experience:
         place = self._processes.rank, state.rollouts
         seed = one_seed(state.seed, Stream.ENVIRONMENTS, *place)
         count = self._source.count(self._settings.n_envs)
-        envs = self._source.open(self._policy.layout, count, seed, options.whole_episodes)
+        envs = self._source.open(self._policy.layout, count, seed, self._settings.update)
         if options.whole_episodes and envs.time_limit is None:
             self.notes.append(
                 "The environment has no time limit, so whole_episodes cuts an episode at "
@@ -64,15 +67,25 @@ class Experience:
         return self._state.bookmarks[0]["elapsed"] if self._state.bookmarks else -1
 
     def collect(self, act: Actor) -> tuple[Rollout, Summary]:
+        is_first = self._collector is None
         if self._collector is None:
             self._collector = self._start()
+        positions = shared_positions()
         rollout, summary = self._collector.collect(act, self._state.rollouts)
+        if shared_positions() != positions:
+            warnings.warn(
+                "The environment draws from np.random or random only now and then, which seed "
+                "cannot cover, so two runs may differ. Draw from self.np_random instead.",
+                stacklevel=1,
+            )
+        if is_first:
+            warn_of_invisible_changes(self._policy.layout.observations, summary.observation_moments)
         rollout.present = self._policy.presenter()
         return rollout, summary
 
     def _start(self) -> Collector:
         state, rank = self._state, self._processes.rank
-        collector = Collector(self.envs, self._settings, self._policy.state_size, state.seed, rank)
+        collector = Collector(self.envs, self._settings, self._policy, state.seed, rank)
         if not state.bookmarks:
             return collector
         if len(state.bookmarks) == self._processes.count:

@@ -2,38 +2,48 @@
 
 import itertools
 
-import psutil
-
-from ppo_lightning.config import Settings
+from ppo_lightning.config import NetworkOptions, Settings
 from ppo_lightning.envs.layout import Layout
-from ppo_lightning.errors import PPOError
+from ppo_lightning.envs.observations import is_categorical
+from ppo_lightning.memory_limit import require_memory
 
 # Rewards, flags, indices, values and advantages, with the temporaries that they pass through.
 _BYTES_PER_STEP = 120
+# In two networks: a float32 weight, its gradient and two Adam moments, and the copy of all but the
+# gradient from which a failed update is undone.
+_BYTES_PER_WEIGHT = 2 * 4 * 7
 
 
 def check_footprint(
     settings: Settings, n_envs: int, layout: Layout | None = None, episode_length: int = 0
 ) -> None:
     """Without a `layout`, it counts only what every environment needs."""
-    available = psutil.virtual_memory().total
-    step = _BYTES_PER_STEP + (_wide_bytes(settings, layout) if layout else 0)
-    n_steps = settings.n_steps + episode_length * settings.env_options.whole_episodes
-    if (needed := n_envs * n_steps * step) > available:
-        overrun = f" + {episode_length:,} for whole_episodes" * (n_steps > settings.n_steps)
-        raise PPOError(
-            f"A rollout needs at least {needed / 2**30:,.1f} GiB of memory: n_envs ({n_envs:,}) x "
-            f"n_steps ({settings.n_steps:,}{overrun}) x {step:,} bytes a step. This machine has "
-            f"{available / 2**30:,.1f} GiB. Lower n_envs or n_steps."
-        )
-    sizes = settings.network.hidden_sizes
-    widths = (layout.observations.width if layout else 1, *sizes, 1)
-    # Two networks, each with float32 weights, gradients and two Adam moments.
-    if (needed := 32 * sum(a * b for a, b in itertools.pairwise(widths))) > available:
-        raise PPOError(
-            f"network.hidden_sizes {list(sizes)} needs at least {needed / 2**30:,.1f} GiB of "
-            f"memory. This machine has {available / 2**30:,.1f} GiB."
-        )
+    options, network = settings.env_options, settings.network
+    step = _BYTES_PER_STEP + (_wide_bytes(settings, layout) if layout else options.frame_stack)
+    n_steps = settings.n_steps + episode_length * options.whole_episodes
+    overrun = f" + {episode_length:,} for whole_episodes" * (n_steps > settings.n_steps)
+    stacked = f", at a frame_stack of {options.frame_stack:,}" * (options.frame_stack > 1)
+    detail = (
+        f": n_envs ({n_envs:,}) x n_steps ({settings.n_steps:,}{overrun}) x {step:,} bytes a step"
+    )
+    if layout:
+        _check_networks(network, layout)
+    require_memory(n_envs * n_steps * step, "A rollout", detail + stacked)
+
+
+def _check_networks(network: NetworkOptions, layout: Layout) -> None:
+    observations, sizes = layout.observations, network.hidden_sizes
+    one_hots = sum(
+        int(leaf.categories.sum()) for leaf in observations.inputs if is_categorical(leaf)
+    )
+    inputs = observations.width + one_hots if network.encoder is None else 1
+    gates = {"gru": 3, "lstm": 4}[network.memory] if isinstance(network.memory, str) else 0
+    recurrent = gates * network.memory_size * (inputs + network.memory_size)
+    require_memory(_BYTES_PER_WEIGHT * recurrent, f"network.memory_size {network.memory_size:,}")
+    if network.actor is None or network.critic is None:
+        widths = inputs, *sizes, (layout.actions.n_logits + layout.actions.n_gaussian + 1) / 2
+        weights = recurrent + sum(a * b for a, b in itertools.pairwise(widths))
+        require_memory(_BYTES_PER_WEIGHT * weights, f"network.hidden_sizes {list(sizes)}")
 
 
 def _wide_bytes(settings: Settings, layout: Layout) -> int:

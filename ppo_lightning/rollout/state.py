@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ppo_lightning.envs.values import Episode
 from ppo_lightning.rollout.collector import Bookmark, Change
-from ppo_lightning.rollout.episodes import Episode
 from ppo_lightning.torch_private import tree_map_only
 
 

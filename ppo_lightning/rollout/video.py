@@ -14,6 +14,7 @@ import numpy as np
 
 from ppo_lightning.envs.local import LocalEnvs
 from ppo_lightning.envs.making import naming, time_limit_of
+from ppo_lightning.envs.single import SingleEnv
 from ppo_lightning.envs.source import EnvSource
 from ppo_lightning.errors import PPOError, missing_extra
 from ppo_lightning.policy.policy import Policy
@@ -82,7 +83,9 @@ def record(
         raise missing_extra("Recording", "video")
     env = source.make_renderable()
     camera = _Camera(env, path)
-    envs = LocalEnvs([camera], policy.layout, (), time_limit_of(env), owned=not source.is_instance)
+    envs = LocalEnvs(
+        [SingleEnv(camera, ())], policy.layout, time_limit_of(env), owned=not source.is_instance
+    )
     try:
         with _offscreen(env), naming("Rendering", source.env):
             return evaluate(

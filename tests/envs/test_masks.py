@@ -5,6 +5,7 @@ import warnings
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Dict, Discrete, MultiDiscrete
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 
@@ -74,3 +75,19 @@ def test_predict_warns_only_if_masks_were_trained_with():
     unmasked = fit(small())
     with warnings.catch_warnings(action="error"):
         unmasked.predict(np.zeros(4))
+
+
+@pytest.mark.parametrize("vectorization", ["sync", "async"])
+def test_in_stacked_frames_the_newest_mask_counts(vectorization):
+    options = {"kwargs": {"convention": "observation"}, "vectorization": vectorization}
+    module = fit(small(Rules, env_options=options | {"frame_stack": 3}))
+    assert module.evaluate(2).lengths == [5, 5]
+    seen = {
+        "x": np.zeros((2, 3, 1), np.float32),
+        "action_mask": np.eye(6, dtype=np.int8).reshape(2, 3, 6),
+    }
+    module.export("stacked.pt2")
+    shipped = torch.export.load("stacked.pt2").module()(
+        {k: torch.tensor(v) for k, v in seen.items()}
+    )
+    assert module.predict(seen)[0].tolist() == shipped.tolist() == [2, 5]

@@ -9,13 +9,18 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    LearningRateMonitor,
+    ModelCheckpoint,
+    TQDMProgressBar,
+)
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 
 from ppo_lightning import PPOError, PPOModule
 from tests.support.envs import Counter
-from tests.support.running import fit, fit_and_save, read_rows, small, watch
+from tests.support.running import fit, fit_and_save, read_rows, small, trainer, watch
 
 
 def test_a_bare_trainer_stops_at_the_budget_without_a_warning():
@@ -191,3 +196,30 @@ def test_a_saver_with_any_option_of_the_users_is_kept(caplog):
         fit_and_save(small(), ".", Fail(), ModelCheckpoint(save_on_exception=True, verbose=True))
     assert PPOModule.load_from_checkpoint("checkpoints/epoch=0-step=1.ckpt").env_steps == 128
     assert "KeyError was raised" in caplog.text
+
+
+def test_a_run_does_not_pass_its_budget_for_min_epochs():
+    with pytest.warns(UserWarning, match="after 2 rollouts.*min_epochs or min_steps, 5"):
+        assert fit(small(total_timesteps=256), min_epochs=5).env_steps == 256
+
+
+def test_a_bar_that_is_turned_off_prints_nothing(capsys):
+    fit(small(), TQDMProgressBar(refresh_rate=0), enable_progress_bar=True)
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_bare_test_after_a_fit_without_evaluation_scores_the_weights(checkpointing):
+    module = fit(small(), enable_checkpointing=checkpointing)
+    (row,) = module.trainer.test(verbose=False)
+    assert row["eval/mean_reward"] == pytest.approx(module.evaluate().mean_return)
+
+
+def test_data_of_the_users_is_refused():
+    with pytest.raises(PPOError, match="collects its own data"):
+        trainer().fit(small(), [1, 2])
+
+
+def test_batch_norm_with_one_sample_left_is_explained():
+    with pytest.raises(PPOError, match="BatchNorm.*batch_size of 127 leaves of 128"):
+        fit(small(batch_size=127, network={"encoder": torch.nn.BatchNorm1d(4)}))

@@ -201,3 +201,29 @@ def test_the_command_and_two_torchrun_nodes_agree():
     assert [row["step"] for row in read_rows(cluster / "metrics.csv")] == [4096, 8192]
     assert not differences(local / "checkpoints/last.ckpt", cluster / "checkpoints/last.ckpt")
     assert torch.load(local / "checkpoints/last.ckpt")["global_step"] == 2
+
+
+def without_tensor_collectives_on_the_host(rank):
+    """NCCL serves only tensors on a GPU. Here the policy's own are all float32."""
+    all_gather = torch.distributed.all_gather
+
+    def strict(outputs, tensor, *args, **kwargs):
+        assert tensor.dtype != torch.float64, "this tensor would be on the CPU"
+        return all_gather(outputs, tensor, *args, **kwargs)
+
+    torch.distributed.all_gather = strict
+    return train(rank, {"engine": "torch"})["metrics"][0]["train/explained_variance"]
+
+
+def test_explained_variance_is_pooled_in_a_way_that_nccl_allows():
+    first, second = on_two_ranks(without_tensor_collectives_on_the_host)
+    assert (
+        first
+        == second
+        == pytest.approx(
+            on_two_ranks(train, {"engine": "fused"}, "fused")[0]["metrics"][0][
+                "train/explained_variance"
+            ],
+            abs=1e-4,
+        )
+    )

@@ -169,3 +169,31 @@ def test_thirty_kills_lose_nothing():
         for run in (folder, unbroken)
     )
     assert ours == theirs
+
+
+def hang_up(handler):
+    signal.signal(signal.SIGHUP, handler)
+    module = interrupted("rollout", lambda _: signal.raise_signal(signal.SIGHUP))
+    fit_and_save(module, "run")
+    return 0
+
+
+@pytest.mark.parametrize(
+    ("handler", "code", "steps"), [(signal.SIG_DFL, 129, 256), (signal.SIG_IGN, 0, 512)]
+)
+def test_a_closed_terminal_saves_the_run_and_under_nohup_it_goes_on(handler, code, steps):
+    assert Child(hang_up, handler).outcome() == code
+    assert PPOModule.load_from_checkpoint(LAST).env_steps == steps
+
+
+def test_a_callback_that_fails_after_an_exception_does_not_cost_the_run():
+    class Clumsy(Callback):
+        def on_exception(self, *_):
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        fit_and_save(
+            small(lambda: Tamper(cartpole(), 70, crash), total_timesteps=512), "run", Clumsy()
+        )
+    assert PPOModule.load_from_checkpoint(LAST).env_steps == 256
+    assert fit_and_save(small(total_timesteps=384), "run", ckpt_path=LAST) == LAST

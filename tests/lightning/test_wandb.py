@@ -1,17 +1,19 @@
 """Real offline runs, each in a process of its own, read back from their files."""
 
+import os
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 import wandb
 import yaml
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
 from wandb import wandb_agent
 
 from ppo_lightning.cli import main
 from tests.support.processes import in_new_process
-from tests.support.running import ROOT, fit_and_save, read_rows, small
+from tests.support.running import ROOT, fit, fit_and_save, read_rows, small
 from tests.support.wandb_file import offline_runs
 
 FOLDER = Path("runs/CartPole-v1_1")
@@ -88,3 +90,51 @@ def test_the_command_that_a_sweep_agent_builds_trains(monkeypatch):
     assert run.config["learning_rate"] == drawn["model.learning_rate"]
     assert run.config["ent_coef"] == drawn["model.ent_coef"] == 1e-5
     assert run.config["network"]["log_std_init"] == drawn["model.network.log_std_init"]
+
+
+def with_log_model():
+    fit_and_save(small(), ".", logger=WandbLogger(log_model=True))
+    wandb.teardown()
+
+
+def test_log_model_gives_an_artifact():
+    in_new_process(with_log_model)
+    (run,) = offline_runs()
+    (artifact,) = run.of_kind("artifact")
+    assert [entry.path for entry in artifact.manifest.contents] == ["model.ckpt"]
+
+
+def resume_in_other_ways():
+    saver = ModelCheckpoint("early", "{step}", every_n_epochs=1, save_top_k=-1)
+    fit_and_save(small(total_timesteps=256), ".", saver, logger=WandbLogger(project="old"))
+    last = "early/last.ckpt"
+    early = Path("early/step=1.ckpt").rename("moved.ckpt")
+    fit(small(total_timesteps=384), logger=WandbLogger(project="new"), ckpt_path=last)
+    fit(small(total_timesteps=384), logger=WandbLogger(), ckpt_path=early)
+    wandb.teardown()
+
+
+def test_another_project_or_an_earlier_checkpoint_gets_a_new_run():
+    in_new_process(resume_in_other_ways)
+    runs = offline_runs()
+    assert [run.of_kind("run")[0].project for run in runs] == ["old", "new", "old"]
+    assert len({run.id for run in runs}) == 3
+
+
+def mode_of_a_resume():
+    configs = [f"--config={ROOT}/configs/{name}.yaml" for name in ("cartpole", "wandb")]
+    command(*configs, "--trainer.max_epochs=1")
+
+    def refuse(**arguments):
+        # Nothing is started, so that no mistake here can reach for a server.
+        raise LookupError(arguments.get("mode"))
+
+    wandb.init = refuse
+    del os.environ["WANDB_MODE"]
+    with pytest.raises(LookupError) as asked:
+        main(["fit", f"--ckpt_path={FOLDER}/checkpoints/last.ckpt"])
+    return asked.value.args
+
+
+def test_an_offline_run_resumes_offline():
+    assert in_new_process(mode_of_a_resume) == ("offline",)

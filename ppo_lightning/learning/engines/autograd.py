@@ -123,7 +123,16 @@ class TorchEngine(Engine):
         watched = self.host.overrides("loss")
         with self._hidden.watching(self.policy.actor) if watched else contextlib.nullcontext():
             for inputs, minibatch in self._split(batch, targets, minibatches, coefficients):
-                loss, trace = self._loss(inputs, minibatch)
+                try:
+                    loss, trace = self._loss(inputs, minibatch)
+                except ValueError as error:
+                    if "more than 1 value per channel" not in str(error):
+                        raise
+                    raise PPOError(
+                        f"BatchNorm cannot normalise a minibatch of one sample, which a batch_size "
+                        f"of {self.settings.batch_size} leaves of {batch.rollout.n_samples}. "
+                        "Change batch_size, or use LayerNorm."
+                    ) from error
                 traces.append(trace)
                 if self.settings.target_kl:
                     # The one place where an update waits for the device.

@@ -1,0 +1,146 @@
+"""One environment as a run drives it, in this process or in a subprocess alike."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from ppo_lightning.algorithm.randomness import OwnGenerators
+from ppo_lightning.envs.making import layers_of
+from ppo_lightning.envs.values import RECORD_KEY, Episode, read_ending, unpack_reset
+from ppo_lightning.errors import no_attribute
+
+# The seed of an episode's reset, or the generators' states just before it.
+Origin = int | dict[str, Any]
+_OWN_SEED = "own_seed"
+# Gymnasium's recorder of episodes, and Stable-Baselines3's, each with what a reset replaces in it.
+_RECORDERS = {"RecordEpisodeStatistics": "episode_start_time", "Monitor": "rewards"}
+
+
+class Script(NamedTuple):
+    """An episode in progress, to be restored by playing it again: many environments do not pickle.
+
+    Each of `changes` is an attribute's name and value, after the number of actions that had been
+    played when it was set. Below 0 is before the reset.
+    """
+
+    origin: Origin
+    actions: list[Any]
+    changes: list[tuple[int, str, Any]]
+
+
+class Ending(NamedTuple):
+    """`report` is None if only a life was lost. `restart` is what any reset gave."""
+
+    report: Episode | None
+    restart: tuple[Any, dict[str, Any]] | None
+
+
+class SingleEnv:
+    """Where a recorder keeps the score, an episode ends only with a reset that reaches it."""
+
+    def __init__(self, env: gymnasium.Env, info_keys: Sequence[str]) -> None:
+        self.env, self._info_keys = env, info_keys
+        self._origin: Origin | None = None
+        self._generators = OwnGenerators()
+        self._recorders = [
+            (layer, mark)
+            for layer in layers_of(env)
+            for cls in type(layer).__mro__
+            if (mark := _RECORDERS.get(cls.__name__)) and hasattr(layer, mark)
+        ]
+
+    def stepper(self) -> Callable[[Any], Any]:
+        """The environment's `step`, bare unless it draws from the global generators."""
+        if self._generators.are_needed:
+            return functools.partial(self._generators.call, self.env.step)
+        return self.env.step
+
+    def start(self, seed: int, script: Script | None) -> tuple[Any, dict[str, Any]]:
+        """Where `script` leads, or else a new episode."""
+        return (script and self._play(script)) or self._reset(seed)[0]
+
+    def end_episode(self, info: dict[str, Any], goes_on: bool) -> Ending:
+        report = read_ending(info, self._info_keys)
+        may_be_a_life = self._recorders and RECORD_KEY not in info
+        if not (goes_on or may_be_a_life):
+            return Ending(report, None)
+        restart, is_new_game = self._reset(None)
+        return Ending(report if is_new_game or not may_be_a_life else None, restart)
+
+    def origin(self) -> Origin | None:
+        """That of the episode in progress, or None if it cannot be replayed."""
+        return self._origin
+
+    def _reset(self, seed: int | None) -> tuple[tuple[Any, dict[str, Any]], bool]:
+        """Its outcome, and whether it reached the recorder."""
+        self._generators.reseed(self._generators.next_seed() if seed is None else seed)
+        origin = self._generator_states() if seed is None else seed
+        marks = [(layer, name, getattr(layer, name)) for layer, name in self._recorders[:1]]
+        outcome = unpack_reset(self._generators.call(self.env.reset, seed=seed))
+        is_new_game = all(getattr(layer, name) is not mark for layer, name, mark in marks)
+        if is_new_game or seed is not None:
+            self._origin = origin
+        return outcome, is_new_game
+
+    def _generator_states(self) -> dict[str, Any] | None:
+        bits = getattr(self.env.unwrapped.np_random, "bit_generator", None)
+        if not isinstance(bits, np.random.PCG64):
+            return None
+        return {**bits.state, _OWN_SEED: self._generators.seed}
+
+    def _play(self, script: Script) -> tuple[Any, dict[str, Any]] | None:
+        """None if the episode takes another course."""
+        self._make_changes(script, -1)
+        outcome = self._reset_as_at(script.origin)
+        self._make_changes(script, 0)
+        for played, action in enumerate(script.actions, 1):
+            try:
+                observation, _, terminated, truncated, info = self.stepper()(action)
+            except Exception:
+                # On another course, a move that was legal may not be.
+                return None
+            outcome = observation, info
+            if terminated or truncated:
+                report, restart = self.end_episode(info, goes_on=False)
+                if report is not None or restart is None:
+                    return None
+                outcome = restart
+            self._make_changes(script, played)
+        return outcome
+
+    def _reset_as_at(self, origin: Origin) -> tuple[Any, dict[str, Any]]:
+        if isinstance(origin, int):
+            return self._reset(origin)[0]
+        bits = np.random.PCG64()
+        bits.state = origin  # type: ignore[assignment]
+        self.env.unwrapped.np_random = np.random.Generator(bits)
+        self._generators.reseed(origin.get(_OWN_SEED, 0))
+        self._origin = origin
+        return unpack_reset(self._generators.call(self.env.reset, seed=None))
+
+    def _make_changes(self, script: Script, played: int) -> None:
+        for when, name, value in script.changes:
+            if max(when, -1) == played:
+                self.assign(name, value)
+
+    def find(self, name: str) -> Any:
+        """The attribute of the environment or of a wrapper, or None."""
+        return self.env.get_wrapper_attr(name) if self.env.has_wrapper_attr(name) else None
+
+    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not self.env.has_wrapper_attr(name):
+            raise no_attribute(name)
+        value = self.env.get_wrapper_attr(name)
+        return value(*args, **kwargs) if callable(value) else value
+
+    def assign(self, name: str, value: Any) -> None:
+        # Gymnasium would put a misspelt name on the outermost wrapper, where nothing reads it.
+        if not self.env.has_wrapper_attr(name):
+            raise no_attribute(name)
+        self.env.set_wrapper_attr(name, value)
+
+    def close(self) -> None:
+        self.env.close()

@@ -1,0 +1,141 @@
+"""The one place where what an environment returns is read, checked and copied.
+
+A subprocess runs this too, so it imports no PyTorch.
+"""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import gymnasium
+import numpy as np
+
+from ppo_lightning.envs.spaces import Leaf, assemble, leaves_of
+from ppo_lightning.errors import PPOError, SignalExit
+
+MASK_KEY, MASK_METHOD = "action_mask", "action_masks"
+# Where `RecordEpisodeStatistics` reports the score, from before any reward wrapper.
+RECORD_KEY = "episode"
+OLD_GYM = (
+    "The environment follows the old gym interface. Port it to Gymnasium: subclass gymnasium.Env, "
+    "let reset(*, seed=None, options=None) return (observation, info), and let step return "
+    "(observation, reward, terminated, truncated, info). Or wrap it with shimmy's "
+    "GymV21CompatibilityV0."
+)
+# "return" and "length", then "info/KEY" for each number that the last info reported.
+Episode = dict[str, float]
+
+
+def to_numpy(values: Any) -> np.ndarray:
+    """A tensor may be on any device."""
+    return values.numpy(force=True) if hasattr(values, "detach") else np.asarray(values)
+
+
+def read_leaf(leaf: Leaf, whole: Any, convert: Callable[[Any], Any] = to_numpy) -> Any:
+    """A leaf's part of `whole`, as an array of numbers."""
+    try:
+        value = convert(leaf.pick(whole))
+    except (LookupError, TypeError, ValueError) as error:
+        raise PPOError(f"{leaf.name} is missing, or is no array ({error!r})") from None
+    if isinstance(value, np.ndarray) and value.dtype.kind not in "biuf":
+        raise PPOError(f"{leaf.name} must hold numbers, not {leaf.pick(whole)!r:.80}")
+    return value
+
+
+def require_shape(leaf: Leaf, value: Any, batch: tuple[int, ...] = ()) -> None:
+    if tuple(value.shape) != batch + leaf.shape:
+        raise PPOError(
+            f"{leaf.name} has shape {tuple(value.shape)}, but its space needs {batch + leaf.shape}"
+        )
+
+
+def require_storable(leaf: Leaf, value: Any) -> None:
+    """Refuse a value that would be ruined in its space's own dtype."""
+    dtype, given = leaf.space.dtype, str(value.dtype).removeprefix("torch.")
+    if dtype.kind == "f" or given == dtype.name:
+        return
+    low, high = float(value.min()), float(value.max())
+    least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    vanishes = "float" in given and high <= 1 and bool((value != value.round()).any())
+    if vanishes or not least <= low <= high < most + 1:
+        raise PPOError(
+            f"{leaf.name} holds {given} values from {low:g} to {high:g}, which its space's dtype, "
+            f"{dtype}, cannot hold. Return {dtype}, or give the space the dtype that you return"
+        )
+
+
+def read_reward(reward: Any) -> float:
+    try:
+        return float(to_numpy(reward).item())
+    except (TypeError, ValueError):
+        raise PPOError(f"the reward must be one number, not {reward!r:.80}") from None
+
+
+def require_info(info: Any, method: str = "step") -> None:
+    if not isinstance(info, Mapping):
+        raise PPOError(f"the info that {method} returns must be a dict, not {info!r:.80}")
+
+
+def unpack_reset(outcome: Any) -> tuple[Any, dict[str, Any]]:
+    is_pair = isinstance(outcome, tuple) and len(outcome) == 2
+    if not (is_pair and isinstance(outcome[1], Mapping | list | None)):
+        raise PPOError(OLD_GYM)
+    require_info(outcome[1], "reset")
+    return outcome
+
+
+def read_ending(info: Mapping[str, Any], info_keys: Sequence[str]) -> Episode:
+    """The numbers in an episode's last info, taken before a reset can overwrite them."""
+    keys = [key for key in ("is_success", *info_keys) if info.get(key) is not None]
+    reported = {f"info/{key}": _number(key, info[key]) for key in keys}
+    if isinstance(record := info.get(RECORD_KEY), Mapping) and "r" in record:
+        reported["return"] = _number(RECORD_KEY, record["r"])
+    return reported
+
+
+def _number(key: str, value: Any) -> float:
+    try:
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise PPOError(
+            f"info[{key!r}] must be one number to be logged, not {value!r:.80}"
+        ) from None
+
+
+class Copied(gymnasium.ObservationWrapper):
+    """Beneath a wrapper that keeps observations, which the environment may go on to overwrite."""
+
+    def observation(self, observation: Any) -> Any:
+        return copy.deepcopy(observation)
+
+
+class Checked(Copied):
+    """Beneath our frame stack, which would cast and reshape before anything else could look."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        self._leaves = leaves_of(env.observation_space, "observation")
+
+    def observation(self, observation: Any) -> Any:
+        values = [read_leaf(leaf, observation) for leaf in self._leaves]
+        for leaf, value in zip(self._leaves, values, strict=True):
+            require_shape(leaf, value)
+            require_storable(leaf, value)
+        pairs = zip(self._leaves, values, strict=True)
+        return assemble(self.observation_space, (v.astype(leaf.space.dtype) for leaf, v in pairs))
+
+
+def raise_at(place: str, error: BaseException) -> NoReturn:
+    """Say where an error arose. An environment's own error keeps its type and its traceback."""
+    if isinstance(error, SignalExit):
+        raise error
+    if isinstance(error, SystemExit):
+        # Left alone, it would end the program as if the run had finished.
+        raise PPOError(f"At {place}, the environment called sys.exit({error.code!r}).") from error
+    # Any wrapper may be the first to unpack the step, so this is known only by Python's words.
+    if isinstance(error, ValueError) and "(expected 5, got 4)" in str(error):
+        raise PPOError(f"step returned four values. {OLD_GYM}") from None
+    if isinstance(error, PPOError):
+        raise PPOError(f"At {place}, {str(error).rstrip('.')}.") from None
+    error.add_note(f"Raised at {place}.")
+    raise error

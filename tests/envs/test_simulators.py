@@ -1,0 +1,148 @@
+"""Batched simulators and devices, on stand-ins that follow each one's conventions."""
+
+import gymnasium
+import numpy as np
+import onnx
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict
+from gymnasium.vector import AutoresetMode, VectorEnv
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ppo_lightning import PPOError, PPOModule
+from tests.support.envs import UNIT
+from tests.support.running import fit, small, watch, weights
+
+COUNTS = Box(-np.inf, np.inf, (1,))
+
+
+class Counting:
+    """Two environments in tensors. Each counts to 3, and resets within that step."""
+
+    num_envs, single_observation_space, single_action_space = 2, COUNTS, UNIT
+    final_key = "final_obs"
+
+    def show(self, counts):
+        return counts
+
+    def reset(self, *, seed=None, options=None):
+        self._t = torch.zeros(2, 1)
+        return self.show(self._t), {}
+
+    def step(self, actions):
+        assert (actions.dtype, actions.shape) == (torch.float32, (2, 1))
+        final = self._t.add_(1).clone()
+        over = final[:, 0] == 3
+        self._t[over] = 0
+        info = self.info(self.show(final), over) if over.any() else {}
+        return self.show(self._t), torch.ones(2), over & False, over, info
+
+    def info(self, final, over):
+        return {"final_obs": final}
+
+
+class Plain(Counting, VectorEnv):
+    metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+
+
+def episodes_are_whole(module):
+    watcher = watch(module)
+    rollout = watcher.rollouts[0]
+    assert rollout.observations.features[:6, 0].tolist() == [0, 1, 2] * 2
+    assert watcher.metrics[0]["rollout/ep_rew_mean"] == module.evaluate(2).mean_return == 3
+    return rollout
+
+
+class ManiSkill(Plain):
+    def info(self, final, over):
+        last = {"success": over, "episode": {"return": 3.0 * over}, "is_success": over}
+        return {"final_observation": final, "_final_observation": over, "final_info": last}
+
+
+def test_maniskill_bootstraps_from_its_final_observation(engine):
+    rollout = episodes_are_whole(small(ManiSkill(), engine=engine))
+    assert rollout.observations.features[rollout.successor[2]] == 3
+
+
+class IsaacLab(Counting, gymnasium.Env):
+    is_vector_env, max_episode_length = True, 3
+    single_observation_space = Dict(policy=COUNTS)
+    observation_space, action_space = Dict(policy=Box(-np.inf, np.inf, (2, 1))), Box(-1, 1, (2, 1))
+
+    def __init__(self, compute_final_obs=False):
+        self._computes = compute_final_obs
+
+    def show(self, counts):
+        return {"policy": counts}
+
+    def info(self, final, over):
+        extras = {"episode": {"Episode_Reward/alive": torch.tensor(1.0)}, "time_outs": over}
+        return extras | ({"final_obs": final} if self._computes else {})
+
+
+def test_isaac_lab_is_a_batch_that_needs_final_obs_only_to_bootstrap(engine):
+    def isaac(**kwargs):
+        return gymnasium.wrappers.OrderEnforcing(IsaacLab(**kwargs))
+
+    episodes_are_whole(small(isaac(), engine=engine, update={"bootstrap": False}))
+    rollout = episodes_are_whole(small(isaac(compute_final_obs=True), engine=engine))
+    assert rollout.observations.features[rollout.successor[2]] == 3
+    with pytest.raises(PPOError, match="no 'final_obs'.*compute_final_obs.*update.bootstrap"):
+        fit(small(isaac(), engine=engine))
+
+
+def test_an_undeclared_autoreset_mode_is_pointed_out_and_can_be_declared():
+    class Silent(Counting, VectorEnv):
+        metadata = {}
+
+    with pytest.warns(UserWarning, match=r"Silent declares no autoreset mode.*metadata\["):
+        # Its final observations give it away.
+        episodes_are_whole(small(Silent()))
+    (env := Silent()).metadata = {"autoreset_mode": "SameStep"}
+    env.info = lambda *_: {}
+    episodes_are_whole(small(env, update={"bootstrap": False}))
+
+
+class OnAGpu(torch.Tensor):
+    """As far as a CPU can be one: it says that it is elsewhere, and NumPy cannot read it."""
+
+    device = torch.device("cuda")
+
+    def __array__(self, *_, **__):
+        raise TypeError("can't convert cuda:0 device type tensor to numpy")
+
+
+class Far(Plain):
+    def show(self, counts):
+        return counts.as_subclass(OnAGpu)
+
+    def step(self, actions):
+        assert isinstance(actions, OnAGpu)
+        observations, *rest, info = super().step(actions)
+        return observations, *(part.as_subclass(OnAGpu) for part in rest), info
+
+
+def test_a_simulator_on_a_gpu_serves_a_policy_on_the_cpu(engine):
+    far, near = (fit(small(env, engine=engine)) for env in (Far(), Plain()))
+    torch.testing.assert_close(weights(far), weights(near))
+
+
+def test_acting_in_a_tensor_simulator_needs_no_float64():
+    class NoDoubles(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            assert getattr(result, "dtype", None) != torch.float64, function
+            return result
+
+    module = small(Plain())
+    with NoDoubles():
+        assert module.evaluate(2).returns == [3, 3]
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", "CartPole-v1"])
+def test_an_exported_float32_policy_holds_no_float64(env):
+    PPOModule(env).export("policy.onnx")
+    graph = onnx.shape_inference.infer_shapes(onnx.load("policy.onnx")).graph
+    kinds = {value.type.tensor_type.elem_type for value in graph.value_info}
+    kinds |= {constant.data_type for constant in graph.initializer}
+    assert onnx.TensorProto.FLOAT in kinds and onnx.TensorProto.DOUBLE not in kinds

@@ -1,0 +1,192 @@
+"""Saving depends on nothing else succeeding, and a file holds what is said of it."""
+
+import datetime
+import os
+import resource
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Dict, Discrete, MultiDiscrete
+from lightning import Callback
+from lightning.pytorch.callbacks import (
+    EMAWeightAveraging,
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+    WeightAveraging,
+)
+from lightning.pytorch.loggers import CSVLogger
+
+from ppo_lightning import PPOModule
+from tests.support.command import CARTPOLE, LAST, RUN, run
+from tests.support.envs import UNIT, Bandit, Tamper, cartpole, crash
+from tests.support.processes import PATIENCE, Child, in_new_process
+from tests.support.running import Watch, fit, fit_and_save, read_rows, small, weights
+
+
+class Linger(Callback):
+    def on_train_epoch_start(self, *_):
+        Path("lingering").touch()
+        time.sleep(PATIENCE)
+
+
+def test_a_second_resume_is_refused_by_a_lock_that_dies_with_its_process(refusal):
+    run(f"{CARTPOLE} --trainer.max_epochs 1")
+    first = Child(run, f"fit --ckpt_path {LAST} --trainer.callbacks {__name__}.Linger")
+    try:
+        while not Path("lingering").exists():
+            assert first.process.is_alive()
+            time.sleep(0.01)
+        before = LAST.read_bytes()
+        assert "already training the run" in refusal(f"fit --ckpt_path {LAST}")
+        assert LAST.read_bytes() == before
+    finally:
+        os.kill(first.process.pid, signal.SIGKILL)
+    assert first.outcome() == -9
+    LAST.with_name(".left-by-a-kill.partial").touch()
+    run(f"fit --ckpt_path {LAST}")
+    assert [row["step"] for row in read_rows(RUN / "metrics.csv")] == [128, 256]
+    assert list(LAST.parent.iterdir()) == [LAST]
+
+
+def test_two_saves_of_one_file_share_no_temporary_file():
+    class Nested:
+        def __reduce__(self):
+            module.trainer.strategy.save_checkpoint({"inner": True}, "both.ckpt")
+            return int, ()
+
+    module = fit(small())
+    with pytest.warns(UserWarning, match="builtins.int"):
+        module.trainer.strategy.save_checkpoint({"outer": Nested()}, "both.ckpt")
+    assert torch.load("both.ckpt", weights_only=False) == {"outer": 0}
+
+
+def test_a_logger_that_cannot_write_costs_no_checkpoint():
+    class Broken(CSVLogger):
+        def save(self):
+            if self.experiment.metrics:
+                raise PermissionError("Excel holds it")
+
+        def finalize(self, status): ...
+
+    # At the run's end Lightning itself saves the logger, and passes the error on.
+    with pytest.warns(UserWarning, match="Broken cannot write.*Excel"), pytest.raises(OSError):
+        fit_and_save(small(total_timesteps=256), ".", logger=Broken(".", version=0))
+    path = "lightning_logs/version_0/checkpoints/last.ckpt"
+    assert PPOModule.load_from_checkpoint(path).env_steps == 256
+
+
+def resume_with_no_room_for_metrics():
+    size = (RUN / "metrics.csv").stat().st_size + 100
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+    run(f"fit --ckpt_path {LAST} --trainer.max_epochs 2")
+
+
+def test_metrics_that_cannot_be_written_wait_beside_the_file():
+    run(f"{CARTPOLE} --model.total_timesteps 384 --trainer.max_epochs 1")
+    header, row = (RUN / "metrics.csv").read_text().splitlines()
+    (RUN / "metrics.csv").write_text("\n".join([header, *[row] * 1000, ""]))
+    in_new_process(resume_with_no_room_for_metrics)
+    assert PPOModule.load_from_checkpoint(LAST).env_steps == 256
+    run(f"fit --ckpt_path {LAST}")
+    assert [row["step"] for row in read_rows(RUN / "metrics.csv")] == [128] * 1000 + [256, 384]
+
+
+SAVED_AGAIN = {
+    "semicolons": lambda text: text.replace(",", ";").replace(".", ",").encode(),
+    "floats": lambda text: text.replace(",256,", ",256.0,").encode(),
+    "UTF-16": lambda text: text.replace(",", "\t").encode("utf-16"),
+    "no final newline": lambda text: text.rstrip().encode("utf-8-sig"),
+}
+
+
+@pytest.mark.parametrize("dialect", SAVED_AGAIN)
+def test_metrics_that_a_spreadsheet_saved_again_lose_no_row(dialect):
+    from ppo_lightning.plots.runs import find_runs
+
+    run(f"{CARTPOLE} --model.total_timesteps 384 --trainer.max_epochs 2")
+    before = read_rows(path := RUN / "metrics.csv")
+    path.write_bytes(SAVED_AGAIN[dialect](path.read_text()))
+    (plotted,) = find_runs([RUN])
+    assert plotted.curve("train/loss")[1].tolist() == [row["train/loss"] for row in before]
+    run(f"fit --ckpt_path {LAST}")
+    *kept, added = read_rows(path)
+    assert kept == before and added["step"] == 384
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("My run\nstep,a\n1,2\n", "metrics.csv"), ("step;a\n2.048;1\n", "ambiguous")],
+)
+def test_metrics_that_cannot_be_read_are_named_and_kept(content, cause, refusal):
+    run(f"{CARTPOLE} --trainer.max_epochs 1")
+    (RUN / "metrics.csv").write_text(content)
+    assert cause in refusal(f"plot {RUN}")
+    run(f"fit --ckpt_path {LAST}")
+    assert (RUN / "metrics-unreadable-1.csv").read_text() == content
+    assert [row["step"] for row in read_rows(RUN / "metrics.csv")] == [256]
+
+
+def many_leaves():
+    space = Dict(cells=MultiDiscrete([3] * 30), x=UNIT, y=Discrete(7))
+    return Bandit(space, UNIT, lambda seen, action: -abs(action[0] - seen["x"][0]))
+
+
+@pytest.mark.parametrize(
+    ("averaging", "shares"),
+    [(WeightAveraging, [1 / 3] * 3), (lambda: EMAWeightAveraging(decay=0.9), [0.81, 0.09, 0.1])],
+)
+def test_the_saved_policy_acts_as_the_averaged_one(averaging, shares, engine):
+    class Keep(Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            steps.append(weights(module))
+
+    steps, settings = [], {"total_timesteps": 384, "learning_rate": 0.01, "engine": engine}
+    twin = fit(small(many_leaves, **settings), Keep())
+    mean = sum(share * step for share, step in zip(shares, steps, strict=True))
+    torch.nn.utils.vector_to_parameters(mean, twin.parameters())
+
+    module = small(many_leaves, evaluation={"every": 384}, **settings)
+    last = fit_and_save(module, ".", averaging(), watcher := Watch())
+    expected = twin.evaluate().returns
+    assert watcher.metrics[-1]["eval/mean_reward"] == pytest.approx(np.mean(expected), abs=1e-5)
+    for path in (last, last.with_name("best.ckpt")):
+        loaded = PPOModule.load_from_checkpoint(path, env=many_leaves)
+        assert loaded.evaluate().returns == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_saver_on_a_clock_saves(monkeypatch):
+    class Clock(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            monkeypatch.setattr(time, "monotonic", lambda: 25.0 * trainer.global_step)
+
+    monkeypatch.setattr(time, "monotonic", lambda: 0.0)
+    minute = datetime.timedelta(minutes=1)
+    saver = ModelCheckpoint("timed", "{step}", train_time_interval=minute, save_top_k=-1)
+    fit_and_save(small(total_timesteps=128 * 7), ".", Clock(), saver)
+    assert {path.stem for path in Path("timed").iterdir()} == {"step=3", "step=6", "last"}
+
+
+def test_a_saver_for_exceptions_alone_leaves_last_ckpt_on():
+    module = small(lambda: Tamper(cartpole(), 70, crash), total_timesteps=512)
+    with pytest.raises(OSError, match="fell over"):
+        fit_and_save(module, ".", OnExceptionCheckpoint("rescued"))
+    for path in ("checkpoints/last.ckpt", "rescued/on_exception.ckpt"):
+        assert PPOModule.load_from_checkpoint(path).env_steps == 256
+
+
+def test_a_saver_on_steps_waits_for_a_score_of_its_own_weights():
+    evaluation = {"every": 256, "n_episodes": 1}
+    module = small(
+        "Pendulum-v1", total_timesteps=128 * 7, learning_rate=0.01, evaluation=evaluation
+    )
+    saver = ModelCheckpoint(
+        "mine", "{step}", "eval/mean_reward", every_n_train_steps=3, save_top_k=-1
+    )
+    fit_and_save(module, ".", saver)
+    assert [Path(path).stem for path in saver.best_k_models] == ["step=4", "step=6"]
+    for path, score in saver.best_k_models.items():
+        assert PPOModule.load_from_checkpoint(path).evaluate().mean_return == score
