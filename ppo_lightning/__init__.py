@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from ppo_lightning.module import PPOModule
     from ppo_lightning.policy.outputs import Outputs
     from ppo_lightning.rollout.record import Rollout
+    from ppo_lightning.search.comparing import compare
+    from ppo_lightning.search.tuning import tune
 
 __all__ = [
     "EnvOptions",
@@ -29,14 +31,19 @@ __all__ = [
     "PPOModule",
     "Rollout",
     "UpdateOptions",
+    "compare",
+    "tune",
 ]
+
+
+_HOMES = {"tune": "search.tuning", "compare": "search.comparing"}
 
 
 def __getattr__(name: str) -> Any:
     """What needs PyTorch waits until it is used, which an environment's subprocess never does."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("ppo_lightning.module"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'module')}"), name)
 
 
 def __dir__() -> list[str]:

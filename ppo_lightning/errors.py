@@ -8,6 +8,10 @@ class PPOError(ValueError):
     """A bad setting, environment output or checkpoint. The command prints no traceback for it."""
 
 
+class DivergedError(PPOError):
+    """The settings have made training blow up."""
+
+
 def missing_extra(purpose: str, extra: str) -> PPOError:
     return PPOError(
         f"{purpose} needs the '{extra}' extra. Install it from a clone of ppo-lightning with: "
@@ -16,7 +20,7 @@ def missing_extra(purpose: str, extra: str) -> PPOError:
 
 
 def diverged(symptom: str) -> PPOError:
-    return PPOError(
+    return DivergedError(
         f"Training diverged: {symptom}. Lower learning_rate, or turn on max_grad_norm and the "
         "normalize settings."
     )

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
@@ -52,6 +52,7 @@ from ppo_lightning.rollout.evaluation import Evaluation, evaluate_in
 from ppo_lightning.rollout.experience import Experience, TrainingEnvs
 from ppo_lightning.rollout.footprint import check_footprint
 from ppo_lightning.rollout.record import Rollout
+from ppo_lightning.rollout.rules import play_rule
 from ppo_lightning.rollout.state import RunState
 from ppo_lightning.rollout.video import record
 from ppo_lightning.validation import integer
@@ -354,3 +355,9 @@ def record_episodes(module: PPOModule, path: Path, n_episodes: int) -> Evaluatio
     """For the command: film the first episodes of an evaluation."""
     seed = module.hparams["seed"] if module.settings.seed is None else module.settings.seed
     return record(module.policy, module._evaluation_source(), path, n_episodes, seed)
+
+
+def returns_of_rule(module: PPOModule, rule: Callable[[Any], Any]) -> list[float]:
+    """For `compare`: a function of the observation plays the episodes of an evaluation."""
+    n_episodes, seed = module.settings.evaluation.n_episodes, module.hparams["seed"]
+    return play_rule(module._evaluation_source(), rule, n_episodes, seed)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -151,7 +152,21 @@ def group(options: type["Options"]) -> Any:
 class Options:
     """A dataclass whose fields are cleaned by their rules when it is made."""
 
+    # A slot, so that `vars` gives the settings alone.
+    __slots__ = ("_given",)
     _prefix: ClassVar[str] = ""
+
+    def __new__(cls, *args: Any, **given: Any) -> Self:
+        # A dataclass cannot tell a value that was given from a default that equals it.
+        object.__setattr__(options := super().__new__(cls), "_given", tuple(given))
+        return options
+
+    def given_values(self) -> dict[str, Any]:
+        """The fields that were named when it was made."""
+        return {name: getattr(self, name) for name in self._given}  # type: ignore[attr-defined]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(type(self), **self.given_values()), ()
 
     def __deepcopy__(self, memo: object) -> Self:
         """It cannot change, and may hold an environment that must not be copied."""

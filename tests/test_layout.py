@@ -9,6 +9,8 @@ from tests.support.running import ROOT
 LAYERS = [
     {"__main__", "__init__"},
     {"cli"},
+    {"search"},
+    {"launch"},
     {"plots"},
     {"module"},
     {"lightning"},
@@ -51,7 +53,7 @@ def test_only_the_top_layers_know_lightning():
         for name, code in sources().items()
         if re.search(r"from lightning\b", code)
     }
-    assert knowing == {"cli", "module.py", "lightning"}
+    assert knowing == {"cli", "launch", "module.py", "lightning"}
 
 
 def test_others_private_names_stand_in_one_file_for_each_library():

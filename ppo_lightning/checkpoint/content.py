@@ -26,19 +26,25 @@ _NETWORK_PARTS = ("encoder", "memory", "actor", "critic", "distribution")
 
 def plain_settings(run: Run, settings: Settings) -> dict[str, Any]:
     """The arguments of `PPOModule`, as they are logged and stored."""
-    plain = {
-        name: to_plain(vars(value) if isinstance(value, Options) else value)
-        for name, value in vars(settings).items()
-    }
-    plain |= {name: reference_to_plain(getattr(settings, name)) for name in _SCHEDULES}
-    plain["env_options"]["wrappers"] = [
-        reference_to_plain(w) for w in settings.env_options.wrappers
-    ]
-    plain["network"] |= {
-        part: reference_to_plain(getattr(settings.network, part)) for part in _NETWORK_PARTS
-    }
-    plain["evaluation"]["env"] = env_to_plain(settings.evaluation.env)
-    return {"env": env_to_plain(run.source.env), **plain, "seed": run.state.seed}
+    return plain_arguments({"env": run.source.env, **vars(settings), "seed": run.state.seed})
+
+
+def plain_arguments(arguments: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Code is stored by the name that imports it."""
+    plain: dict[str, Any] = {}
+    for key, value in arguments.items():
+        name = prefix + key
+        if name in GROUPS:
+            plain[key] = plain_arguments(_fields(value), f"{name}.")
+        elif name in ("env", "evaluation.env"):
+            plain[key] = env_to_plain(value)
+        elif name == "env_options.wrappers":
+            plain[key] = [reference_to_plain(wrapper) for wrapper in value]
+        elif name.removeprefix("network.") in (*_SCHEDULES, *_NETWORK_PARTS):
+            plain[key] = reference_to_plain(value)
+        else:
+            plain[key] = to_plain(value)
+    return plain
 
 
 def section(run: Run, spaces: Spaces, precision: str) -> dict[str, Any]:

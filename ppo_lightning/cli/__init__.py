@@ -1,7 +1,13 @@
-"""The `ppo-lightning` command."""
+"""The `ppo-lightning` command.
+
+Each command has a file with `add_arguments` and `run`. Whatever needs PyTorch is imported within
+`run`, so that help and the refusal of a config come at once.
+"""
 
 import contextlib
 import gc
+import importlib
+import importlib.metadata
 import logging
 import shlex
 import sys
@@ -9,21 +15,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
-from lightning.fabric.utilities.exceptions import MisconfigurationException
-
-from ppo_lightning.cli import export, fit, plot, record, test
-from ppo_lightning.cli.given import read_command_line
-from ppo_lightning.cli.modules import seeding
-from ppo_lightning.cli.parser import Command, parse
 from ppo_lightning.errors import PPOError
+from ppo_lightning.launch.given import Given, read_command_line
+from ppo_lightning.launch.parser import make_parser
 from ppo_lightning.references import ImportRefusedError
 
-_COMMANDS: dict[str, Command] = {
-    "fit": fit,
-    "test": test,
-    "record": record,
-    "export": export,
-    "plot": plot,
+_COMMANDS = {
+    "fit": "Train a policy, or with --ckpt_path resume a run.",
+    "test": "Score a checkpoint's policy, with a confidence interval.",
+    "record": "Write a video or a GIF of a checkpoint's policy.",
+    "export": "Write a checkpoint's policy as one file that runs without ppo-lightning.",
+    "plot": "Draw learning curves, with seeds grouped by their settings, or a run's diagnostics.",
+    "tune": "Search for better settings than a config's, and write them as a config.",
+    "compare": "Train several configs on the same seeds, and compare their scores.",
 }
 
 
@@ -32,21 +36,46 @@ def main(args: list[str] | None = None) -> None:
     try:
         with _as_a_program():
             given = read_command_line(args or ["--help"], list(_COMMANDS))
-            name, options = parse(given, _COMMANDS)
-            with seeding(options):
-                _COMMANDS[name].run(options, given)
+            if given.rest[:1] != ["compare"]:
+                given.check_settings()
+            _run(given)
     except ImportRefusedError as error:
         command = shlex.join(["ppo-lightning", *args, "--allow_import", error.module])
         _fail(
             f"The checkpoint names {error.name!r}, and importing it would run its code. "
             f"If you trust it, run:\n  {command}"
         )
-    except (PPOError, MisconfigurationException) as error:
+    except PPOError as error:
         _fail(str(error))
-    except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and "can't allocate memory" not in str(error):
-            raise
-        _fail(f"Out of memory. Lower n_envs, n_steps or the networks' sizes. {error}")
+    except Exception as error:
+        from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+        if isinstance(error, MisconfigurationException):
+            _fail(str(error))
+        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+            _fail(f"Out of memory. Lower n_envs, n_steps or the networks' sizes. {error}")
+        raise
+
+
+def _run(given: Given) -> None:
+    version = importlib.metadata.version("ppo-lightning")
+    parser = make_parser(
+        "PPO for any Gymnasium environment.", prog="ppo-lightning", version=version
+    )
+    subcommands = parser.add_subcommands()
+    for name, summary in _COMMANDS.items():
+        subparser = make_parser(summary)
+        if given.rest[:1] == [name]:
+            command = importlib.import_module(f"{__name__}.{name}")
+            command.add_arguments(subparser, given)
+        subcommands.add_subcommand(name, subparser, help=summary)
+    parsed = parser.parse_args(given.rest)
+    with contextlib.ExitStack() as undo:
+        # Each full collection would walk all of PyTorch's objects.
+        if not gc.get_freeze_count():
+            gc.freeze()
+            undo.callback(gc.unfreeze)
+        command.run(parsed[parsed.subcommand], given)
 
 
 @contextlib.contextmanager
@@ -61,10 +90,6 @@ def _as_a_program() -> Iterator[None]:
         if (folder := str(Path.cwd())) not in sys.path:
             sys.path.append(folder)
             undo.callback(sys.path.remove, folder)
-        # Each full collection would walk all of PyTorch's objects.
-        if not gc.get_freeze_count():
-            gc.freeze()
-            undo.callback(gc.unfreeze)
         log = logging.getLogger("lightning.pytorch.utilities.rank_zero")
         log.addFilter(is_no_advertisement)
         undo.callback(log.removeFilter, is_no_advertisement)

@@ -1,11 +1,10 @@
-"""Write a checkpoint's policy as ONNX or as a torch.export program."""
+"""`ppo-lightning export`."""
 
 from jsonargparse import Namespace
 
-from ppo_lightning.cli.given import Given
-from ppo_lightning.cli.modules import load
-from ppo_lightning.cli.parser import Parser, add_module_arguments
 from ppo_lightning.errors import writing
+from ppo_lightning.launch.given import Given
+from ppo_lightning.launch.parser import Parser, add_module_arguments
 
 
 def add_arguments(parser: Parser, given: Given) -> None:
@@ -14,7 +13,8 @@ def add_arguments(parser: Parser, given: Given) -> None:
 
 
 def run(options: Namespace, given: Given) -> None:
-    module = load(options, given)
-    with writing(options.output):
+    from ppo_lightning.launch.modules import loaded
+
+    with loaded(options, given) as module, writing(options.output):
         module.export(options.output)
     print(f"Wrote {options.output}")

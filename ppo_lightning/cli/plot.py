@@ -1,12 +1,12 @@
-"""Draw learning curves, with seeds grouped by their settings, or a run's diagnostics."""
+"""`ppo-lightning plot`."""
 
 from pathlib import Path
 
 from jsonargparse import Namespace
 
-from ppo_lightning.cli.given import Given
-from ppo_lightning.cli.parser import Parser
 from ppo_lightning.errors import PPOError, writing
+from ppo_lightning.launch.given import Given
+from ppo_lightning.launch.parser import Parser
 from ppo_lightning.plots import figures
 from ppo_lightning.plots.runs import find_runs
 

@@ -1,14 +1,12 @@
-"""Write a video or a GIF of a checkpoint's policy."""
+"""`ppo-lightning record`."""
 
 from pathlib import Path
 
 from jsonargparse import Namespace
 
-from ppo_lightning.cli.given import Given
-from ppo_lightning.cli.modules import load
-from ppo_lightning.cli.parser import Parser, add_module_arguments
 from ppo_lightning.errors import writing
-from ppo_lightning.module import record_episodes
+from ppo_lightning.launch.given import Given
+from ppo_lightning.launch.parser import Parser, add_module_arguments
 from ppo_lightning.validation import integer
 
 
@@ -19,7 +17,10 @@ def add_arguments(parser: Parser, given: Given) -> None:
 
 
 def run(options: Namespace, given: Given) -> None:
-    module, path = load(options, given), Path(options.output)
-    with writing(path):
+    from ppo_lightning.launch.modules import loaded
+    from ppo_lightning.module import record_episodes
+
+    path = Path(options.output)
+    with loaded(options, given) as module, writing(path):
         result = record_episodes(module, path, integer(1).apply("n_episodes", options.n_episodes))
     print(f"Wrote {path}: {sum(result.lengths):,} steps, mean return {result.mean_return:.2f}")

@@ -1,10 +1,9 @@
-"""Score a checkpoint's policy, with a confidence interval."""
+"""`ppo-lightning test`."""
 
 from jsonargparse import Namespace
 
-from ppo_lightning.cli.given import Given
-from ppo_lightning.cli.modules import load
-from ppo_lightning.cli.parser import Parser, add_module_arguments
+from ppo_lightning.launch.given import Given
+from ppo_lightning.launch.parser import Parser, add_module_arguments
 
 
 def add_arguments(parser: Parser, given: Given) -> None:
@@ -12,8 +11,10 @@ def add_arguments(parser: Parser, given: Given) -> None:
 
 
 def run(options: Namespace, given: Given) -> None:
-    module = load(options, given)
-    result = module.evaluate(seed=module.settings.seed)
+    from ppo_lightning.launch.modules import loaded
+
+    with loaded(options, given) as module:
+        result = module.evaluate(seed=module.settings.seed)
     count, (low, high) = len(result.returns), result.confidence_interval
     sample = f"{count} episodes (95% confidence interval {low:.2f} to {high:.2f})"
     print(

@@ -5,12 +5,8 @@ global generators' states between forked workers, and imports the main script in
 """
 
 import contextlib
-import dataclasses
 import multiprocessing
 import pickle
-import pkgutil
-import sys
-import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -21,9 +17,10 @@ import psutil
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.local import LocalEnvs
 from ppo_lightning.envs.single import Ending, Origin, Script
+from ppo_lightning.envs.spawning import pickled_registry, starting_a_process
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.envs.values import raise_at
-from ppo_lightning.envs.worker import Failure, Job, LateEntryPoint, serve
+from ppo_lightning.envs.worker import Failure, Job, serve
 from ppo_lightning.errors import PPOError
 
 _CLOSING_SECONDS = 10
@@ -35,7 +32,7 @@ class RemoteEnv:
     def __init__(self, job: Job | tuple[bytes, dict[str, bytes]]) -> None:
         self._connection, theirs = multiprocessing.Pipe()
         self._process = multiprocessing.Process(target=serve, args=(theirs, job), daemon=True)
-        with _starting_a_worker():
+        with starting_a_process(spawns=not _forks()):
             self._process.start()
         theirs.close()
         self._owes_an_answer = True
@@ -105,37 +102,9 @@ class RemoteEnv:
         self._connection.close()
 
 
-@contextlib.contextmanager
-def _starting_a_worker() -> Iterator[None]:
-    """A worker of a `Pool` may start one too, and a spawned one skips the main script's imports."""
-    here, main = multiprocessing.current_process(), sys.modules["__main__"]
-    was_daemon, here.daemon = here.daemon, False
-    if not _forks():
-        sys.modules["__main__"] = types.ModuleType("__main__")
-    try:
-        yield
-    finally:
-        here.daemon, sys.modules["__main__"] = was_daemon, main
-
-
 def _forks() -> bool:
     method = multiprocessing.get_start_method(allow_none=True)
     return (method or multiprocessing.get_all_start_methods()[0]) == "fork"
-
-
-def _pickled_registry() -> dict[str, bytes]:
-    """The ids that a new process would not know. One that does not pickle is left out."""
-    specs = {}
-    for name, spec in gymnasium.registry.items():
-        entry = spec.entry_point
-        with contextlib.suppress(Exception):
-            if isinstance(entry, str) and entry.startswith("__main__:"):
-                entry = pkgutil.resolve_name(entry)
-            if callable(entry):
-                entry = LateEntryPoint(cloudpickle.dumps(entry))
-            portable = dataclasses.replace(spec, entry_point=entry, vector_entry_point=None)
-            specs[name] = cloudpickle.dumps(portable)
-    return specs
 
 
 class SubprocessEnvs(LocalEnvs):
@@ -150,7 +119,7 @@ class SubprocessEnvs(LocalEnvs):
         jobs: list[Any] = [Job(make, seed, info_keys, layout.finds_masks) for seed in seeds]
         if not _forks():
             try:
-                specs = _pickled_registry()
+                specs = pickled_registry()
                 jobs = [(cloudpickle.dumps(job), specs) for job in jobs]
             except (pickle.PicklingError, TypeError) as error:
                 raise PPOError(f"env cannot be sent to a subprocess: {error}.") from error

@@ -17,6 +17,7 @@ import gymnasium
 
 from ppo_lightning.algorithm.randomness import OwnGenerators, own_the_process
 from ppo_lightning.envs.single import Ending, Script, SingleEnv
+from ppo_lightning.envs.spawning import register
 from ppo_lightning.envs.values import MASK_KEY, MASK_METHOD, read_reward, require_info
 
 
@@ -114,18 +115,8 @@ def serve(connection: Connection, job: Job | tuple[bytes, dict[str, bytes]]) -> 
 
 def _unpickled(job: bytes, specs: dict[str, bytes]) -> Job:
     """In a process that was not forked, and so has not run the parent's registrations."""
-    for name, spec in specs.items():
-        gymnasium.registry[name] = pickle.loads(spec)
+    register(specs)
     return pickle.loads(job)
-
-
-class LateEntryPoint(NamedTuple):
-    """Imports an environment's module only if that environment is made."""
-
-    pickled: bytes
-
-    def __call__(self, **kwargs: Any) -> gymnasium.Env:
-        return pickle.loads(self.pickled)(**kwargs)
 
 
 def _stand_alone() -> None:

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from multiprocessing import forkserver
 from unittest import mock
 
 from tests.support.running import ROOT
@@ -13,6 +14,12 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
 # Only a hang comes near this.
 PATIENCE = 240
+
+
+def start_the_server():
+    with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)):
+        forkserver.ensure_running()
+    return "forkserver"
 
 
 def _call(connection, environment, function, args):

@@ -2,19 +2,15 @@
 
 import argparse
 import dataclasses
-import importlib.metadata
 import re
-from collections.abc import Mapping
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
-from jsonargparse import Namespace
-from lightning.pytorch.cli import LightningArgumentParser
+from jsonargparse import ArgumentParser
 
 from ppo_lightning.checkpoint.subclasses import own_parameters
-from ppo_lightning.cli.given import Given
-from ppo_lightning.cli.modules import named_class
 from ppo_lightning.config import Settings
 from ppo_lightning.errors import PPOError
+from ppo_lightning.launch.given import Given
 from ppo_lightning.references import to_plain
 from ppo_lightning.validation import fields_of
 
@@ -22,7 +18,7 @@ _ENV_HELP = "A Gymnasium id, module:Id if importing module registers it, or modu
 _FOR_PLAYING = ("seed", "kwargs", "max_episode_steps", "episode_cutoff", "n_episodes", ".env")
 
 
-class Parser(LightningArgumentParser):
+class Parser(ArgumentParser):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # An abbreviation would let a misspelt flag pass, and break when a setting is added.
         super().__init__(*args, allow_abbrev=False, **kwargs)
@@ -38,33 +34,19 @@ class Parser(LightningArgumentParser):
         raise PPOError(re.sub(r"\b\w+\.ckpt_path", "--ckpt_path", message))
 
 
-class Command(Protocol):
-    """The file of one command. Its docstring is its line in `--help`."""
-
-    def add_arguments(self, parser: Parser, given: Given) -> None: ...
-
-    def run(self, options: Namespace, given: Given) -> None: ...
-
-
 def make_parser(description: str | None, **options: Any) -> Parser:
     parser = Parser(description=description, **options)
     parser.add_argument("-c", "--config", action="config", help="A YAML file. May be repeated.")
     return parser
 
 
-def parse(given: Given, commands: Mapping[str, Command]) -> tuple[str, Namespace]:
-    version = importlib.metadata.version("ppo-lightning")
-    parser = make_parser(
-        "PPO for any Gymnasium environment.", prog="ppo-lightning", version=version
-    )
-    subcommands = parser.add_subcommands()
-    for name, command in commands.items():
-        subparser = make_parser(command.__doc__)
-        if given.rest[:1] == [name]:
-            command.add_arguments(subparser, given)
-        subcommands.add_subcommand(name, subparser, help=command.__doc__)
-    parsed = parser.parse_args(given.rest)
-    return parsed.subcommand, parsed[parsed.subcommand]
+def _subclass(given: Given) -> type | None:
+    if given.module is None:
+        return None
+    # Imported here, so that --help need not wait for PyTorch.
+    from ppo_lightning.launch.modules import named_class
+
+    return named_class(given.module)
 
 
 def add_module_arguments(parser: Parser, given: Given, trains: bool) -> None:
@@ -94,7 +76,8 @@ def add_module_arguments(parser: Parser, given: Given, trains: bool) -> None:
         parser.add_argument("--trainer", type=dict, help=argparse.SUPPRESS)
 
     # `Given` has read these already. They are here for --help and --print_config.
-    cls = named_class(given.module)
+    cls = _subclass(given)
+    own = own_parameters(cls) if cls else {}
     group = parser.add_argument_group(
         "PPO settings" if trains else "Changes to the stored settings"
     )
@@ -103,7 +86,10 @@ def add_module_arguments(parser: Parser, given: Given, trains: bool) -> None:
     def add(name: str, default: Any, explanation: str) -> None:
         head, _, tail = name.partition(".")
         values = shown.get(head, {}) if tail else shown
-        is_listed = trains or f".{name}".endswith(_FOR_PLAYING) or name in own_parameters(cls)
+        if shown.get("preset") and (tail or head) not in values:
+            # Printed, a default would count as given, and leave the preset nothing to choose.
+            return
+        is_listed = trains or f".{name}".endswith(_FOR_PLAYING) or name in own
         group.add_argument(
             f"--model.{name}",
             default=to_plain(
@@ -114,9 +100,9 @@ def add_module_arguments(parser: Parser, given: Given, trains: bool) -> None:
         )
 
     add("env", None, _ENV_HELP)
-    for name, parameter in own_parameters(cls).items():
+    for name, parameter in own.items():
         default = None if parameter.default is parameter.empty else parameter.default
-        add(name, default, f"An argument of {cls.__name__}.")
+        add(name, default, f"An argument of {given.module}.")
     for name, field in fields_of(Settings):
         explanation = f"{field.metadata['help']} Takes {field.metadata['rule'].expects}."
         add(name, {} if field.default is dataclasses.MISSING else field.default, explanation)

@@ -12,17 +12,17 @@ from lightning.pytorch import seed_everything
 
 from ppo_lightning.checkpoint.file import read_checkpoint
 from ppo_lightning.checkpoint.migrations import SECTION
-from ppo_lightning.cli.given import Given
 from ppo_lightning.errors import PPOError
+from ppo_lightning.launch.given import Given
 from ppo_lightning.module import PPOModule
 from ppo_lightning.references import Unusable, vet
 
 
-def named_class(name: str | None) -> type[PPOModule]:
+def named_class(name: str | type | None) -> type[PPOModule]:
     if name is None:
         return PPOModule
     try:
-        cls = pkgutil.resolve_name(name)
+        cls = pkgutil.resolve_name(name) if isinstance(name, str) else name
     except (ImportError, AttributeError, ValueError) as error:
         raise PPOError(f"module: cannot import {name}: {error}.") from error
     if not (isinstance(cls, type) and issubclass(cls, PPOModule)):
@@ -46,8 +46,14 @@ def class_of_run(checkpoint: Mapping[str, Any], options: Namespace) -> type[PPOM
     return named_class(run["class_path"])
 
 
-def load(options: Namespace, given: Given) -> PPOModule:
+@contextlib.contextmanager
+def loaded(options: Namespace, given: Given) -> Iterator[PPOModule]:
     """For a command that only plays the policy."""
+    with seeding(options):
+        yield _load(options, given)
+
+
+def _load(options: Namespace, given: Given) -> PPOModule:
     checkpoint = read_checkpoint(options.ckpt_path)
     try:
         cls = class_of_run(checkpoint, options)

@@ -17,6 +17,7 @@ from ppo_lightning.errors import PPOError
 from ppo_lightning.validation import (
     BOOLEAN,
     TEXT,
+    Options,
     PointedNumber,
     fields_of,
     integer,
@@ -46,13 +47,21 @@ class Given:
 
     rest: list[str] = field(default_factory=list)
     model: list[Assignment] = field(default_factory=list)
-    module: str | None = None
+    module: str | type | None = None
     # The Trainer's options that were named, whatever their values.
     trainer: set[str] = field(default_factory=set)
+    # What the configs hold besides `model` and `module`. It is in `rest` too.
+    sections: dict[str, Any] = field(default_factory=dict)
+    files: list[str] = field(default_factory=list)
 
-    def arguments(self, cls: type, stored: Mapping[str, Any]) -> dict[str, Any]:
+    def check_settings(self) -> None:
+        """What can be refused before PyTorch is imported. A checkpoint may name a subclass."""
+        if self.module is None and "ckpt_path" not in str(self.rest):
+            Settings(**{k: v for k, v in self.arguments(None, {}).items() if k != "env"})
+
+    def arguments(self, cls: type | None, stored: Mapping[str, Any]) -> dict[str, Any]:
         """Those of `cls` that were assigned. `stored` has the mappings that may be added to."""
-        own = own_parameters(cls)
+        own = own_parameters(cls) if cls else {}
         known = ["env", *(name for name, _ in fields_of(Settings)), *own]
         values: dict[str, Any] = {}
         for name, value, text in self.model:
@@ -66,7 +75,7 @@ class Given:
             if kind in _RULES and value is not None:
                 value = _RULES[kind].apply(name, value)
             if setting != name:
-                earlier = values.get(setting, _entry(stored, setting))
+                earlier = values.get(setting, entry(stored, setting))
                 value = _with_entry(earlier, name[len(setting) + 1 :].split("."), value)
             values[setting] = value
         arguments: dict[str, Any] = {}
@@ -75,7 +84,7 @@ class Given:
         return arguments
 
 
-def _entry(mapping: Any, name: str) -> Any:
+def entry(mapping: Any, name: str) -> Any:
     for key in name.split("."):
         mapping = mapping.get(key) if isinstance(mapping, Mapping) else None
     return mapping
@@ -109,15 +118,22 @@ def read_command_line(args: Sequence[str], commands: Sequence[str]) -> Given:
         if flag == "--module":
             given.module = text
         elif flag in ("-c", "--config"):
-            _add_config(given, text, command, commands)
+            add_config(given, text, command, commands)
         else:
-            given.model += _assignments(flag.removeprefix("--model"), parse_value(text), text)
+            given.model += assignments(flag.removeprefix("--model"), parse_value(text), text)
     return given
 
 
-def _add_config(given: Given, source: str, command: str | None, commands: Sequence[str]) -> None:
-    is_inline = source.lstrip().startswith("{") or "\n" in source
-    config = parse_value(source) if is_inline else read_file(source)
+def add_config(
+    given: Given, source: str | Mapping[str, Any], command: str | None, commands: Sequence[str]
+) -> None:
+    """`source` is a file's name, YAML text, or what either would hold."""
+    if isinstance(source, Mapping):
+        config, source = dict(source), "the config"
+    else:
+        is_inline = source.lstrip().startswith("{") or "\n" in source
+        config = parse_value(source) if is_inline else read_file(source)
+        given.files += [] if is_inline else [source]
     if config is None:
         raise PPOError(f"The config file {source} is empty.")
     if not isinstance(config, dict):
@@ -126,14 +142,14 @@ def _add_config(given: Given, source: str, command: str | None, commands: Sequen
     named = config.pop("subcommand", None) or next((key for key in config if key in commands), None)
     if named and not command and named not in given.rest:
         given.rest.insert(0, named)
-    config |= config.get(command or named) or {}
+    config |= config.get("fit" if command == "tune" else command or named or "") or {}
     rest: dict[str, Any] = {}
     for key, value in config.items():
         section, _, name = str(key).partition(".")
         if section == "model":
-            given.model += _assignments(f".{name}" * bool(name), value)
+            given.model += assignments(f".{name}" * bool(name), value)
         elif key == "module":
-            given.module = None if value is None else str(value)
+            given.module = value if value is None or isinstance(value, type) else str(value)
         elif section == "trainer":
             options = _trainer_options({name: value} if name else value, source)
             given.trainer |= {option.partition(".")[0] for option in options}
@@ -141,6 +157,8 @@ def _add_config(given: Given, source: str, command: str | None, commands: Sequen
         elif key not in commands:
             rest[key] = value
     if rest:
+        trainer = given.sections.get("trainer", {}) | rest.get("trainer", {})
+        given.sections |= rest | ({"trainer": trainer} if trainer else {})
         given.rest.append(f"--config={json.dumps(rest, default=str)}")
 
 
@@ -174,12 +192,14 @@ def _with_a_folder(logger: Any) -> Any:
     return spec | {"init_args": {"save_dir": RUNS_FOLDER, **(spec.get("init_args") or {})}}
 
 
-def _assignments(place: str, value: Any, text: str | None = None) -> Iterator[Assignment]:
+def assignments(place: str, value: Any, text: str | None = None) -> Iterator[Assignment]:
     """`place` is what follows `model`, with its dot."""
     if place and place[1:] not in GROUPS:
         yield Assignment(place[1:], value, text)
+    elif isinstance(value, Options):
+        yield from assignments(place, value.given_values())
     elif isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _assignments(f"{place}.{key}", item)
+            yield from assignments(f"{place}.{key}", item)
     elif value is not None:
         raise PPOError(f"model{place} must be a mapping of settings, not {value!r:.80}.")

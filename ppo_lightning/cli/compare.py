@@ -1,0 +1,36 @@
+"""`ppo-lightning compare`."""
+
+from pathlib import Path
+
+from jsonargparse import Namespace
+
+from ppo_lightning.errors import PPOError
+from ppo_lightning.launch.given import Given, add_config
+from ppo_lightning.launch.parser import Parser
+
+
+def add_arguments(parser: Parser, given: Given) -> None:
+    add = parser.add_argument
+    add("configs", nargs="+", help="Config files. Differences are from the first.")
+    add("--seeds", default=5, help="How many seeds, counted from 0.")
+    add("--out", type=str, default="comparison", help="The folder for the runs and the results.")
+    add("--jobs", default=1, help="Runs to train at once.")
+    # `Given` has read these already.
+    add("--model.NAME", metavar="VALUE", help="Any setting of fit, to change in every config.")
+
+
+def run(options: Namespace, given: Given) -> None:
+    from ppo_lightning.search.comparing import names_of, run_comparison
+    from ppo_lightning.search.configs import Config
+
+    configs = {}
+    for name, file in names_of(options.configs).items():
+        add_config(own := Given(), file, "fit", ["fit"])
+        own.model += given.model
+        own.module = given.module or own.module
+        try:
+            configs[name] = Config.of(own)
+        except PPOError as error:
+            raise PPOError(f"In {file}: {error}") from error
+    print(run_comparison(configs, options.seeds, Path(options.out), options.jobs))
+    print(f"Wrote scores.csv, table.md and curves.png in {options.out}")

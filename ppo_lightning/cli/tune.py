@@ -1,0 +1,39 @@
+"""`ppo-lightning tune`."""
+
+import argparse
+from pathlib import Path
+
+from jsonargparse import Namespace
+
+from ppo_lightning.errors import PPOError
+from ppo_lightning.launch.given import Given
+from ppo_lightning.launch.parser import Parser
+
+
+def add_arguments(parser: Parser, given: Given) -> None:
+    add = parser.add_argument
+    add("--trials", default=30, help="Trials in all. The first is the config as it is.")
+    add("--seeds", default=2, help="Seeds that score a trial. A poor one is pruned early.")
+    add("--out", type=str, default="tuned.yaml", help="The best config. The study is beside it.")
+    add("--jobs", default=1, help="Runs to train at once.")
+    add("--storage", help="The URL of a database, for several machines to share the study.")
+    add("--space", help="A YAML file that gives each setting's choices, or its low and high.")
+    # `Given` has read these already.
+    add("--module", metavar="package.Class", help="A subclass of PPOModule.")
+    add("--model.NAME", metavar="VALUE", help="Any setting of fit, to change in the config.")
+    for section in given.sections:
+        add(f"--{section}", type=dict if section == "trainer" else None, help=argparse.SUPPRESS)
+
+
+def run(options: Namespace, given: Given) -> None:
+    if not given.model:
+        raise PPOError("Name the config to start from: --config FILE.")
+    from ppo_lightning.search.configs import Config
+    from ppo_lightning.search.tuning import require_other_files, run_search
+
+    out = Path(options.out)
+    require_other_files(out, [*given.files, *filter(None, [options.space])])
+    given.sections["trainer"] = options.get("trainer")
+    counts = options.trials, options.seeds
+    print(run_search(Config.of(given), *counts, out, options.jobs, options.storage, options.space))
+    print(f"Wrote {out}")

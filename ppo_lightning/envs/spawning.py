@@ -1,0 +1,60 @@
+"""Start a process that imports no main script, and still knows this one's environments."""
+
+import contextlib
+import dataclasses
+import multiprocessing
+import pickle
+import pkgutil
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import cloudpickle
+import gymnasium
+
+_ENTRY_POINTS = ("entry_point", "vector_entry_point")
+
+
+@contextlib.contextmanager
+def starting_a_process(spawns: bool) -> Iterator[None]:
+    """A worker of a `Pool` may start one too, and a spawned one skips the main script's imports."""
+    here, main = multiprocessing.current_process(), sys.modules["__main__"]
+    was_daemon, here.daemon = here.daemon, False
+    if spawns:
+        sys.modules["__main__"] = types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        here.daemon, sys.modules["__main__"] = was_daemon, main
+
+
+class _LateEntryPoint(NamedTuple):
+    """Imports an environment's module only if that environment is made."""
+
+    pickled: bytes
+
+    def __call__(self, **kwargs: Any) -> Any:
+        return pickle.loads(self.pickled)(**kwargs)
+
+
+def pickled_registry() -> dict[str, bytes]:
+    """The ids that a new process would not know. One that does not pickle is left out."""
+    specs = {}
+    for name, spec in gymnasium.registry.items():
+        with contextlib.suppress(Exception):
+            entries = {key: _portable(getattr(spec, key)) for key in _ENTRY_POINTS}
+            specs[name] = cloudpickle.dumps(dataclasses.replace(spec, **entries))
+    return specs
+
+
+def _portable(entry: Any) -> Any:
+    if isinstance(entry, str) and entry.startswith("__main__:"):
+        entry = pkgutil.resolve_name(entry)
+    return _LateEntryPoint(cloudpickle.dumps(entry)) if callable(entry) else entry
+
+
+def register(specs: dict[str, bytes]) -> None:
+    """In the new process, from `pickled_registry`."""
+    for name, spec in specs.items():
+        gymnasium.registry[name] = pickle.loads(spec)

@@ -1,0 +1,1 @@
+"""From configs and flags to a module and a Trainer."""

@@ -1,0 +1,122 @@
+"""A fit in a run's folder, from what configs and flags say."""
+
+import functools
+import warnings
+from pathlib import Path
+from typing import Any
+
+from jsonargparse import Namespace
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import Logger, WandbLogger
+from lightning.pytorch.utilities import rank_zero_warn
+
+from ppo_lightning.checkpoint import subclasses
+from ppo_lightning.checkpoint.checks import require_same_start
+from ppo_lightning.checkpoint.content import stored_arguments
+from ppo_lightning.checkpoint.file import read_checkpoint
+from ppo_lightning.checkpoint.migrations import SECTION
+from ppo_lightning.errors import PPOError
+from ppo_lightning.launch.given import RUNS_FOLDER, Given
+from ppo_lightning.launch.modules import class_of_run, named_class
+from ppo_lightning.launch.parser import Parser, make_parser
+from ppo_lightning.learning.engines.choice import is_small_mlp
+from ppo_lightning.lightning.metrics import LIGHTNINGS_LOG_INTERVAL
+from ppo_lightning.lightning.run_folder import FolderLogger, SaveConfig, folder_to_continue
+from ppo_lightning.lightning.weights_and_biases import stored_run
+from ppo_lightning.module import PPOModule
+from ppo_lightning.references import importable_name, to_plain
+from ppo_lightning.yaml_text import parse_value
+
+_TRAINER_DEFAULTS = {"devices": 1, "default_root_dir": "runs", "enable_model_summary": False}
+
+
+def add_trainer_arguments(parser: Parser) -> None:
+    parser.add_class_arguments(
+        Trainer, "trainer", fail_untyped=False, instantiate=False, sub_configs=True
+    )
+    parser.set_defaults({f"trainer.{key}": value for key, value in _TRAINER_DEFAULTS.items()})
+
+
+@functools.cache
+def trainer_parser() -> Parser:
+    """Reading the Trainer's signature takes longer than a short run."""
+    add_trainer_arguments(parser := make_parser(None))
+    return parser
+
+
+def prepare_fit(
+    options: Namespace, given: Given, folder: Path | None = None
+) -> tuple[Trainer, PPOModule]:
+    """Without a `folder`, the run goes on in its own, or gets a new one."""
+    checkpoint = read_checkpoint(options.ckpt_path) if options.ckpt_path else None
+    module = _make_module(options, given, checkpoint)
+    if checkpoint and "precision" not in given.trainer:
+        options.trainer.precision = checkpoint[SECTION]["precision"]
+    return _make_trainer(options, given, module, checkpoint, folder), module
+
+
+def _make_module(options: Namespace, given: Given, checkpoint: dict[str, Any] | None) -> PPOModule:
+    if checkpoint is None:
+        cls = named_class(options.module)
+        arguments = given.arguments(cls, {})
+        if arguments.get("env") is None and cls is PPOModule:
+            raise PPOError("Name an environment: --model.env CartPole-v1, or --config FILE.")
+        return subclasses.construct(cls, arguments, arguments)
+    cls = class_of_run(checkpoint, options)
+    changes = given.arguments(cls, checkpoint["hyper_parameters"])
+    arguments = stored_arguments(checkpoint, changes, options.allow_import)
+    module = subclasses.construct(cls, subclasses.taken_by(cls, arguments, changes), changes)
+    require_same_start(checkpoint, module.policy, module.settings)
+    return module
+
+
+def _make_trainer(
+    options: Namespace,
+    given: Given,
+    module: PPOModule,
+    checkpoint: dict[str, Any] | None,
+    place: Path | None,
+) -> Trainer:
+    parser, section = trainer_parser(), Namespace(trainer=options.trainer)
+    config = {"seed_everything": options.seed_everything, **parse_value(parser.dump(section))}
+    if type(module) is not PPOModule:
+        config["module"] = importable_name(type(module)) or to_plain(options.module)
+    root = options.trainer.default_root_dir
+    if not root:
+        raise PPOError("trainer.default_root_dir is empty. Name a folder, or leave it out.")
+    given_root = root if "default_root_dir" in given.trainer else None
+    folder = FolderLogger(
+        root, str(module.hparams["env"]), place or folder_to_continue(options.ckpt_path, given_root)
+    )
+    for logger in _listed(options.trainer.logger):
+        if isinstance(logger, Namespace) and logger.get("init_args.save_dir") == RUNS_FOLDER:
+            logger.init_args.save_dir = folder.log_dir
+    try:
+        arguments = parser.instantiate(section).trainer
+    except (ValueError, ImportError) as error:
+        raise PPOError(f"A logger, callback or plugin cannot be made: {error}") from error
+
+    loggers = [logger for logger in _listed(arguments.logger) if isinstance(logger, Logger)]
+    if checkpoint and arguments.logger is None and stored_run(checkpoint):
+        loggers.append(WandbLogger())
+    arguments.logger = [folder, *loggers]
+    arguments.callbacks = [
+        *_listed(arguments.callbacks),
+        SaveConfig(config, lambda: module.env_steps),
+    ]
+    if arguments.log_every_n_steps == LIGHTNINGS_LOG_INTERVAL:
+        rank_zero_warn(
+            f"log_every_n_steps {LIGHTNINGS_LOG_INTERVAL} is the default, which logs every rollout."
+        )
+    with warnings.catch_warnings():
+        if arguments.accelerator == "auto" and is_small_mlp(module.policy):
+            arguments.accelerator = "cpu"
+            warnings.filterwarnings("ignore", ".PU available but not used")
+        try:
+            return Trainer(**vars(arguments))
+        except (ValueError, TypeError, ImportError) as error:
+            raise PPOError(f"The trainer's options cannot be used: {error}") from error
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] * (value is not None)

@@ -1,0 +1,1 @@
+"""`tune` and `compare`: many runs of the public module."""

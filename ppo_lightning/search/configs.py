@@ -1,0 +1,74 @@
+"""A config that is run many times, with other seeds and settings."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+from ppo_lightning.checkpoint import subclasses
+from ppo_lightning.checkpoint.content import plain_arguments
+from ppo_lightning.errors import PPOError
+from ppo_lightning.launch.given import Given, add_config, assignments
+from ppo_lightning.launch.modules import named_class
+from ppo_lightning.module import PPOModule
+from ppo_lightning.references import importable_name, to_plain
+from ppo_lightning.validation import unknown_setting
+
+# A file, or its sections, or the arguments of the module alone.
+ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    module: type[PPOModule]
+    model: dict[str, Any]
+    trainer: dict[str, Any]
+
+    @classmethod
+    def read(cls, source: ConfigLike) -> Self:
+        if not isinstance(source, Mapping):
+            source = os.fspath(source)
+        elif "model" not in source:
+            source = {"model": source}
+        add_config(given := Given(), source, "fit", ["fit"])
+        return cls.of(given)
+
+    @classmethod
+    def of(cls, given: Given) -> Self:
+        sections: dict[str, Any] = {"seed_everything": None, "trainer": {}} | given.sections
+        # A run's config.yaml has these. Each run here gets a seed of its own.
+        for name in sections.keys() - {"seed_everything", "trainer"}:
+            if sections[name] or name not in ("ckpt_path", "allow_import"):
+                raise unknown_setting(name, ["model", "module", "trainer"])
+        module = named_class(given.module)
+        return cls(module, given.arguments(module, {}), sections["trainer"] or {})
+
+    def given(self) -> Given:
+        sections = {"module": self.module, "model": self.model, "trainer": self.trainer}
+        add_config(given := Given(), sections, "fit", ["fit"])
+        return given
+
+    def changed(self, settings: Mapping[str, Any]) -> Self:
+        """`settings` are by their dotted names."""
+        given = self.given()
+        given.model += assignments("", settings)
+        return self.of(given)
+
+    def build(self) -> PPOModule:
+        """The untrained module. Making it checks the settings and the environment."""
+        env = self.model.get("env")
+        if env is None and self.module is PPOModule:
+            raise PPOError("The config names no environment. Give env under `model:`.")
+        if not (env is None or isinstance(env, str) or callable(env)):
+            raise PPOError("Each run needs an environment of its own. Give an id or a factory.")
+        return subclasses.construct(self.module, self.model, self.model)
+
+    def plain(self) -> dict[str, Any]:
+        """As a file for `fit` holds it."""
+        name = importable_name(self.module) or to_plain(self.module)
+        sections = {
+            "module": None if self.module is PPOModule else name,
+            "model": plain_arguments(self.model),
+            "trainer": to_plain(self.trainer),
+        }
+        return {key: section for key, section in sections.items() if section}
