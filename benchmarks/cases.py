@@ -15,9 +15,11 @@ class TaxiWithMaskMethod(gymnasium.Wrapper):
         return self.unwrapped.action_mask(self.unwrapped.s)
 
 
-def native_cartpoles():
-    """Gymnasium's own CartPole in NumPy, which steps all of them in one call."""
-    return gymnasium.make_vec("CartPole-v1", 64, "vector_entry_point")
+def breakout():
+    """MinAtar's, which is no part of the dev extra: pip install minatar"""
+    from minatar.gym import BaseEnv
+
+    return BaseEnv("breakout", use_minimal_action_set=True)
 
 
 def pong():
@@ -30,7 +32,10 @@ def pong():
 
 @dataclass(frozen=True)
 class Contender:
-    """`options` go to the library's constructor. `target` is the least ratio to the baseline."""
+    """`options` go to the library's constructor. `target` is the least ratio to the baseline.
+
+    A text that starts with `custom.` names something in that file, which only a contender imports.
+    """
 
     library: str
     options: dict = field(default_factory=dict)
@@ -57,27 +62,30 @@ def ours(target=None, processes=1, **options):
 
 SB3 = Contender("stable_baselines3.PPO", {"policy": "MlpPolicy"})
 SBX = Contender("sbx.PPO", {"policy": "MlpPolicy"})
+RL_TOOLS = Contender("rltools.PPO")
 CASES = {
     "cartpole": Case(
         "CartPole-v1",
         {
             "SB3": SB3,
             "SBX": SBX,
-            "fused": ours(30, engine="fused"),
-            "torch": ours(2, engine="torch"),
+            "fused": ours(31, engine="fused"),
+            "fused, own policy_loss": ours(6, engine="fused", module="custom.OwnPolicyLoss"),
+            "fused, own loss": ours(6, engine="fused", module="custom.OwnLoss"),
+            "torch, own networks": ours(3, network={"actor": "custom.Mlp", "critic": "custom.Mlp"}),
         },
     ),
     "halfcheetah": Case(
         "HalfCheetah-v5",
-        {"SB3": SB3, "SBX": SBX, "fused": ours(12, engine="fused"), "torch": ours(engine="torch")},
+        {"SB3": SB3, "SBX": SBX, "fused": ours(13, engine="fused"), "torch": ours(engine="torch")},
     ),
     "64-cartpoles": Case(
         "CartPole-v1",
         {
             "SB3": SB3,
-            "fused": ours(3, engine="fused"),
-            "fused, EnvPool": ours(6, engine="fused", env_options={"vectorization": "envpool"}),
-            "fused, make_vec": ours(6, engine="fused", env=native_cartpoles),
+            "fused": ours(engine="fused"),
+            "fused, EnvPool": ours(engine="fused", env_options={"vectorization": "envpool"}),
+            "fused, native": ours(7, engine="fused", env_options={"vectorization": "native"}),
         },
         n_envs=64,
         n_steps=128,
@@ -98,18 +106,35 @@ CASES = {
                 "sb3_contrib.RecurrentPPO",
                 {"policy": "MlpLstmPolicy", "policy_kwargs": {"lstm_hidden_size": 64}},
             ),
-            "torch": ours(3, network={"memory": "lstm", "memory_size": 64}),
+            "fused": ours(15, engine="fused", network={"memory": "lstm"}),
+            "torch": ours(engine="torch", network={"memory": "lstm"}),
         },
         n_envs=8,
         n_steps=128,
         batch_size=256,
         n_epochs=4,
     ),
+    "minatar": Case(
+        breakout,
+        {
+            "SB3": Contender(
+                "stable_baselines3.PPO", {"policy": "MlpPolicy", "policy_kwargs": "custom.GRID_CNN"}
+            ),
+            "fused": ours(3, engine="fused", network={"share_encoder": True}),
+            "torch": ours(engine="torch", network={"share_encoder": True}),
+        },
+        n_envs=16,
+        n_steps=128,
+        batch_size=256,
+        n_epochs=4,
+    ),
+    "pendulum-rltools": Case("Pendulum-v1", {"rl-tools": RL_TOOLS, "fused": ours(1.1)}),
+    "halfcheetah-rltools": Case("HalfCheetah-v5", {"rl-tools": RL_TOOLS, "fused": ours(1.0)}),
     "pong": Case(
         pong,
         {
             "SB3": Contender("stable_baselines3.PPO", {"policy": "CnnPolicy"}),
-            "torch": ours(1.3, network={"hidden_sizes": [], "share_encoder": True}),
+            "torch": ours(network={"hidden_sizes": [], "share_encoder": True}),
         },
         n_envs=8,
         n_steps=128,

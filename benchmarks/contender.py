@@ -5,6 +5,7 @@ input gives the next turn's seconds and whether to time its phases; a JSON line 
 """
 
 import collections
+import itertools
 import json
 import os
 import pkgutil
@@ -65,6 +66,43 @@ class Turns:
             self.phases[within] -= seconds
 
 
+def resolved(options):
+    return {
+        name: pkgutil.resolve_name(value) if str(value).startswith("custom.") else value
+        for name, value in options.items()
+    }
+
+
+def run_rl_tools(case, turns):
+    """It takes continuous actions in [-1, 1], and cannot share a process with PyTorch."""
+    import rltools
+
+    def make():
+        env = gymnasium.make(case.env, disable_env_checker=True)
+        is_scaled = (env.action_space.high == 1).all()
+        return env if is_scaled else gymnasium.wrappers.RescaleAction(env, -1, 1)
+
+    state = rltools.PPO(
+        make,
+        enable_evaluation=False,
+        interface_name=case.env.partition("-")[0],
+        STEP_LIMIT=10**6,
+        N_ENVIRONMENTS=case.n_envs,
+        ON_POLICY_RUNNER_STEPS_PER_ENV=case.n_steps,
+        BATCH_SIZE=case.batch_size,
+        N_EPOCHS=case.n_epochs,
+        ACTOR_ACTIVATION_FUNCTION="FAST_TANH",
+        CRITIC_ACTIVATION_FUNCTION="FAST_TANH",
+        ACTION_ENTROPY_COEFFICIENT=0.0,
+        OPTIMIZER_ALPHA=3e-4,
+        EPISODE_STEP_LIMIT=gymnasium.spec(case.env).max_episode_steps,
+    ).State(0)
+    turns.on_phases_wanted = lambda: None
+    for rollouts in itertools.count(1):
+        state.step()
+        turns.rollout_ended(rollouts * case.n_envs * case.n_steps)
+
+
 def run_stable_baselines(case, contender, turns):
     import stable_baselines3
     from stable_baselines3.common.env_util import make_vec_env
@@ -78,7 +116,7 @@ def run_stable_baselines(case, contender, turns):
         n_epochs=case.n_epochs,
         seed=0,
         device="cpu",
-        **contender.options,
+        **resolved(contender.options),
     )
 
     def time_phases():
@@ -107,7 +145,8 @@ def run_ppo_lightning(case, contender, turns, folder):
     from ppo_lightning.learning.learner import Learner
     from ppo_lightning.rollout import collector
 
-    module = PPOModule(
+    options = {"env": case.env, "module": PPOModule} | resolved(contender.options)
+    module = options.pop("module")(
         total_timesteps=10**10,
         seed=0,
         n_envs=case.n_envs // contender.processes,
@@ -115,7 +154,7 @@ def run_ppo_lightning(case, contender, turns, folder):
         batch_size=case.batch_size,
         n_epochs=case.n_epochs,
         update={"recompute_advantages": False},
-        **{"env": case.env} | contender.options,
+        **options,
     )
 
     def time_phases():
@@ -153,5 +192,7 @@ if __name__ == "__main__":
     contender = case.contenders[sys.argv[2]]
     if contender.library == "ppo_lightning":
         run_ppo_lightning(case, contender, Turns(), sys.argv[3])
+    elif contender.library == "rltools.PPO":
+        run_rl_tools(case, Turns())
     else:
         run_stable_baselines(case, contender, Turns())

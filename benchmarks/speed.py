@@ -1,4 +1,4 @@
-"""Time ppo-lightning beside Stable-Baselines3 on equal work. Linux only.
+"""Time ppo-lightning beside its peers on equal work. Linux only.
 
 The contenders of a case are pinned to the same cores and take turns, so that a machine whose speed
 drifts slows all of them alike. A ratio is the median over the rounds of turns.
@@ -52,12 +52,13 @@ class Process:
         self._process.wait()
 
 
-def measure(case_name, rounds, seconds):
+def measure(case_name, rounds, seconds, only):
     contenders = {
         name: contender
         for name, contender in CASES[case_name].contenders.items()
         # It brings JAX, so it is no part of the dev extra: pip install sbx-rl
         if name != "SBX" or importlib.util.find_spec("sbx")
+        if only in name or name == next(iter(CASES[case_name].contenders))
     }
     with tempfile.TemporaryDirectory() as folder:
         processes = {name: Process(case_name, name, folder) for name in contenders}
@@ -78,7 +79,10 @@ def measure(case_name, rounds, seconds):
         ratios = [
             s / turn[baseline]["steps_per_second"] for s, turn in zip(speeds, turns, strict=True)
         ]
-        ratio, shares = statistics.median(ratios), [last[name]["phases"][phase] for phase in PHASES]
+        ratio, shares = (
+            statistics.median(ratios),
+            [last[name]["phases"].get(phase, 0) for phase in PHASES],
+        )
         peak = last[name]["peak_mib"]
         cells = [
             name,
@@ -98,8 +102,11 @@ if __name__ == "__main__":
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; all by default")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=1.5, help="the least length of a turn")
+    parser.add_argument(
+        "--only", default="", help="besides the peer, those with this in their name"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
     for case in arguments.cases or CASES:
-        measure(case, arguments.rounds, arguments.seconds)
+        measure(case, arguments.rounds, arguments.seconds, arguments.only)

@@ -67,9 +67,9 @@ class EnvOptions(Options):
     frame_stack: int = setting(1, integer(1), "How many observations to stack, after the wrappers.")
     vectorization: str = setting(
         "sync",
-        choice("sync", "async", "envpool"),
-        "sync steps the environments in this process, async in one subprocess each, and envpool "
-        "in EnvPool's threads.",
+        choice("sync", "async", "native", "envpool"),
+        "sync steps the environments in this process, async in one subprocess each, native in "
+        "their own batched implementation, and envpool in EnvPool's threads.",
     )
     whole_episodes: bool = setting(
         False, BOOLEAN, "Each environment finishes its episode after n_steps."

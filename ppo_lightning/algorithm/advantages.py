@@ -41,7 +41,7 @@ def generalized_advantages(
 
 
 def standardize(advantages: Tensor) -> Tensor:
-    """(A - mean) / std over a minibatch. A lone sample has no spread, and is left as it is."""
-    if len(advantages) < 2:
+    """(A - mean) / std along the last axis. A lone sample has no spread, and is left as it is."""
+    if advantages.shape[-1] < 2:
         return advantages
-    return (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    return (advantages - advantages.mean(-1, True)) / (advantages.std(-1, keepdim=True) + 1e-8)

@@ -94,6 +94,8 @@ class Endings:
         self, ended: Sequence[int], truncated: np.ndarray, info: Mapping[str, Any]
     ) -> dict[int, Episode]:
         """After each step: the reports of the games that are known to have ended with it."""
+        if not (info or self._recorders):
+            return {env: {} for env in ended}
         # EnvPool's Atari gives the game's own points and its own end beside the clipped ones.
         if is_pool := "lives" in info and "reward" in info and "terminated" in info:
             self._points += to_numpy(info["reward"])

@@ -50,18 +50,22 @@ def naming(setting: str, env: Any) -> Iterator[None]:
         raise_at(f"the making of {setting}", error)
 
 
-def make(env: Any, options: EnvOptions, **extra_kwargs: Any) -> Any:
-    """`env` is an id, `module:name` of an id or of a factory, or a factory."""
-    kwargs = {**options.kwargs, **extra_kwargs}
+def factory_of(env: Any) -> Any:
+    """`env` is an id, `module:name` of an id or of a factory, or a factory. An id gives None."""
     if not isinstance(env, str):
-        return env(**kwargs)
+        return env
     module, _, name = env.rpartition(":")
     if name.startswith("ALE/"):
         importlib.import_module("ale_py")
-    if module:
-        factory = getattr(importlib.import_module(module), name, None)
-        if callable(factory) and name not in gymnasium.registry:
-            return factory(**kwargs)
+    factory = getattr(importlib.import_module(module), name, None) if module else None
+    return factory if callable(factory) and name not in gymnasium.registry else None
+
+
+def make(env: Any, options: EnvOptions, **extra_kwargs: Any) -> Any:
+    kwargs = {**options.kwargs, **extra_kwargs}
+    if (factory := factory_of(env)) is not None:
+        return factory(**kwargs)
+    name = env.rpartition(":")[2]
     # Every step is checked in `Steps`, so Gymnasium's checker would only cost time.
     kwargs = {"max_episode_steps": options.max_episode_steps, "disable_env_checker": True, **kwargs}
     if "gymnasium.envs.mujoco" in str(getattr(gymnasium.registry.get(name), "entry_point", "")):

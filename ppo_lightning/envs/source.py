@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
-import warnings
 from typing import Any
 
 import gymnasium
@@ -24,6 +22,7 @@ from ppo_lightning.envs.making import (
     warn_of_lost_statistics,
     wrap,
 )
+from ppo_lightning.envs.making_batches import make_native, make_pool
 from ppo_lightning.envs.single import SingleEnv
 from ppo_lightning.envs.subprocesses import SubprocessEnvs
 from ppo_lightning.envs.vector import VectorEnvs
@@ -52,7 +51,7 @@ class EnvSource:
         self.env = env.env if isinstance(env, StoredEnv) else env
         self.options, self._setting = options, setting
         self.is_instance = not (isinstance(self.env, str) or callable(self.env))
-        self._probed = False
+        self._probed = self.is_batched = False
         self.time_limit: int | None = None
         self._n_given: int | None = None
         # A factory's VectorEnv waits here for its first use: some simulators start only once.
@@ -97,25 +96,18 @@ class EnvSource:
             )
         return env
 
-    def _make_pool(self, n_envs: int, seed: int, trains: bool) -> VectorEnv:
-        self._refuse_wrapping("EnvPool")
-        kwargs = {"num_envs": n_envs, "seed": seed // 2, **self.options.kwargs}
-        if not trains:
-            # A score is of whole games, in the game's own points.
-            kwargs |= dict.fromkeys(kwargs.keys() & {"reward_clip", "episodic_life"}, False)
-        if self.options.max_episode_steps:
-            kwargs["max_episode_steps"] = self.options.max_episode_steps
+    @property
+    def has_native_batch(self) -> bool:
+        spec = gymnasium.registry.get(str(self.env).rpartition(":")[2])
+        return bool(spec and spec.vector_entry_point)
+
+    def _make_batch(self, n_envs: int, seed: int, trains: bool) -> VectorEnv:
+        is_pool = self.options.vectorization == "envpool"
+        self._refuse_wrapping("EnvPool" if is_pool else "a native batch")
         with naming(self._setting, self.env):
-            envpool = importlib.import_module("envpool")
-            if self.env not in envpool.list_all_envs():
-                raise PPOError(
-                    f"EnvPool has no {self.env!r}; envpool.list_all_envs() lists its ids."
-                )
-            pool = envpool.make_gymnasium(self.env, **kwargs)
-        # It builds its spaces at first use, from bounds that Gymnasium warns about.
-        with warnings.catch_warnings(action="ignore"):
-            _ = pool.single_observation_space, pool.single_action_space
-        return pool
+            if is_pool:
+                return make_pool(self.env, self.options, n_envs, seed, trains)
+            return OwnGenerators(seed).call(make_native, self.env, self.options, n_envs)
 
     def _refuse_wrapping(self, kind: str) -> None:
         if self.options.wrappers or self.options.frame_stack > 1:
@@ -127,12 +119,13 @@ class EnvSource:
         """Make one environment, to learn its spaces and its time limit."""
         if self._probed:
             return
-        pooled = self.options.vectorization == "envpool"
-        env: Any = self._make_pool(1, 0, trains=False) if pooled else self.make_one()
+        pooled = self.options.vectorization in ("envpool", "native")
+        env: Any = self._make_batch(1, 0, trains=False) if pooled else self.make_one()
         warn_of_lost_statistics(env)
         # Before it is closed, which would break whatever is using it.
         require_unused([env], self._setting)
-        if is_batch(env):
+        self.is_batched = is_batch(env)
+        if self.is_batched:
             batches.warn_of_undeclared_mode(env)
             self._spaces, self.time_limit = batches.spaces_of(env), batches.vector_time_limit(env)
             self._n_given = None if pooled else batches.attribute(env, "num_envs")
@@ -178,9 +171,10 @@ class EnvSource:
             bool(update and update.bootstrap),
         )
         keys, seeds = options.info_keys, spawn_seeds(n_envs, seed, Stream.ENVIRONMENTS)
-        if options.vectorization == "envpool":
-            pool = self._make_pool(n_envs, seed, trains=update is not None)
-            return _PoolEnvs(pool, layout, keys, limit, owned, bootstraps)
+        if options.vectorization in ("envpool", "native"):
+            kind = _PoolEnvs if options.vectorization == "envpool" else VectorEnvs
+            pool = self._make_batch(n_envs, seed, trains=update is not None)
+            return kind(pool, layout, keys, limit, owned, bootstraps)
         if options.vectorization == "async":
             make = functools.partial(make_wrapped, self.env, options, self._setting, cutoff)
             return SubprocessEnvs(make, seeds, layout, keys, limit)

@@ -19,6 +19,7 @@ from ppo_lightning.envs.steps import Steps
 from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.errors import PPOError, diverged
 from ppo_lightning.learning.engines.choice import EngineChoice
+from ppo_lightning.learning.engines.obstacles import has_own_loss
 from ppo_lightning.learning.host import Host
 from ppo_lightning.learning.measures import ENTROPY_LOSS, POLICY_LOSS, VALUE_LOSS, PassReport
 from ppo_lightning.learning.objective import Batch, Targets, per_sample
@@ -120,6 +121,8 @@ class Learner:
         """Shuffle, and take one step of the optimisers for each minibatch."""
         minibatches = draw_minibatches(batch.rollout, self.settings, self._rng)
         self._reports.append(self._engine.run_pass(batch, targets, minibatches, self._coefficients))
+        if has_own_loss(self._host):
+            self._engines.require_unchanged(self.settings)
         return self._reports[-1]
 
     def _conclude(self) -> None:

@@ -38,6 +38,7 @@ from ppo_lightning.lightning.saving import (
 )
 from ppo_lightning.lightning.signals import StopSignals
 from ppo_lightning.lightning.status import Fitted, Status
+from ppo_lightning.lightning.threads import Threads
 from ppo_lightning.lightning.weights_and_biases import WandbExtras
 from ppo_lightning.references import importable_name, to_plain
 from ppo_lightning.rollout.collector import Summary
@@ -72,6 +73,7 @@ def attach(trainer: Trainer, module: Fitted, run: Run, base: type) -> None:
         SaveFirst(saver) if saver else None,
         signals,
         Fit(status, signals, base),
+        Threads(status),
         Budget(status, trainer),
         Reporter(status),
         *averagers,
@@ -138,6 +140,7 @@ class Fit(Callback):
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._follow_settings(module)
         self._learner.begin_rollout()
+        self.experience.pace.begin_rollout()
         self._global_step = trainer.global_step
 
     def collect(self) -> Rollout:
@@ -202,6 +205,8 @@ class Fit(Callback):
             self._learner.commit(self._summaries)
         private.set_global_step(trainer, self._global_step + 1)
         status.diagnostics, status.can_save = self._learner.diagnostics, True
+        if advice := self.experience.pace.advice(self._summaries[0].samples):
+            rank_zero_info(advice)
         self._summaries, self._is_first = [], False
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
@@ -250,5 +255,5 @@ class Fit(Callback):
 
 _OURS = (
     *(SaveFirst, StopSignals, Fit, Budget, Reporter, AveragedPolicy, Evaluator, Monitors),
-    *(AgreeOnStopping, RunCheckpoints, WandbExtras),
+    *(Threads, AgreeOnStopping, RunCheckpoints, WandbExtras),
 )

@@ -17,6 +17,7 @@ from ppo_lightning.config import NetworkOptions
 from ppo_lightning.envs.actions import ActionLayout
 from ppo_lightning.errors import PPOError
 from ppo_lightning.references import resolve
+from ppo_lightning.torch_private import has_own_forward, kind_of_hooks
 
 # The logit of a forbidden action. It is finite so that p log p is 0, and not NaN.
 FORBIDDEN = -1e30
@@ -158,6 +159,33 @@ class ActionHead(nn.Module):
             return self._categoricals(outputs, masks)
         logits, rest = outputs.split([self._n_logits, self._n_continuous], 1)
         return Mixed(self._categoricals(logits, masks), self._continuous(rest, log_std))
+
+    def array_sampler(self, log_std: Tensor) -> Callable[[Any, Any, Any], np.ndarray] | None:
+        """`sample` from arrays of outputs, masks and noise, or None if that would bypass anything.
+
+        On a few rows, it takes a fifth of PyTorch's time.
+        """
+        if self._make or has_own_forward(self) or kind_of_hooks([self]):
+            return None
+        n_logits, shape, std = self._n_logits, self._shape, log_std.detach().exp().float().numpy()
+        logit_of, padding = self.logit_of.numpy(), self.padding.numpy()
+
+        def sample(outputs: np.ndarray, masks: np.ndarray | None, noise: np.ndarray) -> np.ndarray:
+            if not n_logits:
+                return outputs + std * noise
+            logits = outputs[:, :n_logits]
+            if masks is not None:
+                logits = np.where(masks, logits, FORBIDDEN)
+            if self._is_ragged:
+                logits = np.where(padding, FORBIDDEN, logits[:, logit_of])
+            logits = logits.reshape(-1, *shape)
+            cumulative = np.exp(logits - logits.max(2, keepdims=True)).cumsum(2)
+            indices = (cumulative >= noise[:, : shape[0], None] * cumulative[:, :, -1:]).argmax(2)
+            if not len(std):
+                return indices
+            return np.hstack([indices, outputs[:, n_logits:] + std * noise[:, shape[0] :]])
+
+        return sample
 
     def _continuous(self, outputs: Tensor, log_std: Tensor) -> Gaussians | UsersDistribution:
         return UsersDistribution(self._make(outputs)) if self._make else Gaussians(outputs, log_std)

@@ -59,13 +59,13 @@ class FlatEncoder(nn.Module):
 class ImageEncoder(nn.Module):
     def __init__(self, layout: ObservationLayout, leaf: Leaf) -> None:
         super().__init__()
-        self._index = layout.images.index(leaf)
+        self.index = layout.images.index(leaf)
         self.cnn, self.width = cnn(leaf)
         initialize(self.cnn)
         self.cnn.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, inputs: Observations) -> Tensor:
-        return self.cnn(inputs.images[self._index])
+        return self.cnn(inputs.images[self.index])
 
 
 class Nested(nn.Module):

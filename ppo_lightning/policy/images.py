@@ -14,6 +14,13 @@ _NATURE_SIDE = 36
 _NUMBERS_PER_PIECE = 2**20
 
 
+def _geometry(leaf: Leaf) -> tuple[tuple[int, ...], bool, tuple[int, ...]]:
+    """Its shape with frames first, whether the channels come next, and its height and width."""
+    shape = (1,) * (4 - len(leaf.shape)) + leaf.shape
+    channels_first = shape[1] < shape[3]
+    return shape, channels_first, shape[2:] if channels_first else shape[1:3]
+
+
 class Pixels(nn.Module):
     """From the environment's layout to floats, as [batch, channels, height, width].
 
@@ -25,10 +32,7 @@ class Pixels(nn.Module):
 
     def __init__(self, leaf: Leaf, by_root: bool = False) -> None:
         super().__init__()
-        shape = (1,) * (4 - len(leaf.shape)) + leaf.shape
-        self._shape = shape
-        self._channels_first = shape[1] < shape[3]
-        self.height, self.width = shape[2:] if self._channels_first else shape[1:3]
+        self.shape, self.channels_first, (self.height, self.width) = _geometry(leaf)
         self.channels = leaf.size // (self.height * self.width)
         scale = torch.tensor(1 / (float(np.max(leaf.space.high)) or 1))
         self.register_buffer("scale", scale.sqrt() if by_root else scale, persistent=False)
@@ -36,10 +40,10 @@ class Pixels(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         # Channels-last convolutions are the faster, and bytes are the cheapest to rearrange.
         # Joining planes takes half the time of a permuted copy.
-        if self._channels_first:
+        if self.channels_first:
             planes = images.reshape(-1, self.channels, self.height, self.width, 1).unbind(1)
         else:
-            planes = images.reshape(-1, *self._shape).unbind(1)
+            planes = images.reshape(-1, *self.shape).unbind(1)
         images = torch.cat(planes, 3)
         return images.to(self.scale.dtype).mul_(self.scale).permute(0, 3, 1, 2)
 
@@ -66,11 +70,16 @@ class Convolutions(nn.Sequential):
         return features
 
 
+def is_grid(leaf: Leaf) -> bool:
+    """Whether it gets the small CNN."""
+    return min(_geometry(leaf)[2]) < _NATURE_SIDE
+
+
 def cnn(leaf: Leaf) -> tuple[nn.Sequential, int]:
     """The network, and the width of its features."""
     pixels = Pixels(leaf)
     sides = np.array([pixels.height, pixels.width])
-    if is_grid := sides.min() < _NATURE_SIDE:
+    if is_grid(leaf):
         stride = 2 if sides.min() >= 12 else 1
         plan, features = [(16, 3, stride, 1), (32, 3, stride, 1)], 128
     else:
@@ -80,7 +89,7 @@ def cnn(leaf: Leaf) -> tuple[nn.Sequential, int]:
     for width, kernel, stride, padding in plan:
         layers += [nn.Conv2d(channels, width, kernel, stride, padding), nn.ReLU(inplace=True)]
         channels, sides = width, (sides + 2 * padding - kernel) // stride + 1
-    if is_grid:
+    if is_grid(leaf):
         # A grid may hold small codes under a bound of 255. Divided by that, they would be drowned
         # by the first biases, so they are divided by its root, and the layer is standardised.
         pixels = Pixels(leaf, by_root=True)

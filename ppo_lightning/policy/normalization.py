@@ -48,6 +48,7 @@ class ObservationNormalizer(RunningMoments, FollowsDevice):
         scale = np.where(self._chosen, (moments.variance + 1e-8) ** -0.5, 1)
         limit = np.where(self._chosen, OBSERVATION_LIMIT, np.finfo(np.float32).max)
         self.transform = np.stack([shift, scale, -limit, limit]).astype(np.float32)
+        self._rows = list(self.transform)
         self._operands = [torch.tensor(row, device=self._device) for row in self.transform]
 
     @property
@@ -60,5 +61,8 @@ class ObservationNormalizer(RunningMoments, FollowsDevice):
 
     def forward(self, features: Array) -> Array:
         """On a few rows, NumPy is the quicker, so arrays are welcome too."""
-        shift, scale, low, high = self._operands if isinstance(features, Tensor) else self.transform
-        return ((features - shift) * scale).clip(low, high)
+        if isinstance(features, Tensor):
+            shift, scale, low, high = self._operands
+            return ((features - shift) * scale).clip(low, high)
+        shift, scale, low, high = self._rows
+        return np.minimum(np.maximum((features - shift) * scale, low), high)

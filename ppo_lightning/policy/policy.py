@@ -72,7 +72,8 @@ class Policy(nn.Module):
     ) -> tuple[Distribution, Tensor]:
         """pi(.|s) and V(s)."""
         encoded = self._encode(inputs)
-        distribution, _ = self._distribution(encoded, masks, states, sequences)
+        outputs, _ = self._actor_outputs(encoded, states, sequences)
+        distribution = self.head(outputs, self.actor.log_std, masks)
         return distribution, self._values(inputs, encoded, states, sequences)
 
     def values(self, inputs: Observations, states: Tensor | None) -> Tensor:
@@ -82,30 +83,32 @@ class Policy(nn.Module):
         self, inputs: Observations, masks: Tensor | None, states: Tensor | None
     ) -> tuple[Distribution, Tensor | None]:
         """pi(.|s) and the next states. Given the actor's state alone, the critic is not run."""
+        outputs, next_states = self.step(inputs, states)
+        return self.head(outputs, self.actor.log_std, masks), next_states
+
+    def step(self, inputs: Observations, states: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The same, with the actor's outputs in place of their distribution."""
         encoded = self._encode(inputs)
-        distribution, next_states = self._distribution(encoded, masks, states)
+        outputs, next_states = self._actor_outputs(encoded, states)
         if states is not None and states.shape[1] > self.actor.state_size:
             assert self.critic.memory is not None and next_states is not None
             features = self._critic_features(inputs, encoded)
             _, critic_states = self.critic.memory(features, states[:, self.actor.state_size :])
             next_states = torch.cat([next_states, critic_states], 1)
-        return distribution, next_states
+        return outputs, next_states
 
     def _encode(self, inputs: Observations) -> Tensor:
-        assert self.actor.encoder is not None
-        return self.actor.encoder(inputs)
+        encoder = self.actor.encoder
+        assert encoder is not None
+        return encoder(inputs)
 
-    def _distribution(
-        self,
-        features: Tensor,
-        masks: Tensor | None,
-        states: Tensor | None,
-        sequences: Sequences | None = None,
-    ) -> tuple[Distribution, Tensor | None]:
+    def _actor_outputs(
+        self, features: Tensor, states: Tensor | None, sequences: Sequences | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         if self.actor.memory is not None and states is not None:
             own = states[:, : self.actor.state_size]
             features, states = self.actor.memory(features, own, sequences)
-        return self.head(_outputs(self.actor, features), self.actor.log_std, masks), states
+        return _outputs(self.actor, features), states
 
     def _critic_features(self, inputs: Observations, encoded: Tensor | None) -> Tensor:
         if self.critic.encoder is None:

@@ -16,6 +16,7 @@ from ppo_lightning.envs.source import EnvSource
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.collector import Actor, Change, Collector, Summary
+from ppo_lightning.rollout.pace import Pace
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.rollout.resolution import warn_of_invisible_changes
@@ -38,6 +39,7 @@ class Experience:
         self._state, self._processes = state, processes
         self._collector: Collector | None = None
         self.notes: list[str] = []
+        self.pace = Pace(source)
 
     @functools.cached_property
     def envs(self) -> Envs:
@@ -71,7 +73,9 @@ class Experience:
         if self._collector is None:
             self._collector = self._start()
         positions = shared_positions()
-        rollout, summary = self._collector.collect(act, self._state.rollouts)
+        rollout, summary = self._collector.collect(
+            lambda steps, noise: self.pace.timing(act(steps, noise)), self._state.rollouts
+        )
         if shared_positions() != positions:
             warnings.warn(
                 "The environment draws from np.random or random only now and then, which seed "

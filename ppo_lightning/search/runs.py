@@ -11,7 +11,6 @@ from jsonargparse import Namespace
 
 from ppo_lightning.errors import PPOError
 from ppo_lightning.launch.fitting import prepare_fit, trainer_parser
-from ppo_lightning.launch.parser import add_module_arguments, make_parser
 from ppo_lightning.module import returns_of_rule
 from ppo_lightning.search.configs import Config
 

@@ -103,6 +103,71 @@ def test_engines_reach_the_same_weights_and_metrics(seed):
         assert found[key] == pytest.approx(expected[key], rel=1e-3, abs=1e-5), key
 
 
+def layered_problem(seed):
+    """Images in each layout beside other leaves, with or without memory and sharing."""
+    rng = np.random.default_rng(seed)
+    make, settings = random_problem(seed)
+    height, width = rng.integers(4, 15, 2).tolist()
+    shape = [(height, width, 3), (3, height, width), (2, height, width, 3), (17, 16)][seed % 4]
+    leaves = {"grid": Box(0, 9, shape, np.uint8), "box": Box(-2, 2, (3,)), "cell": Discrete(4)}
+    seen = Dict({key: leaves[key] for key in [["grid"], [*leaves], ["box", "cell"]][seed % 3]})
+    settings["n_envs"], settings["n_steps"] = int(rng.choice([1, 5])), 14
+    settings["network"] |= {
+        "memory": [None, "lstm", "gru", "lstm", "gru"][seed % 5],
+        "memory_size": int(rng.integers(1, 40)),
+        "sequence_length": int(rng.integers(1, 9)),
+        "share_encoder": seed % 7 < 3,
+        "critic_only_keys": [*seen][-1:] * (len(seen) > 1 and seed % 2),
+    }
+    acts = make().action_space
+    wrapper = RandomMasks if "pick" in acts.spaces else gymnasium.Wrapper
+    return lambda: gymnasium.wrappers.TimeLimit(wrapper(Bandit(seen, acts, length=9)), 7), settings
+
+
+class UsesEverything(PPOModule):
+    def __init__(self, *args, **settings):
+        super().__init__(*args, **settings)
+        self.gain = torch.nn.Parameter(torch.tensor([0.5, 1.0]))
+
+    def loss(self, minibatch, outputs):
+        drawn = outputs.distribution
+        terms = {
+            "features": (self.gain[0] * outputs.features).square().mean(),
+            "entropies": (outputs.entropy * minibatch.advantages).mean() * self.gain[1],
+            "distribution": drawn.log_prob(minibatch.actions).tanh().mean(),
+            "decay": 1e-3 * sum(parameter.square().sum() for parameter in self.parameters()),
+        }
+        return super().loss(minibatch, outputs) | terms
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_layers_gradients_match_autograd(seed):
+    make, settings = layered_problem(seed)
+    settings |= {"batch_size": None, "n_epochs": 1, "max_grad_norm": [None, 0.5][seed % 2]}
+    cls = UsesEverything if seed % 6 > 2 else PPOModule
+    fused, autograd = (small(make, cls, engine=e, **settings) for e in ("fused", "torch"))
+    (found,), (expected,) = (watch(module, Shake()).rollouts for module in (fused, autograd))
+    torch.testing.assert_close(found.log_probs, expected.log_probs)
+    torch.testing.assert_close(found.states, expected.states)
+    assert gradients(autograd).abs().max() > 0.01
+    torch.testing.assert_close(gradients(fused), gradients(autograd), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(100, 104))
+def test_a_users_loss_learns_the_same_on_both_engines(seed):
+    make, settings = random_problem(seed)
+    settings |= {"n_envs": 5, "n_steps": 31, "batch_size": 70, "n_epochs": 3}
+    settings |= {"learning_rate": 1e-3, "target_kl": [None, 1e-5][seed % 2]}
+    fused, autograd = (
+        small(make, UsesEverything, engine=e, **settings) for e in ("fused", "torch")
+    )
+    found, expected = (watch(module).metrics[0] for module in (fused, autograd))
+    assert fused.gain[0] < 0.4995
+    torch.testing.assert_close(weights(fused), weights(autograd), rtol=0, atol=2e-5)
+    for key in expected.keys() - {"time/fps", "time/time_elapsed"}:
+        assert found[key] == pytest.approx(expected[key], rel=1e-3, abs=1e-5), key
+
+
 def twin_parameters(module, policy):
     ours = [*module.actor.body.parameters(), *module.critic.body.parameters()]
     extractor = policy.mlp_extractor

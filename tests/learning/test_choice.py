@@ -3,11 +3,14 @@
 import logging
 import os
 
+import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box, Discrete
 from lightning import Callback
 
 from ppo_lightning import PPOError, PPOModule
+from tests.support.envs import Bandit
 from tests.support.processes import in_new_process, output_of, python
 from tests.support.running import fit, small, weights
 
@@ -46,20 +49,42 @@ def test_a_plain_mlp_gets_the_fused_engine(caplog):
 
 
 @pytest.mark.parametrize(
-    ("cls", "method", "idle", "busy"),
+    ("cls", "line", "idle", "busy"),
     [
-        (NoPolicyLoss, "policy_loss", "actor", "critic"),
-        (NoValueLoss, "value_loss", "critic", "actor"),
-        (PlainDescent, "configure_optimizers", "critic", "actor"),
+        (NoPolicyLoss, "Engine: fused", "actor", "critic"),
+        (NoValueLoss, "Engine: fused", "critic", "actor"),
+        (PlainDescent, "torch, because PlainDescent overrides configure_opt", "critic", "actor"),
     ],
 )
-def test_an_overridden_method_is_used(caplog, cls, method, idle, busy):
+def test_an_overridden_method_is_used(caplog, cls, line, idle, busy):
     module, fresh = small(cls=cls), small()
-    assert f"torch, because {cls.__name__} overrides {method}" in announced(caplog, module)
+    assert line in announced(caplog, module)
     assert torch.equal(weights(getattr(module, idle)), weights(getattr(fresh, idle)))
     assert not torch.equal(weights(getattr(module, busy)), weights(getattr(fresh, busy)))
-    with pytest.raises(PPOError, match=f"'fused' cannot serve.*{method}"):
-        fit(small(cls=cls, engine="fused"))
+
+
+class GradientPenalty(PPOModule):
+    def loss(self, minibatch, outputs):
+        slopes = torch.autograd.grad(
+            outputs.values.mean(), self.critic.parameters(), create_graph=True, allow_unused=True
+        )
+        penalty = sum(slope.square().sum() for slope in slopes if slope is not None)
+        return super().loss(minibatch, outputs) | {"penalty": torch.as_tensor(penalty)}
+
+
+def test_a_loss_that_takes_derivatives_gets_the_whole_graph():
+    auto, autograd = (fit(small(cls=GradientPenalty, engine=e)) for e in ("auto", "torch"))
+    assert auto.trainer.callback_metrics["train/penalty"] > 1
+    torch.testing.assert_close(weights(auto), weights(autograd))
+    with pytest.raises(PPOError, match="'fused' cannot serve.*derivatives"):
+        fit(small(cls=GradientPenalty, engine="fused"))
+
+
+def test_a_changed_convolution_is_noticed(caplog):
+    grid = Box(0, 1, (5, 5, 3), np.uint8)
+    module = small(lambda: Bandit(grid, Discrete(2)))
+    module.actor.encoder.cnn[0][1].padding_mode = "circular"
+    assert "altered" in announced(caplog, module)
 
 
 def test_a_callbacks_hook_sees_every_step(caplog):

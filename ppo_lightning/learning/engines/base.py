@@ -1,9 +1,12 @@
 """What an engine does for the `Learner`."""
 
 import abc
+import copy
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ppo_lightning.algorithm.schedules import Coefficients
@@ -12,6 +15,7 @@ from ppo_lightning.envs.steps import Steps
 from ppo_lightning.learning.host import Host
 from ppo_lightning.learning.measures import PassReport
 from ppo_lightning.learning.objective import Batch, Targets, per_sample
+from ppo_lightning.learning.optimizers import held_by
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.minibatches import Minibatches
 from ppo_lightning.rollout.processes import Processes
@@ -53,12 +57,26 @@ class Engine(abc.ABC):
     def conclude(self, first_targets: Targets, reports: Sequence[PassReport]) -> dict[str, float]:
         """The update's diagnostics. Afterwards, every process has them and the new weights."""
 
-    @abc.abstractmethod
-    def weights_are_finite(self) -> bool: ...
+    def parameters(self) -> list[Tensor]:
+        """Frozen ones too, or an optimiser would step on the gradients that they last had."""
+        return list(dict.fromkeys([*self.host.model.parameters(), *held_by(self.host.optimizers)]))
 
-    @abc.abstractmethod
+    def weights_are_finite(self) -> bool:
+        # A NaN shows in the extremes, and finding those allocates nothing.
+        trained = [p.detach() for p in self.parameters() if p.requires_grad and p.numel()]
+        extremes = [extreme for parameter in trained for extreme in parameter.aminmax()]
+        return not extremes or bool(torch.stack(extremes).isfinite().all())
+
     def snapshot(self) -> Callable[[], None]:
         """A function that puts the weights and the optimisers back to how they are now."""
+        owners: list[Any] = [self.host.model, *self.host.optimizers]
+        states = [copy.deepcopy(owner.state_dict()) for owner in owners]
+
+        def restore() -> None:
+            for owner, state in zip(owners, states, strict=True):
+                owner.load_state_dict(state)
+
+        return restore
 
     def is_current(self) -> bool:
         """False once the user has replaced something that the engine holds on to."""

@@ -28,7 +28,7 @@ class EngineChoice:
     def obstacle(self, settings: Settings) -> str | None:
         if settings.engine == "torch":
             return "engine is 'torch'"
-        return next(obstacles(self._policy, settings, self._host), None)
+        return next(obstacles(self._policy, settings, self._host, self._processes.count), None)
 
     def for_acting(self, settings: Settings) -> Engine:
         engine = self._engine
@@ -102,7 +102,7 @@ def is_small_mlp(policy: Policy) -> bool:
 
 def _explain(policy: Policy, obstacle: str | None) -> str:
     if obstacle is None:
-        return "Engine: fused, because the policy is an MLP on the CPU in float32."
+        return "Engine: fused, because the networks are built in, on the CPU and in float32."
     advice = policy.device.type != "cpu" and is_small_mlp(policy)
     return f"Engine: torch, because {obstacle}." + advice * (
         ' A policy this small usually trains faster with accelerator="cpu".'

@@ -13,23 +13,39 @@ from ppo_lightning.config import Settings
 from ppo_lightning.learning.adam import LeanAdam
 from ppo_lightning.learning.host import Host
 from ppo_lightning.policy.distributions import ActionHead
-from ppo_lightning.policy.encoders import FlatEncoder
+from ppo_lightning.policy.images import is_grid
 from ppo_lightning.policy.networks import ACTIVATIONS, Network
 from ppo_lightning.policy.normalization import ObservationNormalizer
 from ppo_lightning.policy.policy import Policy
 
 _UNUSUAL_ADAM = ("weight_decay", "amsgrad", "maximize", "capturable", "differentiable")
+_LOSSES = ("loss", "policy_loss", "value_loss")
+# The kernels convolve on one thread. On more than this many, PyTorch is likely to be the faster.
+_CONVOLUTION_THREADS = 4
 
 
-def obstacles(policy: Policy, settings: Settings, host: Host) -> Iterator[str]:
+def has_own_loss(host: Host) -> bool:
+    return any(map(host.overrides, _LOSSES))
+
+
+def is_plain_mlp(policy: Policy, settings: Settings) -> bool:
+    """One kernel can then act for a whole rollout, and another make a whole pass."""
+    has_more = policy.layout.observations.images or policy.state_size
+    return not (has_more or settings.network.share_encoder)
+
+
+def obstacles(policy: Policy, settings: Settings, host: Host, processes: int) -> Iterator[str]:
     """Each as the end of a sentence that begins with "because"."""
     if policy.device.type != "cpu":
         yield f"the device is {policy.device.type}"
     yield from host.obstacles()
-    for method in ("loss", "policy_loss", "value_loss"):
-        if host.overrides(method):
-            yield f"{type(host.model).__name__} overrides {method}"
     yield from _in_settings(policy, settings)
+    if processes > 1:
+        # The first would update for all, which pays only while an update is short.
+        for method in filter(host.overrides, _LOSSES):
+            yield f"{type(host.model).__name__} overrides {method} in a run of several processes"
+        if not is_plain_mlp(policy, settings):
+            yield "several processes train more than a plain MLP"
     if torch.is_anomaly_enabled():
         yield "detect_anomaly is on"
     yield from in_networks(policy, settings)
@@ -38,13 +54,15 @@ def obstacles(policy: Policy, settings: Settings, host: Host) -> Iterator[str]:
 
 def _in_settings(policy: Policy, settings: Settings) -> Iterator[str]:
     network = settings.network
-    if policy.layout.observations.images:
-        yield "the observation holds an image"
-    for name in ("memory", "distribution"):
-        if getattr(network, name) is not None:
-            yield f"network.{name} is set"
-    if network.share_encoder:
-        yield "network.share_encoder is set"
+    images = policy.layout.observations.images
+    if not all(map(is_grid, images)):
+        yield "the observation holds a large image"
+    if images and settings.engine == "auto" and torch.get_num_threads() > _CONVOLUTION_THREADS:
+        yield f"PyTorch can convolve on {torch.get_num_threads()} threads"
+    if not isinstance(network.memory, str | None):
+        yield "network.memory is a custom network"
+    if network.distribution is not None:
+        yield "network.distribution is set"
     if settings.update.compile:
         yield "update.compile is set"
     for role in ("encoder", "actor", "critic"):
@@ -65,7 +83,7 @@ def in_networks(policy: Policy, settings: Settings) -> Iterator[str]:
         yield "the actor or the critic has been altered"
     parts = [policy, policy.head, policy.observation_statistics]
     for network in networks.values():
-        parts += [network, *network.children(), *network.body.children()]
+        parts += [network, *network.front(), network.body, *network.body.children()]
     if any(map(torch_private.has_own_forward, parts)):
         yield "the actor or the critic has been altered"
     if hooks := torch_private.kind_of_hooks(parts):
@@ -84,17 +102,15 @@ def in_networks(policy: Policy, settings: Settings) -> Iterator[str]:
 
 
 def _is_stock(network: Network, activation: type, outputs: int) -> bool:
-    body, encoder = network.body, network.encoder
-    if not (
-        type(network) is Network and type(body) is nn.Sequential and type(encoder) is FlatEncoder
-    ):
+    is_stock = type(network) is Network and network.has_its_first_front()
+    if not (is_stock and type(network.body) is nn.Sequential):
         return False
-    layers: list[Any] = list(body)
+    layers: list[Any] = list(network.body)
     if [*map(type, layers)] != [nn.Linear, activation] * (len(layers) // 2) + [nn.Linear]:
         return False
     # The kernels check no bounds, so each layer must take what the one before gives.
-    widths = [encoder.width, *(len(layer.weight) for layer in layers[:-1:2]), outputs]
-    return network.memory is None and all(
+    widths = [network.body_inputs, *(len(layer.weight) for layer in layers[:-1:2]), outputs]
+    return all(
         layer.weight.shape == (width, inputs) and getattr(layer.bias, "shape", ()) == (width,)
         for layer, (inputs, width) in zip(layers[::2], itertools.pairwise(widths), strict=True)
     )
@@ -110,9 +126,8 @@ def tensors_of(network: Network) -> list[Tensor]:
 
     The default loss gives no gradient to whatever else the user has put there.
     """
-    tensors: list[Tensor] = [
-        tensor for layer in linears_of(network) for tensor in (layer.weight, layer.bias)
-    ]
+    tensors: list[Tensor] = [p for part in network.front() for p in part.parameters(recurse=False)]
+    tensors += [tensor for layer in linears_of(network) for tensor in (layer.weight, layer.bias)]
     return [*tensors, network.log_std] if hasattr(network, "log_std") else tensors
 
 

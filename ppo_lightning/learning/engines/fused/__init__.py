@@ -1,1 +1,1 @@
-"""The `fused` engine: Numba kernels over BLAS, for MLPs on the CPU in float32."""
+"""The `fused` engine: Numba kernels over BLAS, on the CPU in float32."""

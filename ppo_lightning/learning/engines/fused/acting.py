@@ -1,20 +1,23 @@
-"""The kernel that acts."""
+"""The kernels that act."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppo_lightning.learning.engines.fused.heads import Head, log_prob, sample_actions, softmax
 from ppo_lightning.learning.engines.fused.jit import helper, kernel
-from ppo_lightning.learning.engines.fused.layers import Mlp, forward, output_derivatives, outputs_of
+from ppo_lightning.learning.engines.fused.mlp import forward, output_derivatives, outputs_of
 from ppo_lightning.learning.engines.fused.pointers import Box
 
 
 class Work(NamedTuple):
-    """`inputs` is scratch with a row for each environment. `places` counts from 0 to the rows."""
+    """`inputs` is scratch with a row for each environment. `places` counts from 0 to the rows.
 
-    actor: Mlp
+    `actor` is None where a plan takes its place.
+    """
+
+    actor: Any
     head: Head
     bounds: np.ndarray
     transform: np.ndarray
@@ -57,28 +60,55 @@ def to_commands(
             commands[row, j] = min(max(command, mapping[2, j]), mapping[3, j])
 
 
+@helper
+def choose(work: Work, outputs: np.ndarray, probs: np.ndarray, start: int) -> bool:
+    """Sample for the rows from `start` on. False if any has no usable action."""
+    head, actions, stop = work.head, work.actions, start + outputs.shape[1]
+    rows, log_probs = work.places[start:stop], work.log_probs[start:stop]
+    softmax(head, outputs, probs, work.masks, rows)
+    sample_actions(head, outputs, probs, work.noise, actions, rows)
+    log_prob(head, outputs, actions, rows, log_probs)
+    to_commands(actions, work.mapping, work.commands, rows)
+    usable = True
+    for value in log_probs:
+        # An empty mask, too, gives a log-probability that is not finite.
+        usable &= np.isfinite(value)
+    return usable
+
+
+@helper
+def _read(work: Work, t: int) -> bool:
+    start = t * len(work.idle)
+    return not work.idle.all() and normalize(
+        work.features, start, work.bounds, work.transform, work.inputs
+    )
+
+
 @kernel
 def act(boxed: Box) -> Iterator[int]:
     """As `rollout.acting.act`. A generator, so that its `Work` crosses from Python only once."""
     n_envs = len(boxed.contents.idle)
     for t in range(len(boxed.contents.actions) // n_envs):
         work = boxed.contents
-        actor, head, actions, places = work.actor, work.head, work.actions, work.places
-        usable = not work.idle.all() and normalize(
-            work.features, t * n_envs, work.bounds, work.transform, work.inputs
-        )
+        actor, usable = work.actor, _read(work, t)
         for env in range(0, n_envs if usable else 0, actor.tile):
-            start, n = t * n_envs + env, min(actor.tile, n_envs - env)
-            rows, log_probs = places[start : start + n], work.log_probs[start : start + n]
-            forward(actor, work.inputs, places[env : env + n])
+            n = min(actor.tile, n_envs - env)
+            forward(actor, work.inputs, work.places[env : env + n])
             outputs, probs = outputs_of(actor, n), output_derivatives(actor, n)
-            softmax(head, outputs, probs, work.masks, rows)
-            sample_actions(head, outputs, probs, work.noise, actions, rows)
-            log_prob(head, outputs, actions, rows, log_probs)
-            to_commands(actions, work.mapping, work.commands, rows)
-            for value in log_probs:
-                # An empty mask, too, gives a log-probability that is not finite.
-                usable &= np.isfinite(value)
+            usable &= choose(work, outputs, probs, t * n_envs + env)
         if not usable:
             return
         yield t
+
+
+@kernel
+def read_inputs(boxed: Box, t: int) -> bool:
+    """Fill `inputs` for a plan. False if there is nothing to act on."""
+    return _read(boxed.contents, t)
+
+
+@kernel
+def choose_from(boxed: Box, outputs: np.ndarray, t: int) -> bool:
+    """From a plan's outputs, which have a row for each environment."""
+    own = np.ascontiguousarray(outputs.T)
+    return choose(boxed.contents, own, np.empty_like(own), t * len(outputs))

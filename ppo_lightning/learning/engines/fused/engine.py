@@ -10,11 +10,18 @@ from torch import Tensor
 from ppo_lightning.algorithm.schedules import Coefficients
 from ppo_lightning.config import Settings
 from ppo_lightning.envs.steps import Steps
+from ppo_lightning.errors import PPOError
+from ppo_lightning.learning.engines.autograd import TorchEngine
 from ppo_lightning.learning.engines.base import Engine
-from ppo_lightning.learning.engines.fused import acting, update
+from ppo_lightning.learning.engines.fused import acting, planned, update
 from ppo_lightning.learning.engines.fused.heads import Head
-from ppo_lightning.learning.engines.fused.pointers import box
+from ppo_lightning.learning.engines.fused.mlp import Mlp
+from ppo_lightning.learning.engines.fused.own_loss import NeedsWholeGraph, OwnLoss
+from ppo_lightning.learning.engines.fused.plan import Plan
+from ppo_lightning.learning.engines.fused.pointers import Box, box
+from ppo_lightning.learning.engines.fused.steps import Work
 from ppo_lightning.learning.engines.fused.storage import FlatNetwork, tile_for
+from ppo_lightning.learning.engines.obstacles import has_own_loss, is_plain_mlp
 from ppo_lightning.learning.host import Host
 from ppo_lightning.learning.measures import KL_MARGIN, MEASURES, PassReport, critic_score, summarize
 from ppo_lightning.learning.objective import Batch, Targets
@@ -32,17 +39,25 @@ class FusedEngine(Engine):
         self, policy: Policy, settings: Settings, host: Host, processes: Processes
     ) -> None:
         super().__init__(policy, settings, host, processes)
-        tile = tile_for(settings.network.hidden_sizes)
-        self._actor = actor = FlatNetwork(policy.actor, host.optimizers, tile)
-        self._critic = FlatNetwork(policy.critic, host.optimizers, tile)
+        self._actor = FlatNetwork(policy.actor, host.optimizers)
+        self._critic = FlatNetwork(policy.critic, host.optimizers)
         self._networks = self._actor, self._critic
-        starts = np.cumsum([0, *policy.layout.actions.segments])
-        self._head = Head(
-            starts,
-            actor.parameters[actor.last_tensor],
-            actor.gradients[actor.last_tensor],
-            np.zeros((2, tile), np.float32),
+        self._tile = tile_for(settings.network.hidden_sizes)
+        self._mlps: tuple[Mlp, Mlp] | None = None
+        if is_plain_mlp(policy, settings):
+            self._mlps = self._actor.as_mlp(self._tile), self._critic.as_mlp(self._tile)
+        self._weights = self._actor.weights() | self._critic.weights()
+        self._plan = Plan(
+            policy.actor, policy.critic, settings.network.share_encoder, self._weights
         )
+        self._starts = np.cumsum([0, *policy.layout.actions.segments])
+        # For a loss that needs more of autograd than the kernels leave it.
+        self._stand_in: TorchEngine | None = None
+
+    def _head(self, samples: int) -> Head:
+        """For up to that many at a time."""
+        log_std = self._weights[self.policy.actor.log_std]
+        return Head(self._starts, *log_std, np.zeros((4, samples), np.float32))
 
     def act(self, steps: Steps, noise: np.ndarray) -> Iterator[int]:
         observations = steps.layout.observations
@@ -58,8 +73,8 @@ class FusedEngine(Engine):
             ),
         )
         work = acting.Work(
-            self._actor.mlp,
-            self._head,
+            self._mlps and self._mlps[0],
+            self._head(steps.n_envs),
             np.stack([observations.low, observations.high]),
             self.policy.observation_statistics.transform,
             steps.layout.actions.mapping,
@@ -73,7 +88,9 @@ class FusedEngine(Engine):
             np.zeros((steps.n_envs, observations.width), np.float32),
             np.arange(len(actions)),
         )
-        return acting.act(box(work))
+        if self._mlps:
+            return acting.act(box(work))
+        return planned.act(self._plan, steps, box(work), work.inputs)
 
     def gather(self, rollout: Rollout, rewards: Tensor) -> tuple[Rollout, Tensor]:
         if self.processes.count == 1:
@@ -88,12 +105,16 @@ class FusedEngine(Engine):
         return joined.replace(present=rollout.present), rewards
 
     def estimate_advantages(self, batch: Batch) -> Targets:
+        if self._mlps is None:
+            found = planned.values_of(self._plan, batch, self.settings.batch_size or self._tile)
+            with torch.no_grad():
+                return self.targets_by_objective(batch, torch.from_numpy(found))
         rollout, features = batch.rollout, batch.inputs.features.numpy()
         values = np.zeros(len(features), np.float32)
         advantages = np.zeros(rollout.n_samples, np.float32)
         if self.processes.rank == 0:
             update.estimate_advantages(
-                self._critic.mlp,
+                self._mlps[1],
                 features,
                 np.arange(len(features)),
                 rollout.successor.numpy(),
@@ -133,21 +154,56 @@ class FusedEngine(Engine):
             np.float32(KL_MARGIN * (settings.target_kl or math.inf)),
             settings.normalize.advantages,
         )
+        if has_own_loss(self.host):
+            work = self._work(samples, objective, minibatches)
+            return self._own_pass(work, batch, targets, minibatches, coefficients)
+        if self._mlps is None:
+            work = self._work(samples, objective, minibatches)
+            return planned.default_pass(
+                self._plan, batch, minibatches, work, float(objective.max_kl)
+            )
         measures = np.zeros((len(minibatches.bounds) - 1, len(MEASURES)))
         measured, passed = update.run_pass(
-            self._actor.mlp,
-            self._critic.mlp,
-            self._head,
+            *self._mlps,
+            self._head(self._tile),
             self._actor.adam(),
             self._critic.adam(),
             samples,
             minibatches.order,
             minibatches.bounds,
             objective,
-            np.zeros(self._actor.mlp.tile, np.float32),
             measures,
         )
         return PassReport(MEASURES, torch.from_numpy(measures[:measured].mean(0)), passed)
+
+    def _work(
+        self, samples: update.Samples, objective: update.Objective, minibatches: Minibatches
+    ) -> Box:
+        largest = int(np.diff(minibatches.bounds).max())
+        adams = self._actor.adam(), self._critic.adam()
+        outputs, derivatives = np.zeros((2, largest * self.policy.head.width), np.float32)
+        return box(Work(self._head(largest), samples, objective, *adams, outputs, derivatives))
+
+    def _own_pass(
+        self,
+        work: Box,
+        batch: Batch,
+        targets: Targets,
+        minibatches: Minibatches,
+        coefficients: Coefficients,
+    ) -> PassReport:
+        lesson = batch, targets, minibatches, coefficients
+        own = OwnLoss(self.policy, self.host, self._plan, self._weights, work)
+        try:
+            return planned.own_pass(self._plan, own, *lesson, self.settings)
+        except NeedsWholeGraph:
+            cause = "the loss takes derivatives of its own"
+        if self.settings.engine == "fused":
+            raise PPOError(f"engine 'fused' cannot serve this run, because {cause}. Use 'auto'.")
+        if self._stand_in is None:
+            self.host.say(f"Engine: torch for the passes, because {cause}.")
+            self._stand_in = TorchEngine(self.policy, self.settings, self.host, self.processes)
+        return self._stand_in.run_pass(*lesson)
 
     def conclude(self, first_targets: Targets, reports: Sequence[PassReport]) -> dict[str, float]:
         diagnostics = summarize(reports) | critic_score(first_targets, Processes())
@@ -157,9 +213,14 @@ class FusedEngine(Engine):
         return diagnostics
 
     def weights_are_finite(self) -> bool:
+        if has_own_loss(self.host):
+            return super().weights_are_finite()
         return all(np.isfinite(network.parameters).all() for network in self._networks)
 
     def snapshot(self) -> Callable[[], None]:
+        if has_own_loss(self.host):
+            # It may train, or change, anything of the module's.
+            return super().snapshot()
         arrays = [array for network in self._networks for array in (network.state, network.steps)]
         copies = [array.copy() for array in arrays]
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ppo_lightning.learning.engines.fused.activations import ONE, ZERO
 from ppo_lightning.learning.engines.fused.jit import helper
-from ppo_lightning.learning.engines.fused.layers import ONE, ZERO
 from ppo_lightning.policy import distributions
 
 FORBIDDEN = np.float32(distributions.FORBIDDEN)
@@ -19,7 +19,7 @@ class Head(NamedTuple):
     starts: np.ndarray
     log_std: np.ndarray
     log_std_gradient: np.ndarray
-    # Two numbers for each sample of a tile.
+    # Four numbers for each sample of a tile.
     scratch: np.ndarray
 
 
@@ -107,7 +107,7 @@ def categorical_backward(
     actions: np.ndarray,
     rows: np.ndarray,
     d_log_prob: np.ndarray,
-    d_entropy: np.float32,
+    d_entropy: np.ndarray,
 ) -> np.float32:
     """dlog p(a)/dlogit_k = [k = a] - p_k, and dH/dlogit_k = -p_k (log p_k + H).
 
@@ -124,7 +124,9 @@ def categorical_backward(
         for k in range(start, stop):
             for sample in range(n):
                 log_p = outputs[k, sample] if d_outputs[k, sample] > ZERO else ZERO
-                d_outputs[k, sample] *= -d_log_prob[sample] - d_entropy * (log_p + entropy[sample])
+                d_outputs[k, sample] *= -d_log_prob[sample] - d_entropy[sample] * (
+                    log_p + entropy[sample]
+                )
         for sample in range(n):
             d_outputs[start + int(actions[rows[sample], segment]), sample] += d_log_prob[sample]
             total += entropy[sample]
@@ -139,7 +141,7 @@ def gaussian_backward(
     actions: np.ndarray,
     rows: np.ndarray,
     d_log_prob: np.ndarray,
-    d_entropy: np.float32,
+    d_entropy: np.ndarray,
 ) -> np.float32:
     """dlog p/dmean = z / std, dlog p/dlog std = z^2 - 1, and dH/dlog std = 1.
 
@@ -151,7 +153,20 @@ def gaussian_backward(
         for sample in range(len(rows)):
             z = (actions[rows[sample], segments + j] - outputs[mean, sample]) * precision
             d_outputs[mean, sample] = d_log_prob[sample] * z * precision
-            d_log_std += d_log_prob[sample] * (z * z - ONE) + d_entropy
+            d_log_std += d_log_prob[sample] * (z * z - ONE) + d_entropy[sample]
         head.log_std_gradient[j] += d_log_std
         entropy += head.log_std[j] + HALF + HALF_LOG_2PI
     return entropy * np.float32(len(rows))
+
+
+@helper
+def entropies(head: Head, outputs: np.ndarray, probs: np.ndarray, result: np.ndarray) -> None:
+    """-sum p log p + sum (log std + (1 + log(2 pi)) / 2), after `softmax`."""
+    constant = ZERO
+    for log_std in head.log_std:
+        constant += log_std + HALF + HALF_LOG_2PI
+    for sample in range(len(result)):
+        result[sample] = constant
+    for k in range(head.starts[-1]):
+        for sample in range(len(result)):
+            result[sample] -= probs[k, sample] * outputs[k, sample]

@@ -25,7 +25,7 @@ _OPTIONS: dict[str, Any] = {
 @functools.cache
 def _cache_folder() -> str:
     """Named after all the kernels' source: Numba misses edits to the files that a kernel calls."""
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
     name = hashlib.sha256(b"".join(sources) + repr(MEASURES).encode()).hexdigest()[:16]
     root = numba_private.users_cache_folder() or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return os.path.expanduser(f"{root}/ppo_lightning/{name}")  # noqa: PTH111

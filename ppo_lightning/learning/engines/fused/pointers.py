@@ -16,6 +16,31 @@ def matrix(flat: np.ndarray, start: int, rows: int, columns: int) -> np.ndarray:
     return numba.carray(address_of(flat[start:]), (rows, columns))  # type: ignore[call-arg]
 
 
+@helper
+def vector(array: np.ndarray, start: int, size: int) -> np.ndarray:
+    """The same for `size` numbers of a contiguous array of any shape, from number `start` on."""
+    whole = numba.carray(address_of(array), (array.size,))  # type: ignore[call-arg]
+    return numba.carray(address_of(whole[start:]), (size,))
+
+
+@helper
+def copy(source: np.ndarray, target: np.ndarray) -> None:
+    for i in range(len(target)):
+        target[i] = source[i]
+
+
+@helper
+def add(source: np.ndarray, target: np.ndarray) -> None:
+    for i in range(len(target)):
+        target[i] += source[i]
+
+
+@helper
+def clear(array: np.ndarray) -> None:
+    for i in range(len(array)):
+        array[i] = 0
+
+
 @structref.register
 class _BoxType(numba.types.StructRef):
     pass

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ppo_lightning.learning.engines.fused.layers import Mlp
+from ppo_lightning.learning.engines.fused.layers.base import Weight, zeros
+from ppo_lightning.learning.engines.fused.mlp import Mlp
 from ppo_lightning.learning.engines.fused.update import Adam
 from ppo_lightning.learning.engines.obstacles import holder_of, linears_of, tensors_of, trained_of
 from ppo_lightning.policy.encoders import FlatEncoder
@@ -21,9 +22,15 @@ def _aligned(size: int) -> int:
     return math.ceil(size / 16) * 16
 
 
-def _zeros(*shape: int) -> np.ndarray:
-    # PyTorch's allocations start on a cache line, and NumPy's need not.
-    return torch.zeros(shape, dtype=torch.float32).numpy()
+def _stored_shape(tensor: torch.Tensor) -> tuple[int, ...]:
+    """A convolution's weights are stored with the channels last."""
+    return tuple(tensor.permute(0, 2, 3, 1).shape if tensor.ndim == 4 else tensor.shape)
+
+
+def as_tensor(stored: np.ndarray, like: torch.Tensor) -> torch.Tensor:
+    """A view, in the shape of the parameter `like`."""
+    view = torch.from_numpy(stored).view(_stored_shape(like))
+    return view.permute(0, 3, 1, 2) if like.ndim == 4 else view
 
 
 def tile_for(hidden_sizes: Sequence[int]) -> int:
@@ -32,29 +39,42 @@ def tile_for(hidden_sizes: Sequence[int]) -> int:
 
 
 class FlatNetwork:
-    def __init__(self, network: Network, optimizers: Sequence[Optimizer], tile: int) -> None:
+    def __init__(self, network: Network, optimizers: Sequence[Optimizer]) -> None:
         self._network, self._optimizers = network, optimizers
         self._tensors, trained = tensors_of(network), trained_of(network)
         holder = holder_of(trained, optimizers)
         assert holder is not None
         self._optimizer, self._group = holder
-        linears = linears_of(network)
         offsets = [0, *itertools.accumulate(_aligned(tensor.numel()) for tensor in self._tensors)]
         # Only the last tensor, log_std, can be fixed.
         n_trained = len(trained)
         self._trained = slice(offsets[n_trained])
 
-        self.state = _zeros(3, offsets[-1])
-        self.parameters, self.gradients = self.state[0], _zeros(offsets[-1])
-        self.steps = _zeros(n_trained)
+        self.state = zeros(3, offsets[-1])
+        self.parameters, self.gradients = self.state[0], zeros(offsets[-1])
+        self.steps = zeros(n_trained)
         for index, (tensor, offset) in enumerate(zip(self._tensors, offsets, strict=False)):
             self._adopt(tensor, index, slice(offset, offset + tensor.numel()))
-        self.last_tensor = slice(offsets[-2], offsets[-2] + self._tensors[-1].numel())
 
-        encoder = network.encoder
+        self._offsets = offsets
+        self._adopted = self._whereabouts()
+
+    def weights(self) -> dict[torch.Tensor, Weight]:
+        """As the layers of a plan read them."""
+        found = {}
+        for tensor, offset in zip(self._tensors, self._offsets, strict=False):
+            place, shape = slice(offset, offset + tensor.numel()), _stored_shape(tensor)
+            found[tensor] = Weight(
+                *(a[place].reshape(shape) for a in (self.parameters, self.gradients))
+            )
+        return found
+
+    def as_mlp(self, tile: int) -> Mlp:
+        network, offsets = self._network, self._offsets
+        encoder, linears = network.encoder, linears_of(network)
         assert isinstance(encoder, FlatEncoder)
         widths = [len(encoder.dense_columns), *(layer.out_features for layer in linears)]
-        self.mlp = Mlp(
+        return Mlp(
             self.parameters,
             self.gradients,
             np.array(
@@ -68,16 +88,15 @@ class FlatNetwork:
             encoder.dense_columns.numpy(),
             encoder.index_columns.numpy(),
             encoder.index_offsets.numpy(),
-            _zeros(len(widths), max(widths) * tile),
-            _zeros(len(widths), max(widths) * tile),
+            zeros(len(widths), max(widths) * tile),
+            zeros(len(widths), max(widths) * tile),
             # Room for a layer's weights, and for its inputs transposed.
-            _zeros(max(a * b for a, b in itertools.pairwise(widths)) + max(widths) * tile),
+            zeros(max(a * b for a, b in itertools.pairwise(widths)) + max(widths) * tile),
         )
-        self._adopted = self._whereabouts()
 
     def _whereabouts(self) -> list[object]:
         """Whatever a user might replace: the tensors, their storage, and the optimiser's."""
-        found: list[object] = [self._network.encoder]
+        found: list[object] = [*self._network.front()]
         for tensor in tensors_of(self._network):
             found += id(tensor), tensor.data_ptr(), tensor.shape, tensor.requires_grad
             found += map(torch.Tensor.data_ptr, self._optimizer.state.get(tensor, {}).values())
@@ -90,7 +109,7 @@ class FlatNetwork:
         return network is self._network and self._whereabouts() == self._adopted
 
     def _adopt(self, tensor: torch.Tensor, index: int, place: slice) -> None:
-        weights, *moments = (torch.from_numpy(row[place]).view(tensor.shape) for row in self.state)
+        weights, *moments = (as_tensor(row[place], tensor) for row in self.state)
         tensor.data = weights.copy_(tensor.data)
         if index < len(self.steps):
             state = self._optimizer.state[tensor]

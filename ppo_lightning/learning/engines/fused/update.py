@@ -1,9 +1,10 @@
 """The kernels that estimate advantages and make a whole pass."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppo_lightning.learning.engines.fused.activations import ONE, ZERO
 from ppo_lightning.learning.engines.fused.heads import (
     Head,
     categorical_backward,
@@ -12,15 +13,14 @@ from ppo_lightning.learning.engines.fused.heads import (
     softmax,
 )
 from ppo_lightning.learning.engines.fused.jit import helper, kernel
-from ppo_lightning.learning.engines.fused.layers import (
-    ONE,
-    ZERO,
+from ppo_lightning.learning.engines.fused.mlp import (
     Mlp,
     backward,
     forward,
     output_derivatives,
     outputs_of,
 )
+from ppo_lightning.learning.engines.fused.pointers import clear
 from ppo_lightning.learning.measures import (
     CLIP_FRACTION,
     ENTROPY_LOSS,
@@ -193,9 +193,41 @@ def adam_step(adam: Adam, gradient_scale: np.float32) -> None:
 
 
 @helper
-def clear(array: np.ndarray) -> None:
-    for i in range(len(array)):
-        array[i] = 0
+def loss_backward(
+    head: Head,
+    outputs: np.ndarray,
+    d_outputs: np.ndarray,
+    values: np.ndarray,
+    d_values: np.ndarray,
+    samples: Samples,
+    rows: np.ndarray,
+    mean: np.float32,
+    spread: np.float32,
+    objective: Objective,
+    weight: np.float32,
+    measured: np.ndarray,
+) -> None:
+    """The default loss's derivatives for some `rows` of a minibatch, each with `weight`."""
+    log_probs, d_entropy, actions = head.scratch[2], head.scratch[3], samples.actions
+    for sample in range(len(rows)):
+        d_entropy[sample] = -objective.ent_coef * weight
+    softmax(head, outputs, d_outputs, samples.masks, rows)
+    log_prob(head, outputs, actions, rows, log_probs)
+    surrogate_backward(
+        log_probs, samples, rows, mean, spread, objective.clip_range, weight, measured
+    )
+    entropy = categorical_backward(head, outputs, d_outputs, actions, rows, log_probs, d_entropy)
+    entropy += gaussian_backward(head, outputs, d_outputs, actions, rows, log_probs, d_entropy)
+    measured[_ENTROPY_LOSS] -= entropy * weight
+    error = value_backward(values, d_values, samples.returns, rows, objective.vf_coef * weight)
+    measured[_VALUE_LOSS] += error * weight
+
+
+@helper
+def clipping_scale(actor: Adam, critic: Adam, max_norm: np.float32, others: np.float32) -> Any:
+    """min(1, max_norm / |g|). `others` is the sum of the squares of any further gradients."""
+    norm = np.sqrt(sum_of_squares(actor.gradients) + sum_of_squares(critic.gradients) + others)
+    return min(max_norm / (norm + np.float32(1e-6)), ONE)
 
 
 @kernel
@@ -209,18 +241,15 @@ def run_pass(
     order: np.ndarray,
     bounds: np.ndarray,
     objective: Objective,
-    log_probs: np.ndarray,
     measures: np.ndarray,
 ) -> tuple[int, bool]:
-    """Step on each minibatch, and fill its row of `measures`. `log_probs` is a tile of scratch.
+    """Step on each minibatch, and fill its row of `measures`.
 
     Returns the number of minibatches measured, and whether the last one passed the KL limit.
     """
-    features, actions = samples.features, samples.actions
     for k in range(len(bounds) - 1):
         minibatch = order[bounds[k] : bounds[k + 1]]
         weight, measured = ONE / np.float32(len(minibatch)), measures[k]
-        d_entropy = -objective.ent_coef * weight
         mean, spread = ZERO, ONE
         if objective.standardize and len(minibatch) > 1:
             mean, spread = mean_and_spread(samples.advantages, minibatch)
@@ -231,35 +260,27 @@ def run_pass(
             rows = minibatch[start : start + actor.tile]
             n = len(rows)
             for net in actor, critic:
-                forward(net, features, rows)
-
-            outputs, d_outputs = outputs_of(actor, n), output_derivatives(actor, n)
-            softmax(head, outputs, d_outputs, samples.masks, rows)
-            log_prob(head, outputs, actions, rows, log_probs)
-            surrogate_backward(
-                log_probs, samples, rows, mean, spread, objective.clip_range, weight, measured
+                forward(net, samples.features, rows)
+            loss_backward(
+                head,
+                outputs_of(actor, n),
+                output_derivatives(actor, n),
+                outputs_of(critic, n),
+                output_derivatives(critic, n),
+                samples,
+                rows,
+                mean,
+                spread,
+                objective,
+                weight,
+                measured,
             )
-            entropy = categorical_backward(
-                head, outputs, d_outputs, actions, rows, log_probs, d_entropy
-            )
-            entropy += gaussian_backward(
-                head, outputs, d_outputs, actions, rows, log_probs, d_entropy
-            )
-            measured[_ENTROPY_LOSS] -= entropy * weight
-
-            values, d_values = outputs_of(critic, n), output_derivatives(critic, n)
-            error = value_backward(
-                values, d_values, samples.returns, rows, objective.vf_coef * weight
-            )
-            measured[_VALUE_LOSS] += error * weight
-
             for net in actor, critic:
-                backward(net, features, rows)
+                backward(net, samples.features, rows)
 
         if measured[_KL] > objective.max_kl:
             return k + 1, True
-        norm = np.sqrt(sum_of_squares(actor_adam.gradients) + sum_of_squares(critic_adam.gradients))
-        scale = min(objective.max_grad_norm / (norm + np.float32(1e-6)), ONE)
+        scale = clipping_scale(actor_adam, critic_adam, objective.max_grad_norm, ZERO)
         adam_step(actor_adam, scale)
         adam_step(critic_adam, scale)
     return len(bounds) - 1, False

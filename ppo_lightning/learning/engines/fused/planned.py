@@ -1,0 +1,102 @@
+"""Acting, values and passes through a plan of layers, a step or a minibatch at a time."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from ppo_lightning.algorithm.losses import approximate_kl
+from ppo_lightning.algorithm.schedules import Coefficients
+from ppo_lightning.config import Settings
+from ppo_lightning.envs.observations import Observations
+from ppo_lightning.envs.steps import Steps
+from ppo_lightning.learning.engines import terms
+from ppo_lightning.learning.engines.fused import acting, steps
+from ppo_lightning.learning.engines.fused.own_loss import OwnLoss, WatchForDerivatives
+from ppo_lightning.learning.engines.fused.plan import Plan
+from ppo_lightning.learning.engines.fused.pointers import Box
+from ppo_lightning.learning.measures import KL, KL_MARGIN, MEASURES, PassReport
+from ppo_lightning.learning.objective import Batch, Targets
+from ppo_lightning.rollout.minibatches import Minibatches
+
+
+def act(plan: Plan, buffer: Steps, work: Box, inputs: np.ndarray) -> Iterator[int]:
+    """`inputs` is that of the `acting.Work` in `work`."""
+    images, states = [*map(np.asarray, buffer.observations.images)], np.asarray(buffer.states)
+    for t in range(buffer.capacity):
+        if not acting.read_inputs(work, t):
+            return
+        rows = buffer.rows(t)
+        seen = Observations(inputs, tuple(image[rows] for image in images))
+        remembered = states[rows] * ~buffer.first[rows, None]
+        if not acting.choose_from(work, plan.act(seen, remembered, states[buffer.rows(t + 1)]), t):
+            return
+        yield t
+
+
+def _arrays(batch: Batch) -> tuple[Observations, np.ndarray | None]:
+    (features, images), states = batch.inputs, batch.rollout.states
+    inputs = Observations(features.numpy(), tuple(image.numpy() for image in images))
+    return inputs, None if states is None else states.numpy()
+
+
+def values_of(plan: Plan, batch: Batch, piece: int) -> np.ndarray:
+    inputs, states = _arrays(batch)
+    values = np.zeros(len(inputs.features), np.float32)
+    for start in range(0, len(values), piece):
+        rows = slice(start, start + piece)
+        values[rows] = plan.values(inputs.take(rows), None if states is None else states[rows])
+    return values
+
+
+def _forward_passes(
+    plan: Plan, batch: Batch, minibatches: Minibatches
+) -> Iterator[tuple[np.ndarray, tuple[np.ndarray, np.ndarray, np.ndarray]]]:
+    """For each minibatch, when it is asked for: its rows, and the plan's results."""
+    (inputs, states), (order, bounds, opens) = _arrays(batch), minibatches
+    for part in map(slice, bounds[:-1].tolist(), bounds[1:].tolist()):
+        rows = order[part]
+        memory = (None, None) if states is None or opens is None else (states[rows], opens[part])
+        yield rows, plan.forward(inputs.take(rows), *memory)
+
+
+def default_pass(
+    plan: Plan, batch: Batch, minibatches: Minibatches, work: Box, max_kl: float
+) -> PassReport:
+    measures, passed = [], False
+    for rows, (_, outputs, values) in _forward_passes(plan, batch, minibatches):
+        measures.append(measured := np.zeros(len(MEASURES)))
+        steps.default_loss_backward(work, rows, outputs, values, measured)
+        if passed := bool(measured[MEASURES.index(KL)] > max_kl):
+            break
+        plan.backward(None, outputs, values)
+        steps.descend(work, 0.0, True, True)
+    return PassReport(MEASURES, torch.from_numpy(np.mean(measures, 0)), passed)
+
+
+def own_pass(
+    plan: Plan,
+    own: OwnLoss,
+    batch: Batch,
+    targets: Targets,
+    minibatches: Minibatches,
+    coefficients: Coefficients,
+    settings: Settings,
+) -> PassReport:
+    traces, passed = list[terms.Trace](), False
+    shown = terms.split(batch, targets, minibatches, coefficients, settings)
+    for minibatch, (_, results) in zip(
+        shown, _forward_passes(plan, batch, minibatches), strict=True
+    ):
+        # Watching slows every operation, and only before the first step can a pass start anew.
+        with contextlib.nullcontext() if traces else WatchForDerivatives():
+            loss, trace = own.forward(minibatch, results, settings.vf_coef)
+        traces.append(trace)
+        if settings.target_kl and (
+            passed := bool(approximate_kl(trace.log_ratio).mean() > KL_MARGIN * settings.target_kl)
+        ):
+            break
+        own.descend(loss)
+    means = terms.means(traces, coefficients.clip_range)
+    return PassReport(list(means), torch.stack(list(means.values())), passed)

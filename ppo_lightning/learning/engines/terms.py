@@ -1,0 +1,111 @@
+"""The module's `loss`, as either engine calls it: its minibatches, and the means of its terms."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo_lightning.algorithm.advantages import standardize
+from ppo_lightning.algorithm.losses import (
+    approximate_kl,
+    clipped_surrogate_loss,
+    is_clipped,
+    squared_error_loss,
+)
+from ppo_lightning.algorithm.schedules import Coefficients
+from ppo_lightning.config import Settings
+from ppo_lightning.envs.arrays import send
+from ppo_lightning.errors import PPOError
+from ppo_lightning.learning import measures
+from ppo_lightning.learning.objective import Batch, Minibatch, Objective, Targets, require_scalars
+from ppo_lightning.policy.outputs import Outputs
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.minibatches import Minibatches
+
+
+class Trace(NamedTuple):
+    """What a minibatch leaves for the diagnostics: named numbers, and two for each sample."""
+
+    scalars: dict[str, Tensor]
+    log_ratio: Tensor
+    entropy: Tensor
+
+
+def split(
+    batch: Batch,
+    targets: Targets,
+    minibatches: Minibatches,
+    coefficients: Coefficients,
+    settings: Settings,
+) -> Iterator[Minibatch]:
+    """The narrow fields are gathered once for the pass."""
+    rollout, sizes = batch.rollout, np.diff(minibatches.bounds).tolist()
+    order = send(minibatches.order, rollout.actions.device)
+    values, advantages, returns = (tensor[order] for tensor in targets)
+    if not settings.normalize.advantages:
+        standardized = advantages.split(sizes)
+    elif len(set(sizes)) == 1:
+        standardized = standardize(advantages.view(len(sizes), -1)).unbind()
+    else:
+        standardized = tuple(map(standardize, advantages.split(sizes)))
+    narrow = rollout.actions[order], returns, rollout.log_probs[order], values, order
+    for advantage, actions, target, log_probs, value, rows in zip(
+        standardized, *(tensor.split(sizes) for tensor in narrow), strict=True
+    ):
+        masks = None if rollout.masks is None else rollout.masks[rows]
+        schedules = coefficients.clip_range, coefficients.ent_coef
+        yield Minibatch(
+            actions, advantage, target, log_probs, value, masks, rows, *schedules, rollout
+        )
+
+
+def joint_loss(
+    objective: Objective, minibatch: Minibatch, outputs: Outputs, vf_coef: float
+) -> tuple[Tensor, Trace]:
+    """That of both networks, and what went into it."""
+    terms = objective.loss(minibatch, outputs)
+    require_scalars(terms)
+    loss = functools.reduce(torch.add, terms.values())
+
+    scalars = {"loss": loss, **measures.own_terms(terms)}
+    log_ratio = outputs.log_probs.detach() - minibatch.old_log_probs
+    # The usual two are measured even if the user's loss leaves them out.
+    if measures.POLICY_LOSS in terms:
+        scalars[measures.POLICY_LOSS] = terms[measures.POLICY_LOSS]
+    else:
+        scalars[measures.POLICY_LOSS] = clipped_surrogate_loss(
+            log_ratio, minibatch.advantages, minibatch.clip_range
+        )
+    if measures.VALUE_LOSS in terms and vf_coef:
+        scalars[measures.VALUE_LOSS] = terms[measures.VALUE_LOSS].detach() / vf_coef
+    else:
+        values = outputs.values
+        scalars[measures.VALUE_LOSS] = squared_error_loss(values, minibatch.targets.to(values))
+    scalars = {name: scalar.detach() for name, scalar in scalars.items()}
+    return loss, Trace(scalars, log_ratio, outputs.entropy.detach())
+
+
+def has_gradient(loss: Tensor, policy: Policy) -> bool:
+    """It may have none only if there is nothing to learn."""
+    if not loss.requires_grad and any(p.requires_grad for p in policy.actor.parameters()):
+        raise PPOError("loss() returned no term that has a gradient, so nothing can learn.")
+    return loss.requires_grad
+
+
+def means(traces: Sequence[Trace], clip_range: float) -> dict[str, Tensor]:
+    """Over a pass's minibatches, in a few operations for the whole pass."""
+    log_ratio = torch.cat([trace.log_ratio for trace in traces])
+    sizes = np.array([len(trace.log_ratio) for trace in traces])
+    weights = send(np.repeat(1 / sizes, sizes).astype(np.float32), log_ratio.device)
+    sums = {
+        measures.ENTROPY_LOSS: -(torch.cat([trace.entropy for trace in traces]) * weights).sum(),
+        measures.KL: (approximate_kl(log_ratio) * weights).sum(),
+        measures.CLIP_FRACTION: (is_clipped(log_ratio, clip_range) * weights).sum(),
+    }
+    for name in dict.fromkeys(name for trace in traces for name in trace.scalars):
+        found = [trace.scalars[name] for trace in traces if name in trace.scalars]
+        sums[name] = torch.stack(found).sum().to(log_ratio)
+    return {name: total / len(traces) for name, total in sums.items()}

@@ -1,0 +1,50 @@
+"""Tell the user, once, when the environments are what a run waits for."""
+
+import time
+from collections.abc import Iterable, Iterator
+
+from ppo_lightning.envs.source import EnvSource
+
+_MOST = 2 / 3
+# The first rollout compiles kernels and makes environments, so the second is the one to time.
+_TIMED_ROLLOUT = 2
+# A step through a pipe costs about half of this.
+_WORTH_A_SUBPROCESS = 2e-4
+
+
+class Pace:
+    def __init__(self, source: EnvSource) -> None:
+        self._source, self._rollouts = source, 0
+        self._began = self._stepping = 0.0
+
+    def begin_rollout(self) -> None:
+        self._rollouts, self._began = self._rollouts + 1, time.perf_counter()
+
+    def timing(self, ticks: Iterator[int]) -> Iterator[int]:
+        """The environments step between one of the `ticks` and the next."""
+        return self._timed(ticks) if self._rollouts == _TIMED_ROLLOUT else ticks
+
+    def _timed(self, ticks: Iterable[int]) -> Iterator[int]:
+        for t in ticks:
+            began = time.perf_counter()
+            yield t
+            self._stepping += time.perf_counter() - began
+
+    def advice(self, steps: int) -> str | None:
+        """After the update on a rollout of that many `steps`."""
+        share = self._stepping / (time.perf_counter() - self._began)
+        if self._rollouts != _TIMED_ROLLOUT or share < _MOST:
+            return None
+        return f"Stepping the environments takes {share:.0%} of the time. {self._remedy(steps)}"
+
+    def _remedy(self, steps: int) -> str:
+        source, setting = self._source, "env_options.vectorization"
+        if source.options.vectorization != "sync" or source.is_batched:
+            return "More environments (n_envs), with fewer n_steps, may step faster."
+        if source.has_native_batch:
+            return f"It has a batched implementation: set {setting} to native, with more n_envs."
+        if self._stepping / steps > _WORTH_A_SUBPROCESS:
+            return f"To step them on several cores, set {setting} to async."
+        return (
+            f"Batch it in NumPy and set {setting} to native, or try envpool: see docs/scaling.md."
+        )
