@@ -59,6 +59,9 @@ class ActionLayout:
 
     def decode(self, commands: Array) -> Any:
         """A row of commands, or a batch of rows, as a fresh value of the space."""
+        if isinstance(self.space, Discrete) and type(commands) is np.ndarray and commands.ndim > 1:
+            # The commonest batch, whose numbers are whole as they stand.
+            return commands[..., 0].astype(self.space.dtype)
         values = []
         for leaf in self.leaves:
             value = commands[..., self.columns[leaf]]

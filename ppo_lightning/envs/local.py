@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Discrete
 
 from ppo_lightning.envs.contract import Envs
 from ppo_lightning.envs.layout import Layout
@@ -67,7 +67,7 @@ class LocalEnvs(Envs):
         n_envs, rewards, masked = self.n_envs, steps.rewards, steps.masked
         decode = self.layout.actions.row_decoder(steps.commands)
         write = self._observation_writer(steps)
-        features, shape = steps.observations.features, self._vector_shape()
+        features, shape = steps.observations.features, self.layout.observations.vector_shape
         active = [(i, env.stepper()) for i, env in enumerate(self._envs) if not steps.idle[i]]
         for t in ticks:
             for env, step in active:
@@ -112,11 +112,6 @@ class LocalEnvs(Envs):
         steps.keep_final([row], steps.observations.take([row + self.n_envs]))
         steps.first[row + self.n_envs] = True
         return restart
-
-    def _vector_shape(self) -> tuple[int] | None:
-        """That of an observation which is a row of features as it stands."""
-        space, width = self.layout.observations.space, self.layout.observations.width
-        return (width,) if isinstance(space, Box) and space.shape == (width,) else None
 
     def _observation_writer(self, steps: Steps) -> Callable[[int, Any], None]:
         """`ObservationLayout.write`, with a shortcut for a lone category."""

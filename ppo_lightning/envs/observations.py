@@ -78,6 +78,9 @@ class ObservationLayout:
                 self.columns[leaf] = slice(self.width, self.width + leaf.size)
                 self.width += leaf.size
         self._starts = {leaf: leaf.start for leaf in self.columns if leaf.start.any()}
+        # That of an observation which is a row of features as it stands.
+        is_vector = isinstance(space, Box) and space.shape == (self.width,)
+        self.vector_shape = (self.width,) if is_vector else None
 
         # Every usable feature lies within these bounds, and NaN lies within none.
         self.high = np.full(self.width, np.finfo(np.float32).max, np.float32)

@@ -29,6 +29,10 @@ from ppo_lightning.errors import PPOError, no_attribute
 from ppo_lightning.torch_private import tree_map_only
 
 
+def _is_rows_of(values: Any, shape: tuple[int, ...] | None) -> bool:
+    return type(values) is np.ndarray and values.shape == shape and values.dtype.kind in "biuf"
+
+
 class VectorEnvs(Envs):
     """With `bootstraps`, a time limit needs the observation that it cut the episode at."""
 
@@ -44,6 +48,8 @@ class VectorEnvs(Envs):
         super().__init__(layout, batches.attribute(env, "num_envs"), time_limit)
         self._env, self._owned, self._bootstraps = env, owned, bootstraps
         self._mode = batches.autoreset_mode(env)
+        shape = layout.observations.vector_shape
+        self._rows_shape = shape and (self.n_envs, *shape)
         self._generators = OwnGenerators()
         recorders = self._with_attribute_inside("episode_start_time")
         self._endings = batches.Endings(env, info_keys, recorders)
@@ -99,7 +105,8 @@ class VectorEnvs(Envs):
         terminated = self._per_env("terminated", terminated).astype(bool)
         truncated = self._per_env("truncated", truncated).astype(bool)
         done, real = terminated | truncated, ~(was_resetting | steps.idle)
-        if self._mode is None and done.any():
+        any_done = bool(np.count_nonzero(done))
+        if self._mode is None and any_done:
             shows_finals = any(key in info for key in batches.FINAL_KEYS)
             self._mode = AutoresetMode.SAME_STEP if shows_finals else AutoresetMode.NEXT_STEP
         resets_late = self._mode in (None, AutoresetMode.NEXT_STEP)
@@ -108,18 +115,20 @@ class VectorEnvs(Envs):
         ended = []
         if resets_late:
             self._resetting = done
-        if done.any():
+        if any_done:
             steps.terminated[rows], steps.truncated[rows] = terminated & real, truncated & real
-            ended = np.flatnonzero(done & real).tolist()
+            ended = (done & real).nonzero()[0].tolist()
             if not resets_late:
                 self._keep_finals(steps, t, ended, observations, info)
         self._report(steps, t, self._endings.read(ended, truncated, info))
-        if self._mode is AutoresetMode.DISABLED and done.any():
+        if self._mode is AutoresetMode.DISABLED and any_done:
             observations, info = self._reset_finished(steps, done, info)
         self._report(steps, t, self._endings.after_resets(is_reset))
         self._arrive(steps, t + 1, observations, info)
 
     def _per_env(self, field: str, values: Any) -> np.ndarray:
+        if _is_rows_of(values, (self.n_envs,)):
+            return values
         values = to_numpy(values)
         if values.size != self.n_envs:
             raise PPOError(f"{field} has shape {values.shape}, but needs ({self.n_envs},)")
@@ -169,7 +178,10 @@ class VectorEnvs(Envs):
 
     def _arrive(self, steps: Steps, t: int, observations: Any, info: dict[str, Any]) -> None:
         rows = steps.rows(t)
-        self.layout.observations.write(steps.observations, rows, observations, (self.n_envs,))
+        if _is_rows_of(observations, self._rows_shape) and steps.device is None:
+            steps.observations.features[rows] = observations
+        else:
+            self.layout.observations.write(steps.observations, rows, observations, (self.n_envs,))
         if self._read_mask is None:
             return
         target = steps.masks[rows]

@@ -1,7 +1,7 @@
 """What an update reports of itself."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ _TAKEN = {KL, CLIP_FRACTION, "explained_variance", "loss", "learning_rate", "cli
 _TAKEN |= {"n_updates"}
 # As in Stable-Baselines3, an update ends once a minibatch's KL passes this many times the target.
 KL_MARGIN = 1.5
+Term = TypeVar("Term", Tensor, float)
 
 
 class PassReport(NamedTuple):
@@ -30,7 +31,7 @@ class PassReport(NamedTuple):
     passed_target_kl: bool
 
 
-def own_terms(terms: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def own_terms(terms: Mapping[str, Term]) -> dict[str, Term]:
     """Those that the user has added to the loss."""
     for name in _TAKEN.intersection(terms):
         raise PPOError(f"loss() names a term {name!r}, but train/{name} is taken. Rename it.")

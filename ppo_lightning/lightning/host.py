@@ -1,5 +1,6 @@
 """The Trainer and the module, as a `Learner` sees them."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -18,7 +19,7 @@ from ppo_lightning.checkpoint.run import Run
 from ppo_lightning.learning.adam import step_of
 from ppo_lightning.learning.host import Descent
 from ppo_lightning.learning.objective import Objective
-from ppo_lightning.torch_private import mark_as_stepped
+from ppo_lightning.torch_private import backward, mark_as_stepped
 
 _STEP_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
@@ -88,7 +89,8 @@ class TrainerHost:
                     yield f"the callback {type(callback).__name__} has the hook {name}"
 
     def precision(self) -> AbstractContextManager[Any]:
-        return self._trainer.precision_plugin.forward_context()
+        plugin = self._trainer.precision_plugin
+        return contextlib.nullcontext() if type(plugin) is Precision else plugin.forward_context()
 
     def descent(self) -> Descent:
         # Lightning's ways to step and to go backward each cost a tenth of a small update, and on
@@ -101,7 +103,7 @@ class TrainerHost:
             if self._trainable() != self._wrapped_trainable:
                 backward = self._backward_past_ddp
         elif not is_hooked:
-            backward = Tensor.backward
+            backward = _bare_backward
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
         scale = scaler.get_scale if scaler else lambda: 1.0
         return Descent(backward, scale, [step_of(optimizer) for optimizer in optimizers])
@@ -123,6 +125,10 @@ class TrainerHost:
 
     def say(self, message: str) -> None:
         rank_zero_info(message)
+
+
+def _bare_backward(loss: Tensor) -> None:
+    backward([loss])
 
 
 def _replaces(instance: object, base: type, method: str) -> bool:

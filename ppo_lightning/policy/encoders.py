@@ -47,7 +47,7 @@ class FlatEncoder(nn.Module):
     def forward(self, inputs: Observations) -> Tensor:
         features, dtype = inputs.features, self.one.dtype
         if self._takes_all:
-            return features.to(dtype)
+            return features if features.dtype is dtype else features.to(dtype)
         dense = features.index_select(1, self.dense_columns).to(dtype)
         if not self._n_hot:
             return dense
@@ -80,6 +80,9 @@ class Nested(nn.Module):
         )
 
     def forward(self, inputs: Observations) -> Any:
+        if self._layout.vector_shape:
+            (reader,) = self.readers
+            return reader(inputs)
         values = {}
         for leaf, reader in zip(self._leaves, self.readers, strict=True):
             if leaf in self._layout.images:

@@ -104,8 +104,10 @@ def _act_on_arrays(
         steps.layout.actions.mapping,
         policy.observation_statistics,
     )
+    # An index from 0 is its own command.
+    is_plain = not (steps.layout.actions.n_gaussian or offset.any())
     waiting: list[np.ndarray] = []
-    scored = 0
+    scored, inference = 0, torch.inference_mode()
 
     def score_waiting() -> int:
         outputs = torch.from_numpy(np.concatenate(waiting))
@@ -121,19 +123,23 @@ def _act_on_arrays(
         inputs = Observations(
             torch.from_numpy(statistics(features)), tuple(map(torch.from_numpy, images))
         )
-        with torch.inference_mode(), precision():
+        with inference, precision():
             result, states = policy.step(
                 inputs, None if states is None else torch.from_numpy(states)
             )
         waiting.append(outputs := result.numpy().copy())
-        steps.actions[rows] = sample(outputs, masks, noise[rows])
-        if not math.isfinite(outputs.sum() + steps.actions[rows].sum()):
+        if not math.isfinite(np.vdot(outputs, outputs)):
             return
+        steps.actions[rows] = actions = sample(outputs, masks, noise[rows])
         if states is not None:
             steps.states[steps.rows(t + 1)] = states.numpy()
-        np.minimum(
-            np.maximum(steps.actions[rows] * scale + offset, low), high, steps.commands[rows]
-        )
+        if is_plain:
+            steps.commands[rows] = actions
+        elif math.isfinite(np.vdot(actions, actions)):
+            commands = steps.actions[rows] * scale + offset
+            np.minimum(np.maximum(commands, low), high, out=steps.commands[rows])
+        else:
+            return
         if len(waiting) * outputs.size > _NUMBERS_PER_PIECE:
             scored = score_waiting()
         yield t

@@ -129,7 +129,9 @@ class TorchEngine(Engine):
     def _descend(self, loss: Tensor, parameters: Sequence[Tensor], descent: Descent) -> None:
         for parameter in parameters:
             parameter.grad = None
-        if not terms.has_gradient(loss, self.policy):
+        if not loss.requires_grad:
+            if any(parameter.requires_grad for parameter in self.policy.actor.parameters()):
+                raise terms.no_gradient()
             return
         descent.backward(loss)
         if limit := self.settings.max_grad_norm:

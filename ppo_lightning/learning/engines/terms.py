@@ -22,7 +22,6 @@ from ppo_lightning.errors import PPOError
 from ppo_lightning.learning import measures
 from ppo_lightning.learning.objective import Batch, Minibatch, Objective, Targets, require_scalars
 from ppo_lightning.policy.outputs import Outputs
-from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.minibatches import Minibatches
 
 
@@ -88,11 +87,8 @@ def joint_loss(
     return loss, Trace(scalars, log_ratio, outputs.entropy.detach())
 
 
-def has_gradient(loss: Tensor, policy: Policy) -> bool:
-    """It may have none only if there is nothing to learn."""
-    if not loss.requires_grad and any(p.requires_grad for p in policy.actor.parameters()):
-        raise PPOError("loss() returned no term that has a gradient, so nothing can learn.")
-    return loss.requires_grad
+def no_gradient() -> PPOError:
+    return PPOError("loss() returned no term that has a gradient, so nothing can learn.")
 
 
 def means(traces: Sequence[Trace], clip_range: float) -> dict[str, Tensor]:

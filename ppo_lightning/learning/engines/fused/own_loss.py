@@ -1,7 +1,8 @@
 """A user's loss between the kernels: autograd runs through it alone, from the networks' outputs."""
 
+import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -10,14 +11,15 @@ from torch.overrides import TorchFunctionMode
 
 from ppo_lightning import torch_private
 from ppo_lightning.learning.adam import step_of
-from ppo_lightning.learning.engines import terms
 from ppo_lightning.learning.engines.fused import steps
 from ppo_lightning.learning.engines.fused.layers.base import Weight
 from ppo_lightning.learning.engines.fused.plan import Plan
 from ppo_lightning.learning.engines.fused.pointers import Box
 from ppo_lightning.learning.engines.fused.storage import as_tensor
+from ppo_lightning.learning.engines.terms import no_gradient
 from ppo_lightning.learning.host import Host
-from ppo_lightning.learning.objective import Minibatch
+from ppo_lightning.learning.measures import MEASURES, POLICY_LOSS, VALUE_LOSS, own_terms
+from ppo_lightning.learning.objective import Minibatch, require_scalars
 from ppo_lightning.learning.optimizers import held_by
 from ppo_lightning.policy.outputs import Outputs
 from ppo_lightning.policy.policy import Policy
@@ -36,6 +38,44 @@ class WatchForDerivatives(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def _leaf(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array).requires_grad_()
+
+
+class _LateOutputs(Outputs):
+    """Few losses read `distribution` or `features`, so those are made when they are read."""
+
+    _policy: Policy
+    _masks: Tensor | None
+    _arrays: list[np.ndarray]
+
+    @classmethod
+    def late(
+        cls, leaves: list[Tensor], policy: Policy, masks: Tensor | None, arrays: list[np.ndarray]
+    ) -> Self:
+        """`arrays` are the actor's last hidden layer and its outputs."""
+        log_probs, entropy, values = leaves
+        vars(outputs := cls.__new__(cls)).update(
+            log_probs=log_probs, entropy=entropy, values=values
+        )
+        vars(outputs).update(_policy=policy, _masks=masks, _arrays=arrays)
+        return outputs
+
+    @functools.cached_property
+    def features(self) -> Tensor:  # type: ignore[override]
+        return _leaf(self._arrays[0])
+
+    @functools.cached_property
+    def raw(self) -> Tensor:
+        return _leaf(self._arrays[1])
+
+    @functools.cached_property
+    def distribution(self) -> Any:
+        # It may first be read where gradients are off.
+        with torch.enable_grad():
+            return self._policy.head(self.raw, self._policy.actor.log_std, self._masks)
+
+
 class OwnLoss:
     """For one pass. On each minibatch, `forward` and then `descend`."""
 
@@ -52,22 +92,29 @@ class OwnLoss:
 
     def forward(
         self, minibatch: Minibatch, results: tuple[np.ndarray, ...], vf_coef: float
-    ) -> tuple[Tensor, terms.Trace]:
-        """`results` are the plan's. The user gets copies, which may be kept or changed."""
-        hidden, outputs, values = results
-        self._rows, self._outputs = minibatch.rows.numpy(), outputs
-        log_probs, entropy = (np.empty(len(outputs), np.float32) for _ in range(2))
-        steps.head_forward(self._work, self._rows, outputs, log_probs, entropy)
-        arrays = log_probs, entropy, values[:, 0].copy(), outputs.copy(), hidden.copy()
-        self._leaves = [torch.from_numpy(array).requires_grad_() for array in arrays]
-        *numbers, raw, features = self._leaves
-        distribution = self._policy.head(raw, self._policy.actor.log_std, minibatch.masks)
-        shown = Outputs(numbers[0], numbers[1], numbers[2], distribution, features)
-        return terms.joint_loss(self._host.objective, minibatch, shown, vf_coef)
+    ) -> dict[str, float]:
+        """The minibatch's measures. `results` are the plan's, and the user gets copies."""
+        hidden, self._outputs, values = results
+        self._rows, measured = minibatch.rows.numpy(), np.zeros(len(MEASURES))
+        arrays = np.empty((3, len(values)), np.float32)
+        steps.head_forward(self._work, self._rows, self._outputs, values, arrays, measured)
+        self._leaves = [_leaf(arrays[0]), _leaf(arrays[1]), _leaf(arrays[2])]
+        copies = [hidden.copy(), self._outputs.copy()]
+        self._shown = _LateOutputs.late(self._leaves, self._policy, minibatch.masks, copies)
+        self._terms = self._host.objective.loss(minibatch, self._shown)
+        require_scalars(self._terms)
+        numbers = {name: term.item() for name, term in self._terms.items()}
+        found = dict(zip(MEASURES, measured.tolist(), strict=True)) | own_terms(numbers)
+        found[POLICY_LOSS] = numbers.get(POLICY_LOSS, found[POLICY_LOSS])
+        if VALUE_LOSS in numbers and vf_coef:
+            found[VALUE_LOSS] = numbers[VALUE_LOSS] / vf_coef
+        return found | {"loss": sum(numbers.values())}
 
-    def descend(self, loss: Tensor) -> None:
-        terms.has_gradient(loss, self._policy)
-        loss.backward()
+    def descend(self) -> None:
+        roots = [term for term in self._terms.values() if term.requires_grad]
+        if not roots:
+            raise no_gradient()
+        torch_private.backward(roots)
         moves_actor, moves_critic = self._through_the_networks()
         # The loss may also have used the parameters directly, as a weight penalty does.
         for tensor, weight in self._weights.items():
@@ -91,9 +138,9 @@ class OwnLoss:
 
     def _through_the_networks(self) -> tuple[bool, bool]:
         """Whether the loss has reached the actor, and the critic."""
-        found = [
-            None if (d := leaf.grad) is None else d.contiguous().numpy() for leaf in self._leaves
-        ]
+        leaves = [*self._leaves, *map(vars(self._shown).get, ("raw", "features"))]
+        gradients = [None if leaf is None else leaf.grad for leaf in leaves]
+        found = [None if d is None else np.ascontiguousarray(d.numpy()) for d in gradients]
         d_log_probs, d_entropy, d_values = (
             np.zeros(len(self._rows), np.float32) if d is None else d for d in found[:3]
         )

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.learning.engines.fused.layers.base import RELU, TANH, Layer, Scratch, Weight
-from ppo_lightning.learning.engines.fused.layers.convolution import Convolution, Flatten
+from ppo_lightning.learning.engines.fused.layers.convolution import Convolution
 from ppo_lightning.learning.engines.fused.layers.dense import Dense
 from ppo_lightning.learning.engines.fused.layers.normalization import Normalization
 from ppo_lightning.learning.engines.fused.layers.recurrent import Recurrence
@@ -31,7 +31,8 @@ def layers_of(modules: Iterable[nn.Module], weights: Weights) -> list[Layer]:
         elif isinstance(module, nn.GroupNorm):
             layers.append(Normalization(own[0], own[1], module.eps))
         elif isinstance(module, nn.Flatten):
-            layers.append(Flatten())
+            assert isinstance(layers[-1], Convolution)
+            layers[-1].flattens = True
         elif isinstance(module, nn.LSTM | nn.GRU):
             layers.append(Recurrence(Dense(own[0], own[2]), own[1], own[3]))
         elif isinstance(module, nn.Tanh | nn.ReLU):

@@ -1,12 +1,12 @@
 """Acting, values and passes through a plan of layers, a step or a minibatch at a time."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 
-from ppo_lightning.algorithm.losses import approximate_kl
 from ppo_lightning.algorithm.schedules import Coefficients
 from ppo_lightning.config import Settings
 from ppo_lightning.envs.observations import Observations
@@ -16,7 +16,7 @@ from ppo_lightning.learning.engines.fused import acting, steps
 from ppo_lightning.learning.engines.fused.own_loss import OwnLoss, WatchForDerivatives
 from ppo_lightning.learning.engines.fused.plan import Plan
 from ppo_lightning.learning.engines.fused.pointers import Box
-from ppo_lightning.learning.measures import KL, KL_MARGIN, MEASURES, PassReport
+from ppo_lightning.learning.measures import KL, KL_MARGIN, MEASURES, PassReport, mean_of
 from ppo_lightning.learning.objective import Batch, Targets
 from ppo_lightning.rollout.minibatches import Minibatches
 
@@ -84,19 +84,17 @@ def own_pass(
     coefficients: Coefficients,
     settings: Settings,
 ) -> PassReport:
-    traces, passed = list[terms.Trace](), False
+    rows: list[dict[str, float]] = []
+    passed, max_kl = False, KL_MARGIN * (settings.target_kl or math.inf)
     shown = terms.split(batch, targets, minibatches, coefficients, settings)
     for minibatch, (_, results) in zip(
         shown, _forward_passes(plan, batch, minibatches), strict=True
     ):
         # Watching slows every operation, and only before the first step can a pass start anew.
-        with contextlib.nullcontext() if traces else WatchForDerivatives():
-            loss, trace = own.forward(minibatch, results, settings.vf_coef)
-        traces.append(trace)
-        if settings.target_kl and (
-            passed := bool(approximate_kl(trace.log_ratio).mean() > KL_MARGIN * settings.target_kl)
-        ):
+        with contextlib.nullcontext() if rows else WatchForDerivatives():
+            rows.append(own.forward(minibatch, results, settings.vf_coef))
+        if passed := rows[-1][KL] > max_kl:
             break
-        own.descend(loss)
-    means = terms.means(traces, coefficients.clip_range)
-    return PassReport(list(means), torch.stack(list(means.values())), passed)
+        own.descend()
+    means = mean_of(rows)
+    return PassReport(list(means), torch.tensor(list(means.values()), dtype=torch.float64), passed)

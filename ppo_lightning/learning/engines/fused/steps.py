@@ -17,7 +17,7 @@ from ppo_lightning.learning.engines.fused.heads import (
     softmax,
 )
 from ppo_lightning.learning.engines.fused.jit import helper, kernel
-from ppo_lightning.learning.engines.fused.pointers import Box, clear, matrix, vector
+from ppo_lightning.learning.engines.fused.pointers import Box, clear, copy, matrix, vector
 from ppo_lightning.learning.engines.fused.update import (
     Adam,
     Objective,
@@ -54,12 +54,11 @@ def _for_the_heads(work: Work, like: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return matrix(work.outputs, 0, width, n), matrix(work.derivatives, 0, width, n)
 
 
-@kernel
-def default_loss_backward(
-    boxed: Box, rows: np.ndarray, outputs: np.ndarray, values: np.ndarray, measured: np.ndarray
+@helper
+def _default_loss(
+    work: Work, rows: np.ndarray, outputs: np.ndarray, values: np.ndarray, measured: np.ndarray
 ) -> None:
-    """Replace the `outputs` and the `values` by the default loss's derivatives for them."""
-    work, n = boxed.contents, len(rows)
+    n = len(rows)
     mean, spread = ZERO, ONE
     if work.objective.standardize and n > 1:
         mean, spread = mean_and_spread(work.samples.advantages, rows)
@@ -81,19 +80,35 @@ def default_loss_backward(
         ONE / np.float32(n),
         measured,
     )
-    transpose(derivatives, outputs)
+
+
+@kernel
+def default_loss_backward(
+    boxed: Box, rows: np.ndarray, outputs: np.ndarray, values: np.ndarray, measured: np.ndarray
+) -> None:
+    """Replace the `outputs` and the `values` by the default loss's derivatives for them."""
+    _default_loss(boxed.contents, rows, outputs, values, measured)
+    transpose(_for_the_heads(boxed.contents, outputs)[1], outputs)
 
 
 @kernel
 def head_forward(
-    boxed: Box, rows: np.ndarray, outputs: np.ndarray, log_probs: np.ndarray, entropy: np.ndarray
+    boxed: Box,
+    rows: np.ndarray,
+    outputs: np.ndarray,
+    values: np.ndarray,
+    results: np.ndarray,
+    measured: np.ndarray,
 ) -> None:
-    work = boxed.contents
+    """The rows of `results` get log p, the entropy and the value. `measured` is as by default."""
+    work, n = boxed.contents, len(rows)
     own, probs = _for_the_heads(work, outputs)
+    copy(vector(values, 0, n), results[2])
+    _default_loss(work, rows, outputs, values, measured)
     transpose(outputs, own)
     softmax(work.head, own, probs, work.samples.masks, rows)
-    log_prob(work.head, own, work.samples.actions, rows, log_probs)
-    entropies(work.head, own, probs, entropy)
+    log_prob(work.head, own, work.samples.actions, rows, results[0])
+    entropies(work.head, own, probs, results[1])
 
 
 @kernel

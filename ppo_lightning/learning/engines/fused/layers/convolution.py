@@ -1,4 +1,4 @@
-"""`nn.Conv2d` and `nn.Flatten`, on [samples, height, width, channels].
+"""`nn.Conv2d`, on [samples, height, width, channels].
 
 A sample's patches are rows of a matrix, and the weights are [outputs, height, width, channels], so
 a convolution is one product that stays in the nearest caches.
@@ -18,6 +18,10 @@ from ppo_lightning.learning.engines.fused.pointers import add, clear, copy, matr
 
 
 class Convolution(Layer):
+    """If it `flattens`, its output is that of `nn.Flatten`, in which the channel comes first."""
+
+    flattens = False
+
     def __init__(self, weights: Weight, bias: Weight, stride: int, padding: int) -> None:
         self._weights, self._bias, self._stride, self._padding = weights, bias, stride, padding
         self._outputs, self._derivatives = Scratch(), Scratch()
@@ -30,41 +34,18 @@ class Convolution(Layer):
     def forward(self, x: np.ndarray) -> np.ndarray:
         self._x, self._y = x, self._outputs(*self._geometry(x))
         weights, bias = self._weights.value, self._bias.value
-        convolve(x, weights, bias, self._stride, self._padding, self.activation, self._y)
-        return self._y
+        manner = self._stride, self._padding, self.activation, self.flattens
+        convolve(x, weights, bias, *manner, self._y)
+        return self._y.reshape(len(x), -1) if self.flattens else self._y
 
     def backward(self, dy: np.ndarray) -> np.ndarray:
         x, (weights, d_weights), d_bias = self._x, self._weights, self._bias.gradient
         dx = self._derivatives(0 if self.is_first else len(x), *x.shape[1:])
-        steps = self._stride, self._padding, self.activation
-        convolve_backward(x, self._y, dy, weights, *steps, d_weights, d_bias, dx)
+        manner = self._stride, self._padding, self.activation, self.flattens
+        convolve_backward(
+            x, self._y, dy.reshape(self._y.shape), weights, *manner, d_weights, d_bias, dx
+        )
         return dx
-
-
-class Flatten(Layer):
-    """Into PyTorch's order, in which the channel comes first."""
-
-    def __init__(self) -> None:
-        self._outputs, self._derivatives = Scratch(), Scratch()
-
-    def forward(self, x: np.ndarray) -> np.ndarray:
-        self._shape = n, height, width, channels = x.shape
-        transpose(x.reshape(n, -1, channels), y := self._outputs(n, channels, height * width))
-        return y.reshape(n, -1)
-
-    def backward(self, dy: np.ndarray) -> np.ndarray:
-        n, height, width, channels = self._shape
-        dx = self._derivatives(n, height * width, channels)
-        transpose(dy.reshape(n, channels, -1), dx)
-        return dx.reshape(self._shape)
-
-
-@kernel
-def transpose(x: np.ndarray, y: np.ndarray) -> None:
-    for sample in range(len(x)):
-        for i in range(y.shape[1]):
-            for j in range(y.shape[2]):
-                y[sample, i, j] = x[sample, j, i]
 
 
 @helper
@@ -103,6 +84,7 @@ def convolve(
     stride: int,
     padding: int,
     activation: int,
+    flattens: bool,
     y: np.ndarray,
 ) -> None:
     """y = f(patches W^T + b)."""
@@ -112,13 +94,16 @@ def convolve(
     starts, patches = _strips(padded, y, side, stride), np.empty((places, size), np.float32)
     transposed = np.ascontiguousarray(weights.reshape(outputs, size).T)
     biases = np.empty(places * outputs, np.float32)
-    for place in range(places):
-        copy(bias, vector(biases, place * outputs, outputs))
+    for i in range(len(biases)):
+        biases[i] = bias[i // places if flattens else i % outputs]
     for sample in range(n):
         _pad(x, sample, padding, padded)
         _cut_patches(padded, starts, patches)
         z = vector(y, sample * places * outputs, places * outputs)
-        np.dot(patches, transposed, matrix(z, 0, places, outputs))
+        if flattens:
+            np.dot(transposed.T, patches.T, matrix(z, 0, outputs, places))
+        else:
+            np.dot(patches, transposed, matrix(z, 0, places, outputs))
         add(biases, z)
         finish(z, activation)
 
@@ -132,6 +117,7 @@ def convolve_backward(
     stride: int,
     padding: int,
     activation: int,
+    flattens: bool,
     d_weights: np.ndarray,
     d_bias: np.ndarray,
     dx: np.ndarray,
@@ -148,14 +134,20 @@ def convolve_backward(
         flat = vector(dy, sample * places * outputs, places * outputs)
         finish_backward(flat, vector(y, sample * len(flat), len(flat)), activation)
         add(flat, d_biases)
-        dz = matrix(flat, 0, places, outputs)
+        dz, dz_t = matrix(flat, 0, places, outputs), matrix(flat, 0, outputs, places)
         _pad(x, sample, padding, padded)
         _cut_patches(padded, starts, patches)
-        np.dot(dz.T, patches, product)
+        if flattens:
+            np.dot(dz_t, patches, product)
+        else:
+            np.dot(dz.T, patches, product)
         add(vector(product, 0, product.size), total)
         if not len(dx):
             continue
-        np.dot(dz, weights.reshape(outputs, size), patches)
+        if flattens:
+            np.dot(dz_t.T, weights.reshape(outputs, size), patches)
+        else:
+            np.dot(dz, weights.reshape(outputs, size), patches)
         clear(vector(d_padded, 0, d_padded.size))
         length = side * channels
         for strip in range(len(starts)):
@@ -165,5 +157,5 @@ def convolve_backward(
             line = vector(dx, (sample * height + row) * width * channels, width * channels)
             copy(vector(d_padded, start, len(line)), line)
     clear(d_bias)
-    for place in range(places):
-        add(vector(d_biases, place * outputs, outputs), d_bias)
+    for i in range(len(d_biases)):
+        d_bias[i // places if flattens else i % outputs] += d_biases[i]
