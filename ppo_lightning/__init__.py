@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ppo_lightning.config import (
+    AgentOptions,
     EnvOptions,
     EvaluationOptions,
     NetworkOptions,
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from ppo_lightning.search.tuning import tune
 
 __all__ = [
+    "AgentOptions",
     "EnvOptions",
     "EvaluationOptions",
     "Minibatch",

@@ -1,5 +1,6 @@
 """Every setting, with its default, its rule and its explanation."""
 
+import enum
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -24,6 +25,7 @@ from ppo_lightning.validation import (
     number,
     optional,
     points,
+    require,
     setting,
 )
 
@@ -31,6 +33,18 @@ EnvLike: TypeAlias = str | Callable[[], Any] | Env | VectorEnv
 Schedule: TypeAlias = float | Sequence[float] | Callable[[float], float]
 
 DEFAULT_N_ENVS = 4
+
+
+class Default(enum.Enum):
+    """Stands for an argument that was left out, which a preset may then choose."""
+
+    DEFAULT = enum.auto()
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+DEFAULT = Default.DEFAULT
 
 
 def _parse_info_key(key: Any) -> str:
@@ -43,6 +57,16 @@ def _parse_info_key(key: Any) -> str:
 
 
 _INFO_KEY = Rule("text", _parse_info_key)
+
+
+def _parse_groups(groups: Any) -> dict[str, tuple[str, ...]]:
+    members = list_of(Rule("", str))
+    parsed = {str(name): members.parse(agents) for name, agents in {**groups}.items()}
+    require(all(parsed.values()))
+    return parsed
+
+
+_GROUPS = Rule("a mapping from each group's name to a list of its agents", _parse_groups)
 
 
 def schedule(rule: Rule) -> Rule:
@@ -63,6 +87,9 @@ class EnvOptions(Options):
     )
     wrappers: Sequence[Any] = setting(
         (), list_of(REFERENCE), "Gymnasium wrappers, the innermost first."
+    )
+    ignore_keys: Sequence[str] = setting(
+        (), list_of(TEXT), "Keys of a Dict observation to leave out (a.b for a nested one)."
     )
     frame_stack: int = setting(1, integer(1), "How many observations to stack, after the wrappers.")
     vectorization: str = setting(
@@ -101,6 +128,9 @@ class NetworkOptions(Options):
     hidden_sizes: Sequence[int] = setting(
         (64, 64), list_of(integer(1)), "The widths of the hidden layers of each network."
     )
+    critic_hidden_sizes: Sequence[int] | None = setting(
+        None, optional(list_of(integer(1))), "The critic's own widths; null is hidden_sizes."
+    )
     activation: str = setting("tanh", choice("tanh", "relu"), "Their activation: tanh or relu.")
     log_std_init: float = setting(
         -0.5, number(-20, 20), "The first log standard deviation of continuous actions."
@@ -126,7 +156,15 @@ class NetworkOptions(Options):
     )
     actor: Any = setting(None, optional(REFERENCE), "Your nn.Module in place of the actor's MLP.")
     critic: Any = setting(None, optional(REFERENCE), "Your nn.Module in place of the critic's MLP.")
+    image_features: int | None = setting(
+        None,
+        optional(integer(1)),
+        "The width that a CNN ends in; null is 512 for a picture and 128 for a small grid.",
+    )
     share_encoder: bool = setting(False, BOOLEAN, "The critic uses the actor's encoder or CNN.")
+    mask_as_input: bool = setting(
+        False, BOOLEAN, "An action_mask within the observation is also an input of the networks."
+    )
     critic_only_keys: Sequence[str] = setting(
         (), list_of(TEXT), "Observation keys that the critic alone sees (a.b for a nested one)."
     )
@@ -165,7 +203,7 @@ class NormalizeOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationOptions(Options):
-    """Deterministic episodes in environments of their own."""
+    """Episodes for a score, in environments of their own."""
 
     _prefix = "evaluation."
 
@@ -178,6 +216,10 @@ class EvaluationOptions(Options):
         optional(Rule("an environment", lambda env: env)),
         "The environment to evaluate in, under the same env_options; null is the training one.",
     )
+    kwargs: Mapping[str, Any] = setting(
+        {}, KEYWORDS, "Keyword arguments for that environment alone, over env_options.kwargs."
+    )
+    deterministic: bool = setting(True, BOOLEAN, "Take the most likely action, and sample none.")
     target_return: float | None = setting(
         None, optional(number()), "Stop once an evaluation's mean return reaches this."
     )
@@ -185,9 +227,40 @@ class EvaluationOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AgentOptions(Options):
+    """Several agents, in a PettingZoo environment."""
+
+    _prefix = "agents."
+
+    groups: Mapping[str, Sequence[str]] | None = setting(
+        None,
+        optional(_GROUPS),
+        "The agents that share each pair of networks; null groups those with equal spaces.",
+    )
+    critic: str = setting(
+        "own",
+        choice("own", "central"),
+        "own sees the agent's observation; central also sees env.state(), or else every agent's.",
+    )
+    opponents: str = setting(
+        "latest",
+        choice("latest", "pool"),
+        "With pool, half of the episodes are against frozen earlier policies.",
+    )
+    pool_size: int = setting(
+        10, integer(1), "The most policies in the pool, frozen at even intervals over the budget."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings(Options):
     """The keyword arguments of `PPOModule`."""
 
+    preset: str | None = setting(
+        None,
+        optional(choice("auto")),
+        "auto chooses each setting that you leave out; null keeps the defaults.",
+    )
     total_timesteps: int = setting(
         1_000_000, integer(1), "The budget, in environment steps over all processes."
     )
@@ -248,6 +321,7 @@ class Settings(Options):
     update: UpdateOptions = group(UpdateOptions)
     normalize: NormalizeOptions = group(NormalizeOptions)
     evaluation: EvaluationOptions = group(EvaluationOptions)
+    agents: AgentOptions = group(AgentOptions)
 
 
 GROUPS = tuple(field.name for field in fields(Settings) if "group" in field.metadata)

@@ -16,12 +16,15 @@ from torch import Tensor, nn
 from ppo_lightning.algorithm.advantages import generalized_advantages
 from ppo_lightning.algorithm.losses import clipped_surrogate_loss, squared_error_loss
 from ppo_lightning.algorithm.randomness import seeded_globals
-from ppo_lightning.algorithm.seeds import Stream, fresh_seed, generator, one_seed
+from ppo_lightning.algorithm.seeds import Stream, generator, one_seed
 from ppo_lightning.checkpoint import checks, content, subclasses
 from ppo_lightning.checkpoint.file import read_checkpoint
 from ppo_lightning.checkpoint.migrations import SECTION, upgrade
-from ppo_lightning.checkpoint.run import Run
+from ppo_lightning.checkpoint.planning import plan_run
 from ppo_lightning.config import (
+    DEFAULT,
+    AgentOptions,
+    Default,
     EnvLike,
     EnvOptions,
     EvaluationOptions,
@@ -31,18 +34,23 @@ from ppo_lightning.config import (
     Settings,
     UpdateOptions,
 )
-from ppo_lightning.envs.layout import Layout
+from ppo_lightning.envs.layout import GameSpaces, Spaces
 from ppo_lightning.envs.source import EnvSource, StoredEnv
 from ppo_lightning.errors import PPOError
+from ppo_lightning.importing.sb3 import arguments_for
+from ppo_lightning.importing.sb3_file import read_model
+from ppo_lightning.importing.sb3_weights import copy_model
 from ppo_lightning.learning.measures import ENTROPY_LOSS, POLICY_LOSS, VALUE_LOSS
 from ppo_lightning.learning.objective import Minibatch
 from ppo_lightning.learning.optimizers import make_optimizers
+from ppo_lightning.learning.preset import stored_values
 from ppo_lightning.learning.pretrained import weight_signature
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.fit import Fit, attach
 from ppo_lightning.lightning.metrics import evaluation_metrics
 from ppo_lightning.lightning.refusals import check_assignment
 from ppo_lightning.policy import prediction
+from ppo_lightning.policy.cast import LONE_AGENT, Part, as_seen_in, make_policies, part_of
 from ppo_lightning.policy.export import export
 from ppo_lightning.policy.outputs import Outputs
 from ppo_lightning.policy.policy import Policy
@@ -50,10 +58,9 @@ from ppo_lightning.references import to_plain
 from ppo_lightning.rollout.dataset import RolloutDataset
 from ppo_lightning.rollout.evaluation import Evaluation, evaluate_in
 from ppo_lightning.rollout.experience import Experience, TrainingEnvs
-from ppo_lightning.rollout.footprint import check_footprint
-from ppo_lightning.rollout.record import Rollout
+from ppo_lightning.rollout.games.evaluation import evaluate_game
+from ppo_lightning.rollout.record import Rollout, Rollouts
 from ppo_lightning.rollout.rules import play_rule
-from ppo_lightning.rollout.state import RunState
 from ppo_lightning.rollout.video import record
 from ppo_lightning.validation import integer
 
@@ -70,20 +77,21 @@ class PPOModule(LightningModule):
         self,
         env: EnvLike,
         *,
+        preset: str | None = Settings.preset,
         total_timesteps: int = Settings.total_timesteps,
         seed: int | None = Settings.seed,
-        n_envs: int | None = Settings.n_envs,
-        n_steps: int = Settings.n_steps,
-        batch_size: int | None = Settings.batch_size,
-        n_epochs: int = Settings.n_epochs,
-        learning_rate: Schedule = Settings.learning_rate,
-        gamma: float = Settings.gamma,
-        gae_lambda: float = Settings.gae_lambda,
-        clip_range: Schedule | None = Settings.clip_range,
-        ent_coef: Schedule = Settings.ent_coef,
-        vf_coef: float = Settings.vf_coef,
-        max_grad_norm: float | None = Settings.max_grad_norm,
-        target_kl: float | None = Settings.target_kl,
+        n_envs: int | Default | None = DEFAULT,
+        n_steps: int | Default = DEFAULT,
+        batch_size: int | Default | None = DEFAULT,
+        n_epochs: int | Default = DEFAULT,
+        learning_rate: Schedule | Default = DEFAULT,
+        gamma: float | Default = DEFAULT,
+        gae_lambda: float | Default = DEFAULT,
+        clip_range: Schedule | Default | None = DEFAULT,
+        ent_coef: Schedule | Default = DEFAULT,
+        vf_coef: float | Default = DEFAULT,
+        max_grad_norm: float | Default | None = DEFAULT,
+        target_kl: float | Default | None = DEFAULT,
         engine: str = Settings.engine,
         init_from: str | os.PathLike | None = Settings.init_from,
         env_options: EnvOptions | Mapping[str, Any] | None = None,
@@ -91,36 +99,29 @@ class PPOModule(LightningModule):
         update: UpdateOptions | Mapping[str, Any] | None = None,
         normalize: NormalizeOptions | Mapping[str, Any] | None = None,
         evaluation: EvaluationOptions | Mapping[str, Any] | None = None,
+        agents: AgentOptions | Mapping[str, Any] | None = None,
     ) -> None:
-        given = {
-            name: value for name, value in locals().items() if name in Settings.__dataclass_fields__
-        }
+        arguments = {k: v for k, v in locals().items() if k in Settings.__dataclass_fields__}
         super().__init__()
         self.automatic_optimization = False
-        self.settings = settings = Settings(**given)
-        state = RunState(fresh_seed() if settings.seed is None else settings.seed)
-        source = EnvSource(env, settings.env_options)
-        check_footprint(settings, settings.n_envs or 1)
-        layout = Layout(source.spaces(), settings)
-        if not isinstance(env, StoredEnv):
-            longest = source.time_limit or settings.env_options.episode_cutoff
-            check_footprint(settings, source.count(settings.n_envs), layout, longest)
-        with seeded_globals(one_seed(state.seed, Stream.WEIGHTS)):
-            self.policy = Policy(layout, settings)
-        if settings.init_from:
-            checkpoint = read_checkpoint(settings.init_from)
-            checks.require_same_policy(checkpoint, self.policy, settings)
-            self.load_state_dict(checkpoint["state_dict"], strict=False)
-
-        self._run = Run(source, state, weight_signature(self.actor))
-        if settings.evaluation.every and not isinstance(env, StoredEnv):
-            other = self._run.evaluation_source(settings, in_training=True)
-            layout.require_same(other.spaces(), "evaluation.env")
-        self._prediction_rng = generator(state.seed, Stream.PREDICTION)
+        given = Settings(**{k: v for k, v in arguments.items() if v is not DEFAULT})
+        self.settings, self._run, start = plan_run(env, given)
+        self._make_policies()
+        if start:
+            checks.require_same_policy(start, self.group_policies, self._run.spaces, self.settings)
+            self.load_state_dict(start["state_dict"], strict=False)
+        self._run.first_signature = weight_signature(self.policy.actor)
+        self._prediction_rng = generator(self._run.state.seed, Stream.PREDICTION)
         self.register_load_state_dict_pre_hook(self._run.take_progress_from)
         # A subclass's own arguments are found as Lightning always finds them.
-        self.save_hyperparameters(ignore=["env", *given], logger=False)
-        self.hparams.update(content.plain_settings(self._run, settings))
+        self.save_hyperparameters(ignore=["env", *arguments], logger=False)
+        self.hparams.update(content.plain_settings(self._run, self.settings))
+
+    def _make_policies(self) -> None:
+        with seeded_globals(one_seed(self._run.state.seed, Stream.WEIGHTS)):
+            self.policy, *others = make_policies(self._run.layouts, self.settings)
+        if others:
+            self.add_module(checks.MORE_POLICIES, nn.ModuleList(others))
 
     # The algorithm
 
@@ -128,16 +129,17 @@ class PPOModule(LightningModule):
         """Each epoch, the policy as it stands collects one rollout."""
         return RolloutDataset(lambda: Fit.of(self).collect())
 
-    def training_step(self, rollout: Rollout, batch_idx: int) -> None:
+    def training_step(self, rollout: Rollout | Rollouts, batch_idx: int) -> None:
         """K passes of clipped-surrogate and value updates over what the old policy collected."""
-        with Fit.of(self).updating(self, rollout) as learner:
-            batch = learner.prepare(rollout, self.rewards(rollout))
-            for k in range(self.settings.n_epochs):
-                if k == 0 or self.settings.update.recompute_advantages:
-                    targets = learner.estimate_advantages(batch)  # by `advantages`
-                report = learner.run_pass(batch, targets)  # a step on `loss` for each minibatch
-                if report.passed_target_kl:
-                    break
+        with Fit.of(self).updating(self, rollout) as lessons:
+            for learner, own in lessons:  # only one, unless agents form several groups
+                batch = learner.prepare(own, self.rewards(own))
+                for k in range(self.settings.n_epochs):
+                    if k == 0 or self.settings.update.recompute_advantages:
+                        targets = learner.estimate_advantages(batch)  # by `advantages`
+                    report = learner.run_pass(batch, targets)  # a step on `loss` for each minibatch
+                    if report.passed_target_kl:
+                        break
 
     def rewards(self, rollout: Rollout) -> Tensor:
         """What to learn from: [samples], in the environment's units. Reward scaling comes after.
@@ -185,17 +187,31 @@ class PPOModule(LightningModule):
 
     def configure_optimizers(self) -> Any:
         """An Adam for each network. A scheduler that is returned too steps once a rollout."""
-        return make_optimizers(self, self.policy, self.settings)
+        return make_optimizers(self, list(self.group_policies.values()), self.settings)
 
     # For a subclass or a callback
 
     @property
+    def group_policies(self) -> dict[str, Policy]:
+        """Each group of agents' `actor`, `critic` and statistics, by the group's name."""
+        names = self._run.roster.groups if self._run.roster else [LONE_AGENT]
+        others = getattr(self, checks.MORE_POLICIES) if len(names) > 1 else ()
+        return dict(zip(names, [self.policy, *others], strict=True))
+
+    def _only_policy(self) -> Policy:
+        if len(names := list(self.group_policies)) > 1:
+            raise PPOError(f"Each of {names} has its own networks: use group_policies[name].")
+        return self.policy
+
+    @property
     def actor(self) -> nn.Module:
-        return self.policy.actor
+        """The network that chooses actions."""
+        return self._only_policy().actor
 
     @property
     def critic(self) -> nn.Module:
-        return self.policy.critic
+        """The network that estimates values."""
+        return self._only_policy().critic
 
     @property
     def env_steps(self) -> int:
@@ -215,19 +231,40 @@ class PPOModule(LightningModule):
         return seeded_globals(self._run.next_seed(), self.device)
 
     def evaluate_actions(
-        self, observations: Any, actions: Any, action_masks: Any = None, episode_starts: Any = None
+        self,
+        observations: Any,
+        actions: Any,
+        action_masks: Any = None,
+        episode_starts: Any = None,
+        *,
+        agent: Any = None,
+        env_state: Any = None,
     ) -> Outputs:
         """The networks, with gradients, on raw observations and the environment's own actions.
 
-        With memory, the rows are consecutive steps, and `episode_starts` has a flag for each.
+        Args:
+            observations: A batch, as the environment gives them.
+            actions: A batch, as the environment takes them.
+            action_masks: As for `predict`.
+            episode_starts: With memory, the rows are consecutive steps, and this has a flag for
+                each that starts an episode.
+            agent: With several agents, the one who observed and acted.
+            env_state: With a central critic, the state that goes with each observation.
         """
-        return prediction.evaluate_actions(
-            self.policy, observations, actions, action_masks, episode_starts
-        )
+        seen = as_seen_in(self._part_of(agent), observations, env_state)
+        return prediction.evaluate_actions(*seen, actions, action_masks, episode_starts)
 
-    def fit_statistics(self, observations: Any) -> None:
-        """Set the observation statistics from a batch. `normalize.frozen` keeps them so."""
-        prediction.fit_statistics(self.policy, observations)
+    def fit_statistics(
+        self, observations: Any, *, agent: Any = None, env_state: Any = None
+    ) -> None:
+        """Set the observation statistics from data. `normalize.frozen` keeps them so.
+
+        Args:
+            observations: A batch, as the environment gives them.
+            agent: With several agents, one of the group whose statistics these are.
+            env_state: With a central critic, the state that goes with each observation.
+        """
+        prediction.fit_statistics(*as_seen_in(self._part_of(agent), observations, env_state))
 
     # Using the policy
 
@@ -238,38 +275,76 @@ class PPOModule(LightningModule):
         episode_start: Any = None,
         deterministic: bool = True,
         action_masks: Any = None,
+        *,
+        agent: Any = None,
     ) -> tuple[Any, Any]:
-        """A valid action for one raw observation or a batch, and the memory's next state.
+        """A valid action, and the memory's next state.
 
-        With memory, pass back the `state` that the last call returned. It is cleared where
-        `episode_start` is true.
+        Args:
+            observation: One, or a batch, as the environment gives it.
+            state: With memory, what the last call returned.
+            episode_start: The memory is cleared where this is true.
+            deterministic: Take the most likely action, and sample none.
+            action_masks: A flag for each category, true where it is allowed. A mask within the
+                observation is found by itself.
+            agent: With several agents, the one who is to act.
         """
         rng = None if deterministic else self._prediction_rng
-        return prediction.predict(self.policy, observation, state, episode_start, action_masks, rng)
+        seen = as_seen_in(self._part_of(agent), observation)
+        return prediction.predict(*seen, state, episode_start, action_masks, rng)
 
-    def predict_value(self, observation: Any) -> Any:
-        """The critic's estimate in the environment's reward units. A memory starts out empty."""
-        return prediction.predict_value(self.policy, observation)
+    def predict_value(self, observation: Any, *, agent: Any = None, env_state: Any = None) -> Any:
+        """The critic's estimate in the environment's reward units. A memory starts out empty.
+
+        Args:
+            observation: One, or a batch, as the environment gives it.
+            agent: With several agents, the one whose return is meant.
+            env_state: With a central critic, the state that goes with the observation.
+        """
+        return prediction.predict_value(*as_seen_in(self._part_of(agent), observation, env_state))
+
+    def _part_of(self, agent: Any) -> Part:
+        return part_of(agent, self._run.roster, self.group_policies)
 
     def evaluate(
-        self, n_episodes: int | None = None, seed: int | None = None, deterministic: bool = True
+        self,
+        n_episodes: int | None = None,
+        seed: int | None = None,
+        deterministic: bool | None = None,
     ) -> Evaluation:
-        """Play whole episodes. The defaults replay those of an evaluation during training."""
-        settings, source = self.settings, self._evaluation_source()
-        n_episodes = integer(1).apply(
-            "n_episodes", settings.evaluation.n_episodes if n_episodes is None else n_episodes
+        """Play whole episodes. The defaults replay those of an evaluation during training.
+
+        Args:
+            n_episodes: How many; None is `evaluation.n_episodes`.
+            seed: Decides the episodes' starts, and any sampling; None is the run's.
+            deterministic: Take the most likely action; None is `evaluation.deterministic`.
+        """
+        options, source, run = self.settings.evaluation, self._evaluation_source(), self._run
+        how = (
+            integer(1).apply(
+                "n_episodes", options.n_episodes if n_episodes is None else n_episodes
+            ),
+            integer(0).apply("seed", run.state.seed if seed is None else seed),
+            options.deterministic if deterministic is None else deterministic,
         )
-        seed = integer(0).apply("seed", self._run.state.seed if seed is None else seed)
-        return evaluate_in(source, self.policy, n_episodes, seed, deterministic)
+        if run.roster is None:
+            return evaluate_in(source, self.policy, *how)
+        policies = list(self.group_policies.values())
+        return evaluate_game(source, run.roster, policies, run.state, *how)
 
     def _evaluation_source(self) -> EnvSource:
         trainer = private.trainer_of(self)
         in_training = trainer is not None and trainer.training and not trainer.interrupted
         return self._run.evaluation_source(self.settings, in_training)
 
-    def export(self, path: str | os.PathLike[str]) -> None:
-        """Write the deterministic policy, statistics and all, as `.onnx` or `.pt2`."""
-        export(self.policy, Path(path))
+    def export(self, path: str | os.PathLike[str], *, agent: Any = None) -> None:
+        """Write the deterministic policy, statistics and all, as one file.
+
+        Args:
+            path: Its ending chooses the kind: `.onnx`, `.pt2`, `.py` for NumPy alone, or `.c`.
+            agent: With several agents, the one whose policy it is.
+        """
+        export(self._part_of(agent), Path(path))
 
     # Lightning's wiring
 
@@ -292,9 +367,15 @@ class PPOModule(LightningModule):
         weights_only: bool | None = None,
         **overrides: Any,
     ) -> Self:
-        """Load a policy without making its environment. `overrides` beat the stored arguments.
+        """Load a policy without making its environment.
 
-        Code that the checkpoint names is imported only from the modules in `allow_import`.
+        Args:
+            checkpoint_path: A path, a URL that fsspec can open, or a binary file.
+            map_location: The device to put the module on.
+            allow_import: Code that the checkpoint names is imported only from these modules.
+            strict: False allows weights that are missing, or that the class has no place for.
+            weights_only: False allows Python objects in the file, which can run code.
+            **overrides: Arguments of the module. They beat the stored ones.
         """
         checkpoint = read_checkpoint(checkpoint_path, weights_only is not False)
         arguments = content.stored_arguments(checkpoint, overrides, allow_import)
@@ -312,6 +393,25 @@ class PPOModule(LightningModule):
         module.load_state_dict(checkpoint["state_dict"], strict=strict is not False)
         return module.to(map_location) if isinstance(map_location, str | torch.device) else module
 
+    @classmethod
+    def from_sb3(
+        cls, path: str | os.PathLike[str], env: EnvLike, *, statistics: Any = None, **settings: Any
+    ) -> Self:
+        """A module that acts as a Stable-Baselines3 PPO model does, and can train on.
+
+        It needs no Stable-Baselines3, and unpickles nothing.
+
+        Args:
+            path: The `.zip` that `PPO.save` or `MaskablePPO.save` wrote.
+            env: The environment, as for `PPOModule`, without any `VecNormalize`.
+            statistics: The `VecNormalize` that the model was trained under, loaded by you.
+            **settings: Arguments of the module. They beat those that the model was trained with.
+        """
+        model = read_model(path)
+        module = cls(env, **arguments_for(model, statistics, env, settings))
+        copy_model(model, statistics, module.policy)
+        return module
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["hyper_parameters"] = to_plain(dict(self.hparams))
         # After ddp_spawn, the caller's module has never met its Trainer or any optimiser.
@@ -320,13 +420,15 @@ class PPOModule(LightningModule):
             checkpoint["lr_schedulers"] = self._run.lr_schedulers
         trainer = private.trainer_of(self)
         precision = trainer.precision if trainer else "32-true"
-        section = content.section(self._run, self.policy.layout.spaces, precision)
+        section = content.section(self._run, precision)
         checkpoint.setdefault(SECTION, {}).update(section)
         private.move_to_epoch_boundary(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         upgrade(checkpoint)
-        checks.require_same_policy(checkpoint, self.policy, self.settings, also_fixed=["learn_std"])
+        self._keep_presets_choices(checkpoint["hyper_parameters"])
+        policies, spaces = self.group_policies, self._run.spaces
+        checks.require_same_policy(checkpoint, policies, spaces, self.settings, ["learn_std"])
         self._run.restore(checkpoint)
         self.hparams.update(content.plain_settings(self._run, self.settings))
         if self.hparams["learning_rate"] != checkpoint["hyper_parameters"]["learning_rate"]:
@@ -336,6 +438,14 @@ class PPOModule(LightningModule):
             checks.require_resumable(checkpoint)
             for note in checks.resume_notes(checkpoint, self.settings):
                 rank_zero_info(note)
+
+    def _keep_presets_choices(self, stored: Mapping[str, Any]) -> None:
+        """A run goes on as it began, even if the preset would choose otherwise today."""
+        before, values = self.settings, stored_values(stored, self._run.left_open)
+        if values:
+            self.settings = before.changed(content.usable(values))
+        if self.settings.network != before.network:
+            self._make_policies()
 
     @LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: Trainer | None) -> None:
@@ -354,7 +464,13 @@ class PPOModule(LightningModule):
 def record_episodes(module: PPOModule, path: Path, n_episodes: int) -> Evaluation:
     """For the command: film the first episodes of an evaluation."""
     seed = module.hparams["seed"] if module.settings.seed is None else module.settings.seed
-    return record(module.policy, module._evaluation_source(), path, n_episodes, seed)
+    policies, source = list(module.group_policies.values()), module._evaluation_source()
+    deterministic = module.settings.evaluation.deterministic
+    return record(policies, module._run.roster, source, path, n_episodes, seed, deterministic)
+
+
+def spaces_of(module: PPOModule) -> Spaces | GameSpaces:
+    return module._run.spaces
 
 
 def returns_of_rule(module: PPOModule, rule: Callable[[Any], Any]) -> list[float]:

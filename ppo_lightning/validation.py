@@ -165,6 +165,19 @@ class Options:
         """The fields that were named when it was made."""
         return {name: getattr(self, name) for name in self._given}  # type: ignore[attr-defined]
 
+    def was_given(self, name: str) -> bool:
+        """`name` is dotted, here and in `changed`."""
+        head, _, tail = name.partition(".")
+        return head in self.given_values() and (not tail or getattr(self, head).was_given(tail))
+
+    def changed(self, values: Mapping[str, Any]) -> Self:
+        given = self.given_values()
+        for name, value in values.items():
+            head, _, tail = name.partition(".")
+            inner = given.get(head, getattr(self, head))
+            given[head] = inner.changed({tail: value}) if tail else value
+        return type(self)(**given)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(type(self), **self.given_values()), ()
 

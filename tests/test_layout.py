@@ -14,7 +14,7 @@ LAYERS = [
     {"plots"},
     {"module"},
     {"lightning"},
-    {"checkpoint"},
+    {"checkpoint", "importing"},
     {"learning"},
     {"rollout"},
     {"policy"},

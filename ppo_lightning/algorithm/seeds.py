@@ -21,6 +21,7 @@ class Stream(enum.IntEnum):
     UPDATES = 5
     PREDICTION = 6
     SUBCLASS = 7
+    OPPONENTS = 8
 
 
 def fresh_seed() -> int:

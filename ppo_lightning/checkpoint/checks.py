@@ -6,51 +6,70 @@ from typing import Any
 from ppo_lightning.checkpoint.content import stored_spaces
 from ppo_lightning.checkpoint.migrations import SECTION
 from ppo_lightning.config import Settings
+from ppo_lightning.envs.layout import GameSpaces, Spaces, require_same
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.references import reference_to_plain
 
+# The attribute of the module that holds the policy of each group of agents but the first.
+MORE_POLICIES = "more_policies"
 # Under other values of these, the same weights would be another policy.
 _DEFINING = {
     "network": (
         "hidden_sizes",
+        "critic_hidden_sizes",
         "activation",
+        "image_features",
         "distribution",
         "memory",
         "memory_size",
         "rescale_actions",
         "share_encoder",
+        "mask_as_input",
         "critic_only_keys",
     ),
     "normalize": ("observations", "rewards"),
+    "agents": ("groups", "critic"),
 }
+
+
+def is_a_policys(key: str) -> bool:
+    """Of a key of the module's `state_dict`."""
+    return key.startswith(("policy.", f"{MORE_POLICIES}."))
 
 
 def require_same_policy(
     checkpoint: Mapping[str, Any],
-    policy: Policy,
+    policies: Mapping[str, Policy],
+    spaces: Spaces | GameSpaces,
     settings: Settings,
     also_fixed: Collection[str] = (),
 ) -> None:
-    """Refuse a checkpoint whose weights would mean something else in `policy`."""
-    policy.layout.require_same(stored_spaces(checkpoint), "the checkpoint")
+    """Refuse a checkpoint whose weights would mean something else in `policies`."""
+    require_same(spaces, stored_spaces(checkpoint), "the checkpoint")
     for group, names in _DEFINING.items():
         for name in (*names, *(also_fixed if group == "network" else ())):
             stored = checkpoint["hyper_parameters"][group][name]
             wanted = reference_to_plain(getattr(getattr(settings, group), name))
             # A user's class may have moved since, so only the shapes below can tell two apart.
-            if wanted != stored and not (isinstance(wanted, dict) and isinstance(stored, dict)):
+            are_classes = group == "network" and {type(wanted), type(stored)} == {dict}
+            # The order of the groups is that of their weights.
+            if (
+                repr(wanted) != repr(stored)
+                if name == "groups"
+                else wanted != stored and not are_classes
+            ):
                 raise PPOError(
                     f"{group}.{name} cannot change: the checkpoint was trained with {stored!r}, "
                     f"not {wanted!r}."
                 )
+    prefixes = ["policy.", *(f"{MORE_POLICIES}.{n}." for n in range(len(policies) - 1))]
+    weights: dict[str, Any] = {}
+    for policy, prefix in zip(policies.values(), prefixes, strict=True):
+        weights |= policy.state_dict(prefix=prefix)
     theirs, ours = (
-        {
-            name: getattr(value, "shape", ())
-            for name, value in state.items()
-            if name.startswith("policy.")
-        }
-        for state in (checkpoint["state_dict"], policy.state_dict(prefix="policy."))
+        {name: getattr(value, "shape", ()) for name, value in state.items() if is_a_policys(name)}
+        for state in (checkpoint["state_dict"], weights)
     )
     for name in sorted(theirs.keys() | ours.keys()):
         if theirs.get(name) != ours.get(name):
@@ -63,9 +82,16 @@ def require_same_policy(
             )
 
 
-def require_same_start(checkpoint: Mapping[str, Any], policy: Policy, settings: Settings) -> None:
+def require_same_start(
+    checkpoint: Mapping[str, Any],
+    policies: Mapping[str, Policy],
+    spaces: Spaces | GameSpaces,
+    settings: Settings,
+) -> None:
     """Also refuse settings that act only at the start of a run, and so would be ignored."""
-    require_same_policy(checkpoint, policy, settings, also_fixed=["learn_std", "log_std_init"])
+    require_same_policy(
+        checkpoint, policies, spaces, settings, also_fixed=["learn_std", "log_std_init"]
+    )
     if settings.seed not in (None, seed := checkpoint[SECTION]["run"]["seed"]):
         raise PPOError(
             f"seed cannot change: the run has {seed}. To start anew from it, use init_from."

@@ -6,7 +6,7 @@ from typing import Any
 from ppo_lightning.checkpoint.migrations import FORMAT_VERSION, SECTION
 from ppo_lightning.checkpoint.run import Run
 from ppo_lightning.config import GROUPS, Settings
-from ppo_lightning.envs.layout import Spaces
+from ppo_lightning.envs.layout import GameSpaces, Spaces
 from ppo_lightning.envs.source import env_to_plain
 from ppo_lightning.envs.spaces import describe, rebuild
 from ppo_lightning.references import (
@@ -47,17 +47,30 @@ def plain_arguments(arguments: Mapping[str, Any], prefix: str = "") -> dict[str,
     return plain
 
 
-def section(run: Run, spaces: Spaces, precision: str) -> dict[str, Any]:
+def section(run: Run, precision: str) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
-        "spaces": [describe(space) for space in spaces],
+        "spaces": _describe(run.spaces),
         "run": run.state.to_plain(),
         "precision": precision,
     }
 
 
-def stored_spaces(checkpoint: Mapping[str, Any]) -> Spaces:
-    return Spaces(*map(rebuild, checkpoint[SECTION]["spaces"]))
+def _describe(spaces: Spaces | GameSpaces) -> Any:
+    if isinstance(spaces, Spaces):
+        return [describe(space) for space in spaces]
+    return {
+        "agents": {agent: _describe(own) for agent, own in spaces.agents.items()},
+        "state": None if spaces.state is None else describe(spaces.state),
+        "takes_turns": spaces.takes_turns,
+    }
+
+
+def stored_spaces(checkpoint: Mapping[str, Any]) -> Spaces | GameSpaces:
+    if not isinstance(stored := checkpoint[SECTION]["spaces"], Mapping):
+        return Spaces(*map(rebuild, stored))
+    agents = {agent: Spaces(*map(rebuild, own)) for agent, own in stored["agents"].items()}
+    return GameSpaces(agents, stored["state"] and rebuild(stored["state"]), stored["takes_turns"])
 
 
 def stored_arguments(
@@ -81,8 +94,21 @@ def stored_arguments(
     if lost and "env" not in given:
         error = not_saved(f"env_options.kwargs.{lost[0]}")
         stored["env"] = Unusable(checkpoint["hyper_parameters"]["env"], error)
+    evaluation = stored["evaluation"]
+    for key in [key for key, value in evaluation["kwargs"].items() if holds_unsaved(value)]:
+        evaluation["env"] = Unusable(
+            to_plain(evaluation["env"]), not_saved(f"evaluation.kwargs.{key}")
+        )
     # The checkpoint's own weights are the ones that count.
     return stored | {"init_from": None}
+
+
+def usable(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Stored settings, of which any that names code raises if it is needed."""
+    return {
+        name: vet(value, name, ()) if name in _SCHEDULES else value
+        for name, value in stored.items()
+    }
 
 
 def _fields(group: Any) -> dict[str, Any]:

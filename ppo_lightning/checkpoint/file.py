@@ -61,10 +61,17 @@ def read_checkpoint(source: Any, weights_only: bool = True) -> dict[str, Any]:
         ) from error
     try:
         # torch.load does not look at the archive's checksums.
-        if damaged := zipfile.ZipFile(content).testzip():
+        if damaged := (archive := zipfile.ZipFile(content)).testzip():
             raise zipfile.BadZipFile(damaged)
+        if "policy.pth" in archive.namelist():
+            raise PPOError(
+                f"{source} is a model of Stable-Baselines3. Import it in Python: "
+                "PPOModule.from_sb3(path, env)."
+            )
         content.seek(0)
         checkpoint = torch.load(content, map_location="cpu", weights_only=weights_only)
+    except PPOError:
+        raise
     except pickle.UnpicklingError as error:
         raise PPOError(
             f"{source} holds Python objects, and loading those could run code. ppo-lightning "

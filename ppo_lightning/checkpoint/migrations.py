@@ -13,9 +13,13 @@ SECTION = "ppo_lightning"
 def _from_format_1(checkpoint: dict[str, Any]) -> None:
     """Its optimisers lack what was frozen. Only a module can say what that was: see `LeanAdam`."""
     stored, run = checkpoint["hyper_parameters"], checkpoint[SECTION]["run"]
-    stored["network"]["distribution"] = None
-    stored["normalize"]["frozen"] = False
-    run |= {"class_path": None, "changes": [], "held_rates": []}
+    stored["preset"] = None
+    stored["network"] |= dict.fromkeys(["distribution", "critic_hidden_sizes", "image_features"])
+    stored["network"]["mask_as_input"] = stored["normalize"]["frozen"] = False
+    stored["env_options"]["ignore_keys"] = ()
+    stored["evaluation"] |= {"kwargs": {}, "deterministic": True}
+    stored["agents"] = {"groups": None, "critic": "own", "opponents": "latest", "pool_size": 10}
+    run |= {"class_path": None, "changes": [], "held_rates": [], "pool": {}, "are_rivals": False}
     if wandb := checkpoint[SECTION].get("wandb"):
         # Only an offline run has no entity.
         wandb |= {"offline": wandb["entity"] is None, "last": None}

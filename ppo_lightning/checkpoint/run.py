@@ -1,13 +1,15 @@
 """What a module keeps of its run, besides the weights, from one fit to the next."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ppo_lightning.algorithm.seeds import Stream, one_seed
 from ppo_lightning.checkpoint.migrations import SECTION
 from ppo_lightning.config import Settings
+from ppo_lightning.envs.games.roster import Roster
+from ppo_lightning.envs.layout import GameSpaces, Layout, Spaces
 from ppo_lightning.envs.source import EnvSource
 from ppo_lightning.errors import PPOError
 from ppo_lightning.rollout.state import RunState
@@ -18,9 +20,15 @@ _PROGRESS = "_progress"
 @dataclass
 class Run:
     source: EnvSource
+    spaces: Spaces | GameSpaces
+    # With one agent, there is no roster and one layout.
+    roster: Roster | None
+    layouts: Sequence[Layout]
     state: RunState
-    # Of the actor as the module made it.
-    first_signature: float
+    # The settings that the user left to a preset.
+    left_open: Sequence[str]
+    # Of the first actor as the module made it.
+    first_signature: float = 0.0
     # As under a checkpoint's keys, for a fit that goes on without one.
     optimizer_states: list[dict[str, Any]] = field(default_factory=list)
     lr_schedulers: list[dict[str, Any]] = field(default_factory=list)
@@ -57,6 +65,11 @@ class Run:
                 "env is an instance, which is never copied, so evaluating during training needs an "
                 "environment of its own in evaluation.env."
             )
-        return (
-            self.source if env is None else EnvSource(env, settings.env_options, "evaluation.env")
-        )
+        options, own = settings.env_options, settings.evaluation.kwargs
+        if env is None and not own:
+            return self.source
+        setting, env = ("env", self.source.env) if env is None else ("evaluation.env", env)
+        if own and not (isinstance(env, str) or callable(env)):
+            raise PPOError(f"{setting} is an instance, so evaluation.kwargs cannot apply to it.")
+        options = options.changed({"kwargs": {**options.kwargs, **own}})
+        return EnvSource(env, options, setting, settings.agents.critic == "central")

@@ -28,6 +28,7 @@ _COMMANDS = {
     "plot": "Draw learning curves, with seeds grouped by their settings, or a run's diagnostics.",
     "tune": "Search for better settings than a config's, and write them as a config.",
     "compare": "Train several configs on the same seeds, and compare their scores.",
+    "convert": "Write an entry of the RL Zoo's ppo.yml as a config for fit.",
 }
 
 

@@ -8,7 +8,10 @@ from ppo_lightning.launch.parser import Parser, add_module_arguments
 
 
 def add_arguments(parser: Parser, given: Given) -> None:
-    parser.add_argument("--output", type=str, default="policy.onnx", help="An .onnx or .pt2.")
+    parser.add_argument(
+        "--output", type=str, default="policy.onnx", help="An .onnx, .pt2, .py or .c."
+    )
+    parser.add_argument("--agent", type=str, help="With several agents, the one to export.")
     add_module_arguments(parser, given, trains=False)
 
 
@@ -16,5 +19,5 @@ def run(options: Namespace, given: Given) -> None:
     from ppo_lightning.launch.modules import loaded
 
     with loaded(options, given) as module, writing(options.output):
-        module.export(options.output)
+        module.export(options.output, agent=options.agent)
     print(f"Wrote {options.output}")

@@ -1,6 +1,7 @@
 """An environment's two spaces, laid out as flat arrays."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,11 @@ from ppo_lightning.config import Settings
 from ppo_lightning.envs.actions import ActionLayout
 from ppo_lightning.envs.observations import ObservationLayout, is_image
 from ppo_lightning.envs.spaces import leaves_of
+from ppo_lightning.envs.values import MASK_KEY
 from ppo_lightning.errors import PPOError
+
+# The keys of what the policy of a group of agents observes.
+OWN, AGENT, STATE = "own", "agent", "state"
 
 
 class Spaces(NamedTuple):
@@ -19,13 +24,32 @@ class Spaces(NamedTuple):
     action: Space
 
 
+class GameSpaces(NamedTuple):
+    """Those of each of several agents, by its name, and that of a central critic's `state`."""
+
+    agents: dict[str, Spaces]
+    state: Space | None
+    takes_turns: bool
+
+
 class Layout:
-    def __init__(self, spaces: Spaces, settings: Settings) -> None:
+    """What the environment gives is at the path `root` of the observation."""
+
+    def __init__(
+        self,
+        spaces: Spaces,
+        settings: Settings,
+        critic_only_keys: Sequence[str] | None = None,
+        root: tuple[str, ...] = (),
+    ) -> None:
+        if critic_only_keys is None:
+            critic_only_keys = settings.network.critic_only_keys
         self.spaces = spaces
         self.actions = ActionLayout(spaces.action, settings.network.rescale_actions)
         self.finds_masks = settings.env_options.action_masks and bool(self.actions.segments)
+        self.root, mask_path = root, (*root, MASK_KEY) if self.finds_masks else None
         self.observations = ObservationLayout(
-            spaces.observation, settings.network.critic_only_keys, self.finds_masks
+            spaces.observation, critic_only_keys, mask_path, settings.network.mask_as_input
         )
 
     def mask_in(self, observation: Any) -> Any:
@@ -38,13 +62,34 @@ class Layout:
         frames: Any = mask if hasattr(mask, "shape") else np.asarray(mask)
         return frames[..., -1, *[slice(None)] * len(frame)]
 
-    def require_same(self, other: Spaces, owner: str) -> None:
-        """Refuse spaces that the same policy could not serve."""
-        for root, ours, theirs in zip(("observation", "action"), self.spaces, other, strict=True):
-            if _signature(ours, root) != _signature(theirs, root):
+
+def require_same(ours: Spaces | GameSpaces, theirs: Spaces | GameSpaces, owner: str) -> None:
+    """Refuse spaces that the same policies could not serve."""
+    if isinstance(ours, Spaces) and isinstance(theirs, Spaces):
+        for root, own, other in zip(("observation", "action"), ours, theirs, strict=True):
+            if _signature(own, root) != _signature(other, root):
                 raise PPOError(
-                    f"The {root} space of {owner} is {theirs}, but the policy's is {ours}."
+                    f"The {root} space of {owner} is {other}, but the policy's is {own}."
                 )
+        return
+    here, there = map(_describe_agents, (ours, theirs))
+    if isinstance(ours, Spaces) or isinstance(theirs, Spaces) or here != there:
+        raise PPOError(f"The policy is for {here}, but {owner} has {there}.")
+    for agent, spaces in ours.agents.items():
+        require_same(spaces, theirs.agents[agent], f"{agent} in {owner}")
+    states = [
+        _signature(one, "observation") for one in (ours.state, theirs.state) if one is not None
+    ]
+    if states and states[0] != states[-1]:
+        raise PPOError(
+            f"The state of {owner} is {theirs.state}, but the central critic's is {ours.state}."
+        )
+
+
+def _describe_agents(spaces: Spaces | GameSpaces) -> str:
+    if isinstance(spaces, Spaces):
+        return "one agent"
+    return f"{list(spaces.agents)}, who move {'in turns' if spaces.takes_turns else 'at once'}"
 
 
 def _signature(space: Space, root: str) -> list[Any]:

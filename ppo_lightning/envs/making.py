@@ -12,7 +12,8 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers import DelayObservation, FrameStackObservation, TimeLimit
 
 from ppo_lightning.config import EnvOptions
-from ppo_lightning.envs.spaces import leaves_of
+from ppo_lightning.envs.games.kinds import is_game
+from ppo_lightning.envs.spaces import leaves_of, without
 from ppo_lightning.envs.values import OLD_GYM, Checked, Copied, raise_at
 from ppo_lightning.errors import PPOError, missing_extra
 from ppo_lightning.memory_limit import require_memory
@@ -20,7 +21,7 @@ from ppo_lightning.references import resolve
 
 # The extra that brings each simulator, by a word in the error that its absence causes.
 _EXTRAS = {"mujoco": "mujoco", "box2d": "box2d", "ale_py": "atari", "opencv": "atari"}
-_EXTRAS |= {"envpool": "envpool", "pygame": "video"}
+_EXTRAS |= {"envpool": "envpool", "pygame": "video", "'pettingzoo'": "multiagent"}
 _NORMALIZERS = {
     "NormalizeObservation": "normalize.observations",
     "NormalizeReward": "normalize.rewards",
@@ -95,6 +96,10 @@ def make_wrapped(
     """A wrapped `Env`, or a batch of them as it comes. `env` may be an instance."""
     with naming(setting, env):
         made = make(env, options, **extra_kwargs) if isinstance(env, str) or callable(env) else env
+        if is_game(made):
+            for reference in options.wrappers:
+                made = resolve(reference, "env_options.wrappers")(made)
+            return made
         return made if is_batch(made) else wrap(made, options, cutoff)
 
 
@@ -120,6 +125,9 @@ def wrap(env: Any, options: EnvOptions, cutoff: bool) -> gymnasium.Env:
         wrapper = resolve(reference, "env_options.wrappers")
         keeps = getattr(wrapper, "func", wrapper) in (FrameStackObservation, DelayObservation)
         env = wrapper(Copied(env) if keeps else env)
+    if options.ignore_keys:
+        space, env = without(env.observation_space, options.ignore_keys), gymnasium.Wrapper(env)
+        env.observation_space = space
     if options.frame_stack > 1:
         size = sum(leaf.size for leaf in leaves_of(env.observation_space, "observation"))
         # The stacked space has bounds and flags for each number.
@@ -165,7 +173,8 @@ def time_limit_of(env: gymnasium.Env) -> int | None:
 def _require_gymnasium(env: Any) -> None:
     if not hasattr(env, "step"):
         raise PPOError(
-            f"env must be a Gymnasium id, a factory, an Env or a VectorEnv, not {env!r:.80}."
+            f"env must be a Gymnasium id, a factory, an Env, a VectorEnv or one of PettingZoo's "
+            f"environments, not {env!r:.80}."
         )
     if hasattr(env, "step_async"):
         raise PPOError(

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from ppo_lightning.envs.arrays import Array, like, zeros
 from ppo_lightning.envs.spaces import Leaf, leaves_of
-from ppo_lightning.envs.values import MASK_KEY, read_leaf, require_shape, require_storable, to_numpy
+from ppo_lightning.envs.values import read_leaf, require_shape, require_storable, to_numpy
 from ppo_lightning.errors import PPOError
 
 # A picture is told from a table of numbers by sides of at least this.
@@ -56,13 +56,22 @@ def is_categorical(leaf: Leaf) -> bool:
 class ObservationLayout:
     """Where each leaf is stored. A categorical element is one column holding its index from 0."""
 
-    def __init__(self, space: Space, critic_only_keys: Sequence[str], find_mask: bool) -> None:
+    def __init__(
+        self,
+        space: Space,
+        critic_only_keys: Sequence[str],
+        mask_path: tuple[str, ...] | None,
+        mask_as_input: bool,
+    ) -> None:
         self.space = space
         self.leaves = leaves_of(space, "observation")
-        masks = [leaf for leaf in self.leaves if leaf.path == (MASK_KEY,) and find_mask]
+        masks = [leaf for leaf in self.leaves if leaf.path == mask_path]
         self.mask_leaf = masks[0] if masks else None
-        # A mask is not also an input, unless there is no other.
-        self.inputs = [leaf for leaf in self.leaves if leaf not in masks] or masks
+        # A mask is not also an input, unless that is asked for or there is no other.
+        others = [leaf for leaf in self.leaves if leaf not in masks]
+        root = mask_path[:-1] if mask_path else ()
+        is_alone = not any(leaf.path[: len(root)] == root for leaf in others)
+        self.inputs = self.leaves if is_alone or mask_as_input else others
         self.critic_only = self._match(critic_only_keys)
         self.public = [leaf for leaf in self.inputs if leaf not in self.critic_only]
         if not sum(leaf.size for leaf in self.public):

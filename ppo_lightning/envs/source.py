@@ -12,7 +12,12 @@ from ppo_lightning.algorithm.seeds import Stream, spawn_seeds
 from ppo_lightning.config import DEFAULT_N_ENVS, EnvOptions, UpdateOptions
 from ppo_lightning.envs import batches
 from ppo_lightning.envs.contract import Envs, require_unused
-from ppo_lightning.envs.layout import Layout, Spaces
+from ppo_lightning.envs.games import spaces as game_spaces
+from ppo_lightning.envs.games.batch import Games
+from ppo_lightning.envs.games.game import Game
+from ppo_lightning.envs.games.kinds import is_game
+from ppo_lightning.envs.games.roster import Roster
+from ppo_lightning.envs.layout import GameSpaces, Layout, Spaces, require_same
 from ppo_lightning.envs.local import LocalEnvs
 from ppo_lightning.envs.making import (
     is_batch,
@@ -24,6 +29,7 @@ from ppo_lightning.envs.making import (
 )
 from ppo_lightning.envs.making_batches import make_native, make_pool
 from ppo_lightning.envs.single import SingleEnv
+from ppo_lightning.envs.spaces import without
 from ppo_lightning.envs.subprocesses import SubprocessEnvs
 from ppo_lightning.envs.vector import VectorEnvs
 from ppo_lightning.errors import PPOError
@@ -35,7 +41,7 @@ class StoredEnv:
     """An `env` whose spaces a checkpoint already knows, so that loading need not make it."""
 
     env: Any
-    spaces: Spaces
+    spaces: Spaces | GameSpaces
 
 
 def env_to_plain(env: Any) -> Any:
@@ -44,9 +50,15 @@ def env_to_plain(env: Any) -> Any:
 
 
 class EnvSource:
-    """An instance is used as it is: never copied, since a copy can lose its state, nor closed."""
+    """An instance is used as it is: never copied, since a copy can lose its state, nor closed.
 
-    def __init__(self, env: Any, options: EnvOptions, setting: str = "env") -> None:
+    With `central`, the spaces of several agents include that of their state.
+    """
+
+    def __init__(
+        self, env: Any, options: EnvOptions, setting: str = "env", central: bool = False
+    ) -> None:
+        self._central = central
         self._spaces = env.spaces if isinstance(env, StoredEnv) else None
         self.env = env.env if isinstance(env, StoredEnv) else env
         self.options, self._setting = options, setting
@@ -80,7 +92,7 @@ class EnvSource:
                 )
         return env
 
-    def make_renderable(self) -> gymnasium.Env:
+    def make_renderable(self) -> Any:
         """One environment that draws into arrays, if it is of a kind that can be asked to."""
         options = dataclasses.replace(self.options, vectorization="sync")
         source = EnvSource(self.env, options, self._setting)
@@ -125,9 +137,15 @@ class EnvSource:
         # Before it is closed, which would break whatever is using it.
         require_unused([env], self._setting)
         self.is_batched = is_batch(env)
-        if self.is_batched:
+        if is_game(env):
+            self._spaces = game_spaces.spaces_of(env, self.options, self._central)
+            self.time_limit = self.options.max_episode_steps
+            self._n_given = 1 if self.is_instance else None
+        elif self.is_batched:
             batches.warn_of_undeclared_mode(env)
-            self._spaces, self.time_limit = batches.spaces_of(env), batches.vector_time_limit(env)
+            observation, action = batches.spaces_of(env)
+            self._spaces = Spaces(without(observation, self.options.ignore_keys), action)
+            self.time_limit = batches.vector_time_limit(env)
             self._n_given = None if pooled else batches.attribute(env, "num_envs")
         else:
             if not (hasattr(env, "observation_space") and hasattr(env, "action_space")):
@@ -142,11 +160,16 @@ class EnvSource:
                 env.close()
         self._probed = True
 
-    def spaces(self) -> Spaces:
+    def spaces(self) -> Spaces | GameSpaces:
         if self._spaces is None:
             self.probe()
         assert self._spaces is not None
         return self._spaces
+
+    @property
+    def own_count(self) -> int | None:
+        """How many environments it comes with, if that cannot be chosen."""
+        return self._n_given
 
     def count(self, n_envs: int | None) -> int:
         """How many environments a process trains in. An instance has its own number."""
@@ -163,7 +186,7 @@ class EnvSource:
         `update` is that of the run which trains in them, and None for an evaluation.
         """
         self.probe()
-        layout.require_same(self.spaces(), f"{self._setting} {self.env!r:.80}")
+        require_same(layout.spaces, self.spaces(), f"{self._setting} {self.env!r:.80}")
         options, owned, limit = self.options, not self.is_instance, self.time_limit
         # Without a time limit, a whole episode needs an end.
         cutoff, bootstraps = (
@@ -195,6 +218,15 @@ class EnvSource:
         envs = LocalEnvs([SingleEnv(env, keys) for env in made], layout, limit, owned)
         envs.claim(made, self._setting)
         return envs
+
+    def open_games(self, roster: Roster, n_envs: int, seed: int, cutoff: bool = False) -> Games:
+        """With `cutoff`, an episode that has no time limit ends at `episode_cutoff`."""
+        self.probe()
+        require_same(roster.spaces, self.spaces(), f"{self._setting} {self.env!r:.80}")
+        limit = self.time_limit or (self.options.episode_cutoff if cutoff else None)
+        seeds = spawn_seeds(1 if self.is_instance else n_envs, seed, Stream.ENVIRONMENTS)
+        made = [OwnGenerators(one).call(self.make_one) for one in seeds]
+        return Games([Game(env, roster.spaces, limit) for env in made], not self.is_instance)
 
 
 class _PoolEnvs(VectorEnvs):

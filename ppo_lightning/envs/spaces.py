@@ -1,7 +1,7 @@
 """A space as a list of leaves, and as plain data for checkpoints."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,8 @@ from ppo_lightning.errors import PPOError
 MAX_CATEGORIES = 2**24
 
 _ADVICE = {
-    "observation": "Drop it with gymnasium.wrappers.FilterObservation, or turn it into a "
-    "fixed-size array with gymnasium.wrappers.TransformObservation (see env_options.wrappers).",
+    "observation": "Turn it into a fixed-size array with gymnasium.wrappers.TransformObservation "
+    "(see env_options.wrappers).",
     "action": "Offer a supported space with gymnasium.wrappers.TransformAction "
     "(see env_options.wrappers).",
 }
@@ -71,9 +71,13 @@ def leaves_of(space: Space, root: str, path: tuple[Any, ...] = ()) -> list[Leaf]
         return [leaf for key, child in children for leaf in leaves_of(child, root, (*path, key))]
     leaf = Leaf(".".join(map(str, (root, *path))), path, space)
     if not isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+        key = leaf.name.removeprefix(f"{root}.")
+        can_go = root == "observation" and path and all(isinstance(part, str) for part in path)
         raise PPOError(
             f"env: {leaf.name} is a {type(space).__name__} space, which is not supported. Use Box, "
             f"Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them. {_ADVICE[root]}"
+            + f' Or leave it out: set env_options.ignore_keys to ["{key}"].'
+            * bool(can_go)
         )
     if not isinstance(space, Box) and leaf.categories.max(initial=0) > MAX_CATEGORIES:
         raise PPOError(
@@ -81,6 +85,26 @@ def leaves_of(space: Space, root: str, path: tuple[Any, ...] = ()) -> list[Leaf]
             "MultiDiscrete, or use a Box."
         )
     return [leaf]
+
+
+def without(space: Space, keys: Sequence[str]) -> Space:
+    """The space less those dotted `keys` of its Dicts. Its values may go on holding them."""
+    for key in keys:
+        if (pruned := _without(space, key)) is None:
+            raise PPOError(f"env_options.ignore_keys names {key!r}, which is no key of {space}.")
+        space = pruned
+    return space
+
+
+def _without(space: Space, key: str) -> Space | None:
+    children = dict(space.spaces) if isinstance(space, Dict) else {}
+    for name, child in children.items():
+        if name == key:
+            return Dict([item for item in children.items() if item[0] != key])
+        inner = key.removeprefix(f"{name}.")
+        if inner != key and (pruned := _without(child, inner)) is not None:
+            return Dict(list((children | {name: pruned}).items()))
+    return None
 
 
 def assemble(space: Space, values: Iterator[Any]) -> Any:
@@ -126,7 +150,8 @@ def rebuild(described: dict[str, Any]) -> Space:
         case {"kind": "Box", "low": low, "high": high, "shape": shape, "dtype": dtype}:
             return Box(np.full(shape, low, dtype), np.full(shape, high, dtype), dtype=dtype)
         case {"kind": "Discrete", "n": n, "start": start, "dtype": dtype}:
-            return Discrete(n, start=start, dtype=dtype)
+            # Before Gymnasium 1.2, it takes no dtype, and has this one.
+            return Discrete(n, start=start, **({} if dtype == "int64" else {"dtype": dtype}))
         case {"kind": "MultiDiscrete", "n": n, "start": start, "dtype": dtype}:
             return MultiDiscrete(n, start=start, dtype=dtype)
     raise PPOError(f"The checkpoint describes an unknown space: {described!r}.")

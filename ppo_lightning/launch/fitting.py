@@ -23,7 +23,7 @@ from ppo_lightning.learning.engines.choice import is_small_mlp
 from ppo_lightning.lightning.metrics import LIGHTNINGS_LOG_INTERVAL
 from ppo_lightning.lightning.run_folder import FolderLogger, SaveConfig, folder_to_continue
 from ppo_lightning.lightning.weights_and_biases import stored_run
-from ppo_lightning.module import PPOModule
+from ppo_lightning.module import PPOModule, spaces_of
 from ppo_lightning.references import importable_name, to_plain
 from ppo_lightning.yaml_text import parse_value
 
@@ -66,7 +66,7 @@ def _make_module(options: Namespace, given: Given, checkpoint: dict[str, Any] | 
     changes = given.arguments(cls, checkpoint["hyper_parameters"])
     arguments = stored_arguments(checkpoint, changes, options.allow_import)
     module = subclasses.construct(cls, subclasses.taken_by(cls, arguments, changes), changes)
-    require_same_start(checkpoint, module.policy, module.settings)
+    require_same_start(checkpoint, module.group_policies, spaces_of(module), module.settings)
     return module
 
 
@@ -109,7 +109,9 @@ def _make_trainer(
             f"log_every_n_steps {LIGHTNINGS_LOG_INTERVAL} is the default, which logs every rollout."
         )
     with warnings.catch_warnings():
-        if arguments.accelerator == "auto" and is_small_mlp(module.policy):
+        if arguments.accelerator == "auto" and all(
+            map(is_small_mlp, module.group_policies.values())
+        ):
             arguments.accelerator = "cpu"
             warnings.filterwarnings("ignore", ".PU available but not used")
         try:

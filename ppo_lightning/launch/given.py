@@ -6,6 +6,7 @@ and a dotted name such as `env_options.kwargs.length` changes one entry of it.
 """
 
 import json
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +28,7 @@ from ppo_lightning.validation import (
 from ppo_lightning.yaml_text import parse_value, read_file
 
 _TEXT_SETTINGS = ("env", "init_from", "evaluation.env")
+_MAPPINGS = ("env_options.kwargs", "evaluation.kwargs", "agents.groups")
 # Stands for the `save_dir` of a logger that needs one and was given none.
 RUNS_FOLDER = "<the run's folder>"
 _NEED_A_FOLDER = ("TensorBoardLogger", "CSVLogger")
@@ -66,7 +68,7 @@ class Given:
         values: dict[str, Any] = {}
         for name, value, text in self.model:
             setting = next((one for one in known if f"{name}.".startswith(f"{one}.")), None)
-            if setting is None or (setting != name and setting not in ("env_options.kwargs", *own)):
+            if setting is None or (setting != name and setting not in (*_MAPPINGS, *own)):
                 raise unknown_setting(f"model.{name}", [f"model.{one}" for one in known])
             annotation = own[name].annotation if name in own else None
             kind = getattr(annotation, "__name__", annotation)
@@ -132,12 +134,24 @@ def add_config(
         config, source = dict(source), "the config"
     else:
         is_inline = source.lstrip().startswith("{") or "\n" in source
+        if not is_inline and source.endswith(".zip"):
+            raise PPOError(
+                f"{source} is no config. If it is a model of Stable-Baselines3, import it in "
+                "Python: PPOModule.from_sb3(path, env)."
+            )
         config = parse_value(source) if is_inline else read_file(source)
         given.files += [] if is_inline else [source]
     if config is None:
         raise PPOError(f"The config file {source} is empty.")
     if not isinstance(config, dict):
         raise PPOError(f"{source} must hold sections such as `model:`, not {config!r:.80}.")
+    if any(
+        isinstance(one, dict) and "n_timesteps" in one for k, one in config.items() if k != "model"
+    ):
+        raise PPOError(
+            f"{source} holds settings of the RL Zoo. Convert an entry first: ppo-lightning convert "
+            f"{shlex.quote(source)} --env ID --out FILE"
+        )
     # A config may have a section for each command, and may name the one to run.
     named = config.pop("subcommand", None) or next((key for key in config if key in commands), None)
     if named and not command and named not in given.rest:

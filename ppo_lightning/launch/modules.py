@@ -10,6 +10,7 @@ from typing import Any
 from jsonargparse import Namespace
 from lightning.pytorch import seed_everything
 
+from ppo_lightning.checkpoint.checks import is_a_policys
 from ppo_lightning.checkpoint.file import read_checkpoint
 from ppo_lightning.checkpoint.migrations import SECTION
 from ppo_lightning.errors import PPOError
@@ -59,7 +60,7 @@ def _load(options: Namespace, given: Given) -> PPOModule:
         cls = class_of_run(checkpoint, options)
     except PPOError:
         # A subclass that only trained differently is not needed to play.
-        if options.module or not all(key.startswith("policy.") for key in checkpoint["state_dict"]):
+        if options.module or not all(map(is_a_policys, checkpoint["state_dict"])):
             raise
         trained_by, cls = checkpoint[SECTION]["run"]["trained_by"], PPOModule
         print(f"Playing as PPOModule. For {trained_by}'s methods, add --module.", file=sys.stderr)

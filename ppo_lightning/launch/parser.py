@@ -15,7 +15,10 @@ from ppo_lightning.references import to_plain
 from ppo_lightning.validation import fields_of
 
 _ENV_HELP = "A Gymnasium id, module:Id if importing module registers it, or module:factory."
-_FOR_PLAYING = ("seed", "kwargs", "max_episode_steps", "episode_cutoff", "n_episodes", ".env")
+_FOR_PLAYING = (
+    *("seed", ".env", "kwargs", "max_episode_steps", "episode_cutoff"),
+    *("n_episodes", "deterministic"),
+)
 
 
 class Parser(ArgumentParser):

@@ -1,6 +1,6 @@
 """What a `Learner` needs from whoever runs it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -32,6 +32,9 @@ class Host(Protocol):
 
     @property
     def schedulers(self) -> Sequence[LRScheduler]: ...
+
+    def for_group(self, name: str, policies: Mapping[str, nn.Module]) -> "Host":
+        """The same, without the optimisers that hold only what belongs to the other policies."""
 
     def step_schedulers(self) -> None: ...
 

@@ -1,7 +1,6 @@
 """One policy's learning, a rollout at a time."""
 
 import contextlib
-import copy
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -11,9 +10,8 @@ import torch
 from torch import Tensor
 
 from ppo_lightning.algorithm.moments import Moments, moments_of, pool
-from ppo_lightning.algorithm.randomness import seeded_globals
-from ppo_lightning.algorithm.schedules import coefficients_at
-from ppo_lightning.algorithm.seeds import Stream, generator, one_seed
+from ppo_lightning.algorithm.schedules import Coefficients
+from ppo_lightning.algorithm.seeds import Stream, generator
 from ppo_lightning.config import Settings
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.envs.values import to_numpy
@@ -24,10 +22,8 @@ from ppo_lightning.learning.host import Host
 from ppo_lightning.learning.measures import ENTROPY_LOSS, POLICY_LOSS, VALUE_LOSS, PassReport
 from ppo_lightning.learning.objective import Batch, Targets, per_sample
 from ppo_lightning.learning.optimizers import Membership
-from ppo_lightning.learning.rates import LearningRates
 from ppo_lightning.policy.policy import Policy
-from ppo_lightning.rollout.collector import Summary
-from ppo_lightning.rollout.episodes import EPISODE_WINDOW
+from ppo_lightning.rollout.collector import Seen
 from ppo_lightning.rollout.minibatches import draw_minibatches
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
@@ -35,23 +31,22 @@ from ppo_lightning.rollout.state import RunState
 
 
 class Learner:
-    """For each rollout: `begin_rollout`, `act`, the passes within `updating`, and then `commit`."""
+    """That of the run's group `number`. Its `Team` calls all but the steps of `training_step`."""
+
+    settings: Settings
 
     def __init__(
-        self, policy: Policy, settings: Settings, state: RunState, host: Host, processes: Processes
+        self, policy: Policy, number: int, state: RunState, host: Host, processes: Processes
     ) -> None:
-        self.policy, self.settings, self.state = policy, settings, state
-        self.rates = LearningRates(host, settings.learning_rate, state)
+        self.policy, self.state, self._host, self._processes = policy, state, host, processes
         # The latest update's, by name.
         self.diagnostics: dict[str, float] = {}
-        self._host, self._processes = host, processes
         self._engines = EngineChoice(policy, host, processes)
-        self._membership = Membership(host.model, policy, settings, host.optimizers, processes)
+        # Where a bookmark keeps the discounted returns of the episodes in progress.
+        self._key = f"discounted_{number}" if number else "discounted"
 
-    def begin_rollout(self) -> None:
-        self._coefficients = coefficients_at(self.settings, self.state.env_steps)
-        self.rates.begin_rollout(self._coefficients.learning_rate)
-        self.diagnostics = {}
+    def begin_rollout(self, coefficients: Coefficients) -> None:
+        self._coefficients, self.diagnostics = coefficients, {}
         self._reports: list[PassReport] = []
         # From each process: the moments of its discounted returns, and the latest of those.
         self._returns: list[tuple[Moments, np.ndarray]] = []
@@ -59,19 +54,12 @@ class Learner:
     def act(self, steps: Steps, noise: np.ndarray) -> Iterator[int]:
         return self._engines.for_acting(self.settings).act(steps, noise)
 
-    @contextlib.contextmanager
-    def updating(self) -> Iterator[None]:
-        """If the update fails, diverges or is interrupted, all that it did is undone."""
-        place = self.state.seed, Stream.UPDATES, self._processes.rank, self.state.rollouts
-        with contextlib.ExitStack() as self._undo:
-            if self._host.overrides("rewards") or self._host.overrides("advantages"):
-                # They may change a subclass's own networks, of which an engine knows nothing.
-                model = self._host.model
-                self._undo.callback(model.load_state_dict, copy.deepcopy(model.state_dict()))
-            with seeded_globals(one_seed(*place), self.policy.device):
-                yield
-            self._conclude()
-            self._undo.pop_all()
+    def begin_update(self, undo: contextlib.ExitStack, membership: Membership) -> None:
+        self._undo, self._membership = undo, membership
+
+    @property
+    def passes(self) -> int:
+        return len(self._reports)
 
     def prepare(self, rollout: Rollout, rewards: Tensor) -> Batch:
         """The rollout as the networks see it, with the statistics frozen and `rewards` scaled."""
@@ -103,8 +91,8 @@ class Learner:
             raise PPOError(f"rewards() returned {rewards[~np.isfinite(rewards)][0]} for a sample.")
         grid, bookmarks = rollout.reward_grid, self.state.bookmarks
         carried = np.zeros(grid.first.shape[1])
-        if not grid.first[0].all():
-            carried = to_numpy(bookmarks[self._processes.rank].get("discounted", carried))
+        if bookmarks and not grid.first[0].all():
+            carried = to_numpy(bookmarks[self._processes.rank].get(self._key, carried))
         returns, latest = grid.discounted_returns(rewards, carried, self.settings.gamma)
         return moments_of(torch.from_numpy(returns).unsqueeze(1)), latest
 
@@ -125,7 +113,9 @@ class Learner:
             self._engines.require_unchanged(self.settings)
         return self._reports[-1]
 
-    def _conclude(self) -> None:
+    def conclude(self) -> None:
+        if not self._reports:
+            return
         found = self._engine.conclude(self._first_targets, self._reports)
         _, clip_range, ent_coef = self._coefficients
         # An engine that calls the user's loss has measured its sum.
@@ -135,7 +125,7 @@ class Learner:
             + self.settings.vf_coef * found[VALUE_LOSS]
             + ent_coef * found[ENTROPY_LOSS],
         )
-        found["learning_rate"] = self.rates.in_use
+        found["learning_rate"] = float(self._host.optimizers[0].param_groups[0]["lr"])
         if math.isfinite(clip_range):
             found["clip_range"] = clip_range
         if len(log_std := self.policy.actor.log_std):
@@ -149,25 +139,15 @@ class Learner:
             )
         self.diagnostics = found
 
-    def commit(self, summaries: Sequence[Summary]) -> None:
-        """Count in each process's rollout. Only now do the statistics change."""
-        state, policy = self.state, self.policy
-        state.bookmarks = [summary.bookmark for summary in summaries]
-        for summary in summaries:
-            if not self.settings.normalize.frozen:
-                policy.observation_statistics.absorb(summary.observation_moments)
-            state.env_steps += summary.samples
-        for bookmark, (moments, latest) in zip(state.bookmarks, self._returns, strict=False):
+    def commit(self, seen: Sequence[Seen]) -> None:
+        """Only now do the statistics change, by what each process has `seen`."""
+        policy, bookmarks = self.policy, self.state.bookmarks
+        for _, moments, _ in seen:
+            if moments and not self.settings.normalize.frozen:
+                policy.observation_statistics.absorb(moments)
+        for bookmark, (moments, latest) in zip(bookmarks, self._returns, strict=False):
             policy.return_statistics.absorb(moments)
-            bookmark["discounted"] = latest
-        # Each process's latest episodes, so that none crowds the others out of the window.
-        share = math.ceil(EPISODE_WINDOW / len(summaries))
-        episodes = [episode for summary in summaries for episode in summary.episodes[-share:]]
-        state.recent_episodes = (state.recent_episodes + episodes)[-EPISODE_WINDOW:]
-        state.rollouts += 1
-        state.passes += len(self._reports)
-        self._host.step_schedulers()
-        self.rates.end_rollout()
+            bookmark[self._key] = latest
 
     def close(self) -> None:
         self._engines.close()

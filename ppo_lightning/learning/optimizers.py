@@ -13,24 +13,34 @@ from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.processes import Processes
 
 
-def _shares(model: nn.Module, policy: Policy, settings: Settings) -> list[list[nn.Parameter]]:
-    """Whatever the networks share belongs to the actor's, as does what a subclass adds.
+def _shares(
+    model: nn.Module, policies: Sequence[Policy], settings: Settings
+) -> list[list[nn.Parameter]]:
+    """What two networks share belongs to the actor's, and what a subclass adds to the first.
 
     Frozen parameters are held too, so that they learn as soon as they are unfrozen.
     """
-    actor = dict.fromkeys(policy.actor.parameters())
-    critic = dict.fromkeys(p for p in policy.critic.parameters() if p not in actor)
-    actor |= dict.fromkeys(p for p in model.parameters() if p not in critic)
-    if not (settings.network.learn_std and len(policy.actor.log_std)):
-        del actor[policy.actor.log_std]
-    return [list(actor), list(critic)]
+    networks = [network for policy in policies for network in (policy.actor, policy.critic)]
+    owners: dict[nn.Parameter, int] = {}
+    for number, holder in [*enumerate(networks), (0, model)]:
+        for parameter in holder.parameters():
+            owners.setdefault(parameter, number)
+    for policy in policies:
+        if not (settings.network.learn_std and len(policy.actor.log_std)):
+            del owners[policy.actor.log_std]
+    shares: list[list[nn.Parameter]] = [[] for _ in networks]
+    for parameter, number in owners.items():
+        shares[number].append(parameter)
+    return shares
 
 
-def make_optimizers(model: nn.Module, policy: Policy, settings: Settings) -> list[Optimizer]:
+def make_optimizers(
+    model: nn.Module, policies: Sequence[Policy], settings: Settings
+) -> list[Optimizer]:
     rate = base_rate(settings.learning_rate)
     return [
         LeanAdam([{"params": share}], rate, eps=1e-5, fused=True)
-        for share in _shares(model, policy, settings)
+        for share in _shares(model, policies, settings)
     ]
 
 
@@ -47,14 +57,14 @@ class Membership:
     def __init__(
         self,
         model: nn.Module,
-        policy: Policy,
+        policies: Sequence[Policy],
         settings: Settings,
         optimizers: Sequence[Optimizer],
         processes: Processes,
     ) -> None:
-        self._model, self._policy, self._settings = model, policy, settings
+        self._model, self._policies, self._settings = model, policies, settings
         self._optimizers, self._processes = optimizers, processes
-        self._dealt = _shares(model, policy, settings)
+        self._dealt = _shares(model, policies, settings)
         self._trainable = {p: p.requires_grad for p in model.parameters()}
 
     def follow(self) -> None:
@@ -85,7 +95,7 @@ class Membership:
             [[*map(id, share)]] for share in self._dealt
         ]:
             return
-        self._dealt = _shares(self._model, self._policy, self._settings)
+        self._dealt = _shares(self._model, self._policies, self._settings)
         for optimizer, share in zip(self._optimizers, self._dealt, strict=True):
             optimizer.param_groups[0]["params"] = list(share)
             for gone in optimizer.state.keys() - set(share):

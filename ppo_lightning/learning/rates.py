@@ -34,11 +34,6 @@ class LearningRates:
             for index, group in enumerate(optimizer.param_groups):
                 yield (number, index), group
 
-    @property
-    def in_use(self) -> float:
-        """That of the first group, which is the actor's."""
-        return float(self._host.optimizers[0].param_groups[0]["lr"])
-
     def notice_changes(self) -> None:
         for place, group in self._groups():
             # `load_state_dict` makes new groups, whose rates are no wish of the user's.

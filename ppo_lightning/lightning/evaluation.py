@@ -5,7 +5,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.averaging import averaged_weights
-from ppo_lightning.lightning.metrics import evaluation_metrics, publish
+from ppo_lightning.lightning.metrics import evaluation_metrics, publish, score_in
 from ppo_lightning.lightning.signals import StopSignals
 from ppo_lightning.lightning.status import Status
 
@@ -41,12 +41,9 @@ class Evaluator(Callback):
         state.evaluated_at = state.env_steps
         status.row |= metrics
         publish(trainer, metrics, state.env_steps)
-        if (
-            options.target_return is not None
-            and metrics["eval/mean_reward"] >= options.target_return
-        ):
+        score, target = score_in(metrics), options.target_return
+        if score is not None and target is not None and score >= target:
             rank_zero_info(
-                f"Stopping: the mean return of {metrics['eval/mean_reward']:,.2f} has reached "
-                "evaluation.target_return."
+                f"Stopping: the mean return of {score:,.2f} has reached evaluation.target_return."
             )
             trainer.should_stop = True

@@ -17,8 +17,10 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from ppo_lightning.checkpoint.content import plain_settings
 from ppo_lightning.checkpoint.run import Run
 from ppo_lightning.errors import PPOError
+from ppo_lightning.learning import preset
 from ppo_lightning.learning.learner import Learner
 from ppo_lightning.learning.pretrained import may_be_pretrained, warning_if_spoiled
+from ppo_lightning.learning.team import Team
 from ppo_lightning.lightning import private, refusals
 from ppo_lightning.lightning.averaging import AveragedPolicy
 from ppo_lightning.lightning.budget import AgreeOnStopping, Budget
@@ -44,7 +46,7 @@ from ppo_lightning.references import importable_name, to_plain
 from ppo_lightning.rollout.collector import Summary
 from ppo_lightning.rollout.experience import Experience
 from ppo_lightning.rollout.processes import Processes
-from ppo_lightning.rollout.record import Rollout
+from ppo_lightning.rollout.record import Rollout, Rollouts
 
 
 def attach(trainer: Trainer, module: Fitted, run: Run, base: type) -> None:
@@ -117,7 +119,7 @@ class Fit(Callback):
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         """The optimisers exist. Of a checkpoint, all but their state has been restored."""
         status, state, name = self._status, self._status.state, type(module).__name__
-        policy, settings = status.module.policy, status.settings
+        run, settings = status.run, status.settings
         self._host = host = TrainerHost(trainer, status.module, self._base)
         refusals.check_start(trainer, status, host)
         if state.trained_by not in ("", name):
@@ -126,44 +128,55 @@ class Fit(Callback):
         status.processes = Processes(trainer.global_rank, trainer.world_size, module.device)
         state.seed = status.processes.broadcast(state.seed)
         module.hparams.update(plain_settings(status.run, settings))
+        if settings.preset:
+            rank_zero_info(preset.describe(settings, run.left_open))
         for logger in trainer.loggers:
             logger.log_hyperparams(to_plain(dict(module.hparams)))
-        self._learner = Learner(policy, settings, state, host, status.processes)
-        self._experience = Experience(status.run.source, policy, settings, state, status.processes)
+        self._team = Team(status.module.group_policies, settings, state, host, status.processes)
+        self._experience = Experience(
+            run.source, run.roster, status.policies, settings, state, status.processes
+        )
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.ckpt_path is None:
             self._host.load_optimizers(self._status.run)
-        self._learner.rates.notice_changes()
+        self._team.rates.notice_changes()
         self._is_first, self._status.can_save = True, True
 
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._follow_settings(module)
-        self._learner.begin_rollout()
+        self._team.begin_rollout()
         self.experience.pace.begin_rollout()
         self._global_step = trainer.global_step
 
-    def collect(self) -> Rollout:
+    def collect(self) -> Rollout | Rollouts:
         """The dataset's one batch. If one process fails or is told to stop, all of them raise."""
-        status, policy, rollouts = self._status, self._learner.policy, []
+        status, policies, rollouts = self._status, self._team.policies, list[Rollout]()
 
         def collect_here() -> tuple[Summary, list[str]]:
             with self._signals.allowed():
-                rollout, summary = self.experience.collect(self._learner.act)
-            rollouts.append(rollout)
+                parts, summary = self.experience.collect([one.act for one in self._team.learners])
+            rollouts.extend(parts)
             return summary, self.experience.notes if self._is_first else []
 
-        outcomes, (rollout,) = status.processes.together(collect_here), rollouts
+        outcomes = status.processes.together(collect_here)
         self._summaries = [summary for summary, _ in outcomes]
-        rollout.shares = tuple(summary.samples for summary in self._summaries)
-        if self._is_first:
-            policy.trained_with_masks.fill_(rollout.masks is not None)
+        status.incoming_steps = sum(summary.env_steps for summary in self._summaries)
+        for group, (policy, rollout) in enumerate(zip(policies.values(), rollouts, strict=True)):
+            seen = [summary.groups[group] for summary in self._summaries]
+            rollout.shares = tuple(one.samples for one in seen)
+            has_masks = any(one.has_masks for one in seen)
+            # An agent that has masks may first appear in any rollout.
+            if has_masks if status.run.roster else self._is_first:
+                policy.trained_with_masks.fill_(has_masks)
         self._is_at_risk = not status.state.rollouts and may_be_pretrained(
-            policy, status.settings.network, status.run.first_signature
+            status.policies[0], status.settings.network, status.run.first_signature
         )
         for note in dict.fromkeys(note for _, notes in outcomes for note in notes):
             rank_zero_info(note)
-        return rollout
+        if len(rollouts) == 1:
+            return rollouts[0]
+        return Rollouts(groups=dict(zip(policies, rollouts, strict=True)))
 
     def on_train_batch_start(
         self, trainer: Trainer, module: LightningModule, batch: object, index: int
@@ -174,7 +187,9 @@ class Fit(Callback):
             )
 
     @contextlib.contextmanager
-    def updating(self, module: LightningModule, rollout: Rollout) -> Iterator[Learner]:
+    def updating(
+        self, module: LightningModule, batch: Rollout | Rollouts
+    ) -> Iterator[list[tuple[Learner, Rollout]]]:
         """Around the passes of `training_step`, which count in whole or not at all."""
         status = self._status
         if not self._summaries:
@@ -184,12 +199,15 @@ class Fit(Callback):
         status.can_save = False
         try:
             # A process that left in the middle would leave the others waiting for it.
-            with self._learner.updating(), self._signals.allowed(status.processes.count == 1):
-                yield self._learner
+            with (
+                self._team.updating(_parts(batch)) as lessons,
+                self._signals.allowed(status.processes.count == 1),
+            ):
+                yield lessons
         except BaseException:
             status.can_save = True
             raise
-        self._commit(module.trainer, rollout)
+        self._commit(module.trainer, batch)
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: object, batch: Rollout, index: int
@@ -198,14 +216,15 @@ class Fit(Callback):
             # A subclass's `training_step` has made an update of its own, or none.
             self._commit(trainer, batch)
 
-    def _commit(self, trainer: Trainer, rollout: Rollout) -> None:
-        status, policy = self._status, self._learner.policy
+    def _commit(self, trainer: Trainer, batch: Rollout | Rollouts) -> None:
+        status, policy, rollout = self._status, self._status.policies[0], _parts(batch)[0]
+        is_at_risk = self._is_at_risk and rollout.n_samples
         status.can_save = False
-        with warning_if_spoiled(policy, rollout) if self._is_at_risk else contextlib.nullcontext():
-            self._learner.commit(self._summaries)
+        with warning_if_spoiled(policy, rollout) if is_at_risk else contextlib.nullcontext():
+            self._team.commit(self._summaries)
         private.set_global_step(trainer, self._global_step + 1)
-        status.diagnostics, status.can_save = self._learner.diagnostics, True
-        if advice := self.experience.pace.advice(self._summaries[0].samples):
+        status.diagnostics, status.can_save = self._team.diagnostics, True
+        if advice := self.experience.pace.advice(self._summaries[0].env_steps):
             rank_zero_info(advice)
         self._summaries, self._is_first = [], False
 
@@ -220,7 +239,7 @@ class Fit(Callback):
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, object]
     ) -> None:
         if self._experience is not None:
-            self._learner.rates.notice_changes()
+            self._team.rates.notice_changes()
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._close()
@@ -239,18 +258,22 @@ class Fit(Callback):
         experience, self._experience = self._experience, None
         if experience is None:
             return
-        self._learner.close()
+        self._team.close()
         if self._status.can_save:
-            self._learner.rates.notice_changes()
+            self._team.rates.notice_changes()
             self._host.keep_optimizers(self._status.run)
         experience.close()
 
     def _follow_settings(self, module: LightningModule) -> None:
-        fitted, learner = self._status.module, self._learner
-        refusals.check_changes(fitted, module.hparams, learner.policy, learner.settings)
-        if fitted.settings is not learner.settings:
-            learner.settings = fitted.settings
+        fitted, team = self._status.module, self._team
+        refusals.check_changes(fitted, module.hparams, team.policies, team.settings)
+        if fitted.settings is not team.settings:
+            team.follow(fitted.settings)
             module.hparams.update(plain_settings(self._status.run, fitted.settings))
+
+
+def _parts(batch: Rollout | Rollouts) -> list[Rollout]:
+    return list(batch.groups.values()) if isinstance(batch, Rollouts) else [batch]
 
 
 _OURS = (

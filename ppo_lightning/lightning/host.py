@@ -1,7 +1,7 @@
 """The Trainer and the module, as a `Learner` sees them."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -19,13 +19,24 @@ from ppo_lightning.checkpoint.run import Run
 from ppo_lightning.learning.adam import step_of
 from ppo_lightning.learning.host import Descent
 from ppo_lightning.learning.objective import Objective
+from ppo_lightning.learning.optimizers import held_by
 from ppo_lightning.torch_private import backward, mark_as_stepped
 
 _STEP_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
 
 class TrainerHost:
-    def __init__(self, trainer: Trainer, objective: Objective, base: type) -> None:
+    """Where agents form several groups, it may serve one `group`, beside the `others`' policies."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        objective: Objective,
+        base: type,
+        group: str | None = None,
+        others: Sequence[nn.Module] = (),
+    ) -> None:
+        self._group, self._others = group, others
         self._trainer, self._base = trainer, base
         self.model, self.objective = trainer.lightning_module, objective
         self._wrapped_trainable = self._trainable()
@@ -33,15 +44,24 @@ class TrainerHost:
         self._stepped: dict[object, object] = {}
         wrapper, saved = trainer.strategy.model, self.model.state_dict()
         buffers = [name for name, _ in self.model.named_buffers() if name in saved]
-        if isinstance(wrapper, DistributedDataParallel) and buffers == [
-            "policy.trained_with_masks"
-        ]:
+        if isinstance(wrapper, DistributedDataParallel) and all(
+            name.endswith(".trained_with_masks") for name in buffers
+        ):
             # No buffer of a stock policy differs between processes, so spare the collectives.
             wrapper.broadcast_buffers = False
 
     @property
     def optimizers(self) -> Sequence[Optimizer]:
-        return self._trainer.optimizers
+        if not self._others:
+            return self._trainer.optimizers
+        theirs = {parameter for other in self._others for parameter in other.parameters()}
+        return [one for one in self._trainer.optimizers if not theirs.issuperset(held_by([one]))]
+
+    def for_group(self, name: str, policies: Mapping[str, nn.Module]) -> "TrainerHost":
+        if len(policies) == 1:
+            return self
+        others = [policy for group, policy in policies.items() if group != name]
+        return TrainerHost(self._trainer, self.objective, self._base, name, others)
 
     @property
     def schedulers(self) -> Sequence[LRScheduler]:
@@ -97,10 +117,11 @@ class TrainerHost:
         # one device they serve only its hooks.
         is_hooked = any(self.obstacles())
         found: Any = self.model.optimizers() if is_hooked else self.optimizers
-        optimizers = found if isinstance(found, list) else [found]
+        listed, own = found if isinstance(found, list) else [found], self.optimizers
+        optimizers = [one for one in listed if getattr(one, "optimizer", one) in own]
         backward: Callable[[Tensor], None] = self.model.manual_backward
         if isinstance(self._trainer.strategy.model, DistributedDataParallel):
-            if self._trainable() != self._wrapped_trainable:
+            if self._others or self._trainable() != self._wrapped_trainable:
                 backward = self._backward_past_ddp
         elif not is_hooked:
             backward = _bare_backward
@@ -124,7 +145,7 @@ class TrainerHost:
             gradient.copy_(mean.view(gradient.shape))
 
     def say(self, message: str) -> None:
-        rank_zero_info(message)
+        rank_zero_info(f"{message} (Group {self._group}.)" if self._group else message)
 
 
 def _bare_backward(loss: Tensor) -> None:

@@ -9,13 +9,12 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
-from ppo_lightning.config import Settings
 from ppo_lightning.envs.values import Episode
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.logs import flush, forgiving
 from ppo_lightning.lightning.status import Status
 from ppo_lightning.rollout.evaluation import Evaluation
-from ppo_lightning.rollout.record import Rollout
+from ppo_lightning.rollout.games.matches import RETURN_OF
 
 # A Trainer does not tell this default from a wish, and at it a short run would log nothing.
 LIGHTNINGS_LOG_INTERVAL = 50
@@ -31,6 +30,8 @@ _EVALUATION_KEYS: dict[str, Callable[[Evaluation], float | None]] = {
     "eval/std_reward": lambda evaluation: statistics.pstdev(evaluation.returns),
     "eval/mean_ep_length": lambda evaluation: statistics.fmean(evaluation.lengths),
     "eval/success_rate": lambda evaluation: evaluation.success_rate,
+    "eval/against_random": lambda evaluation: evaluation.against_random,
+    "eval/against_pool": lambda evaluation: evaluation.against_pool,
 }
 
 
@@ -51,13 +52,13 @@ class Reporter(Callback):
         self._started = self._flushed = time.perf_counter()
         self._steps_before, self._seconds_before = state.env_steps, state.seconds
 
-    def on_train_batch_start(
-        self, trainer: Trainer, module: LightningModule, batch: Rollout, index: int
-    ) -> None:
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
         state, given = self._status.state, self._given_interval
         every = 1 if given == LIGHTNINGS_LOG_INTERVAL else given
         # What the user logs through Lightning follows the same axis and the same interval.
-        private.set_logging_step(trainer, env_steps := state.env_steps + sum(batch.shares))
+        private.set_logging_step(
+            trainer, env_steps := state.env_steps + self._status.incoming_steps
+        )
         is_last = env_steps >= self._status.settings.total_timesteps
         self._is_due = bool(every and (is_last or (state.rollouts + 1) % every == 0))
         private.swap_log_interval(trainer, int(self._is_due))
@@ -111,17 +112,27 @@ def episode_metrics(episodes: Sequence[Episode], info_keys: Sequence[str]) -> di
     return metrics
 
 
-def intermittent_keys(settings: Settings) -> set[str]:
-    """The keys that a run with these settings logs, but not after every rollout."""
-    keys = {
-        f"rollout/{name}" for name in (*_EPISODE_KEYS.values(), *settings.env_options.info_keys)
-    }
-    return keys.union(_EVALUATION_KEYS) if settings.evaluation.every else keys
+def intermittent_keys(status: Status) -> set[str]:
+    """The keys that the run logs, but not after every rollout."""
+    settings, roster = status.settings, status.run.roster
+    names = [*settings.env_options.info_keys]
+    names += [RETURN_OF + agent for agent in roster.agents] if roster else []
+    keys = {f"rollout/{name}" for name in (*_EPISODE_KEYS.values(), "against_pool", *names)}
+    if settings.evaluation.every:
+        keys.update(_EVALUATION_KEYS, (f"eval/{name}" for name in names))
+    return keys
 
 
 def evaluation_metrics(evaluation: Evaluation) -> dict[str, float]:
     values = {key: measure(evaluation) for key, measure in _EVALUATION_KEYS.items()}
+    own = evaluation.info | {f"{RETURN_OF}{agent}": r for agent, r in evaluation.by_agent.items()}
+    values = {f"eval/{name}": value for name, value in own.items()} | values
     return {key: value for key, value in values.items() if value is not None}
+
+
+def score_in(row: Mapping[str, float]) -> float | None:
+    """That of the evaluation in a row of metrics, as `score_of` would give it."""
+    return row.get("eval/against_random", row.get("eval/mean_reward"))
 
 
 def publish(

@@ -27,7 +27,7 @@ class Monitors(Callback):
         self._started = time.monotonic()
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
-        stale = (keys := intermittent_keys(self._status.settings)) - self._status.row.keys()
+        stale = (keys := intermittent_keys(self._status)) - self._status.row.keys()
         for callback in private.callbacks_of(trainer):
             if isinstance(callback, EarlyStopping | ModelCheckpoint) and callback.monitor in keys:
                 private.check_at_epoch_end(callback, callback.monitor not in stale)

@@ -97,6 +97,11 @@ class BudgetProgressBar(ProgressBar):
 
     def _scores(self, trainer: Trainer) -> str:
         names = {"rollout/ep_rew_mean": "return", "eval/mean_reward": "evaluation"}
+        if self._status.state.are_rivals:
+            names = {
+                "rollout/against_pool": "against the pool",
+                "eval/against_random": "against random",
+            }
         shown: dict[str, Any] = {
             name: trainer.callback_metrics.get(key) for key, name in names.items()
         }

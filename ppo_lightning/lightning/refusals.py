@@ -21,7 +21,7 @@ _NEVER_CALLED = (
     "configure_gradient_clipping",
 )
 _FIXED_DURING_A_FIT = (
-    *("seed", "n_envs", "n_steps", "init_from", "env_options", "network"),
+    *("seed", "n_envs", "n_steps", "init_from", "env_options", "network", "agents", "preset"),
     *("normalize.observations", "normalize.rewards"),
 )
 
@@ -59,10 +59,13 @@ def check_start(trainer: Trainer, status: Status, host: Host) -> None:
 
 
 def check_changes(
-    module: Fitted, hparams: Mapping[str, object], policy: Policy, settings: Settings
+    module: Fitted,
+    hparams: Mapping[str, object],
+    policies: Mapping[str, Policy],
+    settings: Settings,
 ) -> None:
-    """During a fit that has gone on so far with `policy` and `settings`."""
-    if module.policy is not policy:
+    """During a fit that has gone on so far with `policies` and `settings`."""
+    if module.group_policies != policies:
         raise PPOError(
             "module.policy cannot be replaced during a fit. Copy the weights into it instead: "
             "module.policy.load_state_dict(other.state_dict())."

@@ -16,6 +16,7 @@ from ppo_lightning.checkpoint.lock import sole_use_of
 from ppo_lightning.errors import PPOError
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.logs import flush, forgiving
+from ppo_lightning.lightning.metrics import score_in
 from ppo_lightning.lightning.run_folder import SaveConfig
 from ppo_lightning.lightning.status import Status
 
@@ -63,6 +64,7 @@ class RunCheckpoints(ModelCheckpoint):
         super().__init__(dirpath, save_top_k=0, save_last=True)
         self._status = status
         self._saved_at = -float("inf")
+        self._is_against_random = False
         self._lock = contextlib.ExitStack()
         self._failure: Exception | None = None
 
@@ -88,7 +90,7 @@ class RunCheckpoints(ModelCheckpoint):
         return "ppo_lightning"
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best_score": self.best_model_score}
+        return {"best_score": self.best_model_score, "against_random": self._is_against_random}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # In a new folder there is no best file yet, so any score earns one.
@@ -98,6 +100,7 @@ class RunCheckpoints(ModelCheckpoint):
                 self._path("best"),
                 state_dict["best_score"],
             )
+            self._is_against_random = state_dict.get("against_random", False)
 
     def _path(self, name: str) -> str:
         return f"{self.dirpath}/{name}.ckpt"
@@ -118,12 +121,24 @@ class RunCheckpoints(ModelCheckpoint):
             self._save(trainer, "last")
 
     def _save_if_best(self, trainer: Trainer) -> None:
-        score = self._status.row.get("eval/mean_reward")
-        if score is not None and (self.best_model_score is None or score > self.best_model_score):
+        row = self._status.row
+        if (score := score_in(row)) is not None and self._is_the_best(score):
             self.best_model_path = self._path("best")
             self.best_model_score = torch.tensor(score, dtype=torch.float64)
+            self._is_against_random = "eval/against_random" in row
             # last.ckpt too, or a resume from an older one could replace this with a worse best.
             self._save(trainer, "best", "last")
+
+    def _is_the_best(self, score: float) -> bool:
+        row, best = self._status.row, self.best_model_score
+        if best is None or self._is_against_random != ("eval/against_random" in row):
+            return True
+        if not self._is_against_random:
+            return bool(score > best)
+        # A random player is soon always beaten, so a tie goes to the later policy. The pool grows
+        # stronger, so its scores cannot be ranked, but a policy must hold its own against it.
+        par = row["eval/mean_reward"]
+        return bool(score >= best) and row.get("eval/against_pool", par) >= par
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._save(trainer, "last")

@@ -16,7 +16,9 @@ class Fitted(Objective, Protocol):
     """What they use of `PPOModule`, beyond its being a `LightningModule`."""
 
     settings: Settings
-    policy: Policy
+
+    @property
+    def group_policies(self) -> dict[str, Policy]: ...
 
     def evaluate(self) -> Evaluation: ...
 
@@ -26,6 +28,8 @@ class Status:
     module: Fitted
     run: Run
     processes: Processes = field(default_factory=Processes)
+    # The environment steps of the rollout that has been collected, and is not yet counted in.
+    incoming_steps: int = 0
     # Of the latest rollout: its update's diagnostics, and then its whole row of metrics.
     diagnostics: dict[str, float] = field(default_factory=dict)
     row: dict[str, float] = field(default_factory=dict)
@@ -35,6 +39,10 @@ class Status:
     @property
     def settings(self) -> Settings:
         return self.module.settings
+
+    @property
+    def policies(self) -> list[Policy]:
+        return list(self.module.group_policies.values())
 
     @property
     def state(self) -> RunState:

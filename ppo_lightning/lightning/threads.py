@@ -39,8 +39,8 @@ class Threads(Callback):
         self._has_limited = True
 
     def _is_small(self, module: LightningModule) -> bool:
-        settings, policy = self._status.settings, self._status.module.policy
-        if policy.device.type != "cpu" or policy.layout.observations.images:
+        settings, policies = self._status.settings, self._status.policies
+        if module.device.type != "cpu" or any(p.layout.observations.images for p in policies):
             return False
         samples = settings.batch_size or settings.n_steps * self._status.run.source.count(
             settings.n_envs

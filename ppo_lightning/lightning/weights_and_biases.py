@@ -99,7 +99,8 @@ class WandbExtras(Callback):
             try:
                 source = status.run.evaluation_source(status.settings, in_training=True)
                 with seeded_globals(0), averaged_weights(trainer, private.callbacks_of(trainer)):
-                    record(status.module.policy, source, path, 1, status.state.seed, _VIDEO_STEPS)
+                    how = status.state.seed, status.settings.evaluation.deterministic, _VIDEO_STEPS
+                    record(status.policies, status.run.roster, source, path, 1, *how)
             except Exception as error:
                 # No video is worth a run.
                 self._films = False

@@ -152,6 +152,10 @@ class ActionHead(nn.Module):
         self.register_buffer("logit_of", logit_of, persistent=False)
         self.register_buffer("padding", category >= sizes, persistent=False)
 
+    @property
+    def has_own_distribution(self) -> bool:
+        return self._make is not None
+
     def forward(self, outputs: Tensor, log_std: Tensor, masks: Tensor | None) -> Distribution:
         if not self._n_logits:
             return self._continuous(outputs, log_std)

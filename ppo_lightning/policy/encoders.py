@@ -57,10 +57,10 @@ class FlatEncoder(nn.Module):
 
 
 class ImageEncoder(nn.Module):
-    def __init__(self, layout: ObservationLayout, leaf: Leaf) -> None:
+    def __init__(self, layout: ObservationLayout, leaf: Leaf, width: int | None) -> None:
         super().__init__()
         self.index = layout.images.index(leaf)
-        self.cnn, self.width = cnn(leaf)
+        self.cnn, self.width = cnn(leaf, width)
         initialize(self.cnn)
         self.cnn.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -102,7 +102,10 @@ class Joined(nn.ModuleList):
 
 
 def encoder_for(
-    layout: ObservationLayout, leaves: Sequence[Leaf], custom: nn.Module | None = None
+    layout: ObservationLayout,
+    image_features: int | None,
+    leaves: Sequence[Leaf],
+    custom: nn.Module | None = None,
 ) -> nn.Module | None:
     """The features of `custom`, beside the default ones of `leaves`. None if there is neither."""
     parts: list[nn.Module] = []
@@ -110,5 +113,7 @@ def encoder_for(
         parts.append(nn.Sequential(Nested(layout, layout.public), custom, nn.Flatten()))
     if flat := [leaf for leaf in leaves if leaf not in layout.images]:
         parts.append(FlatEncoder(layout, flat))
-    parts += [ImageEncoder(layout, leaf) for leaf in leaves if leaf in layout.images]
+    parts += [
+        ImageEncoder(layout, leaf, image_features) for leaf in leaves if leaf in layout.images
+    ]
     return Joined(parts) if len(parts) > 1 else next(iter(parts), None)

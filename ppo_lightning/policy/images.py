@@ -75,7 +75,7 @@ def is_grid(leaf: Leaf) -> bool:
     return min(_geometry(leaf)[2]) < _NATURE_SIDE
 
 
-def cnn(leaf: Leaf) -> tuple[nn.Sequential, int]:
+def cnn(leaf: Leaf, image_features: int | None) -> tuple[nn.Sequential, int]:
     """The network, and the width of its features."""
     pixels = Pixels(leaf)
     sides = np.array([pixels.height, pixels.width])
@@ -94,5 +94,6 @@ def cnn(leaf: Leaf) -> tuple[nn.Sequential, int]:
         # by the first biases, so they are divided by its root, and the layer is standardised.
         pixels = Pixels(leaf, by_root=True)
         layers.insert(1, nn.GroupNorm(1, plan[0][0]))
+    features = image_features or features
     last = nn.Linear(channels * math.prod(sides), features)
     return nn.Sequential(Convolutions(pixels, *layers, nn.Flatten()), last, nn.ReLU()), features

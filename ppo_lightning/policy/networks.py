@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -68,19 +69,19 @@ def build_networks(
     blank = observations.allocate(2).to(None)
     custom = _custom(options, "encoder")
 
+    encoder_of = functools.partial(encoder_for, observations, options.image_features)
+
     def encoder(role: str) -> nn.Module | None:
         leaves = observations.public if role == "actor" else observations.inputs
         if role == "critic" and options.share_encoder:
-            return encoder_for(observations, observations.critic_only)
+            return encoder_of(observations.critic_only)
         if custom is not None:
             own = [leaf for leaf in leaves if leaf in observations.critic_only]
-            return encoder_for(
-                observations, own, custom if role == "actor" else copy.deepcopy(custom)
-            )
+            return encoder_of(own, custom if role == "actor" else copy.deepcopy(custom))
         comes_first = getattr(options, role) is not None and not (
             options.memory is not None or options.share_encoder
         )
-        return Nested(observations, leaves) if comes_first else encoder_for(observations, leaves)
+        return Nested(observations, leaves) if comes_first else encoder_of(leaves)
 
     def encode(part: nn.Module) -> Any:
         with _trying(part, "encoder", Nested(observations, observations.public)(blank)):
@@ -102,6 +103,11 @@ def build_networks(
     return actor, _network("critic", critic_encoder, features, 1, options)
 
 
+def hidden_sizes_of(role: str, options: NetworkOptions) -> Sequence[int]:
+    own = options.critic_hidden_sizes if role == "critic" else None
+    return options.hidden_sizes if own is None else own
+
+
 def _network(
     role: str, encoder: nn.Module | None, features: Any, outputs: int, options: NetworkOptions
 ) -> Network:
@@ -113,7 +119,7 @@ def _network(
         memory, features = _users_memory(role, features, options)
     body = _custom(options, role)
     if body is None:
-        widths = [features.shape[1], *options.hidden_sizes]
+        widths = [features.shape[1], *hidden_sizes_of(role, options)]
         body = nn.Sequential()
         for inputs, width in itertools.pairwise(widths):
             body.extend([initialize(nn.Linear(inputs, width)), ACTIVATIONS[options.activation]()])

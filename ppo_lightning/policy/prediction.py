@@ -1,5 +1,6 @@
 """The policy on a user's raw observations, one at a time or in a batch."""
 
+import contextlib
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +11,11 @@ from gymnasium.spaces import Tuple
 from torch import Tensor
 
 from ppo_lightning.algorithm.moments import moments_of
+from ppo_lightning.envs.layout import STATE
 from ppo_lightning.envs.masks import find_empty_mask, write_mask
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.spaces import Leaf
-from ppo_lightning.envs.values import MASK_KEY, read_leaf, to_numpy
+from ppo_lightning.envs.values import read_leaf, to_numpy
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.distributions import draw_noise
 from ppo_lightning.policy.memory import Sequences
@@ -100,6 +102,8 @@ def _read_raw(
 ) -> tuple[Observations, tuple[int, ...]]:
     """Checked rows, and the shape of the batch: () for a single observation."""
     layout = policy.layout.observations
+    if policy.layout.root and STATE not in observation and leaves[-1].path[0] == STATE:
+        raise PPOError("A central critic also needs env_state=, the environment's state.")
     if (
         not isinstance(layout.space, Tuple)
         and isinstance(observation, tuple)
@@ -119,8 +123,9 @@ def _read_masks(
     policy: Policy, observation: Any, given: Any, batch: tuple[int, ...]
 ) -> Tensor | None:
     layout = policy.layout
-    if given is None and layout.observations.mask_leaf and MASK_KEY in observation:
-        given = layout.mask_in(observation)
+    if given is None and layout.observations.mask_leaf:
+        with contextlib.suppress(KeyError):
+            given = layout.mask_in(observation)
     if given is None:
         if policy.trained_with_masks:
             warnings.warn(

@@ -20,20 +20,29 @@ from ppo_lightning.policy.distributions import draw_noise
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.episodes import EpisodeTracker
 from ppo_lightning.rollout.record import Rollout
+from ppo_lightning.rollout.state import Bookmark, Change
 
 Actor = Callable[[Steps, np.ndarray], Iterator[int]]
-# All that is needed to go on from the end of a rollout: plain values and arrays.
-Bookmark = dict[str, Any]
-# An attribute's name and its value in each environment, after the steps that each had taken when
-# it was set. Below 0 is before the first reset.
-Change = tuple[int, str, list[Any]]
+
+
+class Seen(NamedTuple):
+    """Of one group's part of a rollout."""
+
+    samples: int
+    observation_moments: Moments | None
+    has_masks: bool
+
+    @classmethod
+    def of(cls, rollout: Rollout, has_masks: bool) -> "Seen":
+        features = rollout.observations.features[: rollout.n_samples]
+        return cls(rollout.n_samples, moments_of(features) if len(features) else None, has_masks)
 
 
 class Summary(NamedTuple):
     """What the other processes, the statistics and the logs need to know of a rollout."""
 
-    samples: int
-    observation_moments: Moments
+    env_steps: int
+    groups: list[Seen]
     episodes: list[Episode]
     bookmark: Bookmark
 
@@ -78,8 +87,9 @@ class Collector:
         self._histories = [np.zeros((0, steps.layout.actions.width))] * n_envs
         return steps
 
-    def collect(self, act: Actor, number: int) -> tuple[Rollout, Summary]:
-        """The run's rollout `number`, counted from 0."""
+    def collect(self, acts: Sequence[Actor], number: int) -> tuple[list[Rollout], Summary]:
+        """The run's rollout `number`, counted from 0. There is one group, of one agent."""
+        (act,) = acts
         if self._steps is None or self._options.whole_episodes:
             self._steps = self._reset(number)
         steps, rng = self._steps, generator(self._seed, Stream.ACTIONS, self._rank, number)
@@ -95,12 +105,8 @@ class Collector:
         commands = steps.grid(steps.commands)
         steps.rewind()
         self._elapsed = steps.elapsed
-        return rollout, Summary(
-            rollout.n_samples,
-            moments_of(rollout.observations.features[: rollout.n_samples]),
-            episodes,
-            self._bookmark(steps, commands),
-        )
+        seen = Seen.of(rollout, steps.masked)
+        return [rollout], Summary(seen.samples, [seen], episodes, self._bookmark(steps, commands))
 
     def _bookmark(self, steps: Steps, commands: Any) -> Bookmark:
         bookmark: Bookmark = {"elapsed": steps.elapsed}

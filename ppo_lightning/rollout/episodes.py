@@ -54,6 +54,6 @@ class RewardGrid(NamedTuple):
         exact = rewards.T[self.real.T]
         # A reward that was left alone keeps the digits that float32 has dropped.
         rewards.T[self.real.T] = np.where(shaped == exact.astype(np.float32), exact, shaped)
-        discounts = np.vstack([np.zeros(len(carried)), gamma * ~self.first])
+        discounts = np.vstack([np.zeros(len(carried)), np.where(self.real, gamma, 1) * ~self.first])
         returns = discounted_sum(np.vstack([carried, rewards])[::-1], discounts[::-1])[::-1]
         return returns[1:][self.real], returns[-1].copy()

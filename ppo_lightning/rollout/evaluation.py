@@ -5,7 +5,9 @@ import itertools
 import math
 import statistics
 import warnings
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -22,19 +24,44 @@ from ppo_lightning.rollout.collector import play
 from ppo_lightning.rollout.episodes import EpisodeTracker
 
 _BUFFER_STEPS = 100
-_MAX_ENVS = 10
+MAX_ENVS = 10
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`success_rate` is None unless the episodes' last info had `is_success`."""
+    """The outcome of whole episodes.
+
+    Attributes:
+        returns: Each episode's return. With several agents, it is the mean over them.
+        lengths: Each episode's number of steps.
+        success_rate: The mean of `is_success` in the episodes' last info, or None without it.
+        info: The mean of each of `env_options.info_keys` that the last infos held.
+        by_agent: With several agents, each one's mean return.
+        against_random: Where agents are rivals, the mean return against a random player.
+        against_pool: The same against the pool of earlier policies, if there is one.
+    """
 
     returns: list[float]
     lengths: list[int]
     success_rate: float | None
+    info: dict[str, float] = field(default_factory=dict)
+    by_agent: dict[Any, float] = field(default_factory=dict)
+    against_random: float | None = None
+    against_pool: float | None = None
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode]) -> "Evaluation":
+        keys = dict.fromkeys(key for one in episodes for key in one if key.startswith("info/"))
+        info = {
+            key.removeprefix("info/"): statistics.fmean(one[key] for one in episodes if key in one)
+            for key in keys
+        }
+        returns, lengths = ([one[key] for one in episodes] for key in ("return", "length"))
+        return cls(returns, list(map(int, lengths)), info.pop("is_success", None), info)
 
     @property
     def mean_return(self) -> float:
+        """The mean of `returns`."""
         return statistics.fmean(self.returns)
 
     @property
@@ -51,13 +78,19 @@ class Evaluation:
         return self.mean_return - margin, self.mean_return + margin
 
 
+def score_of(evaluation: Evaluation) -> float:
+    """What tells a better policy from a worse one."""
+    against_random = evaluation.against_random
+    return evaluation.mean_return if against_random is None else against_random
+
+
 def evaluate_in(
     source: EnvSource, policy: Policy, n_episodes: int, seed: int, deterministic: bool
 ) -> Evaluation:
     """In fresh environments, so that the score depends on nothing but the policy and the seed."""
     # An environment may draw from the global generators, which training's environments share.
     with seeded_globals(one_seed(seed, Stream.EVALUATION, 2), policy.device):
-        envs = source.open(policy.layout, min(n_episodes, _MAX_ENVS), seed, update=None)
+        envs = source.open(policy.layout, min(n_episodes, MAX_ENVS), seed, update=None)
         with contextlib.closing(envs):
             return evaluate(
                 policy, envs, n_episodes, seed, deterministic, source.options.episode_cutoff
@@ -88,20 +121,19 @@ def evaluate(
         for start in range(0, n_episodes, envs.n_envs):
             round_seeds = seeds[start : start + envs.n_envs]
             episodes += _play_round(policy, envs, round_seeds, n_episodes - start, rng, limit)
-    if not (max_steps or envs.time_limit) and any(
-        episode["length"] == cutoff for episode in episodes
-    ):
+    evaluation = Evaluation.of(episodes)
+    if not (max_steps or envs.time_limit):
+        warn_if_cut(evaluation, cutoff)
+    return evaluation
+
+
+def warn_if_cut(evaluation: Evaluation, cutoff: int) -> None:
+    if cutoff in evaluation.lengths:
         warnings.warn(
             f"The environment has no time limit, so an episode was cut at {cutoff:,} steps "
             "(env_options.episode_cutoff).",
-            stacklevel=4,
+            stacklevel=5,
         )
-    successes = [episode["info/is_success"] for episode in episodes if "info/is_success" in episode]
-    return Evaluation(
-        [episode["return"] for episode in episodes],
-        [int(episode["length"]) for episode in episodes],
-        statistics.fmean(successes) if successes else None,
-    )
 
 
 def _play_round(

@@ -12,15 +12,18 @@ from ppo_lightning.algorithm.randomness import shared_positions
 from ppo_lightning.algorithm.seeds import Stream, one_seed
 from ppo_lightning.config import Settings
 from ppo_lightning.envs.contract import Envs
+from ppo_lightning.envs.games.batch import Games
+from ppo_lightning.envs.games.roster import Roster
 from ppo_lightning.envs.source import EnvSource
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.policy import Policy
-from ppo_lightning.rollout.collector import Actor, Change, Collector, Summary
+from ppo_lightning.rollout.collector import Actor, Collector, Summary
+from ppo_lightning.rollout.games.collector import GameCollector
 from ppo_lightning.rollout.pace import Pace
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.rollout.resolution import warn_of_invisible_changes
-from ppo_lightning.rollout.state import RunState
+from ppo_lightning.rollout.state import Change, RunState
 from ppo_lightning.torch_private import tree_leaves
 
 
@@ -30,25 +33,31 @@ class Experience:
     def __init__(
         self,
         source: EnvSource,
-        policy: Policy,
+        roster: Roster | None,
+        policies: Sequence[Policy],
         settings: Settings,
         state: RunState,
         processes: Processes,
     ) -> None:
-        self._source, self._policy, self._settings = source, policy, settings
+        self._source, self._settings = source, settings
+        self._roster, self._policies = roster, policies
         self._state, self._processes = state, processes
-        self._collector: Collector | None = None
+        self._collector: Collector | GameCollector | None = None
         self.notes: list[str] = []
         self.pace = Pace(source)
 
     @functools.cached_property
-    def envs(self) -> Envs:
+    def envs(self) -> Envs | Games:
         state, options = self._state, self._settings.env_options
         place = self._processes.rank, state.rollouts
         seed = one_seed(state.seed, Stream.ENVIRONMENTS, *place)
         count = self._source.count(self._settings.n_envs)
-        envs = self._source.open(self._policy.layout, count, seed, self._settings.update)
-        if options.whole_episodes and envs.time_limit is None:
+        envs: Envs | Games
+        if self._roster:
+            envs = self._source.open_games(self._roster, count, seed)
+        else:
+            envs = self._source.open(self._policies[0].layout, count, seed, self._settings.update)
+        if options.whole_episodes and self._source.time_limit is None:
             self.notes.append(
                 "The environment has no time limit, so whole_episodes cuts an episode at "
                 f"{options.episode_cutoff:,} steps (env_options.episode_cutoff)."
@@ -68,13 +77,15 @@ class Experience:
             return self._collector.elapsed
         return self._state.bookmarks[0]["elapsed"] if self._state.bookmarks else -1
 
-    def collect(self, act: Actor) -> tuple[Rollout, Summary]:
+    def collect(self, acts: Sequence[Actor]) -> tuple[list[Rollout], Summary]:
+        """`acts` has one for each group, as the result has a rollout for each."""
         is_first = self._collector is None
         if self._collector is None:
             self._collector = self._start()
         positions = shared_positions()
-        rollout, summary = self._collector.collect(
-            lambda steps, noise: self.pace.timing(act(steps, noise)), self._state.rollouts
+        timed = [lambda steps, noise: self.pace.timing(acts[0](steps, noise))]
+        rollouts, summary = self._collector.collect(
+            acts if self._roster else timed, self._state.rollouts
         )
         if shared_positions() != positions:
             warnings.warn(
@@ -82,14 +93,21 @@ class Experience:
                 "cannot cover, so two runs may differ. Draw from self.np_random instead.",
                 stacklevel=1,
             )
-        if is_first:
-            warn_of_invisible_changes(self._policy.layout.observations, summary.observation_moments)
-        rollout.present = self._policy.presenter()
-        return rollout, summary
+        for policy, rollout, seen in zip(self._policies, rollouts, summary.groups, strict=True):
+            if is_first and seen.observation_moments:
+                warn_of_invisible_changes(policy.layout.observations, seen.observation_moments)
+            rollout.present = policy.presenter()
+        return rollouts, summary
 
-    def _start(self) -> Collector:
+    def _start(self) -> Collector | GameCollector:
         state, rank = self._state, self._processes.rank
-        collector = Collector(self.envs, self._settings, self._policy, state.seed, rank)
+        envs, policies, settings = self.envs, self._policies, self._settings
+        collector: Collector | GameCollector
+        if isinstance(envs, Games):
+            assert self._roster is not None
+            collector = GameCollector(envs, self._roster, policies, settings, state, rank)
+        else:
+            collector = Collector(envs, settings, policies[0], state.seed, rank)
         if not state.bookmarks:
             return collector
         if len(state.bookmarks) == self._processes.count:
@@ -140,7 +158,7 @@ def _settled(changes: Sequence[Change]) -> list[Change]:
     return list({name: (-1, name, values) for _, name, values in changes}.values())
 
 
-def _make_changes(envs: Envs, changes: Sequence[Change]) -> None:
+def _make_changes(envs: Envs | Games, changes: Sequence[Change]) -> None:
     for _, name, values in _settled(changes):
         envs.set_attr(name, copy.deepcopy(values))
 

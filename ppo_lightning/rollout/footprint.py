@@ -32,7 +32,10 @@ def check_footprint(
 
 
 def _check_networks(network: NetworkOptions, layout: Layout) -> None:
-    observations, sizes = layout.observations, network.hidden_sizes
+    observations = layout.observations
+    require_memory(
+        _BYTES_PER_WEIGHT * 1000 * (network.image_features or 0), "network.image_features"
+    )
     one_hots = sum(
         int(leaf.categories.sum()) for leaf in observations.inputs if is_categorical(leaf)
     )
@@ -40,10 +43,12 @@ def _check_networks(network: NetworkOptions, layout: Layout) -> None:
     gates = {"gru": 3, "lstm": 4}[network.memory] if isinstance(network.memory, str) else 0
     recurrent = gates * network.memory_size * (inputs + network.memory_size)
     require_memory(_BYTES_PER_WEIGHT * recurrent, f"network.memory_size {network.memory_size:,}")
-    if network.actor is None or network.critic is None:
+    for name in ("hidden_sizes", "critic_hidden_sizes"):
+        if (sizes := getattr(network, name)) is None or None not in (network.actor, network.critic):
+            continue
         widths = inputs, *sizes, (layout.actions.n_logits + layout.actions.n_gaussian + 1) / 2
         weights = recurrent + sum(a * b for a, b in itertools.pairwise(widths))
-        require_memory(_BYTES_PER_WEIGHT * weights, f"network.hidden_sizes {list(sizes)}")
+        require_memory(_BYTES_PER_WEIGHT * weights, f"network.{name} {list(sizes)}")
 
 
 def _wide_bytes(settings: Settings, layout: Layout) -> int:

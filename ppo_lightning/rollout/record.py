@@ -25,6 +25,8 @@ class Rollout(SimpleNamespace):
         truncated: [samples], true where a time limit cut the episode.
         last: [samples], true where a trajectory ends: for either reason, or with the rollout.
         masks: [samples, categories], true where an action was allowed, or None.
+        agents: [samples], each agent's place in `possible_agents`, or None with one agent.
+        group: the name of the group of agents whose samples these are, or None with one agent.
         lengths: the length of each trajectory, as an array.
         observations: raw; `features` is [rows, columns], and `images` holds a tensor for each.
             The samples' rows come first, then those where a trajectory stopped unterminated.
@@ -43,6 +45,8 @@ class Rollout(SimpleNamespace):
     terminated: Tensor
     truncated: Tensor
     last: Tensor
+    agents: Tensor | None = None
+    group: str | None = None
     lengths: np.ndarray
     # A row for each sample that terminated. The critic has no use for these.
     terminals: Observations
@@ -127,6 +131,15 @@ class Rollout(SimpleNamespace):
                 *(steps.grid(array).copy() for array in (steps.rewards, steps.first, steps.real))
             ),
         )
+
+
+class Rollouts(SimpleNamespace):
+    """What is collected where agents form several groups: a rollout for each, by its name."""
+
+    groups: dict[str, Rollout]
+
+    def to(self, device: torch.device, **_: Any) -> "Rollouts":
+        return Rollouts(groups={name: one.to(device) for name, one in self.groups.items()})
 
 
 def join(rollouts: Sequence[Rollout]) -> Rollout:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ppo_lightning.algorithm.seeds import Stream, spawn_seeds
+from ppo_lightning.envs.layout import GameSpaces
 from ppo_lightning.envs.making import is_batch
 from ppo_lightning.envs.single import SingleEnv
 from ppo_lightning.envs.source import EnvSource
@@ -17,6 +18,8 @@ def play_rule(
 ) -> list[float]:
     """The returns of the episodes that `evaluate` plays with the same seed."""
     source.probe()
+    if isinstance(source.spaces(), GameSpaces):
+        raise PPOError("A rule plays one agent, so it cannot be compared in a PettingZoo game.")
     if source.options.vectorization not in ("sync", "async"):
         raise PPOError("A rule cannot replay a batch's episodes. Set vectorization to sync.")
     limit = max(source.time_limit or 0, source.options.episode_cutoff)

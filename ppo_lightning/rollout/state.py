@@ -8,8 +8,13 @@ import numpy as np
 import torch
 
 from ppo_lightning.envs.values import Episode
-from ppo_lightning.rollout.collector import Bookmark, Change
 from ppo_lightning.torch_private import tree_map_only
+
+# All that is needed to go on from the end of a rollout: plain values and arrays.
+Bookmark = dict[str, Any]
+# An attribute's name and its value in each environment, after the steps that each had taken when
+# it was set. Below 0 is before the first reset.
+Change = tuple[int, str, list[Any]]
 
 
 @dataclass
@@ -30,6 +35,10 @@ class RunState:
     changes: list[Change] = field(default_factory=list)
     # Each (optimiser, parameter group) whose learning rate the user has taken over.
     held_rates: list[tuple[int, int]] = field(default_factory=list)
+    # For self-play: the weights of each group's policy, by the step at which they were frozen.
+    pool: dict[int, list[dict[str, torch.Tensor]]] = field(default_factory=dict)
+    # Whether the agents play against each other, so that their mean return says nothing.
+    are_rivals: bool = False
 
     def to_plain(self) -> dict[str, Any]:
         """An ndarray would save and then not load, so each becomes a tensor."""

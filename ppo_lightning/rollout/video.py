@@ -5,13 +5,17 @@ import ctypes.util
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium
 import numpy as np
 
+from ppo_lightning.envs.games.batch import Games
+from ppo_lightning.envs.games.game import Game, Turn
+from ppo_lightning.envs.games.roster import Roster
+from ppo_lightning.envs.layout import GameSpaces
 from ppo_lightning.envs.local import LocalEnvs
 from ppo_lightning.envs.making import naming, time_limit_of
 from ppo_lightning.envs.single import SingleEnv
@@ -19,29 +23,28 @@ from ppo_lightning.envs.source import EnvSource
 from ppo_lightning.errors import PPOError, missing_extra
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.evaluation import Evaluation, evaluate
+from ppo_lightning.rollout.games.evaluation import Contest
 
 # Browsers slow down a GIF that is any faster.
 _GIF_FPS = 50
+T = TypeVar("T")
 
 
-class _Camera(gymnasium.Wrapper):
+class _Camera:
     """Sends each frame straight to the file, so that a long episode costs no memory."""
 
-    def __init__(self, env: gymnasium.Env, path: Path) -> None:
-        super().__init__(env)
-        self._path, self._steps = path, 0
+    def __init__(self, env: Any, path: Path) -> None:
+        self.env, self._path, self._steps = env, path, 0
         self._writer: Any = None
-        fps = env.metadata.get("render_fps") or 30
+        fps = getattr(env, "metadata", {}).get("render_fps") or 30
         self._every = -(-fps // _GIF_FPS) if path.suffix == ".gif" else 1
         self._fps = fps / self._every
 
-    def reset(self, **kwargs: Any) -> Any:
-        outcome = self.env.reset(**kwargs)
+    def after_reset(self, outcome: T) -> T:
         self._shoot()
         return outcome
 
-    def step(self, action: Any) -> Any:
-        outcome = self.env.step(action)
+    def after_step(self, outcome: T) -> T:
         self._steps += 1
         if self._steps % self._every == 0:
             self._shoot()
@@ -68,12 +71,38 @@ class _Camera(gymnasium.Wrapper):
             self._writer.close()
 
 
+class _FilmedEnv(gymnasium.Wrapper):
+    def __init__(self, camera: _Camera) -> None:
+        super().__init__(camera.env)
+        self._camera = camera
+
+    def reset(self, **kwargs: Any) -> Any:
+        return self._camera.after_reset(self.env.reset(**kwargs))
+
+    def step(self, action: Any) -> Any:
+        return self._camera.after_step(self.env.step(action))
+
+
+class _FilmedGame(Game):
+    def __init__(self, camera: _Camera, spaces: GameSpaces, limit: int) -> None:
+        super().__init__(camera.env, spaces, limit)
+        self._camera = camera
+
+    def reset(self, seed: int) -> Turn:
+        return self._camera.after_reset(super().reset(seed))
+
+    def step(self, actions: Mapping[int, Any]) -> Turn:
+        return self._camera.after_step(super().step(actions))
+
+
 def record(
-    policy: Policy,
+    policies: Sequence[Policy],
+    roster: Roster | None,
     source: EnvSource,
     path: Path,
     n_episodes: int,
     seed: int,
+    deterministic: bool,
     max_steps: int | None = None,
 ) -> Evaluation:
     """The same episodes as an evaluation with this seed, each cut at `max_steps` if given."""
@@ -81,19 +110,22 @@ def record(
         raise PPOError(f"Cannot record to {path}: the name must end in .mp4 or .gif.")
     if not all(map(importlib.util.find_spec, ("imageio", "imageio_ffmpeg"))):
         raise missing_extra("Recording", "video")
-    env = source.make_renderable()
-    camera = _Camera(env, path)
-    envs = LocalEnvs(
-        [SingleEnv(camera, ())], policy.layout, time_limit_of(env), owned=not source.is_instance
-    )
-    try:
-        with _offscreen(env), naming("Rendering", source.env):
-            return evaluate(
-                policy, envs, n_episodes, seed, True, source.options.episode_cutoff, max_steps
-            )
-    finally:
-        camera.finish()
-        envs.close()
+    env, cutoff = source.make_renderable(), source.options.episode_cutoff
+    with contextlib.ExitStack() as stack:
+        if not source.is_instance:
+            stack.callback(env.close)
+        camera = _Camera(env, path)
+        stack.callback(camera.finish)
+        stack.enter_context(_offscreen(env))
+        stack.enter_context(naming("Rendering", source.env))
+        if roster:
+            limit = min(source.options.max_episode_steps or cutoff, max_steps or sys.maxsize)
+            games = Games([_FilmedGame(camera, roster.spaces, limit)], owned=False)
+            contest = Contest(games, roster, policies, (), seed, deterministic)
+            return contest.among_themselves(n_episodes)
+        (policy,), filmed = policies, SingleEnv(_FilmedEnv(camera), ())
+        envs = LocalEnvs([filmed], policy.layout, time_limit_of(env), owned=False)
+        return evaluate(policy, envs, n_episodes, seed, deterministic, cutoff, max_steps)
 
 
 @contextlib.contextmanager

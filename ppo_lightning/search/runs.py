@@ -12,13 +12,14 @@ from jsonargparse import Namespace
 from ppo_lightning.errors import PPOError
 from ppo_lightning.launch.fitting import prepare_fit, trainer_parser
 from ppo_lightning.module import returns_of_rule
+from ppo_lightning.rollout.evaluation import score_of
 from ppo_lightning.search.configs import Config
 
 Rule = Callable[[Any], Any]
 
 
 def score_run(config: Config, seed: int, folder: Path | None = None) -> float:
-    """The final policy's mean return. A run in `folder` is resumed. Without one, none is kept."""
+    """The final policy's score. A run in `folder` is resumed. Without one, none is kept."""
     if folder is None:
         with tempfile.TemporaryDirectory() as temporary:
             return score_run(config, seed, Path(temporary))
@@ -35,7 +36,7 @@ def score_run(config: Config, seed: int, folder: Path | None = None) -> float:
     finally:
         # Otherwise the worker's next run would log into the same one.
         wandb.finish()
-    return module.evaluate().mean_return
+    return score_of(module.evaluate())
 
 
 def score_rule(config: Config, seed: int, rule: Rule) -> float:

@@ -77,6 +77,7 @@ Space = dict[str, Choices | Range]
 def default_space(module: PPOModule) -> dict[str, Any]:
     """As a user would write it. It leaves out what cannot apply to the module."""
     settings, network = module.settings, module.settings.network
+    policies = module.group_policies.values()
     space: dict[str, Any] = {
         "learning_rate": {"low": 5e-5, "high": 3e-3, "log": True},
         "gamma": [0.9, 0.95, 0.98, 0.99, 0.995, 0.999],
@@ -85,11 +86,11 @@ def default_space(module: PPOModule) -> dict[str, Any]:
         "batch_size": [64, 128, 256, 512],
         "n_epochs": [4, 10],
     }
-    if module.policy.layout.actions.segments:
+    if any(policy.layout.actions.segments for policy in policies):
         space["ent_coef"] = [0.0, 0.003, 0.01, 0.03]
     if settings.init_from:
         return space
-    if len(module.policy.actor.log_std):
+    if any(len(policy.actor.log_std) for policy in policies):
         space["network.log_std_init"] = {"low": -1.5, "high": 0.0}
     if network.hidden_sizes and (network.actor is None or network.critic is None):
         space["network.hidden_sizes"] = [[64, 64], [128, 128]]

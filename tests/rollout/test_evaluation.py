@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
+from gymnasium.spaces import Dict, Text
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
@@ -123,3 +124,36 @@ def test_trainer_test_gives_the_score():
 def test_predict_refuses_a_bad_observation(observation, message):
     with pytest.raises(PPOError, match=message):
         small().predict(observation)
+
+
+class Tagged(Counter):
+    """Its observation has a text beside the number, and its last info the reward that it pays."""
+
+    observation_space = Dict(inner=Dict(words=Text(5), x=Counter.observation_space))
+
+    def observe(self):
+        return {"inner": {"words": "hello", "x": super().observe()}}
+
+    def step(self, action):
+        observation, reward, terminated, truncated, _ = super().step(action)
+        return observation, reward, terminated, truncated, {"pay": reward, "action": action}
+
+
+@pytest.mark.parametrize("options", [{}, {"vectorization": "async", "frame_stack": 2}])
+def test_evaluations_have_their_own_kwargs_and_report_info_keys(options):
+    with pytest.raises(PPOError, match=r'env_options.ignore_keys to \["inner.words"\]'):
+        small(Tagged)
+    options |= {"ignore_keys": ["inner.words"], "info_keys": ["pay"], "kwargs": {"length": 3}}
+    evaluation = {"every": 128, "n_episodes": 2, "kwargs": {"reward": 7.0}}
+    (row,) = watch(small(Tagged, env_options=options, evaluation=evaluation)).metrics
+    assert (row["rollout/ep_rew_mean"], row["rollout/pay"]) == (3, 1)
+    assert (row["eval/mean_reward"], row["eval/pay"]) == (21, 7)
+
+
+def test_evaluations_can_sample_their_actions():
+    options = {"ignore_keys": ["inner.words"], "info_keys": ["action"]}
+    module = small(Tagged, env_options=options, evaluation={"deterministic": False})
+    assert 0.3 < module.evaluate(100).info["action"] < 0.7
+    assert module.evaluate(100, deterministic=True).info["action"] in (0, 1)
+    with pytest.raises(PPOError, match="ignore_keys names 'words', which is no key"):
+        small(Tagged, env_options={"ignore_keys": ["words"]})

@@ -1,9 +1,14 @@
 """The slow imports, done once for all the processes that the tests fork."""
 
 import gc
+import importlib
 
-import scipy.linalg  # noqa: F401
 from numba.core.registry import cpu_target
 
+for name in ("cli", "search.runs", "learning.engines.fused.engine"):
+    importlib.import_module(f"ppo_lightning.{name}")
+# BLAS for the kernels, and what the first optimiser imports.
+for name in ("scipy.linalg", "torch._dynamo"):
+    importlib.import_module(name)
 cpu_target.target_context.refresh()
 gc.freeze()

@@ -1,8 +1,13 @@
 """Random nested spaces, and their values in batches."""
 
+import inspect
+
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+
+# Before Gymnasium 1.2, a Discrete has no dtype to choose.
+BYTES = {"dtype": np.uint8} if "dtype" in inspect.signature(Discrete).parameters else {}
 
 
 def random_space(rng, depth=2):
@@ -14,7 +19,7 @@ def random_space(rng, depth=2):
     shape = tuple(rng.integers(1, 3, rng.integers(1, 4)).tolist())
     leaves = [
         Discrete(rng.integers(1, 6), start=rng.integers(-9, 9)),
-        Discrete(3, start=100, dtype=np.uint8),
+        Discrete(3, start=100, **BYTES),
         MultiDiscrete(rng.integers(1, 5, shape), start=rng.integers(-9, 9, shape)),
         MultiBinary(shape),
         Box(-0.1, 0.1, shape, np.float64),

@@ -69,14 +69,7 @@ class Engine(abc.ABC):
 
     def snapshot(self) -> Callable[[], None]:
         """A function that puts the weights and the optimisers back to how they are now."""
-        owners: list[Any] = [self.host.model, *self.host.optimizers]
-        states = [copy.deepcopy(owner.state_dict()) for owner in owners]
-
-        def restore() -> None:
-            for owner, state in zip(owners, states, strict=True):
-                owner.load_state_dict(state)
-
-        return restore
+        return snapshot(self.host)
 
     def is_current(self) -> bool:
         """False once the user has replaced something that the engine holds on to."""
@@ -84,3 +77,14 @@ class Engine(abc.ABC):
 
     def close(self) -> None:  # noqa: B027
         """Undo whatever the engine did to the parameters' storage."""
+
+
+def snapshot(host: Host) -> Callable[[], None]:
+    owners: list[Any] = [host.model, *host.optimizers]
+    states = [copy.deepcopy(owner.state_dict()) for owner in owners]
+
+    def restore() -> None:
+        for owner, state in zip(owners, states, strict=True):
+            owner.load_state_dict(state)
+
+    return restore

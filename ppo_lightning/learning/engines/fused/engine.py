@@ -41,8 +41,8 @@ class FusedEngine(Engine):
         super().__init__(policy, settings, host, processes)
         self._actor = FlatNetwork(policy.actor, host.optimizers)
         self._critic = FlatNetwork(policy.critic, host.optimizers)
-        self._networks = self._actor, self._critic
-        self._tile = tile_for(settings.network.hidden_sizes)
+        self._networks, network = (self._actor, self._critic), settings.network
+        self._tile = tile_for([*network.hidden_sizes, *(network.critic_hidden_sizes or ())])
         self._mlps: tuple[Mlp, Mlp] | None = None
         if is_plain_mlp(policy, settings):
             self._mlps = self._actor.as_mlp(self._tile), self._critic.as_mlp(self._tile)

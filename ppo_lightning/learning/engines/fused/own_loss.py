@@ -62,7 +62,7 @@ class _LateOutputs(Outputs):
         return outputs
 
     @functools.cached_property
-    def features(self) -> Tensor:  # type: ignore[override]
+    def features(self) -> Tensor:
         return _leaf(self._arrays[0])
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""The policy as one ONNX or `torch.export` file: raw observation in, valid action out."""
+"""The policy as an ONNX or a `torch.export` file."""
 
 import contextlib
 import copy
@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from ppo_lightning.envs.arrays import zeros
+from ppo_lightning.envs.layout import AGENT, OWN
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.spaces import assemble
 from ppo_lightning.errors import PPOError, missing_extra
-from ppo_lightning.policy.policy import Policy
+from ppo_lightning.policy.cast import Part
 from ppo_lightning.torch_private import tree_leaves
 
 _CPU = torch.device("cpu")
@@ -27,8 +28,9 @@ class Standalone(nn.Module):
 
     mapping: Tensor
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, part: Part) -> None:
         super().__init__()
+        policy, self._place = part
         self.policy = copy.deepcopy(policy).to(_CPU, torch.float32).requires_grad_(False)
         actions = policy.layout.actions
         self.register_buffer("mapping", torch.from_numpy(actions.mapping.astype(actions.dtype)))
@@ -39,6 +41,9 @@ class Standalone(nn.Module):
     def forward(self, observation: Any, *rest: Tensor) -> Any:
         """`rest` is the action mask and then the state, each where it applies."""
         layout, masks = self.policy.layout, rest[0] if self.takes_mask else None
+        if self._place is not None:
+            rows = layout.observations.public[0].pick({OWN: observation}).shape[0]
+            observation = {OWN: observation, AGENT: torch.full((rows,), self._place)}
         if layout.observations.mask_leaf:
             masks = layout.mask_in(observation).flatten(1) != 0
         states = rest[-1] if self.policy.state_size else None
@@ -84,16 +89,18 @@ class Standalone(nn.Module):
             )
         if self.policy.state_size:
             rest["state"] = torch.zeros(2, self.policy.actor.state_size)
-        arguments = assemble(layout.space, iter(values)), *rest.values()
-        return arguments, [*(leaf.name for leaf in needed), *rest]
+        observation, names = assemble(layout.space, iter(values)), [leaf.name for leaf in needed]
+        if self._place is not None:
+            observation = observation[OWN]
+            names = [name.replace(f".{OWN}", "", 1) for name in names[:-1]]
+        return (observation, *rest.values()), [*names, *rest]
 
 
-def export(policy: Policy, path: Path) -> None:
-    if path.suffix not in (".onnx", ".pt2"):
-        raise PPOError(f"Cannot export to {path}: the name must end in .onnx or .pt2.")
+def export(part: Part, path: Path) -> None:
+    policy = part.policy
     if path.suffix == ".onnx" and not importlib.util.find_spec("onnxscript"):
         raise missing_extra("Exporting to ONNX", "export")
-    standalone = Standalone(policy).eval()
+    standalone = Standalone(part).eval()
     arguments, input_names = standalone.example()
     batch, shapes = torch.export.Dim("batch"), torch.export.ShapesCollection()
     for tensor in filter(torch.is_tensor, tree_leaves(arguments)):

@@ -1,0 +1,35 @@
+"""`ppo-lightning convert`."""
+
+import sys
+from pathlib import Path
+
+import yaml
+from jsonargparse import Namespace
+
+from ppo_lightning.errors import PPOError, writing
+from ppo_lightning.importing.zoo import convert
+from ppo_lightning.launch.given import Given
+from ppo_lightning.launch.parser import Parser
+from ppo_lightning.references import to_plain
+
+
+def add_arguments(parser: Parser, given: Given) -> None:
+    parser.add_argument("file", help="The RL Zoo's ppo.yml, or a file of its form.")
+    parser.add_argument("--env", type=str, required=True, help="The id whose entry to convert.")
+    parser.add_argument("--out", type=str, default="converted.yaml", help="The config to write.")
+
+
+def run(options: Namespace, given: Given) -> None:
+    if given.model:
+        raise PPOError("convert takes no model settings. Give them to fit, after the config.")
+    (model, missing), out = convert(options.file, options.env), Path(options.out)
+    if out.exists() and out.samefile(Path(options.file).expanduser()):
+        raise PPOError(f"--out would overwrite {options.file}. Give another name.")
+    lines = [f"Not carried over: {' '.join(line.split())}" for line in missing]
+    config = yaml.safe_dump({"model": to_plain(model)}, sort_keys=False)
+    with writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text("".join(f"# {line}\n" for line in lines) + config, encoding="utf-8")
+    for line in lines:
+        print(line, file=sys.stderr)
+    print(f"Wrote {out}")

@@ -1,0 +1,181 @@
+"""One game as a run drives it, whether its agents move at once or in turns."""
+
+import copy
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.spaces import flatdim, flatten
+
+from ppo_lightning.algorithm.randomness import OwnGenerators
+from ppo_lightning.envs.games.kinds import is_game
+from ppo_lightning.envs.games.spaces import own_state
+from ppo_lightning.envs.layout import GameSpaces
+from ppo_lightning.envs.values import read_reward, unpack_reset
+from ppo_lightning.errors import PPOError, no_attribute
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class Sight(NamedTuple):
+    """What an agent is shown. `terminated` matters only when it leaves."""
+
+    observation: Any
+    info: Mapping[str, Any]
+    terminated: bool = False
+
+
+class Turn(NamedTuple):
+    """What follows a reset or a step. Agents go by their places in `possible_agents`.
+
+    Those who are `due` move next, and those who are `gone` have just left. `state` is for a
+    central critic.
+    """
+
+    rewards: dict[int, float]
+    due: dict[int, Sight]
+    gone: dict[int, Sight]
+    is_over: bool
+    state: Any
+
+
+class Game:
+    """One step is one call of the environment's `step`. At `limit` steps, everyone is truncated."""
+
+    def __init__(self, env: Any, spaces: GameSpaces, limit: int | None) -> None:
+        self.env, self._spaces, self._limit = env, spaces, limit or math.inf
+        self.agents = list(env.possible_agents)
+        self._places = {agent: place for place, agent in enumerate(self.agents)}
+        self._generators = OwnGenerators()
+        self._has_own_state = True
+        self.length = 0
+
+    def reset(self, seed: int) -> Turn:
+        self._generators.reseed(seed)
+        self.length = 0
+        turn = self._generators.call(self._reset, seed)
+        if turn.is_over:
+            raise PPOError("there is no agent in env.agents after the reset")
+        return turn
+
+    def step(self, actions: Mapping[int, Any]) -> Turn:
+        """`actions` has one for each agent that is due."""
+        self.length += 1
+        play = self._take_turn if self._spaces.takes_turns else self._move_at_once
+        return self._generators.call(play, actions)
+
+    def _reset(self, seed: int) -> Turn:
+        outcome = self.env.reset(seed=seed)
+        if self._spaces.takes_turns:
+            return self._next_turn({})
+        observations, infos = unpack_reset(outcome)
+        return self._after_all_moved(observations, {}, {}, {}, infos)
+
+    def _move_at_once(self, actions: Mapping[int, Any]) -> Turn:
+        named = {self.agents[place]: action for place, action in actions.items()}
+        observations, rewards, terminations, truncations, infos = self.env.step(named)
+        turn = self._after_all_moved(observations, rewards, terminations, truncations, infos)
+        for place in actions.keys() - turn.due.keys() - turn.gone.keys():
+            raise PPOError(
+                f"{self.agents[place]} has left env.agents, but is neither terminated nor truncated"
+            )
+        return turn
+
+    def _after_all_moved(
+        self,
+        observations: Mapping[Any, Any],
+        rewards: Mapping[Any, Any],
+        terminations: Mapping[Any, Any],
+        truncations: Mapping[Any, Any],
+        infos: Mapping[Any, Any],
+    ) -> Turn:
+        due: dict[int, Sight] = {}
+        gone: dict[int, Sight] = {}
+        leaving = {a for flags in (terminations, truncations) for a, flag in flags.items() if flag}
+        for place in sorted(map(self._place_of, leaving.union(self.env.agents))):
+            agent = self.agents[place]
+            terminated = bool(terminations.get(agent))
+            if agent not in observations and not terminated:
+                raise PPOError(f"there is no observation for {agent}")
+            stays = agent not in leaving and self.length < self._limit
+            sight = Sight(observations.get(agent), infos.get(agent, {}), terminated)
+            (due if stays else gone)[place] = sight
+        return Turn(self._read(rewards), due, gone, not due, self._state(observations))
+
+    def _take_turn(self, actions: Mapping[int, Any]) -> Turn:
+        # PettingZoo takes a step without an action for each agent that leaves.
+        self.env.step(next(iter(actions.values()), None))
+        return self._next_turn(self._read(self.env.rewards) if actions else {})
+
+    def _next_turn(self, rewards: dict[int, float]) -> Turn:
+        env = self.env
+        if not env.agents:
+            return Turn(rewards, {}, {}, True, None)
+        state, terminations = self._state(None), env.terminations
+        if self.length >= self._limit:
+            # `observe` may write each observation over the last.
+            last = {
+                self._place_of(a): Sight(
+                    copy.deepcopy(env.observe(a)), env.infos[a], terminations[a]
+                )
+                for a in env.agents
+            }
+            return Turn(rewards, {}, dict(sorted(last.items())), True, state)
+        agent = env.agent_selection
+        sight = Sight(env.observe(agent), env.infos[agent], bool(terminations[agent]))
+        shown = {self._place_of(agent): sight}
+        if sight.terminated or env.truncations[agent]:
+            return Turn(rewards, {}, shown, False, state)
+        return Turn(rewards, shown, {}, False, state)
+
+    def _place_of(self, agent: Any) -> int:
+        if agent not in self._places:
+            raise PPOError(f"{agent!r} takes part, but is not in possible_agents")
+        return self._places[agent]
+
+    def _read(self, rewards: Mapping[Any, Any]) -> dict[int, float]:
+        found = {}
+        for agent, reward in rewards.items():
+            number = float(reward) if isinstance(reward, int | float) else read_reward(reward)
+            if not abs(number) <= _LARGEST:
+                raise PPOError(f"the reward of {agent} is {number}")
+            found[self._place_of(agent)] = number
+        return found
+
+    def _state(self, observations: Mapping[Any, Any] | None) -> Any:
+        """The environment's own, or else every agent's observation, with zeros for the absent."""
+        if self._spaces.state is None:
+            return None
+        if self._has_own_state and (state := own_state(self.env)) is not None:
+            return state
+        self._has_own_state, parts = False, []
+        present = self.env.agents if observations is None else observations
+        for agent, (space, _) in zip(self.agents, self._spaces.agents.values(), strict=True):
+            if agent not in present:
+                parts.append(np.zeros(flatdim(space)))
+                continue
+            seen = self.env.observe(agent) if observations is None else observations[agent]
+            parts.append(np.array(flatten(space, seen), np.float32))
+        return np.concatenate(parts)
+
+    def _layers(self) -> Iterator[Any]:
+        """Its wrappers from the outside in, and then the environment itself."""
+        layer = self.env
+        while is_game(layer):
+            yield layer
+            layer = vars(layer).get("env", vars(layer).get("aec_env"))
+
+    def _owner_of(self, name: str) -> Any:
+        # Some of PettingZoo's wrappers pass on what is read, and none what is assigned.
+        for layer in self._layers():
+            if name in vars(layer) or hasattr(type(layer), name):
+                return layer
+        raise no_attribute(name)
+
+    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        value = getattr(self._owner_of(name), name)
+        return value(*args, **kwargs) if callable(value) else value
+
+    def assign(self, name: str, value: Any) -> None:
+        setattr(self._owner_of(name), name, value)

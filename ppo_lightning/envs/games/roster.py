@@ -1,0 +1,117 @@
+"""Which agents share a policy, and how each one's observation becomes that policy's."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gymnasium.spaces import Dict, Discrete
+
+from ppo_lightning.config import Settings
+from ppo_lightning.envs.layout import AGENT, OWN, STATE, GameSpaces, Layout, Spaces
+from ppo_lightning.envs.spaces import leaves_of
+from ppo_lightning.errors import PPOError
+
+
+class Role(NamedTuple):
+    """The number of an agent's group, and the agent's place within it."""
+
+    group: int
+    place: int
+
+
+class Roster:
+    """`agents` and `roles` are in the order of `possible_agents`. Names are text.
+
+    A group's policy observes a Dict of the agent's `own` observation, its place in the group as
+    `agent`, and for a central critic the `state`.
+    """
+
+    def __init__(self, spaces: GameSpaces, settings: Settings) -> None:
+        self.spaces, self.agents = spaces, list(spaces.agents)
+        given = settings.agents.groups
+        self.groups = _checked(given, spaces.agents) if given else _by_spaces(spaces.agents)
+        roles = {
+            agent: Role(group, place)
+            for group, members in enumerate(self.groups.values())
+            for place, agent in enumerate(members)
+        }
+        self.roles = [roles[agent] for agent in self.agents]
+        self._role_of = roles
+        self.layouts = [self._layout(members, settings) for members in self.groups.values()]
+        for key in settings.network.critic_only_keys:
+            if not any(_has_key(own, key) for own in spaces.agents.values()):
+                raise PPOError(f"network.critic_only_keys names {key!r}, which no agent observes.")
+        if settings.agents.opponents == "pool" and len(self.agents) < 2:
+            raise PPOError("agents.opponents is pool, but the environment has only one agent.")
+
+    def _layout(self, members: Sequence[str], settings: Settings) -> Layout:
+        own = self.spaces.agents[members[0]]
+        parts = [(OWN, own.observation), (AGENT, Discrete(len(members)))]
+        keys = [f"{OWN}.{key}" for key in settings.network.critic_only_keys if _has_key(own, key)]
+        if self.spaces.state is not None:
+            parts.append((STATE, self.spaces.state))
+            keys.append(STATE)
+        return Layout(Spaces(Dict(parts), own.action), settings, keys, (OWN,))
+
+    @property
+    def sides(self) -> list[list[int]]:
+        """Who plays against whom: the groups if there are several, and else the agents."""
+        if len(self.groups) == 1:
+            return [[agent] for agent in range(len(self.agents))]
+        return [
+            [agent for agent, role in enumerate(self.roles) if role.group == group]
+            for group in range(len(self.groups))
+        ]
+
+    def role_of(self, agent: Any) -> Role:
+        if agent is None and len(self.agents) > 1:
+            raise PPOError(f"Say which agent is meant, with agent=: {_listed(self.agents)}.")
+        if (name := self.agents[0] if agent is None else str(agent)) not in self._role_of:
+            raise PPOError(f"There is no agent {agent!r}. The agents are {_listed(self.agents)}.")
+        return self._role_of[name]
+
+
+def _listed(agents: Sequence[str]) -> str:
+    return ", ".join(agents[:12]) + f" and {len(agents) - 12} more" * (len(agents) > 12)
+
+
+def _has_key(spaces: Spaces, key: str) -> bool:
+    leaves = leaves_of(spaces.observation, "observation")
+    return any(f"{leaf.name}.".startswith(f"observation.{key}.") for leaf in leaves)
+
+
+def _by_spaces(agents: Mapping[str, Spaces]) -> dict[str, list[str]]:
+    """A group is named after its first agent, without a number where that tells it apart."""
+    groups: list[list[str]] = []
+    for agent, spaces in agents.items():
+        if (same := next((one for one in groups if agents[one[0]] == spaces), None)) is None:
+            groups.append(same := [])
+        same.append(agent)
+    stems = [re.sub(r"[_\W]*\d+$", "", members[0]) or members[0] for members in groups]
+    are_apart = len(set(stems)) == len(stems)
+    return {stem if are_apart else one[0]: one for stem, one in zip(stems, groups, strict=True)}
+
+
+def _checked(
+    groups: Mapping[str, Sequence[str]], agents: Mapping[str, Spaces]
+) -> dict[str, list[str]]:
+    seen: set[str] = set()
+    for name, members in groups.items():
+        for agent in members:
+            if agent not in agents:
+                raise PPOError(
+                    f"agents.groups names {agent!r}, but the agents are {_listed(list(agents))}."
+                )
+            if agent in seen:
+                raise PPOError(f"agents.groups names {agent!r} twice.")
+            seen.add(agent)
+            pairs = zip(("observation", "action"), agents[members[0]], agents[agent], strict=True)
+            for kind, first, other in pairs:
+                if first != other:
+                    raise PPOError(
+                        f"agents.groups puts {members[0]} and {agent} in {name!r}, but their "
+                        f"{kind} spaces differ: {first} and {other}. Give each a group of its own."
+                    )
+    if missing := [agent for agent in agents if agent not in seen]:
+        raise PPOError(f"agents.groups leaves out {_listed(missing)}. Put every agent in a group.")
+    return {name: list(members) for name, members in groups.items()}

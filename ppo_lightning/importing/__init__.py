@@ -1,0 +1,1 @@
+"""Models and settings from Stable-Baselines3 and its RL Zoo."""

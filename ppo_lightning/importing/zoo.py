@@ -1,0 +1,207 @@
+"""An entry of the RL Zoo's `ppo.yml`, as the arguments of `PPOModule`."""
+
+import difflib
+import importlib.util
+from collections.abc import Mapping
+from typing import Any
+
+from ppo_lightning.config import Settings
+from ppo_lightning.errors import PPOError
+from ppo_lightning.importing.python_text import parse_python
+from ppo_lightning.validation import BOOLEAN, integer, number
+from ppo_lightning.yaml_text import read_file
+
+# Stable-Baselines3's, where an entry is silent and ours differ.
+_DEFAULTS = {"n_envs": 1, "n_steps": 2048, "learning_rate": 3e-4}
+_COUNTS = ("n_envs", "n_steps", "batch_size", "n_epochs")
+_NUMBERS = ("gamma", "gae_lambda", "vf_coef", "max_grad_norm", "target_kl")
+_SCHEDULES = ("learning_rate", "clip_range", "ent_coef")
+_POLICIES = ("MlpPolicy", "CnnPolicy", "MultiInputPolicy")
+_ATARI_WRAPPERS = [
+    "gymnasium.wrappers.AtariPreprocessing",
+    "gymnasium.wrappers.RecordEpisodeStatistics",
+    {
+        "class_path": "gymnasium.wrappers.ClipReward",
+        "init_args": {"min_reward": -1.0, "max_reward": 1.0},
+    },
+]
+_REASONS = {
+    "use_sde": "gSDE is not offered, so the noise is Gaussian, from this library's log_std_init",
+    "clip_range_vf": "override value_loss to clip the critic's change",
+    "ortho_init": "the first weights are always orthogonal",
+    "features_extractor_class": "give your nn.Module as network.encoder",
+    "optimizer_class": "override configure_optimizers",
+    "callback": "give a Lightning callback under trainer.callbacks",
+    "vec_env_wrapper": "give a wrapper of one environment under env_options.wrappers",
+}
+
+
+def convert(path: str, env: str) -> tuple[dict[str, Any], list[str]]:
+    """The arguments, and a line for each thing that cannot be carried over."""
+    conversion = _Conversion(_entry_for(env, path), env)
+    Settings(**{name: value for name, value in conversion.model.items() if name != "env"})
+    return conversion.model, conversion.missing
+
+
+def _is_atari(env: str) -> bool:
+    return "NoFrameskip" in env or env.startswith("ALE/")
+
+
+def _entry_for(env: str, path: str) -> dict[str, Any]:
+    entries = read_file(path)
+    if not isinstance(entries, Mapping) or "model" in entries:
+        raise PPOError(f"{path} is not a file of the RL Zoo, which has an entry for each id.")
+    for name in (env, env.rpartition(":")[2], "atari" if _is_atari(env) else env, "default"):
+        if isinstance(entry := entries.get(name), Mapping):
+            return dict(entry)
+    close = difflib.get_close_matches(env, list(map(str, entries)), 3, 0.4)
+    raise PPOError(f"{path} has no entry for {env}." + f" It has {', '.join(close)}." * bool(close))
+
+
+def _mapping(value: Any, key: str) -> dict[str, Any]:
+    value = parse_python(value, key) if isinstance(value, str) else value
+    if not isinstance(value, Mapping | None):
+        raise PPOError(f"{key} must be a mapping, or text such as dict(a=1), not {value!r:.80}.")
+    return dict(value or {})
+
+
+class _Conversion:
+    """Each step takes its keys out of the entry. Whatever is left is missing."""
+
+    def __init__(self, entry: dict[str, Any], env: str) -> None:
+        self._entry, self.missing = _DEFAULTS | entry, list[str]()
+        self._policy = _mapping(self._entry.pop("policy_kwargs", None), "policy_kwargs")
+        if "n_timesteps" not in entry:
+            raise PPOError(f"The entry for {env} has no n_timesteps.")
+        self.model: dict[str, Any] = {
+            "env": f"ale_py:{env}" if "NoFrameskip" in env and ":" not in env else env,
+            "total_timesteps": integer(1).apply("n_timesteps", self._entry.pop("n_timesteps")),
+            **self._numbers(),
+            "env_options": self._environment(env),
+            "network": self._network(),
+            "update": {"recompute_advantages": False},
+            "normalize": self._normalization(),
+        }
+        self._miss(self._entry)
+        self._miss(self._policy, "policy_kwargs.")
+
+    def _miss(self, left: Mapping[str, Any], prefix: str = "") -> None:
+        for key, value in left.items():
+            if value is not None:
+                reason = _REASONS.get(key, "there is no such setting here")
+                self.missing.append(f"{prefix}{key} ({value!r:.60}): {reason}.")
+
+    def _numbers(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key in [key for key in (*_COUNTS, *_SCHEDULES, *_NUMBERS) if key in self._entry]:
+            value = self._entry.pop(key)
+            if key in _SCHEDULES and str(value).startswith("lin_"):
+                found[key] = [number(0).apply(key, str(value).removeprefix("lin_")), 0.0]
+            else:
+                rule = integer(1) if key in _COUNTS else number(0)
+                found[key] = None if value is None else rule.apply(key, value)
+        return found
+
+    def _environment(self, env: str) -> dict[str, Any]:
+        entry, given = self._entry, self._entry.pop("env_wrapper", None) or []
+        kwargs = _mapping(entry.pop("env_kwargs", None), "env_kwargs")
+        monitor = _mapping(entry.pop("monitor_kwargs", None), "monitor_kwargs")
+        wrappers: list[Any] = []
+        for wrapper in given if isinstance(given, list) else [given]:
+            if not isinstance(wrapper, str | Mapping) or (
+                isinstance(wrapper, Mapping) and len(wrapper) != 1
+            ):
+                raise PPOError(
+                    f"Each env_wrapper must be one name, with its arguments, not {wrapper!r:.80}."
+                )
+            ((name, arguments),) = (
+                {wrapper: None}.items() if isinstance(wrapper, str) else wrapper.items()
+            )
+            package = str(name).partition(".")[0]
+            if name == "stable_baselines3.common.atari_wrappers.AtariWrapper":
+                wrappers += _ATARI_WRAPPERS
+                kwargs = ({"frameskip": 1} if env.startswith("ALE/") else {}) | kwargs
+                self.missing.append(
+                    "AtariWrapper: Gymnasium's preprocessing stands in, which neither presses FIRE "
+                    "nor ends an episode at a lost life."
+                )
+                self._miss(_mapping(arguments, name), "AtariWrapper.")
+            elif not (package.isidentifier() and importlib.util.find_spec(package)):
+                self.missing.append(f"env_wrapper {name!r}: {package!r} is not installed.")
+            else:
+                init_args = _mapping(arguments, name)
+                wrappers.append({"class_path": name, "init_args": init_args} if init_args else name)
+        options = {
+            "kwargs": kwargs,
+            "wrappers": wrappers,
+            "frame_stack": entry.pop("frame_stack", None),
+            "info_keys": [key for key in monitor.pop("info_keywords", ()) if key != "is_success"],
+        }
+        self._miss(monitor, "monitor_kwargs.")
+        return {name: value for name, value in options.items() if value}
+
+    def _network(self) -> dict[str, Any]:
+        entry, policy = self._entry, self._policy
+        name = str(entry.pop("policy", "MlpPolicy"))
+        if name.replace("Lstm", "") not in _POLICIES:
+            self._miss({"policy": name})
+        network: dict[str, Any] = {"rescale_actions": False}
+        if entry.get("use_sde"):
+            # That of gSDE scales a matrix of noise, and would be far too small here.
+            policy.pop("log_std_init", None)
+        else:
+            entry.pop("use_sde", None)
+            network["log_std_init"] = policy.pop("log_std_init", 0.0)
+        entry.pop("sde_sample_freq", None)
+        if policy.get("ortho_init"):
+            del policy["ortho_init"]
+        activation = str(policy.get("activation_fn", "Tanh")).rpartition(".")[2]
+        if activation in ("Tanh", "ReLU"):
+            network["activation"] = activation.lower()
+            policy.pop("activation_fn", None)
+        network |= self._widths(policy.pop("net_arch", [] if name.startswith("Cnn") else [64, 64]))
+        shares = BOOLEAN.apply(
+            "share_features_extractor", policy.pop("share_features_extractor", True)
+        )
+        if name.startswith(("Cnn", "Multi")) and "features_extractor_class" not in policy:
+            extractor = _mapping(
+                policy.pop("features_extractor_kwargs", None), "features_extractor_kwargs"
+            )
+            key, width = (
+                ("features_dim", 512) if name.startswith("Cnn") else ("cnn_output_dim", 256)
+            )
+            network |= {"image_features": extractor.pop(key, width), "share_encoder": shares}
+            self._miss(extractor, "features_extractor_kwargs.")
+        if "Lstm" in name:
+            network |= {"memory": "lstm", "memory_size": policy.pop("lstm_hidden_size", 256)}
+            self.missing.append(f"{name}: here the LSTM's output stands beside its input.")
+        return network
+
+    def _widths(self, net_arch: Any) -> dict[str, Any]:
+        if isinstance(net_arch, list) and net_arch and isinstance(net_arch[-1], Mapping):
+            # The form of before version 1.8, whose first layers both networks shared.
+            *shared, own = net_arch
+            net_arch = {key: [*shared, *own.get(key, [])] for key in ("pi", "vf")}
+            self.missing += [f"net_arch: each network gets its own copy of {shared}."] * bool(
+                shared
+            )
+        if not isinstance(net_arch, Mapping):
+            return {"hidden_sizes": net_arch}
+        self._miss({k: v for k, v in net_arch.items() if k not in ("pi", "vf")}, "net_arch.")
+        actor, critic = net_arch.get("pi", []), net_arch.get("vf", [])
+        return {"hidden_sizes": actor} | (
+            {} if critic == actor else {"critic_hidden_sizes": critic}
+        )
+
+    def _normalization(self) -> dict[str, Any]:
+        given = self._entry.pop("normalize", False)
+        given = parse_python(given, "normalize") if isinstance(given, str) else given
+        options = {} if isinstance(given, bool) else _mapping(given, "normalize")
+        is_on = given is not False and given is not None
+        found = {
+            "observations": options.pop("norm_obs", is_on),
+            "rewards": options.pop("norm_reward", is_on),
+            "advantages": self._entry.pop("normalize_advantage", True),
+        }
+        self._miss({k: v for k, v in options.items() if (k, v) != ("clip_obs", 10)}, "normalize.")
+        return found

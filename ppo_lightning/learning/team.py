@@ -1,0 +1,124 @@
+"""A run's learners, one for each group of agents, and what they share."""
+
+import contextlib
+import copy
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+
+from ppo_lightning.algorithm.randomness import seeded_globals
+from ppo_lightning.algorithm.schedules import coefficients_at
+from ppo_lightning.algorithm.seeds import Stream, one_seed
+from ppo_lightning.config import Settings
+from ppo_lightning.learning.engines.base import snapshot
+from ppo_lightning.learning.host import Host
+from ppo_lightning.learning.learner import Learner
+from ppo_lightning.learning.measures import mean_of
+from ppo_lightning.learning.optimizers import Membership
+from ppo_lightning.learning.rates import LearningRates
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.collector import Summary
+from ppo_lightning.rollout.episodes import EPISODE_WINDOW
+from ppo_lightning.rollout.games.pool import look_like_rivals
+from ppo_lightning.rollout.processes import Processes
+from ppo_lightning.rollout.record import Rollout
+from ppo_lightning.rollout.state import RunState
+
+
+class Team:
+    """For each rollout: `begin_rollout`, the learners act and learn within `updating`, `commit`.
+
+    With one agent, there is one learner.
+    """
+
+    def __init__(
+        self,
+        policies: Mapping[str, Policy],
+        settings: Settings,
+        state: RunState,
+        host: Host,
+        processes: Processes,
+    ) -> None:
+        self.policies, self.settings, self._state = dict(policies), settings, state
+        self._host, self._processes = host, processes
+        self.rates = LearningRates(host, settings.learning_rate, state)
+        self.learners = [
+            Learner(policy, number, state, host.for_group(name, policies), processes)
+            for number, (name, policy) in enumerate(policies.items())
+        ]
+        self._membership = Membership(
+            host.model, list(policies.values()), settings, host.optimizers, processes
+        )
+        self.follow(settings)
+
+    def follow(self, settings: Settings) -> None:
+        self.settings = settings
+        for learner in self.learners:
+            learner.settings = settings
+
+    def begin_rollout(self) -> None:
+        coefficients = coefficients_at(self.settings, self._state.env_steps)
+        self.rates.begin_rollout(coefficients.learning_rate)
+        for learner in self.learners:
+            learner.begin_rollout(coefficients)
+
+    @contextlib.contextmanager
+    def updating(self, rollouts: Sequence[Rollout]) -> Iterator[list[tuple[Learner, Rollout]]]:
+        """If the update fails, diverges or is interrupted, all that it did is undone."""
+        state, host, device = self._state, self._host, self.learners[0].policy.device
+        pairs = zip(self.learners, rollouts, strict=True)
+        lessons = [(learner, rollout) for learner, rollout in pairs if min(rollout.shares)]
+        for rollout in rollouts:
+            if min(rollout.shares) == 0 < max(rollout.shares):
+                warnings.warn(
+                    f"In some process, the group {rollout.group} made no move in a rollout, so it "
+                    "has skipped that update. Raise n_steps.",
+                    stacklevel=1,
+                )
+        with contextlib.ExitStack() as undo:
+            if len(lessons) > 1:
+                undo.callback(snapshot(host))
+            elif host.overrides("rewards") or host.overrides("advantages"):
+                # They may change a subclass's own networks, of which an engine knows nothing.
+                undo.callback(host.model.load_state_dict, copy.deepcopy(host.model.state_dict()))
+            for learner, _ in lessons:
+                learner.begin_update(undo, self._membership)
+            seed = one_seed(state.seed, Stream.UPDATES, self._processes.rank, state.rollouts)
+            with seeded_globals(seed, device):
+                yield lessons
+            for learner, _ in lessons:
+                learner.conclude()
+            undo.pop_all()
+
+    @property
+    def diagnostics(self) -> dict[str, float]:
+        """The latest update's. With several groups: their mean, and then each group's own."""
+        pairs = zip(self.policies, self.learners, strict=True)
+        found = {group: learner.diagnostics for group, learner in pairs if learner.diagnostics}
+        if len(self.learners) == 1:
+            return self.learners[0].diagnostics
+        names = dict.fromkeys(name for own in found.values() for name in own)
+        means = {n: mean_of([own for own in found.values() if n in own])[n] for n in names}
+        return means | {f"{n}/{group}": own[n] for group, own in found.items() for n in own}
+
+    def commit(self, summaries: Sequence[Summary]) -> None:
+        """Count in each process's rollout."""
+        state = self._state
+        state.bookmarks = [summary.bookmark for summary in summaries]
+        for number, learner in enumerate(self.learners):
+            learner.commit([summary.groups[number] for summary in summaries])
+        state.env_steps += sum(summary.env_steps for summary in summaries)
+        # Each process's latest episodes, so that none crowds the others out of the window.
+        share = math.ceil(EPISODE_WINDOW / len(summaries))
+        episodes = [episode for summary in summaries for episode in summary.episodes[-share:]]
+        state.recent_episodes = (state.recent_episodes + episodes)[-EPISODE_WINDOW:]
+        if self.learners[0].policy.layout.root and not state.are_rivals:
+            state.are_rivals = bool(state.pool) or look_like_rivals(state.recent_episodes)
+        state.rollouts += 1
+        state.passes += max(learner.passes for learner in self.learners)
+        self._host.step_schedulers()
+        self.rates.end_rollout()
+
+    def close(self) -> None:
+        for learner in self.learners:
+            learner.close()

@@ -1,0 +1,67 @@
+"""A run's policies: one for a lone agent, or one for each group of agents."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import nn
+
+from ppo_lightning.config import AgentOptions, Settings
+from ppo_lightning.envs.games.roster import Roster
+from ppo_lightning.envs.layout import AGENT, OWN, STATE, GameSpaces, Layout, Spaces
+from ppo_lightning.envs.values import read_leaf
+from ppo_lightning.errors import PPOError
+from ppo_lightning.policy.policy import Policy
+
+LONE_AGENT = "agent"
+
+
+def lay_out(spaces: Spaces | GameSpaces, settings: Settings) -> tuple[Roster | None, list[Layout]]:
+    if isinstance(spaces, GameSpaces):
+        return (roster := Roster(spaces, settings)), roster.layouts
+    for name, value in vars(settings.agents).items():
+        if value != getattr(AgentOptions, name):
+            raise PPOError(
+                f"agents.{name} is set, but env has a single agent. Leave agents out, or give one "
+                "of PettingZoo's environments."
+            )
+    return None, [Layout(spaces, settings)]
+
+
+def make_policies(layouts: Sequence[Layout], settings: Settings) -> list[Policy]:
+    """Each group has networks of its own, so all but the first get copies of the user's."""
+    given = {
+        f"network.{name}": part
+        for name, part in vars(settings.network).items()
+        if isinstance(part, nn.Module)
+    }
+    copies = [settings.changed(copy.deepcopy(given)) for _ in layouts[1:]]
+    return [Policy(*pair) for pair in zip(layouts, [settings, *copies], strict=True)]
+
+
+class Part(NamedTuple):
+    """The policy that plays an agent, and the agent's place in its group if there are several."""
+
+    policy: Policy
+    place: int | None
+
+
+def part_of(agent: Any, roster: Roster | None, policies: Mapping[str, Policy]) -> Part:
+    if roster is not None:
+        group, place = roster.role_of(agent)
+        return Part(list(policies.values())[group], place)
+    if agent is not None:
+        raise PPOError(f"There is no agent {agent!r}: env has a single agent, so leave it out.")
+    return Part(policies[LONE_AGENT], None)
+
+
+def as_seen_in(part: Part, observation: Any, state: Any = None) -> tuple[Policy, Any]:
+    """The policy, and an agent's observation or a batch of them as that takes it."""
+    policy, place = part
+    if place is None:
+        return policy, observation
+    seen, first = {OWN: observation}, policy.layout.observations.inputs[0]
+    shape = read_leaf(first, seen).shape
+    seen[AGENT] = np.full(shape[: len(shape) > len(first.shape)], place)
+    return policy, seen if state is None else seen | {STATE: state}

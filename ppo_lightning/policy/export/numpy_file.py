@@ -1,0 +1,27 @@
+"""The policy as a Python file: `numpy_runtime.py`, and after it the blueprint."""
+
+import base64
+import inspect
+import io
+from typing import Any
+
+import numpy as np
+
+from ppo_lightning.policy.export import numpy_runtime
+from ppo_lightning.policy.export.blueprint import Blueprint
+
+
+def source_of(blueprint: Blueprint) -> str:
+    entries = "".join(f"POLICY[{key!r}] = {_literal(part)}\n" for key, part in blueprint.items())
+    return f"{inspect.getsource(numpy_runtime)}\n\n{entries}"
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        np.save(file := io.BytesIO(), value)
+        return f"array({base64.b64encode(file.getvalue()).decode()!r})"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!a}: {_literal(part)}" for key, part in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_literal, value))}]"
+    return ascii(value.item() if isinstance(value, np.generic) else value)

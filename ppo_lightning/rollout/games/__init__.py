@@ -1,0 +1,1 @@
+"""Playing games: for training, against a pool of earlier policies, and for a score."""

@@ -1,0 +1,167 @@
+"""One group's moves, as the transitions of a `Rollout`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ppo_lightning.envs.games.game import Sight
+from ppo_lightning.envs.observations import Observations
+from ppo_lightning.envs.values import to_numpy
+from ppo_lightning.errors import PPOError
+from ppo_lightning.rollout.episodes import RewardGrid
+from ppo_lightning.rollout.games.players import Player
+from ppo_lightning.rollout.record import Rollout
+
+# Arrays by name, with a row for each move. Images are `image_0`, `image_1` and so on.
+Moves = dict[str, np.ndarray]
+_OPEN = -1
+
+
+class _Final(NamedTuple):
+    """What followed a `move`, where no further move did."""
+
+    move: int
+    observations: Observations
+    memory: np.ndarray | None
+    terminated: bool
+    truncated: bool
+
+
+class Ledger:
+    """A transition runs from an agent's move to its next, and gathers every reward in between.
+
+    So at a rollout's end, some are still open. Those are `carried` into the next rollout, with the
+    log-probabilities of the policy that made them. A `seat` is one agent of one environment, as
+    `env * n_agents + agent`.
+    """
+
+    def __init__(self, player: Player, carried: Moves | None, begun: set[int]) -> None:
+        """`begun` holds the seats that have moved in their episodes, and is kept up to date."""
+        self.player, self._begun = player, begun
+        self._carried = {name: to_numpy(array) for name, array in (carried or {}).items()}
+        self._seats: list[int]
+        self._rewards: list[float]
+        self._first: list[bool]
+        self._seats, self._rewards, self._first = (
+            self._carried[name].tolist() if carried else []
+            for name in ("seats", "rewards", "first")
+        )
+        self._next = [_OPEN] * len(self._seats)
+        self._open: dict[int, int] = {seat: move for move, seat in enumerate(self._seats)}
+        self._rows: list[int] = []
+        self._finals: list[_Final] = []
+
+    def move(self, seat: int, row: int) -> None:
+        move = len(self._seats)
+        if seat in self._open:
+            self._next[self._open[seat]] = move
+        self._open[seat] = move
+        self._first.append(seat not in self._begun)
+        self._begun.add(seat)
+        self._seats.append(seat)
+        self._rows.append(row)
+        self._rewards.append(0.0)
+        self._next.append(_OPEN)
+
+    def reward(self, seat: int, reward: float) -> None:
+        if seat in self._open:
+            self._rewards[self._open[seat]] += reward
+
+    def close(
+        self, seat: int, place: int, sight: Sight, state: Any, memory: Any, has_left: bool
+    ) -> None:
+        """The seat's open transition ends in `sight`: its agent has left, or the rollout ends."""
+        if has_left:
+            self._begun.discard(seat)
+        if (move := self._open.pop(seat, None)) is None:
+            return
+        seen = self.player.steps.layout.observations.allocate(1)
+        if sight.observation is not None:
+            self.player.lay_out(seen, 0, place, sight.observation, state)
+        truncated = has_left and not sight.terminated
+        self._finals.append(_Final(move, seen, memory, sight.terminated, truncated))
+
+    def _moves(self) -> Moves:
+        steps, rows = self.player.steps, np.array(self._rows, np.int64)
+        arrays = _named(steps.observations) | {
+            name: getattr(steps, name) for name in ("masks", "states", "actions", "log_probs")
+        }
+        moves = {name: array[rows] for name, array in arrays.items()}
+        if self._carried:
+            moves = {
+                name: np.concatenate([self._carried[name], new]) for name, new in moves.items()
+            }
+        return moves | {
+            "seats": np.array(self._seats, np.int64),
+            "rewards": np.array(self._rewards, np.float64),
+            "first": np.array(self._first, bool),
+        }
+
+    def settle(self, agents: Sequence[str], seats: np.ndarray) -> tuple[Rollout, Moves]:
+        """The whole transitions, and the moves to carry. `seats` are the group's, in order."""
+        self.player.finish()
+        moves, finals, count = self._moves(), self._finals, len(self._seats)
+        following = np.array(self._next, np.int64)
+        terminated, truncated = np.zeros((2, count), bool)
+        states = np.zeros((count + len(finals), moves["states"].shape[1]), np.float32)
+        states[:count] = moves["states"]
+        for row, final in enumerate(finals, count):
+            following[final.move], states[row] = row, 0 if final.memory is None else final.memory
+            terminated[final.move], truncated[final.move] = final.terminated, final.truncated
+        names = list(_named(self.player.steps.observations))
+        parts = [moves, *(_named(final.observations) for final in finals)]
+        features, *images = (np.concatenate([part[name] for part in parts]) for name in names)
+        seen = Observations(features, tuple(images))
+        if fault := self.player.steps.layout.observations.find_fault(seen):
+            move = fault[0] if fault[0] < count else finals[fault[0] - count].move
+            env, agent = divmod(self._seats[move], len(agents))
+            raise PPOError(f"In environment {env}, for {agents[agent]}, {fault[1]}.")
+
+        is_whole = np.append(following != _OPEN, np.zeros(len(finals), bool))
+        whole = np.flatnonzero(is_whole)
+        order = whole[np.argsort(moves["seats"][whole], kind="stable")]
+        following, terminated = following[order], terminated[order]
+        last = ~is_whole[following]
+        cut_short = last & ~terminated
+        successor = np.where(last, 0, np.arange(1, len(order) + 1))
+        successor[cut_short] = len(order) + np.arange(cut_short.sum())
+        observed = np.concatenate([order, following[cut_short]])
+        tensor = torch.from_numpy
+        rollout = Rollout(
+            observations=seen.take(observed).to(None),
+            states=tensor(states[observed]) if states.shape[1] else None,
+            successor=tensor(successor),
+            masks=tensor(moves["masks"][order]) if self.player.steps.masked else None,
+            actions=tensor(moves["actions"][order]),
+            log_probs=tensor(moves["log_probs"][order]),
+            rewards=tensor(moves["rewards"][order].astype(np.float32)),
+            terminated=tensor(terminated),
+            truncated=tensor(truncated[order]),
+            last=tensor(last),
+            agents=tensor(moves["seats"][order] % len(agents)),
+            lengths=np.diff(np.flatnonzero(last), prepend=-1),
+            terminals=seen.take(following[terminated]).to(None),
+            reward_grid=_grid(moves, order, seats),
+        )
+        return rollout, {name: array[~is_whole[:count]] for name, array in moves.items()}
+
+
+def _named(observations: Observations) -> Moves:
+    images = {f"image_{number}": image for number, image in enumerate(observations.images)}
+    return {"features": observations.features} | images
+
+
+def _grid(moves: Moves, order: np.ndarray, seats: np.ndarray) -> RewardGrid:
+    """With a column for each seat, which is filled from the top."""
+    columns = np.searchsorted(seats, moves["seats"][order])
+    depths = np.arange(len(order)) - np.searchsorted(columns, columns)
+    shape = depths.max(initial=0) + 1, len(seats)
+    grid = RewardGrid(np.zeros(shape), np.zeros(shape, bool), np.zeros(shape, bool))
+    for array, values in zip(
+        grid, (moves["rewards"][order], moves["first"][order], 1), strict=True
+    ):
+        array[depths, columns] = values
+    grid.first[0] |= ~grid.real[0]
+    return grid

@@ -1,0 +1,132 @@
+"""Games in progress, advanced a step at a time by whoever plays each agent."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from ppo_lightning.envs.games.game import Game, Turn
+from ppo_lightning.envs.games.roster import Roster
+from ppo_lightning.envs.values import Episode, raise_at, read_ending
+from ppo_lightning.errors import PPOError
+from ppo_lightning.rollout.games.players import Player, UnusableInput
+
+# In an `Episode`, each agent's return is under this and the agent's name.
+RETURN_OF = "return/"
+
+
+@dataclass
+class Match:
+    """One episode of `game`, which is the `env`th. Agents go by their places.
+
+    If there is a `side`, the latest policies play only its agents, against `opponent`.
+    """
+
+    game: Game
+    env: int
+    seed: int
+    turn: Turn
+    side: Sequence[int] = ()
+    opponent: int = 0
+    returns: dict[int, float] = field(default_factory=dict)
+    memories: dict[int, np.ndarray | None] = field(default_factory=dict)
+    reports: list[Episode] = field(default_factory=list)
+    # Every command so far, one after another, while there is a wish to replay them.
+    commands: list[float] | None = None
+
+    @classmethod
+    def start(cls, game: Game, env: int, seed: int) -> "Match":
+        try:
+            return cls(game, env, seed, game.reset(seed))
+        except (Exception, SystemExit) as error:
+            raise_at(f"the reset of environment {env}", error)
+
+    def is_ours(self, agent: int) -> bool:
+        return not self.side or agent in self.side
+
+    def play(self, actions: dict[int, Any], info_keys: Sequence[str]) -> None:
+        self.turn = turn = self.game.step(actions)
+        for agent in actions:
+            self.returns.setdefault(agent, 0.0)
+        for agent, reward in turn.rewards.items():
+            # Some environments go on giving 0 to agents who have never taken part.
+            if reward:
+                self.returns[agent] = self.returns.get(agent, 0.0) + reward
+        for agent, sight in turn.gone.items():
+            self.memories.pop(agent, None)
+            if self.is_ours(agent):
+                self.reports.append(read_ending(sight.info, info_keys))
+
+    def episode(self, names: Sequence[str]) -> Episode:
+        """The return, and each number in the last infos, is a mean over our agents."""
+        returns = {a: total for a, total in sorted(self.returns.items()) if self.is_ours(a)}
+        keys = dict.fromkeys(key for report in self.reports for key in report)
+        episode = {k: statistics.fmean(r[k] for r in self.reports if k in r) for k in keys}
+        episode["return"] = statistics.fmean(returns.values() or [0.0])
+        episode["length"] = float(self.game.length)
+        return episode | {RETURN_OF + names[agent]: total for agent, total in returns.items()}
+
+
+class Witness(Protocol):
+    """Hears of each move before it is made, and then of what has followed."""
+
+    def before(self, match: Match, agent: int, row: int) -> None: ...
+    def after(self, match: Match, memories: dict[int, np.ndarray | None]) -> None: ...
+
+
+def advance(
+    matches: Sequence[Match],
+    roster: Roster,
+    player_for: Callable[[Match, int], Player],
+    info_keys: Sequence[str],
+    step: int,
+    witness: Witness | None = None,
+) -> None:
+    """One step of each match. `step` is its number, for messages."""
+    moves: list[list[tuple[int, Player, int]]] = []
+    try:
+        for match in matches:
+            turn, own = match.turn, []
+            for agent, sight in turn.due.items():
+                player, memory = player_for(match, agent), match.memories.get(agent)
+                row = player.show(roster.roles[agent].place, sight, turn.state, memory)
+                own.append((agent, player, row))
+            moves.append(own)
+    except PPOError as error:
+        raise_at(_place(step, match, roster.agents[agent]), error)
+    for player in dict.fromkeys(player for own in moves for _, player, _ in own):
+        try:
+            player.decide()
+        except UnusableInput as error:
+            row, what = error.args
+            for match, own in zip(matches, moves, strict=True):
+                for agent in (agent for agent, *seat in own if seat == [player, row]):
+                    raise_at(_place(step, match, roster.agents[agent]), PPOError(what))
+            raise
+    for match, own in zip(matches, moves, strict=True):
+        actions = {}
+        for agent, player, row in own:
+            actions[agent], match.memories[agent] = player.action(row), player.memory_after(row)
+            if match.commands is not None:
+                match.commands += player.steps.commands[row].tolist()
+            if witness:
+                witness.before(match, agent, row)
+        memories = dict(match.memories)
+        try:
+            match.play(actions, info_keys)
+            if witness:
+                witness.after(match, memories)
+        except (Exception, SystemExit) as error:
+            raise_at(f"step {step} of environment {match.env}", error)
+
+
+def _place(step: int, match: Match, agent: str) -> str:
+    return f"the start of step {step} of environment {match.env}, for {agent}"
+
+
+def seats_for(roster: Roster, group: int, n_games: int) -> int:
+    """The most moves that a group makes in one step."""
+    members = list(roster.groups.values())[group]
+    return n_games * (1 if roster.spaces.takes_turns else len(members))

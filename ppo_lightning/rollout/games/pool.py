@@ -1,0 +1,65 @@
+"""Frozen earlier policies to play against."""
+
+import copy
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ppo_lightning.config import Settings
+from ppo_lightning.envs.values import Episode
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.games.matches import RETURN_OF
+from ppo_lightning.rollout.state import RunState
+
+# Returns that cancel exactly show rivals soon. Where they only nearly do, chance takes longer to
+# rule out. Each pair is a number of episodes, and the share of the variance that may be left.
+_SIGNS_OF_RIVALS = ((4, 1e-9), (30, 0.25))
+
+
+class Pool:
+    """Its weights are in the run's state, by the step at which they were frozen."""
+
+    def __init__(self, policies: Sequence[Policy], state: RunState) -> None:
+        self._policies, self._state = policies, state
+        self._thaw = functools.cache(self._copy)
+
+    @property
+    def members(self) -> list[int]:
+        return list(self._state.pool)
+
+    def grow(self, settings: Settings) -> None:
+        """Members are spread evenly over the budget. If that is raised, the oldest make room."""
+        pool, now, size = self._state.pool, self._state.env_steps, settings.agents.pool_size
+        if pool and now - max(pool) < settings.total_timesteps / size:
+            return
+        pool[now] = [
+            {name: value.detach().to("cpu", copy=True) for name, value in one.state_dict().items()}
+            for one in self._policies
+        ]
+        for oldest in self.members[:-size]:
+            del pool[oldest]
+            self._thaw.cache_clear()
+
+    def policy(self, member: int, group: int) -> Policy:
+        return self._thaw(member if member in self._state.pool else self.members[0], group)
+
+    @torch.inference_mode(False)
+    def _copy(self, member: int, group: int) -> Policy:
+        policy = copy.deepcopy(self._policies[group]).requires_grad_(False)
+        policy.load_state_dict(self._state.pool[member][group])
+        return policy
+
+
+def look_like_rivals(episodes: Sequence[Episode]) -> bool:
+    """Whether what one agent gains, the others lose, so that their mean return says nothing."""
+    keys = sorted({key for episode in episodes for key in episode if key.startswith(RETURN_OF)})
+    if len(keys) < 2 or len(episodes) < 2:
+        return False
+    returns = np.array([[episode.get(key, 0.0) for episode in episodes] for key in keys])
+    together, apart = returns.sum(0).var(), returns.var(1).sum()
+    # A game that the same side always wins varies in neither way.
+    if not returns.sum(0).any() and returns.any():
+        return True
+    return any(len(episodes) >= n and together < share * apart for n, share in _SIGNS_OF_RIVALS)

@@ -1,0 +1,167 @@
+"""Each agent's transitions, against values worked out on paper."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+
+from ppo_lightning import PPOError, PPOModule
+from tests.support.games import Scripted, Shifts
+from tests.support.running import Spy, fit, small, watch, weights
+
+PLAIN = {"observations": False, "rewards": False}
+
+
+def transitions(rollout):
+    """Each agent's (time, reward, time of what followed, how it ended), in order."""
+    found = {}
+    now, then = rollout.inputs["own"], rollout.next_inputs["own"]
+    assert torch.equal(now[:, 1], rollout.agents.float()) and torch.equal(now[:, 1], then[:, 1])
+    for row, agent in enumerate(rollout.agents.tolist()):
+        flags = {
+            "terminated": rollout.terminated,
+            "truncated": rollout.truncated,
+            "cut": rollout.last,
+        }
+        end = next((name for name, flag in flags.items() if flag[row]), "")
+        step = now[row, 0].item(), rollout.rewards[row].item(), then[row, 0].item(), end
+        found.setdefault(agent, []).append(step)
+    return found
+
+
+def played(env, n_steps, rollouts=1, cls=PPOModule, **settings):
+    budget = {"n_steps": n_steps, "total_timesteps": n_steps * rollouts}
+    module = small(env, cls, n_envs=1, normalize=PLAIN, **budget, **settings)
+    return module, watch(module)
+
+
+def game(*script, truncates=False):
+    return functools.partial(Scripted, script, truncates)
+
+
+def test_agents_leave_and_join(engine):
+    module, watcher = played(Shifts, 10, engine=engine, env_options={"info_keys": ["steps"]})
+    assert transitions(watcher.rollouts[0]) == {
+        0: [(t, 1, t + 1, "truncated" * (t == 9)) for t in range(10)],
+        1: [(0, 10, 1, ""), (1, 10, 2, "terminated")],
+        2: [(t, 100, t + 1, "truncated" * (t == 9)) for t in range(4, 10)],
+    }
+    row, evaluation = watcher.metrics[0], module.evaluate(2)
+    assert [row[f"rollout/return/{agent}"] for agent in "abc"] == [10, 20, 600]
+    assert evaluation.by_agent == {"a": 10, "b": 20, "c": 600}
+    assert evaluation.mean_return == row["rollout/ep_rew_mean"] == 210
+    assert row["rollout/steps"] == evaluation.info["steps"] == pytest.approx(22 / 3)
+    assert module.env_steps == 10 and evaluation.against_random is None
+
+
+def test_the_losers_last_move_gets_the_loss_and_no_bootstrap(engine):
+    script = game(("x", 0, 0), ("o", 0, 0), ("x", 1, -1))
+    module, watcher = played(script, 5, cls=Spy, engine=engine, gamma=0.5, gae_lambda=1)
+    assert transitions(watcher.rollouts[0]) == {
+        0: [(0, 0, 2, ""), (2, 1, 3, "terminated")],
+        1: [(1, -1, 3, "terminated")],
+    }
+    assert (module.estimates[0] + module.values[0]).tolist() == pytest.approx(
+        [0.5, 1, -1], abs=1e-5
+    )
+
+
+def test_two_moves_in_a_row_flip_no_sign_and_lose_no_reward():
+    _, watcher = played(game(("x", 1, 0), ("o", 2, 20), ("o", 4, 40), ("x", 8, 80)), 6)
+    assert transitions(watcher.rollouts[0]) == {
+        0: [(0, 7, 3, ""), (3, 8, 4, "terminated")],
+        1: [(1, 20, 2, ""), (2, 120, 4, "terminated")],
+    }
+
+
+def test_an_open_move_is_carried_over_a_rollouts_end():
+    script = game(("x", 1, 0), ("o", 2, 10), ("o", 4, 20), ("o", 8, 40), ("x", 16, 80), ("o", 0, 0))
+    _, watcher = played(script, 2, rollouts=4)
+    assert [transitions(rollout) for rollout in watcher.rollouts] == [
+        {1: [(1, 10, 2, "cut")]},
+        {0: [(0, 15, 4, "cut")], 1: [(2, 20, 3, "cut")]},
+        {1: [(3, 120, 5, ""), (5, 0, 6, "terminated")]},
+        {0: [(4, 16, 6, "terminated")]},
+    ]
+
+
+@pytest.mark.parametrize("own_limit", [True, False])
+def test_at_a_time_limit_each_agent_bootstraps_from_its_own_observation(own_limit, engine):
+    moves = ("x", 1, 0), ("o", 0, 2)
+    script = game(*moves, truncates=True) if own_limit else game(*moves, *moves)
+    options = {"max_episode_steps": None if own_limit else 2}
+    settings = {"env_options": options, "gamma": 0.5, "learning_rate": 0, "engine": engine}
+    module, watcher = played(script, 4 if own_limit else 2, cls=Spy, **settings)
+    assert transitions(watcher.rollouts[0]) == {
+        0: [(0, 1, 2, "truncated")],
+        1: [(1, 2, 2, "truncated")],
+    }
+    x, o = module.predict_value([2, 0], agent="x"), module.predict_value([2, 1], agent="o")
+    assert abs(x - o) > 0.01
+    targets = module.estimates[0] + module.values[0]
+    assert targets.tolist() == pytest.approx([1 + 0.5 * x, 2 + 0.5 * o], abs=1e-5)
+
+
+def test_the_order_of_the_dicts_does_not_matter(engine):
+    settings = {"engine": engine, "agents": {"critic": "central"}}
+    plain = fit(small(Shifts, **settings))
+    shuffled = fit(small(Shifts, env_options={"kwargs": {"shuffles": True}}, **settings))
+    assert torch.equal(weights(plain), weights(shuffled))
+    assert not torch.equal(weights(plain), weights(small(Shifts, **settings)))
+
+
+def test_a_central_critic_sees_the_state_or_else_everyone():
+    class WithState(Shifts):
+        def state(self):
+            return np.array([self.t * 2.0])
+
+    for env, at_step_5 in (Shifts, [5, 0, 0, 0, 5, 2]), (WithState, [10]):
+        module, watcher = played(env, 10, agents={"critic": "central"})
+        inputs = watcher.rollouts[0].inputs
+        assert inputs["state"][5].tolist() == at_step_5 and inputs["agent"][5].tolist() == [1, 0, 0]
+        # The actor has its own observation and its place, and nothing more.
+        assert module.actor.body[0].in_features == 2 + 3
+        assert module.predict([5, 0], agent="a")[0] in (0, 1)
+    with pytest.raises(PPOError, match="env_state="):
+        module.predict_value([5, 0], agent="a")
+    values = [module.predict_value([5, 0], agent="a", env_state=[s]) for s in (0, 1)]
+    assert values[0] != values[1]
+
+
+class Faulty(Shifts):
+    def __init__(self, spoil):
+        super().__init__()
+        self._spoil = spoil
+
+    def step(self, actions):
+        outcome = super().step(actions)
+        if self.t == 5:
+            self._spoil(self, *outcome)
+        return outcome
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (
+            lambda env, seen, *_: seen["c"].fill(np.nan),
+            "step 6 of environment 0, for c, .* holds nan",
+        ),
+        (lambda env, seen, *_: seen.update(c=np.zeros(3)), r"for c, .* has shape \(3,\)"),
+        (
+            lambda env, seen, *_: seen.pop("c"),
+            "step 5 of environment 0, there is no observation for c",
+        ),
+        (lambda env, _, rewards, *__: rewards.update(a=np.inf), "the reward of a is inf"),
+        (lambda env, *_: env.agents.remove("c"), "c has left env.agents, but is neither"),
+        (lambda env, *_: env.agents.append("d"), "'d' takes part, but is not in possible_agents"),
+        (
+            lambda env, *outcome: outcome[4]["a"].update(action_mask=[0, 0]),
+            "for a, the action mask is all false",
+        ),
+    ],
+)
+def test_a_fault_names_the_agent(spoil, message, engine):
+    with pytest.raises(PPOError, match=message):
+        played(functools.partial(Faulty, spoil), 10, engine=engine)
