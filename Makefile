@@ -2,14 +2,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: train test lint
+.PHONY: train test test-oldest lint docs
 
 train: .venv/.core
 	$(BIN)/python -m ppo_lightning fit --config configs/cartpole.yaml --model.evaluation.every 100_000
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/$(PYTEST)
+
+test-oldest: .venv-oldest/.test
+	.venv-oldest/bin/$(PYTEST)
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -25,7 +32,11 @@ lint: .venv/.dev
 	$(INSTALL) --no-compile --editable '.[dev]'
 	touch $@ .venv/.core
 
-.venv:
+.venv-oldest/.test: setup.cfg constraints-oldest.txt | .venv-oldest
+	.venv-oldest/bin/pip install --quiet --no-compile -c constraints-oldest.txt --editable '.[test]'
+	touch $@
+
+.venv .venv-oldest:
 	$(PYTHON) -m venv $@
 
 unexport PYTHONDONTWRITEBYTECODE

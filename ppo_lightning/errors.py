@@ -19,6 +19,13 @@ def missing_extra(purpose: str, extra: str) -> PPOError:
     )
 
 
+def unknown_version(library: str, version: str, tested: str, lacks: object) -> PPOError:
+    return PPOError(
+        f"{library} {version} lacks a private name that ppo-lightning needs ({lacks}). Install a "
+        f"version from {tested}, or upgrade ppo-lightning."
+    )
+
+
 def diverged(symptom: str) -> PPOError:
     return DivergedError(
         f"Training diverged: {symptom}. Lower learning_rate, or turn on max_grad_norm and the "

@@ -66,11 +66,15 @@ from ppo_lightning.validation import integer
 
 
 class PPOModule(LightningModule):
-    """Proximal Policy Optimization in a Gymnasium environment.
+    """Proximal Policy Optimization in a Gymnasium or a PettingZoo environment.
 
-    `env` is an id, a factory, an `Env` or a `VectorEnv`. The other arguments are explained in
-    docs/settings.md and by `ppo-lightning fit --help`. To change the algorithm, override `rewards`,
-    `advantages`, `loss` or `configure_optimizers`: docs/recipes.md has examples.
+    To change the algorithm, override `rewards`, `advantages`, `loss` or `configure_optimizers`.
+    `ppo-lightning fit --help` lists the settings too. One that is left at `DEFAULT` takes its
+    default, or the preset's choice.
+
+    Args:
+        env: An id, a factory, `module:name` of either, an `Env`, a `VectorEnv`, or one of
+            PettingZoo's environments.
     """
 
     def __init__(
@@ -130,7 +134,12 @@ class PPOModule(LightningModule):
         return RolloutDataset(lambda: Fit.of(self).collect())
 
     def training_step(self, rollout: Rollout | Rollouts, batch_idx: int) -> None:
-        """K passes of clipped-surrogate and value updates over what the old policy collected."""
+        """K passes of clipped-surrogate and value updates over what the old policy collected.
+
+        Args:
+            rollout: What it collected. With several groups of agents, it has a part for each.
+            batch_idx: Always 0, since an epoch is one rollout.
+        """
         with Fit.of(self).updating(self, rollout) as lessons:
             for learner, own in lessons:  # only one, unless agents form several groups
                 batch = learner.prepare(own, self.rewards(own))
@@ -145,6 +154,9 @@ class PPOModule(LightningModule):
         """What to learn from: [samples], in the environment's units. Reward scaling comes after.
 
         The returns that are logged stay the environment's own.
+
+        Args:
+            rollout: The transitions that were collected, with the environment's `rewards`.
         """
         return rollout.rewards
 
@@ -153,13 +165,22 @@ class PPOModule(LightningModule):
     ) -> Tensor:
         """Generalised advantage estimation. The critic's targets are the result plus `values`.
 
-        All are [samples], in units of scaled reward. `next_values` is 0 after a termination.
+        Args:
+            rollout: The transitions, whose `last` marks the end of each trajectory.
+            rewards: [samples], scaled. The values and the result are in the same units.
+            values: [samples], V(s) by the critic as it stands.
+            next_values: [samples], V of what followed, or 0 after a termination.
         """
         gamma, gae_lambda = self.settings.gamma, self.settings.gae_lambda
         return generalized_advantages(rewards, values, next_values, rollout.last, gamma, gae_lambda)
 
     def loss(self, minibatch: Minibatch, outputs: Outputs) -> dict[str, Tensor]:
-        """Named, weighted scalars, whose sum is minimised. Each is logged as `train/NAME`."""
+        """Named, weighted scalars, whose sum is minimised. Each is logged as `train/NAME`.
+
+        Args:
+            minibatch: The samples of this gradient step.
+            outputs: What the networks, as they stand, make of them.
+        """
         log_ratio = outputs.log_probs - minibatch.old_log_probs
         policy_loss = self.policy_loss(log_ratio, minibatch.advantages, minibatch.clip_range)
         value_loss = self.value_loss(outputs.values, minibatch.targets, minibatch.old_values)
@@ -172,16 +193,22 @@ class PPOModule(LightningModule):
         }
 
     def policy_loss(self, log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
-        """The actor's loss on a minibatch; override it to try another. Inputs are [batch].
+        """The actor's loss on a minibatch; override it to try another.
 
-        `log_ratio` is log pi(a|s) - log pi_old(a|s). With clipping off, `clip_range` is infinite.
+        Args:
+            log_ratio: [batch], log pi(a|s) - log pi_old(a|s).
+            advantage: [batch], standardised if `normalize.advantages` is on.
+            clip_range: Its schedule's value, which is infinite if clipping is off.
         """
         return clipped_surrogate_loss(log_ratio, advantage, clip_range)
 
     def value_loss(self, value: Tensor, target: Tensor, old_value: Tensor) -> Tensor:
-        """The critic's loss on a minibatch; override it to try another. Inputs are [batch].
+        """The critic's loss on a minibatch; override it to try another.
 
-        `old_value` is what the critic said when the advantages were last estimated.
+        Args:
+            value: [batch], what the critic says.
+            target: [batch], what it should say.
+            old_value: [batch], what it said when the advantages were last estimated.
         """
         return squared_error_loss(value, target)
 

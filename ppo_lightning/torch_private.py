@@ -1,15 +1,37 @@
 """Every use of PyTorch's private names."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ppo_lightning.errors import unknown_version
+
 __all__ = ["tree_leaves", "tree_map_only"]
+_OF_TORCH = (
+    *("_foreach_norm", "_foreach_mul_", "_foreach_add_", "_fused_adam_"),
+    "autograd.Variable._execution_engine",
+    *(f"nn.modules.module._global_{kind}_hooks" for kind in ("forward", "backward")),
+    *(f"nn.modules.module._global_{kind}_pre_hooks" for kind in ("forward", "backward")),
+)
+# `torch.optim` hides the name of this module.
+_OPTIMIZERS: Any = sys.modules[Optimizer.__module__]
+
+
+def require_known_names() -> None:
+    try:
+        attrgetter(*_OF_TORCH)(torch)
+        attrgetter("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")(_OPTIMIZERS)
+        kind_of_hooks([module := nn.Module()])
+        has_own_forward(module)
+        has_gradient_hooks(torch.zeros(0))
+    except AttributeError as error:
+        raise unknown_version("PyTorch", torch.__version__, "2.7 to 2.13", error.name) from error
 
 
 class FollowsDevice(nn.Module):
@@ -52,8 +74,8 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
+        or _OPTIMIZERS._global_optimizer_pre_hooks
+        or _OPTIMIZERS._global_optimizer_post_hooks
     )
 
 

@@ -1,6 +1,7 @@
 """The code in the README, the docs and the notebooks runs."""
 
 import dataclasses
+import inspect
 import json
 import re
 import shlex
@@ -14,8 +15,10 @@ from lightning import Callback, Trainer
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
+from ppo_lightning import PPOModule, compare, tune
 from ppo_lightning.cli import main
 from ppo_lightning.config import Settings
+from ppo_lightning.search import workers
 from ppo_lightning.validation import fields_of
 from tests.support.processes import in_new_process
 from tests.support.running import ROOT
@@ -40,7 +43,7 @@ def run_page(page):
         trainer.callbacks.append(StopAtOnce())
         fit(trainer, *args, **kwargs)
 
-    Trainer.fit = fit_briefly
+    Trainer.fit, workers._START_METHOD = fit_briefly, "fork"
     sys.path.append(str(Path.cwd()))
     Path("configs").symlink_to(ROOT / "configs")
     for language, code in blocks_of(page):
@@ -92,3 +95,22 @@ def test_the_notebooks_run(tmp_path):
     NotebookClient(joined, timeout=300, resources={"metadata": {"path": folder}}).execute()
     printed = "".join(o.get("text", "") for cell in joined.cells for o in cell.get("outputs", []))
     assert re.search(r"100%\|█+\| .* steps/s", printed) and "Warning" not in printed
+
+
+def test_the_reference_explains_every_argument():
+    methods = [
+        getattr(PPOModule, name)
+        for name, member in vars(PPOModule).items()
+        if name[0] != "_"
+        and getattr(member, "__doc__", None)
+        and callable(getattr(PPOModule, name))
+        if not name.startswith(("on_", "test_"))
+    ]
+    assert len(methods) > 12
+    unexplained = [
+        (function.__name__, name)
+        for function in (*methods, tune, compare)
+        for name in inspect.signature(function).parameters
+        if name != "self" and not re.search(rf"^ +\**{name}: ", function.__doc__, re.M)
+    ]
+    assert unexplained == []

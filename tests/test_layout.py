@@ -23,7 +23,8 @@ LAYERS = [
     {"config"},
     {"references", "yaml_text", "memory_limit"},
     {"validation"},
-    {"errors", "torch_private"},
+    {"torch_private"},
+    {"errors"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
+import lightning.pytorch.callbacks
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor
 from torch.optim.swa_utils import get_swa_avg_fn
 
@@ -12,10 +12,15 @@ from ppo_lightning.lightning import private
 from ppo_lightning.policy.normalization import RunningMoments
 
 
+def averages_weights(callback: Callback) -> bool:
+    # It came with Lightning 2.6.
+    return isinstance(callback, getattr(lightning.pytorch.callbacks, "WeightAveraging", ()))
+
+
 class AveragedPolicy(Callback):
     """It must follow `averaging`, and come before whatever evaluates or saves."""
 
-    def __init__(self, averaging: WeightAveraging) -> None:
+    def __init__(self, averaging: Callback) -> None:
         self._averaging = averaging
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
@@ -51,7 +56,7 @@ def averaged_weights(trainer: Trainer, callbacks: Sequence[Callback]) -> Iterato
     """As in a validation. An evaluation must score the weights that a checkpoint would hold."""
     with contextlib.ExitStack() as swapped:
         for callback in callbacks:
-            if isinstance(callback, WeightAveraging):
+            if averages_weights(callback):
                 callback.on_validation_epoch_start(trainer, trainer.lightning_module)
                 swapped.callback(
                     callback.on_validation_epoch_end, trainer, trainer.lightning_module

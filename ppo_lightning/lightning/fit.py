@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from functools import partial
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint, WeightAveraging
+from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
+from ppo_lightning import torch_private
 from ppo_lightning.checkpoint.content import plain_settings
 from ppo_lightning.checkpoint.run import Run
 from ppo_lightning.errors import PPOError
@@ -22,7 +23,7 @@ from ppo_lightning.learning.learner import Learner
 from ppo_lightning.learning.pretrained import may_be_pretrained, warning_if_spoiled
 from ppo_lightning.learning.team import Team
 from ppo_lightning.lightning import private, refusals
-from ppo_lightning.lightning.averaging import AveragedPolicy
+from ppo_lightning.lightning.averaging import AveragedPolicy, averages_weights
 from ppo_lightning.lightning.budget import AgreeOnStopping, Budget
 from ppo_lightning.lightning.checkpoint_io import save_atomically
 from ppo_lightning.lightning.evaluation import Evaluator
@@ -54,6 +55,8 @@ def attach(trainer: Trainer, module: Fitted, run: Run, base: type) -> None:
 
     `base` is `PPOModule`, against which `module`'s methods count as overridden.
     """
+    private.require_known_names(trainer)
+    torch_private.require_known_names()
     save_atomically(trainer)
     private.drop_checkpoint_advertisement(trainer)
     callbacks = private.callbacks_of(trainer)
@@ -69,7 +72,7 @@ def attach(trainer: Trainer, module: Fitted, run: Run, base: type) -> None:
     wandb = next((logger for logger in trainer.loggers if isinstance(logger, WandbLogger)), None)
     # A Trainer that has fitted before holds that fit's callbacks.
     users = [one for one in callbacks if not isinstance(one, _OURS) and not is_default_saver(one)]
-    averagers = [one for one in users if isinstance(one, WeightAveraging)]
+    averagers = [one for one in users if averages_weights(one)]
     savers = [one for one in users if isinstance(one, Checkpoint)]
     ordered: list[Callback | None] = [
         SaveFirst(saver) if saver else None,

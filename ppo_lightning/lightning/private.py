@@ -2,13 +2,45 @@
 
 from collections.abc import Callable
 from datetime import timedelta
+from operator import attrgetter
 from typing import Any
 
+import lightning
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
-from lightning.pytorch.core.optimizer import do_nothing_closure
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from lightning.pytorch.strategies import launchers
+
+from ppo_lightning.errors import unknown_version
+
+# Assigning to a name that has gone would raise nothing, and do nothing.
+_OF_THE_TRAINER = (
+    "strategy._lightning_optimizers",
+    "fit_loop.epoch_loop.manual_optimization.optim_step_progress",
+    "fit_loop.epoch_loop._batches_that_stepped",
+    "_checkpoint_connector.dump_checkpoint",
+    "_checkpoint_connector._select_ckpt_path",
+    "_checkpoint_connector._user_managed",
+    "_accelerator_connector.cluster_environment",
+    "_callback_connector",
+)
+_OF_A_SAVER = (
+    *("_save_on_train_epoch_end", "_every_n_train_steps", "_train_time_interval"),
+    *("_last_global_step_saved", "_should_skip_saving_checkpoint", "_monitor_candidates"),
+    *("_save_topk_checkpoint", "_save_last_checkpoint"),
+)
+
+
+def require_known_names(trainer: Trainer) -> None:
+    try:
+        attrgetter(*_OF_THE_TRAINER)(trainer)
+        attrgetter(*_OF_A_SAVER)(ModelCheckpoint())
+        attrgetter("_check_on_train_epoch_end")(EarlyStopping(""))
+        attrgetter("_MultiProcessingLauncher")(launchers)
+    except AttributeError as error:
+        raise unknown_version(
+            "Lightning", lightning.__version__, "2.5 to 2.6", error.name
+        ) from error
 
 
 def trainer_of(module: LightningModule) -> Trainer | None:
@@ -34,7 +66,7 @@ def swap_log_interval(trainer: Any, interval: int) -> int:
 def silence_step_counters(trainer: Trainer) -> None:
     """Keep each minibatch from advancing `global_step`, until this `training_step` ends."""
     for optimizer in trainer.strategy._lightning_optimizers:
-        optimizer._on_before_step = optimizer._on_after_step = do_nothing_closure
+        optimizer._on_before_step = optimizer._on_after_step = lambda: None
 
 
 def set_global_step(trainer: Trainer, step: int) -> None:
@@ -92,7 +124,7 @@ def requeue_signal(trainer: Trainer) -> int | None:
 
 def is_in_child_process(trainer: Trainer) -> bool:
     """Under ddp_spawn, ddp_fork and ddp_notebook, only the `state_dict` goes back to the caller."""
-    return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
+    return isinstance(trainer.strategy.launcher, launchers._MultiProcessingLauncher)
 
 
 def drop_checkpoint_advertisement(trainer: Trainer) -> None:
@@ -125,7 +157,7 @@ def skip_this_step(saver: ModelCheckpoint, trainer: Trainer) -> None:
         saver._last_global_step_saved = trainer.global_step
 
 
-def averaged_model(averaging: WeightAveraging) -> Any:
+def averaged_model(averaging: Any) -> Any:
     return averaging._average_model
 
 

@@ -74,6 +74,7 @@ class Rollout(SimpleNamespace):
 
     @property
     def n_samples(self) -> int:
+        """How many transitions there are."""
         return len(self.actions)
 
     def replace(self, **changes: Any) -> "Rollout":

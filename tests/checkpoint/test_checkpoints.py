@@ -157,10 +157,10 @@ def test_a_finished_module_can_be_tested_from_its_best_checkpoint():
 def test_every_released_format_opens_whole(expected):
     """These files are never written again: each release must pass on them as they are."""
     path, expected = expected.with_suffix(".ckpt"), json.loads(expected.read_text())
-    module = PPOModule.load_from_checkpoint(path)
-    observation = expected["observation"]
-    action, state = module.predict(observation, action_masks=expected["action_masks"])
-    found = {"action": action, "state": state, "value": module.predict_value(observation)}
+    module = PPOModule.load_from_checkpoint(path, allow_import=["mpe2"])
+    observation, who = expected["observation"], {"agent": expected.get("agent")}
+    action, state = module.predict(observation, action_masks=expected["action_masks"], **who)
+    found = {"action": action, "state": state, "value": module.predict_value(observation, **who)}
     for key, value in found.items():
         if isinstance(value, dict):
             value = [tree_map(np.ndarray.tolist, value)]
@@ -171,7 +171,7 @@ def test_every_released_format_opens_whole(expected):
     if "resumed_action" in expected:
         trainer().fit(module, ckpt_path=path)
         np.testing.assert_allclose(
-            module.predict(observation)[0], expected["resumed_action"], atol=1e-3
+            module.predict(observation, **who)[0], expected["resumed_action"], atol=1e-3
         )
 
 

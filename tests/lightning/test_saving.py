@@ -12,11 +12,10 @@ import pytest
 import torch
 from gymnasium.spaces import Dict, Discrete, MultiDiscrete
 from lightning import Callback
+from lightning.pytorch import callbacks as stock
 from lightning.pytorch.callbacks import (
-    EMAWeightAveraging,
     ModelCheckpoint,
     OnExceptionCheckpoint,
-    WeightAveraging,
 )
 from lightning.pytorch.loggers import CSVLogger
 
@@ -135,9 +134,13 @@ def many_leaves():
     return Bandit(space, UNIT, lambda seen, action: -abs(action[0] - seen["x"][0]))
 
 
+@pytest.mark.skipif(not hasattr(stock, "WeightAveraging"), reason="it came with Lightning 2.6")
 @pytest.mark.parametrize(
     ("averaging", "shares"),
-    [(WeightAveraging, [1 / 3] * 3), (lambda: EMAWeightAveraging(decay=0.9), [0.81, 0.09, 0.1])],
+    [
+        (lambda: stock.WeightAveraging(), [1 / 3] * 3),
+        (lambda: stock.EMAWeightAveraging(decay=0.9), [0.81, 0.09, 0.1]),
+    ],
 )
 def test_the_saved_policy_acts_as_the_averaged_one(averaging, shares, engine):
     class Keep(Callback):

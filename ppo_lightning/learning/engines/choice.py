@@ -1,5 +1,6 @@
 """Which engine serves a run. It is asked anew before each rollout and before each update."""
 
+import functools
 from collections.abc import Sequence
 
 from ppo_lightning.config import Settings
@@ -28,7 +29,8 @@ class EngineChoice:
     def obstacle(self, settings: Settings) -> str | None:
         if settings.engine == "torch":
             return "engine is 'torch'"
-        return next(obstacles(self._policy, settings, self._host, self._processes.count), None)
+        found = next(obstacles(self._policy, settings, self._host, self._processes.count), None)
+        return found or _obstacle_in_numba()
 
     def for_acting(self, settings: Settings) -> Engine:
         engine = self._engine
@@ -86,6 +88,17 @@ class EngineChoice:
         engine, self._engine = self._engine, None
         if engine is not None:
             engine.close()
+
+
+@functools.cache
+def _obstacle_in_numba() -> str | None:
+    try:
+        from ppo_lightning.learning.engines.fused import numba_private
+
+        numba_private.require_known_names()
+    except (ImportError, AttributeError) as error:
+        return f"the kernels need Numba 0.61 to 0.68, with a NumPy that it supports ({error})"
+    return None
 
 
 def _fused_engine() -> type[Engine]:

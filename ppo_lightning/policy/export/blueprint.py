@@ -63,7 +63,10 @@ def _array(tensor: Tensor) -> np.ndarray:
 
 
 def _place(policy: Policy, leaf: Leaf) -> Step:
-    number, path = policy.layout.observations.leaves.index(leaf), leaf.path[len(policy.layout.root) :]
+    number, path = (
+        policy.layout.observations.leaves.index(leaf),
+        leaf.path[len(policy.layout.root) :],
+    )
     return {"number": number, "path": list(path), "shape": list(leaf.shape)}
 
 

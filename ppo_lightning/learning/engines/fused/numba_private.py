@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import numba
@@ -14,6 +15,13 @@ NO_C_WRAPPER = {"no_cfunc_wrapper": True}
 NO_PYTHON_WRAPPER = {"no_cpython_wrapper": True}
 # The sums of `fill_block` take half of AVX2's registers.
 BLOCK_ROWS, BLOCK_COLUMNS = 4, 16
+
+
+def require_known_names() -> None:
+    """Those that only compiling would miss. It raises AttributeError."""
+    attrgetter("get_item_pointer", "unpack_tuple", "alloca_once_value", "for_range")(cgutils)
+    attrgetter("config.CACHE_DIR", "core.dispatcher.Dispatcher.compile")(numba)
+    attrgetter("set_option")(binding)
 
 
 def users_cache_folder() -> str:
