@@ -22,9 +22,12 @@ PHASES = ("environment", "acting", "update")
 class Process:
     def __init__(self, case_name, name, folder):
         cores = sorted(os.sched_getaffinity(0))[: CASES[case_name].cores]
+        # rl-tools brings its own MKL, and so may be given an interpreter of its own.
+        python = os.environ.get("RL_TOOLS_PYTHON") if name == "rl-tools" else None
+        python = python or sys.executable
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(
-            [sys.executable, Path(__file__).with_name("contender.py"), case_name, name, folder],
+            [python, Path(__file__).with_name("contender.py"), case_name, name, folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

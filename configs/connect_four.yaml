@@ -6,10 +6,13 @@ model:
   batch_size: 256
   n_epochs: 4
   learning_rate: [1.0e-3, 0.0]
-  gamma: 0.95
-  ent_coef: [0.05, 0.01]
+  gamma: 0.9
+  ent_coef: [0.08, 0.02]
   network:
-    hidden_sizes: [128, 128]
+    hidden_sizes: [256, 256]
     activation: relu
+  normalize:
+    # The cells are 0 or 1, and those that self-play seldom fills would be scaled up the most.
+    observations: false
   agents:
     opponents: pool

@@ -93,9 +93,9 @@ def mark_as_stepped(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
-def backward(scalars: Sequence[Tensor]) -> None:
+def backward(ends: Sequence[Tensor], derivatives: Sequence[Tensor] = ()) -> None:
     """`torch.autograd.backward`, without its checks, which take as long as a small loss does."""
-    roots, seeds = tuple(scalars), tuple(map(torch.ones_like, scalars))
+    roots, seeds = tuple(ends), tuple(derivatives or map(torch.ones_like, ends))
     torch.autograd.Variable._execution_engine.run_backward(
         roots, seeds, False, False, (), allow_unreachable=True, accumulate_grad=True
     )

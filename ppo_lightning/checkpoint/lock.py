@@ -13,7 +13,7 @@ from ppo_lightning.errors import PPOError
 @contextlib.contextmanager
 def sole_use_of(folder: Path) -> Iterator[None]:
     """The lock is the operating system's, so it ends with its process however that ends."""
-    lock = filelock.FileLock(path := folder / ".lock", blocking=False, thread_local=False)
+    lock = filelock.FileLock(path := folder / ".lock", timeout=0, thread_local=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()

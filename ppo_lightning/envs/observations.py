@@ -24,7 +24,8 @@ class Observations(NamedTuple):
     images: tuple[Array, ...]
 
     def take(self, rows: Any) -> "Observations":
-        return Observations(self.features[rows], tuple(image[rows] for image in self.images))
+        images = self.images and tuple(image[rows] for image in self.images)
+        return Observations(self.features[rows], images)
 
     def put(self, rows: Any, source: "Observations") -> None:
         self.features[rows] = source.features

@@ -138,6 +138,11 @@ def check_at_epoch_end(callback: EarlyStopping | ModelCheckpoint, checks: bool) 
         callback._save_on_train_epoch_end = checks
 
 
+def options_of(saver: ModelCheckpoint) -> dict[str, Any]:
+    """Without its file system, which after a fork may differ from another's for no reason."""
+    return vars(saver) | {"_fs": None}
+
+
 def step_triggers(saver: ModelCheckpoint) -> tuple[int, timedelta | None]:
     """Its `every_n_train_steps`, which is 0 if it has none, and its `train_time_interval`."""
     return saver._every_n_train_steps, saver._train_time_interval

@@ -25,7 +25,9 @@ SAVE_SECONDS = 60.0
 
 def is_default_saver(callback: Callback) -> bool:
     """It would save after every rollout, which takes a tenth as long as a fused one."""
-    return type(callback) is ModelCheckpoint and vars(callback) == vars(ModelCheckpoint())
+    return type(callback) is ModelCheckpoint and (
+        private.options_of(callback) == private.options_of(ModelCheckpoint())
+    )
 
 
 def saver_for(status: Status, callbacks: Sequence[Callback]) -> "RunCheckpoints | None":

@@ -182,9 +182,9 @@ class ActionHead(nn.Module):
                 logits = np.where(masks, logits, FORBIDDEN)
             if self._is_ragged:
                 logits = np.where(padding, FORBIDDEN, logits[:, logit_of])
-            logits = logits.reshape(-1, *shape)
-            cumulative = np.exp(logits - logits.max(2, keepdims=True)).cumsum(2)
-            indices = (cumulative >= noise[:, : shape[0], None] * cumulative[:, :, -1:]).argmax(2)
+            # The logarithm of the cumulative probability, up to a constant.
+            sums = np.logaddexp.accumulate(logits.reshape(-1, *shape), 2, np.float64)
+            indices = (sums >= sums[:, :, -1:] + np.log(noise[:, : shape[0], None])).argmax(2)
             if not len(std):
                 return indices
             return np.hstack([indices, outputs[:, n_logits:] + std * noise[:, shape[0] :]])

@@ -78,8 +78,9 @@ def build_networks(
         if custom is not None:
             own = [leaf for leaf in leaves if leaf in observations.critic_only]
             return encoder_of(own, custom if role == "actor" else copy.deepcopy(custom))
+        # A lone vector is flat already.
         comes_first = getattr(options, role) is not None and not (
-            options.memory is not None or options.share_encoder
+            options.memory is not None or options.share_encoder or observations.vector_shape
         )
         return Nested(observations, leaves) if comes_first else encoder_of(leaves)
 

@@ -71,10 +71,16 @@ class Policy(nn.Module):
         sequences: Sequences | None = None,
     ) -> tuple[Distribution, Tensor]:
         """pi(.|s) and V(s)."""
+        outputs, values = self.outputs(inputs, states, sequences)
+        return self.head(outputs, self.actor.log_std, masks), values
+
+    def outputs(
+        self, inputs: Observations, states: Tensor | None, sequences: Sequences | None
+    ) -> tuple[Tensor, Tensor]:
+        """The same, with the actor's outputs in place of their distribution."""
         encoded = self._encode(inputs)
         outputs, _ = self._actor_outputs(encoded, states, sequences)
-        distribution = self.head(outputs, self.actor.log_std, masks)
-        return distribution, self._values(inputs, encoded, states, sequences)
+        return outputs, self._values(inputs, encoded, states, sequences)
 
     def values(self, inputs: Observations, states: Tensor | None) -> Tensor:
         return self._values(inputs, self._encode(inputs) if self._shares_encoder else None, states)

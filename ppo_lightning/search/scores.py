@@ -42,7 +42,8 @@ def _estimate(statistic: Callable[..., np.ndarray], *samples: Sequence[float]) -
         lambda *resampled, axis: statistic(*(np.moveaxis(one, axis, 0) for one in resampled)),
         paired=True,
         method="percentile",
-        rng=np.random.default_rng(0),
+        # SciPy's newer name for it, `rng`, came with version 1.15.
+        random_state=np.random.default_rng(0),
     )
     return Estimate(value, *map(float, result.confidence_interval))
 

@@ -15,6 +15,8 @@ from tests.support.processes import in_new_process
 from tests.support.running import fit, fit_and_save, save, small, trainer
 
 FORMATS = Path(__file__).parent / "formats"
+# Their episodes were played under NumPy 2. Under NumPy 1, Pendulum rounds differently.
+REPLAYS = np.lib.NumpyVersion(np.__version__) >= "2.0.0"
 
 
 def far_from_zero():
@@ -168,13 +170,14 @@ def test_every_released_format_opens_whole(expected):
         elif value is not None:
             np.testing.assert_allclose(value, expected[key], atol=1e-5)
     assert module.env_steps == expected["env_steps"]
-    if "resumed_action" in expected:
+    if "resumed_action" in expected and REPLAYS:
         trainer().fit(module, ckpt_path=path)
         np.testing.assert_allclose(
             module.predict(observation, **who)[0], expected["resumed_action"], atol=1e-3
         )
 
 
+@pytest.mark.skipif(not REPLAYS, reason="the episodes cannot be replayed")
 def test_format_1_resumes_though_its_optimisers_lack_what_was_frozen():
     module = PPOModule.load_from_checkpoint(path := FORMATS / "1-frozen.ckpt")
     frozen = module.actor.body[0].weight.requires_grad_(False)

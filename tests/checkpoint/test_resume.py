@@ -11,9 +11,11 @@ from lightning import Callback
 from torch import nn
 
 from ppo_lightning import PPOError, PPOModule
-from tests.support.envs import Counter, Recall, Rules, cartpole
+from tests.support.envs import Bandit, Counter, Recall, Rules, cartpole
 from tests.support.processes import in_new_process
 from tests.support.running import Watch, differences, fit, fit_and_save, small, watch, weights
+
+TAXI = next(name for name in gymnasium.registry if name.startswith("Taxi-"))
 
 
 def train(folder, settings, options):
@@ -24,16 +26,35 @@ def with_dropout():
     return nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5))
 
 
+def grid():
+    return Bandit(gymnasium.spaces.Box(0, 9, (4, 5, 2), np.uint8), length=5)
+
+
+class OwnLoss(PPOModule):
+    def __init__(self, env, **settings):
+        super().__init__(env, **settings)
+        with self.seeded():
+            self.head = nn.Linear(64, 1)
+
+    def loss(self, minibatch, outputs):
+        return super().loss(minibatch, outputs) | {
+            "own": self.head(outputs.features).square().mean()
+        }
+
+
 BOTH = [
     {"env": "CartPole-v1", "evaluation": {"every": 300, "n_episodes": 2}},
     {"env": "Pendulum-v1", "clip_range": [0.3, 0.1], "ent_coef": [0.1, 0]},
     {"env": "Hopper-v5"},
-    {"env": "Taxi-v4", "env_options": {"vectorization": "async", "frame_stack": 2}},
+    {"env": TAXI, "env_options": {"vectorization": "async", "frame_stack": 2}},
     {"env": "CartPole-v1", "env_options": {"whole_episodes": True}},
 ]
 CASES = [case | {"engine": engine} for case in BOTH for engine in ("fused", "torch")] + [
     {"env": Recall, "network": {"memory": "lstm"}},
     {"env": "CartPole-v1", "network": {"actor": with_dropout}},
+    {"env": Recall, "network": {"memory": "gru"}, "engine": "torch"},
+    {"env": grid, "network": {"share_encoder": True}, "engine": "fused"},
+    {"env": "CartPole-v1", "cls": OwnLoss, "engine": "fused"},
 ]
 
 

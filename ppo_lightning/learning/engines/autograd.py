@@ -8,9 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_lightning.algorithm.losses import (
-    approximate_kl,
-)
+from ppo_lightning.algorithm.losses import approximate_kl
 from ppo_lightning.algorithm.schedules import Coefficients
 from ppo_lightning.config import Settings
 from ppo_lightning.envs.observations import Observations
@@ -89,16 +87,8 @@ class TorchEngine(Engine):
         watched = self.host.overrides("loss")
         with self._hidden.watching(self.policy.actor) if watched else contextlib.nullcontext():
             for inputs, minibatch in self._split(batch, targets, minibatches, coefficients):
-                try:
+                with self.explaining_batch_norm(batch):
                     loss, trace = self._loss(inputs, minibatch)
-                except ValueError as error:
-                    if "more than 1 value per channel" not in str(error):
-                        raise
-                    raise PPOError(
-                        f"BatchNorm cannot normalise a minibatch of one sample, which a batch_size "
-                        f"of {self.settings.batch_size} leaves of {batch.rollout.n_samples}. "
-                        "Change batch_size, or use LayerNorm."
-                    ) from error
                 traces.append(trace)
                 if self.settings.target_kl:
                     # The one place where an update waits for the device.
@@ -108,6 +98,19 @@ class TorchEngine(Engine):
                 self._descend(loss if share == 1 else loss * share, parameters, descent)
         means = terms.means(traces, coefficients.clip_range)
         return PassReport(list(means), torch.stack(list(means.values())) * share, passed)
+
+    @contextlib.contextmanager
+    def explaining_batch_norm(self, batch: Batch) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            raise PPOError(
+                f"BatchNorm cannot normalise a minibatch of one sample, which a batch_size of "
+                f"{self.settings.batch_size} leaves of {batch.rollout.n_samples}. Change "
+                "batch_size, or use LayerNorm."
+            ) from error
 
     def _split(
         self, batch: Batch, targets: Targets, minibatches: Minibatches, coefficients: Coefficients

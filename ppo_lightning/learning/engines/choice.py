@@ -7,7 +7,7 @@ from ppo_lightning.config import Settings
 from ppo_lightning.errors import PPOError
 from ppo_lightning.learning.engines.autograd import TorchEngine
 from ppo_lightning.learning.engines.base import Engine
-from ppo_lightning.learning.engines.obstacles import in_networks, obstacles
+from ppo_lightning.learning.engines.obstacles import in_networks, obstacles, suits_kernels_around
 from ppo_lightning.learning.host import Host
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.processes import Processes
@@ -80,7 +80,19 @@ class EngineChoice:
         elif settings.engine == "auto":
             self._host.say(_explain(self._policy, obstacle))
         self.close()
-        kind = TorchEngine if obstacle else _fused_engine()
+        kind: type[Engine] = TorchEngine
+        # Imported here, so that the other runs pay neither the time nor the memory for Numba.
+        if not obstacle:
+            from ppo_lightning.learning.engines.fused.engine import FusedEngine
+
+            kind = FusedEngine
+        elif (
+            suits_kernels_around(self._policy, settings, self._processes.count)
+            and not _obstacle_in_numba()
+        ):
+            from ppo_lightning.learning.engines.fused.around import AroundNetworks
+
+            kind = AroundNetworks
         self._engine = kind(self._policy, settings, self._host, self._processes)
         return self._engine
 
@@ -99,13 +111,6 @@ def _obstacle_in_numba() -> str | None:
     except (ImportError, AttributeError) as error:
         return f"the kernels need Numba 0.61 to 0.68, with a NumPy that it supports ({error})"
     return None
-
-
-def _fused_engine() -> type[Engine]:
-    # Imported here, so that the other runs pay neither the time nor the memory for Numba.
-    from ppo_lightning.learning.engines.fused.engine import FusedEngine
-
-    return FusedEngine
 
 
 def is_small_mlp(policy: Policy) -> bool:

@@ -101,6 +101,33 @@ def in_networks(policy: Policy, settings: Settings) -> Iterator[str]:
                 yield f"the {role} is in {tensor.dtype}"
 
 
+def suits_kernels_around(policy: Policy, settings: Settings, processes: int) -> bool:
+    """Whether kernels would repay their compiling, around networks that they cannot run."""
+    network = settings.network
+    is_own = any(getattr(network, role) is not None for role in ("encoder", "actor", "critic"))
+    return (
+        (is_own or not isinstance(network.memory, str | None))
+        and (settings.engine, processes, policy.device.type) == ("auto", 1, "cpu")
+        and not (
+            policy.layout.observations.images or network.distribution or settings.update.compile
+        )
+    )
+
+
+def around_networks(policy: Policy, host: Host) -> Iterator[str]:
+    """What those kernels would bypass."""
+    yield from host.obstacles()
+    parts, log_std = [policy, policy.head, policy.observation_statistics], policy.actor.log_std
+    if (
+        [*map(type, parts)] != [Policy, ActionHead, ObservationNormalizer]
+        or any(map(torch_private.has_own_forward, parts))
+        or torch_private.kind_of_hooks(parts)
+        or "act" in vars(policy)
+        or (log_std.shape, log_std.dtype) != ((policy.layout.actions.n_gaussian,), torch.float32)
+    ):
+        yield "the policy has been altered"
+
+
 def _is_stock(network: Network, activation: type, outputs: int) -> bool:
     is_stock = type(network) is Network and network.has_its_first_front()
     if not (is_stock and type(network.body) is nn.Sequential):

@@ -15,7 +15,7 @@ from ppo_lightning.envs.spaces import Leaf
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.cast import Part
 from ppo_lightning.policy.distributions import ActionHead
-from ppo_lightning.policy.encoders import FlatEncoder, ImageEncoder, Joined, Nested
+from ppo_lightning.policy.encoders import FlatEncoder, ImageEncoder, Joined
 from ppo_lightning.policy.images import Convolutions, Pixels
 from ppo_lightning.policy.memory import Recurrent
 from ppo_lightning.policy.networks import Network
@@ -79,7 +79,7 @@ def _inputs(part: Part, encoder: Any) -> Iterator[Step]:
     elif type(encoder) is ImageEncoder:
         image = _place(policy, layout.images[encoder.index])
         yield {"kind": "image", **image, "layers": list(_layers(encoder.cnn))}
-    elif type(encoder) is FlatEncoder or (type(encoder) is Nested and layout.vector_shape):
+    elif type(encoder) is FlatEncoder:
         flat = [leaf for leaf in layout.public if leaf in layout.columns]
         for leaf in sorted(flat, key=is_categorical):
             if part.place is not None and leaf.path == (AGENT,):

@@ -108,9 +108,8 @@ def export(part: Part, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with _quietly():
         try:
-            program = torch.export.export(
-                standalone, arguments, dynamic_shapes=shapes.dynamic_shapes(standalone, arguments)
-            )
+            sizes = shapes.dynamic_shapes(standalone, arguments)
+            program = torch.export.export(standalone, arguments, dynamic_shapes=sizes, strict=False)
         except RuntimeError as error:
             raise PPOError(
                 "torch.export cannot trace this policy. Your own network, memory or distribution "

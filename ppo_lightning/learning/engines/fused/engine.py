@@ -1,6 +1,5 @@
 """Feeds the kernels."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -13,17 +12,15 @@ from ppo_lightning.envs.steps import Steps
 from ppo_lightning.errors import PPOError
 from ppo_lightning.learning.engines.autograd import TorchEngine
 from ppo_lightning.learning.engines.base import Engine
-from ppo_lightning.learning.engines.fused import acting, planned, update
-from ppo_lightning.learning.engines.fused.heads import Head
+from ppo_lightning.learning.engines.fused import acting, feeding, planned, update
 from ppo_lightning.learning.engines.fused.mlp import Mlp
 from ppo_lightning.learning.engines.fused.own_loss import NeedsWholeGraph, OwnLoss
 from ppo_lightning.learning.engines.fused.plan import Plan
 from ppo_lightning.learning.engines.fused.pointers import Box, box
-from ppo_lightning.learning.engines.fused.steps import Work
 from ppo_lightning.learning.engines.fused.storage import FlatNetwork, tile_for
 from ppo_lightning.learning.engines.obstacles import has_own_loss, is_plain_mlp
 from ppo_lightning.learning.host import Host
-from ppo_lightning.learning.measures import KL_MARGIN, MEASURES, PassReport, critic_score, summarize
+from ppo_lightning.learning.measures import MEASURES, PassReport, critic_score, summarize
 from ppo_lightning.learning.objective import Batch, Targets
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.minibatches import Minibatches
@@ -50,44 +47,14 @@ class FusedEngine(Engine):
         self._plan = Plan(
             policy.actor, policy.critic, settings.network.share_encoder, self._weights
         )
-        self._starts = np.cumsum([0, *policy.layout.actions.segments])
+        self._log_std = self._weights[policy.actor.log_std]
+        self._head = feeding.head_for(policy, self._log_std, self._tile)
         # For a loss that needs more of autograd than the kernels leave it.
         self._stand_in: TorchEngine | None = None
 
-    def _head(self, samples: int) -> Head:
-        """For up to that many at a time."""
-        log_std = self._weights[self.policy.actor.log_std]
-        return Head(self._starts, *log_std, np.zeros((4, samples), np.float32))
-
     def act(self, steps: Steps, noise: np.ndarray) -> Iterator[int]:
-        observations = steps.layout.observations
-        # The arrays of a tensor environment on the CPU are viewed, not copied.
-        features, masks, actions, commands, log_probs = map(
-            np.asarray,
-            (
-                steps.observations.features,
-                steps.masks,
-                steps.actions,
-                steps.commands,
-                steps.log_probs,
-            ),
-        )
-        work = acting.Work(
-            self._mlps and self._mlps[0],
-            self._head(steps.n_envs),
-            np.stack([observations.low, observations.high]),
-            self.policy.observation_statistics.transform,
-            steps.layout.actions.mapping,
-            features,
-            masks,
-            steps.idle,
-            noise,
-            actions,
-            commands,
-            log_probs,
-            np.zeros((steps.n_envs, observations.width), np.float32),
-            np.arange(len(actions)),
-        )
+        actor = self._mlps[0] if self._mlps else None
+        work = feeding.acting_work(self.policy, actor, self._log_std, steps, noise)
         if self._mlps:
             return acting.act(box(work))
         return planned.act(self._plan, steps, box(work), work.inputs)
@@ -137,37 +104,23 @@ class FusedEngine(Engine):
     ) -> PassReport:
         if self.processes.rank > 0:
             return PassReport(MEASURES, torch.zeros(len(MEASURES)), False)
-        settings, rollout = self.settings, batch.rollout
-        samples = update.Samples(
-            batch.inputs.features.numpy(),
-            np.zeros((0, 0), bool) if rollout.masks is None else rollout.masks.numpy(),
-            rollout.actions.numpy(),
-            rollout.log_probs.numpy(),
-            targets.advantages.numpy(),
-            targets.returns.numpy(),
-        )
-        objective = update.Objective(
-            np.float32(coefficients.clip_range),
-            np.float32(coefficients.ent_coef),
-            np.float32(settings.vf_coef),
-            np.float32(settings.max_grad_norm or math.inf),
-            np.float32(KL_MARGIN * (settings.target_kl or math.inf)),
-            settings.normalize.advantages,
-        )
-        if has_own_loss(self.host):
-            work = self._work(samples, objective, minibatches)
-            return self._own_pass(work, batch, targets, minibatches, coefficients)
-        if self._mlps is None:
-            work = self._work(samples, objective, minibatches)
+        samples = feeding.samples_of(batch, targets)
+        objective = feeding.objective_of(self.settings, coefficients)
+        adams = self._actor.adam(), self._critic.adam()
+        if (is_own := has_own_loss(self.host)) or self._mlps is None:
+            work = feeding.minibatch_work(
+                self.policy, self._log_std, samples, objective, adams, minibatches
+            )
+            if is_own:
+                return self._own_pass(work, batch, targets, minibatches, coefficients)
             return planned.default_pass(
                 self._plan, batch, minibatches, work, float(objective.max_kl)
             )
         measures = np.zeros((len(minibatches.bounds) - 1, len(MEASURES)))
         measured, passed = update.run_pass(
             *self._mlps,
-            self._head(self._tile),
-            self._actor.adam(),
-            self._critic.adam(),
+            self._head,
+            *adams,
             samples,
             minibatches.order,
             minibatches.bounds,
@@ -175,14 +128,6 @@ class FusedEngine(Engine):
             measures,
         )
         return PassReport(MEASURES, torch.from_numpy(measures[:measured].mean(0)), passed)
-
-    def _work(
-        self, samples: update.Samples, objective: update.Objective, minibatches: Minibatches
-    ) -> Box:
-        largest = int(np.diff(minibatches.bounds).max())
-        adams = self._actor.adam(), self._critic.adam()
-        outputs, derivatives = np.zeros((2, largest * self.policy.head.width), np.float32)
-        return box(Work(self._head(largest), samples, objective, *adams, outputs, derivatives))
 
     def _own_pass(
         self,
