@@ -49,7 +49,7 @@ def draw_minibatches(rollout: Rollout, settings: Settings, rng: np.random.Genera
 def _bounds(samples: int, shares: tuple[int, ...], batch_size: int | None) -> np.ndarray:
     batch_size = min(batch_size or sum(shares), sum(shares))
     if len(shares) == 1:
-        return np.append(np.arange(0, samples, batch_size), samples)
+        return np.array([*range(0, samples, batch_size), samples])
     # Every process must take the same number of steps, and have a sample for each.
     count = min(math.ceil(sum(shares) / batch_size), *shares)
     return np.arange(count + 1) * samples // count

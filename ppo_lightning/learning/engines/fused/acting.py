@@ -84,19 +84,22 @@ def _read(work: Work, t: int) -> bool:
     )
 
 
+@helper
+def _act_once(work: Work, t: int) -> bool:
+    actor, n_envs, usable = work.actor, len(work.idle), _read(work, t)
+    for env in range(0, n_envs if usable else 0, actor.tile):
+        n = min(actor.tile, n_envs - env)
+        forward(actor, work.inputs, work.places[env : env + n])
+        outputs, probs = outputs_of(actor, n), output_derivatives(actor, n)
+        usable &= choose(work, outputs, probs, t * n_envs + env)
+    return usable
+
+
 @kernel
 def act(boxed: Box) -> Iterator[int]:
     """As `rollout.acting.act`. A generator, so that its `Work` crosses from Python only once."""
-    n_envs = len(boxed.contents.idle)
-    for t in range(len(boxed.contents.actions) // n_envs):
-        work = boxed.contents
-        actor, usable = work.actor, _read(work, t)
-        for env in range(0, n_envs if usable else 0, actor.tile):
-            n = min(actor.tile, n_envs - env)
-            forward(actor, work.inputs, work.places[env : env + n])
-            outputs, probs = outputs_of(actor, n), output_derivatives(actor, n)
-            usable &= choose(work, outputs, probs, t * n_envs + env)
-        if not usable:
+    for t in range(len(boxed.contents.actions) // len(boxed.contents.idle)):
+        if not _act_once(boxed.contents, t):
             return
         yield t
 

@@ -60,7 +60,16 @@ def helper(function: Callable[..., Any]) -> Any:
     It is always inlined. Otherwise the linker picks one of several optimised copies, which round
     differently, and a run that compiles would differ from one that loads the cache.
     """
-    options: dict[str, Any] = _OPTIONS | numba_private.NO_PYTHON_WRAPPER | {"forceinline": True}
+    return _inlined(function, numba_private.NO_COUNTING)
+
+
+def array_helper(function: Callable[..., Any]) -> Any:
+    """The same for one that must count references: it makes an array, or calls `np.dot`."""
+    return _inlined(function, numba_private.COUNTING)
+
+
+def _inlined(function: Callable[..., Any], counting: dict[str, bool]) -> Any:
+    options = _OPTIONS | numba_private.NO_PYTHON_WRAPPER | counting | {"forceinline": True}
     return numba_private.around_compiling(numba.njit(function, **options), _collecting)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppo_lightning.learning.engines.fused.activations import ZERO, activate, activate_backward
-from ppo_lightning.learning.engines.fused.jit import helper
+from ppo_lightning.learning.engines.fused.jit import array_helper, helper
 from ppo_lightning.learning.engines.fused.pointers import matrix
 from ppo_lightning.learning.engines.fused.products import multiply, multiply_transposed
 
@@ -95,13 +95,13 @@ def forward(net: Mlp, features: np.ndarray, rows: np.ndarray) -> None:
         x = z
 
 
-@helper
+@array_helper
 def outputs_of(net: Mlp, n: int) -> np.ndarray:
     """The [outputs, samples] of the last `forward`."""
     return matrix(net.activations[len(net.layers)], 0, net.layers[-1, 2], n)
 
 
-@helper
+@array_helper
 def output_derivatives(net: Mlp, n: int) -> np.ndarray:
     """Where a head writes dLoss/dOutputs for `backward`."""
     return matrix(net.derivatives[len(net.layers)], 0, net.layers[-1, 2], n)

@@ -13,6 +13,8 @@ from numba.extending import intrinsic
 # A function needs no wrapper that C can call, and only a kernel needs one that Python can.
 NO_C_WRAPPER = {"no_cfunc_wrapper": True}
 NO_PYTHON_WRAPPER = {"no_cpython_wrapper": True}
+# Counting the references to each array that is passed around takes longer than acting does.
+COUNTING, NO_COUNTING = {"_nrt": True}, {"_nrt": False}
 # The sums of `fill_block` take half of AVX2's registers.
 BLOCK_ROWS, BLOCK_COLUMNS = 4, 16
 

@@ -6,17 +6,17 @@ import numba
 import numpy as np
 from numba.experimental import structref
 
-from ppo_lightning.learning.engines.fused.jit import helper, kernel
+from ppo_lightning.learning.engines.fused.jit import array_helper, helper, kernel
 from ppo_lightning.learning.engines.fused.numba_private import address_of
 
 
-@helper
+@array_helper
 def matrix(flat: np.ndarray, start: int, rows: int, columns: int) -> np.ndarray:
     """A view, as `reshape` gives, but with no checks or reference counts to compile and run."""
     return numba.carray(address_of(flat[start:]), (rows, columns))  # type: ignore[call-arg]
 
 
-@helper
+@array_helper
 def vector(array: np.ndarray, start: int, size: int) -> np.ndarray:
     """The same for `size` numbers of a contiguous array of any shape, from number `start` on."""
     whole = numba.carray(address_of(array), (array.size,))  # type: ignore[call-arg]

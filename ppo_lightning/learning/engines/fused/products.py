@@ -7,7 +7,7 @@ multiplying two small ones. There, small products are made in place, a block at 
 import numpy as np
 from llvmlite import binding
 
-from ppo_lightning.learning.engines.fused.jit import helper
+from ppo_lightning.learning.engines.fused.jit import array_helper, helper
 from ppo_lightning.learning.engines.fused.numba_private import BLOCK_COLUMNS, BLOCK_ROWS, fill_block
 from ppo_lightning.learning.engines.fused.pointers import matrix
 
@@ -17,7 +17,7 @@ _BLAS_REPACKS = bool(_FEATURES.get("avx2") and not _FEATURES.get("avx512f"))
 _LONGEST_SIDE = 128
 
 
-@helper
+@array_helper
 def multiply(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> None:
     """c = a b."""
     if _suits_blocks(a, b):
@@ -26,7 +26,7 @@ def multiply(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> None:
         np.dot(a, b, c)
 
 
-@helper
+@array_helper
 def multiply_transposed(a: np.ndarray, b: np.ndarray, c: np.ndarray, spare: np.ndarray) -> None:
     """c = a b^T."""
     if _suits_blocks(a, b.T):

@@ -16,7 +16,7 @@ from ppo_lightning.learning.engines.fused.heads import (
     log_prob,
     softmax,
 )
-from ppo_lightning.learning.engines.fused.jit import helper, kernel
+from ppo_lightning.learning.engines.fused.jit import array_helper, helper, kernel
 from ppo_lightning.learning.engines.fused.pointers import Box, clear, copy, matrix, vector
 from ppo_lightning.learning.engines.fused.update import (
     Adam,
@@ -48,7 +48,7 @@ def transpose(source: np.ndarray, target: np.ndarray) -> None:
             target[i, j] = source[j, i]
 
 
-@helper
+@array_helper
 def _for_the_heads(work: Work, like: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     n, width = like.shape
     return matrix(work.outputs, 0, width, n), matrix(work.derivatives, 0, width, n)

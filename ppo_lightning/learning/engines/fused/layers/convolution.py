@@ -6,7 +6,7 @@ a convolution is one product that stays in the nearest caches.
 
 import numpy as np
 
-from ppo_lightning.learning.engines.fused.jit import helper, kernel
+from ppo_lightning.learning.engines.fused.jit import array_helper, helper, kernel
 from ppo_lightning.learning.engines.fused.layers.base import (
     Layer,
     Scratch,
@@ -57,7 +57,7 @@ def _pad(x: np.ndarray, sample: int, padding: int, padded: np.ndarray) -> None:
         copy(line, vector(padded, start, len(line)))
 
 
-@helper
+@array_helper
 def _strips(padded: np.ndarray, y: np.ndarray, side: int, stride: int) -> np.ndarray:
     """Where in the padded image each row of each patch starts."""
     _, height, width, _ = y.shape

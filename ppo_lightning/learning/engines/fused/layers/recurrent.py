@@ -6,7 +6,7 @@ A sequence's samples are consecutive rows. The rows at one depth of all sequence
 import numpy as np
 
 from ppo_lightning.learning.engines.fused.activations import ONE, tanh
-from ppo_lightning.learning.engines.fused.jit import helper, kernel
+from ppo_lightning.learning.engines.fused.jit import array_helper, helper, kernel
 from ppo_lightning.learning.engines.fused.layers.base import (
     IDENTITY,
     Layer,
@@ -64,12 +64,12 @@ class Recurrence(Layer):
         return dx if self.is_first else np.add(dx, dy[:, :-size], out=dx)
 
 
-@helper
+@array_helper
 def _row(array: np.ndarray, row: int) -> np.ndarray:
     return vector(array, row * array.shape[1], array.shape[1])
 
 
-@helper
+@array_helper
 def _quarters(gates: np.ndarray, size: int) -> tuple[np.ndarray, ...]:
     """A GRU's sums have only three, and then the last is not to be read."""
     first, second = vector(gates, 0, size), vector(gates, size, size)
