@@ -16,7 +16,6 @@ class TaxiWithMaskMethod(gymnasium.Wrapper):
 
 
 def breakout():
-    """MinAtar's, which is no part of the dev extra: pip install minatar"""
     from minatar.gym import BaseEnv
 
     return BaseEnv("breakout", use_minimal_action_set=True)

@@ -111,5 +111,6 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
-    for case in arguments.cases or CASES:
+    has_rl_tools = "RL_TOOLS_PYTHON" in os.environ or importlib.util.find_spec("rltools")
+    for case in arguments.cases or [c for c in CASES if has_rl_tools or "rltools" not in c]:
         measure(case, arguments.rounds, arguments.seconds, arguments.only)

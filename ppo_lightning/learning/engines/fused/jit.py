@@ -68,7 +68,7 @@ def array_helper(function: Callable[..., Any]) -> Any:
     return _inlined(function, numba_private.COUNTING)
 
 
-def _inlined(function: Callable[..., Any], counting: dict[str, bool]) -> Any:
+def _inlined(function: Callable[..., Any], counting: dict[str, Any]) -> Any:
     options = _OPTIONS | numba_private.NO_PYTHON_WRAPPER | counting | {"forceinline": True}
     return numba_private.around_compiling(numba.njit(function, **options), _collecting)
 
