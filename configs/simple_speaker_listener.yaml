@@ -7,7 +7,8 @@ model:
   learning_rate: [1.0e-3, 0.0]
   gamma: 0.95
   gae_lambda: 0.9
-  ent_coef: [0.01, 0.0]
+  # A large bonus keeps all three words in use until each has a meaning.
+  ent_coef: [0.15, 0.05, 0.0]
   agents:
     # The speaker sees only the goal, which says nothing of how well the episode is going.
     critic: central

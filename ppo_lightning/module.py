@@ -436,7 +436,7 @@ class PPOModule(LightningModule):
         """
         model = read_model(path)
         module = cls(env, **arguments_for(model, statistics, env, settings))
-        copy_model(model, statistics, module.policy)
+        copy_model(model, statistics, module.policy, module.settings.env_options.frame_stack)
         return module
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

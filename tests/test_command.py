@@ -45,7 +45,8 @@ def test_every_config_trains_a_rollout(config):
     (folder,) = Path("runs").iterdir()
     (row,) = read_rows(folder / "metrics.csv")
     assert row["train/approx_kl"] > 0
-    assert folder.name.removesuffix("_1") == settings_of(folder)["env"].replace("/", "_")
+    name = settings_of(folder)["env"].partition(":")[0].rpartition(".")[2]
+    assert folder.name.removesuffix("_1") == name.replace("/", "_")
 
 
 def test_the_installed_command_is_main():

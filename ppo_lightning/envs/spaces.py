@@ -15,8 +15,8 @@ from ppo_lightning.errors import PPOError
 MAX_CATEGORIES = 2**24
 
 _ADVICE = {
-    "observation": "Turn it into a fixed-size array with gymnasium.wrappers.TransformObservation "
-    "(see env_options.wrappers).",
+    "observation": "Drop it with gymnasium.wrappers.FilterObservation, or turn it into a "
+    "fixed-size array with gymnasium.wrappers.TransformObservation (see env_options.wrappers).",
     "action": "Offer a supported space with gymnasium.wrappers.TransformAction "
     "(see env_options.wrappers).",
 }

@@ -1,6 +1,7 @@
 """Copy a Stable-Baselines3 model's weights and statistics into a policy."""
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -13,21 +14,25 @@ from ppo_lightning.envs.observations import ObservationLayout, is_categorical
 from ppo_lightning.envs.spaces import Leaf
 from ppo_lightning.errors import PPOError
 from ppo_lightning.importing.sb3_file import SB3Model, cannot_import
+from ppo_lightning.importing.sb3_spaces import is_as_stored, place_of_key, require_same_spaces
 from ppo_lightning.policy.encoders import ImageEncoder
 from ppo_lightning.policy.networks import Network
 from ppo_lightning.policy.normalization import OBSERVATION_LIMIT
 from ppo_lightning.policy.policy import Policy
 
 Layer = tuple[Tensor, Tensor]
+# The leaves in the model's order, each with where our numbers of it stand among the model's.
+Places = dict[Leaf, Any]
 
 
 @torch.no_grad()
-def copy_model(model: SB3Model, statistics: Any, policy: Policy) -> None:
+def copy_model(model: SB3Model, statistics: Any, policy: Policy, frame_stack: int) -> None:
     if policy.layout.root:
         raise cannot_import("env has several agents")
     unread = dict(model.weights)
-    _require_same_spaces(model, policy)
-    value_unit = _copy_statistics(statistics, policy) if statistics is not None else 1.0
+    require_same_spaces(model, policy.layout.spaces)
+    places = _places(model, policy.layout.observations, frame_stack)
+    value_unit = _copy_statistics(statistics, policy, places) if statistics is not None else 1.0
     for network, extractor, body, head in [
         (policy.actor, "pi_features_extractor", "policy_net", "action_net"),
         (policy.critic, "vf_features_extractor", "value_net", "value_net"),
@@ -41,7 +46,7 @@ def copy_model(model: SB3Model, statistics: Any, policy: Policy) -> None:
             weight, bias = (torch.stack([0 * t, t], 1).flatten(0, 1) for t in layers[-1])
             layers[-1] = weight, bias
         _copy_cnns(model, unread, extractor, network, policy.layout.observations)
-        layers[0] = _in_our_order(layers[0][0], policy), layers[0][1]
+        layers[0] = _in_our_order(layers[0][0], policy, places), layers[0][1]
         _copy_layers(layers, network.body, "network")
     if len(log_std := policy.actor.log_std):
         log_std.copy_(unread.pop("log_std"))
@@ -53,18 +58,23 @@ def copy_model(model: SB3Model, statistics: Any, policy: Policy) -> None:
     policy.trained_with_masks.fill_(model.is_maskable)
 
 
-def _require_same_spaces(model: SB3Model, policy: Policy) -> None:
-    """As far as the text beside the pickled spaces tells. The weights' shapes tell the rest."""
-    for name, space in zip(("observation", "action"), policy.layout.spaces, strict=True):
-        stored = model.data[f"{name}_space"]
-        kind = str(stored[":type:"]).rstrip("'>").rpartition(".")[2]
-        if kind != type(space).__name__:
-            raise PPOError(f"The model's {name} space is a {kind}, but that of env is {space}.")
-    stored = model.data["observation_space"]
-    is_picture = stored.get("dtype") == "uint8" and len(stored.get("_shape") or ()) == 3
-    has_cnn = any(".cnn." in name for name in model.weights)
-    if is_picture and stored.get("high_repr") == "255" and not has_cnn:
-        raise cannot_import("it flattens an image into an MLP, and here an image gets a CNN")
+def _places(model: SB3Model, layout: ObservationLayout, frame_stack: int) -> Places:
+    leaves = sorted(layout.inputs, key=lambda leaf: place_of_key(model, leaf))
+    places: Places = dict.fromkeys(leaves, slice(None))
+    if frame_stack == 1 or all(is_as_stored(model, leaf) for leaf in leaves):
+        return places
+    warnings.warn(
+        "VecFrameStack fills the stack with zeros at an episode's start, and frame_stack with the "
+        f"first observation, so the first {frame_stack - 1} action(s) of an episode may differ.",
+        stacklevel=4,
+    )
+    for leaf in leaves:
+        if isinstance(leaf.space, Box) and leaf in layout.columns and len(leaf.shape) > 2:
+            # It joins frames along their last axis, and we along a new first one.
+            frames, *rows, last = leaf.shape
+            theirs = np.arange(leaf.size).reshape(*rows, frames, last)
+            places[leaf] = np.moveaxis(theirs, -2, 0).ravel()
+    return places
 
 
 def _take(unread: dict[str, Tensor], name: str) -> Layer:
@@ -109,7 +119,7 @@ def _copy_cnns(
         _copy_layers(layers, encoder, "CNN")
 
 
-def _in_our_order(weight: Tensor, policy: Policy) -> Tensor:
+def _in_our_order(weight: Tensor, policy: Policy, places: Places) -> Tensor:
     """Its features follow the keys. Ours are the numbers, then the one-hots, then the images."""
     layout = policy.layout.observations
     cnns = {
@@ -119,22 +129,22 @@ def _in_our_order(weight: Tensor, policy: Policy) -> Tensor:
     def width(leaf: Leaf) -> int:
         return cnns.get(leaf) or (int(leaf.categories.sum()) if is_categorical(leaf) else leaf.size)
 
-    widths = [width(leaf) for leaf in layout.inputs]
+    widths = [width(leaf) for leaf in places]
     if sum(widths) != weight.shape[1]:
         raise PPOError(
             f"The model takes {weight.shape[1]} features, but the observation space of env, "
             f"{layout.space}, gives {sum(widths)}. Give the environment that it was trained in, "
             "with the same wrappers and env_options.frame_stack."
         )
-    columns = dict(zip(layout.inputs, weight.split(widths, 1), strict=True))
-    order = sorted(columns, key=lambda leaf: (leaf in cnns, is_categorical(leaf)))
-    return torch.cat([columns[leaf] for leaf in order], 1)
+    columns = dict(zip(places, weight.split(widths, 1), strict=True))
+    order = sorted(layout.inputs, key=lambda leaf: (leaf in cnns, is_categorical(leaf)))
+    return torch.cat([columns[leaf][:, places[leaf]] for leaf in order], 1)
 
 
-def _copy_statistics(statistics: Any, policy: Policy) -> float:
+def _copy_statistics(statistics: Any, policy: Policy, places: Places) -> float:
     """Gives what its values must be multiplied by, to be in our unit of reward."""
     if statistics.norm_obs:
-        policy.observation_statistics.assign(_observation_moments(statistics, policy))
+        policy.observation_statistics.assign(_observation_moments(statistics, policy, places))
     if not statistics.norm_reward:
         return 1.0
     returns = statistics.ret_rms
@@ -143,7 +153,7 @@ def _copy_statistics(statistics: Any, policy: Policy) -> float:
     return math.sqrt(returns.var + statistics.epsilon) / policy.reward_scale()
 
 
-def _observation_moments(statistics: Any, policy: Policy) -> Moments:
+def _observation_moments(statistics: Any, policy: Policy, places: Places) -> Moments:
     layout, kept = policy.layout.observations, statistics.obs_rms
     if statistics.clip_obs != OBSERVATION_LIMIT:
         raise cannot_import(f"its clip_obs is {statistics.clip_obs}, and here it is always 10")
@@ -161,7 +171,7 @@ def _observation_moments(statistics: Any, policy: Policy) -> Moments:
         if np.size(getattr(own, "mean", ())) != leaf.size:
             raise PPOError(f"statistics are not those of {leaf.name}, which is {leaf.space}.")
         count, columns = float(own.count), layout.columns[leaf]
-        mean[columns] = own.mean.ravel()
+        mean[columns] = own.mean.ravel()[places[leaf]]
         # Ours adds 1e-8 in place of its epsilon.
-        variance[columns] = own.var.ravel() + (statistics.epsilon - 1e-8)
+        variance[columns] = own.var.ravel()[places[leaf]] + (statistics.epsilon - 1e-8)
     return Moments(count, mean, variance)

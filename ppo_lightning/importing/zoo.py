@@ -2,6 +2,7 @@
 
 import difflib
 import importlib.util
+import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,6 +29,7 @@ _ATARI_WRAPPERS = [
 _REASONS = {
     "use_sde": "gSDE is not offered, so the noise is Gaussian, from this library's log_std_init",
     "clip_range_vf": "override value_loss to clip the critic's change",
+    "activation_fn": "only tanh and relu are offered, so it is tanh",
     "ortho_init": "the first weights are always orthogonal",
     "features_extractor_class": "give your nn.Module as network.encoder",
     "optimizer_class": "override configure_optimizers",
@@ -56,6 +58,17 @@ def _entry_for(env: str, path: str) -> dict[str, Any]:
             return dict(entry)
     close = difflib.get_close_matches(env, list(map(str, entries)), 3, 0.4)
     raise PPOError(f"{path} has no entry for {env}." + f" It has {', '.join(close)}." * bool(close))
+
+
+def _can_be_found(name: str) -> bool:
+    """Only Gymnasium is imported to find out. Importing another package would run its code."""
+    package = name.partition(".")[0]
+    if package != "gymnasium":
+        return bool(package.isidentifier() and importlib.util.find_spec(package))
+    try:
+        return bool(pkgutil.resolve_name(name))
+    except (ImportError, AttributeError, ValueError):
+        return False
 
 
 def _mapping(value: Any, key: str) -> dict[str, Any]:
@@ -106,6 +119,7 @@ class _Conversion:
         entry, given = self._entry, self._entry.pop("env_wrapper", None) or []
         kwargs = _mapping(entry.pop("env_kwargs", None), "env_kwargs")
         monitor = _mapping(entry.pop("monitor_kwargs", None), "monitor_kwargs")
+        keys = monitor.pop("info_keywords", None) or ()
         wrappers: list[Any] = []
         for wrapper in given if isinstance(given, list) else [given]:
             if not isinstance(wrapper, str | Mapping) or (
@@ -117,7 +131,6 @@ class _Conversion:
             ((name, arguments),) = (
                 {wrapper: None}.items() if isinstance(wrapper, str) else wrapper.items()
             )
-            package = str(name).partition(".")[0]
             if name == "stable_baselines3.common.atari_wrappers.AtariWrapper":
                 wrappers += _ATARI_WRAPPERS
                 kwargs = ({"frameskip": 1} if env.startswith("ALE/") else {}) | kwargs
@@ -126,8 +139,8 @@ class _Conversion:
                     "nor ends an episode at a lost life."
                 )
                 self._miss(_mapping(arguments, name), "AtariWrapper.")
-            elif not (package.isidentifier() and importlib.util.find_spec(package)):
-                self.missing.append(f"env_wrapper {name!r}: {package!r} is not installed.")
+            elif not _can_be_found(str(name)):
+                self.missing.append(f"env_wrapper {name!r}: no installed package has it.")
             else:
                 init_args = _mapping(arguments, name)
                 wrappers.append({"class_path": name, "init_args": init_args} if init_args else name)
@@ -135,7 +148,9 @@ class _Conversion:
             "kwargs": kwargs,
             "wrappers": wrappers,
             "frame_stack": entry.pop("frame_stack", None),
-            "info_keys": [key for key in monitor.pop("info_keywords", ()) if key != "is_success"],
+            "info_keys": [
+                key for key in ([keys] if isinstance(keys, str) else keys) if key != "is_success"
+            ],
         }
         self._miss(monitor, "monitor_kwargs.")
         return {name: value for name, value in options.items() if value}

@@ -15,6 +15,7 @@ from ppo_lightning.checkpoint.checks import require_same_start
 from ppo_lightning.checkpoint.content import stored_arguments
 from ppo_lightning.checkpoint.file import read_checkpoint
 from ppo_lightning.checkpoint.migrations import SECTION
+from ppo_lightning.envs.layout import GameSpaces
 from ppo_lightning.errors import PPOError
 from ppo_lightning.launch.given import RUNS_FOLDER, Given
 from ppo_lightning.launch.modules import class_of_run, named_class
@@ -85,9 +86,11 @@ def _make_trainer(
     if not root:
         raise PPOError("trainer.default_root_dir is empty. Name a folder, or leave it out.")
     given_root = root if "default_root_dir" in given.trainer else None
-    folder = FolderLogger(
-        root, str(module.hparams["env"]), place or folder_to_continue(options.ckpt_path, given_root)
-    )
+    name = str(module.hparams["env"])
+    if isinstance(spaces_of(module), GameSpaces) and name.endswith((":env", "_env")):
+        # All of PettingZoo's factories have the same few names.
+        name = name.rpartition(":")[0].rpartition(".")[2] or name
+    folder = FolderLogger(root, name, place or folder_to_continue(options.ckpt_path, given_root))
     for logger in _listed(options.trainer.logger):
         if isinstance(logger, Namespace) and logger.get("init_args.save_dir") == RUNS_FOLDER:
             logger.init_args.save_dir = folder.log_dir

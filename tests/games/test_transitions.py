@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ppo_lightning import PPOError, PPOModule
-from tests.support.games import Scripted, Shifts
+from tests.support.games import Scripted, Shifts, Signal
 from tests.support.running import Spy, fit, small, watch, weights
 
 PLAIN = {"observations": False, "rewards": False}
@@ -165,3 +165,42 @@ class Faulty(Shifts):
 def test_a_fault_names_the_agent(spoil, message, engine):
     with pytest.raises(PPOError, match=message):
         played(functools.partial(Faulty, spoil), 10, engine=engine)
+
+
+def test_a_reward_for_anothers_leaving_is_kept():
+    class Bounty(Scripted):
+        def step(self, action):
+            super().step(action)
+            if self.agents == ["x"]:
+                self.rewards["x"] = 5
+
+    _, watcher = played(functools.partial(Bounty, [("x", 0, 0), ("o", 1, 0)]), 4)
+    assert transitions(watcher.rollouts[0])[0] == [(0, 6, 2, "terminated")]
+
+
+def test_those_who_are_truncated_together_bootstrap_from_the_same_state():
+    class KeepsItsData(Scripted):
+        state = {}
+
+    env = functools.partial(KeepsItsData, [("x", 0, 0), ("o", 0, 0)], truncates=True)
+    _, watcher = played(env, 4, agents={"critic": "central"})
+    assert watcher.rollouts[0].next_inputs["state"].tolist() == [[2, 0, 2, 1]] * 2
+
+
+def test_no_state_is_needed_once_everyone_has_terminated():
+    class Empties(Signal):
+        def state(self):
+            return np.ones(len(self.agents))
+
+    module = fit(small(Empties, agents={"critic": "central"}))
+    assert module.evaluate(2).lengths == [3, 3]
+
+
+def test_a_step_of_another_form_is_explained():
+    class Pooled(Shifts):
+        def step(self, actions):
+            observations, _, *rest = super().step(actions)
+            return observations, 1.0, *rest
+
+    with pytest.raises(PPOError, match="five dicts by agent.*'float'"):
+        played(Pooled, 2)

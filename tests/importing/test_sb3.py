@@ -14,7 +14,7 @@ from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import FlattenExtractor
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from torch import nn
 
 from ppo_lightning import PPOError, PPOModule
@@ -133,7 +133,7 @@ class Doubled(FlattenExtractor):
         ({"algorithm": DQN, "env": "CartPole-v1", "buffer_size": 1}, r"another algorithm \(DQN\)"),
         ({"algorithm": RecurrentPPO, "policy": "MlpLstmPolicy"}, "RecurrentPPO"),
         ({"env": "CartPole-v1"}, "action space is a Discrete"),
-        ({"env": "MountainCarContinuous-v0"}, "takes 2 features"),
+        ({"env": Bandit(Box(-1, 1, (2,)), Box(-2, 2, (1,)))}, "takes 2 features"),
     ],
 )
 def test_what_cannot_be_carried_over_is_named(arguments, message):
@@ -161,3 +161,28 @@ def test_a_zip_in_the_wrong_place_or_a_damaged_one_is_explained(refusal):
         Path("model.zip").write_bytes(damaged)
         with pytest.raises(PPOError, match="truncated or damaged"):
             PPOModule.from_sb3("model.zip", "CartPole-v1")
+
+
+def test_keys_are_matched_by_name_and_frames_by_their_layout():
+    parts = [("z", Box(-1, 1, (2, 3))), ("a", Box(-1, 1, (2,)))]
+    stacked = VecFrameStack(make_vec_env(lambda: Bandit(Dict(parts), length=9)), 2)
+    model = saved(stacked, "MultiInputPolicy")
+    with pytest.warns(UserWarning, match=r"first 1 action\(s\)"):
+        module = PPOModule.from_sb3(
+            "model.zip", lambda: Bandit(Dict(parts[::-1])), env_options={"frame_stack": 2}
+        )
+    old, new = samples(Dict(parts), 2)
+    theirs = {key: np.concatenate([old[key], new[key]], -1) for key in old}
+    ours = {key: np.stack([old[key], new[key]]) for key in old}
+    expected, _ = model.predict(theirs, deterministic=True)
+    np.testing.assert_allclose(module.predict(ours)[0], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "field"),
+    [(MultiDiscrete([2, 3]), MultiDiscrete([3, 2]), "nvec"), (UNIT, Box(-5, 5, (1,)), "low")],
+)
+def test_other_actions_of_the_same_size_are_refused(theirs, ours, field):
+    saved(Bandit(UNIT, theirs))
+    with pytest.raises(PPOError, match=f"action space has the {field}"):
+        PPOModule.from_sb3("model.zip", lambda: Bandit(UNIT, ours))

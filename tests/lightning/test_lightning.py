@@ -135,7 +135,8 @@ def test_one_bar_covers_the_budget(monkeypatch):
     assert re.fullmatch(pattern, line.split("\r")[-1])
 
 
-def test_plain_lines_where_there_is_no_terminal(capsys):
+def test_plain_lines_where_there_is_no_terminal(capsys, monkeypatch):
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     fit(small(Counter, total_timesteps=384), enable_progress_bar=True)
     output = capsys.readouterr().out
     assert re.fullmatch(

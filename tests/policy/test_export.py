@@ -121,5 +121,5 @@ def test_onnxruntime_plays_whole_episodes_without_torch(env):
 
 
 def test_an_unknown_format_is_refused():
-    with pytest.raises(PPOError, match="must end in .onnx or .pt2"):
+    with pytest.raises(PPOError, match="must end in .onnx, .pt2, .py or .c"):
         small().export("policy.zip")

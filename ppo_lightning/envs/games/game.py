@@ -49,6 +49,7 @@ class Game:
         self._places = {agent: place for place, agent in enumerate(self.agents)}
         self._generators = OwnGenerators()
         self._has_own_state = True
+        self._latest_state: Any = None
         self.length = 0
 
     def reset(self, seed: int) -> Turn:
@@ -68,14 +69,19 @@ class Game:
     def _reset(self, seed: int) -> Turn:
         outcome = self.env.reset(seed=seed)
         if self._spaces.takes_turns:
-            return self._next_turn({})
+            return self._next_turn({}, has_moved=True)
         observations, infos = unpack_reset(outcome)
         return self._after_all_moved(observations, {}, {}, {}, infos)
 
     def _move_at_once(self, actions: Mapping[int, Any]) -> Turn:
         named = {self.agents[place]: action for place, action in actions.items()}
-        observations, rewards, terminations, truncations, infos = self.env.step(named)
-        turn = self._after_all_moved(observations, rewards, terminations, truncations, infos)
+        outcome = self.env.step(named)
+        if len(outcome) != 5 or not all(isinstance(part, Mapping) for part in outcome):
+            raise PPOError(
+                "step must return five dicts by agent: observations, rewards, terminations, "
+                f"truncations and infos. It returned {[type(part).__name__ for part in outcome]}"
+            )
+        turn = self._after_all_moved(*outcome)
         for place in actions.keys() - turn.due.keys() - turn.gone.keys():
             raise PPOError(
                 f"{self.agents[place]} has left env.agents, but is neither terminated nor truncated"
@@ -101,18 +107,27 @@ class Game:
             stays = agent not in leaving and self.length < self._limit
             sight = Sight(observations.get(agent), infos.get(agent, {}), terminated)
             (due if stays else gone)[place] = sight
-        return Turn(self._read(rewards), due, gone, not due, self._state(observations))
+        # After a termination, nothing is bootstrapped, and the environment may have no state.
+        is_needed = due or not all(sight.terminated for sight in gone.values())
+        state = self._state(observations) if is_needed else None
+        return Turn(self._read(rewards), due, gone, not due, state)
 
     def _take_turn(self, actions: Mapping[int, Any]) -> Turn:
         # PettingZoo takes a step without an action for each agent that leaves.
         self.env.step(next(iter(actions.values()), None))
-        return self._next_turn(self._read(self.env.rewards) if actions else {})
+        return self._next_turn(self._read(self.env.rewards), has_moved=bool(actions))
 
-    def _next_turn(self, rewards: dict[int, float]) -> Turn:
+    def _next_turn(self, rewards: dict[int, float], has_moved: bool) -> Turn:
         env = self.env
         if not env.agents:
             return Turn(rewards, {}, {}, True, None)
-        state, terminations = self._state(None), env.terminations
+        agent, terminations = env.agent_selection, env.terminations
+        leaves = terminations[agent] or env.truncations[agent]
+        # Those who leave together share the state from before the first of them was removed.
+        if self._spaces.state is not None and (has_moved or not leaves):
+            has_ended = all(terminations[other] for other in env.agents)
+            self._latest_state = None if has_ended else copy.deepcopy(self._state(None))
+        state = self._latest_state
         if self.length >= self._limit:
             # `observe` may write each observation over the last.
             last = {
@@ -122,10 +137,9 @@ class Game:
                 for a in env.agents
             }
             return Turn(rewards, {}, dict(sorted(last.items())), True, state)
-        agent = env.agent_selection
         sight = Sight(env.observe(agent), env.infos[agent], bool(terminations[agent]))
         shown = {self._place_of(agent): sight}
-        if sight.terminated or env.truncations[agent]:
+        if leaves:
             return Turn(rewards, {}, shown, False, state)
         return Turn(rewards, shown, {}, False, state)
 

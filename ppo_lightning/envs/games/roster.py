@@ -65,7 +65,9 @@ class Roster:
 
     def role_of(self, agent: Any) -> Role:
         if agent is None and len(self.agents) > 1:
-            raise PPOError(f"Say which agent is meant, with agent=: {_listed(self.agents)}.")
+            raise PPOError(
+                f"Say which agent is meant, with agent= or --agent: {_listed(self.agents)}."
+            )
         if (name := self.agents[0] if agent is None else str(agent)) not in self._role_of:
             raise PPOError(f"There is no agent {agent!r}. The agents are {_listed(self.agents)}.")
         return self._role_of[name]

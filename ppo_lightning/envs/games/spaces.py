@@ -27,6 +27,11 @@ def spaces_of(env: Any, options: EnvOptions, central: bool) -> GameSpaces:
     for name, advice in _REFUSED.items():
         if getattr(options, name) != getattr(EnvOptions, name):
             raise PPOError(f"env_options.{name} cannot apply to a PettingZoo environment. {advice}")
+    if type(env).__name__ == "turn_based_aec_to_parallel_wrapper":
+        raise PPOError(
+            "turn_based_aec_to_parallel has every agent act at each turn, and ignores all but one. "
+            "Give the AECEnv itself."
+        )
     agents = list(getattr(env, "possible_agents", ()))
     names = [str(agent) for agent in agents]
     if not names or len(set(names)) < len(names):
@@ -55,6 +60,7 @@ def _state_space(env: Any, agents: Sequence[Spaces]) -> Space:
 def own_state(env: Any) -> Any:
     """None if it has no `state` method of its own."""
     try:
-        return env.state()
+        # Some environments keep their own data under that name.
+        return env.state() if callable(env.unwrapped.state) else None
     except NotImplementedError:
         return None

@@ -69,7 +69,12 @@ def array_helper(function: Callable[..., Any]) -> Any:
 
 
 def _inlined(function: Callable[..., Any], counting: dict[str, Any]) -> Any:
-    options = _OPTIONS | numba_private.NO_PYTHON_WRAPPER | counting | {"forceinline": True}
+    options: dict[str, Any] = {
+        **_OPTIONS,
+        **numba_private.NO_PYTHON_WRAPPER,
+        **counting,
+        "forceinline": True,
+    }
     return numba_private.around_compiling(numba.njit(function, **options), _collecting)
 
 
