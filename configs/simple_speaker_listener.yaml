@@ -1,14 +1,14 @@
 model:
   env: mpe2.simple_speaker_listener_v4:parallel_env
-  total_timesteps: 200_000
+  total_timesteps: 300_000
   n_envs: 16
   n_steps: 100
   batch_size: 200
   learning_rate: [1.0e-3, 0.0]
-  gamma: 0.95
-  gae_lambda: 0.9
+  gamma: 0.9
+  gae_lambda: 0.7
   # A large bonus keeps all three words in use until each has a meaning.
-  ent_coef: [0.15, 0.05, 0.0]
+  ent_coef: [0.4, 0.25, 0.1, 0.0]
   agents:
     # The speaker sees only the goal, which says nothing of how well the episode is going.
     critic: central

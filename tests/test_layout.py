@@ -83,6 +83,7 @@ def test_neither_importing_nor_running_leaves_a_trace_in_the_process():
     script = """
 import gc, logging, os, random, signal, sys, warnings
 import gymnasium, imageio_ffmpeg, lightning.pytorch.cli, numba, numpy, pygame, sympy, torch
+import scipy.linalg, scipy.stats, threadpoolctl
 
 def traces():
     log = logging.getLogger("lightning.pytorch.utilities.rank_zero")

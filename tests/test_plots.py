@@ -36,7 +36,10 @@ def test_the_interval_is_scipys_percentile_bootstrap():
     scores = np.random.default_rng(0).normal(size=20)
     band = summarize([(np.arange(2), np.full(2, score)) for score in scores])
     expected = scipy.stats.bootstrap(
-        [scores], lambda x, axis: scipy.stats.trim_mean(x, 0.25, axis), method="percentile", rng=0
+        [scores],
+        lambda x, axis: scipy.stats.trim_mean(x, 0.25, axis),
+        method="percentile",
+        random_state=0,
     ).confidence_interval
     assert (band.low[0], band.high[0]) == pytest.approx(tuple(expected), abs=0.04)
 

@@ -113,7 +113,7 @@ def test_a_transformer_recalls_a_cue_under_masks_and_ships():
     seen, legal = {"cue": np.array([1, 2]), "clock": np.array([0, 0])}, np.ones((2, 3), bool)
     actions, state = module.predict(seen, action_masks=legal)
     shipped = torch.export.load("window.pt2").module()(
-        {key: torch.tensor(seen[key]) for key in sorted(seen)},
+        {key: torch.tensor(seen[key]) for key in Recall.observation_space},
         torch.tensor(legal),
         torch.zeros(state.shape),
     )

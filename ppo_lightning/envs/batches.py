@@ -6,7 +6,8 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium import Env
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from ppo_lightning.envs.layout import Spaces
 from ppo_lightning.envs.making import layers_of, time_limit_of
@@ -36,7 +37,10 @@ def vector_time_limit(env: Any) -> int | None:
 
 
 def autoreset_mode(env: Any) -> AutoresetMode | None:
-    declared = env.metadata.get("autoreset_mode")
+    # In Gymnasium 1.1, making a SyncVectorEnv writes its mode into its environments' class.
+    if isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+        return env.unwrapped.autoreset_mode
+    declared = None if env.metadata is Env.metadata else env.metadata.get("autoreset_mode")
     if declared is None:
         # Isaac Lab's environments all reset within the step.
         return None if isinstance(env, VectorEnv) else AutoresetMode.SAME_STEP

@@ -150,7 +150,7 @@ def rebuild(described: dict[str, Any]) -> Space:
         case {"kind": "Box", "low": low, "high": high, "shape": shape, "dtype": dtype}:
             return Box(np.full(shape, low, dtype), np.full(shape, high, dtype), dtype=dtype)
         case {"kind": "Discrete", "n": n, "start": start, "dtype": dtype}:
-            # Before Gymnasium 1.2, it takes no dtype, and has this one.
+            # In Gymnasium 1.1, it takes no dtype, and has this one.
             return Discrete(n, start=start, **({} if dtype == "int64" else {"dtype": dtype}))
         case {"kind": "MultiDiscrete", "n": n, "start": start, "dtype": dtype}:
             return MultiDiscrete(n, start=start, dtype=dtype)

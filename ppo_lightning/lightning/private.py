@@ -157,7 +157,8 @@ def save_now(saver: ModelCheckpoint, trainer: Trainer) -> None:
 
 
 def skip_this_step(saver: ModelCheckpoint, trainer: Trainer) -> None:
-    """Keep it from acting on its `every_n_train_steps` by itself."""
+    """Keep it from acting on its `every_n_train_steps`, or on its clock, by itself."""
+    saver._last_time_checked = None
     if (every := saver._every_n_train_steps) and trainer.global_step % every == 0:
         saver._last_global_step_saved = trainer.global_step
 

@@ -88,6 +88,6 @@ def test_in_stacked_frames_the_newest_mask_counts(vectorization):
     }
     module.export("stacked.pt2")
     shipped = torch.export.load("stacked.pt2").module()(
-        {k: torch.tensor(v) for k, v in seen.items()}
+        {k: torch.tensor(v) for k, v in sorted(seen.items())}
     )
     assert module.predict(seen)[0].tolist() == shipped.tolist() == [2, 5]

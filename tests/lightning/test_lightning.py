@@ -188,6 +188,7 @@ def test_log_every_n_steps_counts_rollouts_and_keeps_the_last():
     assert module.trainer.log_every_n_steps == 3
 
 
+@pytest.mark.skipif(not hasattr(ModelCheckpoint(), "save_on_exception"), reason="it is too old")
 def test_a_saver_with_any_option_of_the_users_is_kept(caplog):
     class Fail(lightning.Callback):
         def on_train_batch_end(self, *_):

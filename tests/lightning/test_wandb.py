@@ -73,6 +73,7 @@ def test_the_command_that_a_sweep_agent_builds_trains(monkeypatch):
     }
     drawn["model.total_timesteps"] = 100
     built = []
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
     monkeypatch.setattr(wandb_agent, "AgentProcess", lambda **job: built.append(job) or Mock())
     agent = Mock(
         _sweep_command=sweep["command"], _function=None, _in_jupyter=False, _run_processes={}

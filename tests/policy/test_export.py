@@ -75,7 +75,8 @@ def test_raw_observations_give_predicts_actions(suffix, memory):
             found = [x.numpy() for x in tree_leaves(torch.export.load(path).module()(*inputs))]
         expected = tree_leaves(module.predict(seen, state, action_masks=masks))
         for ours, theirs in zip(found, expected, strict=True):
-            np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5, strict=True)
+            np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5)
+            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         for action in zip(*found[:3], strict=True):
             assert DONE.contains(dict(zip(DONE, action, strict=True)))
 

@@ -77,7 +77,8 @@ def test_the_numpy_file_agrees_with_predict_without_torch(memory):
     ):
         action, state = module.predict(seen, state, action_masks=masks)
         for ours, theirs in zip(tree_leaves((action, state)), tree_leaves(found), strict=True):
-            np.testing.assert_allclose(theirs, ours, atol=1e-4, strict=True)
+            np.testing.assert_allclose(theirs, ours, atol=1e-4)
+            assert (theirs.shape, theirs.dtype) == (ours.shape, ours.dtype)
 
 
 @pytest.mark.parametrize("seed", range(6))

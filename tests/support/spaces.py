@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
-# Before Gymnasium 1.2, a Discrete has no dtype to choose.
+# In Gymnasium 1.1, a Discrete has no dtype to choose.
 BYTES = {"dtype": np.uint8} if "dtype" in inspect.signature(Discrete).parameters else {}
 
 

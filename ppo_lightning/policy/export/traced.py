@@ -102,7 +102,8 @@ def export(part: Part, path: Path) -> None:
         raise missing_extra("Exporting to ONNX", "export")
     standalone = Standalone(part).eval()
     arguments, input_names = standalone.example()
-    batch, shapes = torch.export.Dim("batch"), torch.export.ShapesCollection()
+    # Without a bound, PyTorch 2.7 cannot trace a slice.
+    batch, shapes = torch.export.Dim("batch", max=2**31), torch.export.ShapesCollection()
     for tensor in filter(torch.is_tensor, tree_leaves(arguments)):
         shapes[tensor] = {0: batch}
     path.parent.mkdir(parents=True, exist_ok=True)
