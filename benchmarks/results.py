@@ -23,6 +23,7 @@ from threadpoolctl import threadpool_limits
 from ppo_lightning import PPOModule
 from ppo_lightning.checkpoint.file import read_checkpoint
 from ppo_lightning.plots import figures
+from ppo_lightning.rollout.evaluation import Evaluation
 
 ROOT = Path(__file__).parent.parent
 RESULTS, PAGE = ROOT / "benchmarks/results", ROOT / "docs/results.md"
@@ -33,25 +34,24 @@ VARIANTS = ("tuned", "defaults")
 class Landmarks(NamedTuple):
     """The published figures' sources and caveats are in docs/results.md."""
 
-    target: int
     cleanrl: str = ""
     zoo: str = ""
     tianshou: str = ""
 
 
 TASKS = {
-    "cartpole": Landmarks(500, "490 (500k)", "500"),
-    "pendulum": Landmarks(-170, "-1,142 (8M)", "-172"),
-    "acrobot": Landmarks(-78, "-86 (500k)", "-74"),
-    "mountaincar": Landmarks(-110, "-200 (500k)", "-110"),
-    "lunarlander": Landmarks(270, "", "242"),
-    "bipedalwalker": Landmarks(290, "172 (8M)", "288"),
-    "halfcheetah": Landmarks(5900, "1,443", "5,819", "5,784"),
-    "hopper": Landmarks(3000, "2,383", "2,410", "2,609"),
-    "walker2d": Landmarks(4000, "2,288", "3,479", "3,589"),
-    "swimmer": Landmarks(300, "", "282", "67"),
-    "ant": Landmarks(3300, "1,774 (8M)", "1,327", "3,258"),
-    "humanoid": Landmarks(1000, "716", "", "787"),
+    "cartpole": Landmarks("490 (500k)", "500"),
+    "pendulum": Landmarks("-1,142 (8M)", "-172"),
+    "acrobot": Landmarks("-86 (500k)", "-74"),
+    "mountaincar": Landmarks("-200 (500k)", "-110"),
+    "lunarlander": Landmarks("", "242"),
+    "bipedalwalker": Landmarks("172 (8M)", "288"),
+    "halfcheetah": Landmarks("1,443", "5,819", "5,784"),
+    "hopper": Landmarks("2,383", "2,410", "2,609"),
+    "walker2d": Landmarks("2,288", "3,479", "3,589"),
+    "swimmer": Landmarks("", "282", "67"),
+    "ant": Landmarks("1,774 (8M)", "1,327", "3,258"),
+    "humanoid": Landmarks("716", "", "787"),
 }
 # The configs were tuned on seeds below 100. One that was changed after its scoring has new seeds.
 SEEDS = dict.fromkeys(TASKS, range(100, 105))
@@ -142,22 +142,24 @@ def number(value):
 
 def row(task):
     tuned, defaults = (finished(task, variant) for variant in VARIANTS)
-    settings, (target, *published) = Job(task, "tuned", 0).settings, TASKS[task]
-    cells = ["not run", "", f"{target:,}", ""]
+    settings, published = Job(task, "tuned", 0).settings, TASKS[task]
+    cells = ["not run", "", ""]
     if scores := [result["return"] for result in tuned]:
-        mean = statistics.mean(scores)
+        mean, (low, high) = (
+            statistics.mean(scores),
+            Evaluation(scores, [], None).confidence_interval,
+        )
         cells = [
             f"**{number(mean)}**",
+            f"{number(low)} to {number(high)}",
             f"{number(min(scores))} to {number(max(scores))}",
-            f"{target:,}, {'met' if mean >= target else 'missed'}",
-            f"{statistics.median(result['seconds'] for result in tuned):.0f}",
         ]
     untuned = number(statistics.mean(r["return"] for r in defaults)) if defaults else "not run"
     return [settings["env"], f"{settings['total_timesteps']:,}", *cells, untuned, *published]
 
 
 def write_page():
-    header = ["environment", "steps", "return", "seeds' range", "target", "seconds", "defaults"]
+    header = ["environment", "steps", "tuned", "95% interval", "seeds' range", "defaults"]
     header += ["CleanRL", "RL Zoo", "Tianshou"]
     rows = [header, ["---"] * len(header), *map(row, TASKS)]
     table = "".join(f"| {' | '.join(cells)} |\n" for cells in rows)

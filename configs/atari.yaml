@@ -5,9 +5,9 @@ model:
   n_envs: 8
   n_steps: 128
   batch_size: 256
-  n_epochs: 4
-  learning_rate: [2.5e-4, 0.0]
-  clip_range: 0.1
+  n_epochs: 3
+  learning_rate: [5.0e-4, 0.0]
+  gae_lambda: 0.9
   ent_coef: 0.01
   env_options:
     # AtariPreprocessing skips the frames. No sticky actions, as in the published PPO scores.
