@@ -4,6 +4,7 @@ Each seed's result is a file in benchmarks/results/. A seed runs again if its se
 """
 
 import argparse
+import functools
 import hashlib
 import json
 import logging
@@ -17,7 +18,7 @@ from typing import NamedTuple
 import lightning
 import numpy as np
 import torch
-import yaml
+from tasks import TASKS
 from threadpoolctl import threadpool_limits
 
 from ppo_lightning import PPOModule
@@ -27,35 +28,9 @@ from ppo_lightning.rollout.evaluation import Evaluation
 
 ROOT = Path(__file__).parent.parent
 RESULTS, PAGE = ROOT / "benchmarks/results", ROOT / "docs/results.md"
-EPISODES, CURVE_POINTS = 20, 25
-VARIANTS = ("tuned", "defaults")
-
-
-class Landmarks(NamedTuple):
-    """The published figures' sources and caveats are in docs/results.md."""
-
-    cleanrl: str = ""
-    zoo: str = ""
-    tianshou: str = ""
-
-
-TASKS = {
-    "cartpole": Landmarks("490 (500k)", "500"),
-    "pendulum": Landmarks("-1,142 (8M)", "-172"),
-    "acrobot": Landmarks("-86 (500k)", "-74"),
-    "mountaincar": Landmarks("-200 (500k)", "-110"),
-    "lunarlander": Landmarks("", "242"),
-    "bipedalwalker": Landmarks("172 (8M)", "288"),
-    "halfcheetah": Landmarks("1,443", "5,819", "5,784"),
-    "hopper": Landmarks("2,383", "2,410", "2,609"),
-    "walker2d": Landmarks("2,288", "3,479", "3,589"),
-    "swimmer": Landmarks("", "282", "67"),
-    "ant": Landmarks("1,774 (8M)", "1,327", "3,258"),
-    "humanoid": Landmarks("716", "", "787"),
-}
-# The configs were tuned on seeds below 100. One that was changed after its scoring has new seeds.
-SEEDS = dict.fromkeys(TASKS, range(100, 105))
-SEEDS |= {"halfcheetah": range(105, 110), "hopper": range(110, 115), "pendulum": range(110, 115)}
+CURVE_POINTS = 25
+SUITES = ("minatar", "minigrid", "popgym", "shimmy", "tasks")
+VARIANTS = ("defaults", "preset", "tuned")
 
 
 class Job(NamedTuple):
@@ -65,10 +40,7 @@ class Job(NamedTuple):
 
     @property
     def settings(self):
-        tuned = yaml.safe_load((ROOT / f"configs/{self.task}.yaml").read_text())["model"]
-        if self.variant == "tuned":
-            return tuned
-        return {key: tuned[key] for key in ("env", "total_timesteps")}
+        return settings_of(self.task, self.variant)
 
     @property
     def path(self):
@@ -78,6 +50,34 @@ class Job(NamedTuple):
         """None unless it has run with the settings as they are now."""
         stored = json.loads(self.path.read_text()) if self.path.exists() else None
         return stored if stored and stored["settings"] == self.settings else None
+
+
+@functools.cache
+def settings_of(name, variant):
+    """The preset's choices are written out, so that a change to it shows."""
+    task = TASKS[name]
+    if variant != "preset":
+        return task.tuned if variant == "tuned" else task.given
+    chosen, plain = (PPOModule(**task.given, preset=p, seed=0).hparams for p in ("auto", None))
+    return json.loads(json.dumps(task.given | difference(chosen, plain, task.given)))
+
+
+def difference(settings, plain, given):
+    return {
+        key: given.get(key, {}) | difference(value, plain[key], {})
+        if isinstance(value, dict)
+        else value
+        for key, value in settings.items()
+        if value != plain[key]
+    }
+
+
+def jobs_of(name, variant):
+    task = TASKS[name]
+    if variant == "tuned" and task.tuned is None:
+        return []
+    seeds = task.preset_seeds if variant == "preset" else task.seeds
+    return [Job(name, variant, seed) for seed in seeds]
 
 
 class Curve(lightning.Callback):
@@ -90,7 +90,7 @@ class Curve(lightning.Callback):
         score = trainer.callback_metrics.get("rollout/ep_rew_mean")
         due = module.env_steps * CURVE_POINTS // module.settings.total_timesteps
         if score is not None and due >= len(self.points):
-            self.points.append([module.env_steps, round(float(score), 1)])
+            self.points.append([module.env_steps, float(f"{score:.4g}")])
 
     def state_dict(self):
         return {"points": self.points}
@@ -116,10 +116,10 @@ def run(job):
         trainer.fit(module, ckpt_path=last if last.exists() else None)
     # EnvPool's environments are ports, so the score is taken in Gymnasium's.
     env_options = settings.get("env_options", {}) | {"vectorization": "sync"}
-    final = PPOModule.load_from_checkpoint(last, env_options=env_options)
+    final = PPOModule.load_from_checkpoint(last, env_options=env_options, allow_import=SUITES)
     result = {
         "settings": settings,
-        "return": round(final.evaluate(EPISODES).mean_return, 2),
+        "return": float(f"{final.evaluate(TASKS[job.task].episodes).mean_return:.6g}"),
         "seconds": round(read_checkpoint(last)["ppo_lightning"]["run"]["seconds"], 1),
         "curve": curve.points,
     }
@@ -132,41 +132,35 @@ def run(job):
 
 def finished(task, variant):
     """Every seed's result, or nothing: a mean over some of them would drop the others."""
-    results = [Job(task, variant, seed).result() for seed in SEEDS[task]]
+    results = [job.result() for job in jobs_of(task, variant)]
     return results if all(results) else []
 
 
-def number(value):
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+def number(value, digits=3):
+    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:.{digits}g}"
 
 
-def row(task):
-    tuned, defaults = (finished(task, variant) for variant in VARIANTS)
-    settings, published = Job(task, "tuned", 0).settings, TASKS[task]
-    cells = ["not run", "", ""]
-    if scores := [result["return"] for result in tuned]:
-        mean, (low, high) = (
-            statistics.mean(scores),
-            Evaluation(scores, [], None).confidence_interval,
-        )
-        cells = [
-            f"**{number(mean)}**",
-            f"{number(low)} to {number(high)}",
-            f"{number(min(scores))} to {number(max(scores))}",
-        ]
-    untuned = number(statistics.mean(r["return"] for r in defaults)) if defaults else "not run"
-    return [settings["env"], f"{settings['total_timesteps']:,}", *cells, untuned, *published]
+def cell(task, variant):
+    if not (scores := [result["return"] for result in finished(task, variant)]):
+        return "not run" if jobs_of(task, variant) else ""
+    low, high = Evaluation(scores, [], None).confidence_interval
+    return f"{number(statistics.mean(scores))} ± {number((high - low) / 2, digits=2)}"
+
+
+def row(name):
+    task = TASKS[name]
+    steps = f"{task.given['total_timesteps']:,}"
+    return [task.title, steps, *(cell(name, variant) for variant in VARIANTS), *task.published]
 
 
 def write_page():
-    header = ["environment", "steps", "tuned", "95% interval", "seeds' range", "defaults"]
-    header += ["CleanRL", "RL Zoo", "Tianshou"]
+    header = ["environment", "steps", *VARIANTS, "CleanRL", "RL Zoo", "Tianshou"]
     rows = [header, ["---"] * len(header), *map(row, TASKS)]
     table = "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
     PAGE.write_text(re.sub(r"(?m)(^\|.*\n)+", table, PAGE.read_text(), count=1))
     print(table)
     panels = {
-        Job(task, "tuned", 0).settings["env"]: {
+        TASKS[task].title: {
             variant: [np.array(result["curve"]).T for result in results]
             for variant in VARIANTS
             if (results := finished(task, variant))
@@ -182,7 +176,7 @@ def write_page():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", help=f"any of {', '.join(TASKS)}; all by default")
-    parser.add_argument("--variant", choices=VARIANTS, help="both by default")
+    parser.add_argument("--variant", choices=VARIANTS, help="all by default")
     parser.add_argument("--jobs", type=int, default=2, help="runs at once; 0 only writes the page")
     arguments = parser.parse_args()
     if unknown := set(arguments.tasks) - set(TASKS):
@@ -190,10 +184,10 @@ if __name__ == "__main__":
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     torch.set_num_threads(1)
     jobs = [
-        Job(task, variant, seed)
+        job
         for variant in ([arguments.variant] if arguments.variant else VARIANTS)
         for task in arguments.tasks or TASKS
-        for seed in SEEDS[task]
+        for job in jobs_of(task, variant)
     ]
     if arguments.jobs:
         with multiprocessing.Pool(arguments.jobs) as pool:

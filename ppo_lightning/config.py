@@ -182,6 +182,9 @@ class UpdateOptions(Options):
     bootstrap: bool = setting(
         True, BOOLEAN, "At a time limit, add the value of the final observation."
     )
+    average_reward: bool = setting(
+        False, BOOLEAN, "Until an episode terminates, maximise the average reward, undiscounted."
+    )
     compile: bool = setting(False, BOOLEAN, "Run the loss through torch.compile (torch engine).")
 
 

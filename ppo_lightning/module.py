@@ -13,7 +13,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
-from ppo_lightning.algorithm.advantages import generalized_advantages
+from ppo_lightning.algorithm.advantages import differential_advantages, generalized_advantages
 from ppo_lightning.algorithm.losses import clipped_surrogate_loss, squared_error_loss
 from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.algorithm.seeds import Stream, generator, one_seed
@@ -172,6 +172,8 @@ class PPOModule(LightningModule):
             next_values: [samples], V of what followed, or 0 after a termination.
         """
         gamma, gae_lambda = self.settings.gamma, self.settings.gae_lambda
+        if rollout.is_endless:
+            return differential_advantages(rewards, values, next_values, rollout.last, gae_lambda)
         return generalized_advantages(rewards, values, next_values, rollout.last, gamma, gae_lambda)
 
     def loss(self, minibatch: Minibatch, outputs: Outputs) -> dict[str, Tensor]:

@@ -4,10 +4,12 @@ import gymnasium
 import pytest
 import torch
 import yaml
+from gymnasium.spaces import Box
 
 from ppo_lightning import NetworkOptions, PPOModule
 from ppo_lightning.learning import preset
 from tests.support.command import RUN, run, settings_of
+from tests.support.envs import Bandit
 from tests.support.running import differences, fit, fit_and_save, weights
 
 SHORT = {"preset": "auto", "total_timesteps": 256, "n_steps": 16, "n_epochs": 1, "seed": 0}
@@ -15,18 +17,15 @@ SHORT = {"preset": "auto", "total_timesteps": 256, "n_steps": 16, "n_epochs": 1,
 
 def test_a_given_setting_wins_even_at_its_default():
     chosen = PPOModule("Pendulum-v1", preset="auto").settings
-    assert (chosen.batch_size, chosen.target_kl, chosen.network.hidden_sizes) == (
-        256,
-        0.04,
-        (128, 128),
-    )
+    assert (chosen.batch_size, chosen.target_kl) == (256, 0.04)
+    assert chosen.network.hidden_sizes == (128, 128)
     for network in ({"hidden_sizes": [64, 64]}, NetworkOptions(hidden_sizes=[64, 64])):
         given = PPOModule(
             "Pendulum-v1", preset="auto", batch_size=64, target_kl=None, network=network
         )
         assert (given.settings.batch_size, given.settings.target_kl) == (64, None)
         assert given.actor.body[0].out_features == 64
-        assert given.settings.network.log_std_init == chosen.network.log_std_init != -0.5
+        assert given.settings.ent_coef == chosen.ent_coef != 0
     assert PPOModule("Pendulum-v1").settings.batch_size == 64
 
 
@@ -35,6 +34,26 @@ def test_it_follows_the_spaces_and_an_instances_count():
     assert PPOModule(lambda: gymnasium.make("CartPole-v1"), preset="auto").settings == by_id
     alone = PPOModule(gymnasium.make("CartPole-v1"), preset="auto").settings
     assert alone.n_envs is None and alone.n_steps == by_id.n_envs * by_id.n_steps
+
+
+def test_more_dimensions_get_shorter_traces_and_less_noise_in_each():
+    few, many = (
+        PPOModule(lambda n=n: Bandit(action_space=Box(-1, 1, (n,))), preset="auto").settings
+        for n in (2, 10)
+    )
+    assert (few.gae_lambda, few.gamma, few.ent_coef[0]) == (0.967, 0.995, 0.01)
+    assert (many.gae_lambda, many.gamma, many.ent_coef[0]) == (0.9, 0.99, 0.002)
+    assert (few.network.log_std_init, many.network.log_std_init) == (-0.5, -0.85)
+
+
+@pytest.mark.parametrize(
+    ("limit", "given", "expected"),
+    [(200, {}, False), (201, {}, True), (201, {"gamma": 0.99}, False)],
+)
+def test_long_episodes_get_the_average_reward_unless_gamma_is_given(limit, given, expected):
+    options = {"max_episode_steps": limit}
+    module = PPOModule("Pendulum-v1", preset="auto", env_options=options, **given)
+    assert module.settings.update.average_reward is expected
 
 
 @pytest.fixture
@@ -58,7 +77,10 @@ def test_an_old_run_resumes_unchanged_when_the_preset_improves(improved):
 
 def test_a_run_says_what_was_chosen(caplog):
     module = fit(PPOModule("Pendulum-v1", **SHORT))
-    assert "The preset chose batch_size 256, " in caplog.text and "n_epochs" not in caplog.text
+    assert (
+        "The preset chose learning_rate [0.0005, 0.0], " in caplog.text
+        and "n_epochs" not in caplog.text
+    )
     fit(PPOModule(**module.hparams))
     assert "The preset chose nothing" in caplog.text
 
@@ -70,4 +92,4 @@ def test_the_command_stores_the_choices_and_prints_none(capsys):
     printed = yaml.safe_load(capsys.readouterr().out)["model"]
     assert printed == {"env": "CartPole-v1", "preset": "auto", "gamma": 0.99}
     run(f"{line} --model.total_timesteps 1")
-    assert (settings_of(RUN)["gamma"], settings_of(RUN)["batch_size"]) == (0.99, 256)
+    assert (settings_of(RUN)["gamma"], settings_of(RUN)["n_envs"]) == (0.99, 8)

@@ -40,6 +40,17 @@ def generalized_advantages(
     return discounted_sum(errors, (~last).to(errors.dtype) * (gamma * gae_lambda))
 
 
+def differential_advantages(
+    rewards: Tensor, values: Tensor, next_values: Tensor, last: Tensor, gae_lambda: float
+) -> Tensor:
+    """The same with no discount, where each reward counts by how far it is above the average.
+
+    The average is that which leaves the mean of d at 0, so that the values do not drift.
+    """
+    average = (rewards + next_values - values).mean()
+    return generalized_advantages(rewards - average, values, next_values, last, 1.0, gae_lambda)
+
+
 def standardize(advantages: Tensor) -> Tensor:
     """(A - mean) / std along the last axis. A lone sample has no spread, and is left as it is."""
     if advantages.shape[-1] < 2:

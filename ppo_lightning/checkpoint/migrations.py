@@ -16,10 +16,12 @@ def _from_format_1(checkpoint: dict[str, Any]) -> None:
     stored["preset"] = None
     stored["network"] |= dict.fromkeys(["distribution", "critic_hidden_sizes", "image_features"])
     stored["network"]["mask_as_input"] = stored["normalize"]["frozen"] = False
+    stored["update"]["average_reward"] = False
     stored["env_options"]["ignore_keys"] = ()
     stored["evaluation"] |= {"kwargs": {}, "deterministic": True}
     stored["agents"] = {"groups": None, "critic": "own", "opponents": "latest", "pool_size": 10}
     run |= {"class_path": None, "changes": [], "held_rates": [], "pool": {}, "are_rivals": False}
+    run["terminated_groups"] = []
     if wandb := checkpoint[SECTION].get("wandb"):
         # Only an offline run has no entity.
         wandb |= {"offline": wandb["entity"] is None, "last": None}

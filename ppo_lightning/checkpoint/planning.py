@@ -22,7 +22,7 @@ def plan_run(env: Any, given: Settings) -> tuple[Settings, Run, dict[str, Any] |
     roster, layouts = lay_out(source.spaces(), given)
     start = read_checkpoint(given.init_from) if given.init_from else None
     left_open = preset.left_open(given)
-    chosen = preset.choose(given, layouts, source.own_count) if left_open else {}
+    chosen = preset.choose(given, layouts, source.own_count, source.time_limit) if left_open else {}
     if start:
         # Its weights fit only its own networks.
         networks = [name for name in left_open if name.startswith("network.")]

@@ -44,10 +44,12 @@ class Learner:
         self._engines = EngineChoice(policy, host, processes)
         # Where a bookmark keeps the discounted returns of the episodes in progress.
         self._key = f"discounted_{number}" if number else "discounted"
+        self._number, self._was_endless = number, False
 
     def begin_rollout(self, coefficients: Coefficients) -> None:
         self._coefficients, self.diagnostics = coefficients, {}
         self._reports: list[PassReport] = []
+        self._has_terminated = False
         # From each process: the moments of its discounted returns, and the latest of those.
         self._returns: list[tuple[Moments, np.ndarray]] = []
 
@@ -68,21 +70,39 @@ class Learner:
         rewards = per_sample("rewards", rewards, rollout.log_probs)
         returns = self._discounted_returns(rollout, to_numpy(rewards))
         self._membership.follow()
-        shared = processes.exchange((returns, self._engines.obstacle(self.settings)))
-        self._returns = [returns for returns, _ in shared]
-        self._engine = self._engines.for_updating(self.settings, [found for _, found in shared])
+        terminates = bool(self._terminal(rollout).any())
+        shared = processes.exchange((returns, terminates, self._engines.obstacle(self.settings)))
+        self._returns, terminations, obstacles = map(list, zip(*shared, strict=True))
+        self._has_terminated = any(terminations) or self._number in state.terminated_groups
+        rollout.is_endless = self._is_endless()
+        self._engine = self._engines.for_updating(self.settings, obstacles)
         self._undo.callback(self._engine.snapshot())
         self._rng = generator(state.seed, Stream.MINIBATCHES, processes.rank, state.rollouts)
 
         rollout, rewards = self._engine.gather(rollout, rewards)
         moments = functools.reduce(pool, [moments for moments, _ in self._returns])
-        terminal = rollout.terminated
         return Batch(
             rollout,
             self.policy.normalize(rollout.observations),
             rewards / self.policy.reward_scale(moments),
-            terminal if self.settings.update.bootstrap else terminal | rollout.truncated,
+            self._terminal(rollout),
         )
+
+    def _terminal(self, rollout: Rollout) -> Tensor:
+        terminated = rollout.terminated
+        return terminated if self.settings.update.bootstrap else terminated | rollout.truncated
+
+    def _is_endless(self) -> bool:
+        """It says when that changes, since `gamma` then stops or starts to count."""
+        is_endless = self.settings.update.average_reward and not self._has_terminated
+        if is_endless != self._was_endless:
+            self._host.say(
+                "Until an episode terminates, update.average_reward takes the place of gamma."
+                if is_endless
+                else f"From here on, rewards are discounted by gamma, {self.settings.gamma:g}."
+            )
+        self._was_endless = is_endless
+        return is_endless
 
     def _discounted_returns(
         self, rollout: Rollout, rewards: np.ndarray
@@ -148,6 +168,8 @@ class Learner:
         for bookmark, (moments, latest) in zip(bookmarks, self._returns, strict=False):
             policy.return_statistics.absorb(moments)
             bookmark[self._key] = latest
+        if self._has_terminated:
+            self.state.terminated_groups = sorted({*self.state.terminated_groups, self._number})
 
     def close(self) -> None:
         self._engines.close()

@@ -17,49 +17,91 @@ CHOOSABLE = (
     *("n_envs", "n_steps", "batch_size", "n_epochs", "learning_rate", "gamma", "gae_lambda"),
     *("clip_range", "ent_coef", "vf_coef", "max_grad_norm", "target_kl"),
     *("network.hidden_sizes", "network.activation", "network.log_std_init"),
-    *("network.share_encoder", "update.recompute_advantages"),
+    *("network.share_encoder", "update.recompute_advantages", "update.average_reward"),
 )
 _ROLLOUT, _LEAST_STEPS = 2048, 32
+# The usual discount already sees to the end of an episode of at most this many steps.
+_SHORT_EPISODE = 200
 
 
 def left_open(settings: Settings) -> list[str]:
     return [name for name in CHOOSABLE if settings.preset and not settings.was_given(name)]
 
 
-def choose(settings: Settings, layouts: Sequence[Layout], n_envs: int | None) -> dict[str, Any]:
+def choose(
+    settings: Settings, layouts: Sequence[Layout], n_envs: int | None, time_limit: int | None
+) -> dict[str, Any]:
     """By their dotted names. `n_envs` is that of an instance, which has its own number."""
-    actions = [layout.actions for layout in layouts]
     images = [leaf for layout in layouts for leaf in layout.observations.images]
-    dimensions = max(one.n_gaussian for one in actions)
-    recipe: dict[str, Any] = {"batch_size": 256, "target_kl": 0.04}
+    dimensions = max(layout.actions.n_gaussian for layout in layouts)
+    choices = max(len(layout.actions.segments) for layout in layouts)
+    recipe: dict[str, Any] = {"batch_size": _batch_size(settings), "target_kl": 0.04}
     if dimensions:
-        recipe |= {
-            "learning_rate": (5e-4, 0.0),
-            "gamma": 0.995,
-            "gae_lambda": 0.9,
-            "network.hidden_sizes": (128, 128),
-        }
-        if settings.network.distribution is None and settings.network.rescale_actions:
-            # The noise on all the dimensions together has a length of about 1.
-            recipe["network.log_std_init"] = round(max(-0.5 * math.log(dimensions), -1.0), 2) + 0.0
+        recipe |= _for_continuous(settings, dimensions, time_limit or math.inf)
     else:
-        recipe |= {"n_envs": 8, "learning_rate": (1e-3, 0.0), "gamma": 0.997, "gae_lambda": 0.98}
-    if any(one.segments for one in actions):
-        recipe["ent_coef"] = (0.01, 0.0)
+        recipe |= _for_categories(choices)
     if images:
-        rate = 1e-3 if all(map(is_grid, images)) else 5e-4
-        recipe |= {"n_envs": 16, "n_epochs": 4, "learning_rate": (rate, 0.0), "gamma": 0.99}
-        recipe |= {"gae_lambda": 0.9, "update.recompute_advantages": False}
-        # A network of the user's own may expect the image itself.
-        recipe["network.share_encoder"] = (settings.network.actor, settings.network.critic) == (
-            None,
-            None,
-        )
+        recipe |= _for_images(settings, all(map(is_grid, images)))
+        recipe["ent_coef"] = (0.01, 0.0) if choices else recipe["ent_coef"]
     if n_envs:
         recipe.pop("n_envs", None)
     count = n_envs or (settings.n_envs if settings.was_given("n_envs") else recipe.get("n_envs"))
     recipe["n_steps"] = max(_ROLLOUT // (count or DEFAULT_N_ENVS), _LEAST_STEPS)
     return {name: recipe[name] for name in left_open(settings) if name in recipe}
+
+
+def _batch_size(settings: Settings) -> int:
+    """A short run has few rollouts, and so takes more steps on each."""
+    budget = settings.total_timesteps
+    return 64 if budget < 250_000 else 128 if budget < 500_000 else 256
+
+
+def _for_continuous(settings: Settings, dimensions: int, time_limit: float) -> dict[str, Any]:
+    # An advantage shares its credit among the noise of each dimension at each step that it spans.
+    span = _within(min(60 / dimensions, time_limit / 10), 10, 30)
+    recipe: dict[str, Any] = {
+        "learning_rate": (5e-4, 0.0),
+        "gamma": round(1 - 1 / _within(10 * span, 100, 200), 4),
+        "gae_lambda": round(1 - 1 / span, 3),
+        # Entropy and KL are sums over the dimensions.
+        "ent_coef": (round(0.02 / dimensions, 5), 0.0),
+        "target_kl": round(_within(0.006 * dimensions, 0.04, 0.1), 2),
+        "network.hidden_sizes": (128, 128),
+        "update.average_reward": time_limit > _SHORT_EPISODE and not settings.was_given("gamma"),
+    }
+    if settings.network.distribution is None and settings.network.rescale_actions:
+        recipe["network.log_std_init"] = round(_within(-0.4 * math.log(dimensions), -0.85, -0.5), 2)
+    return recipe
+
+
+def _for_categories(choices: int) -> dict[str, Any]:
+    """With less entropy, a policy can settle before it has ever met the reward."""
+    return {
+        "n_envs": 8,
+        "learning_rate": (1e-3, 0.0),
+        "gamma": 0.997,
+        "gae_lambda": 0.9,
+        "ent_coef": (round(0.05 / choices, 5), 0.0),
+    }
+
+
+def _for_images(settings: Settings, are_grids: bool) -> dict[str, Any]:
+    network = settings.network
+    return {
+        "n_envs": 16,
+        "n_epochs": 4,
+        "learning_rate": (1e-3 if are_grids else 5e-4, 0.0),
+        "gamma": 0.99,
+        "gae_lambda": 0.9,
+        "update.recompute_advantages": False,
+        "update.average_reward": False,
+        # A network of the user's own may expect the image itself.
+        "network.share_encoder": network.actor is None and network.critic is None,
+    }
+
+
+def _within(value: float, low: float, high: float) -> float:
+    return min(max(value, low), high)
 
 
 def stored_values(hyper_parameters: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:

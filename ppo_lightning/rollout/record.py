@@ -24,6 +24,7 @@ class Rollout(SimpleNamespace):
         terminated: [samples], true where nothing can follow.
         truncated: [samples], true where a time limit cut the episode.
         last: [samples], true where a trajectory ends: for either reason, or with the rollout.
+        is_endless: whether `update.average_reward` is on, and no episode of the run has terminated.
         masks: [samples, categories], true where an action was allowed, or None.
         agents: [samples], each agent's place in `possible_agents`, or None with one agent.
         group: the name of the group of agents whose samples these are, or None with one agent.
@@ -45,6 +46,7 @@ class Rollout(SimpleNamespace):
     terminated: Tensor
     truncated: Tensor
     last: Tensor
+    is_endless: bool = False
     agents: Tensor | None = None
     group: str | None = None
     lengths: np.ndarray

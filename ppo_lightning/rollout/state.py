@@ -39,6 +39,8 @@ class RunState:
     pool: dict[int, list[dict[str, torch.Tensor]]] = field(default_factory=dict)
     # Whether the agents play against each other, so that their mean return says nothing.
     are_rivals: bool = False
+    # The numbers of the groups of agents that have had an episode terminate.
+    terminated_groups: list[int] = field(default_factory=list)
 
     def to_plain(self) -> dict[str, Any]:
         """An ndarray would save and then not load, so each becomes a tensor."""

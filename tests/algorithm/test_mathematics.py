@@ -8,7 +8,12 @@ import torch
 from torch import tensor
 
 from ppo_lightning.algorithm import losses
-from ppo_lightning.algorithm.advantages import discounted_sum, generalized_advantages, standardize
+from ppo_lightning.algorithm.advantages import (
+    differential_advantages,
+    discounted_sum,
+    generalized_advantages,
+    standardize,
+)
 from ppo_lightning.algorithm.moments import Moments, pool, return_scale
 from ppo_lightning.algorithm.schedules import linear
 from ppo_lightning.algorithm.seeds import Stream, spawn_seeds
@@ -32,6 +37,16 @@ def test_advantages(terminal, last, expected):
         rewards, values, next_values * ~tensor(terminal), tensor(last), 0.5, 0.5
     )
     assert found.tolist() == expected
+
+
+def test_differential_advantages():
+    # The errors are 2, 4 and 9 with no discount, which is -3, -1 and 4 about their mean.
+    rewards, values, next_values = tensor([[1.0, 2, 3], [1, 2, 4], [2, 4, 10]])
+    for offset in (0, 100):
+        found = differential_advantages(
+            rewards + offset, values, next_values, tensor([F, T, T]), 0.5
+        )
+        assert found.tolist() == [-3 - 1 / 2, -1, 4]
 
 
 def test_lambda_one_gives_the_reward_to_go():

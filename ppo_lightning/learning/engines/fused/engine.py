@@ -93,7 +93,7 @@ class FusedEngine(Engine):
                 values,
                 advantages,
             )
-            if self.host.overrides("advantages"):
+            if rollout.is_endless or self.host.overrides("advantages"):
                 with torch.no_grad():
                     return self.targets_by_objective(batch, torch.from_numpy(values))
         values = values[: rollout.n_samples]
