@@ -79,12 +79,12 @@ class Timed(BaseParallelWrapper):
         return outcome
 
 
-CENTRAL = {"agents": {"critic": "central"}}
+TIMED = {"env_options": {"wrappers": [Timed]}}
 TASKS = {
     "tictactoe": ("tictactoe", {}, against_random),
     "connect_four": ("connect_four", {}, against_random),
-    "spread": ("simple_spread", {"env_options": {"wrappers": [Timed]}}, together),
-    "spread-central": ("simple_spread", CENTRAL | {"env_options": {"wrappers": [Timed]}}, together),
+    "spread": ("simple_spread", TIMED, together),
+    "spread-central": ("simple_spread_central", TIMED, together),
     "speaker_listener": ("simple_speaker_listener", {}, heard_and_muted),
 }
 

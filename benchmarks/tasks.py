@@ -52,7 +52,7 @@ TASKS = {
     "pendulum": configured("pendulum", ("-1,142 (8M)", "-172", ""), range(110, 115)),
     "acrobot": configured("acrobot", ("-86 (500k)", "-74", "")),
     "mountaincar": configured("mountaincar", ("-200 (500k)", "-110", "")),
-    "lunarlander": configured("lunarlander", ("", "242", "")),
+    "lunarlander": configured("lunarlander", ("", "242", ""), preset_seeds=range(203, 206)),
     "bipedalwalker": configured("bipedalwalker", ("172 (8M)", "288", "")),
     "halfcheetah": configured("halfcheetah", ("1,443", "5,819", "5,784"), range(105, 110)),
     "hopper": configured("hopper", ("2,383", "2,410", "2,609"), range(110, 115)),

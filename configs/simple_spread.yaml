@@ -1,4 +1,3 @@
-# With a central critic: --model.agents.critic central
 model:
   env: mpe2.simple_spread_v4:parallel_env
   total_timesteps: 500_000

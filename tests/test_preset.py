@@ -48,9 +48,14 @@ def test_more_dimensions_get_shorter_traces_and_less_noise_in_each():
 
 @pytest.mark.parametrize(
     ("limit", "given", "expected"),
-    [(200, {}, False), (201, {}, True), (201, {"gamma": 0.99}, False)],
+    [
+        (201, {}, True),
+        (200, {}, False),
+        (201, {"gamma": 0.99}, False),
+        (201, {"total_timesteps": 499_999}, False),
+    ],
 )
-def test_long_episodes_get_the_average_reward_unless_gamma_is_given(limit, given, expected):
+def test_long_runs_of_long_episodes_get_the_average_reward(limit, given, expected):
     options = {"max_episode_steps": limit}
     module = PPOModule("Pendulum-v1", preset="auto", env_options=options, **given)
     assert module.settings.update.average_reward is expected
@@ -77,10 +82,7 @@ def test_an_old_run_resumes_unchanged_when_the_preset_improves(improved):
 
 def test_a_run_says_what_was_chosen(caplog):
     module = fit(PPOModule("Pendulum-v1", **SHORT))
-    assert (
-        "The preset chose learning_rate [0.0005, 0.0], " in caplog.text
-        and "n_epochs" not in caplog.text
-    )
+    assert "The preset chose batch_size 128, " in caplog.text and "n_epochs" not in caplog.text
     fit(PPOModule(**module.hparams))
     assert "The preset chose nothing" in caplog.text
 

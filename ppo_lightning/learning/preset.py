@@ -22,6 +22,8 @@ CHOOSABLE = (
 _ROLLOUT, _LEAST_STEPS = 2048, 32
 # The usual discount already sees to the end of an episode of at most this many steps.
 _SHORT_EPISODE = 200
+# A run of fewer steps has no time to profit from a long horizon, and needs larger updates.
+_SHORT_RUN = 500_000
 
 
 def left_open(settings: Settings) -> list[str]:
@@ -35,11 +37,11 @@ def choose(
     images = [leaf for layout in layouts for leaf in layout.observations.images]
     dimensions = max(layout.actions.n_gaussian for layout in layouts)
     choices = max(len(layout.actions.segments) for layout in layouts)
-    recipe: dict[str, Any] = {"batch_size": _batch_size(settings), "target_kl": 0.04}
+    recipe: dict[str, Any] = {"batch_size": 256, "target_kl": 0.04}
     if dimensions:
         recipe |= _for_continuous(settings, dimensions, time_limit or math.inf)
     else:
-        recipe |= _for_categories(choices)
+        recipe |= _for_categories(settings, choices)
     if images:
         recipe |= _for_images(settings, all(map(is_grid, images)))
         recipe["ent_coef"] = (0.01, 0.0) if choices else recipe["ent_coef"]
@@ -48,12 +50,6 @@ def choose(
     count = n_envs or (settings.n_envs if settings.was_given("n_envs") else recipe.get("n_envs"))
     recipe["n_steps"] = max(_ROLLOUT // (count or DEFAULT_N_ENVS), _LEAST_STEPS)
     return {name: recipe[name] for name in left_open(settings) if name in recipe}
-
-
-def _batch_size(settings: Settings) -> int:
-    """A short run has few rollouts, and so takes more steps on each."""
-    budget = settings.total_timesteps
-    return 64 if budget < 250_000 else 128 if budget < 500_000 else 256
 
 
 def _for_continuous(settings: Settings, dimensions: int, time_limit: float) -> dict[str, Any]:
@@ -69,19 +65,24 @@ def _for_continuous(settings: Settings, dimensions: int, time_limit: float) -> d
         "network.hidden_sizes": (128, 128),
         "update.average_reward": time_limit > _SHORT_EPISODE and not settings.was_given("gamma"),
     }
+    if settings.total_timesteps < _SHORT_RUN:
+        recipe |= {"batch_size": 128, "learning_rate": (1e-3, 0.0), "gamma": 0.99}
+        recipe |= {"gae_lambda": min(recipe["gae_lambda"], 0.95), "update.average_reward": False}
     if settings.network.distribution is None and settings.network.rescale_actions:
         recipe["network.log_std_init"] = round(_within(-0.4 * math.log(dimensions), -0.85, -0.5), 2)
     return recipe
 
 
-def _for_categories(choices: int) -> dict[str, Any]:
+def _for_categories(settings: Settings, choices: int) -> dict[str, Any]:
     """With less entropy, a policy can settle before it has ever met the reward."""
+    # A long run finds it as early as a short one, and would only be held back afterwards.
+    bonus = (0.07, 0) if settings.total_timesteps < _SHORT_RUN else (0.07, 0.01, 0.005, 0)
     return {
         "n_envs": 8,
         "learning_rate": (1e-3, 0.0),
         "gamma": 0.997,
         "gae_lambda": 0.9,
-        "ent_coef": (round(0.05 / choices, 5), 0.0),
+        "ent_coef": tuple(round(point / choices, 5) for point in bonus),
     }
 
 
@@ -90,6 +91,7 @@ def _for_images(settings: Settings, are_grids: bool) -> dict[str, Any]:
     return {
         "n_envs": 16,
         "n_epochs": 4,
+        "batch_size": 64 if settings.total_timesteps < _SHORT_RUN else 256,
         "learning_rate": (1e-3 if are_grids else 5e-4, 0.0),
         "gamma": 0.99,
         "gae_lambda": 0.9,
