@@ -104,7 +104,8 @@ def run(job):
     name = hashlib.sha256(repr((settings, job.seed)).encode()).hexdigest()[:12]
     folder = ROOT / "runs" / "results" / f"{job.task}-{name}"
     last = folder / "checkpoints/last.ckpt"
-    module, curve = PPOModule(**settings, seed=job.seed), Curve()
+    given = TASKS[job.task].given | {"preset": "auto"} if job.variant == "preset" else settings
+    module, curve = PPOModule(**given, seed=job.seed), Curve()
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(
         accelerator="cpu", default_root_dir=folder, callbacks=[curve], **quiet
@@ -155,7 +156,8 @@ def row(name):
 
 def write_page():
     header = ["environment", "steps", *VARIANTS, "CleanRL", "RL Zoo", "Tianshou"]
-    rows = [header, ["---"] * len(header), *map(row, TASKS)]
+    scored = [task for task in TASKS if any(finished(task, variant) for variant in VARIANTS)]
+    rows = [header, ["---"] * len(header), *map(row, scored)]
     table = "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
     PAGE.write_text(re.sub(r"(?m)(^\|.*\n)+", table, PAGE.read_text(), count=1))
     print(table)

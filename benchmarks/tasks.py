@@ -56,7 +56,7 @@ TASKS = {
     "bipedalwalker": configured("bipedalwalker", ("172 (8M)", "288", "")),
     "halfcheetah": configured("halfcheetah", ("1,443", "5,819", "5,784"), range(105, 110)),
     "hopper": configured("hopper", ("2,383", "2,410", "2,609"), range(110, 115)),
-    "walker2d": configured("walker2d", ("2,288", "3,479", "3,589"), preset_seeds=TEN_SEEDS),
+    "walker2d": configured("walker2d", ("2,288", "3,479", "3,589")),
     "swimmer": configured("swimmer", ("", "282", "67")),
     "ant": configured("ant", ("1,774 (8M)", "1,327", "3,258")),
     "humanoid": configured("humanoid", ("716", "", "787")),
