@@ -164,7 +164,8 @@ def write_page():
     panels = {
         TASKS[task].title: {
             variant: [np.array(result["curve"]).T for result in results]
-            for variant in VARIANTS
+            # One that may be missing comes last, so that the others keep their colours.
+            for variant in ("defaults", "tuned", "preset")
             if (results := finished(task, variant))
         }
         for task in TASKS
