@@ -97,6 +97,7 @@ def test_a_next_observation_is_the_true_one_at_any_end(terminates, mode):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_outputs_are_those_of_the_networks(compiled, monkeypatch):
     compile = torch.compile
+    torch.compiler.reset()  # Past eight variants in one process, PyTorch compiles no more.
     monkeypatch.setattr(torch, "compile", lambda function: compile(function, backend="eager"))
     settings = {"env_options": {"frame_stack": 2}, "update": {"compile": compiled}}
     module, found = minibatches_of("Pendulum-v1", **settings)

@@ -69,6 +69,7 @@ def test_a_compiled_loss_gives_the_same_weights(monkeypatch):
         graphs.append(graph)
         return graph
 
+    torch.compiler.reset()  # Past eight variants in one process, PyTorch compiles no more.
     monkeypatch.setattr(torch, "compile", lambda function: compile(function, backend=backend))
     settings = {"total_timesteps": 512, "clip_range": [0.2, 0.1], "engine": "torch"}
     compiled, eager = (fit(small(update={"compile": on}, **settings)) for on in (True, False))
