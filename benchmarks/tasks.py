@@ -7,7 +7,8 @@ from typing import NamedTuple
 import yaml
 
 CONFIGS = Path(__file__).parent.parent / "configs"
-# The configs and the preset were chosen on other seeds than any of these.
+# The configs and the preset were chosen on other seeds than any of these. A task whose settings
+# changed after a scoring has seeds of its own.
 THREE_SEEDS, TEN_SEEDS = range(200, 203), range(200, 210)
 
 
