@@ -153,6 +153,22 @@ def test_the_layers_gradients_match_autograd(seed):
     torch.testing.assert_close(gradients(fused), gradients(autograd), rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize("shared", [False, True])
+def test_an_image_that_recurs_counts_each_time(shared):
+    space = Box(0, 9, (5, 6, 3), np.uint8, seed=0)
+    scenes = [space.sample() for _ in range(4)]
+
+    def make():
+        env = Bandit(Discrete(4), Discrete(3), length=9)
+        return gymnasium.wrappers.TransformObservation(env, scenes.__getitem__, space)
+
+    settings = {"batch_size": None, "n_epochs": 1, "n_steps": 14, "total_timesteps": 1}
+    settings |= {"network": {"share_encoder": shared}}
+    fused, autograd = (fit(small(make, engine=e, **settings), Shake()) for e in ("fused", "torch"))
+    assert gradients(autograd).abs().max() > 0.01
+    torch.testing.assert_close(gradients(fused), gradients(autograd), rtol=1e-3, atol=1e-4)
+
+
 @pytest.mark.parametrize("seed", range(100, 104))
 def test_a_users_loss_learns_the_same_on_both_engines(seed):
     make, settings = random_problem(seed)

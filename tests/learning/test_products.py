@@ -1,23 +1,71 @@
+"""Small whole numbers make a product exact in any order of summing."""
+
+from functools import partial
+
 import numba
 import numpy as np
 import pytest
 
-from ppo_lightning.learning.engines.fused.products import multiply_in_blocks
+from ppo_lightning.learning.engines.fused import products
 
 
 @numba.njit
-def call_from_python(a, b, c):
-    multiply_in_blocks(a, b, c)
+def in_blocks(a, b, offsets, c):
+    products.multiply_in_blocks(a, b, offsets, c)
+
+
+@numba.njit
+def by_dots(a, b, c):
+    products.multiply_by_dots(a, b, c)
+
+
+@numba.njit
+def transposed(a, b, c, spare):
+    products.multiply_transposed(a, b, c, spare)
+
+
+@numba.njit
+def transpose(source, target):
+    products.transpose(source, target)
+
+
+@pytest.fixture
+def numbers():
+    rng = np.random.default_rng(0)
+    return lambda *shape: rng.integers(-9, 10, shape).astype(np.float32)
+
+
+def shapes(least, most):
+    return np.random.default_rng(1).integers(least, most, (200, len(most)))
+
+
+def assert_writes_only(expected, write):
+    framed = np.full((len(expected) + 16, expected.shape[1]), np.nan, np.float32)
+    write(framed[8:-8])
+    assert np.array_equal(framed[8:-8], expected)
+    assert np.isnan(framed[:8]).all() and np.isnan(framed[-8:]).all()
 
 
 @pytest.mark.parametrize("order", "CF")
-def test_blocks_give_the_product_and_write_nothing_else(order):
-    rng = np.random.default_rng(0)
-    for rows, depth, columns in rng.integers([1, 0, 16], [14, 9, 70], (200, 3)):
-        # Small whole numbers make the product exact in any order of summing.
-        a = rng.integers(-9, 10, (rows, depth)).astype(np.float32, order=order)
-        b = rng.integers(-9, 10, (depth, columns)).astype(np.float32)
-        framed = np.full((rows + 8, columns), np.nan, np.float32)
-        call_from_python(a, b, framed[4:-4])
-        assert np.array_equal(framed[4:-4], a @ b)
-        assert np.isnan(framed[:4]).all() and np.isnan(framed[-4:]).all()
+def test_blocks_give_the_product_with_or_without_offsets(numbers, order):
+    for rows, depth, columns in shapes([1, 0, 16], [14, 9, 70]):
+        a, b = np.asarray(numbers(rows, depth), order=order), numbers(depth, columns)
+        offsets = numbers(rows)
+        assert_writes_only(a @ b, partial(in_blocks, a, b, offsets[:0]))
+        assert_writes_only(a @ b + offsets[:, None], partial(in_blocks, a, b, offsets))
+
+
+def test_either_way_gives_the_product_with_a_transpose(numbers):
+    for rows, depth, columns in shapes(1, [40, 70, 40]):
+        a, b = numbers(rows, depth), numbers(columns, depth)
+        room = max(a.size, b.size) + rows * columns
+        spare = np.full(room + 64, np.nan, np.float32)
+        assert_writes_only(a @ b.T, partial(by_dots, a, b))
+        assert_writes_only(a @ b.T, partial(transposed, a, b, spare=spare[:room]))
+        assert np.isnan(spare[room:]).all()
+
+
+def test_transposing_gives_numpys_result(numbers):
+    for shape in shapes(1, [30, 30]):
+        source = numbers(*shape)
+        assert_writes_only(source.T, partial(transpose, source))

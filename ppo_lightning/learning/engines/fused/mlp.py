@@ -10,7 +10,7 @@ import numpy as np
 
 from ppo_lightning.learning.engines.fused.activations import ZERO, activate, activate_backward
 from ppo_lightning.learning.engines.fused.jit import array_helper, helper
-from ppo_lightning.learning.engines.fused.pointers import matrix
+from ppo_lightning.learning.engines.fused.pointers import add, matrix, vector
 from ppo_lightning.learning.engines.fused.products import multiply, multiply_transposed
 
 
@@ -47,11 +47,7 @@ def linear(
             for j in range(len(x)):
                 dense[out, j] = weights[out, j]
         weights = dense
-    multiply(weights, x, z)
-    for out in range(len(z)):
-        offset = bias[out]
-        for sample in range(z.shape[1]):
-            z[out, sample] += offset
+    multiply(weights, x, bias[: len(z)], z)
 
 
 @helper
@@ -61,9 +57,12 @@ def linear_backward(
     """dW += dz x^T, db += sum of dz over the samples."""
     product = matrix(spare, 0, len(dz), len(x))
     multiply_transposed(dz, x, product, spare[product.size :])
+    if len(x) == d_weights.shape[1]:
+        add(spare, vector(d_weights, 0, product.size))
+    else:
+        for out in range(len(dz)):
+            add(product[out], d_weights[out, : len(x)])
     for out in range(len(dz)):
-        for j in range(len(x)):
-            d_weights[out, j] += product[out, j]
         total = ZERO
         for sample in range(dz.shape[1]):
             total += dz[out, sample]
@@ -119,7 +118,8 @@ def backward(net: Mlp, features: np.ndarray, rows: np.ndarray) -> None:
         linear_backward(d_weights, net.gradients[bias_at:], x, dz, net.product)
         if layer:
             dh = matrix(net.derivatives[layer], 0, inputs, n)
-            multiply(matrix(net.parameters, weights_at, outputs, inputs).T, dz, dh)
+            weights = matrix(net.parameters, weights_at, outputs, inputs)
+            multiply(weights.T, dz, net.product[:0], dh)
             activate_backward(net.derivatives[layer], net.activations[layer], inputs * n, net.relu)
             dz = dh
     for index in range(len(net.index_columns)):

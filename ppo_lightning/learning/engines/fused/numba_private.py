@@ -1,7 +1,8 @@
 """Every use of the parts of Numba and LLVM that their manuals do not promise to keep."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -17,6 +18,8 @@ NO_PYTHON_WRAPPER = {"no_cpython_wrapper": True}
 COUNTING, NO_COUNTING = {"_nrt": True}, {"_nrt": False}
 # The sums of `fill_block` take half of AVX2's registers.
 BLOCK_ROWS, BLOCK_COLUMNS = 4, 16
+# The numbers in one of those registers.
+LANES = 8
 
 
 def require_known_names() -> None:
@@ -74,36 +77,83 @@ def address_of(typing_context: Any, array: Any) -> Any:
     return numba.types.CPointer(array.dtype)(array), generate
 
 
+class _Matrix:
+    """An intrinsic's argument, for reading and writing it a number or a vector at a time."""
+
+    def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
+        self._context, self._builder, self._kind = context, builder, kind
+        self._fields = context.make_array(kind)(context, builder, value)
+        self.shape = cgutils.unpack_tuple(builder, self._fields.shape)
+
+    def pointer(self, row: Any, column: Any, to: Any) -> Any:
+        place = self._kind, self._fields, (row, column)
+        pointer = cgutils.get_item_pointer(self._context, self._builder, *place)
+        return self._builder.bitcast(pointer, to.as_pointer())
+
+
+def _lanes(indices: Sequence[int]) -> Any:
+    return ir.VectorType(ir.IntType(32), len(indices))(list(indices))
+
+
 @intrinsic
-def fill_block(typing_context: Any, a: Any, b: Any, c: Any, rows: Any, column: Any) -> Any:
-    """c[i, block] = sum over k of a[i, k] b[k, block], for each i of `rows`.
+def fill_block(
+    typing_context: Any, a: Any, b: Any, c: Any, rows: Any, offsets: Any, column: Any
+) -> Any:
+    """c[i, block] = offset + sum over k of a[i, k] b[k, block], for each i of `rows`.
 
     It is written in LLVM's vectors, since Numba's loops would keep the sums in memory.
     """
-    vector = ir.VectorType(ir.FloatType(), BLOCK_COLUMNS)
-    first_lane = ir.VectorType(ir.IntType(32), BLOCK_COLUMNS)(None)
+    number = ir.FloatType()
+    vector = ir.VectorType(number, BLOCK_COLUMNS)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        left, right, result, row_tuple, start = arguments
+        def repeated(value: Any) -> Any:
+            first = builder.insert_element(vector(None), value, ir.IntType(32)(0))
+            return builder.shuffle_vector(first, first, _lanes([0] * BLOCK_COLUMNS))
 
-        def pointer(kind: Any, array: Any, *index: Any) -> Any:
-            fields = context.make_array(kind)(context, builder, array)
-            return cgutils.get_item_pointer(context, builder, kind, fields, index)
-
-        def block(kind: Any, array: Any, i: Any) -> Any:
-            return builder.bitcast(pointer(kind, array, i, start), vector.as_pointer())
-
-        indices = cgutils.unpack_tuple(builder, row_tuple)
-        sums = [(i, cgutils.alloca_once_value(builder, vector(None))) for i in indices]
-        depth = builder.extract_value(context.make_array(b)(context, builder, right).shape, 0)
-        with cgutils.for_range(builder, depth) as k:
-            b_k = builder.load(block(b, right, k.index), align=4)
-            for i, total in sums:
-                a_ik = builder.load(pointer(a, left, i, k.index))
-                a_ik = builder.insert_element(vector(None), a_ik, ir.IntType(32)(0))
-                a_ik = builder.shuffle_vector(a_ik, a_ik, first_lane)
+        left, right, result = map(partial(_Matrix, context, builder), (a, b, c), arguments)
+        indices, starts = (cgutils.unpack_tuple(builder, one) for one in arguments[3:5])
+        sums = [cgutils.alloca_once_value(builder, repeated(start)) for start in starts]
+        with cgutils.for_range(builder, right.shape[0]) as k:
+            b_k = builder.load(right.pointer(k.index, arguments[5], vector), align=4)
+            for i, total in zip(indices, sums, strict=True):
+                a_ik = repeated(builder.load(left.pointer(i, k.index, number)))
                 builder.store(builder.fadd(builder.load(total), builder.fmul(a_ik, b_k)), total)
-        for i, total in sums:
-            builder.store(builder.load(total), block(c, result, i), align=4)
+        for i, total in zip(indices, sums, strict=True):
+            builder.store(builder.load(total), result.pointer(i, arguments[5], vector), align=4)
 
-    return numba.void(a, b, c, rows, column), generate
+    return numba.void(a, b, c, rows, offsets, column), generate
+
+
+@intrinsic
+def transpose_square(typing_context: Any, source: Any, target: Any, row: Any, column: Any) -> Any:
+    """For the square of `LANES` a side that starts at source[row, column]."""
+    assert source.layout == target.layout == "C"
+    vector = ir.VectorType(ir.FloatType(), LANES)
+    # Each of these choices of lanes is one instruction, and pairs the rows 1, 2 and 4 apart.
+    rounds = {
+        1: ([0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]),
+        2: ([0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]),
+        4: ([0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]),
+    }
+    final_order = 0, 2, 1, 3, 4, 6, 5, 7
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        given, result = map(partial(_Matrix, context, builder), (source, target), arguments)
+        top, left = arguments[2:]
+        lines = [
+            builder.load(given.pointer(builder.add(top, top.type(i)), left, vector), align=4)
+            for i in range(LANES)
+        ]
+        for apart, choices in rounds.items():
+            for i in (i for i in range(LANES) if not i & apart):
+                x, y = lines[i], lines[i + apart]
+                lines[i], lines[i + apart] = (
+                    builder.shuffle_vector(x, y, _lanes(c)) for c in choices
+                )
+        for j, line in zip(final_order, lines, strict=True):
+            builder.store(
+                line, result.pointer(builder.add(left, left.type(j)), top, vector), align=4
+            )
+
+    return numba.void(source, target, row, column), generate

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from ppo_lightning.envs.observations import Observations
@@ -58,14 +59,14 @@ class _Branch:
     def __init__(self, encoder: Any, weights: Weights) -> None:
         self._encoder, self.width = encoder, encoder.width
         is_image = isinstance(encoder, ImageEncoder)
-        self._read = self._pixels if is_image else _flat_reader(encoder)
+        self._read_flat = None if is_image else _flat_reader(encoder)
         self.layers, self._floats = layers_of(encoder.modules(), weights), Scratch()
         for layer in self.layers[:1]:
             layer.is_first = True
 
-    def _pixels(self, inputs: Observations) -> np.ndarray:
+    def _pixels(self, images: np.ndarray) -> np.ndarray:
         """As `Pixels`, with the channels last."""
-        pixels, images = self._encoder.cnn[0][0], inputs.images[self._encoder.index]
+        pixels = self._encoder.cnn[0][0]
         stacks = images.reshape(-1, *pixels.shape)
         order = (0, 3, 4, 1, 2) if pixels.channels_first else (0, 2, 3, 1, 4)
         arranged = stacks.transpose(order)
@@ -73,7 +74,25 @@ class _Branch:
         return floats.reshape(len(images), pixels.height, pixels.width, -1)
 
     def forward(self, inputs: Observations) -> np.ndarray:
-        return _forward(self.layers, self._read(inputs))
+        if self._read_flat:
+            return _forward(self.layers, self._read_flat(inputs))
+        # A small world shows the same image again and again, and each is worked on only once.
+        images = inputs.images[self._encoder.index]
+        firsts, self._copies = _distinct(images)
+        return _forward(self.layers, self._pixels(images[firsts]))[self._copies]
+
+    def backward(self, dy: np.ndarray) -> None:
+        """Only an image has layers."""
+        sums = np.zeros((self._copies.max() + 1, self.width), np.float32)
+        torch.from_numpy(sums).index_add_(0, torch.from_numpy(self._copies), torch.from_numpy(dy))
+        _backward(self.layers, sums)
+
+
+def _distinct(images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each distinct image first occurs, and for each image which of those it is."""
+    numbers: dict[bytes, int] = {}
+    copies = np.array([numbers.setdefault(image.tobytes(), len(numbers)) for image in images])
+    return np.unique(copies, return_index=True)[1], copies
 
 
 def _flat_reader(encoder: FlatEncoder) -> Callable[[Observations], np.ndarray]:
@@ -159,7 +178,7 @@ class Plan:
                     d_encoded[branch] = own + d_encoded.get(branch, np.float32(0))
                 start += branch.width
         for branch, dy in d_encoded.items():
-            _backward(branch.layers, dy)
+            branch.backward(dy)
 
     def values(self, inputs: Observations, states: np.ndarray | None) -> np.ndarray:
         if states is not None:

@@ -7,50 +7,99 @@ multiplying two small ones. There, small products are made in place, a block at 
 import numpy as np
 from llvmlite import binding
 
+from ppo_lightning.learning.engines.fused.activations import ZERO
 from ppo_lightning.learning.engines.fused.jit import array_helper, helper
-from ppo_lightning.learning.engines.fused.numba_private import BLOCK_COLUMNS, BLOCK_ROWS, fill_block
+from ppo_lightning.learning.engines.fused.numba_private import (
+    BLOCK_COLUMNS,
+    BLOCK_ROWS,
+    LANES,
+    fill_block,
+    transpose_square,
+)
 from ppo_lightning.learning.engines.fused.pointers import matrix
 
 _FEATURES = binding.get_host_cpu_features()
-_BLAS_REPACKS = bool(_FEATURES.get("avx2") and not _FEATURES.get("avx512f"))
+BLAS_REPACKS = bool(_FEATURES.get("avx2") and not _FEATURES.get("avx512f"))
 # Past this, repacking pays.
-_LONGEST_SIDE = 128
+_LONGEST_SIDE = 160
 
 
 @array_helper
-def multiply(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> None:
-    """c = a b."""
-    if _suits_blocks(a, b):
-        multiply_in_blocks(a, b, c)
-    else:
-        np.dot(a, b, c)
+def multiply(a: np.ndarray, b: np.ndarray, offsets: np.ndarray, c: np.ndarray) -> None:
+    """c = a b, plus an offset for each row unless `offsets` is empty."""
+    if _suits_blocks(len(a), len(b), b.shape[1]):
+        multiply_in_blocks(a, b, offsets, c)
+        return
+    np.dot(a, b, c)
+    for row in range(len(offsets)):
+        offset = offsets[row]
+        for column in range(c.shape[1]):
+            c[row, column] += offset
 
 
 @array_helper
 def multiply_transposed(a: np.ndarray, b: np.ndarray, c: np.ndarray, spare: np.ndarray) -> None:
-    """c = a b^T."""
-    if _suits_blocks(a, b.T):
-        transposed = matrix(spare, 0, b.shape[1], len(b))
-        for i in range(len(transposed)):
-            for j in range(len(b)):
-                transposed[i, j] = b[j, i]
-        multiply_in_blocks(a, transposed, c)
-    else:
+    """c = a b^T. `spare` has room for the larger factor, and for the product."""
+    # The columns of a block are the costlier to waste, so a short b goes first: c^T = b a^T.
+    swaps = len(b) % BLOCK_COLUMNS != 0 and len(b) < len(a)
+    first, second = (b, a) if swaps else (a, b)
+    if not _suits_blocks(len(first), b.shape[1], len(second)):
         np.dot(a, b.T, c)
+        return
+    transposed = matrix(spare, 0, b.shape[1], len(second))
+    product = matrix(spare, transposed.size, len(b), len(a)) if swaps else c
+    transpose(second, transposed)
+    multiply_in_blocks(first, transposed, spare[:0], product)
+    if swaps:
+        transpose(product, c)
 
 
 @helper
-def multiply_in_blocks(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> None:
-    """c = a b, where b and c have contiguous rows, at least as wide as a block."""
-    for column in range(0, c.shape[1], BLOCK_COLUMNS):
-        for row in range(0, len(c), BLOCK_ROWS):
-            # At the edges, a block repeats the last row and overlaps its neighbour's columns.
-            last = len(c) - 1
-            rows = row, min(row + 1, last), min(row + 2, last), min(row + 3, last)
-            fill_block(a, b, c, rows, min(column, c.shape[1] - BLOCK_COLUMNS))  # type: ignore[call-arg]
+def multiply_in_blocks(a: np.ndarray, b: np.ndarray, offsets: np.ndarray, c: np.ndarray) -> None:
+    """As `multiply`, where b and c have contiguous rows, at least as wide as a block."""
+    last = len(c) - 1
+    for row in range(0, len(c), BLOCK_ROWS):
+        # At the edges, a block repeats the last row and overlaps its neighbour's columns.
+        rows = row, min(row + 1, last), min(row + 2, last), min(row + 3, last)
+        starts = ZERO, ZERO, ZERO, ZERO
+        if len(offsets):
+            starts = offsets[rows[0]], offsets[rows[1]], offsets[rows[2]], offsets[rows[3]]
+        for column in range(0, c.shape[1], BLOCK_COLUMNS):
+            fill_block(a, b, c, rows, starts, min(column, c.shape[1] - BLOCK_COLUMNS))  # type: ignore[call-arg]
 
 
 @helper
-def _suits_blocks(a: np.ndarray, b: np.ndarray) -> bool:
-    small = max(len(a), len(b), b.shape[1]) <= _LONGEST_SIDE
-    return _BLAS_REPACKS and small and b.shape[1] >= BLOCK_COLUMNS
+def multiply_by_dots(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> None:
+    """c = a b^T, for long rows. Eight sums at a time keep the processor busy."""
+    last = len(a) - 1
+    for p in range(0, len(b), 2):
+        q = min(p + 1, len(b) - 1)
+        for h in range(0, len(a), 4):
+            i, j, k = min(h + 1, last), min(h + 2, last), min(h + 3, last)
+            hp = ip = jp = kp = hq = iq = jq = kq = ZERO
+            for n in range(a.shape[1]):
+                hp, hq = hp + a[h, n] * b[p, n], hq + a[h, n] * b[q, n]
+                ip, iq = ip + a[i, n] * b[p, n], iq + a[i, n] * b[q, n]
+                jp, jq = jp + a[j, n] * b[p, n], jq + a[j, n] * b[q, n]
+                kp, kq = kp + a[k, n] * b[p, n], kq + a[k, n] * b[q, n]
+            c[h, p], c[i, p], c[j, p], c[k, p] = hp, ip, jp, kp
+            c[h, q], c[i, q], c[j, q], c[k, q] = hq, iq, jq, kq
+
+
+@helper
+def transpose(source: np.ndarray, target: np.ndarray) -> None:
+    """Both have contiguous rows."""
+    rows, columns = source.shape
+    if min(rows, columns) < LANES:
+        for row in range(rows):
+            for column in range(columns):
+                target[column, row] = source[row, column]
+        return
+    for row in range(0, rows, LANES):
+        for column in range(0, columns, LANES):
+            transpose_square(source, target, min(row, rows - LANES), min(column, columns - LANES))  # type: ignore[call-arg]
+
+
+@helper
+def _suits_blocks(rows: int, depth: int, columns: int) -> bool:
+    return BLAS_REPACKS and max(rows, depth, columns) <= _LONGEST_SIDE and columns >= BLOCK_COLUMNS

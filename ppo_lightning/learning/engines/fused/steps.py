@@ -18,6 +18,7 @@ from ppo_lightning.learning.engines.fused.heads import (
 )
 from ppo_lightning.learning.engines.fused.jit import array_helper, helper, kernel
 from ppo_lightning.learning.engines.fused.pointers import Box, clear, copy, matrix, vector
+from ppo_lightning.learning.engines.fused.products import transpose
 from ppo_lightning.learning.engines.fused.update import (
     Adam,
     Objective,
@@ -39,13 +40,6 @@ class Work(NamedTuple):
     critic: Adam
     outputs: np.ndarray
     derivatives: np.ndarray
-
-
-@helper
-def transpose(source: np.ndarray, target: np.ndarray) -> None:
-    for i in range(len(target)):
-        for j in range(target.shape[1]):
-            target[i, j] = source[j, i]
 
 
 @array_helper

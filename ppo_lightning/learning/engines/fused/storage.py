@@ -90,8 +90,8 @@ class FlatNetwork:
             encoder.index_offsets.numpy(),
             zeros(len(widths), max(widths) * tile),
             zeros(len(widths), max(widths) * tile),
-            # Room for a layer's weights, and for its inputs transposed.
-            zeros(max(a * b for a, b in itertools.pairwise(widths)) + max(widths) * tile),
+            # Room for a layer's weights twice, and for its inputs transposed.
+            zeros(2 * max(a * b for a, b in itertools.pairwise(widths)) + max(widths) * tile),
         )
 
     def _whereabouts(self) -> list[object]:

@@ -15,6 +15,7 @@ from ppo_lightning.learning.engines.fused.layers.base import (
     finish_backward,
 )
 from ppo_lightning.learning.engines.fused.pointers import add, clear, copy, matrix, vector
+from ppo_lightning.learning.engines.fused.products import multiply, transpose
 
 
 class Convolution(Layer):
@@ -93,18 +94,19 @@ def convolve(
     padded = np.zeros((height + 2 * padding, width + 2 * padding, channels), np.float32)
     starts, patches = _strips(padded, y, side, stride), np.empty((places, size), np.float32)
     transposed = np.ascontiguousarray(weights.reshape(outputs, size).T)
-    biases = np.empty(places * outputs, np.float32)
-    for i in range(len(biases)):
-        biases[i] = bias[i // places if flattens else i % outputs]
+    biases = np.empty((places, outputs), np.float32)
+    product = np.empty_like(biases)
+    for place in range(places):
+        copy(bias, biases[place])
     for sample in range(n):
         _pad(x, sample, padding, padded)
         _cut_patches(padded, starts, patches)
         z = vector(y, sample * places * outputs, places * outputs)
+        result = product if flattens else matrix(z, 0, places, outputs)
+        multiply(patches, transposed, bias[:0], result)
+        add(vector(biases, 0, len(z)), vector(result, 0, len(z)))
         if flattens:
-            np.dot(transposed.T, patches.T, matrix(z, 0, outputs, places))
-        else:
-            np.dot(patches, transposed, matrix(z, 0, places, outputs))
-        add(biases, z)
+            transpose(result, matrix(z, 0, outputs, places))
         finish(z, activation)
 
 
@@ -127,27 +129,23 @@ def convolve_backward(
     places, size = y.shape[1] * y.shape[2], side * side * channels
     padded = np.zeros((height + 2 * padding, width + 2 * padding, channels), np.float32)
     starts, patches = _strips(padded, y, side, stride), np.empty((places, size), np.float32)
-    d_padded, product = np.empty_like(padded), np.empty((outputs, size), np.float32)
-    d_biases, total = np.zeros(places * outputs, np.float32), vector(d_weights, 0, d_weights.size)
-    clear(total)
+    d_padded, product = np.empty_like(padded), np.empty((size, outputs), np.float32)
+    d_biases, total = np.zeros(places * outputs, np.float32), np.zeros_like(product)
+    by_place = np.empty((places, outputs), np.float32)
     for sample in range(n):
         flat = vector(dy, sample * places * outputs, places * outputs)
         finish_backward(flat, vector(y, sample * len(flat), len(flat)), activation)
-        add(flat, d_biases)
-        dz, dz_t = matrix(flat, 0, places, outputs), matrix(flat, 0, outputs, places)
+        dz = by_place if flattens else matrix(flat, 0, places, outputs)
+        if flattens:
+            transpose(matrix(flat, 0, outputs, places), dz)
+        add(vector(dz, 0, dz.size), d_biases)
         _pad(x, sample, padding, padded)
         _cut_patches(padded, starts, patches)
-        if flattens:
-            np.dot(dz_t, patches, product)
-        else:
-            np.dot(dz.T, patches, product)
-        add(vector(product, 0, product.size), total)
+        multiply(patches.T, dz, d_bias[:0], product)
+        add(vector(product, 0, product.size), vector(total, 0, total.size))
         if not len(dx):
             continue
-        if flattens:
-            np.dot(dz_t.T, weights.reshape(outputs, size), patches)
-        else:
-            np.dot(dz, weights.reshape(outputs, size), patches)
+        multiply(dz, weights.reshape(outputs, size), d_bias[:0], patches)
         clear(vector(d_padded, 0, d_padded.size))
         length = side * channels
         for strip in range(len(starts)):
@@ -156,6 +154,7 @@ def convolve_backward(
             start = ((row + padding) * padded.shape[1] + padding) * channels
             line = vector(dx, (sample * height + row) * width * channels, width * channels)
             copy(vector(d_padded, start, len(line)), line)
+    transpose(total, d_weights.reshape(outputs, size))
     clear(d_bias)
-    for i in range(len(d_biases)):
-        d_bias[i // places if flattens else i % outputs] += d_biases[i]
+    for place in range(places):
+        add(d_biases[place * outputs :], d_bias)

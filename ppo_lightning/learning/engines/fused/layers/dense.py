@@ -11,6 +11,10 @@ from ppo_lightning.learning.engines.fused.layers.base import (
     finish_backward,
 )
 from ppo_lightning.learning.engines.fused.pointers import add, clear, vector
+from ppo_lightning.learning.engines.fused.products import BLAS_REPACKS, multiply_by_dots
+
+# The few samples of a step of acting do not repay the repacking of many weights.
+_FEW_SAMPLES, _MANY_INPUTS = 32, 256
 
 
 class Dense(Layer):
@@ -35,7 +39,10 @@ def dense_forward(
     x: np.ndarray, weights: np.ndarray, bias: np.ndarray, activation: int, y: np.ndarray
 ) -> None:
     """y = f(x W^T + b)."""
-    np.dot(x, weights.T, y)
+    if BLAS_REPACKS and len(x) <= _FEW_SAMPLES and x.shape[1] >= _MANY_INPUTS:
+        multiply_by_dots(x, weights, y)
+    else:
+        np.dot(x, weights.T, y)
     for row in range(len(y)):
         add(bias, vector(y, row * len(bias), len(bias)))
     finish(vector(y, 0, y.size), activation)
