@@ -10,6 +10,7 @@ CONFIGS = Path(__file__).parent.parent / "configs"
 # The configs and the preset were chosen on other seeds than any of these. A task whose settings
 # changed after a scoring has seeds of its own.
 THREE_SEEDS, TEN_SEEDS = range(200, 203), range(200, 210)
+LATER_SEEDS = range(300, 303)
 
 
 class Task(NamedTuple):
@@ -54,13 +55,15 @@ TASKS = {
     "acrobot": configured("acrobot", ("-86 (500k)", "-74", "")),
     "mountaincar": configured("mountaincar", ("-200 (500k)", "-110", "")),
     "lunarlander": configured("lunarlander", ("", "242", ""), preset_seeds=range(203, 206)),
-    "bipedalwalker": configured("bipedalwalker", ("172 (8M)", "288", "")),
-    "halfcheetah": configured("halfcheetah", ("1,443", "5,819", "5,784"), range(105, 110)),
-    "hopper": configured("hopper", ("2,383", "2,410", "2,609"), range(110, 115)),
-    "walker2d": configured("walker2d", ("2,288", "3,479", "3,589")),
-    "swimmer": configured("swimmer", ("", "282", "67")),
-    "ant": configured("ant", ("1,774 (8M)", "1,327", "3,258")),
-    "humanoid": configured("humanoid", ("716", "", "787")),
+    "bipedalwalker": configured("bipedalwalker", ("172 (8M)", "288", ""), preset_seeds=LATER_SEEDS),
+    "halfcheetah": configured(
+        "halfcheetah", ("1,443", "5,819", "5,784"), range(105, 110), LATER_SEEDS
+    ),
+    "hopper": configured("hopper", ("2,383", "2,410", "2,609"), range(110, 115), LATER_SEEDS),
+    "walker2d": configured("walker2d", ("2,288", "3,479", "3,589"), preset_seeds=range(300, 310)),
+    "swimmer": configured("swimmer", ("", "282", "67"), preset_seeds=LATER_SEEDS),
+    "ant": configured("ant", ("1,774 (8M)", "1,327", "3,258"), preset_seeds=LATER_SEEDS),
+    "humanoid": configured("humanoid", ("716", "", "787"), preset_seeds=LATER_SEEDS),
     # It has no time limit, so a stuck policy's episodes are long.
     "cliffwalking": untuned("CliffWalking-v1", 300_000, 1, seeds=TEN_SEEDS),
     "frozenlake": untuned("FrozenLake8x8-v1", 300_000, 2000, seeds=TEN_SEEDS),

@@ -136,6 +136,11 @@ class NetworkOptions(Options):
         -0.5, number(-20, 20), "The first log standard deviation of continuous actions."
     )
     learn_std: bool = setting(True, BOOLEAN, "Learn that standard deviation.")
+    max_std: Schedule | None = setting(
+        None,
+        optional(either(points(number(positive=True), may_touch_0=False), FUNCTION)),
+        "Before each rollout, that standard deviation is lowered to at most this; null is off.",
+    )
     rescale_actions: bool = setting(
         True, BOOLEAN, "Act in [-1, 1] and map to the Box's bounds, not in the Box's own units."
     )

@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
 
@@ -43,7 +44,7 @@ from ppo_lightning.importing.sb3_weights import copy_model
 from ppo_lightning.learning.measures import ENTROPY_LOSS, POLICY_LOSS, VALUE_LOSS
 from ppo_lightning.learning.objective import Minibatch
 from ppo_lightning.learning.optimizers import make_optimizers
-from ppo_lightning.learning.preset import stored_values
+from ppo_lightning.learning.preset import OF_THE_WEIGHTS, stored_values
 from ppo_lightning.learning.pretrained import weight_signature
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.fit import Fit, attach
@@ -473,7 +474,7 @@ class PPOModule(LightningModule):
         before, values = self.settings, stored_values(stored, self._run.left_open)
         if values:
             self.settings = before.changed(content.usable(values))
-        if self.settings.network != before.network:
+        if attrgetter(*OF_THE_WEIGHTS)(self.settings) != attrgetter(*OF_THE_WEIGHTS)(before):
             self._make_policies()
 
     @LightningModule.trainer.setter  # type: ignore[attr-defined]

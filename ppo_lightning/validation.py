@@ -115,13 +115,13 @@ def either(first: Rule, second: Rule) -> Rule:
     return Rule(f"{first.expects}, or {second.expects}", parse)
 
 
-def points(rule: Rule) -> Rule:
-    """A constant, or the points of a schedule, which may touch 0."""
+def points(rule: Rule, may_touch_0: bool = True) -> Rule:
+    """A constant, or the points of a schedule."""
 
     def parse(value: Any) -> float | tuple[float, ...]:
         if not isinstance(value, list | tuple):
             return float(rule.parse(value))
-        parsed = list_of(number(0)).parse(value)
+        parsed = list_of(number(0) if may_touch_0 else rule).parse(value)
         require(len(parsed) > 1)
         rule.parse(max(parsed))
         return parsed

@@ -1,5 +1,7 @@
 """The preset fills in what was left out, and a run keeps what it chose."""
 
+import math
+
 import gymnasium
 import pytest
 import torch
@@ -59,6 +61,36 @@ def test_long_runs_of_long_episodes_get_the_average_reward(limit, given, expecte
     options = {"max_episode_steps": limit}
     module = PPOModule("Pendulum-v1", preset="auto", env_options=options, **given)
     assert module.settings.update.average_reward is expected
+
+
+@pytest.mark.parametrize(
+    ("bound", "given", "is_limited"),
+    [
+        (5, {}, True),
+        (math.inf, {}, False),
+        (5, {"total_timesteps": 499_999}, False),
+        (5, {"network": {"learn_std": False}}, False),
+        (5, {"network": {"log_std_init": 1}}, False),
+        (5, {"network": {"rescale_actions": False}}, False),
+    ],
+)
+def test_it_limits_only_noise_whose_size_it_chose(bound, given, is_limited):
+    module = PPOModule(lambda: Bandit(action_space=Box(-5, bound)), preset="auto", **given)
+    assert (module.settings.network.max_std is not None) is is_limited
+
+
+@pytest.mark.parametrize(
+    ("given", "shape"),
+    [
+        ({"total_timesteps": 1_999_999}, (None, 512)),
+        ({"total_timesteps": 2_000_000}, (8, 512)),
+        ({"total_timesteps": 10**9}, (16, 512)),
+        ({"total_timesteps": 10**9, "n_envs": 2}, (2, 4096)),
+    ],
+)
+def test_a_longer_run_gets_larger_rollouts(given, shape):
+    settings = PPOModule("Pendulum-v1", preset="auto", **given).settings
+    assert (settings.n_envs, settings.n_steps) == shape
 
 
 @pytest.fixture

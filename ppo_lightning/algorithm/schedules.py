@@ -28,11 +28,12 @@ def linear(points: float | Sequence[float], progress: float) -> float:
     return start + (end - start) * along
 
 
-def value_at(schedule: Schedule, progress: float, setting: str) -> float:
+def value_at(schedule: Schedule, progress: float, setting: str, positive: bool = False) -> float:
     if isinstance(schedule, float | Sequence):
         return linear(schedule, progress)
     progress = min(progress, 1.0)
-    return number(0).apply(f"{setting}({progress:g})", resolve(schedule, setting)(progress))
+    rule = number(positive=True) if positive else number(0)
+    return rule.apply(f"{setting}({progress:g})", resolve(schedule, setting)(progress))
 
 
 def base_rate(schedule: Schedule) -> float:
@@ -51,3 +52,10 @@ def coefficients_at(settings: Settings, env_steps: int) -> Coefficients:
         math.inf if clip_range is None else value_at(clip_range, progress, "clip_range"),
         value_at(settings.ent_coef, progress, "ent_coef"),
     )
+
+
+def max_log_std_at(settings: Settings, env_steps: int) -> float:
+    if (limit := settings.network.max_std) is None:
+        return math.inf
+    progress = env_steps / settings.total_timesteps
+    return math.log(value_at(limit, progress, "network.max_std", positive=True))

@@ -21,7 +21,7 @@ from ppo_lightning.validation import Options
 
 # The settings that may name code, besides environments and wrappers.
 _SCHEDULES = ("learning_rate", "clip_range", "ent_coef")
-_NETWORK_PARTS = ("encoder", "memory", "actor", "critic", "distribution")
+_IN_NETWORK = ("encoder", "memory", "actor", "critic", "distribution", "max_std")
 
 
 def plain_settings(run: Run, settings: Settings) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def plain_arguments(arguments: Mapping[str, Any], prefix: str = "") -> dict[str,
             plain[key] = env_to_plain(value)
         elif name == "env_options.wrappers":
             plain[key] = [reference_to_plain(wrapper) for wrapper in value]
-        elif name.removeprefix("network.") in (*_SCHEDULES, *_NETWORK_PARTS):
+        elif name.removeprefix("network.") in (*_SCHEDULES, *_IN_NETWORK):
             plain[key] = reference_to_plain(value)
         else:
             plain[key] = to_plain(value)
@@ -86,7 +86,7 @@ def stored_arguments(
     options, network, evaluation = stored["env_options"], stored["network"], stored["evaluation"]
     stored |= {name: vet(stored[name], name, allowed) for name in ("env", *_SCHEDULES)}
     evaluation["env"] = vet(evaluation["env"], "evaluation.env", allowed)
-    network |= {part: vet(network[part], f"network.{part}", allowed) for part in _NETWORK_PARTS}
+    network |= {part: vet(network[part], f"network.{part}", allowed) for part in _IN_NETWORK}
     options["wrappers"] = [vet(w, "env_options.wrappers", allowed) for w in options["wrappers"]]
     for name, value in given.items():
         stored[name] = stored[name] | _fields(value) if name in GROUPS else value
@@ -105,10 +105,8 @@ def stored_arguments(
 
 def usable(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Stored settings, of which any that names code raises if it is needed."""
-    return {
-        name: vet(value, name, ()) if name in _SCHEDULES else value
-        for name, value in stored.items()
-    }
+    code = (*_SCHEDULES, *(f"network.{name}" for name in _IN_NETWORK))
+    return {name: vet(value, name, ()) if name in code else value for name, value in stored.items()}
 
 
 def _fields(group: Any) -> dict[str, Any]:

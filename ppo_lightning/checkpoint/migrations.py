@@ -27,7 +27,11 @@ def _from_format_1(checkpoint: dict[str, Any]) -> None:
         wandb |= {"offline": wandb["entity"] is None, "last": None}
 
 
-_MIGRATIONS = [_from_format_1]
+def _from_format_2(checkpoint: dict[str, Any]) -> None:
+    checkpoint["hyper_parameters"]["network"]["max_std"] = None
+
+
+_MIGRATIONS = [_from_format_1, _from_format_2]
 FORMAT_VERSION = len(_MIGRATIONS) + 1
 
 

@@ -25,7 +25,7 @@ def plan_run(env: Any, given: Settings) -> tuple[Settings, Run, dict[str, Any] |
     chosen = preset.choose(given, layouts, source.own_count, source.time_limit) if left_open else {}
     if start:
         # Its weights fit only its own networks.
-        networks = [name for name in left_open if name.startswith("network.")]
+        networks = [name for name in left_open if name in preset.OF_THE_WEIGHTS]
         chosen |= preset.stored_values(start["hyper_parameters"], networks)
     settings = given.changed(chosen)
     state = RunState(fresh_seed() if settings.seed is None else settings.seed)

@@ -47,6 +47,10 @@ class ActionLayout:
             np.float32 if all(map(self._fits_float32, self.leaves)) else np.float64
         )
 
+    @property
+    def is_bounded(self) -> bool:
+        return bool((abs(self.mapping[2:]) < _UNBOUNDED).all())
+
     def _fits_float32(self, leaf: Leaf) -> bool:
         if leaf.space.dtype.kind == "f":
             return leaf.space.dtype.itemsize <= 4

@@ -46,7 +46,9 @@ class Learner:
         self._key = f"discounted_{number}" if number else "discounted"
         self._number, self._was_endless = number, False
 
-    def begin_rollout(self, coefficients: Coefficients) -> None:
+    def begin_rollout(self, coefficients: Coefficients, max_log_std: float) -> None:
+        if math.isfinite(max_log_std):
+            self.policy.actor.log_std.detach().clamp_(max=max_log_std)
         self._coefficients, self.diagnostics = coefficients, {}
         self._reports: list[PassReport] = []
         self._has_terminated = False

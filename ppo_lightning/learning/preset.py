@@ -12,12 +12,17 @@ from ppo_lightning.config import DEFAULT_N_ENVS, Settings
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.policy.images import is_grid
 
+# The choices that go into making the networks.
+OF_THE_WEIGHTS = (
+    *("network.hidden_sizes", "network.activation"),
+    *("network.log_std_init", "network.share_encoder"),
+)
 # Whatever this preset or an earlier one may choose. A resume takes these from its checkpoint.
 CHOOSABLE = (
     *("n_envs", "n_steps", "batch_size", "n_epochs", "learning_rate", "gamma", "gae_lambda"),
     *("clip_range", "ent_coef", "vf_coef", "max_grad_norm", "target_kl"),
-    *("network.hidden_sizes", "network.activation", "network.log_std_init"),
-    *("network.share_encoder", "update.recompute_advantages", "update.average_reward"),
+    *OF_THE_WEIGHTS,
+    *("network.max_std", "update.recompute_advantages", "update.average_reward"),
 )
 _ROLLOUT, _LEAST_STEPS = 2048, 32
 # The usual discount already sees to the end of an episode of at most this many steps.
@@ -38,8 +43,13 @@ def choose(
     dimensions = max(layout.actions.n_gaussian for layout in layouts)
     choices = max(len(layout.actions.segments) for layout in layouts)
     recipe: dict[str, Any] = {"batch_size": 256, "target_kl": 0.04}
+    rollout = _ROLLOUT
     if dimensions:
         recipe |= _for_continuous(settings, dimensions, time_limit or math.inf)
+        recipe |= _for_noise(settings, dimensions, all(one.actions.is_bounded for one in layouts))
+        if not images and (millions := min(settings.total_timesteps // 1_000_000, 4)) > 1:
+            # Late in a long run failures are rare, and a small rollout would seldom hold one.
+            recipe["n_envs"], rollout = millions * DEFAULT_N_ENVS, millions * _ROLLOUT
     else:
         recipe |= _for_categories(settings, choices)
     if images:
@@ -48,7 +58,7 @@ def choose(
     if n_envs:
         recipe.pop("n_envs", None)
     count = n_envs or (settings.n_envs if settings.was_given("n_envs") else recipe.get("n_envs"))
-    recipe["n_steps"] = max(_ROLLOUT // (count or DEFAULT_N_ENVS), _LEAST_STEPS)
+    recipe["n_steps"] = max(rollout // (count or DEFAULT_N_ENVS), _LEAST_STEPS)
     return {name: recipe[name] for name in left_open(settings) if name in recipe}
 
 
@@ -68,8 +78,21 @@ def _for_continuous(settings: Settings, dimensions: int, time_limit: float) -> d
     if settings.total_timesteps < _SHORT_RUN:
         recipe |= {"batch_size": 128, "learning_rate": (1e-3, 0.0), "gamma": 0.99}
         recipe |= {"gae_lambda": min(recipe["gae_lambda"], 0.95), "update.average_reward": False}
-    if settings.network.distribution is None and settings.network.rescale_actions:
-        recipe["network.log_std_init"] = round(_within(-0.4 * math.log(dimensions), -0.85, -0.5), 2)
+    return recipe
+
+
+def _for_noise(settings: Settings, dimensions: int, is_bounded: bool) -> dict[str, Any]:
+    """Its size is known only for the built-in Gaussian, in units of the bounds."""
+    network = settings.network
+    if network.distribution is not None or not network.rescale_actions:
+        return {}
+    recipe: dict[str, Any] = {
+        "network.log_std_init": round(_within(-0.4 * math.log(dimensions), -0.85, -0.5), 2)
+    }
+    is_free = network.learn_std and not settings.was_given("network.log_std_init")
+    if is_bounded and is_free and settings.total_timesteps >= _SHORT_RUN:
+        # A policy can come to rely on its noise, and then fail when it acts deterministically.
+        recipe["network.max_std"] = (1.0, 1.0, 0.3, 0.08)
     return recipe
 
 

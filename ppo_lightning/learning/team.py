@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
 from ppo_lightning.algorithm.randomness import seeded_globals
-from ppo_lightning.algorithm.schedules import coefficients_at
+from ppo_lightning.algorithm.schedules import coefficients_at, max_log_std_at
 from ppo_lightning.algorithm.seeds import Stream, one_seed
 from ppo_lightning.config import Settings
 from ppo_lightning.learning.engines.base import snapshot
@@ -59,8 +59,9 @@ class Team:
     def begin_rollout(self) -> None:
         coefficients = coefficients_at(self.settings, self._state.env_steps)
         self.rates.begin_rollout(coefficients.learning_rate)
+        max_log_std = max_log_std_at(self.settings, self._state.env_steps)
         for learner in self.learners:
-            learner.begin_rollout(coefficients)
+            learner.begin_rollout(coefficients, max_log_std)
 
     @contextlib.contextmanager
     def updating(self, rollouts: Sequence[Rollout]) -> Iterator[list[tuple[Learner, Rollout]]]:

@@ -207,10 +207,11 @@ def _try_distribution(make: Any, actions: ActionLayout, options: NetworkOptions)
     rows, dimensions = 3, actions.n_gaussian
     if not dimensions:
         raise PPOError(f"network.distribution is for continuous actions; {actions.space} has none.")
-    if (options.log_std_init, options.learn_std) != (NetworkOptions.log_std_init, True):
+    noise = options.log_std_init, options.learn_std, options.max_std
+    if noise != (NetworkOptions.log_std_init, True, None):
         raise PPOError(
-            "network.log_std_init and network.learn_std describe the built-in Gaussian, which "
-            "network.distribution replaces. Leave them out."
+            "network.log_std_init, network.learn_std and network.max_std describe the built-in "
+            "Gaussian, which network.distribution replaces. Leave them out."
         )
     try:
         width = getattr(make, "func", make).outputs_per_dimension * dimensions

@@ -7,6 +7,8 @@ import torch
 from gymnasium.spaces import Discrete
 
 from tests.support.envs import Counter
+from tests.support.games import Shifts
+from tests.support.processes import on_two_ranks
 from tests.support.running import differences, fit, fit_and_save, learn, small, watch, weights
 
 AVERAGE = {"update": {"average_reward": True}}
@@ -69,3 +71,21 @@ def test_it_changes_nothing_where_episodes_terminate(env, bootstrap):
         for average in (False, True)
     )
     assert torch.equal(off, on)
+
+
+def test_each_group_of_agents_goes_by_its_own_episodes(engine):
+    groups = {"stays": ["a"], "leaves": ["b", "c"]}
+    seen = watch(small(Shifts, agents={"groups": groups}, engine=engine, **AVERAGE))
+    found = {name: rollout.is_endless for name, rollout in seen.rollouts[-1].groups.items()}
+    assert found == {"stays": True, "leaves": False}
+
+
+def on_a_rank(rank, engine):
+    module = small(ends_late if rank else Counter, total_timesteps=1024, engine=engine, **AVERAGE)
+    rollouts = watch(module, strategy="ddp", devices=2).rollouts
+    return [rollout.is_endless for rollout in rollouts], weights(module).tolist()
+
+
+def test_a_termination_in_one_process_counts_for_all(engine):
+    first, second = on_two_ranks(on_a_rank, engine)
+    assert first == second and first[0] == [True, True, False, False]
