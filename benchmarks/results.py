@@ -169,7 +169,7 @@ def write_page():
             if (results := finished(task, variant))
         }
         for task in TASKS
-        if finished(task, "tuned")
+        if any(TASKS[task].published) and finished(task, "defaults")
     }
     if panels:
         figure = figures.draw_bands(panels, "training return", over_time=False)

@@ -10,7 +10,7 @@ CONFIGS = Path(__file__).parent.parent / "configs"
 # The configs and the preset were chosen on other seeds than any of these. A task whose settings
 # changed after a scoring has seeds of its own.
 THREE_SEEDS, TEN_SEEDS = range(200, 203), range(200, 210)
-LATER_SEEDS = range(300, 303)
+LATER_SEEDS, FIVE_SEEDS = range(300, 303), range(300, 305)
 
 
 class Task(NamedTuple):
@@ -27,9 +27,11 @@ class Task(NamedTuple):
 
 
 def configured(name, published, seeds=range(100, 105), preset_seeds=THREE_SEEDS):
+    """A config that only asks for the preset has no runs of its own."""
     tuned = yaml.safe_load((CONFIGS / f"{name}.yaml").read_text())["model"]
     given = {key: tuned[key] for key in ("env", "total_timesteps")}
-    return Task(tuned["env"], given, tuned, seeds, preset_seeds, published=published)
+    own = None if tuned == given | {"preset": "auto"} else tuned
+    return Task(tuned["env"], given, own, seeds, preset_seeds, published=published)
 
 
 def untuned(env, steps, episodes=20, title=None, seeds=THREE_SEEDS, **more):
@@ -51,7 +53,10 @@ def scale_rewards(env, factor):
 
 TASKS = {
     "cartpole": configured("cartpole", ("490 (500k)", "500", "")),
-    "pendulum": configured("pendulum", ("-1,142 (8M)", "-172", ""), range(110, 115)),
+    # Its return depends mostly on the start, so it plays many episodes.
+    "pendulum": configured(
+        "pendulum", ("-1,142 (8M)", "-172", ""), FIVE_SEEDS, FIVE_SEEDS
+    )._replace(episodes=200),
     "acrobot": configured("acrobot", ("-86 (500k)", "-74", "")),
     "mountaincar": configured("mountaincar", ("-200 (500k)", "-110", "")),
     "lunarlander": configured("lunarlander", ("", "242", ""), preset_seeds=range(203, 206)),
@@ -79,7 +84,7 @@ TASKS = {
     "dm-catch": untuned("shimmy:dm_control/ball_in_cup-catch-v0", 150_000),
     "doorkey": untuned(
         "minigrid:MiniGrid-DoorKey-5x5-v0", 60_000, env_options={"ignore_keys": ["mission"]}
-    ),
+    )._replace(preset_seeds=LATER_SEEDS),
     "repeat-previous": untuned(
         "popgym:popgym-RepeatPreviousEasy-v0",
         100_000,

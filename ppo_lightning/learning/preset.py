@@ -110,11 +110,11 @@ def _for_categories(settings: Settings, choices: int) -> dict[str, Any]:
 
 
 def _for_images(settings: Settings, are_grids: bool) -> dict[str, Any]:
-    network = settings.network
-    return {
+    network, is_short = settings.network, settings.total_timesteps < _SHORT_RUN
+    recipe = {
         "n_envs": 16,
         "n_epochs": 4,
-        "batch_size": 64 if settings.total_timesteps < _SHORT_RUN else 256,
+        "batch_size": 64 if is_short else 256,
         "learning_rate": (1e-3 if are_grids else 5e-4, 0.0),
         "gamma": 0.99,
         "gae_lambda": 0.9,
@@ -123,6 +123,10 @@ def _for_images(settings: Settings, are_grids: bool) -> dict[str, Any]:
         # A network of the user's own may expect the image itself.
         "network.share_encoder": network.actor is None and network.critic is None,
     }
+    if is_short and are_grids:
+        # Passes over a grid are cheap, and many gentle ones are steadier than a few large ones.
+        recipe |= {"n_epochs": 10, "learning_rate": (5e-4, 0.0), "gae_lambda": 0.95}
+    return recipe
 
 
 def _within(value: float, low: float, high: float) -> float:
