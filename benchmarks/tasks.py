@@ -10,7 +10,7 @@ CONFIGS = Path(__file__).parent.parent / "configs"
 # The configs and the preset were chosen on other seeds than any of these. A task whose settings
 # changed after a scoring has seeds of its own.
 THREE_SEEDS, TEN_SEEDS = range(200, 203), range(200, 210)
-LATER_SEEDS, FIVE_SEEDS = range(300, 303), range(300, 305)
+FIVE_SEEDS, LATER_SEEDS, LATEST_SEEDS = range(300, 305), range(300, 303), range(310, 313)
 
 
 class Task(NamedTuple):
@@ -64,7 +64,7 @@ TASKS = {
     "halfcheetah": configured(
         "halfcheetah", ("1,443", "5,819", "5,784"), range(105, 110), LATER_SEEDS
     ),
-    "hopper": configured("hopper", ("2,383", "2,410", "2,609"), range(110, 115), LATER_SEEDS),
+    "hopper": configured("hopper", ("2,383", "2,410", "2,609"), range(110, 115), LATEST_SEEDS),
     "walker2d": configured("walker2d", ("2,288", "3,479", "3,589"), preset_seeds=range(300, 310)),
     "swimmer": configured("swimmer", ("", "282", "67"), preset_seeds=LATER_SEEDS),
     "ant": configured("ant", ("1,774 (8M)", "1,327", "3,258"), preset_seeds=LATER_SEEDS),
@@ -84,7 +84,7 @@ TASKS = {
     "dm-catch": untuned("shimmy:dm_control/ball_in_cup-catch-v0", 150_000),
     "doorkey": untuned(
         "minigrid:MiniGrid-DoorKey-5x5-v0", 60_000, env_options={"ignore_keys": ["mission"]}
-    )._replace(preset_seeds=LATER_SEEDS),
+    )._replace(preset_seeds=LATEST_SEEDS),
     "repeat-previous": untuned(
         "popgym:popgym-RepeatPreviousEasy-v0",
         100_000,

@@ -46,6 +46,7 @@ def test_more_dimensions_get_shorter_traces_and_less_noise_in_each():
     assert (few.gae_lambda, few.gamma, few.ent_coef[0]) == (0.967, 0.995, 0.01)
     assert (many.gae_lambda, many.gamma, many.ent_coef[0]) == (0.9, 0.99, 0.002)
     assert (few.network.log_std_init, many.network.log_std_init) == (-0.5, -0.85)
+    assert (few.network.activation, many.network.activation) == ("relu", "tanh")
 
 
 @pytest.mark.parametrize(

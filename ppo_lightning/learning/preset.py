@@ -29,6 +29,8 @@ _ROLLOUT, _LEAST_STEPS = 2048, 32
 _SHORT_EPISODE = 200
 # A run of fewer steps has no time to profit from a long horizon, and needs larger updates.
 _SHORT_RUN = 500_000
+# Up to this many, an advantage spans enough steps for the longest horizon.
+_FEW_DIMENSIONS = 3
 
 
 def left_open(settings: Settings) -> list[str]:
@@ -78,6 +80,9 @@ def _for_continuous(settings: Settings, dimensions: int, time_limit: float) -> d
     if settings.total_timesteps < _SHORT_RUN:
         recipe |= {"batch_size": 128, "learning_rate": (1e-3, 0.0), "gamma": 0.99}
         recipe |= {"gae_lambda": min(recipe["gae_lambda"], 0.95), "update.average_reward": False}
+    elif dimensions <= _FEW_DIMENSIONS:
+        # Under a long horizon, tanh more often settles for the first safe behaviour that it finds.
+        recipe["network.activation"] = "relu"
     return recipe
 
 
@@ -124,8 +129,9 @@ def _for_images(settings: Settings, are_grids: bool) -> dict[str, Any]:
         "network.share_encoder": network.actor is None and network.critic is None,
     }
     if is_short and are_grids:
-        # Passes over a grid are cheap, and many gentle ones are steadier than a few large ones.
-        recipe |= {"n_epochs": 10, "learning_rate": (5e-4, 0.0), "gae_lambda": 0.95}
+        # With a sparse reward, anything cheaper than the defaults found it less surely.
+        recipe |= {"n_envs": DEFAULT_N_ENVS, "n_epochs": 10, "learning_rate": (3e-4, 0.0)}
+        recipe |= {"gae_lambda": 0.95, "network.share_encoder": False}
     return recipe
 
 
