@@ -1,6 +1,7 @@
 """What is timed. Within a case, every contender does the same work."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import gymnasium
 
@@ -15,10 +16,10 @@ class TaxiWithMaskMethod(gymnasium.Wrapper):
         return self.unwrapped.action_mask(self.unwrapped.s)
 
 
-def breakout():
+def minatar(game):
     from minatar.gym import BaseEnv
 
-    return BaseEnv("breakout", use_minimal_action_set=True)
+    return BaseEnv(game, use_minimal_action_set=True)
 
 
 def pong():
@@ -57,6 +58,16 @@ class Case:
 
 def ours(target=None, processes=1, **options):
     return Contender("ppo_lightning", options, target, processes)
+
+
+def grid_case(game, target):
+    options = {"policy": "MlpPolicy", "policy_kwargs": "custom.GRID_CNN"}
+    contenders = {
+        "SB3": Contender("stable_baselines3.PPO", options),
+        "fused": ours(target, engine="fused", network={"share_encoder": True}),
+        "torch": ours(engine="torch", network={"share_encoder": True}),
+    }
+    return Case(partial(minatar, game), contenders, 16, n_steps=128, batch_size=256, n_epochs=4)
 
 
 SB3 = Contender("stable_baselines3.PPO", {"policy": "MlpPolicy"})
@@ -113,20 +124,9 @@ CASES = {
         batch_size=256,
         n_epochs=4,
     ),
-    "minatar": Case(
-        breakout,
-        {
-            "SB3": Contender(
-                "stable_baselines3.PPO", {"policy": "MlpPolicy", "policy_kwargs": "custom.GRID_CNN"}
-            ),
-            "fused": ours(3, engine="fused", network={"share_encoder": True}),
-            "torch": ours(engine="torch", network={"share_encoder": True}),
-        },
-        n_envs=16,
-        n_steps=128,
-        batch_size=256,
-        n_epochs=4,
-    ),
+    "minatar": grid_case("breakout", 3),
+    # Unlike Breakout's first images, its own hardly ever recur.
+    "minatar-freeway": grid_case("freeway", None),
     "pendulum-rltools": Case("Pendulum-v1", {"rl-tools": RL_TOOLS, "fused": ours(1.1)}),
     "halfcheetah-rltools": Case("HalfCheetah-v5", {"rl-tools": RL_TOOLS, "fused": ours(1.0)}),
     "pong": Case(

@@ -1,4 +1,4 @@
-"""Does it learn? Each task trains, and its final policy is scored on fresh episodes."""
+"""Does each feature learn? A task trains, and its final policy is scored on fresh episodes."""
 
 import argparse
 import logging
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import yaml
 from gymnasium.spaces import Box, Dict, Discrete
-from gymnasium.wrappers import FilterObservation, TransformObservation
+from gymnasium.wrappers import TransformObservation
 
 from ppo_lightning import PPOModule
 
@@ -23,10 +23,6 @@ CONFIGS = Path(__file__).parent.parent / "configs"
 def cartpole_without_velocities():
     env = gymnasium.make("CartPole-v1")
     return TransformObservation(env, lambda o: o[::2], Box(-np.inf, np.inf, (2,)))
-
-
-def minigrid_image():
-    return FilterObservation(gymnasium.make("minigrid:MiniGrid-DoorKey-5x5-v0"), ["image"])
 
 
 class Errand(gymnasium.Env):
@@ -88,37 +84,14 @@ def untuned(env, steps, goal, episodes=20, **arguments):
     return Task({"env": env, "total_timesteps": steps, **arguments}, goal, episodes)
 
 
-# The episodes that score each. Cliff walking has no time limit, so a stuck policy's are long.
-TOY_TEXT = {
-    "FrozenLake-v1": 1000,
-    "FrozenLake8x8-v1": 1000,
-    "CliffWalking-v1": 1,
-    "CliffWalkingSlippery-v1": 100,
-    "Taxi-v4": 1000,
-}
+# The episodes that score each.
+TOY_TEXT = {"FrozenLake-v1": 1000, "CliffWalkingSlippery-v1": 100}
 TASKS = {
-    "cartpole": untuned("CartPole-v1", 100_000, "475"),
-    "pendulum": untuned("Pendulum-v1", 300_000, "-200", 100),
-    "acrobot": untuned("Acrobot-v1", 300_000, "-100", 100),
-    "halfcheetah": untuned("HalfCheetah-v5", 1_000_000, "4,000"),
     "textbook": Task(yaml.safe_load((CONFIGS / "textbook.yaml").read_text())["model"], "-250", 100),
     **{env: untuned(env, 500_000, "optimum", episodes) for env, episodes in TOY_TEXT.items()},
-    "Blackjack-v1": untuned("Blackjack-v1", 500_000, "optimum -0.043", 50_000),
     "no-velocities": untuned(cartpole_without_velocities, 200_000, "under 100"),
     "no-velocities-lstm": untuned(
         cartpole_without_velocities, 200_000, "400", network={"memory": "lstm"}
-    ),
-    "minigrid": untuned(
-        minigrid_image,
-        100_000,
-        "about 0.96",
-        100,
-        n_envs=16,
-        n_steps=64,
-        n_epochs=4,
-        learning_rate=[1e-3, 0],
-        ent_coef=[0.01, 0],
-        network={"share_encoder": True},
     ),
     "errand": untuned(Errand, 40_000, "optimum 2", 200, network={"memory": "lstm"}),
     "hopper": untuned("Hopper-v5", 200_000, ""),
