@@ -67,8 +67,8 @@ TASKS = {
     "hopper": configured("hopper", ("2,383", "2,410", "2,609"), range(110, 115), LATEST_SEEDS),
     "walker2d": configured("walker2d", ("2,288", "3,479", "3,589"), preset_seeds=range(300, 310)),
     "swimmer": configured("swimmer", ("", "282", "67"), preset_seeds=LATER_SEEDS),
-    "ant": configured("ant", ("1,774 (8M)", "1,327", "3,258"), preset_seeds=LATER_SEEDS),
-    "humanoid": configured("humanoid", ("716", "", "787"), preset_seeds=LATER_SEEDS),
+    "ant": configured("ant", ("1,774 (8M)", "1,327", "3,258"), preset_seeds=LATEST_SEEDS),
+    "humanoid": configured("humanoid", ("716", "", "787"), preset_seeds=LATEST_SEEDS),
     # It has no time limit, so a stuck policy's episodes are long.
     "cliffwalking": untuned("CliffWalking-v1", 300_000, 1, seeds=TEN_SEEDS),
     "frozenlake": untuned("FrozenLake8x8-v1", 300_000, 2000, seeds=TEN_SEEDS),

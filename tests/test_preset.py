@@ -41,12 +41,31 @@ def test_it_follows_the_spaces_and_an_instances_count():
 def test_more_dimensions_get_shorter_traces_and_less_noise_in_each():
     few, many = (
         PPOModule(lambda n=n: Bandit(action_space=Box(-1, 1, (n,))), preset="auto").settings
-        for n in (2, 10)
+        for n in (2, 6)
     )
     assert (few.gae_lambda, few.gamma, few.ent_coef[0]) == (0.967, 0.995, 0.01)
-    assert (many.gae_lambda, many.gamma, many.ent_coef[0]) == (0.9, 0.99, 0.002)
-    assert (few.network.log_std_init, many.network.log_std_init) == (-0.5, -0.85)
+    assert (many.gae_lambda, many.gamma, many.ent_coef[0]) == (0.9, 0.99, 0.00333)
+    assert (few.network.log_std_init, many.network.log_std_init) == (-0.5, -0.72)
     assert (few.network.activation, many.network.activation) == ("relu", "tanh")
+
+
+@pytest.mark.parametrize(
+    ("dimensions", "given", "expected"),
+    [
+        (8, {}, (0.667, 5)),
+        (30, {}, (0.5, 5)),
+        (8, {"total_timesteps": 499_999}, (0.9, 10)),
+        (8, {"env_options": {"max_episode_steps": 200}}, (0.9, 10)),
+    ],
+)
+def test_many_dimensions_lean_on_the_critic_in_long_runs_of_long_episodes(
+    dimensions, given, expected
+):
+    def make():
+        return Bandit(action_space=Box(-1, 1, (dimensions,)))
+
+    settings = PPOModule(make, preset="auto", **given).settings
+    assert (settings.gae_lambda, settings.n_epochs) == expected
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,8 @@ _SHORT_EPISODE = 200
 _SHORT_RUN = 500_000
 # Up to this many, an advantage spans enough steps for the longest horizon.
 _FEW_DIMENSIONS = 3
+# From this many, the noise in the rewards that follow drowns the effect of any one of them.
+_MANY_DIMENSIONS = 7
 
 
 def left_open(settings: Settings) -> list[str]:
@@ -83,6 +85,10 @@ def _for_continuous(settings: Settings, dimensions: int, time_limit: float) -> d
     elif dimensions <= _FEW_DIMENSIONS:
         # Under a long horizon, tanh more often settles for the first safe behaviour that it finds.
         recipe["network.activation"] = "relu"
+    elif dimensions >= _MANY_DIMENSIONS and time_limit > _SHORT_EPISODE:
+        # A long run's critic is good enough to stand in for nearly all of those rewards.
+        recipe["gae_lambda"] = round(1 - min(dimensions / 24, 0.5), 3)
+        recipe |= {"n_epochs": 5, "ent_coef": 0.0, "target_kl": 0.2}
     return recipe
 
 
@@ -92,7 +98,7 @@ def _for_noise(settings: Settings, dimensions: int, is_bounded: bool) -> dict[st
     if network.distribution is not None or not network.rescale_actions:
         return {}
     recipe: dict[str, Any] = {
-        "network.log_std_init": round(_within(-0.4 * math.log(dimensions), -0.85, -0.5), 2)
+        "network.log_std_init": round(_within(-0.4 * math.log(dimensions), -0.78, -0.5), 2)
     }
     is_free = network.learn_std and not settings.was_given("network.log_std_init")
     if is_bounded and is_free and settings.total_timesteps >= _SHORT_RUN:
