@@ -76,7 +76,7 @@ def jobs_of(name, variant):
     task = TASKS[name]
     if variant == "tuned" and task.tuned is None:
         return []
-    seeds = task.preset_seeds if variant == "preset" else task.seeds
+    seeds = {"preset": task.preset_seeds, "tuned": task.tuned_seeds}.get(variant) or task.seeds
     return [Job(name, variant, seed) for seed in seeds]
 
 

@@ -14,7 +14,7 @@ FIVE_SEEDS, LATER_SEEDS, LATEST_SEEDS = range(300, 305), range(300, 303), range(
 
 
 class Task(NamedTuple):
-    """`given` is what a user must say. `seeds` are those of the defaults and of `tuned`."""
+    """`given` is what a user must say. `tuned` has the defaults' `seeds`, unless it has its own."""
 
     title: str
     given: dict
@@ -24,6 +24,7 @@ class Task(NamedTuple):
     episodes: int = 20
     # By CleanRL, RL Zoo and Tianshou. Their sources and caveats are in docs/results.md.
     published: tuple[str, str, str] = ("", "", "")
+    tuned_seeds: Sequence[int] = ()
 
 
 def configured(name, published, seeds=range(100, 105), preset_seeds=THREE_SEEDS):
@@ -67,7 +68,9 @@ TASKS = {
     "hopper": configured("hopper", ("2,383", "2,410", "2,609"), range(110, 115), LATEST_SEEDS),
     "walker2d": configured("walker2d", ("2,288", "3,479", "3,589"), preset_seeds=range(300, 310)),
     "swimmer": configured("swimmer", ("", "282", "67"), preset_seeds=LATER_SEEDS),
-    "ant": configured("ant", ("1,774 (8M)", "1,327", "3,258"), preset_seeds=LATEST_SEEDS),
+    "ant": configured("ant", ("1,774 (8M)", "1,327", "3,258"), preset_seeds=LATEST_SEEDS)._replace(
+        tuned_seeds=range(320, 323)
+    ),
     "humanoid": configured("humanoid", ("716", "", "787"), preset_seeds=LATEST_SEEDS),
     # It has no time limit, so a stuck policy's episodes are long.
     "cliffwalking": untuned("CliffWalking-v1", 300_000, 1, seeds=TEN_SEEDS),
