@@ -30,6 +30,7 @@ ROOT = Path(__file__).parent.parent
 RESULTS, PAGE = ROOT / "benchmarks/results", ROOT / "docs/results.md"
 CURVE_POINTS = 25
 SUITES = ("minatar", "minigrid", "popgym", "shimmy", "tasks")
+# The one that may be missing comes last, so that the others keep their colours in the picture.
 VARIANTS = ("defaults", "preset", "tuned")
 
 
@@ -164,8 +165,7 @@ def write_page():
     panels = {
         TASKS[task].title: {
             variant: [np.array(result["curve"]).T for result in results]
-            # One that may be missing comes last, so that the others keep their colours.
-            for variant in ("defaults", "tuned", "preset")
+            for variant in VARIANTS
             if (results := finished(task, variant))
         }
         for task in TASKS
