@@ -72,7 +72,8 @@ def workers(jobs: int) -> Iterator[Workers]:
 def _start(lifeline: Connection, threads: int, specs: dict[str, bytes]) -> None:
     register(specs)
     torch.set_num_threads(threads)
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    # A logger's own level would not last: Lightning sets it when it is imported.
+    logging.disable(logging.INFO)
     # Ctrl-C reaches the whole process group, and stopping is the parent's business.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_stop_when_cut, args=[lifeline], daemon=True).start()
