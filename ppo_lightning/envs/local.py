@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
 
 from ppo_lightning.envs.contract import Envs
 from ppo_lightning.envs.layout import Layout
@@ -114,7 +114,7 @@ class LocalEnvs(Envs):
         return restart
 
     def _observation_writer(self, steps: Steps) -> Callable[[int, Any], None]:
-        """`ObservationLayout.write`, with a shortcut for a lone category."""
+        """`ObservationLayout.write`, with shortcuts for a lone category and a lone image."""
         layout, features = self.layout.observations, steps.observations.features
         space = layout.space
 
@@ -127,6 +127,15 @@ class LocalEnvs(Envs):
             else:
                 write_any(row, observation)
 
+        def write_image(row: int, observation: Any) -> None:
+            is_array = type(observation) is np.ndarray
+            if is_array and (observation.shape, observation.dtype) == (space.shape, space.dtype):
+                steps.observations.images[0][row] = observation
+            else:
+                write_any(row, observation)
+
+        if isinstance(space, Box) and layout.images:
+            return write_image
         return write_integer if isinstance(space, Discrete) and not space.start else write_any
 
     def _write_mask(self, steps: Steps, row: int, observation: Any, info: dict[str, Any]) -> None:

@@ -51,8 +51,11 @@ def require_shape(leaf: Leaf, value: Any, batch: tuple[int, ...] = ()) -> None:
 
 def require_storable(leaf: Leaf, value: Any) -> None:
     """Refuse a value that would be ruined in its space's own dtype."""
-    dtype, given = leaf.space.dtype, str(value.dtype).removeprefix("torch.")
-    if dtype.kind == "f" or given == dtype.name:
+    dtype = leaf.space.dtype
+    # Naming a dtype takes longer than a step of a small game.
+    if dtype.kind == "f" or value.dtype is dtype:
+        return
+    if (given := str(value.dtype).removeprefix("torch.")) == dtype.name:
         return
     low, high = float(value.min()), float(value.max())
     least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

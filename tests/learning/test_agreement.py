@@ -162,7 +162,7 @@ def test_an_image_that_recurs_counts_each_time(shared):
         env = Bandit(Discrete(4), Discrete(3), length=9)
         return gymnasium.wrappers.TransformObservation(env, scenes.__getitem__, space)
 
-    settings = {"batch_size": None, "n_epochs": 1, "n_steps": 14, "total_timesteps": 1}
+    settings = {"batch_size": None, "n_epochs": 1, "n_steps": 30, "total_timesteps": 1}
     settings |= {"network": {"share_encoder": shared}}
     fused, autograd = (fit(small(make, engine=e, **settings), Shake()) for e in ("fused", "torch"))
     assert gradients(autograd).abs().max() > 0.01

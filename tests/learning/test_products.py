@@ -15,6 +15,11 @@ def in_blocks(a, b, offsets, c):
 
 
 @numba.njit
+def added(a, b, c):
+    products.add_product(a, b, c)
+
+
+@numba.njit
 def by_dots(a, b, c):
     products.multiply_by_dots(a, b, c)
 
@@ -48,11 +53,26 @@ def assert_writes_only(expected, write):
 
 @pytest.mark.parametrize("order", "CF")
 def test_blocks_give_the_product_with_or_without_offsets(numbers, order):
-    for rows, depth, columns in shapes([1, 0, 16], [14, 9, 70]):
+    for rows, depth, columns in shapes([1, 0, products.BLOCK_COLUMNS], [14, 9, 100]):
         a, b = np.asarray(numbers(rows, depth), order=order), numbers(depth, columns)
         offsets = numbers(rows)
         assert_writes_only(a @ b, partial(in_blocks, a, b, offsets[:0]))
         assert_writes_only(a @ b + offsets[:, None], partial(in_blocks, a, b, offsets))
+
+
+def test_a_product_is_added_in_full_where_the_rows_of_its_target_overlap(numbers):
+    rng, runs = np.random.default_rng(2), np.arange(products.RUN)
+    for rows, depth, n_runs in shapes(1, [25, 9, 4]):
+        a = products.Scattered(
+            numbers(90), rng.integers(50, size=rows), rng.permutation(40)[:depth]
+        )
+        b = numbers(depth, n_runs * products.RUN)
+        columns = np.add.outer(rng.integers(30, size=n_runs), runs).ravel()
+        c = products.Scattered(numbers(100), rng.integers(50, size=rows), columns)
+        expected, left = c.numbers.copy(), a.numbers[np.add.outer(a.rows, a.columns)]
+        np.add.at(expected, np.add.outer(c.rows, c.columns), left @ b)
+        added(a, b, c)
+        assert np.array_equal(c.numbers, expected)
 
 
 def test_either_way_gives_the_product_with_a_transpose(numbers):

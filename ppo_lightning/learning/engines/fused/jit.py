@@ -74,6 +74,7 @@ def _inlined(function: Callable[..., Any], counting: dict[str, Any]) -> Any:
         **numba_private.NO_PYTHON_WRAPPER,
         **counting,
         "forceinline": True,
+        "pipeline_class": numba_private.HelperCompiler,
     }
     return numba_private.around_compiling(numba.njit(function, **options), _collecting)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numba
 from llvmlite import binding, ir
-from numba.core import cgutils
+from numba.core import cgutils, codegen, compiler
 from numba.extending import intrinsic
 
 # A function needs no wrapper that C can call, and only a kernel needs one that Python can.
@@ -16,16 +16,17 @@ NO_C_WRAPPER = {"no_cfunc_wrapper": True}
 NO_PYTHON_WRAPPER = {"no_cpython_wrapper": True}
 # Counting the references to each array that is passed around takes longer than acting does.
 COUNTING, NO_COUNTING = {"_nrt": True}, {"_nrt": False}
-# The sums of `fill_block` take half of AVX2's registers.
-BLOCK_ROWS, BLOCK_COLUMNS = 4, 16
-# The numbers in one of those registers.
+# The numbers in one of AVX2's registers.
 LANES = 8
 
 
 def require_known_names() -> None:
     """Those that only compiling would miss. It raises AttributeError."""
-    attrgetter("get_item_pointer", "unpack_tuple", "alloca_once_value", "for_range")(cgutils)
+    attrgetter("get_item_pointer", "unpack_tuple", "alloca_once_value")(cgutils)
+    attrgetter("for_range", "is_true")(cgutils)
     attrgetter("config.CACHE_DIR", "core.dispatcher.Dispatcher.compile")(numba)
+    library = codegen.JITCodeLibrary
+    attrgetter("_optimize_final_module", "_get_module_for_linking", "_ensure_finalized")(library)
     attrgetter("set_option")(binding)
 
 
@@ -57,6 +58,29 @@ def around_compiling(dispatcher: Any, context: Callable[[], Any]) -> Any:
     return dispatcher
 
 
+class _CodeToInline(codegen.JITCodeLibrary):
+    """It is neither optimised nor turned into machine code, except as part of a kernel."""
+
+    def _optimize_final_module(self) -> None:
+        self._for_callers = self._final_module.clone()
+        for function in self._for_callers.functions:
+            if not function.is_declaration and function.linkage == binding.Linkage.external:
+                function.linkage = binding.Linkage.linkonce_odr
+        for function in self.get_defined_functions():
+            function.linkage = binding.Linkage.available_externally
+
+    def _get_module_for_linking(self) -> Any:
+        self._ensure_finalized()
+        return self._for_callers
+
+
+class HelperCompiler(compiler.Compiler):
+    """Numba's own would finish a helper again within each function on the way up to its kernel."""
+
+    def __init__(self, typing_context: Any, context: Any, library: Any, *rest: Any) -> None:
+        super().__init__(typing_context, context, _CodeToInline(context.codegen(), "helper"), *rest)
+
+
 @contextlib.contextmanager
 def loops_left_rolled() -> Iterator[None]:
     """These loops are short, so unrolling them only slows the compiler. The option is LLVM-wide."""
@@ -77,7 +101,7 @@ def address_of(typing_context: Any, array: Any) -> Any:
     return numba.types.CPointer(array.dtype)(array), generate
 
 
-class _Matrix:
+class _Array:
     """An intrinsic's argument, for reading and writing it a number or a vector at a time."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
@@ -85,44 +109,96 @@ class _Matrix:
         self._fields = context.make_array(kind)(context, builder, value)
         self.shape = cgutils.unpack_tuple(builder, self._fields.shape)
 
-    def pointer(self, row: Any, column: Any, to: Any) -> Any:
-        place = self._kind, self._fields, (row, column)
+    def pointer(self, *indices: Any, to: Any) -> Any:
+        place = self._kind, self._fields, indices
         pointer = cgutils.get_item_pointer(self._context, self._builder, *place)
         return self._builder.bitcast(pointer, to.as_pointer())
+
+
+class _Scattered:
+    """The same for a `products.Scattered`."""
+
+    def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
+        fields = cgutils.unpack_tuple(builder, value)
+        self._numbers, *self._places = map(partial(_Array, context, builder), kind, fields)
+        self._builder, self.shape = builder, [places.shape[0] for places in self._places]
+
+    def pointer(self, *indices: Any, to: Any) -> Any:
+        builder = self._builder
+        down, across = (
+            builder.load(places.pointer(index, to=index.type))
+            for places, index in zip(self._places, indices, strict=True)
+        )
+        start = self._numbers.pointer(down, to=ir.FloatType())
+        return builder.bitcast(builder.gep(start, [across]), to.as_pointer())
+
+
+def _matrix(context: Any, builder: Any, kind: Any, value: Any) -> _Array | _Scattered:
+    is_array = isinstance(kind, numba.types.Array)
+    return (_Array if is_array else _Scattered)(context, builder, kind, value)
+
+
+@intrinsic
+def shape_of(typing_context: Any, matrix: Any) -> Any:
+    """That of an array or of a `products.Scattered`."""
+    pair = numba.types.UniTuple(numba.intp, 2)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        shape = _matrix(context, builder, matrix, *arguments).shape
+        return context.make_tuple(builder, pair, shape)
+
+    return pair(matrix), generate
 
 
 def _lanes(indices: Sequence[int]) -> Any:
     return ir.VectorType(ir.IntType(32), len(indices))(list(indices))
 
 
-@intrinsic
-def fill_block(
-    typing_context: Any, a: Any, b: Any, c: Any, rows: Any, offsets: Any, column: Any
-) -> Any:
-    """c[i, block] = offset + sum over k of a[i, k] b[k, block], for each i of `rows`.
+def block_product(height: int, width: int, adds: bool) -> Any:
+    """A function of (a, b, offsets, c, row, column) that makes the block of c which starts there.
 
-    It is written in LLVM's vectors, since Numba's loops would keep the sums in memory.
+    c = a b, plus the old c if it `adds`, and otherwise any offset for each row. The rows of b and c
+    are contiguous. It is written in LLVM's vectors, since Numba's loops would keep the sums in
+    memory.
     """
     number = ir.FloatType()
-    vector = ir.VectorType(number, BLOCK_COLUMNS)
+    vector = ir.VectorType(number, width)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def repeated(value: Any) -> Any:
-            first = builder.insert_element(vector(None), value, ir.IntType(32)(0))
-            return builder.shuffle_vector(first, first, _lanes([0] * BLOCK_COLUMNS))
+        def repeated(pointer: Any) -> Any:
+            first = builder.insert_element(vector(None), builder.load(pointer), ir.IntType(32)(0))
+            return builder.shuffle_vector(first, first, _lanes([0] * width))
 
-        left, right, result = map(partial(_Matrix, context, builder), (a, b, c), arguments)
-        indices, starts = (cgutils.unpack_tuple(builder, one) for one in arguments[3:5])
-        sums = [cgutils.alloca_once_value(builder, repeated(start)) for start in starts]
-        with cgutils.for_range(builder, right.shape[0]) as k:
-            b_k = builder.load(right.pointer(k.index, arguments[5], vector), align=4)
-            for i, total in zip(indices, sums, strict=True):
-                a_ik = repeated(builder.load(left.pointer(i, k.index, number)))
-                builder.store(builder.fadd(builder.load(total), builder.fmul(a_ik, b_k)), total)
-        for i, total in zip(indices, sums, strict=True):
-            builder.store(builder.load(total), result.pointer(i, arguments[5], vector), align=4)
+        a, b, c = (_matrix(context, builder, signature.args[i], arguments[i]) for i in (0, 1, 3))
+        row, column = arguments[4:]
+        last = builder.sub(c.shape[0], row.type(1))
+        wanted = [builder.add(row, row.type(i)) for i in range(height)]
+        exist = [builder.icmp_signed("<=", i, last) for i in wanted]
+        rows = [builder.select(exists, i, last) for exists, i in zip(exist, wanted, strict=True)]
+        sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in rows]
+        if not adds:
+            offsets = _Array(context, builder, signature.args[2], arguments[2])
+            with builder.if_then(cgutils.is_true(builder, offsets.shape[0])):
+                for i, total in zip(rows, sums, strict=True):
+                    builder.store(repeated(offsets.pointer(i, to=number)), total)
+        with cgutils.for_range(builder, b.shape[0]) as k:
+            b_k = builder.load(b.pointer(k.index, column, to=vector), align=4)
+            for i, total in zip(rows, sums, strict=True):
+                term = builder.fmul(repeated(a.pointer(i, k.index, to=number)), b_k)
+                builder.store(builder.fadd(builder.load(total), term), total)
+        for i, exists, total in zip(rows, exist, sums, strict=True):
+            with builder.if_then(exists, likely=True) if adds else contextlib.nullcontext():
+                target, result = c.pointer(i, column, to=vector), builder.load(total)
+                if adds:
+                    result = builder.fadd(builder.load(target, align=4), result)
+                builder.store(result, target, align=4)
 
-    return numba.void(a, b, c, rows, offsets, column), generate
+    @intrinsic
+    def make(typing: Any, a: Any, b: Any, offsets: Any, c: Any, row: Any, column: Any) -> Any:
+        assert all(getattr(kind, "layout", "C") == "C" for kind in (b, c))
+        return numba.void(a, b, offsets, c, numba.intp, numba.intp), generate
+
+    return make
 
 
 @intrinsic
@@ -139,10 +215,10 @@ def transpose_square(typing_context: Any, source: Any, target: Any, row: Any, co
     final_order = 0, 2, 1, 3, 4, 6, 5, 7
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        given, result = map(partial(_Matrix, context, builder), (source, target), arguments)
+        given, result = map(partial(_Array, context, builder), (source, target), arguments)
         top, left = arguments[2:]
         lines = [
-            builder.load(given.pointer(builder.add(top, top.type(i)), left, vector), align=4)
+            builder.load(given.pointer(builder.add(top, top.type(i)), left, to=vector), align=4)
             for i in range(LANES)
         ]
         for apart, choices in rounds.items():
@@ -153,7 +229,7 @@ def transpose_square(typing_context: Any, source: Any, target: Any, row: Any, co
                 )
         for j, line in zip(final_order, lines, strict=True):
             builder.store(
-                line, result.pointer(builder.add(left, left.type(j)), top, vector), align=4
+                line, result.pointer(builder.add(left, left.type(j)), top, to=vector), align=4
             )
 
     return numba.void(source, target, row, column), generate

@@ -13,11 +13,15 @@ from ppo_lightning.learning.engines.fused.layers.convolution import Convolution
 from ppo_lightning.learning.engines.fused.layers.dense import Dense
 from ppo_lightning.learning.engines.fused.layers.normalization import Normalization
 from ppo_lightning.learning.engines.fused.layers.recurrent import Recurrence
+from ppo_lightning.learning.engines.fused.layers.wide import Wide
+from ppo_lightning.learning.engines.fused.layers.winograd import Winograd
 from ppo_lightning.policy.encoders import FlatEncoder, ImageEncoder, Joined
 from ppo_lightning.policy.memory import Recurrent
 from ppo_lightning.policy.networks import Network
 
 Weights = Mapping[Tensor, Weight]
+# Among so few images, finding the equal ones takes longer than it saves.
+_TOO_FEW_TO_COMPARE = 16
 
 
 def layers_of(modules: Iterable[nn.Module], weights: Weights) -> list[Layer]:
@@ -26,7 +30,12 @@ def layers_of(modules: Iterable[nn.Module], weights: Weights) -> list[Layer]:
     for module in modules:
         own = [weights[parameter] for parameter in module.parameters(recurse=False)]
         if isinstance(module, nn.Linear):
-            layers.append(Dense(weights[module.weight], weights[module.bias]))
+            follows_cnn = bool(layers) and isinstance(layers[-1], Convolution)
+            # On several threads, BLAS is the faster.
+            kind = Wide if follows_cnn and torch.get_num_threads() == 1 else Dense
+            layers.append(kind(weights[module.weight], weights[module.bias]))
+        elif isinstance(module, nn.Conv2d) and Winograd.suits(module):
+            layers.append(Winograd(own[0], own[1]))
         elif isinstance(module, nn.Conv2d):
             layers.append(Convolution(own[0], own[1], module.stride[0], int(module.padding[0])))
         elif isinstance(module, nn.GroupNorm):
@@ -58,6 +67,7 @@ class _Branch:
 
     def __init__(self, encoder: Any, weights: Weights) -> None:
         self._encoder, self.width = encoder, encoder.width
+        self._copies: np.ndarray | None = None
         is_image = isinstance(encoder, ImageEncoder)
         self._read_flat = None if is_image else _flat_reader(encoder)
         self.layers, self._floats = layers_of(encoder.modules(), weights), Scratch()
@@ -76,23 +86,27 @@ class _Branch:
     def forward(self, inputs: Observations) -> np.ndarray:
         if self._read_flat:
             return _forward(self.layers, self._read_flat(inputs))
+        images, self._copies = inputs.images[self._encoder.index], None
+        if len(images) <= _TOO_FEW_TO_COMPARE:
+            return _forward(self.layers, self._pixels(images))
         # A small world shows the same image again and again, and each is worked on only once.
-        images = inputs.images[self._encoder.index]
-        firsts, self._copies = _distinct(images)
-        return _forward(self.layers, self._pixels(images[firsts]))[self._copies]
+        places, self._copies = _distinct(images)
+        return _forward(self.layers, self._pixels(images[places]))[self._copies]
 
     def backward(self, dy: np.ndarray) -> None:
         """Only an image has layers."""
-        sums = np.zeros((self._copies.max() + 1, self.width), np.float32)
-        torch.from_numpy(sums).index_add_(0, torch.from_numpy(self._copies), torch.from_numpy(dy))
-        _backward(self.layers, sums)
+        if (copies := self._copies) is not None:
+            sums = torch.zeros((copies.max() + 1, self.width), dtype=torch.float32)
+            dy = sums.index_add_(0, torch.from_numpy(copies), torch.from_numpy(dy)).numpy()
+        _backward(self.layers, dy)
 
 
 def _distinct(images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where each distinct image first occurs, and for each image which of those it is."""
-    numbers: dict[bytes, int] = {}
-    copies = np.array([numbers.setdefault(image.tobytes(), len(numbers)) for image in images])
-    return np.unique(copies, return_index=True)[1], copies
+    """A place where each distinct image occurs, and for each image which of those it is."""
+    contents = images.reshape(len(images), -1).view(f"V{images[0].nbytes}")[:, 0].tolist()
+    places = dict(zip(contents, range(len(images)), strict=True))
+    numbers = dict(zip(places, range(len(places)), strict=True))
+    return np.array([*places.values()]), np.array([*map(numbers.get, contents)])
 
 
 def _flat_reader(encoder: FlatEncoder) -> Callable[[Observations], np.ndarray]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import zlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -44,8 +45,13 @@ def _arrays(batch: Batch) -> tuple[Observations, np.ndarray | None]:
 def values_of(plan: Plan, batch: Batch, piece: int) -> np.ndarray:
     inputs, states = _arrays(batch)
     values = np.zeros(len(inputs.features), np.float32)
+    order = np.arange(len(values))
+    if inputs.images:
+        # Equal images go into the same piece, where they are worked on once.
+        checksums = [zlib.crc32(image.tobytes()) for image in inputs.images[0]]
+        order = np.argsort(checksums, kind="stable")
     for start in range(0, len(values), piece):
-        rows = slice(start, start + piece)
+        rows = order[start : start + piece]
         values[rows] = plan.values(inputs.take(rows), None if states is None else states[rows])
     return values
 

@@ -41,6 +41,15 @@ def clear(array: np.ndarray) -> None:
         array[i] = 0
 
 
+@array_helper
+def repeated(values: np.ndarray, size: int) -> np.ndarray:
+    """A channel's value for each of an image's `size` numbers, so that loops are long."""
+    result = np.empty(size, np.float32)
+    for start in range(0, size, len(values)):
+        copy(values, vector(result, start, len(values)))
+    return result
+
+
 @structref.register
 class _BoxType(numba.types.StructRef):
     pass

@@ -1,8 +1,10 @@
 """Matrix products.
 
-Without AVX-512, OpenBLAS repacks both factors on every call, which takes nearly as long as
-multiplying two small ones. There, small products are made in place, a block at a time.
+OpenBLAS repacks both factors on most calls, which takes nearly as long as multiplying two small
+ones. So small products are made in place, a block at a time.
 """
+
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import binding
@@ -10,18 +12,32 @@ from llvmlite import binding
 from ppo_lightning.learning.engines.fused.activations import ZERO
 from ppo_lightning.learning.engines.fused.jit import array_helper, helper
 from ppo_lightning.learning.engines.fused.numba_private import (
-    BLOCK_COLUMNS,
-    BLOCK_ROWS,
     LANES,
-    fill_block,
+    block_product,
+    shape_of,
     transpose_square,
 )
 from ppo_lightning.learning.engines.fused.pointers import matrix
 
 _FEATURES = binding.get_host_cpu_features()
-BLAS_REPACKS = bool(_FEATURES.get("avx2") and not _FEATURES.get("avx512f"))
+# Blocks have been timed against BLAS only with AVX2 and AVX-512.
+_BLOCKS_PAY = bool(_FEATURES.get("avx2"))
 # Past this, repacking pays.
-_LONGEST_SIDE = 160
+_LONGEST_SIDE = 256
+# A block's sums take eight registers, enough to keep the processor busy.
+_ROWS, BLOCK_COLUMNS = 4, 32 if _FEATURES.get("avx512f") else 16
+_fill_block = block_product(_ROWS, BLOCK_COLUMNS, adds=False)
+# A tall block is as narrow as a grid's first convolution, and its sums take ten registers.
+_TALL_ROWS, RUN = 10 if _FEATURES.get("avx512f") else 5, 16
+_add_to_tall_block = block_product(_TALL_ROWS, RUN, adds=True)
+
+
+class Scattered(NamedTuple):
+    """A matrix that is never built: its number [i, j] is `numbers[rows[i] + columns[j]]`."""
+
+    numbers: np.ndarray
+    rows: np.ndarray
+    columns: np.ndarray
 
 
 @array_helper
@@ -57,15 +73,19 @@ def multiply_transposed(a: np.ndarray, b: np.ndarray, c: np.ndarray, spare: np.n
 @helper
 def multiply_in_blocks(a: np.ndarray, b: np.ndarray, offsets: np.ndarray, c: np.ndarray) -> None:
     """As `multiply`, where b and c have contiguous rows, at least as wide as a block."""
-    last = len(c) - 1
-    for row in range(0, len(c), BLOCK_ROWS):
-        # At the edges, a block repeats the last row and overlaps its neighbour's columns.
-        rows = row, min(row + 1, last), min(row + 2, last), min(row + 3, last)
-        starts = ZERO, ZERO, ZERO, ZERO
-        if len(offsets):
-            starts = offsets[rows[0]], offsets[rows[1]], offsets[rows[2]], offsets[rows[3]]
-        for column in range(0, c.shape[1], BLOCK_COLUMNS):
-            fill_block(a, b, c, rows, starts, min(column, c.shape[1] - BLOCK_COLUMNS))  # type: ignore[call-arg]
+    for column in range(0, c.shape[1], BLOCK_COLUMNS):
+        for row in range(0, len(c), _ROWS):
+            # The last block overlaps its neighbour.
+            _fill_block(a, b, offsets, c, row, min(column, c.shape[1] - BLOCK_COLUMNS))
+
+
+@helper
+def add_product(a: Any, b: Any, c: Any) -> None:
+    """c += a b. Any may be `Scattered`, if the columns of b and c lie together `RUN` at a time."""
+    shape: tuple[int, int] = shape_of(c)  # type: ignore[call-arg]
+    for column in range(0, shape[1], RUN):
+        for row in range(0, shape[0], _TALL_ROWS):
+            _add_to_tall_block(a, b, None, c, row, column)
 
 
 @helper
@@ -102,4 +122,4 @@ def transpose(source: np.ndarray, target: np.ndarray) -> None:
 
 @helper
 def _suits_blocks(rows: int, depth: int, columns: int) -> bool:
-    return BLAS_REPACKS and max(rows, depth, columns) <= _LONGEST_SIDE and columns >= BLOCK_COLUMNS
+    return _BLOCKS_PAY and max(rows, depth, columns) <= _LONGEST_SIDE and columns >= BLOCK_COLUMNS

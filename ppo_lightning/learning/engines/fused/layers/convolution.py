@@ -1,7 +1,7 @@
 """`nn.Conv2d`, on [samples, height, width, channels].
 
 A sample's patches are rows of a matrix, and the weights are [outputs, height, width, channels], so
-a convolution is one product that stays in the nearest caches.
+a convolution is one product. It reads each patch where it lies in the padded image.
 """
 
 import numpy as np
@@ -14,16 +14,20 @@ from ppo_lightning.learning.engines.fused.layers.base import (
     finish,
     finish_backward,
 )
-from ppo_lightning.learning.engines.fused.pointers import add, clear, copy, matrix, vector
-from ppo_lightning.learning.engines.fused.products import multiply, transpose
+from ppo_lightning.learning.engines.fused.pointers import add, clear, copy, matrix, repeated, vector
+from ppo_lightning.learning.engines.fused.products import RUN, Scattered, add_product, transpose
 
 
 class Convolution(Layer):
-    """If it `flattens`, its output is that of `nn.Flatten`, in which the channel comes first."""
+    """If it `flattens`, its output is that of `nn.Flatten`, in which the channel comes first.
+
+    The channels of its output, and of its input unless it `is_first`, are a multiple of `RUN`.
+    """
 
     flattens = False
 
     def __init__(self, weights: Weight, bias: Weight, stride: int, padding: int) -> None:
+        assert len(bias.value) % RUN == 0
         self._weights, self._bias, self._stride, self._padding = weights, bias, stride, padding
         self._outputs, self._derivatives = Scratch(), Scratch()
 
@@ -34,47 +38,104 @@ class Convolution(Layer):
 
     def forward(self, x: np.ndarray) -> np.ndarray:
         self._x, self._y = x, self._outputs(*self._geometry(x))
-        weights, bias = self._weights.value, self._bias.value
-        manner = self._stride, self._padding, self.activation, self.flattens
-        convolve(x, weights, bias, *manner, self._y)
+        self._convolve()
         return self._y.reshape(len(x), -1) if self.flattens else self._y
 
     def backward(self, dy: np.ndarray) -> np.ndarray:
-        x, (weights, d_weights), d_bias = self._x, self._weights, self._bias.gradient
+        x = self._x
+        assert self.is_first or x.shape[3] % RUN == 0
         dx = self._derivatives(0 if self.is_first else len(x), *x.shape[1:])
-        manner = self._stride, self._padding, self.activation, self.flattens
-        convolve_backward(
-            x, self._y, dy.reshape(self._y.shape), weights, *manner, d_weights, d_bias, dx
-        )
+        d_biases = np.zeros(self._y.shape[1:], np.float32)
+        self._convolve_backward(dy.reshape(self._y.shape), d_biases, dx)
+        d_biases.sum((0, 1), out=self._bias.gradient)
         return dx
 
+    def _convolve(self) -> None:
+        manner = self._stride, self._padding, self.activation, self.flattens
+        convolve(self._x, self._weights.value, self._bias.value, *manner, self._y)
 
-@helper
-def _pad(x: np.ndarray, sample: int, padding: int, padded: np.ndarray) -> None:
-    _, height, width, channels = x.shape
-    for row in range(height):
-        start = ((row + padding) * padded.shape[1] + padding) * channels
-        line = vector(x, (sample * height + row) * width * channels, width * channels)
-        copy(line, vector(padded, start, len(line)))
+    def _convolve_backward(self, dy: np.ndarray, d_biases: np.ndarray, dx: np.ndarray) -> None:
+        weights, d_weights = self._weights
+        manner = self._stride, self._padding, self.activation, self.flattens
+        convolve_backward(self._x, self._y, dy, weights, *manner, d_weights, d_biases, dx)
 
 
 @array_helper
-def _strips(padded: np.ndarray, y: np.ndarray, side: int, stride: int) -> np.ndarray:
-    """Where in the padded image each row of each patch starts."""
-    _, height, width, _ = y.shape
-    starts = np.empty(height * width * side, np.int64)
-    for strip in range(len(starts)):
-        place, row = divmod(strip, side)
-        top, left = place // width * stride, place % width * stride
-        starts[strip] = ((top + row) * padded.shape[1] + left) * padded.shape[2]
-    return starts
+def _line(images: np.ndarray, sample: int, row: int) -> np.ndarray:
+    _, height, width, channels = images.shape
+    return vector(images, (sample * height + row) * width * channels, width * channels)
+
+
+@array_helper
+def _inner_line(padded: np.ndarray, padding: int, row: int) -> np.ndarray:
+    _, width, channels = padded.shape
+    start = ((row + padding) * width + padding) * channels
+    return vector(padded, start, (width - 2 * padding) * channels)
 
 
 @helper
-def _cut_patches(padded: np.ndarray, starts: np.ndarray, patches: np.ndarray) -> None:
-    length = patches.size // len(starts)
-    for strip in range(len(starts)):
-        copy(vector(padded, starts[strip], length), vector(patches, strip * length, length))
+def pad(x: np.ndarray, sample: int, padding: int, padded: np.ndarray) -> None:
+    for row in range(x.shape[1]):
+        copy(_line(x, sample, row), _inner_line(padded, padding, row))
+
+
+@helper
+def crop(padded: np.ndarray, padding: int, x: np.ndarray, sample: int) -> None:
+    for row in range(x.shape[1]):
+        copy(_inner_line(padded, padding, row), _line(x, sample, row))
+
+
+@array_helper
+def patches_of(
+    padded: np.ndarray, places: tuple[int, int], patch: tuple[int, int], strides: tuple[int, int]
+) -> Scattered:
+    """A row for each place. Each pair is a height and a width."""
+    _, width, channels = padded.shape
+    corners = np.empty(places[0] * places[1], np.int64)
+    for place in range(len(corners)):
+        top, left = divmod(place, places[1])
+        corners[place] = (top * strides[0] * width + left * strides[1]) * channels
+    within = np.empty(patch[0] * patch[1] * channels, np.int64)
+    for k in range(len(within)):
+        row, number = divmod(k, patch[1] * channels)
+        within[k] = row * width * channels + number
+    return Scattered(vector(padded, 0, padded.size), corners, within)
+
+
+@helper
+def write_output(
+    z: np.ndarray, biases: np.ndarray, activation: int, flattens: bool, y: np.ndarray, sample: int
+) -> None:
+    """y = f(z + b), for a flat z that may be the longer."""
+    size, outputs = len(biases), y.shape[3]
+    own = vector(y, sample * size, size)
+    add(biases, vector(z, 0, size))
+    finish(vector(z, 0, size), activation)
+    if flattens:
+        transpose(matrix(z, 0, size // outputs, outputs), matrix(own, 0, outputs, size // outputs))
+    else:
+        copy(z, own)
+
+
+@helper
+def read_derivative(
+    dy: np.ndarray,
+    y: np.ndarray,
+    sample: int,
+    activation: int,
+    flattens: bool,
+    dz: np.ndarray,
+    d_biases: np.ndarray,
+) -> None:
+    """The reverse: dz = dy f', and db += dz at each place."""
+    size, outputs = d_biases.size, y.shape[3]
+    own = vector(dy, sample * size, size)
+    finish_backward(own, vector(y, sample * size, size), activation)
+    if flattens:
+        transpose(matrix(own, 0, outputs, size // outputs), matrix(dz, 0, size // outputs, outputs))
+    else:
+        copy(own, vector(dz, 0, size))
+    add(dz, vector(d_biases, 0, size))
 
 
 @kernel
@@ -89,25 +150,18 @@ def convolve(
     y: np.ndarray,
 ) -> None:
     """y = f(patches W^T + b)."""
-    (n, height, width, channels), outputs, side = x.shape, len(weights), weights.shape[1]
-    places, size = y.shape[1] * y.shape[2], side * side * channels
+    (n, height, width, channels), outputs = x.shape, len(weights)
     padded = np.zeros((height + 2 * padding, width + 2 * padding, channels), np.float32)
-    starts, patches = _strips(padded, y, side, stride), np.empty((places, size), np.float32)
-    transposed = np.ascontiguousarray(weights.reshape(outputs, size).T)
-    biases = np.empty((places, outputs), np.float32)
-    product = np.empty_like(biases)
-    for place in range(places):
-        copy(bias, biases[place])
+    patches = patches_of(padded, y.shape[1:3], weights.shape[1:3], (stride, stride))
+    places, size = len(patches.rows), len(patches.columns)
+    transposed, biases = np.empty((size, outputs), np.float32), repeated(bias, places * outputs)
+    transpose(weights.reshape(outputs, size), transposed)
+    z = np.empty_like(biases)
     for sample in range(n):
-        _pad(x, sample, padding, padded)
-        _cut_patches(padded, starts, patches)
-        z = vector(y, sample * places * outputs, places * outputs)
-        result = product if flattens else matrix(z, 0, places, outputs)
-        multiply(patches, transposed, bias[:0], result)
-        add(vector(biases, 0, len(z)), vector(result, 0, len(z)))
-        if flattens:
-            transpose(result, matrix(z, 0, outputs, places))
-        finish(z, activation)
+        pad(x, sample, padding, padded)
+        clear(z)
+        add_product(patches, transposed, matrix(z, 0, places, outputs))
+        write_output(z, biases, activation, flattens, y, sample)
 
 
 @kernel
@@ -121,40 +175,23 @@ def convolve_backward(
     activation: int,
     flattens: bool,
     d_weights: np.ndarray,
-    d_bias: np.ndarray,
+    d_biases: np.ndarray,
     dx: np.ndarray,
 ) -> None:
-    """With dz = dy f': dW = dz^T patches, db = sum dz, and dx adds up the patches of dz W."""
-    (n, height, width, channels), outputs, side = x.shape, len(weights), weights.shape[1]
-    places, size = y.shape[1] * y.shape[2], side * side * channels
+    """dW = dz^T patches, and dx adds up the patches of dz W, if `dx` has rows."""
+    (n, height, width, channels), outputs = x.shape, len(weights)
     padded = np.zeros((height + 2 * padding, width + 2 * padding, channels), np.float32)
-    starts, patches = _strips(padded, y, side, stride), np.empty((places, size), np.float32)
-    d_padded, product = np.empty_like(padded), np.empty((size, outputs), np.float32)
-    d_biases, total = np.zeros(places * outputs, np.float32), np.zeros_like(product)
-    by_place = np.empty((places, outputs), np.float32)
+    d_padded = np.empty_like(padded)
+    numbers, rows, columns = patches_of(padded, y.shape[1:3], weights.shape[1:3], (stride, stride))
+    d_patches = Scattered(vector(d_padded, 0, padded.size), rows, columns)
+    flat, total = np.empty(d_biases.size, np.float32), np.zeros((len(columns), outputs), np.float32)
+    dz = matrix(flat, 0, len(rows), outputs)
     for sample in range(n):
-        flat = vector(dy, sample * places * outputs, places * outputs)
-        finish_backward(flat, vector(y, sample * len(flat), len(flat)), activation)
-        dz = by_place if flattens else matrix(flat, 0, places, outputs)
-        if flattens:
-            transpose(matrix(flat, 0, outputs, places), dz)
-        add(vector(dz, 0, dz.size), d_biases)
-        _pad(x, sample, padding, padded)
-        _cut_patches(padded, starts, patches)
-        multiply(patches.T, dz, d_bias[:0], product)
-        add(vector(product, 0, product.size), vector(total, 0, total.size))
-        if not len(dx):
-            continue
-        multiply(dz, weights.reshape(outputs, size), d_bias[:0], patches)
-        clear(vector(d_padded, 0, d_padded.size))
-        length = side * channels
-        for strip in range(len(starts)):
-            add(vector(patches, strip * length, length), vector(d_padded, starts[strip], length))
-        for row in range(height):
-            start = ((row + padding) * padded.shape[1] + padding) * channels
-            line = vector(dx, (sample * height + row) * width * channels, width * channels)
-            copy(vector(d_padded, start, len(line)), line)
-    transpose(total, d_weights.reshape(outputs, size))
-    clear(d_bias)
-    for place in range(places):
-        add(d_biases[place * outputs :], d_bias)
+        read_derivative(dy, y, sample, activation, flattens, flat, d_biases)
+        pad(x, sample, padding, padded)
+        add_product(Scattered(numbers, columns, rows), dz, total)
+        if len(dx):
+            clear(d_patches.numbers)
+            add_product(dz, weights.reshape(outputs, len(columns)), d_patches)
+            crop(d_padded, padding, dx, sample)
+    transpose(total, d_weights.reshape(outputs, len(columns)))

@@ -11,9 +11,9 @@ from ppo_lightning.learning.engines.fused.layers.base import (
     finish_backward,
 )
 from ppo_lightning.learning.engines.fused.pointers import add, clear, vector
-from ppo_lightning.learning.engines.fused.products import BLAS_REPACKS, multiply_by_dots
+from ppo_lightning.learning.engines.fused.products import multiply, multiply_by_dots
 
-# The few samples of a step of acting do not repay the repacking of many weights.
+# The few samples of a step of acting do not repay BLAS's repacking of many weights.
 _FEW_SAMPLES, _MANY_INPUTS = 32, 256
 
 
@@ -39,7 +39,7 @@ def dense_forward(
     x: np.ndarray, weights: np.ndarray, bias: np.ndarray, activation: int, y: np.ndarray
 ) -> None:
     """y = f(x W^T + b)."""
-    if BLAS_REPACKS and len(x) <= _FEW_SAMPLES and x.shape[1] >= _MANY_INPUTS:
+    if len(x) <= _FEW_SAMPLES and x.shape[1] >= _MANY_INPUTS:
         multiply_by_dots(x, weights, y)
     else:
         np.dot(x, weights.T, y)
@@ -61,9 +61,9 @@ def dense_backward(
 ) -> None:
     """With dz = dy f': dW = dz^T x, db = the sum of dz's rows, and dx = dz W if `dx` has rows."""
     finish_backward(vector(dy, 0, dy.size), vector(y, 0, y.size), activation)
-    np.dot(dy.T, x, d_weights)
+    multiply(dy.T, x, d_bias[:0], d_weights)
     clear(d_bias)
     for row in range(len(dy)):
         add(vector(dy, row * len(d_bias), len(d_bias)), d_bias)
     if len(dx):
-        np.dot(dy, weights, dx)
+        multiply(dy, weights, d_bias[:0], dx)

@@ -11,31 +11,25 @@ from ppo_lightning.learning.engines.fused.layers.base import (
     finish,
     finish_backward,
 )
-from ppo_lightning.learning.engines.fused.pointers import vector
+from ppo_lightning.learning.engines.fused.pointers import repeated, vector
 
 
 class Normalization(Layer):
     def __init__(self, gain: Weight, bias: Weight, epsilon: float) -> None:
         self._gain, self._bias, self._epsilon = gain, bias, epsilon
-        self._outputs, self._precisions, self._spare = Scratch(), Scratch(), Scratch()
-
-    def _spread_out(self, size: int) -> np.ndarray:
-        """The gain and the bias for each of a sample's numbers, so that loops are long."""
-        spare, gain = self._spare(2, size), self._gain.value
-        spare.reshape(2, -1, len(gain))[:] = gain[None], self._bias.value[None]
-        return spare
+        self._outputs, self._precisions = Scratch(), Scratch()
 
     def forward(self, x: np.ndarray) -> np.ndarray:
         """It overwrites `x`, which the layer before must not need again."""
         self._z = z = x.reshape(len(x), -1)
         self._y, self._precision = self._outputs(*z.shape), self._precisions(len(z))
-        gain, bias = self._spread_out(z.shape[1])
+        gain, bias = self._gain.value, self._bias.value
         normalize_forward(z, gain, bias, self._epsilon, self.activation, self._precision, self._y)
         return self._y.reshape(x.shape)
 
     def backward(self, dy: np.ndarray) -> np.ndarray:
         z, sums = self._z, np.zeros((2, self._z.shape[1]), np.float32)
-        gain, _ = self._spread_out(z.shape[1])
+        gain = self._gain.value
         normalize_backward(
             z, self._y, dy.reshape(z.shape), gain, self._precision, self.activation, *sums
         )
@@ -55,6 +49,7 @@ def normalize_forward(
 ) -> None:
     """y = f(z gain + bias), where z = (x - mean) / std over a sample. `x` becomes z."""
     size = x.shape[1]
+    gain, bias = repeated(gain, size), repeated(bias, size)
     for row in range(len(x)):
         z, out = vector(x, row * size, size), vector(y, row * size, size)
         mean, variance = ZERO, ZERO
@@ -83,6 +78,7 @@ def normalize_backward(
 ) -> None:
     """With dz = dy f' gain: dx = (dz - mean(dz) - z mean(dz z)) / std. `dy` becomes dx."""
     size = y.shape[1]
+    gain = repeated(gain, size)
     for row in range(len(y)):
         z, d = vector(normalized, row * size, size), vector(dy, row * size, size)
         finish_backward(d, vector(y, row * size, size), activation)

@@ -15,6 +15,7 @@ from ppo_lightning.learning.engines.fused.layers.base import (
 )
 from ppo_lightning.learning.engines.fused.layers.dense import Dense, dense_backward
 from ppo_lightning.learning.engines.fused.pointers import add, clear, copy, matrix, vector
+from ppo_lightning.learning.engines.fused.products import multiply, transpose
 
 HALF = np.float32(0.5)
 
@@ -175,6 +176,8 @@ def unroll(
     width, size = weights.shape
     hidden = np.empty(bounds[1] * size, np.float32)
     products = np.empty(bounds[1] * width, np.float32)
+    transposed = np.empty((size, width), np.float32)
+    transpose(weights, transposed)
     for depth in range(len(bounds) - 1):
         rows = order[bounds[depth] : bounds[depth + 1]]
         for k, row in enumerate(rows):
@@ -182,7 +185,7 @@ def unroll(
                 copy(_row(after, row - 1), _row(before, row))
             copy(_row(before, row), vector(hidden, k * size, size))
         recalled = matrix(products, 0, len(rows), width)
-        np.dot(matrix(hidden, 0, len(rows), size), weights.T, recalled)
+        multiply(matrix(hidden, 0, len(rows), size), transposed, bias[:0], recalled)
         for k, row in enumerate(rows):
             add(bias, _row(recalled, k))
             sums = _row(entered, row), _row(recalled, k)
@@ -220,7 +223,8 @@ def unroll_backward(
             copy(_row(d_recalled, row), vector(gathered, k * width, width))
         if not depth:
             break
-        np.dot(matrix(gathered, 0, len(rows), width), weights, matrix(d_hidden, 0, len(rows), size))
+        d_sums = matrix(gathered, 0, len(rows), width)
+        multiply(d_sums, weights, d_hidden[:0], matrix(d_hidden, 0, len(rows), size))
         for k, row in enumerate(rows):
             add(_row(d_after, row), _row(d_after, row - 1))
             add(vector(d_hidden, k * size, size), vector(d_after, (row - 1) * after.shape[1], size))
