@@ -5,6 +5,8 @@ import signal
 import hypothesis
 import pytest
 
+from tests.support.heap import freeze_for_good
+
 os.environ |= {
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
@@ -36,8 +38,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    # Each full collection would walk all of PyTorch's objects.
-    gc.freeze()
+    freeze_for_good()
 
 
 @pytest.fixture(autouse=True)

@@ -100,6 +100,8 @@ class OwnGenerators:
 
     def reseed(self, seed: int) -> None:
         self.seed, self._states = seed, dict[_Global, Any]()
+        # Where those on trial started. They are still there, or the trial would be over for them.
+        self._starts: dict[_Global, object] = {}
 
     def next_seed(self) -> int:
         """For the next episode, by one step of a linear congruential generator."""
@@ -121,14 +123,15 @@ class OwnGenerators:
                     else:
                         generator.seed(self.seed)
                 on_trial = [one for one in self._swapped if one not in self._drawn_from]
-                before = {one: one.position(one.get()) for one in on_trial}
+                if not self._starts:
+                    self._starts = {one: one.position(one.get()) for one in on_trial}
                 result = function(*args, **kwargs)
                 self._states = {one: one.get() for one in self._swapped}
             finally:
                 for generator, state in outer:
                     generator.put(state)
         self._drawn_from |= {
-            one for one in on_trial if one.position(self._states[one]) != before[one]
+            one for one in on_trial if one.position(self._states[one]) != self._starts[one]
         }
         self._calls += 1
         if self._calls == _TRIAL_CALLS:

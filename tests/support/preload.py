@@ -1,9 +1,10 @@
 """The slow imports, done once for all the processes that the tests fork."""
 
-import gc
 import importlib
 
 from numba.core.registry import cpu_target
+
+from tests.support.heap import freeze_for_good
 
 for name in ("cli", "search.runs", "learning.engines.fused.engine"):
     importlib.import_module(f"ppo_lightning.{name}")
@@ -11,4 +12,4 @@ for name in ("cli", "search.runs", "learning.engines.fused.engine"):
 for name in ("scipy.linalg", "torch._dynamo"):
     importlib.import_module(name)
 cpu_target.target_context.refresh()
-gc.freeze()
+freeze_for_good()
