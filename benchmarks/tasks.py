@@ -73,7 +73,9 @@ TASKS = {
     ),
     "humanoid": configured("humanoid", ("716", "", "787"), preset_seeds=LATEST_SEEDS),
     # It has no time limit, so a stuck policy's episodes are long.
-    "cliffwalking": untuned("CliffWalking-v1", 300_000, 1, seeds=TEN_SEEDS),
+    "cliffwalking": untuned("CliffWalking-v1", 300_000, 1, seeds=TEN_SEEDS)._replace(
+        preset_seeds=range(300, 310)
+    ),
     "frozenlake": untuned("FrozenLake8x8-v1", 300_000, 2000, seeds=TEN_SEEDS),
     "taxi": untuned("Taxi-v4", 300_000, 1000),
     "blackjack": untuned("Blackjack-v1", 100_000, 5000),

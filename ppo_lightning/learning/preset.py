@@ -110,7 +110,8 @@ def _for_noise(settings: Settings, dimensions: int, is_bounded: bool) -> dict[st
 def _for_categories(settings: Settings, choices: int) -> dict[str, Any]:
     """With less entropy, a policy can settle before it has ever met the reward."""
     # A long run finds it as early as a short one, and would only be held back afterwards.
-    bonus = (0.07, 0) if settings.total_timesteps < _SHORT_RUN else (0.07, 0.01, 0.005, 0)
+    is_short = settings.total_timesteps < _SHORT_RUN
+    bonus = (0.2, 0.05, 0.035, 0.018, 0) if is_short else (0.07, 0.01, 0.005, 0)
     return {
         "n_envs": 8,
         "learning_rate": (1e-3, 0.0),
