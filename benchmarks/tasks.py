@@ -61,7 +61,7 @@ TASKS = {
     "acrobot": configured("acrobot", ("-86 (500k)", "-74", "")),
     "mountaincar": configured("mountaincar", ("-200 (500k)", "-110", "")),
     "lunarlander": configured("lunarlander", ("", "242", ""), preset_seeds=range(203, 206)),
-    "bipedalwalker": configured("bipedalwalker", ("172 (8M)", "288", ""), preset_seeds=LATER_SEEDS),
+    "bipedalwalker": configured("bipedalwalker", ("172 (8M)", "288", ""), preset_seeds=FIVE_SEEDS),
     "halfcheetah": configured(
         "halfcheetah", ("1,443", "5,819", "5,784"), range(105, 110), LATER_SEEDS
     ),
