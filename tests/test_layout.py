@@ -21,7 +21,7 @@ LAYERS = [
     {"envs"},
     {"algorithm"},
     {"config"},
-    {"references", "yaml_text", "memory_limit"},
+    {"references", "yaml_text", "memory_limit", "atomic"},
     {"validation"},
     {"torch_private"},
     {"errors"},

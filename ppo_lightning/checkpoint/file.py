@@ -1,46 +1,16 @@
-"""Checkpoints on disk: written atomically, and read without running anything in them."""
+"""Read a checkpoint without running anything in it."""
 
-import contextlib
 import io
 import os
 import pickle
-import uuid
 import zipfile
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import fsspec
 import torch
 
 from ppo_lightning.checkpoint.migrations import upgrade
 from ppo_lightning.errors import PPOError
-
-PARTIAL_FILES = ".*.partial"
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file to write. The previous file stays whole until the new one is wholly on disk."""
-    partial = path.with_name(PARTIAL_FILES.replace("*", uuid.uuid4().hex))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, RuntimeError) as error:
-        # When a write fails, torch.save raises again on closing its archive.
-        cause = error if isinstance(error, OSError) else error.__context__
-        if not isinstance(cause, OSError):
-            raise
-        raise PPOError(
-            f"Could not save {path}: {cause.strerror}. Any earlier file is intact."
-        ) from error
-    finally:
-        if partial.is_file():
-            partial.unlink()
 
 
 def read_checkpoint(source: Any, weights_only: bool = True) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import filelock
 
-from ppo_lightning.checkpoint.file import PARTIAL_FILES
+from ppo_lightning.atomic import PARTIAL_FILES
 from ppo_lightning.errors import PPOError
 
 

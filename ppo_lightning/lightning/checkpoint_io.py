@@ -9,7 +9,8 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from ppo_lightning.checkpoint.file import read_checkpoint, replacing
+from ppo_lightning.atomic import replacing
+from ppo_lightning.checkpoint.file import read_checkpoint
 
 
 def save_atomically(trainer: Trainer) -> None:

@@ -18,7 +18,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
-from ppo_lightning.checkpoint.file import replacing
+from ppo_lightning.atomic import replacing
 from ppo_lightning.checkpoint.metrics_file import CONFIG_FILE, METRICS_FILE, read_rows
 from ppo_lightning.errors import PPOError
 from ppo_lightning.references import to_plain

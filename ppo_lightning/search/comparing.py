@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from tqdm.auto import tqdm
 
-from ppo_lightning.checkpoint.file import replacing
+from ppo_lightning.atomic import replacing
 from ppo_lightning.checkpoint.lock import sole_use_of
 from ppo_lightning.errors import DivergedError, PPOError, missing_extra, writing
 from ppo_lightning.plots import figures

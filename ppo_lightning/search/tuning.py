@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 from tqdm.auto import tqdm
 
-from ppo_lightning.checkpoint.file import replacing
+from ppo_lightning.atomic import replacing
 from ppo_lightning.errors import DivergedError, PPOError, missing_extra
 from ppo_lightning.launch.given import entry
 from ppo_lightning.references import holds_unsaved

@@ -89,7 +89,7 @@ def resume_with_room_for(size):
 @pytest.mark.parametrize("share", [0, 0.5, 0.99])
 def test_a_disk_that_fills_is_an_error_and_keeps_the_previous_file(share):
     before = fit_and_save(small(), "run").read_bytes()
-    with pytest.raises(PPOError, match="Could not save.*File too large"):
+    with pytest.raises(PPOError, match="Cannot write.*File too large"):
         in_new_process(resume_with_room_for, int(share * len(before)))
     assert LAST.read_bytes() == before and list(LAST.parent.iterdir()) == [LAST]
 

@@ -1,0 +1,46 @@
+"""The one way in which a file is written."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from ppo_lightning.errors import PPOError
+
+PARTIAL_FILES = ".*.partial"
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A file to write. The previous file stays whole until the new one is wholly on disk.
+
+    As with `open`, a link is followed, and the file keeps its permissions.
+    """
+    target = Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111
+    partial = target.parent / PARTIAL_FILES.replace("*", uuid.uuid4().hex)
+    try:
+        if target.exists() and not target.is_file():
+            raise PPOError(f"Cannot write {path}: it is a folder or a device. Name a file.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        # There may be no earlier file, or no permissions on this file system.
+        with contextlib.suppress(OSError):
+            shutil.copymode(target, partial)
+        partial.replace(target)
+    except (OSError, RuntimeError) as error:
+        # When a write fails, torch.save raises again on closing its archive.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        raise PPOError(
+            f"Cannot write {path}: {cause.strerror or cause}. Any earlier file is intact."
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
