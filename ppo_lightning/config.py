@@ -33,6 +33,9 @@ EnvLike: TypeAlias = str | Callable[[], Any] | Env | VectorEnv
 Schedule: TypeAlias = float | Sequence[float] | Callable[[float], float]
 
 DEFAULT_N_ENVS = 4
+REPLAY_LIMIT = 10_000
+N_EPISODES = integer(1, 1_000_000)
+_WIDTHS = list_of(integer(1), longest=1_000)
 
 
 class Default(enum.Enum):
@@ -111,11 +114,11 @@ class EnvOptions(Options):
         "Where there is no time limit, evaluation, recording and whole_episodes cut an episode "
         "after this many steps.",
     )
-    replay_limit: int = setting(
-        10_000,
-        integer(0),
+    replay_limit: int | None = setting(
+        None,
+        optional(integer(0)),
         "A resume replays the episodes in progress if they are at most this long. 0 never "
-        "replays, for environments with effects in the world.",
+        f"replays; null is {REPLAY_LIMIT:,}, or 0 if env is an instance.",
     )
 
 
@@ -126,10 +129,10 @@ class NetworkOptions(Options):
     _prefix = "network."
 
     hidden_sizes: Sequence[int] = setting(
-        (64, 64), list_of(integer(1)), "The widths of the hidden layers of each network."
+        (64, 64), _WIDTHS, "The widths of the hidden layers of each network."
     )
     critic_hidden_sizes: Sequence[int] | None = setting(
-        None, optional(list_of(integer(1))), "The critic's own widths; null is hidden_sizes."
+        None, optional(_WIDTHS), "The critic's own widths; null is hidden_sizes."
     )
     activation: str = setting("tanh", choice("tanh", "relu"), "Their activation: tanh or relu.")
     log_std_init: float = setting(
@@ -174,6 +177,12 @@ class NetworkOptions(Options):
         (), list_of(TEXT), "Observation keys that the critic alone sees (a.b for a nested one)."
     )
 
+    @property
+    def has_own_parts(self) -> bool:
+        """Whether any of the networks' layers are the user's."""
+        is_stock = isinstance(self.memory, str | None)
+        return not (is_stock and self.encoder is self.actor is self.critic is None)
+
 
 @dataclass(frozen=True, kw_only=True)
 class UpdateOptions(Options):
@@ -199,8 +208,11 @@ class NormalizeOptions(Options):
 
     _prefix = "normalize."
 
-    observations: bool = setting(
-        True, BOOLEAN, "Standardise Box observations that are not images, and clip them at 10."
+    observations: bool | Sequence[str] = setting(
+        True,
+        either(BOOLEAN, list_of(TEXT)),
+        "Standardise Box observations that are not images, and clip them at 10; a list names the "
+        "keys. With your own networks, true leaves integers whole.",
     )
     rewards: bool = setting(
         True, BOOLEAN, "Divide rewards by the standard deviation of the discounted return."
@@ -218,7 +230,7 @@ class EvaluationOptions(Options):
     every: int | None = setting(
         None, optional(integer(1)), "Environment steps between evaluations; null is off."
     )
-    n_episodes: int = setting(10, integer(1), "Episodes in one evaluation.")
+    n_episodes: int = setting(10, N_EPISODES, "Episodes in one evaluation.")
     env: Any = setting(
         None,
         optional(Rule("an environment", lambda env: env)),

@@ -24,6 +24,8 @@ from ppo_lightning.checkpoint.migrations import SECTION, upgrade
 from ppo_lightning.checkpoint.planning import plan_run
 from ppo_lightning.config import (
     DEFAULT,
+    DEFAULT_N_ENVS,
+    N_EPISODES,
     AgentOptions,
     Default,
     EnvLike,
@@ -45,7 +47,6 @@ from ppo_lightning.learning.measures import ENTROPY_LOSS, POLICY_LOSS, VALUE_LOS
 from ppo_lightning.learning.objective import Minibatch
 from ppo_lightning.learning.optimizers import make_optimizers
 from ppo_lightning.learning.preset import OF_THE_WEIGHTS, stored_values
-from ppo_lightning.learning.pretrained import weight_signature
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.fit import Fit, attach
 from ppo_lightning.lightning.metrics import evaluation_metrics
@@ -115,7 +116,6 @@ class PPOModule(LightningModule):
         if start:
             checks.require_same_policy(start, self.group_policies, self._run.spaces, self.settings)
             self.load_state_dict(start["state_dict"], strict=False)
-        self._run.first_signature = weight_signature(self.policy.actor)
         self._prediction_rng = generator(self._run.state.seed, Stream.PREDICTION)
         self.register_load_state_dict_pre_hook(self._run.take_progress_from)
         # A subclass's own arguments are found as Lightning always finds them.
@@ -316,7 +316,7 @@ class PPOModule(LightningModule):
             episode_start: The memory is cleared where this is true.
             deterministic: Take the most likely action, and sample none.
             action_masks: A flag for each category, true where it is allowed. A mask within the
-                observation is found by itself.
+                observation is found by itself. `True` allows every action.
             agent: With several agents, the one who is to act.
         """
         rng = None if deterministic else self._prediction_rng
@@ -346,15 +346,17 @@ class PPOModule(LightningModule):
 
         Args:
             n_episodes: How many; None is `evaluation.n_episodes`.
-            seed: Decides the episodes' starts, and any sampling; None is the run's.
+            seed: Decides the episodes' starts, and any sampling; None is the module's.
             deterministic: Take the most likely action; None is `evaluation.deterministic`.
         """
         options, source, run = self.settings.evaluation, self._evaluation_source(), self._run
         how = (
-            integer(1).apply(
+            N_EPISODES.apply(
                 "n_episodes", options.n_episodes if n_episodes is None else n_episodes
             ),
-            integer(0).apply("seed", run.state.seed if seed is None else seed),
+            # Copies of a simulator may share one world, or a licence.
+            run.source.own_count or self.settings.n_envs or DEFAULT_N_ENVS,
+            integer(0).apply("seed", self._evaluation_seed() if seed is None else seed),
             options.deterministic if deterministic is None else deterministic,
         )
         if run.roster is None:
@@ -362,10 +364,17 @@ class PPOModule(LightningModule):
         policies = list(self.group_policies.values())
         return evaluate_game(source, run.roster, policies, run.state, *how)
 
-    def _evaluation_source(self) -> EnvSource:
+    def _is_in_training(self) -> bool:
         trainer = private.trainer_of(self)
-        in_training = trainer is not None and trainer.training and not trainer.interrupted
-        return self._run.evaluation_source(self.settings, in_training)
+        return trainer is not None and trainer.training and not trainer.interrupted
+
+    def _evaluation_source(self) -> EnvSource:
+        return self._run.evaluation_source(self.settings, self._is_in_training())
+
+    def _evaluation_seed(self) -> int:
+        """Every evaluation of a run plays the same episodes, whatever seed a resume names."""
+        given = self.settings.seed
+        return self._run.state.seed if given is None or self._is_in_training() else given
 
     def export(self, path: str | os.PathLike[str], *, agent: Any = None) -> None:
         """Write the deterministic policy, statistics and all, as one file.
@@ -493,7 +502,7 @@ class PPOModule(LightningModule):
 
 def record_episodes(module: PPOModule, path: Path, n_episodes: int) -> Evaluation:
     """For the command: film the first episodes of an evaluation."""
-    seed = module.hparams["seed"] if module.settings.seed is None else module.settings.seed
+    n_episodes, seed = N_EPISODES.apply("n_episodes", n_episodes), module._evaluation_seed()
     policies, source = list(module.group_policies.values()), module._evaluation_source()
     deterministic = module.settings.evaluation.deterministic
     return record(policies, module._run.roster, source, path, n_episodes, seed, deterministic)
@@ -505,5 +514,5 @@ def spaces_of(module: PPOModule) -> Spaces | GameSpaces:
 
 def returns_of_rule(module: PPOModule, rule: Callable[[Any], Any]) -> list[float]:
     """For `compare`: a function of the observation plays the episodes of an evaluation."""
-    n_episodes, seed = module.settings.evaluation.n_episodes, module.hparams["seed"]
+    n_episodes, seed = module.settings.evaluation.n_episodes, module._evaluation_seed()
     return play_rule(module._evaluation_source(), rule, n_episodes, seed)

@@ -1,7 +1,9 @@
 """Every use of PyTorch's private names."""
 
+import contextlib
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, Self
 
@@ -15,12 +17,13 @@ from ppo_lightning.errors import unknown_version
 __all__ = ["tree_leaves", "tree_map_only"]
 _OF_TORCH = (
     *("_foreach_norm", "_foreach_mul_", "_foreach_add_", "_fused_adam_"),
-    "autograd.Variable._execution_engine",
+    *("autograd.Variable._execution_engine", "autograd._engine_run_backward"),
     *(f"nn.modules.module._global_{kind}_hooks" for kind in ("forward", "backward")),
     *(f"nn.modules.module._global_{kind}_pre_hooks" for kind in ("forward", "backward")),
 )
 # `torch.optim` hides the name of this module.
 _OPTIMIZERS: Any = sys.modules[Optimizer.__module__]
+_ROUTING = threading.RLock()
 
 
 def require_known_names() -> None:
@@ -29,6 +32,7 @@ def require_known_names() -> None:
         attrgetter("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")(_OPTIMIZERS)
         kind_of_hooks([module := nn.Module()])
         has_own_forward(module)
+        saved_buffers(module)
         has_gradient_hooks(torch.zeros(0))
     except AttributeError as error:
         raise unknown_version("PyTorch", torch.__version__, "2.7 to 2.13", error.name) from error
@@ -66,6 +70,12 @@ def has_own_forward(module: nn.Module) -> bool:
     return "forward" in vars(module) or module._compiled_call_impl is not None
 
 
+def saved_buffers(module: nn.Module) -> list[Tensor]:
+    """Its own that are in its `state_dict`."""
+    unsaved = module._non_persistent_buffers_set
+    return [buffer for name, buffer in module.named_buffers(recurse=False) if name not in unsaved]
+
+
 def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
@@ -93,12 +103,40 @@ def mark_as_stepped(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
+def run_backward(*args: Any, **kwargs: Any) -> Any:
+    """It takes ends, seeds, keep_graph, create_graph, inputs, allow_unused and accumulate."""
+    return torch.autograd.Variable._execution_engine.run_backward(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def running_backward_by(function: Callable[..., Any]) -> Iterator[None]:
+    """This thread's `backward` and `autograd.grad` call `function` in place of `run_backward`.
+
+    A `TorchFunctionMode` could see them too, but would slow every other operation down.
+    """
+    autograd: Any = torch.autograd
+    thread = threading.get_ident()
+
+    def route(*args: Any, **kwargs: Any) -> Any:
+        return (function if threading.get_ident() == thread else usual)(*args, **kwargs)
+
+    with _ROUTING:
+        usual, autograd._engine_run_backward = autograd._engine_run_backward, route
+        try:
+            yield
+        finally:
+            autograd._engine_run_backward = usual
+
+
+def move_hooks(source: Tensor, target: Tensor) -> None:
+    for key in list(hooks := source._backward_hooks or {}):
+        target.register_hook(hooks.pop(key))
+
+
 def backward(ends: Sequence[Tensor], derivatives: Sequence[Tensor] = ()) -> None:
     """`torch.autograd.backward`, without its checks, which take as long as a small loss does."""
     roots, seeds = tuple(ends), tuple(derivatives or map(torch.ones_like, ends))
-    torch.autograd.Variable._execution_engine.run_backward(
-        roots, seeds, False, False, (), allow_unreachable=True, accumulate_grad=True
-    )
+    run_backward(roots, seeds, False, False, (), True, True)
 
 
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

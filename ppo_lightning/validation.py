@@ -37,7 +37,14 @@ class Rule(NamedTuple):
         except _AmbiguousError as error:
             raise PPOError(f"{name}: {error}") from None
         except (TypeError, ValueError, OverflowError):
-            raise PPOError(f"{name} must be {self.expects}, not {value!r}.") from None
+            raise PPOError(f"{name} must be {self.expects}, not {_shown(value)}.") from None
+
+
+def _shown(value: Any) -> str:
+    try:
+        return text if len(text := repr(value)) <= 200 else f"{text[:200]}..."
+    except ValueError:
+        return "a number of thousands of digits"
 
 
 def require(condition: object) -> None:
@@ -59,7 +66,7 @@ def number(low: float = -math.inf, high: float = math.inf, *, positive: bool = F
     return Rule("a number above 0" if positive else "a finite number", parse)
 
 
-def integer(low: float = -math.inf) -> Rule:
+def integer(low: float = -math.inf, high: float = math.inf) -> Rule:
     def parse(value: Any) -> int:
         text = f"{value:.3f}" if isinstance(value, PointedNumber) else value
         if isinstance(text, str) and PointedNumber.PATTERN.fullmatch(text):
@@ -67,10 +74,12 @@ def integer(low: float = -math.inf) -> Rule:
                 f"is {text} meant as {float(text):g} or as {text.replace('.', '')}? It is "
                 "ambiguous, so write the whole number without a point."
             )
-        parsed = number(low).parse(value)
+        parsed = number(low, high).parse(value)
         require(parsed.is_integer())
         return int(value if isinstance(value, int | np.integer) else parsed)
 
+    if high < math.inf:
+        return Rule(f"a whole number from {low:,} to {high:,}", parse)
     return Rule("a whole number" + f" of {low} or more" * (low > -math.inf), parse)
 
 
@@ -97,12 +106,13 @@ def optional(rule: Rule) -> Rule:
     return Rule(f"{rule.expects}, or null", parse)
 
 
-def list_of(rule: Rule) -> Rule:
+def list_of(rule: Rule, longest: float = math.inf) -> Rule:
     def parse(values: Any) -> tuple[Any, ...]:
-        require(isinstance(values, list | tuple))
+        require(isinstance(values, list | tuple) and len(values) <= longest)
         return tuple(rule.parse(value) for value in values)
 
-    return Rule(f"a list in which each item is {rule.expects}", parse)
+    limit = f" of at most {longest:,} items," * (longest < math.inf)
+    return Rule(f"a list{limit} in which each item is {rule.expects}", parse)
 
 
 def either(first: Rule, second: Rule) -> Rule:

@@ -11,7 +11,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
 
-from ppo_lightning import PPOModule
+from ppo_lightning import PPOError, PPOModule
 from tests.support.envs import UNIT, Bandit, Counter, Recall
 from tests.support.running import (
     QUICK,
@@ -156,5 +156,5 @@ def test_a_cloned_expert_survives_a_run_only_with_frozen_statistics(engine):
 
     careless = PPOModule("CartPole-v1", seed=0, **settings)
     careless.actor.load_state_dict(cloned.actor.state_dict())
-    with pytest.warns(UserWarning, match="fit_statistics.*normalize.frozen"):
+    with pytest.raises(PPOError, match="normalize.frozen.*fit_statistics"):
         fit(careless)

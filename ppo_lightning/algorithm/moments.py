@@ -5,6 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+# A spread below this share of a number's size, or of 1, is a simulator's round-off in float64.
+ROUND_OFF = 1e-13
+
 
 class Moments(NamedTuple):
     """`mean` and `variance` are float64, one for each column of `samples` rows."""
@@ -15,9 +18,18 @@ class Moments(NamedTuple):
 
 
 def moments_of(rows: Tensor) -> Moments:
-    rows = rows.cpu().double()
-    mean = rows.mean(0)
-    return Moments(len(rows), mean.numpy(), (rows - mean).square_().mean(0).numpy())
+    # From the first row on, so that a constant has no variance and an offset costs no digits.
+    first = rows[0].cpu().double()
+    gaps = rows.cpu() - first
+    mean = gaps.mean(0)
+    return Moments(len(rows), (first + mean).numpy(), gaps.sub_(mean).square_().mean(0).numpy())
+
+
+def varies(moments: Moments, is_float64: np.ndarray | bool) -> np.ndarray:
+    """Whether each column does, by more than round-off."""
+    size = abs(moments.mean)
+    in_float32 = np.where(is_float64, 0, np.minimum(size * 2**-22, 1e-5))
+    return moments.variance > np.maximum(ROUND_OFF * np.maximum(size, 1), in_float32) ** 2
 
 
 def pool(a: Moments, b: Moments) -> Moments:
@@ -32,6 +44,8 @@ def pool(a: Moments, b: Moments) -> Moments:
 def return_scale(returns: Moments) -> float:
     """What rewards are divided by: the standard deviation of the discounted return.
 
-    Returns that never vary have none, so a tenth of their size is the floor.
+    Returns that never vary have none, so a tenth of their size is the floor. Below 1e-150, their
+    squares vanish, and they count as no reward.
     """
-    return float(max(np.sqrt(returns.variance[0]), 0.1 * abs(returns.mean[0]))) or 1.0
+    scale = float(max(np.sqrt(returns.variance[0]), 0.1 * abs(returns.mean[0])))
+    return scale if scale > 1e-150 else 1.0

@@ -137,8 +137,3 @@ class OwnGenerators:
         if self._calls == _TRIAL_CALLS:
             self._swapped = [one for one in self._swapped if one in self._drawn_from]
         return result
-
-
-def shared_positions() -> list[object]:
-    """How far NumPy's and Python's global generators have come."""
-    return [generator.position(generator.get()) for generator in _global_generators()[:2]]

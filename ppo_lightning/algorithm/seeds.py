@@ -22,6 +22,7 @@ class Stream(enum.IntEnum):
     PREDICTION = 6
     SUBCLASS = 7
     OPPONENTS = 8
+    GLOBALS = 9
 
 
 def fresh_seed() -> int:

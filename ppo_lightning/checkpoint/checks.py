@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from ppo_lightning.checkpoint.content import stored_spaces
-from ppo_lightning.checkpoint.migrations import SECTION
+from ppo_lightning.checkpoint.migrations import SECTION, STATISTICS
 from ppo_lightning.config import Settings
 from ppo_lightning.envs.layout import GameSpaces, Spaces, require_same
 from ppo_lightning.errors import PPOError
@@ -68,7 +68,12 @@ def require_same_policy(
     for policy, prefix in zip(policies.values(), prefixes, strict=True):
         weights |= policy.state_dict(prefix=prefix)
     theirs, ours = (
-        {name: getattr(value, "shape", ()) for name, value in state.items() if is_a_policys(name)}
+        {
+            # Equal spaces give statistics that fit, though the list at their end may differ.
+            name: () if name.endswith(STATISTICS) else getattr(value, "shape", ())
+            for name, value in state.items()
+            if is_a_policys(name)
+        }
         for state in (checkpoint["state_dict"], weights)
     )
     for name in sorted(theirs.keys() | ours.keys()):

@@ -4,10 +4,14 @@ from dataclasses import fields
 from operator import itemgetter
 from typing import Any
 
+import torch
+
+from ppo_lightning.algorithm.moments import Moments, varies
 from ppo_lightning.config import Settings
 from ppo_lightning.errors import PPOError
 
 SECTION = "ppo_lightning"
+STATISTICS = "observation_statistics._extra_state"
 
 
 def _from_format_1(checkpoint: dict[str, Any]) -> None:
@@ -31,7 +35,25 @@ def _from_format_2(checkpoint: dict[str, Any]) -> None:
     checkpoint["hyper_parameters"]["network"]["max_std"] = None
 
 
-_MIGRATIONS = [_from_format_1, _from_format_2]
+def _from_format_3(checkpoint: dict[str, Any]) -> None:
+    """Its policies added 1e-8 to each variance. With that stored, they act as they did."""
+    if (options := checkpoint["hyper_parameters"]["env_options"])["replay_limit"] == 10_000:
+        options["replay_limit"] = None
+    for bookmark in checkpoint[SECTION]["run"]["bookmarks"]:
+        # A checksum of 0 stands for an observation that is not known.
+        for episodes in bookmark.get("matches", [bookmark]):
+            if "commands" in episodes:
+                episodes["checksums"] = torch.zeros(len(episodes["commands"]))
+    pool = [one for member in checkpoint[SECTION]["run"]["pool"].values() for one in member]
+    # `WeightAveraging` keeps the weights that are being trained under a key of its own.
+    for weights in checkpoint["state_dict"], checkpoint.get("current_model_state", {}), *pool:
+        for name in [name for name in weights if name.endswith(STATISTICS)]:
+            weights[name] = weights[name].clone()
+            mean, variance = weights[name].numpy()[1:].reshape(2, len(weights[name]) // 2)
+            variance += 1e-8 * varies(Moments(0, mean, variance), is_float64=True)
+
+
+_MIGRATIONS = [_from_format_1, _from_format_2, _from_format_3]
 FORMAT_VERSION = len(_MIGRATIONS) + 1
 
 

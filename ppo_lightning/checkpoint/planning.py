@@ -19,7 +19,15 @@ def plan_run(env: Any, given: Settings) -> tuple[Settings, Run, dict[str, Any] |
     """The settings with a preset's choices, the run, and the checkpoint of any `init_from`."""
     source = EnvSource(env, given.env_options, central=given.agents.critic == "central")
     check_footprint(given, given.n_envs or 1)
-    roster, layouts = lay_out(source.spaces(), given)
+    spaces = source.spaces()
+    given = given.changed(
+        {
+            name: value
+            for name, value in source.implied_settings.items()
+            if not given.was_given(name)
+        }
+    )
+    roster, layouts = lay_out(spaces, given)
     start = read_checkpoint(given.init_from) if given.init_from else None
     left_open = preset.left_open(given)
     chosen = preset.choose(given, layouts, source.own_count, source.time_limit) if left_open else {}
@@ -29,7 +37,7 @@ def plan_run(env: Any, given: Settings) -> tuple[Settings, Run, dict[str, Any] |
         chosen |= preset.stored_values(start["hyper_parameters"], networks)
     settings = given.changed(chosen)
     state = RunState(fresh_seed() if settings.seed is None else settings.seed)
-    run = Run(source, source.spaces(), roster, layouts, state, left_open)
+    run = Run(source, spaces, roster, layouts, state, left_open)
     if isinstance(env, StoredEnv):
         return settings, run, start
 

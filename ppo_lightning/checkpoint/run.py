@@ -27,8 +27,6 @@ class Run:
     state: RunState
     # The settings that the user left to a preset.
     left_open: Sequence[str]
-    # Of the first actor as the module made it.
-    first_signature: float = 0.0
     # As under a checkpoint's keys, for a fit that goes on without one.
     optimizer_states: list[dict[str, Any]] = field(default_factory=list)
     lr_schedulers: list[dict[str, Any]] = field(default_factory=list)

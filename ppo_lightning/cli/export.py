@@ -2,7 +2,6 @@
 
 from jsonargparse import Namespace
 
-from ppo_lightning.errors import writing
 from ppo_lightning.launch.given import Given
 from ppo_lightning.launch.parser import Parser, add_module_arguments
 
@@ -18,6 +17,6 @@ def add_arguments(parser: Parser, given: Given) -> None:
 def run(options: Namespace, given: Given) -> None:
     from ppo_lightning.launch.modules import loaded
 
-    with loaded(options, given) as module, writing(options.output):
+    with loaded(options, given) as module:
         module.export(options.output, agent=options.agent)
     print(f"Wrote {options.output}")

@@ -4,10 +4,8 @@ from pathlib import Path
 
 from jsonargparse import Namespace
 
-from ppo_lightning.errors import writing
 from ppo_lightning.launch.given import Given
 from ppo_lightning.launch.parser import Parser, add_module_arguments
-from ppo_lightning.validation import integer
 
 
 def add_arguments(parser: Parser, given: Given) -> None:
@@ -21,6 +19,6 @@ def run(options: Namespace, given: Given) -> None:
     from ppo_lightning.module import record_episodes
 
     path = Path(options.output)
-    with loaded(options, given) as module, writing(path):
-        result = record_episodes(module, path, integer(1).apply("n_episodes", options.n_episodes))
+    with loaded(options, given) as module:
+        result = record_episodes(module, path, options.n_episodes)
     print(f"Wrote {path}: {sum(result.lengths):,} steps, mean return {result.mean_return:.2f}")

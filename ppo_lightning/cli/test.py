@@ -14,7 +14,7 @@ def run(options: Namespace, given: Given) -> None:
     from ppo_lightning.launch.modules import loaded
 
     with loaded(options, given) as module:
-        result = module.evaluate(seed=module.settings.seed)
+        result = module.evaluate()
     count, (low, high) = len(result.returns), result.confidence_interval
     sample = f"{count} episodes (95% confidence interval {low:.2f} to {high:.2f})"
     print(

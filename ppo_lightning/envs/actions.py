@@ -14,6 +14,10 @@ from ppo_lightning.errors import PPOError
 
 # Environments write "no bound" as the largest number of their dtype as often as they write inf.
 _UNBOUNDED = 1e15
+# From here up to that, a range is as likely to mean "no bound" as to be meant.
+_DOUBTFUL_RANGE = 199_998
+# The number of choices times the categories of the largest.
+_MAX_TABLE = 2**22
 
 
 class ActionLayout:
@@ -30,6 +34,11 @@ class ActionLayout:
         boxes = [leaf for leaf in self.leaves if isinstance(leaf.space, Box)]
         self.segments = [int(count) for leaf in self.categorical for count in leaf.categories]
         self.n_logits = sum(self.segments)
+        if (table := len(self.segments) * max(self.segments, default=0)) > _MAX_TABLE:
+            raise PPOError(
+                f"env: the action space {space!s:.80} needs a table of {table:,} categories; the "
+                f"limit is {_MAX_TABLE:,}. Split a large choice into a MultiDiscrete of small ones."
+            )
         self.n_gaussian = sum(leaf.size for leaf in boxes)
         self.width = len(self.segments) + self.n_gaussian
         if not self.width:
@@ -50,6 +59,17 @@ class ActionLayout:
     @property
     def is_bounded(self) -> bool:
         return bool((abs(self.mapping[2:]) < _UNBOUNDED).all())
+
+    def require_meant_bounds(self) -> None:
+        """Noise on the scale of a stand-in for "no bound" would never find the useful actions."""
+        for leaf, columns in self.columns.items():
+            half = self.mapping[0, columns].max(initial=0)
+            if 2 * half >= _DOUBTFUL_RANGE:
+                raise PPOError(
+                    f"{leaf.name} has a range of {2 * half:g}, which may stand for no bound. If "
+                    "useful actions are of about 1, set network.rescale_actions to false, or give "
+                    "the Box infinite bounds. If they fill the range, set it to true."
+                )
 
     def _fits_float32(self, leaf: Leaf) -> bool:
         if leaf.space.dtype.kind == "f":

@@ -1,12 +1,12 @@
 """The conventions of batched simulators: Gymnasium's, EnvPool's, ManiSkill's and Isaac Lab's."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium import Env
+from gymnasium import Env, Space
+from gymnasium.spaces import Dict
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from ppo_lightning.envs.layout import Spaces
@@ -31,6 +31,8 @@ def vector_time_limit(env: Any) -> int | None:
     inner = getattr(env.unwrapped, "envs", [None])[0]
     if isinstance(inner, gymnasium.Env):
         return time_limit_of(inner)
+    if given := getattr(env.spec, "kwargs", {}).get("max_episode_steps"):
+        return given
     # EnvPool's spec keeps it under `config`, and Isaac Lab has an attribute.
     spec = getattr(env.spec, "config", env.spec)
     return getattr(spec, "max_episode_steps", None) or attribute(env, "max_episode_length")
@@ -52,15 +54,26 @@ def autoreset_mode(env: Any) -> AutoresetMode | None:
         ) from None
 
 
-def warn_of_undeclared_mode(env: Any) -> None:
-    if autoreset_mode(env) is None:
-        warnings.warn(
-            f"{type(env.unwrapped).__name__} declares no autoreset mode. Unless its info holds a "
-            "final_obs, it is taken to reset in the step after an episode's end, and that step is "
-            "dropped. To say which it does, set env.metadata['autoreset_mode'] to a "
-            "gymnasium.vector.AutoresetMode.",
-            stacklevel=1,
+def mode_shown_by(env: Any, info: Mapping[str, Any]) -> AutoresetMode:
+    """For one that declares none, from the info of a step that has ended an episode."""
+    if not any(key in info for key in FINAL_KEYS):
+        raise PPOError(
+            f"an episode has ended, and {type(env.unwrapped).__name__} does not say when it "
+            "resets. Set its metadata['autoreset_mode'] to gymnasium.vector.AutoresetMode."
+            "SAME_STEP if it resets within that step, or to NEXT_STEP if the next step is the reset"
         )
+    return AutoresetMode.SAME_STEP
+
+
+def implied_settings(env: Any, observation_space: Space) -> dict[str, Any]:
+    """What Isaac Lab's environments say of themselves, by the settings' dotted names."""
+    implied: dict[str, Any] = {}
+    if getattr(attribute(env, "cfg"), "is_finite_horizon", False):
+        implied["update.bootstrap"] = False
+    groups = observation_space.keys() if isinstance(observation_space, Dict) else ()
+    if attribute(env, "is_vector_env") is True and {"policy", "critic"} <= {*groups}:
+        implied["network.critic_only_keys"] = ["critic"]
+    return implied
 
 
 def is_per_env(values: Any) -> bool:

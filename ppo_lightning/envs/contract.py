@@ -31,6 +31,8 @@ def require_unused(envs: Iterable[Any], setting: str) -> list[int]:
 class Envs(abc.ABC):
     """`time_limit` is the longest that an episode can be, where that is known."""
 
+    can_replay = False
+
     def __init__(self, layout: Layout, n_envs: int, time_limit: int | None) -> None:
         self.layout, self.n_envs, self.time_limit = layout, n_envs, time_limit
         self._claimed: list[int] = []
@@ -64,10 +66,14 @@ class Envs(abc.ABC):
         while self._claimed:
             del _USERS[self._claimed.pop()]
 
-    def origins(self) -> list[Any] | None:
-        """What each episode in progress began from, or None if they cannot be replayed."""
-        return None
+    def attributes(self) -> list[dict[str, Any]]:
+        """Each environment's `plain_attributes`, as far as they can be reached."""
+        return []
 
-    def replay_on_reset(self, scripts: Sequence[Script]) -> bool:
-        """Have the next reset play `scripts`. False if these environments cannot."""
-        return False
+    def origins(self) -> list[Any]:
+        """What each episode in progress began from, if they `can_replay`."""
+        raise NotImplementedError
+
+    def replay_on_reset(self, scripts: Sequence[Script]) -> None:
+        """Have the next reset play `scripts`. It raises `OtherCourseError` if one goes astray."""
+        raise NotImplementedError

@@ -51,6 +51,21 @@ class Layout:
         self.observations = ObservationLayout(
             spaces.observation, critic_only_keys, mask_path, settings.network.mask_as_input
         )
+        self.standardized = self._columns_to_standardize(settings.normalize.observations)
+
+    def _columns_to_standardize(self, wish: bool | Sequence[str]) -> np.ndarray:
+        layout = self.observations
+        if isinstance(wish, bool):
+            return layout.continuous & wish
+        keys = wish
+        if self.root:
+            # Another group may have the rest, and a central critic's state has no key.
+            keys = [OWN if key == "observation" else f"{OWN}.{key}" for key in wish] + [STATE]
+            keys = [key for key in keys if any(leaf.is_under(key) for leaf in layout.inputs)]
+        chosen = np.zeros(layout.width, bool)
+        for leaf in layout.named(keys, "normalize.observations"):
+            chosen[layout.columns.get(leaf, slice(0))] = True
+        return layout.continuous & chosen
 
     def mask_in(self, observation: Any) -> Any:
         """Of an observation with a mask leaf, or a batch. In stacked frames, it is the newest."""

@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Discrete
 from ppo_lightning.envs.contract import Envs
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.masks import MaskReader, find_masks, write_mask
-from ppo_lightning.envs.single import Ending, Origin, Script
+from ppo_lightning.envs.single import Ending, Origin, OtherCourseError, Script
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.envs.values import MASK_KEY, MASK_METHOD, raise_at, read_reward, require_info
 from ppo_lightning.errors import PPOError
@@ -22,17 +22,21 @@ class Driven(Protocol):
     """A `SingleEnv`, here or in a subprocess."""
 
     def stepper(self) -> Callable[[Any], Any]: ...
-    def start(self, seed: int, script: Script | None) -> tuple[Any, dict[str, Any]]: ...
+    def start(self, seed: int, script: Script | None) -> tuple[Any, dict[str, Any]] | None: ...
     def end_episode(self, info: dict[str, Any], goes_on: bool) -> Ending: ...
     def origin(self) -> Origin | None: ...
     def find(self, name: str) -> Any: ...
     def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
     def assign(self, name: str, value: Any) -> None: ...
+    def attributes(self) -> dict[str, Any]: ...
+
     def close(self) -> None: ...
 
 
 class LocalEnvs(Envs):
     """Writes straight into `Steps`: a SyncVectorEnv costs more than a step of CartPole."""
+
+    can_replay = True
 
     def __init__(
         self, envs: Sequence[Driven], layout: Layout, time_limit: int | None, owned: bool
@@ -46,11 +50,17 @@ class LocalEnvs(Envs):
         scripts, self._scripts = self._scripts or [None] * len(seeds), ()
         return list(zip(seeds, scripts, strict=True))
 
+    def _abandon_starts(self, first: int) -> None:
+        """Those of the environments from `first` on, which here have not begun."""
+
     def reset(self, seeds: list[int], capacity: int, device: torch.device) -> Steps:
         self._mask_readers = []
         for env, start in enumerate(self._starts(seeds)):
             try:
-                observation, info = self._envs[env].start(*start)
+                if (outcome := self._envs[env].start(*start)) is None:
+                    self._abandon_starts(env + 1)
+                    raise OtherCourseError
+                observation, info = outcome
                 find_method = functools.partial(self._envs[env].find, MASK_METHOD)
                 self._mask_readers.append(read := find_masks(self.layout, find_method, info))
                 if env == 0:
@@ -149,12 +159,14 @@ class LocalEnvs(Envs):
         for env, value in zip(self._envs, values, strict=True):
             env.assign(name, value)
 
+    def attributes(self) -> list[dict[str, Any]]:
+        return [env.attributes() for env in self._envs]
+
     def origins(self) -> list[Any]:
         return [env.origin() for env in self._envs]
 
-    def replay_on_reset(self, scripts: Sequence[Script]) -> bool:
+    def replay_on_reset(self, scripts: Sequence[Script]) -> None:
         self._scripts = scripts
-        return True
 
     def close(self) -> None:
         super().close()

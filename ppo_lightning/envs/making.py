@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
-from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers import DelayObservation, FrameStackObservation, TimeLimit
 
 from ppo_lightning.config import EnvOptions
@@ -22,10 +22,6 @@ from ppo_lightning.references import resolve
 # The extra that brings each simulator, by a word in the error that its absence causes.
 _EXTRAS = {"mujoco": "mujoco", "box2d": "box2d", "ale_py": "atari", "opencv": "atari"}
 _EXTRAS |= {"envpool": "envpool", "pygame": "video", "'pettingzoo'": "multiagent"}
-_NORMALIZERS = {
-    "NormalizeObservation": "normalize.observations",
-    "NormalizeReward": "normalize.rewards",
-}
 
 
 @contextlib.contextmanager
@@ -152,17 +148,23 @@ def simulators_in(env: Any) -> list[Any]:
     return [one.unwrapped for one in bare.envs] if isinstance(bare, SyncVectorEnv) else [bare]
 
 
-def warn_of_lost_statistics(env: Any) -> None:
+def refuse_moving_statistics(env: Any) -> None:
     """Gymnasium's normalising wrappers keep statistics that no checkpoint would hold."""
+    flag = "update_running_mean"
     for layer in layers_of(env):
-        if setting := _NORMALIZERS.get(type(layer).__name__):
-            warnings.warn(
-                f"Remove the {type(layer).__name__} wrapper, and let {setting} do its work. Its "
-                "statistics are not saved, so scores and loaded policies would be wrong.",
-                stacklevel=1,
-            )
+        # A vector wrapper may be made from a single environment's.
+        moves = any(getattr(one, flag, False) for one in (layer, getattr(layer, "wrapper", None)))
         if isinstance(layer, SyncVectorEnv):
-            warn_of_lost_statistics(layer.envs[0])
+            for one in layer.envs:
+                refuse_moving_statistics(one)
+        elif isinstance(layer, AsyncVectorEnv) and all(layer.call("has_wrapper_attr", flag)):
+            moves = any(layer.call(flag))
+        if moves:
+            raise PPOError(
+                "Remove the NormalizeObservation and NormalizeReward wrappers: by default, "
+                "normalize.observations and normalize.rewards do their work. A wrapper's "
+                "statistics are not saved, so scores and loaded policies would be wrong."
+            )
 
 
 def time_limit_of(env: gymnasium.Env) -> int | None:

@@ -1,4 +1,4 @@
-"""Observations as one float32 row of features, with images beside it in their own dtype."""
+"""Observations as one row of features, with images beside it in their own dtype."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,6 +15,8 @@ from ppo_lightning.errors import PPOError
 
 # A picture is told from a table of numbers by sides of at least this.
 _PICTURE_SIDE = 16
+# Environments often return float64 under a float32 space, and so few columns cost nothing.
+_FEW_COLUMNS = 256
 
 
 class Observations(NamedTuple):
@@ -73,7 +75,7 @@ class ObservationLayout:
         root = mask_path[:-1] if mask_path else ()
         is_alone = not any(leaf.path[: len(root)] == root for leaf in others)
         self.inputs = self.leaves if is_alone or mask_as_input else others
-        self.critic_only = self._match(critic_only_keys)
+        self.critic_only = self.named(critic_only_keys, "network.critic_only_keys")
         self.public = [leaf for leaf in self.inputs if leaf not in self.critic_only]
         if not sum(leaf.size for leaf in self.public):
             raise PPOError(
@@ -95,20 +97,24 @@ class ObservationLayout:
         # Every usable feature lies within these bounds, and NaN lies within none.
         self.high = np.full(self.width, np.finfo(np.float32).max, np.float32)
         self.low = -self.high
-        self.continuous = np.zeros(self.width, bool)
+        # The columns of every Box, of those of integers, and of those that float32 would round.
+        self.continuous, self.integers, self.precise = np.zeros((3, self.width), bool)
         for leaf, columns in self.columns.items():
-            self.continuous[columns] = isinstance(leaf.space, Box)
+            if isinstance(leaf.space, Box):
+                self.continuous[columns] = True
+                self.integers[columns] = leaf.space.dtype.kind != "f"
+                self.precise[columns] = not np.can_cast(leaf.space.dtype, np.float32)
             if is_categorical(leaf):
                 self.low[columns], self.high[columns] = 0, leaf.categories - 1
 
-    def _match(self, keys: Sequence[str]) -> list[Leaf]:
-        names = {leaf: leaf.name.removeprefix("observation.") for leaf in self.inputs}
+    def named(self, keys: Sequence[str], setting: str) -> list[Leaf]:
+        names = {leaf: leaf.key for leaf in self.inputs}
         matched: set[Leaf] = set()
         for key in keys:
-            found = {leaf for leaf, name in names.items() if f"{name}.".startswith(f"{key}.")}
+            found = {leaf for leaf in self.inputs if leaf.is_under(key)}
             if not found:
                 raise PPOError(
-                    f"network.critic_only_keys names {key!r}, but the observation has only: "
+                    f"{setting} names {key!r}, but the observation has only: "
                     f"{', '.join(names.values())}."
                 )
             matched |= found
@@ -116,7 +122,9 @@ class ObservationLayout:
 
     def allocate(self, rows: int, device: torch.device | None = None) -> Observations:
         images = (zeros((rows, *leaf.shape), leaf.space.dtype, device) for leaf in self.images)
-        return Observations(zeros((rows, self.width), np.float32, device), tuple(images))
+        is_exact = self.precise.any() or (device is None and self.width <= _FEW_COLUMNS)
+        features = zeros((rows, self.width), np.float64 if is_exact else np.float32, device)
+        return Observations(features, tuple(images))
 
     def write(
         self,

@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 
 from ppo_lightning.algorithm.randomness import OwnGenerators
+from ppo_lightning.envs.attributes import plain_attributes
 from ppo_lightning.envs.making import layers_of
 from ppo_lightning.envs.values import RECORD_KEY, Episode, read_ending, unpack_reset
 from ppo_lightning.errors import no_attribute
@@ -23,12 +24,19 @@ class Script(NamedTuple):
     """An episode in progress, to be restored by playing it again: many environments do not pickle.
 
     Each of `changes` is an attribute's name and value, after the number of actions that had been
-    played when it was set. Below 0 is before the reset.
+    played when it was set. Below 0 is before the reset. Before each action, `checksum` of the
+    observation must give its entry in `checksums`, unless that is 0.
     """
 
     origin: Origin
     actions: list[Any]
+    checksums: list[int]
+    checksum: Callable[[Any], int]
     changes: list[tuple[int, str, Any]]
+
+
+class OtherCourseError(Exception):
+    """A script has not led to the observations that it was recorded with."""
 
 
 class Ending(NamedTuple):
@@ -58,9 +66,12 @@ class SingleEnv:
             return functools.partial(self._generators.call, self.env.step)
         return self.env.step
 
-    def start(self, seed: int, script: Script | None) -> tuple[Any, dict[str, Any]]:
-        """Where `script` leads, or else a new episode."""
-        return (script and self._play(script)) or self._reset(seed)[0]
+    def start(self, seed: int, script: Script | None) -> tuple[Any, dict[str, Any]] | None:
+        """Where `script` leads, or None if it takes another course. Without one, a new episode."""
+        return self._play(script) if script else self.reset(seed)
+
+    def reset(self, seed: int) -> tuple[Any, dict[str, Any]]:
+        return self._reset(seed)[0]
 
     def end_episode(self, info: dict[str, Any], goes_on: bool) -> Ending:
         report = read_ending(info, self._info_keys)
@@ -92,11 +103,12 @@ class SingleEnv:
         return {**bits.state, _OWN_SEED: self._generators.seed}
 
     def _play(self, script: Script) -> tuple[Any, dict[str, Any]] | None:
-        """None if the episode takes another course."""
         self._make_changes(script, -1)
         outcome = self._reset_as_at(script.origin)
         self._make_changes(script, 0)
         for played, action in enumerate(script.actions, 1):
+            if script.checksums[played - 1] not in (0, script.checksum(outcome[0])):
+                return None
             try:
                 observation, _, terminated, truncated, info = self.stepper()(action)
             except Exception:
@@ -113,7 +125,7 @@ class SingleEnv:
 
     def _reset_as_at(self, origin: Origin) -> tuple[Any, dict[str, Any]]:
         if isinstance(origin, int):
-            return self._reset(origin)[0]
+            return self.reset(origin)
         bits = np.random.PCG64()
         bits.state = origin  # type: ignore[assignment]
         self.env.unwrapped.np_random = np.random.Generator(bits)
@@ -141,6 +153,9 @@ class SingleEnv:
         if not self.env.has_wrapper_attr(name):
             raise no_attribute(name)
         self.env.set_wrapper_attr(name, value)
+
+    def attributes(self) -> dict[str, Any]:
+        return plain_attributes(layers_of(self.env))
 
     def close(self) -> None:
         self.env.close()

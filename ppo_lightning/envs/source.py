@@ -23,8 +23,8 @@ from ppo_lightning.envs.making import (
     is_batch,
     make_wrapped,
     naming,
+    refuse_moving_statistics,
     time_limit_of,
-    warn_of_lost_statistics,
     wrap,
 )
 from ppo_lightning.envs.making_batches import make_native, make_pool
@@ -65,6 +65,7 @@ class EnvSource:
         self.is_instance = not (isinstance(self.env, str) or callable(self.env))
         self._probed = self.is_batched = False
         self.time_limit: int | None = None
+        self.implied_settings: dict[str, Any] = {}
         self._n_given: int | None = None
         # A factory's VectorEnv waits here for its first use: some simulators start only once.
         self._spare: Any = None
@@ -101,6 +102,7 @@ class EnvSource:
         except PPOError:
             # A factory need not take the argument, and may have chosen the mode itself.
             env = source.make_one()
+        refuse_moving_statistics(env)
         if getattr(env, "render_mode", None) != "rgb_array" or is_batch(env):
             raise PPOError(
                 f"Recording needs {self._setting} to be one environment that supports "
@@ -133,7 +135,7 @@ class EnvSource:
             return
         pooled = self.options.vectorization in ("envpool", "native")
         env: Any = self._make_batch(1, 0, trains=False) if pooled else self.make_one()
-        warn_of_lost_statistics(env)
+        refuse_moving_statistics(env)
         # Before it is closed, which would break whatever is using it.
         require_unused([env], self._setting)
         self.is_batched = is_batch(env)
@@ -142,10 +144,10 @@ class EnvSource:
             self.time_limit = self.options.max_episode_steps
             self._n_given = 1 if self.is_instance else None
         elif self.is_batched:
-            batches.warn_of_undeclared_mode(env)
             observation, action = batches.spaces_of(env)
             self._spaces = Spaces(without(observation, self.options.ignore_keys), action)
-            self.time_limit = batches.vector_time_limit(env)
+            self.time_limit = self.options.max_episode_steps or batches.vector_time_limit(env)
+            self.implied_settings = batches.implied_settings(env, self._spaces.observation)
             self._n_given = None if pooled else batches.attribute(env, "num_envs")
         else:
             if not (hasattr(env, "observation_space") and hasattr(env, "action_space")):

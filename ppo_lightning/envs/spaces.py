@@ -31,6 +31,14 @@ class Leaf:
     space: Any
 
     @property
+    def key(self) -> str:
+        """`a.b` for a nested leaf, and the root's name for one that is the whole space."""
+        return self.name.partition(".")[2] or self.name
+
+    def is_under(self, key: str) -> bool:
+        return f"{self.key}.".startswith(f"{key}.")
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.space.shape)
 
@@ -71,12 +79,11 @@ def leaves_of(space: Space, root: str, path: tuple[Any, ...] = ()) -> list[Leaf]
         return [leaf for key, child in children for leaf in leaves_of(child, root, (*path, key))]
     leaf = Leaf(".".join(map(str, (root, *path))), path, space)
     if not isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
-        key = leaf.name.removeprefix(f"{root}.")
         can_go = root == "observation" and path and all(isinstance(part, str) for part in path)
         raise PPOError(
             f"env: {leaf.name} is a {type(space).__name__} space, which is not supported. Use Box, "
             f"Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them. {_ADVICE[root]}"
-            + f' Or leave it out: set env_options.ignore_keys to ["{key}"].'
+            + f' Or leave it out: set env_options.ignore_keys to ["{leaf.key}"].'
             * bool(can_go)
         )
     if not isinstance(space, Box) and leaf.categories.max(initial=0) > MAX_CATEGORIES:

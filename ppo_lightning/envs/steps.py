@@ -12,6 +12,9 @@ from ppo_lightning.envs.masks import find_empty_mask
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.values import Episode
 from ppo_lightning.errors import PPOError
+from ppo_lightning.memory_limit import require_memory
+
+_MAX_FLAGS = 2**31
 
 
 class Steps:
@@ -28,6 +31,8 @@ class Steps:
         self.layout, self.n_envs, self.capacity, self.device = layout, n_envs, capacity, device
         rows = capacity * n_envs
         self.observations = layout.observations.allocate(rows + n_envs, device)
+        if masked:
+            _require_room_for_masks(rows, layout.actions.n_logits)
         # Without masks, this has no columns.
         self.masks = zeros((rows + n_envs, layout.actions.n_logits * masked), bool, device)
         self.masked = masked
@@ -54,6 +59,8 @@ class Steps:
         self.endings: list[tuple[int, Episode]] = []
         self._final_rows: list[int] = []
         self._finals: list[Observations] = []
+        # True once a simulator has reset without showing how the episode ended.
+        self.lacks_finals = False
 
     def rows(self, t: int) -> slice:
         return slice(t * self.n_envs, (t + 1) * self.n_envs)
@@ -138,3 +145,12 @@ class Steps:
         if faults:
             row, what = min(faults)
             raise PPOError(f"At {self.where(row)}, {what}.")
+
+
+def _require_room_for_masks(rows: int, categories: int) -> None:
+    """Only a reset shows that there are any."""
+    masks = f"Masks of {categories:,} actions for {rows:,} steps"
+    if rows * categories > _MAX_FLAGS:
+        raise PPOError(f"{masks} pass the limit of {_MAX_FLAGS:,} flags. Lower n_envs or n_steps.")
+    # The rollout has a copy, and checking them takes another.
+    require_memory(3 * rows * categories, f"A rollout with {masks.lower()}")

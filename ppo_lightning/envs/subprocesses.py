@@ -70,7 +70,7 @@ class RemoteEnv:
 
         return collect_step
 
-    def start(self, seed: int, script: Script | None) -> tuple[Any, dict[str, Any]]:
+    def start(self, seed: int, script: Script | None) -> tuple[Any, dict[str, Any]] | None:
         return self.receive()
 
     def end_episode(self, info: dict[str, Any], goes_on: bool) -> Ending:
@@ -87,6 +87,9 @@ class RemoteEnv:
 
     def assign(self, name: str, value: Any) -> None:
         self._ask("assign", name, value)
+
+    def attributes(self) -> dict[str, Any]:
+        return self._ask("attributes")
 
     def close(self) -> None:
         """One that is still at work may never finish."""
@@ -141,6 +144,10 @@ class SubprocessEnvs(LocalEnvs):
         for remote, start in zip(self._remotes, starts, strict=True):
             remote.send("start", *start)
         return starts
+
+    def _abandon_starts(self, first: int) -> None:
+        for remote in self._remotes[first:]:
+            remote.receive()
 
     def run(self, steps: Steps, ticks: Iterable[int]) -> None:
         decode = self.layout.actions.row_decoder(steps.commands)

@@ -107,8 +107,7 @@ class VectorEnvs(Envs):
         done, real = terminated | truncated, ~(was_resetting | steps.idle)
         any_done = bool(np.count_nonzero(done))
         if self._mode is None and any_done:
-            shows_finals = any(key in info for key in batches.FINAL_KEYS)
-            self._mode = AutoresetMode.SAME_STEP if shows_finals else AutoresetMode.NEXT_STEP
+            self._mode = batches.mode_shown_by(self._env, info)
         resets_late = self._mode in (None, AutoresetMode.NEXT_STEP)
         steps.real[rows], steps.rewards[rows] = real, np.where(real, rewards, 0)
         steps.first[steps.rows(t + 1)] = is_reset = was_resetting if resets_late else done
@@ -147,6 +146,8 @@ class VectorEnvs(Envs):
                     "simulator give it (in Isaac Lab, compute_final_obs), or turn "
                     "update.bootstrap off"
                 )
+            else:
+                steps.lacks_finals = True
         layout = self.layout.observations
         finals = layout.allocate(self.n_envs, steps.device)
         if batches.is_per_env(observations):

@@ -76,9 +76,9 @@ class _Served(SingleEnv):
             return {MASK_KEY: self._mask_method()}
         return {MASK_KEY: info[MASK_KEY]} if self._finds_masks and MASK_KEY in info else {}
 
-    def start(self, seed: int, script: Script | None) -> tuple[Any, dict[str, Any]]:
-        observation, info = super().start(seed, script)
-        return observation, self._mask_info(info)
+    def start(self, seed: int, script: Script | None) -> tuple[Any, dict[str, Any]] | None:
+        outcome = super().start(seed, script)
+        return outcome and (outcome[0], self._mask_info(outcome[1]))
 
     def advance(self, action: Any, goes_on: bool) -> tuple[tuple[Any, ...], Ending | None]:
         observation, reward, terminated, truncated, info = self.stepper()(action)

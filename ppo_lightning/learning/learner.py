@@ -18,6 +18,7 @@ from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.errors import PPOError, diverged
 from ppo_lightning.learning.engines.choice import EngineChoice
 from ppo_lightning.learning.engines.obstacles import has_own_loss
+from ppo_lightning.learning.first_rollout import find_fault
 from ppo_lightning.learning.host import Host
 from ppo_lightning.learning.measures import ENTROPY_LOSS, POLICY_LOSS, VALUE_LOSS, PassReport
 from ppo_lightning.learning.objective import Batch, Targets, per_sample
@@ -47,10 +48,11 @@ class Learner:
         self._number, self._was_endless = number, False
 
     def begin_rollout(self, coefficients: Coefficients, max_log_std: float) -> None:
-        if math.isfinite(max_log_std):
+        if math.isfinite(max_log_std) and not self.policy.is_frozen:
             self.policy.actor.log_std.detach().clamp_(max=max_log_std)
         self._coefficients, self.diagnostics = coefficients, {}
         self._reports: list[PassReport] = []
+        self._batch: Batch | None = None
         self._has_terminated = False
         # From each process: the moments of its discounted returns, and the latest of those.
         self._returns: list[tuple[Moments, np.ndarray]] = []
@@ -69,26 +71,33 @@ class Learner:
         """The rollout as the networks see it, with the statistics frozen and `rewards` scaled."""
         state, processes = self.state, self._processes
         rollout.present = self.policy.presenter()
-        rewards = per_sample("rewards", rewards, rollout.log_probs)
-        returns = self._discounted_returns(rollout, to_numpy(rewards))
+        exact = rollout.reward_grid.exact(
+            to_numpy(per_sample("rewards", rewards, rollout.log_probs))
+        )
+        returns = self._discounted_returns(rollout, exact)
         self._membership.follow()
         terminates = bool(self._terminal(rollout).any())
-        shared = processes.exchange((returns, terminates, self._engines.obstacle(self.settings)))
-        self._returns, terminations, obstacles = map(list, zip(*shared, strict=True))
+        fault = None if state.rollouts else find_fault(self.policy, self.settings, rollout)
+        own = returns, terminates, self._engines.obstacle(self.settings), fault
+        self._returns, terminations, obstacles, faults = map(
+            list, zip(*processes.exchange(own), strict=True)
+        )
+        for fault in filter(None, faults):
+            processes.failed_together = True
+            raise PPOError(fault)
         self._has_terminated = any(terminations) or self._number in state.terminated_groups
         rollout.is_endless = self._is_endless()
         self._engine = self._engines.for_updating(self.settings, obstacles)
         self._undo.callback(self._engine.snapshot())
         self._rng = generator(state.seed, Stream.MINIBATCHES, processes.rank, state.rollouts)
 
-        rollout, rewards = self._engine.gather(rollout, rewards)
         moments = functools.reduce(pool, [moments for moments, _ in self._returns])
-        return Batch(
-            rollout,
-            self.policy.normalize(rollout.observations),
-            rewards / self.policy.reward_scale(moments),
-            self._terminal(rollout),
-        )
+        # Before they become float32, in which a tiny reward and its scale would both be 0.
+        scaled = torch.from_numpy(exact / self.policy.reward_scale(moments)).to(rollout.log_probs)
+        rollout, rewards = self._engine.gather(rollout, scaled)
+        inputs = self.policy.normalize(rollout.observations)
+        self._batch = Batch(rollout, inputs, rewards, self._terminal(rollout))
+        return self._batch
 
     def _terminal(self, rollout: Rollout) -> Tensor:
         terminated = rollout.terminated
@@ -136,8 +145,10 @@ class Learner:
         return self._reports[-1]
 
     def conclude(self) -> None:
-        if not self._reports:
+        batch, self._batch = self._batch, None
+        if batch is None or not self._reports:
             return
+        self._engine.track_statistics(batch)
         found = self._engine.conclude(self._first_targets, self._reports)
         _, clip_range, ent_coef = self._coefficients
         # An engine that calls the user's loss has measured its sum.
@@ -165,10 +176,12 @@ class Learner:
         """Only now do the statistics change, by what each process has `seen`."""
         policy, bookmarks = self.policy, self.state.bookmarks
         for _, moments, _ in seen:
-            if moments and not self.settings.normalize.frozen:
+            if moments and not (self.settings.normalize.frozen or policy.is_frozen):
                 policy.observation_statistics.absorb(moments)
+        learns = any(parameter.requires_grad for parameter in policy.parameters())
         for bookmark, (moments, latest) in zip(bookmarks, self._returns, strict=False):
-            policy.return_statistics.absorb(moments)
+            if learns:
+                policy.return_statistics.absorb(moments)
             bookmark[self._key] = latest
         if self._has_terminated:
             self.state.terminated_groups = sorted({*self.state.terminated_groups, self._number})

@@ -41,6 +41,10 @@ class Team:
     ) -> None:
         self.policies, self.settings, self._state = dict(policies), settings, state
         self._host, self._processes = host, processes
+        is_new = not (state.rollouts or settings.init_from)
+        for policy in policies.values():
+            if is_new and not settings.was_given("network.rescale_actions"):
+                policy.layout.actions.require_meant_bounds()
         self.rates = LearningRates(host, settings.learning_rate, state)
         self.learners = [
             Learner(policy, number, state, host.for_group(name, policies), processes)

@@ -41,24 +41,27 @@ def make_policies(layouts: Sequence[Layout], settings: Settings) -> list[Policy]
 
 
 class Part(NamedTuple):
-    """The policy that plays an agent, and the agent's place in its group if there are several."""
+    """The policy that plays an agent, and if there are several, its name and place in its group."""
 
     policy: Policy
-    place: int | None
+    place: int | None = None
+    agent: str | None = None
 
 
 def part_of(agent: Any, roster: Roster | None, policies: Mapping[str, Policy]) -> Part:
     if roster is not None:
         group, place = roster.role_of(agent)
-        return Part(list(policies.values())[group], place)
+        return Part(
+            list(policies.values())[group], place, roster.agents[0] if agent is None else str(agent)
+        )
     if agent is not None:
         raise PPOError(f"There is no agent {agent!r}: env has a single agent, so leave it out.")
-    return Part(policies[LONE_AGENT], None)
+    return Part(policies[LONE_AGENT])
 
 
 def as_seen_in(part: Part, observation: Any, state: Any = None) -> tuple[Policy, Any]:
     """The policy, and an agent's observation or a batch of them as that takes it."""
-    policy, place = part
+    policy, place, _ = part
     if place is None:
         return policy, observation
     seen, first = {OWN: observation}, policy.layout.observations.inputs[0]

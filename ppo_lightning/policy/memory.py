@@ -97,6 +97,9 @@ class Recurrent(Memory):
         return hidden, hidden
 
     def _unroll(self, features: Tensor, state: Tensor) -> Tensor:
+        if not features.is_cpu:
+            # cuDNN would round to TF32, which the cell that acted does not.
+            return super()._unroll(features, state)
         start = state.unsqueeze(0)
         starts = tuple(half.contiguous() for half in start.chunk(2, 2)) if self._is_lstm else start
         return self.rnn(features, starts)[0]

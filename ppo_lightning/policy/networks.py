@@ -16,6 +16,7 @@ from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.encoders import Nested, encoder_for
 from ppo_lightning.policy.initialization import initialize
 from ppo_lightning.policy.memory import Memory, Recurrent, UsersMemory
+from ppo_lightning.policy.modes import evaluating
 from ppo_lightning.references import resolve
 from ppo_lightning.torch_private import tree_map_only
 
@@ -182,6 +183,11 @@ def _trying(
         ) from error
 
 
+def weight_signature(network: nn.Module) -> float:
+    """A number that changes with the weights, and not with their precision."""
+    return sum(float(p.detach().bfloat16().float().norm()) for p in network.parameters())
+
+
 class LastHiddenLayer:
     """While it watches a network, `latest` is what last entered one of its linear layers."""
 
@@ -200,16 +206,3 @@ class LastHiddenLayer:
                 hooks.enter_context(layer.register_forward_pre_hook(self._keep))
             yield
         self.latest = None
-
-
-@contextlib.contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Evaluation mode, after which each part gets back the mode that it had."""
-    training = [part for part in module.modules() if part.training]
-    for part in training:
-        part.training = False
-    try:
-        yield
-    finally:
-        for part in training:
-            part.training = True

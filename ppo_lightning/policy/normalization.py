@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppo_lightning.algorithm.moments import Moments, pool
+from ppo_lightning.algorithm.moments import Moments, pool, varies
 from ppo_lightning.envs.arrays import Array
 from ppo_lightning.torch_private import FollowsDevice
 
@@ -30,26 +30,51 @@ class RunningMoments(nn.Module):
 
     def set_extra_state(self, state: Tensor) -> None:
         values = state.numpy(force=True).copy()
-        self.assign(Moments(float(values[0]), *np.split(values[1:], 2)))
+        self.assign(Moments(float(values[0]), *values[1:].reshape(2, len(self.moments.mean))))
 
 
 class ObservationNormalizer(RunningMoments, FollowsDevice):
-    """clip((x - mean) / std, -10, 10) in the `chosen` columns. The others pass unchanged."""
+    """clip((x - mean) / std, -10, 10) in the `chosen` columns, or 0 in one that has never varied.
 
-    def __init__(self, chosen: np.ndarray) -> None:
+    The others pass unchanged, and so do the columns in `indices`. Those are saved with the
+    statistics, since weights that have learned from one kind of input are lost on the other.
+    """
+
+    def __init__(self, chosen: np.ndarray, indices: np.ndarray, precise: np.ndarray) -> None:
         super().__init__(len(chosen))
-        self._chosen = chosen
+        self._chosen, self._indices, self._precise = chosen, indices, precise
         self._device = torch.device("cpu")
         self.assign(self.moments)
 
     def assign(self, moments: Moments) -> None:
         super().assign(moments)
-        shift = np.where(self._chosen, moments.mean, 0)
-        scale = np.where(self._chosen, (moments.variance + 1e-8) ** -0.5, 1)
-        limit = np.where(self._chosen, OBSERVATION_LIMIT, np.finfo(np.float32).max)
-        self.transform = np.stack([shift, scale, -limit, limit]).astype(np.float32)
-        self._rows = list(self.transform)
-        self._operands = [torch.tensor(row, device=self._device) for row in self.transform]
+        self.transform = self.transform_under(moments)
+        # The shift in two parts, so that float32 holds all of it.
+        coarse = self.transform[0].astype(np.float32)
+        rows = np.vstack([coarse, self.transform[0] - coarse, self.transform[1:]])
+        self._operands = torch.tensor(rows, dtype=torch.float32, device=self._device).unbind()
+
+    def transform_under(self, moments: Moments) -> np.ndarray:
+        """Its rows are each column's shift, its scale and its two limits."""
+        chosen = self._chosen.copy()
+        chosen[self._indices] = False
+        scale = np.where(varies(moments, self._precise), moments.variance, np.inf) ** -0.5
+        limit = np.where(chosen, OBSERVATION_LIMIT, np.finfo(np.float32).max)
+        return np.stack([moments.mean * chosen, np.where(chosen, scale, 1), -limit, limit])
+
+    @property
+    def needs_float64(self) -> np.ndarray:
+        """The columns that float32 would round by over a hundredth of their spread."""
+        shift, scale = self.transform[:2]
+        return self._precise & (np.spacing(abs(shift).astype(np.float32)) * scale > 0.02)
+
+    def get_extra_state(self) -> Tensor:
+        return torch.cat([super().get_extra_state(), torch.from_numpy(self._indices)])
+
+    def set_extra_state(self, state: Tensor) -> None:
+        size = 1 + 2 * len(self._chosen)
+        self._indices = state[size:].numpy(force=True).astype(np.int64)
+        super().set_extra_state(state[:size])
 
     @property
     def device(self) -> torch.device:
@@ -60,9 +85,13 @@ class ObservationNormalizer(RunningMoments, FollowsDevice):
         self.assign(self.moments)
 
     def forward(self, features: Array) -> Array:
-        """On a few rows, NumPy is the quicker, so arrays are welcome too."""
+        """The result is float32. On a few rows, NumPy is the quicker, so arrays work too."""
         if isinstance(features, Tensor):
-            shift, scale, low, high = self._operands
-            return ((features - shift) * scale).clip(low, high)
-        shift, scale, low, high = self._rows
-        return np.minimum(np.maximum((features - shift) * scale, low), high)
+            coarse, fine, scale, low, high = self._operands
+            return ((features - coarse - fine) * scale).float().clip(low, high)
+        return standardized(features, self.transform)
+
+
+def standardized(features: np.ndarray, transform: np.ndarray) -> np.ndarray:
+    shift, scale, low, high = transform
+    return np.minimum(np.maximum((features - shift) * scale, low), high).astype(np.float32)

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,7 +16,7 @@ from ppo_lightning.envs.observations import Observations
 from ppo_lightning.policy.distributions import ActionHead, Distribution
 from ppo_lightning.policy.encoders import Nested
 from ppo_lightning.policy.memory import Sequences
-from ppo_lightning.policy.networks import Network, build_networks
+from ppo_lightning.policy.networks import Network, build_networks, weight_signature
 from ppo_lightning.policy.normalization import ObservationNormalizer, RunningMoments
 
 
@@ -29,10 +30,16 @@ class Policy(nn.Module):
         self.layout = layout
         head = ActionHead(layout.actions, settings.network)
         self.actor, self.critic = build_networks(layout, settings.network, head.width)
-        self.head = head
+        self.head, self.first_signature = head, weight_signature(self.actor)
         self.nested = Nested(layout.observations, layout.observations.inputs)
-        normalized = layout.observations.continuous & settings.normalize.observations
-        self.observation_statistics = ObservationNormalizer(normalized)
+        # A network of the user's may look integers up, unless they have named what to standardise.
+        observations = layout.observations
+        may_index = settings.network.has_own_parts and settings.normalize.observations is True
+        self.observation_statistics = ObservationNormalizer(
+            layout.standardized,
+            np.flatnonzero(observations.integers & may_index),
+            observations.precise,
+        )
         self.return_statistics = RunningMoments(1)
         self.register_buffer("trained_with_masks", torch.tensor(False))
         self.state_size = self.actor.state_size + self.critic.state_size
@@ -42,6 +49,11 @@ class Policy(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.actor.log_std.device
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether the actor is, so that nothing may change how it acts."""
+        return not any(p.requires_grad and p.numel() for p in self.actor.parameters())
 
     def reward_scale(self, incoming: Moments | None = None) -> float:
         """The critic's unit of reward, counting the returns of an `incoming` rollout as well."""

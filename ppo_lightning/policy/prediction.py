@@ -1,7 +1,6 @@
 """The policy on a user's raw observations, one at a time or in a batch."""
 
 import contextlib
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +18,8 @@ from ppo_lightning.envs.values import read_leaf, to_numpy
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.distributions import draw_noise
 from ppo_lightning.policy.memory import Sequences
-from ppo_lightning.policy.networks import LastHiddenLayer, evaluating
+from ppo_lightning.policy.modes import evaluating
+from ppo_lightning.policy.networks import LastHiddenLayer
 from ppo_lightning.policy.outputs import Outputs
 from ppo_lightning.policy.policy import Policy
 
@@ -94,7 +94,7 @@ def _read(
     policy: Policy, observation: Any, leaves: Sequence[Leaf]
 ) -> tuple[Observations, tuple[int, ...]]:
     raw, batch = _read_raw(policy, observation, leaves)
-    return policy.normalize(raw.to(policy.device)), batch
+    return policy.normalize(raw).to(policy.device), batch
 
 
 def _read_raw(
@@ -126,13 +126,12 @@ def _read_masks(
     if given is None and layout.observations.mask_leaf:
         with contextlib.suppress(KeyError):
             given = layout.mask_in(observation)
-    if given is None:
-        if policy.trained_with_masks:
-            warnings.warn(
-                "This policy was trained with action masks, but got none, so it may choose an "
-                "illegal action. Pass action_masks=.",
-                stacklevel=5,
-            )
+    if given is None and policy.trained_with_masks:
+        raise PPOError(
+            "This policy was trained with action masks, and without one it would choose illegal "
+            "actions. Pass action_masks=, or action_masks=True if every action is allowed."
+        )
+    if given is None or given is True:
         return None
     if not layout.actions.segments:
         raise PPOError(

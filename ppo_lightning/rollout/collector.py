@@ -1,18 +1,20 @@
 """Runs the policy in one process's environments, a rollout at a time."""
 
+import functools
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ppo_lightning.algorithm.moments import Moments, moments_of
 from ppo_lightning.algorithm.seeds import Stream, generator, spawn_seeds
-from ppo_lightning.config import Settings
+from ppo_lightning.config import REPLAY_LIMIT, EnvOptions, Settings
 from ppo_lightning.envs.arrays import like
+from ppo_lightning.envs.checksums import checksum_of, checksums
 from ppo_lightning.envs.contract import Envs
-from ppo_lightning.envs.single import Script
+from ppo_lightning.envs.single import OtherCourseError, Script
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.envs.values import Episode, to_numpy
 from ppo_lightning.errors import diverged
@@ -55,6 +57,10 @@ def play(envs: Envs, steps: Steps, ticks: Iterator[int], expected: int) -> None:
         raise diverged("the policy's actions are no longer finite")
 
 
+def replay_limit(options: EnvOptions) -> int:
+    return REPLAY_LIMIT if options.replay_limit is None else options.replay_limit
+
+
 class Collector:
     def __init__(
         self, envs: Envs, settings: Settings, policy: Policy, seed: int, rank: int
@@ -67,24 +73,21 @@ class Collector:
             self._capacity += envs.time_limit or self._options.episode_cutoff
         self._steps: Steps | None = None
         self._tracker = EpisodeTracker(envs.n_envs)
-        self._elapsed = 0
-        # The commands of each episode in progress, while it is short enough to replay.
+        # The steps that each environment has taken, over the whole run.
+        self.elapsed = 0
+        # For each episode in progress, while it is short enough to replay: a row for each step,
+        # with its command and then the checksum of the observation that it answered.
         self._histories: list[np.ndarray] = []
-
-    @property
-    def elapsed(self) -> int:
-        """The steps that each environment has taken, over the whole run."""
-        return self._elapsed
 
     def _reset(self, number: int) -> Steps:
         n_envs = self._envs.n_envs
         seeds = spawn_seeds(n_envs, self._seed, Stream.ENVIRONMENTS, self._rank, number)
         steps = self._envs.reset(seeds, self._capacity, self._policy.device)
         steps.add_memory(self._policy.state_size)
-        steps.elapsed = self._elapsed
+        steps.elapsed = self.elapsed
         steps.closes_at = self._settings.n_steps - 1 if self._options.whole_episodes else math.inf
         self._tracker = EpisodeTracker(n_envs)
-        self._histories = [np.zeros((0, steps.layout.actions.width))] * n_envs
+        self._histories = [np.zeros((0, steps.layout.actions.width + 1))] * n_envs
         return steps
 
     def collect(self, acts: Sequence[Actor], number: int) -> tuple[list[Rollout], Summary]:
@@ -100,34 +103,36 @@ class Collector:
                 steps.rewind()
             noise = draw_noise(steps.layout.actions, len(steps.real), rng)
             play(self._envs, steps, act(steps, noise), steps.capacity)
+        moves = (
+            _moves(steps) if self._envs.can_replay and not self._options.whole_episodes else None
+        )
         rollout = Rollout.from_steps(steps)
         episodes = [episode for _, episode in self._tracker.finished(steps)]
-        commands = steps.grid(steps.commands)
         steps.rewind()
-        self._elapsed = steps.elapsed
+        self.elapsed = steps.elapsed
         seen = Seen.of(rollout, steps.masked)
-        return [rollout], Summary(seen.samples, [seen], episodes, self._bookmark(steps, commands))
+        return [rollout], Summary(seen.samples, [seen], episodes, self._bookmark(steps, moves))
 
-    def _bookmark(self, steps: Steps, commands: Any) -> Bookmark:
+    def _bookmark(self, steps: Steps, moves: np.ndarray | None) -> Bookmark:
         bookmark: Bookmark = {"elapsed": steps.elapsed}
         if self._options.whole_episodes:
             return bookmark
-        lengths, limit = self._tracker.lengths.astype(int), self._options.replay_limit
-        origins = self._envs.origins() if limit else None
-        if origins is None:
+        lengths, limit = self._tracker.lengths.astype(int), replay_limit(self._options)
+        if moves is None or not limit:
             cause = "these environments cannot be replayed" if limit else "replay_limit was 0"
             return bookmark | {"lost_because": cause}
         self._histories = [
-            _latest(history, commands[:, env], length if length <= limit else 0)
+            _latest(history, moves[:, env], length if length <= limit else 0)
             for env, (history, length) in enumerate(zip(self._histories, lengths, strict=True))
         ]
         if lengths.max() > limit:
             return bookmark | {"lost_because": f"an episode was past replay_limit, {limit:,} steps"}
-        if None in origins:
+        if None in (origins := self._envs.origins()):
             return bookmark | {"lost_because": "an environment's np_random is not Gymnasium's"}
         return bookmark | {
             "origins": origins,
-            "commands": np.concatenate(self._histories),
+            "commands": (history := np.concatenate(self._histories))[:, :-1],
+            "checksums": history[:, -1],
             "lengths": lengths,
             "returns": self._tracker.returns.copy(),
             "states": steps.states[steps.rows(0)].copy(),
@@ -136,38 +141,41 @@ class Collector:
         }
 
     def restore(self, bookmark: Bookmark, changes: Sequence[Change]) -> str | None:
-        """Go on with the episodes in progress, or give the reason why new ones will start."""
-        self._elapsed = elapsed = bookmark["elapsed"]
-        if "origins" not in bookmark or self._options.whole_episodes:
-            return bookmark.get("lost_because")
-        lengths = to_numpy(bookmark["lengths"])
-        if len(lengths) != self._envs.n_envs:
-            return "the number of environments has changed"
-        if lengths.max() > self._options.replay_limit or not self._options.replay_limit:
-            return f"replay_limit is {self._options.replay_limit:,}"
-        histories = np.split(to_numpy(bookmark["commands"]), lengths.cumsum()[:-1])
-        decode = self._envs.layout.actions.decode
+        """Go on with the episodes in progress, or give the reason why they cannot be tried."""
+        if not self._envs.can_replay:
+            return "these environments cannot be replayed"
+        lengths, commands = to_numpy(bookmark["lengths"]), to_numpy(bookmark["commands"])
+        moves = np.column_stack([commands, to_numpy(bookmark["checksums"])])
+        histories, layout = np.split(moves, lengths.cumsum()[:-1]), self._envs.layout
+        seen = list(layout.observations.columns), layout.observations.images
         scripts = [
             Script(
                 origin,
-                [decode(command) for command in history],
-                [(at - elapsed + len(history), name, values[env]) for at, name, values in changes],
+                [layout.actions.decode(command) for command in history[:, :-1]],
+                history[:, -1].astype(np.int64).tolist(),
+                functools.partial(checksum_of, *seen),
+                [(at - self.elapsed + len(history), name, own[env]) for at, name, own in changes],
             )
             for env, (origin, history) in enumerate(
                 zip(bookmark["origins"], histories, strict=True)
             )
         ]
-        if not self._envs.replay_on_reset(scripts):
-            return "these environments cannot be replayed"
+        self._envs.replay_on_reset(scripts)
         steps = self._reset(0)
         if _fingerprint(steps) != bookmark["fingerprint"]:
-            return "replaying them did not lead to the saved observations"
+            raise OtherCourseError
         steps.first[steps.rows(0)] = to_numpy(bookmark.get("first", lengths == 0))
         steps.states[steps.rows(0)] = like(bookmark["states"], steps.states)
         self._tracker.lengths = lengths.astype(float)
         self._tracker.returns = to_numpy(bookmark["returns"]).copy()
         self._steps, self._histories = steps, histories
         return None
+
+
+def _moves(steps: Steps) -> np.ndarray:
+    """[steps, environments, columns], as in a history."""
+    seen = checksums(*steps.observations.take(slice(steps.length * steps.n_envs)))
+    return np.dstack([steps.grid(steps.commands), steps.grid(seen)])
 
 
 def _latest(history: np.ndarray, commands: np.ndarray, count: int) -> np.ndarray:
@@ -178,4 +186,4 @@ def _latest(history: np.ndarray, commands: np.ndarray, count: int) -> np.ndarray
 
 def _fingerprint(steps: Steps) -> int:
     features, images = steps.observations.take(steps.rows(0))
-    return zlib.crc32(b"".join(array.tobytes() for array in (features, *images)))
+    return zlib.crc32(b"".join(array.tobytes() for array in (features.astype("f"), *images)))

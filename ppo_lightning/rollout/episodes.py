@@ -43,6 +43,11 @@ class RewardGrid(NamedTuple):
     first: np.ndarray
     real: np.ndarray
 
+    def exact(self, shaped: np.ndarray) -> np.ndarray:
+        """In float64, where one that was left alone gets back what float32 has dropped."""
+        exact = self.rewards.T[self.real.T]
+        return np.where(shaped == exact.astype(np.float32), exact, shaped)
+
     def discounted_returns(
         self, shaped: np.ndarray, carried: np.ndarray, gamma: float
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -51,9 +56,7 @@ class RewardGrid(NamedTuple):
         r is `shaped`, in the rollout's order. `carried` is the latest G of the rollout before.
         """
         rewards = self.rewards.copy()
-        exact = rewards.T[self.real.T]
-        # A reward that was left alone keeps the digits that float32 has dropped.
-        rewards.T[self.real.T] = np.where(shaped == exact.astype(np.float32), exact, shaped)
+        rewards.T[self.real.T] = shaped
         discounts = np.vstack([np.zeros(len(carried)), np.where(self.real, gamma, 1) * ~self.first])
         returns = discounted_sum(np.vstack([carried, rewards])[::-1], discounts[::-1])[::-1]
         return returns[1:][self.real], returns[-1].copy()

@@ -17,7 +17,7 @@ from ppo_lightning.envs.contract import Envs
 from ppo_lightning.envs.source import EnvSource
 from ppo_lightning.envs.values import Episode
 from ppo_lightning.policy.distributions import draw_noise
-from ppo_lightning.policy.networks import evaluating
+from ppo_lightning.policy.modes import evaluating
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.acting import act
 from ppo_lightning.rollout.collector import play
@@ -85,12 +85,12 @@ def score_of(evaluation: Evaluation) -> float:
 
 
 def evaluate_in(
-    source: EnvSource, policy: Policy, n_episodes: int, seed: int, deterministic: bool
+    source: EnvSource, policy: Policy, n_episodes: int, n_envs: int, seed: int, deterministic: bool
 ) -> Evaluation:
     """In fresh environments, so that the score depends on nothing but the policy and the seed."""
     # An environment may draw from the global generators, which training's environments share.
     with seeded_globals(one_seed(seed, Stream.EVALUATION, 2), policy.device):
-        envs = source.open(policy.layout, min(n_episodes, MAX_ENVS), seed, update=None)
+        envs = source.open(policy.layout, min(n_episodes, n_envs, MAX_ENVS), seed, update=None)
         with contextlib.closing(envs):
             return evaluate(
                 policy, envs, n_episodes, seed, deterministic, source.options.episode_cutoff

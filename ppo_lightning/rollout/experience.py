@@ -1,34 +1,31 @@
 """A run's training environments: made when first needed, and taken up where the run stopped."""
 
-import copy
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from ppo_lightning.algorithm.randomness import shared_positions
+from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.algorithm.seeds import Stream, one_seed
 from ppo_lightning.config import Settings
 from ppo_lightning.envs.contract import Envs
 from ppo_lightning.envs.games.batch import Games
 from ppo_lightning.envs.games.roster import Roster
+from ppo_lightning.envs.single import OtherCourseError
 from ppo_lightning.envs.source import EnvSource
+from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.policy import Policy
-from ppo_lightning.rollout.collector import Actor, Collector, Summary
+from ppo_lightning.rollout.changes import Changes
+from ppo_lightning.rollout.collector import Actor, Collector, Summary, replay_limit
 from ppo_lightning.rollout.games.collector import GameCollector
 from ppo_lightning.rollout.pace import Pace
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
-from ppo_lightning.rollout.resolution import warn_of_invisible_changes
-from ppo_lightning.rollout.state import Change, RunState
-from ppo_lightning.torch_private import tree_leaves
+from ppo_lightning.rollout.state import RunState
 
 
 class Experience:
-    """`notes` gathers what the user should hear of how the environments started."""
+    """`say` tells the user how the environments start."""
 
     def __init__(
         self,
@@ -38,16 +35,21 @@ class Experience:
         settings: Settings,
         state: RunState,
         processes: Processes,
+        say: Callable[[str], None],
     ) -> None:
-        self._source, self._settings = source, settings
+        self._source, self._settings, self._say = source, settings, say
         self._roster, self._policies = roster, policies
         self._state, self._processes = state, processes
         self._collector: Collector | GameCollector | None = None
         self.notes: list[str] = []
         self.pace = Pace(source)
 
-    @functools.cached_property
+    @property
     def envs(self) -> Envs | Games:
+        """With the changes that the run has made to them."""
+        return self._changes.envs
+
+    def _open(self) -> Envs | Games:
         state, options = self._state, self._settings.env_options
         place = self._processes.rank, state.rollouts
         seed = one_seed(state.seed, Stream.ENVIRONMENTS, *place)
@@ -62,14 +64,13 @@ class Experience:
                 "The environment has no time limit, so whole_episodes cuts an episode at "
                 f"{options.episode_cutoff:,} steps (env_options.episode_cutoff)."
             )
-        # A stop can fall between a change and the update that would have made it count.
-        state.changes = [
-            (at, name, [values[env % len(values)] for env in range(envs.n_envs)])
-            for at, name, values in state.changes
-            if at <= self._elapsed
-        ]
-        _make_changes(envs, state.changes)
         return envs
+
+    @functools.cached_property
+    def _changes(self) -> Changes:
+        changes = Changes(self._open(), self._state, self._elapsed)
+        self.notes += changes.gaps()
+        return changes
 
     @property
     def _elapsed(self) -> int:
@@ -79,24 +80,22 @@ class Experience:
 
     def collect(self, acts: Sequence[Actor]) -> tuple[list[Rollout], Summary]:
         """`acts` has one for each group, as the result has a rollout for each."""
-        is_first = self._collector is None
         if self._collector is None:
             self._collector = self._start()
-        positions = shared_positions()
-        timed = [lambda steps, noise: self.pace.timing(acts[0](steps, noise))]
-        rollouts, summary = self._collector.collect(
-            acts if self._roster else timed, self._state.rollouts
-        )
-        if shared_positions() != positions:
-            warnings.warn(
-                "The environment draws from np.random or random only now and then, which seed "
-                "cannot cover, so two runs may differ. Draw from self.np_random instead.",
-                stacklevel=1,
+        state, timed = self._state, [lambda steps, noise: self.pace.timing(acts[0](steps, noise))]
+        # For an environment that draws from the global generators too seldom to have its own.
+        with seeded_globals(
+            one_seed(state.seed, Stream.GLOBALS, self._processes.rank, state.rollouts)
+        ):
+            parts, summary = self._collector.collect(
+                acts if self._roster else timed, state.rollouts
             )
-        for policy, rollout, seen in zip(self._policies, rollouts, summary.groups, strict=True):
-            if is_first and seen.observation_moments:
-                warn_of_invisible_changes(policy.layout.observations, seen.observation_moments)
-            rollout.present = policy.presenter()
+        if self._processes.count > 1:
+            summary.bookmark["changes"] = self._changes.checksum()
+        rollouts = [
+            part.narrowed(seen.observation_moments).replace(present=policy.presenter())
+            for policy, part, seen in zip(self._policies, parts, summary.groups, strict=True)
+        ]
         return rollouts, summary
 
     def _start(self) -> Collector | GameCollector:
@@ -108,59 +107,47 @@ class Experience:
             collector = GameCollector(envs, self._roster, policies, settings, state, rank)
         else:
             collector = Collector(envs, settings, policies[0], state.seed, rank)
-        if not state.bookmarks:
-            return collector
-        if len(state.bookmarks) == self._processes.count:
-            reason = collector.restore(state.bookmarks[rank], state.changes)
-        else:
-            reason = "the number of processes has changed"
-        if reason:
+        if state.bookmarks and (reason := self._restore(collector)):
             self.notes.append(f"Starting new episodes, so the resume is not exact: {reason}.")
-            state.changes = _settled(state.changes)
-            _make_changes(self.envs, state.changes)
+            self._changes.forget_times()
         return collector
 
+    def _restore(self, collector: Collector | GameCollector) -> str | None:
+        """Go on with the episodes in progress, or give the reason why new ones will start."""
+        bookmarks, options = self._state.bookmarks, self._settings.env_options
+        collector.elapsed = bookmarks[self._processes.rank % len(bookmarks)]["elapsed"]
+        if len(bookmarks) != self._processes.count:
+            return "the number of processes has changed"
+        bookmark = bookmarks[self._processes.rank]
+        if "lengths" not in bookmark or options.whole_episodes:
+            return bookmark.get("lost_because")
+        lengths, limit = to_numpy(bookmark["lengths"]), replay_limit(options)
+        if len(lengths) != self.envs.n_envs:
+            return "the number of environments has changed"
+        if lengths.max() > limit or not limit:
+            return f"replay_limit is {limit:,}"
+        if lengths.any() and self._source.is_instance and options.replay_limit is None:
+            return "env is an instance, which is replayed only if you set env_options.replay_limit"
+        if lengths.any():
+            self._say(
+                f"Sending {lengths.sum():,} actions again, to restore the episodes in progress "
+                "(env_options.replay_limit: 0 sends none)."
+            )
+        try:
+            return collector.restore(bookmark, self._changes.timed())
+        except OtherCourseError:
+            return "replaying them did not lead to the saved observations"
+
     def set_attr(self, name: str, values: Sequence[Any]) -> None:
-        """Also note it for a resume, which makes the same change at the same step."""
-        envs, state = self.envs, self._state
-        noted = []
-        if all(name != other for _, other, _ in state.changes) and _is_storable(values):
-            # An episode in progress may have begun under the environment's own value.
-            noted.append((-1, name, list(envs.call(name))))
-        envs.set_attr(name, values)
-        noted.append((self._elapsed, name, list(values)))
-        changes = [change for change in state.changes if change[1] != name or _is_storable(values)]
-        changes += [copy.deepcopy(change) for change in noted if _is_storable(change[2])]
-        # Before the oldest episode in progress began, only the latest value matters.
-        starts = [mark["elapsed"] - int(max(mark.get("lengths", [0]))) for mark in state.bookmarks]
-        oldest = min(starts, default=0)
-        state.changes = _settled([change for change in changes if change[0] < oldest])
-        state.changes += [change for change in changes if change[0] >= oldest]
+        self._changes.set_attr(name, values, self._elapsed)
+
+    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        return self._changes.call(name, args, kwargs, self._elapsed)
 
     def close(self) -> None:
         self._collector = None
-        if envs := vars(self).pop("envs", None):
-            envs.close()
-
-
-def _is_storable(values: Sequence[Any]) -> bool:
-    """Plain values, and arrays of numbers."""
-    return all(
-        leaf.dtype.kind in "biuf"
-        if isinstance(leaf, np.ndarray | np.generic)
-        else leaf is None or type(leaf) in (bool, int, float, str)
-        for leaf in tree_leaves(list(values))
-    )
-
-
-def _settled(changes: Sequence[Change]) -> list[Change]:
-    """Each attribute's latest value, as if it had been there from the start."""
-    return list({name: (-1, name, values) for _, name, values in changes}.values())
-
-
-def _make_changes(envs: Envs | Games, changes: Sequence[Change]) -> None:
-    for _, name, values in _settled(changes):
-        envs.set_attr(name, copy.deepcopy(values))
+        if changes := vars(self).pop("_changes", None):
+            changes.envs.close()
 
 
 class TrainingEnvs:
@@ -175,11 +162,11 @@ class TrainingEnvs:
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of each environment, and give the results."""
-        return self._experience().envs.call(name, *args, **kwargs)
+        return self._experience().call(name, args, kwargs)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """Each environment's value of an attribute."""
-        return self.call(name)
+        return self._experience().envs.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
         """Set an attribute. A list or a tuple holds one value for each environment."""

@@ -48,12 +48,15 @@ def _check_networks(network: NetworkOptions, layout: Layout) -> None:
             continue
         widths = inputs, *sizes, (layout.actions.n_logits + layout.actions.n_gaussian + 1) / 2
         weights = recurrent + sum(a * b for a, b in itertools.pairwise(widths))
-        require_memory(_BYTES_PER_WEIGHT * weights, f"network.{name} {list(sizes)}")
+        outputs = f" with {layout.actions.n_logits:,} categories" * (layout.actions.n_logits > 1e4)
+        require_memory(_BYTES_PER_WEIGHT * weights, f"network.{name} {list(sizes)}{outputs}")
 
 
 def _wide_bytes(settings: Settings, layout: Layout) -> int:
-    """The buffer and the rollout each hold a copy of all but images; features a third."""
+    """The buffer and the rollout each hold a copy of all but images; features several more."""
     observations, network = layout.observations, settings.network
     images = sum(leaf.size * leaf.space.dtype.itemsize for leaf in observations.images)
     states = 8 * network.memory_size * ((network.memory == "gru") + 2 * (network.memory == "lstm"))
-    return 12 * observations.width + images + 2 * states + 20 * layout.actions.width
+    # Two copies as they are stored, the networks' inputs, and the statistics' work in float64.
+    feature = 2 * observations.allocate(0).features.itemsize + 4 + 8
+    return feature * observations.width + images + 2 * states + 20 * layout.actions.width

@@ -8,9 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppo_lightning.algorithm.moments import Moments, varies
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.steps import Steps
+from ppo_lightning.errors import PPOError
 from ppo_lightning.rollout.episodes import RewardGrid
+from ppo_lightning.torch_private import tree_leaves
 
 
 class Rollout(SimpleNamespace):
@@ -31,6 +34,7 @@ class Rollout(SimpleNamespace):
         lengths: the length of each trajectory, as an array.
         observations: raw; `features` is [rows, columns], and `images` holds a tensor for each.
             The samples' rows come first, then those where a trajectory stopped unterminated.
+            Features are float32, unless one varies too little for its size, and needs float64.
         successor: [samples], the row of `observations` that each sample led to, or 0 if it
             terminated. `inputs` and `next_inputs` are the easier way to both.
     """
@@ -52,6 +56,7 @@ class Rollout(SimpleNamespace):
     lengths: np.ndarray
     # A row for each sample that terminated. The critic has no use for these.
     terminals: Observations
+    lacks_finals: bool = False
     reward_grid: RewardGrid
     # The samples that each process updates on.
     shares: tuple[int, ...]
@@ -69,10 +74,36 @@ class Rollout(SimpleNamespace):
 
     def following(self, rows: Any) -> Observations:
         """The raw observations that those samples led to."""
+        if self.lacks_finals:
+            raise PPOError(
+                "The observation that ended an episode is not known, since the simulator resets "
+                "within the step. Have it give info['final_obs'] (in Isaac Lab, compute_final_obs)."
+            )
         found = self.observations.take(self.successor[rows])
+        if not len(self.terminals.features):
+            return found
+        # Choosing rows by a mask would wait for the device.
         ended = self.terminated[rows]
-        found.put(ended, self.terminals.take((self.terminated.cumsum(0)[rows] - 1)[ended]))
-        return found
+        finals = self.terminals.take((self.terminated.cumsum(0)[rows] - 1).clamp(min=0))
+        features, *images = (
+            torch.where(ended.view(-1, *[1] * (final.ndim - 1)), final, other)
+            for final, other in zip(tree_leaves(finals), tree_leaves(found), strict=True)
+        )
+        return Observations(features, tuple(images))
+
+    def narrowed(self, seen: Moments | None) -> "Rollout":
+        """With float32 features, as networks expect, unless that would blur how those vary."""
+        if seen is not None and self.observations.features.dtype == torch.float64:
+            step = np.spacing(abs(seen.mean).astype(np.float32))
+            finest = np.where(varies(seen, True), 1e-3 * np.sqrt(seen.variance), 1e-5)
+            suspects = self.observations.features[:, np.flatnonzero(step > finest)]
+            if not torch.equal(suspects.float().double(), suspects):
+                return self
+        observations, terminals = (
+            Observations(features.float(), images)
+            for features, images in (self.observations, self.terminals)
+        )
+        return self.replace(observations=observations, terminals=terminals)
 
     @property
     def n_samples(self) -> int:
@@ -83,6 +114,11 @@ class Rollout(SimpleNamespace):
         return Rollout(**{**vars(self), **changes})
 
     def to(self, device: torch.device, **_: Any) -> "Rollout":
+        if torch.device(device).type == "mps" and self.observations.features.dtype == torch.float64:
+            raise PPOError(
+                "An observation varies too little for its size to be held in float32, and MPS has "
+                "no float64. Subtract an offset in the environment, or use accelerator='cpu'."
+            )
         moved = {
             name: value.to(device) for name, value in vars(self).items() if hasattr(value, "to")
         }
@@ -130,6 +166,7 @@ class Rollout(SimpleNamespace):
             last=tensor(last),
             lengths=np.diff(np.flatnonzero(last), prepend=-1),
             terminals=terminals.to(steps.device),
+            lacks_finals=steps.lacks_finals,
             reward_grid=RewardGrid(
                 *(steps.grid(array).copy() for array in (steps.rewards, steps.first, steps.real))
             ),

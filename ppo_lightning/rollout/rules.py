@@ -32,7 +32,7 @@ def play_rule(
 
 
 def _play_episode(env: SingleEnv, rule: Callable[[Any], Any], seed: int, limit: int) -> float:
-    (observation, _), total = env.start(seed, None), 0.0
+    (observation, _), total = env.reset(seed), 0.0
     for _ in range(limit):
         observation, reward, terminated, truncated, info = env.stepper()(rule(observation))
         total += read_reward(reward)

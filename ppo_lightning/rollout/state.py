@@ -31,8 +31,11 @@ class RunState:
     recent_episodes: list[Episode] = field(default_factory=list)
     # One for each process.
     bookmarks: list[Bookmark] = field(default_factory=list)
-    # What `module.envs.set_attr` has done, as far as a resume needs it.
+    # What `module.envs` has done to attributes, as far as a resume needs it.
     changes: list[Change] = field(default_factory=list)
+    # The attributes whose values could not be stored, and the methods that have been called.
+    lost: list[str] = field(default_factory=list)
+    called: list[str] = field(default_factory=list)
     # Each (optimiser, parameter group) whose learning rate the user has taken over.
     held_rates: list[tuple[int, int]] = field(default_factory=list)
     # For self-play: the weights of each group's policy, by the step at which they were frozen.

@@ -4,7 +4,9 @@ import contextlib
 import ctypes.util
 import importlib.util
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +14,7 @@ from typing import Any, TypeVar
 import gymnasium
 import numpy as np
 
+from ppo_lightning.atomic import replacing
 from ppo_lightning.envs.games.batch import Games
 from ppo_lightning.envs.games.game import Game, Turn
 from ppo_lightning.envs.games.roster import Roster
@@ -59,16 +62,47 @@ class _Camera:
                 "render() gave no image; the environment must support render_mode='rgb_array'"
             )
         if self._writer is None:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
             gif = {"duration": 1000 / self._fps, "loop": 0}
             movie = {"fps": self._fps, "macro_block_size": 2}
             options: Any = gif if self._path.suffix == ".gif" else movie
             self._writer = imageio.get_writer(self._path, **options)
-        self._writer.append_data(frame)
+        try:
+            self._writer.append_data(frame)
+        except OSError as error:
+            raise PPOError(f"ffmpeg could not write the film in {self._path.parent}") from error
 
     def finish(self) -> None:
         if self._writer is not None:
             self._writer.close()
+
+
+@contextlib.contextmanager
+def _filming(env: Any, path: Path) -> Iterator[_Camera]:
+    """The encoders want a file of their own. Only a whole film takes the place of `path`."""
+    with tempfile.TemporaryDirectory() as folder:
+        camera = _Camera(env, film := Path(folder, f"film{path.suffix}"))
+        try:
+            yield camera
+        except BaseException:
+            with contextlib.suppress(OSError):
+                camera.finish()
+            raise
+        with replacing(path) as file:
+            camera.finish()
+            if path.suffix == ".mp4":
+                _require_playable(film)
+            with film.open("rb") as whole:
+                shutil.copyfileobj(whole, file)
+
+
+def _require_playable(film: Path) -> None:
+    """ffmpeg runs in a process of its own, and nothing tells of its failure at the end."""
+    import imageio_ffmpeg
+
+    try:
+        imageio_ffmpeg.count_frames_and_secs(film)
+    except RuntimeError as error:
+        raise OSError(f"ffmpeg could not finish it in {film.parent}") from error
 
 
 class _FilmedEnv(gymnasium.Wrapper):
@@ -114,8 +148,7 @@ def record(
     with contextlib.ExitStack() as stack:
         if not source.is_instance:
             stack.callback(env.close)
-        camera = _Camera(env, path)
-        stack.callback(camera.finish)
+        camera = stack.enter_context(_filming(env, path))
         stack.enter_context(_offscreen(env))
         stack.enter_context(naming("Rendering", source.env))
         if roster:

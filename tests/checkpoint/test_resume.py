@@ -130,7 +130,7 @@ def test_lost_episodes_are_announced_in_one_line(env, before, after, reason, cap
     assert reason in line
 
 
-@pytest.mark.parametrize(("limit", "replayed"), [(100, 28), (0, 0)])
+@pytest.mark.parametrize(("limit", "replayed"), [(100, 28), (27, 0), (0, 0)])
 def test_replay_can_be_turned_off(limit, replayed):
     path = fit_and_save(small(Counter(50)), ".")
     env = Counter(50)

@@ -111,11 +111,20 @@ def test_the_score_before_clipping_and_the_last_info_are_logged(vectorization):
         lambda: gymnasium.wrappers.NormalizeObservation(cartpole()),
         gymnasium.wrappers.vector.NormalizeReward(gymnasium.make_vec("CartPole-v1", 2)),
         gymnasium.make_vec("CartPole-v1", 2, "sync", wrappers=[gymnasium.wrappers.NormalizeReward]),
+        lambda: type("Mine", (gymnasium.wrappers.NormalizeReward,), {})(cartpole()),
+        lambda: gymnasium.make_vec(
+            "CartPole-v1", 2, "async", wrappers=[gymnasium.wrappers.NormalizeObservation]
+        ),
     ],
 )
-def test_a_wrapper_whose_statistics_would_be_lost_gets_a_warning(env):
-    with pytest.warns(UserWarning, match="Remove the Normalize"):
+def test_a_wrapper_whose_statistics_would_be_lost_is_refused(env):
+    with pytest.raises(PPOError, match="Remove the Normalize"):
         PPOModule(env)
+
+
+def test_one_whose_statistics_are_fixed_is_a_function_like_any_other():
+    (env := gymnasium.wrappers.NormalizeObservation(Counter())).update_running_mean = False
+    assert fit(small(env)).evaluate(1).returns == [5]
 
 
 def test_a_key_that_never_comes_gets_a_warning():

@@ -1,6 +1,6 @@
 import functools
 import math
-import warnings
+import runpy
 
 import gymnasium
 import numpy as np
@@ -69,12 +69,13 @@ def test_a_mask_may_be_nested_like_its_space(engine):
     assert set(taken) == {(1, 0, 0), (1, 0, 1), (1, 2, 0), (1, 2, 1)}
 
 
-def test_predict_warns_only_if_masks_were_trained_with():
-    with pytest.warns(UserWarning, match="trained with action masks"):
-        PPOModule.load_from_checkpoint(save(fit(small(Rules)))).predict([0])
-    unmasked = fit(small())
-    with warnings.catch_warnings(action="error"):
-        unmasked.predict(np.zeros(4))
+def test_a_policy_that_was_trained_with_masks_needs_one():
+    module = PPOModule.load_from_checkpoint(save(fit(small(Rules))))
+    module.export("policy.py")
+    for predict in module.predict, runpy.run_path("policy.py")["predict"]:
+        with pytest.raises(ValueError, match="trained with action masks.*action_masks=True"):
+            predict([0])
+        assert predict([0], action_masks=True) == predict([0], action_masks=[1] * 6)
 
 
 @pytest.mark.parametrize("vectorization", ["sync", "async"])

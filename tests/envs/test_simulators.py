@@ -1,5 +1,7 @@
 """Batched simulators and devices, on stand-ins that follow each one's conventions."""
 
+import types
+
 import gymnasium
 import numpy as np
 import onnx
@@ -11,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ppo_lightning import PPOError, PPOModule
 from tests.support.envs import UNIT
-from tests.support.running import fit, small, watch, weights
+from tests.support.running import Spy, fit, small, watch, weights
 
 COUNTS = Box(-np.inf, np.inf, (1,))
 
@@ -91,13 +93,38 @@ def test_isaac_lab_is_a_batch_that_needs_final_obs_only_to_bootstrap(engine):
         fit(small(isaac(), engine=engine))
 
 
-def test_an_undeclared_autoreset_mode_is_pointed_out_and_can_be_declared():
+def test_isaac_labs_critic_group_and_finite_horizon_are_obeyed():
+    class Privileged(IsaacLab):
+        single_observation_space = Dict(policy=COUNTS, critic=COUNTS)
+        cfg = types.SimpleNamespace(is_finite_horizon=True)
+
+        def show(self, counts):
+            return {"policy": counts, "critic": counts}
+
+    module = fit(small(Privileged(), cls=Spy, gamma=1, gae_lambda=1))
+    plain, other = ({"policy": [1], "critic": [secret]} for secret in (0, 2))
+    assert module.predict(plain) == module.predict(other)
+    assert module.predict_value(plain) != module.predict_value(other)
+    returns = (module.estimates[0] + module.values[0])[:3]
+    assert (returns / returns[2]).tolist() == pytest.approx([3, 2, 1], rel=1e-4)
+    assert small(Privileged(), update={"bootstrap": True}).settings.update.bootstrap
+
+
+def test_a_final_observation_that_was_never_shown_is_not_made_up():
+    (rollout, *_) = watch(small(IsaacLab(), update={"bootstrap": False})).rollouts
+    with pytest.raises(PPOError, match="ended an episode is not known.*final_obs"):
+        _ = rollout.next_inputs
+
+
+def test_an_undeclared_autoreset_mode_must_show_or_be_declared():
     class Silent(Counting, VectorEnv):
         metadata = {}
 
-    with pytest.warns(UserWarning, match=r"Silent declares no autoreset mode.*metadata\["):
-        # Its final observations give it away.
-        episodes_are_whole(small(Silent()))
+    # Its final observations give it away.
+    episodes_are_whole(small(Silent()))
+    (env := Silent()).info = lambda *_: {}
+    with pytest.raises(PPOError, match=r"Silent does not say when it resets.*metadata\["):
+        fit(small(env, update={"bootstrap": False}))
     (env := Silent()).metadata = {"autoreset_mode": "SameStep"}
     env.info = lambda *_: {}
     episodes_are_whole(small(env, update={"bootstrap": False}))

@@ -2,19 +2,18 @@
 
 import random
 import sys
-import warnings
 
 import gymnasium
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Discrete
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from gymnasium.wrappers import RecordEpisodeStatistics, TransformObservation
 from stable_baselines3.common.monitor import Monitor
 
 from ppo_lightning import PPOError
-from tests.support.envs import UNIT, Bandit, Counter, Tamper, cartpole
+from tests.support.envs import Bandit, Counter, Tamper, cartpole
 from tests.support.running import differences, fit, fit_and_save, small, watch, weights
 
 BOTH = pytest.mark.parametrize("vectorization", ["sync", "async"])
@@ -198,26 +197,17 @@ def test_a_batch_that_draws_from_global_generators_follows_the_seed():
     assert torch.equal(weights(first), weights(again))
 
 
-def test_a_rare_draw_from_a_global_generator_gets_a_warning():
-    env = Tamper(Counter(-1), 99, lambda outcome: (outcome[0], np.random.random(), *outcome[2:]))
-    with pytest.warns(UserWarning, match="draws from np.random or random only now and then"):
-        fit(small(env))
+def test_a_rare_draw_from_a_global_generator_follows_the_seed():
+    def rewards():
+        env = Tamper(Counter(-1), 99, lambda step: (step[0], np.random.random(), *step[2:]))
+        return watch(small(env)).rollouts[-1].rewards
+
+    assert torch.equal(first := rewards(), rewards()) and first.min() < 1
 
 
-@pytest.mark.parametrize(
-    ("low", "high", "message"),
-    [(0, 1e-8, "observation.odd varies by only"), (1.7e9, 1.7e9 + 1, r"odd is near 1.7e\+09")],
-)
-def test_changes_that_no_network_could_see_get_a_warning(low, high, message):
-    space = Dict(odd=Box(low, high, (1,), np.float64), plain=UNIT)
-    with pytest.warns(UserWarning, match=message):
-        fit(small(lambda: Bandit(space)))
-
-
-@pytest.mark.parametrize("env", ["Humanoid-v5", "Reacher-v5", "Ant-v5"])
-def test_a_simulators_constants_and_round_off_get_none(env):
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        assert fit(small(env)).env_steps == 128
+def test_a_simulators_round_off_is_not_magnified():
+    scales = fit(small("Humanoid-v5")).policy.observation_statistics.transform[1]
+    assert scales.min() == 0 and scales.max() < 1e5
 
 
 def test_a_time_limit_that_could_not_apply_is_refused():

@@ -1,5 +1,6 @@
 """Every kind of vector environment gives the same transitions."""
 
+import functools
 import multiprocessing
 import os
 
@@ -144,3 +145,23 @@ def test_a_worker_that_dies_gives_its_error_and_leaves_no_process(change, error,
     with pytest.raises(error, match=message):
         fit(module)
     assert not multiprocessing.active_children()
+
+
+def test_a_native_batch_has_the_time_limit_that_was_asked_for(monkeypatch):
+    def make(num_envs, max_episode_steps):
+        one = functools.partial(gymnasium.wrappers.TimeLimit, max_episode_steps=max_episode_steps)
+        batch = SyncVectorEnv([lambda: one(Counter(-1))] * num_envs)
+        # As a batch of its own, which shows no single environment.
+        hidden = VectorEnv()
+        for name in ("num_envs", "single_observation_space", "single_action_space", "metadata"):
+            setattr(hidden, name, getattr(batch, name))
+        hidden.reset, hidden.step = batch.reset, batch.step
+        return hidden
+
+    spec = gymnasium.envs.registration.EnvSpec(
+        "Own-v0", max_episode_steps=10, vector_entry_point=make
+    )
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    options = {"vectorization": "native", "max_episode_steps": 100, "whole_episodes": True}
+    (rollout,) = watch(small(spec.id, env_options=options)).rollouts
+    assert rollout.lengths.tolist() == [100] * 4

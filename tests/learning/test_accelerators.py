@@ -4,8 +4,10 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from ppo_lightning import PPOModule
+from tests.support.device import CUDA, on_a_stand_in
 from tests.support.envs import Bandit, Recall
 from tests.support.running import fit, fit_and_save, small, watch, weights
 
@@ -14,6 +16,14 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 def pictures():
     return Bandit(Box(0, 255, (40, 40, 3), "uint8"), Discrete(3))
+
+
+class Predictive(PPOModule):
+    def loss(self, minibatch, outputs):
+        following = tree_leaves(minibatch.next_observations)[0]
+        return super().loss(minibatch, outputs) | {
+            "own": (outputs.features.mean() - following.mean()) ** 2
+        }
 
 
 class HostReads(TorchDispatchMode):
@@ -39,7 +49,7 @@ def test_more_minibatches_read_no_more_values_on_the_host(env, network, monkeypa
     monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
 
     def reads(**settings):
-        class Listening(PPOModule):
+        class Listening(Predictive):
             def training_step(self, *args):
                 with mode:
                     super().training_step(*args)
@@ -50,6 +60,46 @@ def test_more_minibatches_read_no_more_values_on_the_host(env, network, monkeypa
 
     few, many = {"batch_size": 16, "n_epochs": 1}, {"batch_size": 8, "n_epochs": 2}
     assert reads(**few) == reads(**many) < reads(**many, target_kl=10)
+
+
+def test_the_stand_in_has_cudas_rules():
+    with on_a_stand_in():
+        far, near = torch.ones(2, device=CUDA), torch.ones(2)
+        for mistake in (lambda: far + near, lambda: near[far.long()], (2 * far).numpy):
+            with pytest.raises((RuntimeError, TypeError), match="device"):
+                mistake()
+
+
+@pytest.mark.parametrize(
+    ("env", "network"), [("Pendulum-v1", {}), (pictures, {}), (Recall, {"memory": "lstm"})]
+)
+def test_no_step_mixes_devices(env, network):
+    settings = {"network": network, "n_steps": 8, "total_timesteps": 64, "n_epochs": 1}
+    settings |= {"engine": "torch", "evaluation": {"every": 32, "n_episodes": 1}}
+    settings |= {"env_options": {"max_episode_steps": 5}}
+    far = small(env, Predictive, **settings)
+    with on_a_stand_in() as options:
+        assert watch(far, **options).rollouts[0].actions.device == CUDA
+    torch.testing.assert_close(
+        weights(far), weights(fit(small(env, Predictive, **settings))), rtol=0, atol=1e-4
+    )
+
+
+def test_cudnn_neither_rounds_the_built_in_memory_nor_meets_an_rnn_in_evaluation_mode(monkeypatch):
+    class Reads(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = torch.nn.GRU(1, 4, 2, dropout=0.5, batch_first=True)
+
+        def forward(self, features):
+            assert self.rnn.training or not torch.is_grad_enabled(), "cuDNN cannot go backward"
+            return self.rnn(features[:, :, None])[0][:, -1]
+
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    monkeypatch.setattr(torch.nn.LSTM, "forward", lambda *_: pytest.fail("cuDNN would use TF32"))
+    network = {"encoder": Reads, "memory": "lstm"}
+    module = small(network=network, engine="torch", n_epochs=1, batch_size=None).eval()
+    assert watch(module).metrics[0]["train/approx_kl"] < 1e-9
 
 
 def test_convolutions_get_channels_last_images():

@@ -2,20 +2,24 @@
 
 import ctypes
 import pickle
+import resource
 import runpy
+import signal
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from ppo_lightning import PPOError
+from ppo_lightning.module import record_episodes
 from tests.policy.test_export import DONE, SEEN, trained
 from tests.support.envs import Bandit, Rules
-from tests.support.processes import output_of, python
+from tests.support.processes import in_new_process, output_of, python
 from tests.support.running import small
 from tests.support.spaces import random_space, samples, stack
 
@@ -161,3 +165,66 @@ def test_what_cannot_be_written_is_named():
         with pytest.raises(PPOError, match=message):
             module.export("policy.py")
     assert not Path("policy.py").exists()
+
+
+@pytest.mark.parametrize(
+    ("seen", "done"),
+    [
+        (Box(0, 1), Discrete(4, start=20_000_001)),
+        (Discrete(4, start=20_000_001), Discrete(2)),
+        (Box(0, 1), Box(1e9, 1e9 + 2, dtype=np.float64)),
+    ],
+)
+def test_c_refuses_what_float_would_round(seen, done):
+    module = small(lambda: Bandit(seen, done))
+    with pytest.raises(PPOError, match="works in float.*export to .py"):
+        module.export("policy.c")
+    module.export("policy.py")
+    found, _ = runpy.run_path("policy.py")["predict"](observation := seen.sample())
+    assert found == pytest.approx(module.predict(observation)[0], abs=1e-4, rel=0)
+
+
+def test_the_c_files_of_two_agents_link_together():
+    from mpe2.simple_speaker_listener_v4 import parallel_env
+
+    module, agents = small(parallel_env), {"speaker_0": 3, "listener_0": 11}
+    for agent in agents:
+        module.export(f"{agent}.c", agent=agent)
+    files = [f"{agent}.c" for agent in agents]
+    subprocess.run(["cc", "-shared", "-fPIC", *files, "-o", "both.so", "-lm"], check=True)
+    for agent, width in agents.items():
+        seen, action = np.linspace(-1, 1, width, dtype=np.float32), np.full(1, -1, np.float32)
+        function = ctypes.CDLL(str(Path("both.so").resolve()))[f"policy_predict_{agent}"]
+        function(*(ctypes.c_void_p(array.ctypes.data) for array in (seen, action)))
+        assert action[0] == module.predict(seen, agent=agent)[0]
+
+
+def test_keys_that_are_tuples_stay_tuples():
+    space = Dict({(0, "a"): Box(0, 1), (1, "b"): Discrete(3)})
+    (module := small(lambda: Bandit(space, space))).export("policy.py")
+    found, _ = runpy.run_path("policy.py")["predict"](observation := space.sample())
+    torch.testing.assert_close(found, module.predict(observation)[0])
+
+
+@pytest.mark.parametrize("ending", [".py", ".c", ".pt2", ".onnx"])
+def test_weights_that_are_not_finite_are_not_exported(ending):
+    (module := small()).actor.body[0].weight.data[0, 0] = np.nan
+    with pytest.raises(PPOError, match="not finite, as body.0.weight is"):
+        module.export(f"policy{ending}")
+
+
+def write_on_a_full_disk(name):
+    module = small()
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+    if name.endswith((".gif", ".mp4")):
+        record_episodes(module, Path(name), 1)
+    module.export(name)
+
+
+@pytest.mark.parametrize("ending", [".py", ".c", ".pt2", ".onnx", ".gif", ".mp4"])
+def test_a_full_disk_leaves_the_earlier_file(ending):
+    (path := Path(f"policy{ending}")).write_text("earlier")
+    with pytest.raises(PPOError, match="(Cannot|could not) write"):
+        in_new_process(write_on_a_full_disk, path.name)
+    assert path.read_text() == "earlier" and not list(Path().glob(".*.partial"))

@@ -157,3 +157,27 @@ def test_evaluations_can_sample_their_actions():
     assert module.evaluate(100, deterministic=True).info["action"] in (0, 1)
     with pytest.raises(PPOError, match="ignore_keys names 'words', which is no key"):
         small(Tagged, env_options={"ignore_keys": ["words"]})
+
+
+@pytest.mark.parametrize(("n_envs", "most"), [(1, 1), (3, 3), (None, 4)])
+def test_no_more_copies_play_at_once_than_train(n_envs, most):
+    alive = set()
+
+    class OneWorld(Counter):
+        def __init__(self):
+            super().__init__(length=1)
+            alive.add(self)
+
+        def step(self, action):
+            return self.observe(), len(alive), True, False, {}
+
+        def close(self):
+            alive.discard(self)
+
+    assert small(OneWorld, n_envs=n_envs).evaluate(20).returns == [most] * 20
+
+
+def test_a_seed_that_is_given_on_loading_chooses_the_episodes():
+    path = save(module := fit(small()))
+    loaded = PPOModule.load_from_checkpoint(path, seed=7)
+    assert loaded.evaluate().returns == module.evaluate(seed=7).returns != module.evaluate().returns

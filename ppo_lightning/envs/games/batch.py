@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+from ppo_lightning.envs.attributes import plain_attributes
 from ppo_lightning.envs.games.game import Game
 from ppo_lightning.errors import PPOError
 
@@ -26,6 +27,9 @@ class Games(list[Game]):
     def set_attr(self, name: str, values: Sequence[Any]) -> None:
         for game, value in zip(self, values, strict=True):
             game.assign(name, value)
+
+    def attributes(self) -> list[dict[str, Any]]:
+        return [plain_attributes(game.layers()) for game in self]
 
     def close(self) -> None:
         with contextlib.ExitStack() as closing:

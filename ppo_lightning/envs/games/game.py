@@ -173,7 +173,7 @@ class Game:
             parts.append(np.array(flatten(space, seen), np.float32))
         return np.concatenate(parts)
 
-    def _layers(self) -> Iterator[Any]:
+    def layers(self) -> Iterator[Any]:
         """Its wrappers from the outside in, and then the environment itself."""
         layer = self.env
         while is_game(layer):
@@ -182,7 +182,7 @@ class Game:
 
     def _owner_of(self, name: str) -> Any:
         # Some of PettingZoo's wrappers pass on what is read, and none what is assigned.
-        for layer in self._layers():
+        for layer in self.layers():
             if name in vars(layer) or hasattr(type(layer), name):
                 return layer
         raise no_attribute(name)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from gymnasium.spaces import Dict, Discrete
@@ -38,9 +39,11 @@ class Roster:
         self.roles = [roles[agent] for agent in self.agents]
         self._role_of = roles
         self.layouts = [self._layout(members, settings) for members in self.groups.values()]
-        for key in settings.network.critic_only_keys:
-            if not any(_has_key(own, key) for own in spaces.agents.values()):
-                raise PPOError(f"network.critic_only_keys names {key!r}, which no agent observes.")
+        for setting in ("network.critic_only_keys", "normalize.observations"):
+            keys = attrgetter(setting)(settings)
+            for key in () if isinstance(keys, bool) else keys:
+                if not any(_has_key(own, key) for own in spaces.agents.values()):
+                    raise PPOError(f"{setting} names {key!r}, which no agent observes.")
         if settings.agents.opponents == "pool" and len(self.agents) < 2:
             raise PPOError("agents.opponents is pool, but the environment has only one agent.")
 
@@ -78,8 +81,7 @@ def _listed(agents: Sequence[str]) -> str:
 
 
 def _has_key(spaces: Spaces, key: str) -> bool:
-    leaves = leaves_of(spaces.observation, "observation")
-    return any(f"{leaf.name}.".startswith(f"observation.{key}.") for leaf in leaves)
+    return any(leaf.is_under(key) for leaf in leaves_of(spaces.observation, "observation"))
 
 
 def _by_spaces(agents: Mapping[str, Spaces]) -> dict[str, list[str]]:

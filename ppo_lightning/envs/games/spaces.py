@@ -14,6 +14,7 @@ from ppo_lightning.envs.spaces import leaves_of, without
 from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.errors import PPOError
 
+_MAX_CENTRAL_AGENTS = 256
 # Each setting that a game cannot follow, and what to do instead.
 _REFUSED = {
     "frame_stack": "Set network.memory, or stack the frames in one of env_options.wrappers.",
@@ -45,6 +46,11 @@ def spaces_of(env: Any, options: EnvOptions, central: bool) -> GameSpaces:
     for spaces in own:
         # It names any leaf that is not supported, by the key that the user knows.
         leaves_of(spaces.observation, "observation")
+    if central and len(agents) > _MAX_CENTRAL_AGENTS and not takes_turns(env):
+        raise PPOError(
+            f"agents.critic central keeps the state once for each agent, so its limit is "
+            f"{_MAX_CENTRAL_AGENTS} agents that move at once, not {len(agents):,}. Use own."
+        )
     state = _state_space(env, own) if central else None
     return GameSpaces(dict(zip(names, own, strict=True)), state, takes_turns(env))
 

@@ -13,7 +13,6 @@ from ppo_lightning.algorithm.schedules import Coefficients
 from ppo_lightning.config import Settings
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.steps import Steps
-from ppo_lightning.errors import PPOError
 from ppo_lightning.learning import measures
 from ppo_lightning.learning.adam import clip_gradients
 from ppo_lightning.learning.engines import terms
@@ -22,12 +21,14 @@ from ppo_lightning.learning.host import Descent, Host
 from ppo_lightning.learning.measures import KL_MARGIN, PassReport
 from ppo_lightning.learning.objective import Batch, Minibatch, Targets
 from ppo_lightning.policy.memory import Sequences
-from ppo_lightning.policy.networks import LastHiddenLayer, evaluating
+from ppo_lightning.policy.modes import evaluating, running_layers, tracking, updating
+from ppo_lightning.policy.networks import LastHiddenLayer
 from ppo_lightning.policy.outputs import Outputs
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.acting import act
 from ppo_lightning.rollout.minibatches import Minibatches
 from ppo_lightning.rollout.processes import Processes
+from ppo_lightning.torch_private import saved_buffers
 
 # The critic reads a rollout in pieces of about this many numbers, or of a minibatch if larger.
 _NUMBERS_PER_PIECE = 2**21
@@ -85,10 +86,12 @@ class TorchEngine(Engine):
         traces, passed = [], False
         # Only a loss of the user's can read `Outputs.features`.
         watched = self.host.overrides("loss")
-        with self._hidden.watching(self.policy.actor) if watched else contextlib.nullcontext():
+        with (
+            self._hidden.watching(self.policy.actor) if watched else contextlib.nullcontext(),
+            updating(self.policy),
+        ):
             for inputs, minibatch in self._split(batch, targets, minibatches, coefficients):
-                with self.explaining_batch_norm(batch):
-                    loss, trace = self._loss(inputs, minibatch)
+                loss, trace = self._loss(inputs, minibatch)
                 traces.append(trace)
                 if self.settings.target_kl:
                     # The one place where an update waits for the device.
@@ -98,19 +101,6 @@ class TorchEngine(Engine):
                 self._descend(loss if share == 1 else loss * share, parameters, descent)
         means = terms.means(traces, coefficients.clip_range)
         return PassReport(list(means), torch.stack(list(means.values())) * share, passed)
-
-    @contextlib.contextmanager
-    def explaining_batch_norm(self, batch: Batch) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            if "more than 1 value per channel" not in str(error):
-                raise
-            raise PPOError(
-                f"BatchNorm cannot normalise a minibatch of one sample, which a batch_size of "
-                f"{self.settings.batch_size} leaves of {batch.rollout.n_samples}. Change "
-                "batch_size, or use LayerNorm."
-            ) from error
 
     def _split(
         self, batch: Batch, targets: Targets, minibatches: Minibatches, coefficients: Coefficients
@@ -141,6 +131,18 @@ class TorchEngine(Engine):
             clip_gradients(parameters, limit * descent.gradient_scale())
         for step in descent.steps:
             step()
+
+    def track_statistics(self, batch: Batch) -> None:
+        layers = [*running_layers(self.policy.actor), *running_layers(self.policy.critic)]
+        if not layers or min(batch.rollout.shares) < 2:
+            return
+        count = batch.rollout.n_samples
+        rows = slice(0, count, -(-count // max(self._piece, 2)))
+        with tracking(self.policy, layers):
+            self.policy.outputs(batch.inputs.take(rows), _take(batch.rollout.states, rows), None)
+        for layer in layers if self.processes.count > 1 else ():
+            for buffer in saved_buffers(layer):
+                buffer.copy_(self.processes.broadcast(buffer.cpu()))
 
     def conclude(self, first_targets: Targets, reports: Sequence[PassReport]) -> dict[str, float]:
         pooled = measures.mean_of(self.processes.exchange(measures.summarize(reports)))

@@ -53,6 +53,9 @@ class Engine(abc.ABC):
         self, batch: Batch, targets: Targets, minibatches: Minibatches, coefficients: Coefficients
     ) -> PassReport: ...
 
+    def track_statistics(self, batch: Batch) -> None:  # noqa: B027
+        """After the passes, the user's `running_layers` take the rollout in."""
+
     @abc.abstractmethod
     def conclude(self, first_targets: Targets, reports: Sequence[PassReport]) -> dict[str, float]:
         """The update's diagnostics. Afterwards, every process has them and the new weights."""

@@ -13,12 +13,18 @@ from ppo_lightning.config import Settings
 from ppo_lightning.learning.adam import LeanAdam
 from ppo_lightning.learning.host import Host
 from ppo_lightning.policy.distributions import ActionHead
-from ppo_lightning.policy.images import is_grid
+from ppo_lightning.policy.encoders import FlatEncoder, ImageEncoder, Joined
+from ppo_lightning.policy.images import Convolutions, Pixels, is_grid
+from ppo_lightning.policy.memory import Recurrent
 from ppo_lightning.policy.networks import ACTIVATIONS, Network
 from ppo_lightning.policy.normalization import ObservationNormalizer
 from ppo_lightning.policy.policy import Policy
 
 _UNUSUAL_ADAM = ("weight_decay", "amsgrad", "maximize", "capturable", "differentiable")
+_KNOWN_IN_FRONT = (
+    *(FlatEncoder, ImageEncoder, Joined, Pixels, Convolutions, Recurrent, nn.Sequential),
+    *(nn.Conv2d, nn.GroupNorm, nn.ReLU, nn.Tanh, nn.Flatten, nn.Linear, nn.LSTM, nn.GRU),
+)
 _LOSSES = ("loss", "policy_loss", "value_loss")
 # The kernels convolve on one thread. On more than this many, PyTorch is likely to be the faster.
 _CONVOLUTION_THREADS = 4
@@ -86,6 +92,9 @@ def in_networks(policy: Policy, settings: Settings) -> Iterator[str]:
         parts += [network, *network.front(), network.body, *network.body.children()]
     if any(map(torch_private.has_own_forward, parts)):
         yield "the actor or the critic has been altered"
+    for layer in policy.actor.front() + policy.critic.front():
+        if type(layer) not in _KNOWN_IN_FRONT:
+            yield f"the kernels do not know {type(layer).__name__}"
     if hooks := torch_private.kind_of_hooks(parts):
         yield f"the policy has {hooks}"
     tensors = {role: tensors_of(network) for role, network in networks.items()}
@@ -104,9 +113,8 @@ def in_networks(policy: Policy, settings: Settings) -> Iterator[str]:
 def suits_kernels_around(policy: Policy, settings: Settings, processes: int) -> bool:
     """Whether kernels would repay their compiling, around networks that they cannot run."""
     network = settings.network
-    is_own = any(getattr(network, role) is not None for role in ("encoder", "actor", "critic"))
     return (
-        (is_own or not isinstance(network.memory, str | None))
+        network.has_own_parts
         and (settings.engine, processes, policy.device.type) == ("auto", 1, "cpu")
         and not (
             policy.layout.observations.images or network.distribution or settings.update.compile
@@ -181,7 +189,7 @@ def _in_optimizers(policy: Policy, host: Host) -> Iterator[str]:
         if torch_private.has_step_hooks(optimizer) or torch_private.has_own_step(optimizer):
             yield "an optimiser has a step hook"
     for role, network in {"actor": policy.actor, "critic": policy.critic}.items():
-        holder = holder_of(trained := trained_of(network), host.optimizers)
+        holder = holder_of(trained_of(network), host.optimizers)
         if (
             holder is None
             or type(holder[0]) not in (LeanAdam, torch.optim.Adam)
@@ -191,5 +199,3 @@ def _in_optimizers(policy: Policy, host: Host) -> Iterator[str]:
             yield cause * host.overrides("configure_optimizers") + (
                 f"the {role} is not in one group of a plain Adam"
             )
-        elif len({float(holder[0].state.get(t, {}).get("step", 0)) for t in trained}) > 1:
-            yield f"the {role}'s layers have taken different numbers of steps"

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ppo_lightning.atomic import replacing
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.cast import Part
 from ppo_lightning.policy.export import c_file, numpy_file, traced
@@ -9,12 +10,16 @@ from ppo_lightning.policy.export.blueprint import blueprint_of
 
 
 def export(part: Part, path: Path) -> None:
+    for name, weight in part.policy.actor.named_parameters():
+        if not weight.isfinite().all():
+            raise PPOError(f"Cannot export a policy whose weights are not finite, as {name} is.")
     if path.suffix in (".onnx", ".pt2"):
-        traced.export(part, path)
-    elif path.suffix in (".py", ".c"):
-        writer = numpy_file if path.suffix == ".py" else c_file
-        source = writer.source_of(blueprint_of(part))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(source, encoding="ascii")
+        content = traced.content_of(part, path.suffix)
+    elif path.suffix == ".py":
+        content = numpy_file.source_of(blueprint_of(part)).encode("ascii")
+    elif path.suffix == ".c":
+        content = c_file.source_of(blueprint_of(part), part.agent).encode("ascii")
     else:
         raise PPOError(f"Cannot export to {path}: the name must end in .onnx, .pt2, .py or .c.")
+    with replacing(path) as file:
+        file.write(content)

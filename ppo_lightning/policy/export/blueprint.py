@@ -91,8 +91,13 @@ def _inputs(part: Part, encoder: Any) -> Iterator[Step]:
                 categories = {"start": leaf.start, "categories": leaf.categories}
                 yield {"kind": "one_hot", **_place(policy, leaf), **categories}
             else:
-                transform = policy.observation_statistics.transform[:, layout.columns[leaf]]
-                yield {"kind": "numbers", **_place(policy, leaf), "transform": transform}
+                statistics, columns = policy.observation_statistics, layout.columns[leaf]
+                yield {
+                    "kind": "numbers",
+                    **_place(policy, leaf),
+                    "transform": statistics.transform[:, columns],
+                    "needs_float64": bool(statistics.needs_float64[columns].any()),
+                }
     else:
         raise _cannot("your own encoder, or your own actor on more than a vector")
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ppo_lightning.envs.spaces import MAX_CATEGORIES
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.export.blueprint import Blueprint, Step
 
@@ -71,14 +72,32 @@ static int best(const float *logits, const unsigned char *mask, int start, int n
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-def source_of(blueprint: Blueprint) -> str:
-    return _Writer(blueprint).source()
+def source_of(blueprint: Blueprint, agent: str | None) -> str:
+    """An agent's function has its name, so that the files of several can be linked together."""
+    name = "policy_predict" if agent is None else f"policy_predict_{agent}"
+    return _Writer(blueprint).source(
+        re.sub(r"[^\w]", lambda c: f"_{ord(c[0]):x}", name, flags=re.A)
+    )
+
+
+def _too_fine(what: str, step: Step) -> PPOError:
+    return PPOError(
+        f"A .c file works in float, which cannot tell the values of {what}{step['path'] or ''} "
+        "apart. Subtract an offset in the environment, or export to .py, .onnx or .pt2."
+    )
 
 
 def _number(value: Any) -> str:
-    if math.isnan(value):
-        raise PPOError("Cannot export a policy whose weights are not finite.")
     return f"{np.float32(min(max(float(value), -_LARGEST), _LARGEST)):.8e}f"
+
+
+def _is_too_fine(mapping: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether float would round away an integer, or a thousandth of the policy's range."""
+    scale, offset, low, high = mapping
+    if dtype.kind != "f":
+        # Without bounds, its values stay near the offset.
+        return bool((max(-low, high) if high - low < 1e15 else abs(offset)) > MAX_CATEGORIES)
+    return bool(dtype.itemsize > 4 and abs(offset) * 2**-23 > 1e-3 * scale > 0)
 
 
 def _leaves(part: Step) -> Iterator[Step]:
@@ -136,6 +155,11 @@ class _Writer:
                 )
                 width += len(step["values"])
                 continue
+            ends = abs(
+                np.r_[step.get("start", 0), step.get("start", 0) + step.get("categories", 0)]
+            )
+            if step.get("needs_float64") or ends.max() > MAX_CATEGORIES:
+                raise _too_fine("observation", step)
             read = start_of[step["number"]]
             if step["kind"] == "numbers":
                 size, table = math.prod(step["shape"]), self._table(step["transform"])
@@ -189,6 +213,8 @@ class _Writer:
         starts, mask = np.cumsum([0, *segments]), "action_mask" if self._has_masks else "0"
         for leaf in _leaves(blueprint["action"]):
             for place, column in enumerate(range(*leaf["columns"]), written):
+                if _is_too_fine(blueprint["mapping"][:, column], np.dtype(leaf["dtype"])):
+                    raise _too_fine("action", leaf)
                 scale, offset, low, high = map(_number, blueprint["mapping"][:, column])
                 if column < len(segments):
                     value = (
@@ -202,7 +228,7 @@ class _Writer:
             written = self._describe("action", written, leaf)
         self._sizes["ACTION"] = written
 
-    def source(self) -> str:
+    def source(self, function: str) -> str:
         body = textwrap.indent("\n".join(self._lines), "    ")
         functions = ""
         for name, code in reversed(_FUNCTIONS.items()):
@@ -216,5 +242,5 @@ class _Writer:
             "/* A policy that was trained with ppo-lightning. It gives the most likely action.\n"
             f" * A category is given by its value.\n *\n{legend} */\n#include <math.h>\n\n{sizes}\n"
             + "\n".join(self._tables)
-            + f"\n{functions}\nvoid policy_predict({', '.join(self._parameters)}) {{\n{body}\n}}\n"
+            + f"\n{functions}\nvoid {function}({', '.join(self._parameters)}) {{\n{body}\n}}\n"
         )

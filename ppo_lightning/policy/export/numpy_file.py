@@ -1,12 +1,14 @@
 """The policy as a Python file: `numpy_runtime.py`, and after it the blueprint."""
 
 import base64
+import enum
 import inspect
 import io
 from typing import Any
 
 import numpy as np
 
+from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.export import numpy_runtime
 from ppo_lightning.policy.export.blueprint import Blueprint
 
@@ -23,5 +25,13 @@ def _literal(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!a}: {_literal(part)}" for key, part in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_literal, value))}]"
-    return ascii(value.item() if isinstance(value, np.generic) else value)
+        items = "".join(f"{_literal(item)}, " for item in value)
+        return f"[{items}]" if isinstance(value, list) else f"({items})"
+    # One that is also an integer or a text is the same key as that.
+    value = value.value if isinstance(value, enum.Enum) and isinstance(value, int | str) else value
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is not None and type(value) not in (bool, int, float, str, bytes):
+        raise PPOError(
+            f"A .py file cannot hold the key {value!r:.80}. Use text or numbers as keys."
+        )
+    return ascii(value)

@@ -5,7 +5,6 @@ action, state = predict(observation, state=None, action_masks=None)
 
 import base64
 import io
-import warnings
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ def predict(observation: Any, state: Any = None, action_masks: Any = None) -> tu
     """The most likely action for one raw observation or a batch, and the memory's next state.
 
     With memory, pass back the last `state`, or None at an episode's start. `action_masks` has a
-    flag for each category, true where it is allowed.
+    flag for each category, true where it is allowed, or is `True` to allow them all.
     """
     first = next(step for step in POLICY["inputs"] if "path" in step)
     shape = np.shape(_pick(observation, first))
@@ -61,7 +60,7 @@ def _features(step: dict[str, Any], observation: Any, batch: tuple[int, ...]) ->
         raise ValueError(f"observation{step['path'] or ''} holds a number that is not finite.")
     if step["kind"] == "numbers":
         shift, scale, low, high = step["transform"]
-        return ((value.astype(np.float32) - shift) * scale).clip(low, high)
+        return ((value - shift) * scale).clip(low, high).astype(np.float32)
     indices, counts = value - step["start"], step["categories"]
     if ((indices < 0) | (indices >= counts) | (indices % 1 != 0)).any():
         raise ValueError(f"observation{step['path'] or ''} holds a value outside its space.")
@@ -121,9 +120,12 @@ def _masks(observation: Any, given: Any, rows: int) -> np.ndarray:
     if given is None and POLICY["mask"] and POLICY["mask"]["path"][-1] in observation:
         # Of stacked frames, the newest.
         given = np.reshape(_pick(observation, POLICY["mask"]), (rows, -1))[:, -n_logits:]
-    if given is None:
-        if POLICY["trained_with_masks"]:
-            warnings.warn("This policy was trained with action masks, but got none.", stacklevel=3)
+    if given is None and POLICY["trained_with_masks"]:
+        raise ValueError(
+            "This policy was trained with action masks. Pass action_masks=, or action_masks=True "
+            "if every action is allowed."
+        )
+    if given is None or given is True:
         return np.ones((rows, n_logits), bool)
     if np.size(given) != rows * n_logits:
         raise ValueError(f"action_masks needs a flat row of {n_logits} flags for each observation.")

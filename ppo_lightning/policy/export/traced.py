@@ -3,10 +3,10 @@
 import contextlib
 import copy
 import importlib.util
+import io
 import logging
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ class Standalone(nn.Module):
 
     def __init__(self, part: Part) -> None:
         super().__init__()
-        policy, self._place = part
+        policy, self._place, _ = part
         self.policy = copy.deepcopy(policy).to(_CPU, torch.float32).requires_grad_(False)
         actions = policy.layout.actions
         self.register_buffer("mapping", torch.from_numpy(actions.mapping.astype(actions.dtype)))
@@ -57,15 +57,17 @@ class Standalone(nn.Module):
     def _lay_out(self, observation: Any) -> Observations:
         layout = self.policy.layout.observations
         rows = layout.public[0].pick(observation).shape[0]
-        columns = []
+        # Some runtimes have no float64, so it is used only where it has to be.
+        needs_float64 = self.policy.observation_statistics.needs_float64.any()
+        columns, dtype = [], torch.float64 if needs_float64 else torch.float32
         for leaf in layout.columns:
             if leaf in layout.critic_only:
-                columns.append(torch.zeros(rows, leaf.size))
+                columns.append(torch.zeros(rows, leaf.size, dtype=dtype))
                 continue
             value = leaf.pick(observation).reshape(rows, leaf.size)
             if leaf.start.any():
                 value = value.long() - torch.from_numpy(leaf.start)
-            columns.append(value.float())
+            columns.append(value.to(dtype))
         features = torch.cat(columns, 1) if columns else torch.zeros(rows, 0)
         images = [
             leaf.pick(observation) if leaf in layout.public else None for leaf in layout.images
@@ -96,9 +98,9 @@ class Standalone(nn.Module):
         return (observation, *rest.values()), [*names, *rest]
 
 
-def export(part: Part, path: Path) -> None:
+def content_of(part: Part, suffix: str) -> bytes:
     policy = part.policy
-    if path.suffix == ".onnx" and not importlib.util.find_spec("onnxscript"):
+    if suffix == ".onnx" and not importlib.util.find_spec("onnxscript"):
         raise missing_extra("Exporting to ONNX", "export")
     standalone = Standalone(part).eval()
     arguments, input_names = standalone.example()
@@ -106,7 +108,6 @@ def export(part: Part, path: Path) -> None:
     batch, shapes = torch.export.Dim("batch", max=2**31), torch.export.ShapesCollection()
     for tensor in filter(torch.is_tensor, tree_leaves(arguments)):
         shapes[tensor] = {0: batch}
-    path.parent.mkdir(parents=True, exist_ok=True)
     with _quietly():
         try:
             sizes = shapes.dynamic_shapes(standalone, arguments)
@@ -117,18 +118,19 @@ def export(part: Part, path: Path) -> None:
                 "must not branch on a tensor's values, as torch.distributions does without "
                 f"validate_args=False. It said: {str(error).splitlines()[0]}"
             ) from error
-        if path.suffix == ".pt2":
-            torch.export.save(program, path)
-            return
+        if suffix == ".pt2":
+            # On a full disk, PyTorch's own writer would abort the process.
+            torch.export.save(program, file := io.BytesIO())
+            return file.getvalue()
         output_names = [leaf.name for leaf in policy.layout.actions.leaves]
-        torch.onnx.export(
+        converted: Any = torch.onnx.export(
             program,
-            f=path,
             input_names=input_names,
             output_names=output_names + ["next_state"] * bool(policy.state_size),
-            external_data=False,
+            dynamo=True,
             verbose=False,
         )
+        return converted.model_proto.SerializeToString()
 
 
 @contextlib.contextmanager

@@ -12,15 +12,16 @@ from ppo_lightning.config import Settings
 from ppo_lightning.envs.games.batch import Games
 from ppo_lightning.envs.games.roster import Roster
 from ppo_lightning.envs.layout import OWN
+from ppo_lightning.envs.single import OtherCourseError
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.envs.values import Episode, read_leaf, to_numpy
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.distributions import draw_noise
 from ppo_lightning.policy.policy import Policy
-from ppo_lightning.rollout.collector import Actor, Seen, Summary
+from ppo_lightning.rollout.collector import Actor, Seen, Summary, replay_limit
 from ppo_lightning.rollout.games.ledger import Ledger, Moves
 from ppo_lightning.rollout.games.matches import Match, advance, seats_for
-from ppo_lightning.rollout.games.players import Player, player_of
+from ppo_lightning.rollout.games.players import Player, player_of, random_player
 from ppo_lightning.rollout.games.pool import Pool
 from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.rollout.state import Bookmark, Change, RunState
@@ -109,7 +110,7 @@ class GameCollector:
                     if match.side:
                         episode["against_pool"] = episode["return"]
                     self._matches[env] = self._start(env)
-                elif match.game.length > options.replay_limit:
+                elif match.game.length > replay_limit(options):
                     match.commands = None
         for player in frozen.values():
             player.finish()
@@ -156,12 +157,12 @@ class GameCollector:
         ):
             seats = np.flatnonzero(groups == group)
             rollout, self._carried[group] = ledger.settle(self._roster.agents, seats)
-            rollouts.append(rollout.replace(group=name).to(self._policies[group].device))
+            rollouts.append(rollout.replace(group=name))
         return rollouts
 
     def _bookmark(self) -> Bookmark:
         bookmark: Bookmark = {"elapsed": self.elapsed}
-        limit = self._settings.env_options.replay_limit
+        limit = replay_limit(self._settings.env_options)
         if not limit or any(match.commands is None for match in self._matches):
             cause = f"an episode was past replay_limit, {limit:,} steps"
             return bookmark | {"lost_because": cause if limit else "replay_limit was 0"}
@@ -171,6 +172,7 @@ class GameCollector:
                 "side": list(match.side),
                 "opponent": match.opponent,
                 "commands": np.array(match.commands, np.float64),
+                "checksums": np.array(match.checksums, np.int64),
                 "memories": dict(match.memories),
                 "fingerprint": self._fingerprint(match),
             }
@@ -193,31 +195,21 @@ class GameCollector:
         return zlib.crc32(b"".join(parts))
 
     def restore(self, bookmark: Bookmark, changes: Sequence[Change]) -> str | None:
-        """Go on with the episodes in progress, or give the reason why new ones will start."""
-        self.elapsed, limit = bookmark["elapsed"], self._settings.env_options.replay_limit
-        if "matches" not in bookmark:
-            return bookmark.get("lost_because")
-        lengths = to_numpy(bookmark["lengths"]).tolist()
-        if len(lengths) != len(self._games):
-            return "the number of environments has changed"
+        """Go on with the episodes in progress, or give the reason why they cannot be tried."""
         if bookmark["opponents"] != self._settings.agents.opponents:
             return "agents.opponents has changed"
-        if max(lengths) > limit or not limit:
-            return f"replay_limit is {limit:,}"
-        matches = []
-        for env, (stored, length) in enumerate(zip(bookmark["matches"], lengths, strict=True)):
-            if (match := self._replay(env, stored, length, changes)) is None:
-                return "replaying them did not lead to the saved observations"
-            matches.append(match)
-        self._matches, self._carried = matches, list(bookmark["carried"])
+        episodes = zip(bookmark["matches"], to_numpy(bookmark["lengths"]).tolist(), strict=True)
+        self._matches = [self._replay(env, *one, changes) for env, one in enumerate(episodes)]
+        self._carried = list(bookmark["carried"])
         self._begun = set(bookmark["begun"])
         return None
 
     def _replay(
         self, env: int, stored: dict[str, Any], length: int, changes: Sequence[Change]
-    ) -> Match | None:
-        """None if the episode takes another course."""
+    ) -> Match:
         game, roster = self._games[env], self._roster
+        # They only lay the observations out.
+        readers = [random_player(one, 1, np.random.default_rng(0)) for one in roster.layouts]
 
         def make_changes(played: int) -> None:
             for at, name, values in changes:
@@ -228,19 +220,27 @@ class GameCollector:
         match = Match.start(game, env, stored["seed"])
         match.side, match.opponent = stored["side"], stored["opponent"]
         match.commands = to_numpy(stored["commands"]).tolist()
-        commands = iter(match.commands)
+        commands, expected = iter(match.commands), iter(to_numpy(stored["checksums"]).tolist())
         for played in range(length):
             make_changes(played)
             try:
                 actions = {}
-                for agent in match.turn.due:
-                    layout = roster.layouts[roster.roles[agent].group].actions
+                for agent, sight in match.turn.due.items():
+                    group, place = roster.roles[agent]
+                    seen = readers[group].steps.observations
+                    readers[group].lay_out(seen, 0, place, sight.observation, match.turn.state)
+                    match.checksums.append(readers[group].checksum(0))
+                    if next(expected) not in (0, match.checksums[-1]):
+                        raise OtherCourseError
+                    layout = roster.layouts[group].actions
                     actions[agent] = layout.decode(np.fromiter(commands, float, layout.width))
                 match.play(actions, self._settings.env_options.info_keys)
             except Exception:
                 # On another course, a move that was legal may not be.
-                return None
+                raise OtherCourseError from None
         make_changes(length)
         memories = stored["memories"].items()
         match.memories = {agent: m if m is None else to_numpy(m) for agent, m in memories}
-        return match if self._fingerprint(match) == stored["fingerprint"] else None
+        if self._fingerprint(match) != stored["fingerprint"]:
+            raise OtherCourseError
+        return match

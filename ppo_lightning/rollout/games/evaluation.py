@@ -29,11 +29,12 @@ def evaluate_game(
     policies: Sequence[Policy],
     state: RunState,
     n_episodes: int,
+    n_envs: int,
     seed: int,
     deterministic: bool,
 ) -> Evaluation:
     with seeded_globals(one_seed(seed, Stream.EVALUATION, 2), policies[0].device):
-        games = source.open_games(roster, min(n_episodes, MAX_ENVS), seed, cutoff=True)
+        games = source.open_games(roster, min(n_episodes, n_envs, MAX_ENVS), seed, cutoff=True)
         with contextlib.closing(games):
             contest = Contest(
                 games, roster, policies, source.options.info_keys, seed, deterministic

@@ -35,6 +35,8 @@ class Match:
     reports: list[Episode] = field(default_factory=list)
     # Every command so far, one after another, while there is a wish to replay them.
     commands: list[float] | None = None
+    # With them, that of the observation which each move answered.
+    checksums: list[int] = field(default_factory=list)
 
     @classmethod
     def start(cls, game: Game, env: int, seed: int) -> "Match":
@@ -111,6 +113,7 @@ def advance(
             actions[agent], match.memories[agent] = player.action(row), player.memory_after(row)
             if match.commands is not None:
                 match.commands += player.steps.commands[row].tolist()
+                match.checksums.append(player.checksum(row))
             if witness:
                 witness.before(match, agent, row)
         memories = dict(match.memories)

@@ -1,6 +1,7 @@
 """Whatever chooses moves, for all the agents that it plays in all the games at once."""
 
 import functools
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from ppo_lightning.envs.steps import Steps
 from ppo_lightning.envs.values import MASK_KEY
 from ppo_lightning.errors import diverged
 from ppo_lightning.policy.distributions import draw_noise
-from ppo_lightning.policy.networks import evaluating
+from ppo_lightning.policy.modes import evaluating
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.acting import act
 
@@ -93,6 +94,14 @@ class Player:
                 raise UnusableInput(rows.start + fault[0], fault[1])
             raise diverged("the policy's actions are no longer finite")
         self._round, self._seated = self._round + 1, 0
+
+    def checksum(self, row: int) -> int:
+        """Of what was shown there. It is never 0."""
+        features, images = self.steps.observations
+        checksum = zlib.crc32(features[row])
+        for image in images:
+            checksum = zlib.crc32(image[row], checksum)
+        return checksum + 1
 
     def memory_after(self, row: int) -> np.ndarray | None:
         states = self.steps.states

@@ -25,7 +25,7 @@ from ppo_lightning.learning.engines.fused.update import Adam
 from ppo_lightning.learning.engines.obstacles import around_networks, has_own_loss
 from ppo_lightning.learning.measures import KL, MEASURES, PassReport
 from ppo_lightning.learning.objective import Batch, Targets
-from ppo_lightning.policy.networks import evaluating
+from ppo_lightning.policy.modes import evaluating, updating
 from ppo_lightning.rollout.minibatches import Minibatches
 
 
@@ -73,11 +73,19 @@ class AroundNetworks(TorchEngine):
     ) -> PassReport:
         if has_own_loss(self.host) or not self._is_free():
             return super().run_pass(batch, targets, minibatches, coefficients)
+        with updating(self.policy):
+            return self._default_pass(batch, targets, minibatches, coefficients)
+
+    def _default_pass(
+        self, batch: Batch, targets: Targets, minibatches: Minibatches, coefficients: Coefficients
+    ) -> PassReport:
         policy, states, log_std = self.policy, batch.rollout.states, self._log_std()
         objective = feeding.objective_of(self.settings, coefficients)
         # The optimisers step by themselves.
         empty = np.zeros(0, np.float32)
-        unused = Adam(empty, empty, empty, empty, empty, 0.0, 0.0, 0.0, 0.0)
+        unused = Adam(
+            empty, empty, empty, empty, np.zeros(1, int), empty, empty > 0, 0.0, 0.0, 0.0, 0.0
+        )
         samples = feeding.samples_of(batch, targets)
         work = feeding.minibatch_work(
             policy, log_std, samples, objective, (unused, unused), minibatches
@@ -87,10 +95,8 @@ class AroundNetworks(TorchEngine):
         for k, rows in enumerate(np.split(minibatches.order, bounds[1:-1])):
             inputs = Observations(torch.from_numpy(samples.features[rows]), ())
             memory = None if states is None else states[rows]
-            with self.explaining_batch_norm(batch):
-                outputs, values = policy.outputs(
-                    inputs, memory, minibatches.sequences_on(policy.device, k)
-                )
+            sequences = minibatches.sequences_on(policy.device, k)
+            outputs, values = policy.outputs(inputs, memory, sequences)
             d_outputs = self._checked(outputs.detach(), len(rows))
             d_values = np.array(values.detach().numpy(), np.float32).reshape(len(rows))
             measures.append(measured := np.zeros(len(MEASURES)))

@@ -9,14 +9,12 @@ from torch import Tensor
 from ppo_lightning.algorithm.schedules import Coefficients
 from ppo_lightning.config import Settings
 from ppo_lightning.envs.steps import Steps
-from ppo_lightning.errors import PPOError
-from ppo_lightning.learning.engines.autograd import TorchEngine
 from ppo_lightning.learning.engines.base import Engine
 from ppo_lightning.learning.engines.fused import acting, feeding, planned, update
 from ppo_lightning.learning.engines.fused.mlp import Mlp
-from ppo_lightning.learning.engines.fused.own_loss import NeedsWholeGraph, OwnLoss
+from ppo_lightning.learning.engines.fused.own_loss import OwnLoss
 from ppo_lightning.learning.engines.fused.plan import Plan
-from ppo_lightning.learning.engines.fused.pointers import Box, box
+from ppo_lightning.learning.engines.fused.pointers import box
 from ppo_lightning.learning.engines.fused.storage import FlatNetwork, tile_for
 from ppo_lightning.learning.engines.obstacles import has_own_loss, is_plain_mlp
 from ppo_lightning.learning.host import Host
@@ -49,8 +47,6 @@ class FusedEngine(Engine):
         )
         self._log_std = self._weights[policy.actor.log_std]
         self._head = feeding.head_for(policy, self._log_std, self._tile)
-        # For a loss that needs more of autograd than the kernels leave it.
-        self._stand_in: TorchEngine | None = None
 
     def act(self, steps: Steps, noise: np.ndarray) -> Iterator[int]:
         actor = self._mlps[0] if self._mlps else None
@@ -112,7 +108,14 @@ class FusedEngine(Engine):
                 self.policy, self._log_std, samples, objective, adams, minibatches
             )
             if is_own:
-                return self._own_pass(work, batch, targets, minibatches, coefficients)
+                reached = {
+                    tensor: (adam.reached, place)
+                    for network, adam in zip(self._networks, adams, strict=True)
+                    for place, tensor in enumerate(network.trained)
+                }
+                own = OwnLoss(self.policy, self.host, self._plan, self._weights, reached, work)
+                lesson = batch, targets, minibatches, coefficients
+                return planned.own_pass(self._plan, own, *lesson, self.settings)
             return planned.default_pass(
                 self._plan, batch, minibatches, work, float(objective.max_kl)
             )
@@ -128,27 +131,6 @@ class FusedEngine(Engine):
             measures,
         )
         return PassReport(MEASURES, torch.from_numpy(measures[:measured].mean(0)), passed)
-
-    def _own_pass(
-        self,
-        work: Box,
-        batch: Batch,
-        targets: Targets,
-        minibatches: Minibatches,
-        coefficients: Coefficients,
-    ) -> PassReport:
-        lesson = batch, targets, minibatches, coefficients
-        own = OwnLoss(self.policy, self.host, self._plan, self._weights, work)
-        try:
-            return planned.own_pass(self._plan, own, *lesson, self.settings)
-        except NeedsWholeGraph:
-            cause = "the loss takes derivatives of its own"
-        if self.settings.engine == "fused":
-            raise PPOError(f"engine 'fused' cannot serve this run, because {cause}. Use 'auto'.")
-        if self._stand_in is None:
-            self.host.say(f"Engine: torch for the passes, because {cause}.")
-            self._stand_in = TorchEngine(self.policy, self.settings, self.host, self.processes)
-        return self._stand_in.run_pass(*lesson)
 
     def conclude(self, first_targets: Targets, reports: Sequence[PassReport]) -> dict[str, float]:
         diagnostics = summarize(reports) | critic_score(first_targets, Processes())

@@ -1,13 +1,13 @@
 """A user's loss between the kernels: autograd runs through it alone, from the networks' outputs."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ppo_lightning import torch_private
 from ppo_lightning.learning.adam import step_of
@@ -16,6 +16,8 @@ from ppo_lightning.learning.engines.fused.layers.base import Weight
 from ppo_lightning.learning.engines.fused.plan import Plan
 from ppo_lightning.learning.engines.fused.pointers import Box
 from ppo_lightning.learning.engines.fused.storage import as_tensor
+from ppo_lightning.learning.engines.fused.whole_graph import WholeGraph, tensors_in
+from ppo_lightning.learning.engines.obstacles import linears_of
 from ppo_lightning.learning.engines.terms import no_gradient
 from ppo_lightning.learning.host import Host
 from ppo_lightning.learning.measures import MEASURES, POLICY_LOSS, VALUE_LOSS, own_terms
@@ -25,19 +27,6 @@ from ppo_lightning.policy.outputs import Outputs
 from ppo_lightning.policy.policy import Policy
 
 
-class NeedsWholeGraph(BaseException):
-    """The loss takes derivatives by itself. No `except Exception` of the user's may swallow it."""
-
-
-class WatchForDerivatives(TorchFunctionMode):
-    """They would end at the outputs, and with `allow_unused` be zero in silence."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
-            raise NeedsWholeGraph
-        return func(*args, **kwargs or {})
-
-
 def _leaf(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array).requires_grad_()
 
@@ -45,63 +34,81 @@ def _leaf(array: np.ndarray) -> Tensor:
 class _LateOutputs(Outputs):
     """Few losses read `distribution` or `features`, so those are made when they are read."""
 
-    _policy: Policy
-    _masks: Tensor | None
-    _arrays: list[np.ndarray]
+    _loss: "OwnLoss"
 
     @classmethod
-    def late(
-        cls, leaves: list[Tensor], policy: Policy, masks: Tensor | None, arrays: list[np.ndarray]
-    ) -> Self:
-        """`arrays` are the actor's last hidden layer and its outputs."""
-        log_probs, entropy, values = leaves
-        vars(outputs := cls.__new__(cls)).update(
-            log_probs=log_probs, entropy=entropy, values=values
-        )
-        vars(outputs).update(_policy=policy, _masks=masks, _arrays=arrays)
+    def late(cls, leaves: Mapping[str, Tensor], loss: "OwnLoss") -> Self:
+        vars(outputs := cls.__new__(cls)).update(leaves, _loss=loss)
         return outputs
 
     @functools.cached_property
     def features(self) -> Tensor:
-        return _leaf(self._arrays[0])
-
-    @functools.cached_property
-    def raw(self) -> Tensor:
-        return _leaf(self._arrays[1])
+        return self._loss.show_features()
 
     @functools.cached_property
     def distribution(self) -> Any:
-        # It may first be read where gradients are off.
-        with torch.enable_grad():
-            return self._policy.head(self.raw, self._policy.actor.log_std, self._masks)
+        return self._loss.show_distribution()
 
 
 class OwnLoss:
-    """For one pass. On each minibatch, `forward` and then `descend`."""
+    """For one pass. On each minibatch, `forward` and then `descend`.
+
+    `reached` is each trained tensor's flag for Adam, as an array and a place in it.
+    """
 
     def __init__(
-        self, policy: Policy, host: Host, plan: Plan, weights: Mapping[Tensor, Weight], work: Box
+        self,
+        policy: Policy,
+        host: Host,
+        plan: Plan,
+        weights: Mapping[Tensor, Weight],
+        reached: Mapping[Tensor, tuple[np.ndarray, int]],
+        work: Box,
     ) -> None:
-        self._policy, self._host, self._plan, self._work = policy, host, plan, work
-        self._weights, self._actors = weights, set(policy.actor.parameters())
-        everything = dict.fromkeys([*host.model.parameters(), *held_by(host.optimizers)])
-        self._others = [parameter for parameter in everything if parameter not in weights]
+        self.policy, self._host, self._plan, self._work = policy, host, plan, work
+        self._weights, self._reached = weights, reached
+        self._everything = list(
+            dict.fromkeys([*host.model.parameters(), *held_by(host.optimizers)])
+        )
+        self._others = [parameter for parameter in self._everything if parameter not in weights]
         self._steps = [step_of(optimizer) for optimizer in host.optimizers]
-        for parameter in everything:
+        self._behind = _tensors_behind(policy, plan.shares_weights)
+        self._flagged: list[str] | None = None
+        self._clear_gradients()
+
+    def _clear_gradients(self) -> None:
+        for parameter in self._everything:
             parameter.grad = None
 
+    def following_derivatives(self) -> AbstractContextManager[None]:
+        """Around the pass, for those that the loss takes by itself."""
+
+        def follow(*args: Any, **kwargs: Any) -> Any:
+            self._took_derivatives = True
+            return self._graph.run_backward(*args, **kwargs)
+
+        return torch_private.running_backward_by(follow)
+
     def forward(
-        self, minibatch: Minibatch, results: tuple[np.ndarray, ...], vf_coef: float
+        self,
+        minibatch: Minibatch,
+        results: tuple[np.ndarray, ...],
+        by_autograd: Callable[[], Outputs],
+        vf_coef: float,
     ) -> dict[str, float]:
         """The minibatch's measures. `results` are the plan's, and the user gets copies."""
-        hidden, self._outputs, values = results
-        self._rows, measured = minibatch.rows.numpy(), np.zeros(len(MEASURES))
-        arrays = np.empty((3, len(values)), np.float32)
+        self._hidden, self._outputs, values = results
+        self._rows, self._masks = minibatch.rows.numpy(), minibatch.masks
+        measured, arrays = np.zeros(len(MEASURES)), np.empty((3, len(values)), np.float32)
+        self._raw = self._outputs.copy()
         steps.head_forward(self._work, self._rows, self._outputs, values, arrays, measured)
-        self._leaves = [_leaf(arrays[0]), _leaf(arrays[1]), _leaf(arrays[2])]
-        copies = [hidden.copy(), self._outputs.copy()]
-        self._shown = _LateOutputs.late(self._leaves, self._policy, minibatch.masks, copies)
-        self._terms = self._host.objective.loss(minibatch, self._shown)
+        self._shown = {
+            "log_probs": _leaf(arrays[0]),
+            "entropy": _leaf(arrays[1]),
+            "values": _leaf(arrays[2]),
+        }
+        self._graph, self._took_derivatives = WholeGraph(self._shown, by_autograd), False
+        self._terms = self._host.objective.loss(minibatch, _LateOutputs.late(self._shown, self))
         require_scalars(self._terms)
         numbers = {name: term.item() for name, term in self._terms.items()}
         found = dict(zip(MEASURES, measured.tolist(), strict=True)) | own_terms(numbers)
@@ -110,25 +117,51 @@ class OwnLoss:
             found[VALUE_LOSS] = numbers[VALUE_LOSS] / vf_coef
         return found | {"loss": sum(numbers.values())}
 
+    def show_features(self) -> Tensor:
+        return self._shown.setdefault("features", _leaf(self._hidden.copy()))
+
+    def show_distribution(self) -> Any:
+        self._raw_leaf = _leaf(self._raw)
+        # It may first be read where gradients are off.
+        with torch.enable_grad():
+            made = self.policy.head(self._raw_leaf, self.policy.actor.log_std, self._masks)
+        self._made = tensors_in(made)
+        leaves = {name: tensor.detach().requires_grad_() for name, tensor in self._made.items()}
+        self._shown |= leaves
+        swaps = dict(zip(self._made.values(), leaves.values(), strict=True))
+        return torch_private.tree_map_only(Tensor, lambda tensor: swaps.get(tensor, tensor), made)
+
     def descend(self) -> None:
-        roots = [term for term in self._terms.values() if term.requires_grad]
+        roots = tuple(term for term in self._terms.values() if term.requires_grad)
         if not roots:
             raise no_gradient()
-        torch_private.backward(roots)
-        moves_actor, moves_critic = self._through_the_networks()
+        if self._took_derivatives:
+            self._clear_gradients()
+            for leaf in self._shown.values():
+                leaf.grad = None
+        if self._graph.is_joined or any(
+            map(torch_private.has_gradient_hooks, self._shown.values())
+        ):
+            seeds = tuple(map(torch.ones_like, roots))
+            self._graph.run_backward(roots, seeds, False, False, (), True, True)
+            self._flag([])
+            for weight in self._weights.values():
+                weight.gradient.fill(0)
+        else:
+            torch_private.backward(roots)
+            self._through_the_networks()
         # The loss may also have used the parameters directly, as a weight penalty does.
         for tensor, weight in self._weights.items():
             if (direct := tensor.grad) is not None:
                 as_tensor(weight.gradient, tensor).add_(direct)
-                moves_actor |= tensor in self._actors
-                moves_critic |= tensor not in self._actors
-                tensor.grad = None
+                flags, place = self._reached[tensor]
+                flags[place], self._flagged, tensor.grad = True, None, None
         gradients = [p.grad for p in self._others if p.grad is not None]
         if not gradients:
-            steps.descend(self._work, 0.0, moves_actor, moves_critic)
+            steps.descend(self._work, 0.0)
             return
         squares = sum(norm.item() ** 2 for norm in torch_private.norms(gradients))
-        if (scale := steps.descend(self._work, squares, moves_actor, moves_critic)) < 1:
+        if (scale := steps.descend(self._work, squares)) < 1:
             torch_private.scale_in_place(gradients, torch.scalar_tensor(scale))
         # An optimiser passes over what has no gradient, and so over the kernels' parameters.
         for step in self._steps:
@@ -136,19 +169,41 @@ class OwnLoss:
         for parameter in self._others:
             parameter.grad = None
 
-    def _through_the_networks(self) -> tuple[bool, bool]:
-        """Whether the loss has reached the actor, and the critic."""
-        leaves = [*self._leaves, *map(vars(self._shown).get, ("raw", "features"))]
-        gradients = [None if leaf is None else leaf.grad for leaf in leaves]
-        found = [None if d is None else np.ascontiguousarray(d.numpy()) for d in gradients]
+    def _through_the_networks(self) -> None:
+        found = {name: d for name, leaf in self._shown.items() if (d := leaf.grad) is not None}
         d_log_probs, d_entropy, d_values = (
-            np.zeros(len(self._rows), np.float32) if d is None else d for d in found[:3]
+            np.ascontiguousarray(found[name].numpy())
+            if name in found
+            else np.zeros(len(self._rows), np.float32)
+            for name in ("log_probs", "entropy", "values")
         )
-        d_raw, d_hidden = found[3:]
         steps.head_backward(self._work, self._rows, d_log_probs, d_entropy, self._outputs)
-        if d_raw is not None:
-            self._outputs += d_raw
+        if parts := [name for name in ("categories", "mean") if name in found]:
+            torch_private.backward([self._made[n] for n in parts], [found[n] for n in parts])
+            self._outputs += np.asarray(self._raw_leaf.grad)
+        d_hidden = found["features"].numpy() if "features" in found else None
         self._plan.backward(d_hidden, self._outputs, d_values[:, None].copy())
-        reaches_critic = found.pop(2) is not None
-        shared = reaches_critic and self._plan.shares_weights
-        return shared or any(d is not None for d in found), reaches_critic
+        self._flag(list(found))
+
+    def _flag(self, names: list[str]) -> None:
+        """The tensors behind those outputs are the ones that Adam moves."""
+        if names != self._flagged:
+            behind = set[Tensor]().union(*(self._behind[name] for name in names))
+            for tensor, (flags, place) in self._reached.items():
+                flags[place] = tensor in behind
+        self._flagged = names
+
+
+def _tensors_behind(policy: Policy, shares_encoder: bool) -> dict[str, set[Tensor]]:
+    """For each output, the parameters that autograd would reach from it."""
+    actor, log_std = policy.actor, {policy.actor.log_std}
+    outputs: set[Tensor] = {*actor.parameters()} - log_std
+    shared = actor.encoder.parameters() if actor.encoder and shares_encoder else ()
+    return {
+        "log_probs": outputs | log_std,
+        "entropy": (outputs if policy.layout.actions.n_logits else set()) | log_std,
+        "categories": outputs,
+        "mean": outputs,
+        "features": outputs - {*linears_of(actor)[-1].parameters()},
+        "values": {*policy.critic.parameters(), *shared},
+    }

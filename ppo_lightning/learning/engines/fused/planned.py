@@ -1,6 +1,6 @@
 """Acting, values and passes through a plan of layers, a step or a minibatch at a time."""
 
-import contextlib
+import functools
 import math
 import zlib
 from collections.abc import Iterator
@@ -14,9 +14,10 @@ from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.learning.engines import terms
 from ppo_lightning.learning.engines.fused import acting, steps
-from ppo_lightning.learning.engines.fused.own_loss import OwnLoss, WatchForDerivatives
+from ppo_lightning.learning.engines.fused.own_loss import OwnLoss
 from ppo_lightning.learning.engines.fused.plan import Plan
 from ppo_lightning.learning.engines.fused.pointers import Box
+from ppo_lightning.learning.engines.fused.whole_graph import outputs_by_autograd
 from ppo_lightning.learning.measures import KL, KL_MARGIN, MEASURES, PassReport, mean_of
 from ppo_lightning.learning.objective import Batch, Targets
 from ppo_lightning.rollout.minibatches import Minibatches
@@ -77,7 +78,7 @@ def default_pass(
         if passed := bool(measured[MEASURES.index(KL)] > max_kl):
             break
         plan.backward(None, outputs, values)
-        steps.descend(work, 0.0, True, True)
+        steps.descend(work, 0.0)
     return PassReport(MEASURES, torch.from_numpy(np.mean(measures, 0)), passed)
 
 
@@ -93,14 +94,16 @@ def own_pass(
     rows: list[dict[str, float]] = []
     passed, max_kl = False, KL_MARGIN * (settings.target_kl or math.inf)
     shown = terms.split(batch, targets, minibatches, coefficients, settings)
-    for minibatch, (_, results) in zip(
-        shown, _forward_passes(plan, batch, minibatches), strict=True
-    ):
-        # Watching slows every operation, and only before the first step can a pass start anew.
-        with contextlib.nullcontext() if rows else WatchForDerivatives():
-            rows.append(own.forward(minibatch, results, settings.vf_coef))
-        if passed := rows[-1][KL] > max_kl:
-            break
-        own.descend()
+    with own.following_derivatives():
+        for k, (minibatch, (_, results)) in enumerate(
+            zip(shown, _forward_passes(plan, batch, minibatches), strict=True)
+        ):
+            again = functools.partial(
+                outputs_by_autograd, own.policy, batch, minibatches, k, minibatch
+            )
+            rows.append(own.forward(minibatch, results, again, settings.vf_coef))
+            if passed := rows[-1][KL] > max_kl:
+                break
+            own.descend()
     means = mean_of(rows)
     return PassReport(list(means), torch.tensor(list(means.values()), dtype=torch.float64), passed)

@@ -123,12 +123,11 @@ def head_backward(
 
 
 @kernel
-def descend(boxed: Box, other_squares: float, moves_actor: bool, moves_critic: bool) -> float:
+def descend(boxed: Box, other_squares: float) -> float:
     """Clip, and step. Gives the factor by which any further gradients are to be clipped too."""
     work = boxed.contents
     limit = work.objective.max_grad_norm
     scale = clipping_scale(work.actor, work.critic, limit, np.float32(other_squares))
-    for adam, moves in (work.actor, moves_actor), (work.critic, moves_critic):
-        if moves:
-            adam_step(adam, scale)
+    for adam in work.actor, work.critic:
+        adam_step(adam, scale)
     return scale

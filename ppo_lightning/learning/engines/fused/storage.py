@@ -52,7 +52,8 @@ class FlatNetwork:
 
         self.state = zeros(3, offsets[-1])
         self.parameters, self.gradients = self.state[0], zeros(offsets[-1])
-        self.steps = zeros(n_trained)
+        self.steps, self.trained = zeros(n_trained), trained
+        self._starts = np.array(offsets[: n_trained + 1])
         for index, (tensor, offset) in enumerate(zip(self._tensors, offsets, strict=False)):
             self._adopt(tensor, index, slice(offset, offset + tensor.numel()))
 
@@ -122,11 +123,12 @@ class FlatNetwork:
                 state[name] = view.copy_(torch.as_tensor(state[name])) if name in state else view
 
     def adam(self) -> Adam:
-        """With the optimiser's settings as they are now."""
+        """With the optimiser's settings as they are now, for a loss that reaches every tensor."""
         group, trained = self._group, self._trained
         weights, first, second = (row[trained] for row in self.state)
         settings = map(float, (group["lr"], *group["betas"], group["eps"]))
-        return Adam(weights, self.gradients[trained], first, second, self.steps, *settings)
+        tensors = self._starts, self.steps, np.ones(len(self.steps), bool)
+        return Adam(weights, self.gradients[trained], first, second, *tensors, *settings)
 
     def release(self) -> None:
         """Give each tensor storage of its own again, as serialisers expect."""

@@ -59,13 +59,18 @@ class Objective(NamedTuple):
 
 
 class Adam(NamedTuple):
-    """One optimiser. `steps` has a counter for each of its tensors, as PyTorch's has."""
+    """One optimiser. Tensor i lies from `starts[i]` to the next, and has taken `steps[i]`.
+
+    As in PyTorch, a tensor that the loss has not `reached` is left alone.
+    """
 
     parameters: np.ndarray
     gradients: np.ndarray
     first_moments: np.ndarray
     second_moments: np.ndarray
+    starts: np.ndarray
     steps: np.ndarray
+    reached: np.ndarray
     learning_rate: float
     beta1: float
     beta2: float
@@ -166,10 +171,22 @@ def sum_of_squares(gradients: np.ndarray) -> np.float32:
 
 @helper
 def adam_step(adam: Adam, gradient_scale: np.float32) -> None:
+    """Neighbours that have taken as many steps take this one together."""
+    first, count = 0, len(adam.steps)
+    for last in range(count):
+        if not adam.reached[last]:
+            first = last + 1
+            continue
+        step = adam.steps[last]
+        adam.steps[last] += ONE
+        if last + 1 == count or not adam.reached[last + 1] or adam.steps[last + 1] != step:
+            _move(adam, adam.starts[first], adam.starts[last + 1], step + 1.0, gradient_scale)
+            first = last + 1
+
+
+@helper
+def _move(adam: Adam, start: int, stop: int, step: float, gradient_scale: np.float32) -> None:
     """w -= rate m / (sqrt(v) + eps), where m and v are corrected running means of g and g^2."""
-    for i in range(len(adam.steps)):
-        adam.steps[i] += ONE
-    step = np.float64(adam.steps[0])
     rate = np.float32(adam.learning_rate / (1 - adam.beta1**step))
     correction = np.float32(1 / np.sqrt(1 - adam.beta2**step))
     gain1, gain2, epsilon = (
@@ -178,10 +195,10 @@ def adam_step(adam: Adam, gradient_scale: np.float32) -> None:
         np.float32(adam.epsilon),
     )
     parameters, gradients, first, second = (
-        adam.parameters,
-        adam.gradients,
-        adam.first_moments,
-        adam.second_moments,
+        adam.parameters[start:stop],
+        adam.gradients[start:stop],
+        adam.first_moments[start:stop],
+        adam.second_moments[start:stop],
     )
     for i in range(len(parameters)):
         gradient = gradients[i] * gradient_scale

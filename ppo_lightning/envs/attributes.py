@@ -1,0 +1,70 @@
+"""An environment's attributes as plain values and arrays, which a checkpoint can hold.
+
+A subprocess runs this too, so PyTorch is used only where it has been imported.
+"""
+
+import contextlib
+import enum
+import math
+import sys
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+# A larger attribute is data rather than a setting, and copying it at each call would be slow.
+_SMALL = 1_000
+
+
+class NotPlainError(Exception):
+    """The value cannot be stored, or cannot be made again in this process."""
+
+
+def stored(value: Any, most: float = math.inf) -> Any:
+    """A copy, in which no list, dict or array has more than `most` entries."""
+    kind, torch = type(value), sys.modules.get("torch")
+    if value is None or kind in (bool, int, float, str):
+        return value
+    if isinstance(value, enum.Enum):
+        return {
+            "ppo_lightning.enum": [kind.__module__, kind.__qualname__, stored(value.value, most)]
+        }
+    if torch and kind is torch.Tensor and value.numel() <= most:
+        with contextlib.suppress(TypeError):
+            return {"ppo_lightning.tensor": [stored(value.numpy(force=True)), str(value.device)]}
+    if kind is np.ndarray or isinstance(value, np.generic):
+        if value.dtype.kind in "biuf" and value.size <= most:
+            return value.copy()
+    elif kind in (list, tuple) and len(value) <= most:
+        return kind(stored(item, most) for item in value)
+    elif kind is dict and len(value) <= most and {*map(type, value)} <= {str, int}:
+        return {key: stored(item, most) for key, item in value.items()}
+    raise NotPlainError
+
+
+def revived(value: Any) -> Any:
+    """A copy of what was `stored`. It imports nothing."""
+    match value:
+        case {"ppo_lightning.tensor": [array, device]}:
+            return sys.modules["torch"].tensor(array, device=device)
+        case {"ppo_lightning.enum": [module, name, member]}:
+            with contextlib.suppress(LookupError, AttributeError, ValueError):
+                if isinstance(kind := attrgetter(name)(sys.modules[module]), enum.EnumType):
+                    return kind(revived(member))
+            raise NotPlainError
+        case list() | tuple():
+            return type(value)(map(revived, value))
+        case dict():
+            return {key: revived(item) for key, item in value.items()}
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def plain_attributes(layers: Iterable[Any]) -> dict[str, Any]:
+    """The small ones that can be `stored`. Of `layers` with the same name, the first counts."""
+    values = {name: value for layer in [*layers][::-1] for name, value in vars(layer).items()}
+    found = {}
+    for name, value in values.items():
+        with contextlib.suppress(NotPlainError, RecursionError):
+            found[name] = stored(value, _SMALL)
+    return found

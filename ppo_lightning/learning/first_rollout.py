@@ -1,0 +1,99 @@
+"""What a run's first rollout shows to be wrong with the user's networks or weights."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from ppo_lightning.algorithm.losses import approximate_kl
+from ppo_lightning.algorithm.moments import moments_of
+from ppo_lightning.config import Settings
+from ppo_lightning.envs.observations import Observations
+from ppo_lightning.policy.modes import evaluating
+from ppo_lightning.policy.networks import weight_signature
+from ppo_lightning.policy.normalization import standardized
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.record import Rollout
+
+_SAMPLES = 256
+# About as far as a whole update moves a policy.
+_NOTABLE_KL = 0.02
+# As a share of the outputs' size. bfloat16 rounds by less.
+_NOTABLE_CHANGE = 0.05
+
+
+@torch.no_grad()
+def find_fault(policy: Policy, settings: Settings, rollout: Rollout) -> str | None:
+    rows = slice(0, rollout.n_samples, math.ceil(rollout.n_samples / _SAMPLES))
+    raw, states = rollout.observations.take(rows), _take(rollout.states, rows)
+    with evaluating(policy):
+        if settings.network.has_own_parts and _depends_on_more(policy, raw, states):
+            return (
+                "The actor gives other outputs for the same observation, even in evaluation mode, "
+                "so the probability ratio would be wrong. It must draw no noise, as F.dropout does "
+                "without training=self.training, and must not mix the rows of a batch, as "
+                "BatchNorm does without running statistics, or attention without batch_first=True."
+            )
+        if _is_pretrained(policy, settings) and not _shift(policy, rollout, rows) <= _NOTABLE_KL:
+            return (
+                "The actor was trained before this run, and the run's first observation statistics "
+                "would change how it acts. To keep it as it is, set normalize.frozen to true; "
+                "fit_statistics(observations) before pre-training gives it standardised inputs. If "
+                "its weights are only a random start, set normalize.frozen to false."
+            )
+    return None
+
+
+def _take(tensor: Tensor | None, rows: slice) -> Tensor | None:
+    return None if tensor is None else tensor[rows]
+
+
+def _depends_on_more(policy: Policy, raw: Observations, states: Tensor | None) -> bool:
+    """Than each row's own observation and memory: on the other rows, or on chance."""
+    inputs, some = policy.normalize(raw), slice(1, max(len(raw.features) // 8, 3))
+    together = policy.step(inputs, states)[0]
+    if len(together) < 4:
+        return False
+    apart = policy.step(inputs.take(some), _take(states, some))[0]
+    size = together.square().mean().sqrt()
+    return bool((together[some] - apart).square().mean().sqrt() > _NOTABLE_CHANGE * size)
+
+
+def _is_pretrained(policy: Policy, settings: Settings) -> bool:
+    """Without statistics, and with no word from the user on whether those may move."""
+    is_settled = policy.observation_statistics.moments.samples or policy.is_frozen
+    if is_settled or settings.was_given("normalize.frozen"):
+        return False
+    given = settings.network.encoder, settings.network.memory, settings.network.actor
+    layers = [one for part in given if isinstance(part, nn.Module) for one in part.modules()]
+    return any(map(_looks_trained, layers)) or not math.isclose(
+        weight_signature(policy.actor), policy.first_signature, rel_tol=1e-4
+    )
+
+
+def _looks_trained(layer: nn.Module) -> bool:
+    """PyTorch's own first weights lie within a bound, and other schemes give equal biases."""
+    if not isinstance(layer, nn.Linear) or layer.bias is None:
+        return False
+    return bool(
+        layer.weight.abs().max() > 1.01 * layer.in_features**-0.5 and layer.bias.diff().any()
+    )
+
+
+def _shift(policy: Policy, rollout: Rollout, rows: slice) -> float:
+    """The KL by which the rollout's statistics would move the policy."""
+    features, images = raw = rollout.observations.take(rows)
+    transform = policy.observation_statistics.transform_under(moments_of(features))
+    moved = torch.from_numpy(standardized(features.numpy(force=True), transform)).to(
+        features.device
+    )
+    masks, states, actions = (
+        _take(rollout.masks, rows),
+        _take(rollout.states, rows),
+        rollout.actions,
+    )
+    before, after = (
+        policy.act(inputs, masks, states)[0].log_prob(actions[rows])
+        for inputs in (policy.normalize(raw), Observations(moved, images))
+    )
+    return float(approximate_kl(after - before).mean())

@@ -1,0 +1,49 @@
+"""Past a stated limit, input is refused before anything large is made."""
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Discrete, MultiDiscrete
+from pettingzoo import ParallelEnv
+
+from ppo_lightning import PPOError, PPOModule
+from tests.support.envs import UNIT, Bandit, Rules
+from tests.support.running import fit, small
+
+
+class Crowd(ParallelEnv):
+    possible_agents, metadata = list(range(300)), {}
+
+    def observation_space(self, agent):
+        return UNIT
+
+    action_space = observation_space
+
+    def reset(self, seed=None, options=None):
+        self.agents = self.possible_agents
+        return {agent: np.zeros(1) for agent in self.agents}, {}
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "message"),
+    [
+        (Bandit, {"evaluation": {"n_episodes": 1e12}}, "n_episodes .* from 1 to 1,000,000"),
+        (Bandit, {"network": {"hidden_sizes": [1] * 10**6}}, r"at most 1,000 items.{,400}$"),
+        (Bandit, {"seed": 10**5000}, "seed must be .* thousands of digits"),
+        (lambda: Bandit(UNIT, Discrete(2**24)), {}, "the limit is 4,194,304"),
+        (lambda: Bandit(UNIT, MultiDiscrete([10**6] + [2] * 99)), {}, "the limit is 4,194,304"),
+        (Crowd, {"agents": {"critic": "central"}}, "limit is 256 agents"),
+    ],
+)
+def test_a_module_past_a_limit_is_not_made(env, settings, message):
+    with pytest.raises(PPOError, match=message):
+        PPOModule(env, **settings)
+
+
+def test_too_many_masks_are_refused_at_the_first_reset():
+    with pytest.raises(PPOError, match="200,000 actions for 20,480 steps pass the limit"):
+        fit(PPOModule(lambda: Rules(n=200_000), n_envs=40, network={"hidden_sizes": [2]}))
+
+
+def test_evaluate_has_the_same_limit():
+    with pytest.raises(PPOError, match="from 1 to 1,000,000"):
+        small().evaluate(10**12)
