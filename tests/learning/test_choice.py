@@ -1,15 +1,20 @@
 """`auto` never bypasses anything of the user's."""
 
+import errno
 import logging
 import os
 
+import numba
 import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 from lightning import Callback
+from llvmlite import binding
+from numba.core.caching import IndexDataCacheFile
 
 from ppo_lightning import PPOError, PPOModule
+from ppo_lightning.learning.engines.fused import jit
 from tests.support.envs import Bandit
 from tests.support.processes import in_new_process, output_of, python
 from tests.support.running import fit, small, weights
@@ -143,3 +148,44 @@ print(weights(fit(small("Pendulum-v1", engine="fused"))).tolist())
     expected = in_new_process(pendulum_weights)
     os.environ["XDG_CACHE_HOME"] = "cache"
     assert str(expected) in output_of(python("-c", script))
+
+
+def train_without_compiling():
+    numba.config.DISABLE_JIT = 1
+    with pytest.raises(PPOError, match="cannot serve this run, because NUMBA_DISABLE_JIT"):
+        fit(small(engine="fused"))
+    return weights(fit(small())).tolist()
+
+
+def test_with_numbas_compiler_off_the_torch_engine_serves():
+    assert in_new_process(train_without_compiling) == weights(fit(small(engine="torch"))).tolist()
+
+
+def double(x):
+    return 2 * x
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(jit, "_cache_folder", jit._cache_folder.__wrapped__)
+    return tmp_path
+
+
+def test_a_cache_that_is_full_or_cut_short_costs_only_a_compilation(cache, monkeypatch):
+    def over_quota(*_):
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(IndexDataCacheFile, "_open_for_write", over_quota)
+        assert jit.kernel(double)(2) == 4
+    assert jit.kernel(double)(3) == 6
+    (index,) = cache.rglob("*.nbi")
+    index.write_bytes(b"")
+    assert jit.kernel(double)(4) == 8
+
+
+def test_unlike_processors_have_their_own_caches(cache, monkeypatch):
+    folders = [jit.kernel(double).stats.cache_path for _ in range(2)]
+    monkeypatch.setattr(binding, "get_host_cpu_name", lambda: "another")
+    assert folders[0] == folders[1] != jit.kernel(double).stats.cache_path

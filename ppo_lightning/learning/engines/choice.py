@@ -110,7 +110,7 @@ def _obstacle_in_numba() -> str | None:
         numba_private.require_known_names()
     except (ImportError, AttributeError) as error:
         return f"the kernels need Numba 0.61 to 0.68, with a NumPy that it supports ({error})"
-    return None
+    return "NUMBA_DISABLE_JIT is set" if numba_private.compiling_is_off() else None
 
 
 def is_small_mlp(policy: Policy) -> bool:

@@ -24,9 +24,14 @@ _OPTIONS: dict[str, Any] = {
 
 @functools.cache
 def _cache_folder() -> str:
-    """Named after all the kernels' source: Numba misses edits to the files that a kernel calls."""
+    """Named after all the kernels' source, and the processor.
+
+    Numba misses edits to the files that a kernel calls, and unlike machines that share a folder
+    would race for the same file names.
+    """
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    name = hashlib.sha256(b"".join(sources) + repr(MEASURES).encode()).hexdigest()[:16]
+    rest = f"{MEASURES!r}{numba_private.target()}".encode()
+    name = hashlib.sha256(b"".join(sources) + rest).hexdigest()[:16]
     root = numba_private.users_cache_folder() or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return os.path.expanduser(f"{root}/ppo_lightning/{name}")  # noqa: PTH111
 
@@ -81,10 +86,16 @@ def _inlined(function: Callable[..., Any], counting: dict[str, Any]) -> Any:
 
 def kernel(function: Callable[..., Any]) -> Any:
     """A function that Python calls."""
+    dispatcher = _cached(function) or numba.njit(function, **_OPTIONS)
+    return numba_private.around_compiling(dispatcher, _compiling_a_kernel)
+
+
+def _cached(function: Callable[..., Any]) -> Any:
+    """None if our folder is not writable. Those that Numba then turns to lack its name."""
     try:
         with numba_private.caching_in(_cache_folder()):
-            dispatcher = numba.njit(function, cache=True, **_OPTIONS)
+            dispatcher: Any = numba.njit(function, cache=True, **_OPTIONS)
     except RuntimeError:
-        # No folder is writable, so each process compiles for itself.
-        dispatcher = numba.njit(function, **_OPTIONS)
-    return numba_private.around_compiling(dispatcher, _compiling_a_kernel)
+        return None
+    numba_private.forgive_the_cache(dispatcher)
+    return dispatcher if Path(dispatcher.stats.cache_path).is_relative_to(_cache_folder()) else None

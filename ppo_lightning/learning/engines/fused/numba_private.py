@@ -1,6 +1,7 @@
 """Every use of the parts of Numba and LLVM that their manuals do not promise to keep."""
 
 import contextlib
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
@@ -8,7 +9,7 @@ from typing import Any
 
 import numba
 from llvmlite import binding, ir
-from numba.core import cgutils, codegen, compiler
+from numba.core import caching, cgutils, codegen, compiler
 from numba.extending import intrinsic
 
 # A function needs no wrapper that C can call, and only a kernel needs one that Python can.
@@ -28,6 +29,19 @@ def require_known_names() -> None:
     library = codegen.JITCodeLibrary
     attrgetter("_optimize_final_module", "_get_module_for_linking", "_ensure_finalized")(library)
     attrgetter("set_option")(binding)
+    attrgetter("Cache.load_overload", "Cache.save_overload")(caching)
+
+
+def compiling_is_off() -> bool:
+    config: Any = numba.config
+    return bool(config.DISABLE_JIT)
+
+
+def target() -> str:
+    """What the machine code depends on, besides its source."""
+    config: Any = numba.config
+    host = binding.get_host_cpu_name(), codegen.get_host_cpu_features()
+    return repr((numba.__version__, *host, config.CPU_NAME, config.CPU_FEATURES))
 
 
 def users_cache_folder() -> str:
@@ -44,6 +58,20 @@ def caching_in(folder: str) -> Iterator[None]:
         yield
     finally:
         config.CACHE_DIR = users_folder
+
+
+def forgive_the_cache(dispatcher: Any) -> None:
+    """A file that cannot be read or written, as on a full disk, costs only a compilation."""
+    cache = attrgetter("_cache")(dispatcher)
+    cache.load_overload = partial(_or_none, cache.load_overload)
+    cache.save_overload = partial(_or_none, cache.save_overload)
+
+
+def _or_none(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except (OSError, EOFError, pickle.UnpicklingError):
+        return None
 
 
 def around_compiling(dispatcher: Any, context: Callable[[], Any]) -> Any:
