@@ -6,6 +6,7 @@ and a dotted name such as `env_options.kwargs.length` changes one entry of it.
 """
 
 import json
+import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,13 +26,18 @@ from ppo_lightning.validation import (
     number,
     unknown_setting,
 )
-from ppo_lightning.yaml_text import parse_value, read_file
+from ppo_lightning.yaml_text import Size, parse_value, read_file
 
 _TEXT_SETTINGS = ("env", "init_from", "evaluation.env")
 _MAPPINGS = ("env_options.kwargs", "evaluation.kwargs", "agents.groups")
 # Stands for the `save_dir` of a logger that needs one and was given none.
 RUNS_FOLDER = "<the run's folder>"
 _NEED_A_FOLDER = ("TensorBoardLogger", "CSVLogger")
+_YAML_FILES = (".yaml", ".yml", ".json")
+_TAKE_A_FILE = (
+    "--trainer",
+    *(f"--trainer.{name}" for name in ("callbacks", "logger", "plugins", "profiler", "strategy")),
+)
 _RULES = {"int": integer(), "float": number(), "bool": BOOLEAN, "str": TEXT}
 
 
@@ -77,6 +83,7 @@ class Given:
             if kind in _RULES and value is not None:
                 value = _RULES[kind].apply(name, value)
             if setting != name:
+                Size(f"model.{setting}").add(depth=name.count("."))
                 earlier = values.get(setting, entry(stored, setting))
                 value = _with_entry(earlier, name[len(setting) + 1 :].split("."), value)
             values[setting] = value
@@ -104,6 +111,9 @@ def read_command_line(args: Sequence[str], commands: Sequence[str]) -> Given:
         flag, has_value, text = word.partition("=")
         is_ours = flag in ("-c", "--config", "--module") or f"{flag}.".startswith("--model.")
         if not is_ours:
+            name = flag if word.startswith("--") else "".join(given.rest[-1:]).partition("=")[0]
+            folder = Path() if name.startswith("--trainer") else None
+            _check_limits(text if word.startswith("--") else word, Size(name or word), folder, name)
             if flag.startswith("--trainer."):
                 given.trainer.add(flag.split(".")[1].rstrip("+"))
             if word == command and command not in given.rest:
@@ -122,7 +132,7 @@ def read_command_line(args: Sequence[str], commands: Sequence[str]) -> Given:
         elif flag in ("-c", "--config"):
             add_config(given, text, command, commands)
         else:
-            given.model += assignments(flag.removeprefix("--model"), parse_value(text), text)
+            given.model += assignments(flag.removeprefix("--model"), parse_value(text, flag), text)
     return given
 
 
@@ -139,7 +149,7 @@ def add_config(
                 f"{source} is no config. If it is a model of Stable-Baselines3, import it in "
                 "Python: PPOModule.from_sb3(path, env)."
             )
-        config = parse_value(source) if is_inline else read_file(source)
+        config = parse_value(source, "The config") if is_inline else read_file(source)
         given.files += [] if is_inline else [source]
     if config is None:
         raise PPOError(f"The config file {source} is empty.")
@@ -170,17 +180,43 @@ def add_config(
             rest["trainer"] = rest.get("trainer", {}) | options
         elif key not in commands:
             rest[key] = value
+    for key, value in rest.items():
+        _check_limits(value, Size(f"{key} in {source:.80}"), Path() if key == "trainer" else None)
     if rest:
         trainer = given.sections.get("trainer", {}) | rest.get("trainer", {})
         given.sections |= rest | ({"trainer": trainer} if trainer else {})
         given.rest.append(f"--config={json.dumps(rest, default=str)}")
 
 
+def _check_limits(
+    value: Any, size: Size, folder: Path | None, flag: str = "", depth: int = 0
+) -> None:
+    """For what goes to jsonargparse, which has no limits.
+
+    It reads text as YAML once more, and for the Trainer a file's name, from `folder`, as the file.
+    """
+    size.add(1, len(value) if isinstance(value, str) else 0, depth + flag.count("."))
+    inner: Any = ()
+    if isinstance(value, dict):
+        inner = value.values()
+        size.add(depth=depth + max((str(key).count(".") for key in value), default=0))
+    elif isinstance(value, list):
+        inner = value
+    elif isinstance(value, str):
+        names_a_file = value.endswith(_YAML_FILES) or flag.rstrip("+") in _TAKE_A_FILE
+        if folder and names_a_file and os.path.isfile(path := folder / os.path.expanduser(value)):  # noqa: PTH111, PTH113
+            inner, folder = [read_file(path)], path.parent
+        elif (parsed := parse_value(value, size.name)) != value:
+            inner = [parsed]
+    for item in inner:
+        _check_limits(item, size, folder, depth=depth + 1)
+
+
 def _trainer_options(section: Any, source: str) -> dict[str, Any]:
     """The section, and each option in it, may be a file beside the config."""
 
     def read(value: Any) -> Any:
-        is_file = isinstance(value, str) and value.endswith((".yaml", ".yml", ".json"))
+        is_file = isinstance(value, str) and value.endswith(_YAML_FILES)
         return read_file(Path(source).parent / value) if is_file else value
 
     if not isinstance(section := read(section), dict):
