@@ -8,9 +8,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+import fsspec
+
 from ppo_lightning.errors import PPOError
 
 PARTIAL_FILES = ".*.partial"
+
+
+def local_path(url: str | os.PathLike[str]) -> str | None:
+    """Where Lightning's own writer would put it, or None if that is in remote storage."""
+    if (text := os.fspath(url)).startswith(("~", "file:/", "local:/")):
+        return fsspec.core.strip_protocol(text)
+    return None if "://" in text else text
 
 
 @contextlib.contextmanager
@@ -19,7 +28,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
     As with `open`, a link is followed, and the file keeps its permissions.
     """
-    target = Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111
+    if (local := local_path(path)) is None:
+        raise PPOError(f"Cannot write {path}: it is a URL. Name a file on this machine.")
+    target = Path(os.path.realpath(local))
     partial = target.parent / PARTIAL_FILES.replace("*", uuid.uuid4().hex)
     try:
         if target.exists() and not target.is_file():

@@ -17,7 +17,7 @@ from lightning import Trainer
 from lightning.fabric.loggers import tensorboard
 from lightning.pytorch.accelerators import CUDAAccelerator
 
-from ppo_lightning import PPOModule
+from ppo_lightning import PPOError, PPOModule
 from ppo_lightning.cli import main
 from ppo_lightning.config import Settings
 from ppo_lightning.validation import fields_of
@@ -164,8 +164,20 @@ def test_a_moved_run_continues_where_it_is_now():
 def test_a_subclasses_run_is_not_silently_resumed_as_plain_ppo(refusal):
     path = fit_and_save(small(cls=type("Mine", (PPOModule,), {})), ".")
     assert "Resume in Python: trainer.fit(Mine(" in refusal(f"fit --ckpt_path {path}")
-    with pytest.warns(UserWarning, match="Mine has trained this run so far"):
+    with pytest.raises(PPOError, match="Mine has trained this run so far.*init_from"):
         fit(PPOModule.load_from_checkpoint(path, total_timesteps=256))
+    heir = type("Heir", (type("Mine", (PPOModule,), {}),), {})
+    assert fit(small(cls=heir, total_timesteps=256), ckpt_path=path).env_steps == 256
+
+
+def test_a_fast_dev_run_writes_nothing():
+    run(f"{CARTPOLE} --trainer.fast_dev_run true")
+    assert list(Path().iterdir()) == []
+
+
+def test_a_log_interval_of_fifty_is_obeyed():
+    run(f"{CARTPOLE} --trainer.log_every_n_steps 50")
+    assert [row["step"] for row in read_rows(RUN / "metrics.csv")] == [256]
 
 
 def test_an_output_that_cannot_be_written_is_named(refusal):

@@ -10,6 +10,10 @@ from ppo_lightning.atomic import PARTIAL_FILES
 from ppo_lightning.errors import PPOError
 
 
+class InUseError(PPOError):
+    pass
+
+
 @contextlib.contextmanager
 def sole_use_of(folder: Path) -> Iterator[None]:
     """The lock is the operating system's, so it ends with its process however that ends."""
@@ -18,7 +22,7 @@ def sole_use_of(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except filelock.Timeout:
-        raise PPOError(
+        raise InUseError(
             f"Another process is already training the run in {folder}, and holds its lock. Wait "
             "for it or stop it, or give this run another default_root_dir."
         ) from None

@@ -19,8 +19,8 @@ def add_arguments(parser: Parser, given: Given) -> None:
 
 def run(options: Namespace, given: Given) -> None:
     from ppo_lightning.launch.fitting import prepare_fit
-    from ppo_lightning.launch.modules import seeding
+    from ppo_lightning.launch.modules import seeding, trust_in
 
     with seeding(options):
         trainer, module = prepare_fit(options, given)
-        trainer.fit(module, ckpt_path=options.ckpt_path)
+        trainer.fit(module, ckpt_path=options.ckpt_path, **trust_in(options))

@@ -8,21 +8,24 @@ from typing import Any
 from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger, WandbLogger
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.plugins.environments import ClusterEnvironment, SLURMEnvironment
 
+from ppo_lightning.atomic import local_path
 from ppo_lightning.checkpoint import subclasses
 from ppo_lightning.checkpoint.checks import require_same_start
 from ppo_lightning.checkpoint.content import stored_arguments
-from ppo_lightning.checkpoint.file import read_checkpoint
 from ppo_lightning.checkpoint.migrations import SECTION
 from ppo_lightning.envs.layout import GameSpaces
 from ppo_lightning.errors import PPOError
 from ppo_lightning.launch.given import RUNS_FOLDER, Given
-from ppo_lightning.launch.modules import class_of_run, named_class
+from ppo_lightning.launch.modules import checkpoint_of, class_of_run, named_class
 from ppo_lightning.launch.parser import Parser, make_parser
 from ppo_lightning.learning.engines.choice import is_small_mlp
-from ppo_lightning.lightning.metrics import LIGHTNINGS_LOG_INTERVAL
+from ppo_lightning.lightning import private
+from ppo_lightning.lightning.alone import as_own_rank_zero
+from ppo_lightning.lightning.metrics import ChosenInterval
 from ppo_lightning.lightning.run_folder import FolderLogger, SaveConfig, folder_to_continue
+from ppo_lightning.lightning.slurm import SlurmJob
 from ppo_lightning.lightning.weights_and_biases import stored_run
 from ppo_lightning.module import PPOModule, spaces_of
 from ppo_lightning.references import importable_name, to_plain
@@ -49,7 +52,7 @@ def prepare_fit(
     options: Namespace, given: Given, folder: Path | None = None
 ) -> tuple[Trainer, PPOModule]:
     """Without a `folder`, the run goes on in its own, or gets a new one."""
-    checkpoint = read_checkpoint(options.ckpt_path) if options.ckpt_path else None
+    checkpoint = checkpoint_of(options) if options.ckpt_path else None
     module = _make_module(options, given, checkpoint)
     if checkpoint and "precision" not in given.trainer:
         options.trainer.precision = checkpoint[SECTION]["precision"]
@@ -82,35 +85,75 @@ def _make_trainer(
     config = {"seed_everything": options.seed_everything, **parse_value(parser.dump(section))}
     if type(module) is not PPOModule:
         config["module"] = importable_name(type(module)) or to_plain(options.module)
-    root = options.trainer.default_root_dir
-    if not root:
-        raise PPOError("trainer.default_root_dir is empty. Name a folder, or leave it out.")
-    given_root = root if "default_root_dir" in given.trainer else None
-    name = str(module.hparams["env"])
-    if isinstance(spaces_of(module), GameSpaces) and name.endswith((":env", "_env")):
-        # All of PettingZoo's factories have the same few names.
-        name = name.rpartition(":")[0].rpartition(".")[2] or name
-    folder = FolderLogger(root, name, place or folder_to_continue(options.ckpt_path, given_root))
-    for logger in _listed(options.trainer.logger):
-        if isinstance(logger, Namespace) and logger.get("init_args.save_dir") == RUNS_FOLDER:
-            logger.init_args.save_dir = folder.log_dir
-    try:
-        arguments = parser.instantiate(section).trainer
-    except (ValueError, ImportError) as error:
-        raise PPOError(f"A logger, callback or plugin cannot be made: {error}") from error
-
-    loggers = [logger for logger in _listed(arguments.logger) if isinstance(logger, Logger)]
-    if checkpoint and arguments.logger is None and stored_run(checkpoint):
-        loggers.append(WandbLogger())
-    arguments.logger = [folder, *loggers]
+    wanted, options.trainer.logger = options.trainer.logger, False
+    if options.trainer.barebones:
+        raise PPOError("trainer.barebones allows no metrics.csv. Leave it out, or use Python.")
+    arguments = _instantiate(options.trainer)
+    arguments.default_root_dir = root = str(place or _local_root(arguments.default_root_dir))
+    job = SlurmJob()
     arguments.callbacks = [
         *_listed(arguments.callbacks),
         SaveConfig(config, lambda: module.env_steps),
+        job,
     ]
-    if arguments.log_every_n_steps == LIGHTNINGS_LOG_INTERVAL:
-        rank_zero_warn(
-            f"log_every_n_steps {LIGHTNINGS_LOG_INTERVAL} is the default, which logs every rollout."
+    trainer = _construct(arguments, module)
+
+    # Only a Trainer knows whether this process is alone, and so which folder is its own.
+    if place is None:
+        job.look_up(trainer, module, options.ckpt_path)
+        given_root = (
+            options.trainer.default_root_dir if "default_root_dir" in given.trainer else None
         )
+        requeued = job.folders.get("logs")
+        place = Path(requeued) if requeued else folder_to_continue(options.ckpt_path, given_root)
+    folder = FolderLogger(root, _name_of_env(module), place)
+    with as_own_rank_zero(trainer):
+        for logger in _listed(wanted):
+            if isinstance(logger, Namespace) and logger.get("init_args.save_dir") == RUNS_FOLDER:
+                logger.init_args.save_dir = folder.log_dir
+        made = _instantiate(Namespace(logger=wanted)).logger
+    loggers = [logger for logger in _listed(made) if isinstance(logger, Logger)]
+    if checkpoint and wanted is None and stored_run(checkpoint):
+        loggers.append(WandbLogger())
+    if not private.is_fast_dev_run(trainer):
+        trainer.loggers = [folder, *loggers]
+    return trainer
+
+
+def _local_root(root: Any) -> str:
+    if not root:
+        raise PPOError("trainer.default_root_dir is empty. Name a folder, or leave it out.")
+    if (local := local_path(root)) is None:
+        raise PPOError(
+            f"trainer.default_root_dir must be a folder on this machine, not {root}. For "
+            "checkpoints in remote storage, give a ModelCheckpoint that dirpath."
+        )
+    return local
+
+
+def _name_of_env(module: PPOModule) -> str:
+    name = str(module.hparams["env"])
+    if isinstance(spaces_of(module), GameSpaces) and name.endswith((":env", "_env")):
+        # All of PettingZoo's factories have the same few names.
+        return name.rpartition(":")[0].rpartition(".")[2] or name
+    return name
+
+
+def _instantiate(options: Namespace) -> Namespace:
+    try:
+        return trainer_parser().instantiate(Namespace(trainer=options)).trainer
+    except (ValueError, ImportError, RuntimeError) as error:
+        raise PPOError(f"A logger, callback or plugin cannot be made: {error}") from error
+
+
+def _construct(arguments: Namespace, module: PPOModule) -> Trainer:
+    if arguments.log_every_n_steps is not None:
+        arguments.log_every_n_steps = ChosenInterval(arguments.log_every_n_steps)
+    plugins = _listed(arguments.plugins)
+    is_alone = str(arguments.devices) == "1" and arguments.num_nodes == 1
+    has_cluster = any(isinstance(plugin, ClusterEnvironment) for plugin in plugins)
+    if is_alone and arguments.strategy == "auto" and not has_cluster and SLURMEnvironment.detect():
+        arguments.plugins = [*plugins, private.OneTaskOfSlurm()]
     with warnings.catch_warnings():
         if arguments.accelerator == "auto" and all(
             map(is_small_mlp, module.group_policies.values())
@@ -119,7 +162,7 @@ def _make_trainer(
             warnings.filterwarnings("ignore", ".PU available but not used")
         try:
             return Trainer(**vars(arguments))
-        except (ValueError, TypeError, ImportError) as error:
+        except (ValueError, TypeError, ImportError, RuntimeError) as error:
             raise PPOError(f"The trainer's options cannot be used: {error}") from error
 
 

@@ -31,6 +31,15 @@ def named_class(name: str | type | None) -> type[PPOModule]:
     return cls
 
 
+def trust_in(options: Namespace) -> dict[str, Any]:
+    """As keywords, and only if it was given: `fit` of Lightning 2.5 does not take it."""
+    return {"weights_only": False} if options.get("weights_only") is False else {}
+
+
+def checkpoint_of(options: Namespace) -> dict[str, Any]:
+    return read_checkpoint(options.ckpt_path, **trust_in(options))
+
+
 def class_of_run(checkpoint: Mapping[str, Any], options: Namespace) -> type[PPOModule]:
     """The one that the user names, or else the one that trained the checkpoint."""
     run = checkpoint[SECTION]["run"]
@@ -55,7 +64,7 @@ def loaded(options: Namespace, given: Given) -> Iterator[PPOModule]:
 
 
 def _load(options: Namespace, given: Given) -> PPOModule:
-    checkpoint = read_checkpoint(options.ckpt_path)
+    checkpoint = checkpoint_of(options)
     try:
         cls = class_of_run(checkpoint, options)
     except PPOError:
@@ -64,9 +73,9 @@ def _load(options: Namespace, given: Given) -> PPOModule:
             raise
         trained_by, cls = checkpoint[SECTION]["run"]["trained_by"], PPOModule
         print(f"Playing as PPOModule. For {trained_by}'s methods, add --module.", file=sys.stderr)
-    stored = checkpoint["hyper_parameters"]
+    arguments = given.arguments(cls, checkpoint["hyper_parameters"]) | trust_in(options)
     return cls.load_from_checkpoint(
-        options.ckpt_path, allow_import=options.allow_import, **given.arguments(cls, stored)
+        options.ckpt_path, allow_import=options.allow_import, **arguments
     )
 
 

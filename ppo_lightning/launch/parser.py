@@ -69,6 +69,12 @@ def add_module_arguments(parser: Parser, given: Given, trains: bool) -> None:
         help="Let the checkpoint import from this module. May be repeated.",
     )
     parser.add_argument(
+        "--weights_only",
+        type=bool,
+        default=argparse.SUPPRESS,
+        help="With false, load Python objects in the checkpoint, which can run code.",
+    )
+    parser.add_argument(
         "--module",
         default=given.module,
         metavar="package.Class",

@@ -1,15 +1,12 @@
 """Lightning's way to checkpoints on disk, replaced by a safe one."""
 
-import warnings
-from pathlib import Path
 from typing import Any
 
-import fsspec
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from ppo_lightning.atomic import replacing
+from ppo_lightning.atomic import local_path, replacing
 from ppo_lightning.checkpoint.file import read_checkpoint
 
 
@@ -24,18 +21,12 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
-        if fsspec.utils.get_protocol(str(path)) != "file":
+        if local_path(path) is None:
             # An object store shows an upload only once it is complete.
             super().save_checkpoint(checkpoint, path, storage_options)
             return
-        with replacing(Path(path)) as file:
+        with replacing(path) as file:
             torch.save(checkpoint, file)
-        if objects := torch.serialization.get_unsafe_globals_in_checkpoint(path):
-            warnings.warn(
-                f"A callback or a subclass put {', '.join(objects)} in the checkpoint, which will "
-                "load only with weights_only=False. Store tensors and plain values instead.",
-                stacklevel=1,
-            )
 
     def load_checkpoint(
         self, path: Any, map_location: Any = None, weights_only: bool | None = None

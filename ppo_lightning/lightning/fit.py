@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info
 
 from ppo_lightning import torch_private
 from ppo_lightning.checkpoint.content import plain_settings
@@ -22,7 +22,8 @@ from ppo_lightning.learning import preset
 from ppo_lightning.learning.learner import Learner
 from ppo_lightning.learning.pretrained import may_be_pretrained, warning_if_spoiled
 from ppo_lightning.learning.team import Team
-from ppo_lightning.lightning import private, refusals
+from ppo_lightning.lightning import private, refusals, resuming
+from ppo_lightning.lightning.alone import Alone
 from ppo_lightning.lightning.averaging import AveragedPolicy, averages_weights
 from ppo_lightning.lightning.budget import AgreeOnStopping, Budget
 from ppo_lightning.lightning.checkpoint_io import save_atomically
@@ -37,9 +38,9 @@ from ppo_lightning.lightning.saving import (
     SaveFirst,
     is_default_saver,
     saver_for,
-    test_the_weights_at_hand,
 )
 from ppo_lightning.lightning.signals import StopSignals
+from ppo_lightning.lightning.slurm import SlurmJob
 from ppo_lightning.lightning.status import Fitted, Status
 from ppo_lightning.lightning.threads import Threads
 from ppo_lightning.lightning.weights_and_biases import WandbExtras
@@ -62,14 +63,26 @@ def attach(trainer: Trainer, module: Fitted, run: Run, base: type) -> None:
     callbacks = private.callbacks_of(trainer)
     if not any(isinstance(callback, HideNoise) for callback in callbacks):
         callbacks.append(HideNoise())
-    if trainer.state.fn == TrainerFn.TESTING:
-        test_the_weights_at_hand(trainer)
-    if trainer.state.fn != TrainerFn.FITTING:
+    if trainer.state.fn not in (TrainerFn.FITTING, TrainerFn.TESTING):
         return
-    refusals.check_trainer(trainer, module.settings)
-    status, signals = Status(module, run), StopSignals()
+    callbacks[:] = [one for one in callbacks if not isinstance(one, Alone)]
+    if trainer.state.fn == TrainerFn.FITTING:
+        _prepare_to_fit(trainer, Status(module, run), base)
+    else:
+        resuming.choose_for_test(trainer, module, run.state)
+    callbacks.append(alone := Alone())
+    alone.begin(trainer)
+
+
+def _prepare_to_fit(trainer: Trainer, status: Status, base: type) -> None:
+    refusals.check_trainer(trainer, status.settings)
+    callbacks, signals = private.callbacks_of(trainer), StopSignals()
     saver = saver_for(status, callbacks)
-    wandb = next((logger for logger in trainer.loggers if isinstance(logger, WandbLogger)), None)
+    logger = next((logger for logger in trainer.loggers if isinstance(logger, WandbLogger)), None)
+    wandb = WandbExtras(status, logger, saver) if logger else None
+    # The command has looked its job up already, to find the run's folder.
+    job = next((one for one in callbacks if isinstance(one, SlurmJob)), SlurmJob())
+    resuming.choose_for_fit(trainer, status.module, status.state, job, saver, wandb)
     # A Trainer that has fitted before holds that fit's callbacks.
     users = [one for one in callbacks if not isinstance(one, _OURS) and not is_default_saver(one)]
     averagers = [one for one in users if averages_weights(one)]
@@ -89,7 +102,8 @@ def attach(trainer: Trainer, module: Fitted, run: Run, base: type) -> None:
         *savers,
         AgreeOnStopping(status, signals),
         saver,
-        WandbExtras(status, trainer, wandb, saver) if wandb else None,
+        job,
+        wandb,
     ]
     callbacks[:] = [callback for callback in ordered if callback is not None]
 
@@ -125,8 +139,6 @@ class Fit(Callback):
         run, settings = status.run, status.settings
         self._host = host = TrainerHost(trainer, status.module, self._base)
         refusals.check_start(trainer, status, host)
-        if state.trained_by not in ("", name):
-            rank_zero_warn(f"{state.trained_by} has trained this run so far, and {name} goes on.")
         state.trained_by, state.class_path = name, importable_name(type(module))
         status.processes = Processes(trainer.global_rank, trainer.world_size, module.device)
         state.seed = status.processes.broadcast(state.seed)
@@ -148,6 +160,7 @@ class Fit(Callback):
 
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._follow_settings(module)
+        self._host.check_schedulers()
         self._team.begin_rollout()
         self.experience.pace.begin_rollout()
         self._global_step = trainer.global_step
@@ -281,5 +294,5 @@ def _parts(batch: Rollout | Rollouts) -> list[Rollout]:
 
 _OURS = (
     *(SaveFirst, StopSignals, Fit, Budget, Reporter, AveragedPolicy, Evaluator, Monitors),
-    *(Threads, AgreeOnStopping, RunCheckpoints, WandbExtras),
+    *(Threads, AgreeOnStopping, RunCheckpoints, SlurmJob, WandbExtras),
 )

@@ -3,10 +3,13 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.core.hooks import ModelHooks
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
@@ -16,10 +19,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ppo_lightning.checkpoint.run import Run
+from ppo_lightning.errors import PPOError
 from ppo_lightning.learning.adam import step_of
 from ppo_lightning.learning.host import Descent
 from ppo_lightning.learning.objective import Objective
 from ppo_lightning.learning.optimizers import held_by
+from ppo_lightning.lightning import private
 from ppo_lightning.torch_private import backward, mark_as_stepped
 
 _STEP_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
@@ -41,7 +46,7 @@ class TrainerHost:
         self.model, self.objective = trainer.lightning_module, objective
         self._wrapped_trainable = self._trainable()
         # How often each scheduler had stepped, after the last time that we stepped it.
-        self._stepped: dict[object, object] = {}
+        self._stepped: dict[object, int] = {}
         wrapper, saved = trainer.strategy.model, self.model.state_dict()
         buffers = [name for name, _ in self.model.named_buffers() if name in saved]
         if isinstance(wrapper, DistributedDataParallel) and all(
@@ -70,17 +75,48 @@ class TrainerHost:
     def step_schedulers(self) -> None:
         for config in self._trainer.lr_scheduler_configs:
             scheduler, name = config.scheduler, type(config.scheduler).__name__
-            count = getattr(scheduler, "last_epoch", None)
+            count = getattr(scheduler, "last_epoch", 0)
             mark_as_stepped(scheduler.optimizer)
-            if isinstance(scheduler, ReduceLROnPlateau) and not self.overrides("lr_scheduler_step"):
+            if self._needs_a_metric(scheduler):
                 if self._stepped.get(scheduler) == 0 == count:
-                    rank_zero_warn(f"{name} needs a metric: call its step in on_train_epoch_end.")
-            else:
-                if self._stepped.get(scheduler, count) != count:
-                    rank_zero_warn(f"{name} steps once a rollout by itself, and you step it too.")
-                if (self._trainer.current_epoch + 1) % config.frequency == 0:
-                    self.model.lr_scheduler_step(scheduler, None)
-            self._stepped[scheduler] = getattr(scheduler, "last_epoch", None)
+                    rank_zero_warn(f"{name} has not been stepped yet, which is left to you.")
+                self._stepped[scheduler] = count
+            elif count > self._stepped.get(scheduler, count):
+                # The update is being counted in, so `check_schedulers` refuses, once it is whole.
+                continue
+            elif (self._trainer.current_epoch + 1) % config.frequency == 0:
+                self.model.lr_scheduler_step(scheduler, None)
+                # An `lr_scheduler_step` that does nothing leaves the stepping to the user.
+                if (after := getattr(scheduler, "last_epoch", 0)) != count:
+                    self._stepped[scheduler] = after
+
+    def check_schedulers(self) -> None:
+        """Each must step exactly once: by us, or else by the user."""
+        for scheduler in self.schedulers:
+            name, count = type(scheduler).__name__, getattr(scheduler, "last_epoch", 0)
+            if not self._needs_a_metric(scheduler):
+                if count > self._stepped.get(scheduler, count):
+                    raise PPOError(
+                        f"{name} steps once a rollout by itself, and you step it too. Remove your "
+                        "call, or override lr_scheduler_step to do nothing."
+                    )
+            elif scheduler not in self._stepped and not self._runs_users_hooks():
+                raise PPOError(
+                    f"{name} needs a metric, so nothing steps it. Call its step in "
+                    "on_train_epoch_end, with a value of trainer.callback_metrics."
+                )
+
+    def _needs_a_metric(self, scheduler: LRScheduler) -> bool:
+        return isinstance(scheduler, ReduceLROnPlateau) and not self.overrides("lr_scheduler_step")
+
+    def _runs_users_hooks(self) -> bool:
+        methods = [name for name in dir(ModelHooks) if name.startswith("on_")]
+        methods += ["training_step", "rewards", "advantages", "loss", "evaluate"]
+        return any(map(self.overrides, methods)) or any(
+            isinstance(callback, LambdaCallback)
+            or not type(callback).__module__.startswith(("lightning.", "ppo_lightning."))
+            for callback in private.callbacks_of(self._trainer)
+        )
 
     def keep_optimizers(self, run: Run) -> None:
         run.optimizer_states = [optimizer.state_dict() for optimizer in self.optimizers]
@@ -126,8 +162,9 @@ class TrainerHost:
         elif not is_hooked:
             backward = _bare_backward
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
-        scale = scaler.get_scale if scaler else lambda: 1.0
-        return Descent(backward, scale, [step_of(optimizer) for optimizer in optimizers])
+        if scaler is not None:
+            return Descent(backward, scaler.get_scale, [partial(_step_scaled, scaler, optimizers)])
+        return Descent(backward, lambda: 1.0, [step_of(optimizer) for optimizer in optimizers])
 
     def _trainable(self) -> set[Tensor]:
         return {p for p in self.model.parameters() if p.requires_grad and p.numel()}
@@ -146,6 +183,28 @@ class TrainerHost:
 
     def say(self, message: str) -> None:
         rank_zero_info(f"{message} (Group {self._group}.)" if self._group else message)
+
+
+def _step_scaled(scaler: Any, optimizers: Sequence[Any]) -> None:
+    """All step at the scale of their one backward pass, or after an overflow none does."""
+    found = {one: [p.grad for p in held_by([one]) if p.grad is not None] for one in optimizers}
+    # The scaler refuses an optimiser that has no gradients.
+    if not (busy := [optimizer for optimizer in optimizers if found[optimizer]]):
+        return
+    gradients = [gradient for optimizer in busy for gradient in found[optimizer]]
+    is_finite = bool(nn.utils.get_total_norm(gradients, torch.inf).isfinite())
+    # Lightning would change the scale after each optimiser's step.
+    scaler.update = lambda: None
+    try:
+        for optimizer in busy:
+            if is_finite:
+                optimizer.step()
+            else:
+                # This is how the scaler learns of the overflow.
+                scaler.unscale_(optimizer.optimizer)
+    finally:
+        del scaler.update
+    scaler.update()
 
 
 def _bare_backward(loss: Tensor) -> None:

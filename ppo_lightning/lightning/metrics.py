@@ -17,7 +17,7 @@ from ppo_lightning.rollout.evaluation import Evaluation
 from ppo_lightning.rollout.games.matches import RETURN_OF
 
 # A Trainer does not tell this default from a wish, and at it a short run would log nothing.
-LIGHTNINGS_LOG_INTERVAL = 50
+_LIGHTNINGS_LOG_INTERVAL = 50
 _FLUSH_SECONDS = 2
 _ENOUGH_EPISODES = 20
 _EPISODE_KEYS = {
@@ -33,6 +33,10 @@ _EVALUATION_KEYS: dict[str, Callable[[Evaluation], float | None]] = {
     "eval/against_random": lambda evaluation: evaluation.against_random,
     "eval/against_pool": lambda evaluation: evaluation.against_pool,
 }
+
+
+class ChosenInterval(int):
+    """A `log_every_n_steps` that is known to be the user's wish."""
 
 
 class Reporter(Callback):
@@ -54,7 +58,8 @@ class Reporter(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
         state, given = self._status.state, self._given_interval
-        every = 1 if given == LIGHTNINGS_LOG_INTERVAL else given
+        is_default = given == _LIGHTNINGS_LOG_INTERVAL and not isinstance(given, ChosenInterval)
+        every = 1 if is_default else given
         # What the user logs through Lightning follows the same axis and the same interval.
         private.set_logging_step(
             trainer, env_steps := state.env_steps + self._status.incoming_steps

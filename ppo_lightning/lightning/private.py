@@ -9,6 +9,7 @@ import lightning
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import launchers
 
 from ppo_lightning.errors import unknown_version
@@ -21,6 +22,7 @@ _OF_THE_TRAINER = (
     "_checkpoint_connector.dump_checkpoint",
     "_checkpoint_connector._select_ckpt_path",
     "_checkpoint_connector._user_managed",
+    "_checkpoint_connector.hpc_save_path",
     "_accelerator_connector.cluster_environment",
     "_callback_connector",
 )
@@ -113,9 +115,41 @@ def choose_checkpoint(trainer: Trainer, choose: Callable[[Any, Callable[[], Any]
     def select(stage: Any, ckpt_path: Any, **kwargs: Any) -> Any:
         del connector._select_ckpt_path
         given = ckpt_path or (trainer.ckpt_path if connector._user_managed else None)
-        return choose(given, lambda: connector._select_ckpt_path(stage, ckpt_path, **kwargs))
+
+        def lightnings() -> Any:
+            path = connector._select_ckpt_path(stage, ckpt_path, **kwargs)
+            if given or path is None or path != connector._hpc_resume_path:
+                return path
+            # Under SLURM it takes the file of whichever job was requeued last.
+            if kwargs["model_provided"]:
+                return None
+            return connector._select_ckpt_path(stage, "best", **kwargs)
+
+        return choose(given, lightnings)
 
     connector._select_ckpt_path = select
+
+
+def save_for_requeue_in(trainer: Trainer, folder: str) -> None:
+    connector: Any = trainer._checkpoint_connector
+    connector.hpc_save_path = lambda _: type(connector).hpc_save_path(folder)
+
+
+class OneTaskOfSlurm(SLURMEnvironment):
+    """For a fit of one process. Lightning's refuses `srun -n4`, which it takes for one fit."""
+
+    @staticmethod
+    def _validate_srun_variables() -> None:
+        pass
+
+
+def version_given(logger: Any) -> int | str | None:
+    """That of a `CSVLogger` or a `TensorBoardLogger`, which pick one as soon as they are asked."""
+    return logger._version
+
+
+def set_version(logger: Any, version: int | str) -> None:
+    logger._version = version
 
 
 def requeue_signal(trainer: Trainer) -> int | None:
@@ -141,6 +175,17 @@ def check_at_epoch_end(callback: EarlyStopping | ModelCheckpoint, checks: bool) 
 def options_of(saver: ModelCheckpoint) -> dict[str, Any]:
     """Without its file system, which after a fork may differ from another's for no reason."""
     return vars(saver) | {"_fs": None}
+
+
+def forget_files(saver: ModelCheckpoint) -> None:
+    """Those of another run, which it would replace or delete as its own."""
+    fresh = vars(ModelCheckpoint(mode=saver.mode))
+    for name in (
+        *("best_k_models", "kth_best_model_path", "kth_value", "best_model_score", "current_score"),
+        *("best_model_path", "last_model_path", "_last_checkpoint_saved"),
+        "_last_global_step_saved",
+    ):
+        setattr(saver, name, fresh[name])
 
 
 def step_triggers(saver: ModelCheckpoint) -> tuple[int, timedelta | None]:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from operator import attrgetter
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
 
-from ppo_lightning.config import Settings
+from ppo_lightning.config import GROUPS, Settings
 from ppo_lightning.errors import PPOError
 from ppo_lightning.learning.host import Host
 from ppo_lightning.lightning.status import Fitted, Status
@@ -51,9 +51,16 @@ def check_start(trainer: Trainer, status: Status, host: Host) -> None:
             f"at least that, not {status.settings.batch_size}."
         )
     for method in filter(host.overrides, _NEVER_CALLED):
-        rank_zero_warn(
-            f"{method} is never called, since PPOModule optimises manually. Use "
+        raise PPOError(
+            f"{method} would never be called, since PPOModule optimises manually. Move its work to "
             "on_before_optimizer_step, on_after_backward or configure_optimizers."
+        )
+    cls, trained_by = type(trainer.lightning_module), status.state.trained_by
+    if trained_by and trained_by not in (base.__name__ for base in cls.__mro__):
+        raise PPOError(
+            f"{trained_by} has trained this run so far, and {cls.__name__} would go on without its "
+            f"methods. Resume with {trained_by} or a subclass of it. To start a new run from its "
+            "weights, use init_from."
         )
     _check_hyperparameters(trainer.lightning_module.hparams, status.settings)
 
@@ -73,21 +80,38 @@ def check_changes(
     for name in _FIXED_DURING_A_FIT if module.settings is not settings else ():
         if attrgetter(name)(module.settings) != attrgetter(name)(settings):
             raise PPOError(f"{name} cannot change during a fit.")
-    _check_hyperparameters(hparams, settings)
+    _check_hyperparameters(hparams, settings, module.settings)
 
 
-def _check_hyperparameters(hparams: Mapping[str, object], settings: Settings) -> None:
-    for name, value in hparams.items():
-        # The seed there is the one that was drawn.
-        if name != "seed":
-            check_assignment(settings, name, value, "hparams.")
+def _check_hyperparameters(hparams: Mapping[str, object], *settings: Settings) -> None:
+    for name in vars(settings[0]).keys() & hparams.keys():
+        # The seed there is the one that was drawn, and code is there by its name.
+        is_number = name != "seed" and isinstance(hparams[name], int | float)
+        if is_number and all(hparams[name] != getattr(one, name) for one in settings):
+            raise _unread(f"hparams.{name}", name)
 
 
-def check_assignment(settings: Settings | None, name: str, value: object, prefix: str = "") -> None:
-    if name in ("actor", "critic") and not prefix:
+def check_assignment(settings: Settings | None, name: str, value: object) -> None:
+    if name in ("actor", "critic"):
         raise PPOError(f"Give your own {name} as PPOModule(..., network={{'{name}': module}}).")
-    is_setting = settings is not None and name in vars(settings)
-    if is_setting and isinstance(value, int | float) and value != getattr(settings, name):
-        rank_zero_warn(
-            f"Assigning {prefix}{name} changes nothing: pass it when you make or load the module."
-        )
+    if settings is None or name not in vars(settings) or name in GROUPS:
+        return
+    if isinstance(value, nn.Module | Tensor):
+        return
+    try:
+        wanted = getattr(settings.changed({name: value}), name)
+    except PPOError:
+        if not isinstance(value, int | float):
+            # It is no value for that setting, so the attribute is the user's own.
+            return
+        wanted = value
+    if wanted != getattr(settings, name):
+        raise _unread(f"module.{name}", name)
+
+
+def _unread(attribute: str, name: str) -> PPOError:
+    return PPOError(
+        f"Nothing reads {attribute}. Pass {name} when you make or load the module, or in a hook "
+        f"assign module.settings = module.settings.changed({{{name!r}: value}}). Give an attribute "
+        "of your own another name."
+    )

@@ -18,9 +18,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
-from ppo_lightning.atomic import replacing
+from ppo_lightning.atomic import local_path, replacing
 from ppo_lightning.checkpoint.metrics_file import CONFIG_FILE, METRICS_FILE, read_rows
 from ppo_lightning.errors import PPOError
+from ppo_lightning.lightning import private
 from ppo_lightning.references import to_plain
 from ppo_lightning.yaml_text import read_file
 
@@ -30,12 +31,12 @@ _UNSAVED_FILE = "metrics-unsaved.csv"
 
 def folder_to_continue(ckpt_path: str | None, root: str | None) -> Path | None:
     """A run's `last.ckpt` continues in its own folder, unless another `root` is asked for."""
-    path = Path(ckpt_path or ".").resolve()
+    path = Path(local_path(ckpt_path or ".") or ".").resolve()
     folder = path.parent.parent
     is_last = path.parts[-2:] == ("checkpoints", "last.ckpt") and (folder / CONFIG_FILE).is_file()
     if not is_last:
         return None
-    if root is None or folder.is_relative_to(Path(root).resolve()):
+    if root is None or folder.is_relative_to(Path(local_path(root) or root).resolve()):
         return folder
     # The run's own config names a root too, but that is no wish to leave a folder that has moved.
     match read_file(folder / CONFIG_FILE):
@@ -188,6 +189,9 @@ class SaveConfig(Callback):
 
     @rank_zero_only
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if private.is_fast_dev_run(trainer):
+            # It has no folder of its own.
+            return
         config = {**self._config, "model": to_plain(dict(module.hparams))}
         with replacing(self._path) as file:
             yaml.safe_dump(config, file, sort_keys=False, encoding="utf-8")

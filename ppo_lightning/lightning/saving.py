@@ -1,25 +1,37 @@
 """When `last.ckpt` and `best.ckpt` are saved."""
 
 import contextlib
+import os
 import time
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import fsspec
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 
-from ppo_lightning.checkpoint.lock import sole_use_of
+from ppo_lightning.atomic import local_path
+from ppo_lightning.checkpoint.file import plain_parts_of
 from ppo_lightning.errors import PPOError
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.logs import flush, forgiving
 from ppo_lightning.lightning.metrics import score_in
+from ppo_lightning.lightning.places import (
+    SAVER_KEY,
+    Moment,
+    exists,
+    is_same_path,
+    own_place,
+    saver_state,
+)
 from ppo_lightning.lightning.run_folder import SaveConfig
 from ppo_lightning.lightning.status import Status
 
+# Holds the folder that a saver was given and the one that it was moved to, for its next fit.
+_MOVE = "ppo_lightning_move"
 SAVE_SECONDS = 60.0
 
 
@@ -34,14 +46,33 @@ def saver_for(status: Status, callbacks: Sequence[Callback]) -> "RunCheckpoints 
     """Ours goes into the folder of the Trainer's first. With checkpointing off, it has none."""
     if not any(isinstance(callback, Checkpoint) for callback in callbacks):
         return None
-    folders = [callback.dirpath for callback in callbacks if isinstance(callback, ModelCheckpoint)]
-    return RunCheckpoints(status, next(iter(folders), None))
+    savers = [callback for callback in callbacks if isinstance(callback, ModelCheckpoint)]
+    for saver in savers:
+        given, moved = vars(saver).get(_MOVE, (None, None))
+        if moved and saver.dirpath == moved:
+            saver.dirpath = given
+        elif saver.dirpath:
+            # Lightning takes a `file://` URL for a path within the working folder.
+            saver.dirpath = _plain(str(saver.dirpath), f"{Path.cwd().resolve()}{os.sep}")
+    return RunCheckpoints(status, savers[0].dirpath if savers else None)
 
 
-def test_the_weights_at_hand(trainer: Trainer) -> None:
-    """A bare `trainer.test()` loads the best checkpoint, and without evaluations there is none."""
-    if not getattr(trainer.checkpoint_callback, "best_model_path", None):
-        private.choose_checkpoint(trainer, lambda given, choose: choose() if given else None)
+def _plain(url: str, prefix: str = "") -> str:
+    url = url.removeprefix(prefix) if url.startswith(f"{prefix}file:") else url
+    return local_path(url) or url
+
+
+def _settle(saver: ModelCheckpoint, given: str, place: str, goes_on: bool) -> None:
+    """Each saver in the folder that was `given` follows the run to its `place`."""
+    _, before = vars(saver).get(_MOVE, (None, None))
+    if is_same_path(str(saver.dirpath), given):
+        vars(saver)[_MOVE] = saver.dirpath, place
+        goes_on, saver.dirpath = goes_on and before in (None, place), place
+        if saver.save_last == "link" or saver.save_weights_only:
+            # Neither can stand in for ours.
+            saver.CHECKPOINT_NAME_LAST = "last-v1"
+    if not goes_on:
+        private.forget_files(saver)
 
 
 class SaveFirst(Callback):
@@ -63,45 +94,64 @@ class RunCheckpoints(ModelCheckpoint):
     """
 
     def __init__(self, status: Status, dirpath: Any) -> None:
-        super().__init__(dirpath, save_top_k=0, save_last=True)
-        self._status = status
+        super().__init__(save_top_k=0, save_last=True)
+        self.dirpath, self._status = dirpath, status
         self._saved_at = -float("inf")
         self._is_against_random = False
         self._lock = contextlib.ExitStack()
         self._failure: Exception | None = None
+        self.run: str | None = None
+        self.start_from(None, None, None)
+
+    def start_from(self, start: Moment | None, source: str | None, folder: str | None) -> None:
+        """`source` is the file that holds `start`. A `folder` beats the Trainer's."""
+        self._start, self._source, self._folder = start, source, folder
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         super().setup(trainer, module, stage)
-        is_local = fsspec.utils.get_protocol(str(self.dirpath)) == "file"
-        if stage != "fit" or not is_local or private.is_fast_dev_run(trainer):
+        if stage != "fit" or private.is_fast_dev_run(trainer):
             return
-        refusal = None
+        given = _plain(str(self.dirpath))
+        outcome: Any
         try:
-            if trainer.is_global_zero:
-                self._lock.enter_context(sole_use_of(Path(str(self.dirpath))))
+            outcome = self._claim(self._folder or given) if trainer.is_global_zero else None
         except PPOError as error:
-            refusal = str(error)
-        if refusal := trainer.strategy.broadcast(refusal):
-            raise PPOError(refusal)
+            outcome = error
+        if isinstance(outcome := trainer.strategy.broadcast(outcome), PPOError):
+            raise outcome
+        place, goes_on, self.run, best = outcome
+        for saver in private.callbacks_of(trainer):
+            if isinstance(saver, ModelCheckpoint):
+                _settle(saver, given, place, goes_on)
+        # A second fit of a module loads no checkpoint, and must still beat the best.
+        self.load_state_dict(best)
+
+    def _claim(self, folder: str) -> tuple[str, bool, str, dict[str, Any]]:
+        place, goes_on = self._lock.enter_context(own_place(folder, self._start, self._source))
+        last, best = (saver_state(plain_parts_of(f"{place}/{n}.ckpt")) for n in ("last", "best"))
+        return place, goes_on, last.get("run") or uuid.uuid4().hex, best
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._lock.close()
 
     @property
     def state_key(self) -> str:
-        return "ppo_lightning"
+        return SAVER_KEY
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best_score": self.best_model_score, "against_random": self._is_against_random}
+        return {
+            "run": self.run,
+            "best_score": None if self.best_model_score is None else float(self.best_model_score),
+            "against_random": self._is_against_random,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        score = state_dict.get("best_score")
         # In a new folder there is no best file yet, so any score earns one.
-        filesystem, path = fsspec.core.url_to_fs(self._path("best"))
-        if filesystem.exists(path):
-            self.best_model_path, self.best_model_score = (
-                self._path("best"),
-                state_dict["best_score"],
-            )
+        is_open = self.best_model_score is None and exists(self._path("best"))
+        if is_open and isinstance(score, float | torch.Tensor):
+            self.best_model_path = self._path("best")
+            self.best_model_score = torch.tensor(float(score), dtype=torch.float64)
             self._is_against_random = state_dict.get("against_random", False)
 
     def _path(self, name: str) -> str:

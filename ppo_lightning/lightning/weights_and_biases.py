@@ -1,11 +1,9 @@
 """What a `WandbLogger` gets beyond metrics: one run across resumes, videos and the best policy."""
 
-import contextlib
 import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +12,8 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
 from ppo_lightning.algorithm.randomness import seeded_globals
-from ppo_lightning.checkpoint.file import read_checkpoint
+from ppo_lightning.checkpoint.file import plain_parts_of
 from ppo_lightning.checkpoint.migrations import SECTION
-from ppo_lightning.errors import PPOError
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.averaging import averaged_weights
 from ppo_lightning.lightning.saving import RunCheckpoints
@@ -37,35 +34,29 @@ def _is_overtaken(checkpoint: dict[str, Any], path: Any) -> bool:
     """Whether its W&B run has gone on since, so that more rows there would run backwards."""
     run, steps = checkpoint[SECTION]["wandb"], checkpoint[SECTION]["run"]["env_steps"]
     for last in {run["last"], os.path.join(os.path.dirname(path), "last.ckpt")} - {None}:  # noqa: PTH118, PTH120
-        with contextlib.suppress(PPOError):
-            later = read_checkpoint(last)
-            is_same_run = (stored_run(later) or {}).get("id") == run["id"]
-            if is_same_run and later[SECTION]["run"]["env_steps"] > steps:
-                return True
+        later = plain_parts_of(last)
+        is_same_run = later and (stored_run(later) or {}).get("id") == run["id"]
+        if later and is_same_run and later[SECTION]["run"]["env_steps"] > steps:
+            return True
     return False
 
 
 class WandbExtras(Callback):
-    def __init__(
-        self, status: Status, trainer: Trainer, logger: WandbLogger, saver: RunCheckpoints | None
-    ) -> None:
+    def __init__(self, status: Status, logger: WandbLogger, saver: RunCheckpoints | None) -> None:
         self._status, self._logger, self._saver = status, logger, saver
         self._parts = private.WandbLoggerParts(logger)
         self._films = status.settings.evaluation.video
         self._identity: dict[str, Any] | None = None
         # A run that the user opened with wandb.init is the user's to close.
         self._closes = self._parts.has_run or not getattr(sys.modules.get("wandb"), "run", None)
-        private.choose_checkpoint(trainer, self._follow_checkpoint)
 
-    def _follow_checkpoint(self, given: Any, choose: Callable[[], Any]) -> Any:
+    def follow(self, checkpoint: dict[str, Any], path: Any) -> None:
         """Go on with its run, unless the user has named or opened another, or another place."""
-        path = choose()
-        checkpoint = read_checkpoint(path) if path else None
-        if checkpoint is None or not (stored := stored_run(checkpoint)):
-            return path
+        if not (stored := stored_run(checkpoint)):
+            return
         wishes, place = self._parts.wishes, {key: stored[key] for key in ("project", "entity")}
         if self._logger.version or any(wishes[k] not in (None, v) for k, v in place.items()):
-            return path
+            return
         if stored["offline"] and not (wishes["mode"] or os.environ.get("WANDB_MODE")):
             place["mode"] = "offline"
         if _is_overtaken(checkpoint, path):
@@ -73,7 +64,6 @@ class WandbExtras(Callback):
             self._parts.open_next(place)
         else:
             self._parts.open_next(place | {"id": stored["id"]})
-        return path
 
     @rank_zero_only
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:

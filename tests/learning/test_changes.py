@@ -254,10 +254,29 @@ def test_a_scheduler_owns_the_rate_on_either_engine(engine):
     torch.testing.assert_close(weights(module), weights(twin))
 
 
-def test_a_scheduler_that_is_also_stepped_by_hand_is_pointed_out():
-    step = At({128: lambda module: module.lr_schedulers()[0].step()})
-    with pytest.warns(UserWarning, match="ExponentialLR steps once a rollout by itself"):
-        fit(small(cls=Halving, total_timesteps=256), step)
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_epoch_end"])
+def test_a_scheduler_that_is_also_stepped_by_hand_is_refused(hook):
+    class ByHand(Halving):
+        def lr_scheduler_step(self, *_): ...
+
+    step = At(dict.fromkeys([128, 256], lambda module: module.lr_schedulers()[0].step()), hook)
+    with pytest.raises(PPOError, match="ExponentialLR steps once.*override lr_scheduler_step"):
+        fit(small(cls=Halving, total_timesteps=384), step)
+    watcher = watch(small(cls=ByHand, total_timesteps=384, learning_rate=4e-3), step)
+    assert watcher.series("train/learning_rate") == pytest.approx([4e-3, 2e-3, 1e-3])
+
+
+def test_a_scheduler_that_nothing_could_step_is_refused():
+    class Plateau(PPOModule):
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters(), 4e-3)
+            return [optimizer], [torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)]
+
+    with pytest.raises(PPOError, match="ReduceLROnPlateau needs a metric"):
+        fit(small(cls=Plateau))
+    step = At(dict.fromkeys([128, 256], lambda module: module.lr_schedulers().step(1.0)))
+    watcher = watch(small(cls=Plateau, total_timesteps=384), step)
+    assert watcher.series("train/learning_rate") == pytest.approx([4e-3, 4e-3, 4e-4])
 
 
 @pytest.mark.parametrize(
@@ -272,13 +291,13 @@ def test_what_cannot_change_during_a_fit_is_refused(change, message):
         fit(small(), At({0: change}))
 
 
-def test_what_nothing_would_read_gets_a_warning():
+def test_what_nothing_would_read_is_refused():
     class Clipping(PPOModule):
         def configure_gradient_clipping(self, *_): ...
 
-    with pytest.warns(UserWarning, match="configure_gradient_clipping is never called"):
+    with pytest.raises(PPOError, match="configure_gradient_clipping would never be called"):
         fit(small(cls=Clipping))
-    with pytest.warns(UserWarning, match="Assigning hparams.gamma changes nothing"):
+    with pytest.raises(PPOError, match="Nothing reads hparams.gamma"):
         fit(small(), At({0: lambda module: module.hparams.update(gamma=0.5)}))
     with warnings.catch_warnings(action="error"):
         small().best = float("nan")

@@ -11,6 +11,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import (
     EarlyStopping,
+    LambdaCallback,
     LearningRateMonitor,
     ModelCheckpoint,
     TQDMProgressBar,
@@ -20,7 +21,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from ppo_lightning import PPOError, PPOModule
 from tests.support.envs import Counter
-from tests.support.running import fit, fit_and_save, read_rows, small, trainer, watch
+from tests.support.running import fit, fit_and_save, read_rows, small, trainer, watch, weights
 
 
 def test_a_bare_trainer_stops_at_the_budget_without_a_warning():
@@ -158,9 +159,20 @@ def test_monitoring_evaluations_that_are_off_is_an_error():
         fit(small(), EarlyStopping("eval/mean_reward"))
 
 
-def test_assigning_a_setting_warns():
-    with pytest.warns(UserWarning, match="Assigning gamma changes nothing"):
-        small().gamma = 0.5
+@pytest.mark.parametrize(
+    ("name", "value"), [("gamma", 0.5), ("learning_rate", [1e-3, 0]), ("max_grad_norm", None)]
+)
+def test_assigning_a_setting_is_refused_with_a_way_that_works(name, value):
+    module = small()
+    setattr(module, name, getattr(module.settings, name))
+    with pytest.raises(PPOError, match=f"Nothing reads module.{name}.*settings.changed"):
+        setattr(module, name, value)
+
+    def change(*_):
+        module.settings = module.settings.changed({name: value})
+
+    fit(module, LambdaCallback(on_train_start=change))
+    assert torch.equal(weights(module), weights(fit(small(**{name: value}))))
 
 
 class Offset(PPOModule):

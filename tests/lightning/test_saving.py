@@ -58,8 +58,7 @@ def test_two_saves_of_one_file_share_no_temporary_file():
             return int, ()
 
     module = fit(small())
-    with pytest.warns(UserWarning, match="builtins.int"):
-        module.trainer.strategy.save_checkpoint({"outer": Nested()}, "both.ckpt")
+    module.trainer.strategy.save_checkpoint({"outer": Nested()}, "both.ckpt")
     assert torch.load("both.ckpt", weights_only=False) == {"outer": 0}
 
 

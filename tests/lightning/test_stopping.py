@@ -102,7 +102,8 @@ def test_slurms_requeue_waits_for_the_update_to_end(engine, monkeypatch):
     module = interrupted("update", lambda _: signal.raise_signal(signal.SIGUSR1), engine=engine)
     fit_and_save(module, "run", max_epochs=3)
     assert requests == [["scontrol", "requeue", "7"]]
-    assert not differences("run/hpc_ckpt_1.ckpt", LAST)
+    (saved,) = Path("run").rglob("hpc_ckpt_1.ckpt")
+    assert not differences(saved, LAST)
 
 
 def test_an_evaluation_that_was_cut_short_is_made_up_for():

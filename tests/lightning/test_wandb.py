@@ -1,19 +1,22 @@
 """Real offline runs, each in a process of its own, read back from their files."""
 
 import os
+from inspect import signature
 from pathlib import Path
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import wandb
 import yaml
+from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
 from wandb import wandb_agent
 
 from ppo_lightning.cli import main
 from tests.support.processes import in_new_process
-from tests.support.running import ROOT, fit, fit_and_save, read_rows, small
+from tests.support.running import ROOT, fit, fit_and_save, read_rows, small, trainer
 from tests.support.wandb_file import offline_runs
 
 FOLDER = Path("runs/CartPole-v1_1")
@@ -139,3 +142,22 @@ def mode_of_a_resume():
 
 def test_an_offline_run_resumes_offline():
     assert in_new_process(mode_of_a_resume) == ("offline",)
+
+
+class KeepsAnArray(Callback):
+    def state_dict(self):
+        return {"seen": np.arange(3)}
+
+
+def resume_with_objects():
+    path = fit_and_save(small(), ".", KeepsAnArray(), logger=WandbLogger())
+    resuming = trainer(KeepsAnArray(), logger=WandbLogger())
+    resuming.fit(small(total_timesteps=256), ckpt_path=path, weights_only=False)
+    wandb.teardown()
+
+
+@pytest.mark.skipif("weights_only" not in signature(Trainer.fit).parameters, reason="too old")
+def test_a_checkpoint_with_objects_goes_on_with_its_run():
+    in_new_process(resume_with_objects)
+    first, resumed = offline_runs()
+    assert first.id == resumed.id and resumed.series("time/total_timesteps") == [(256, 256)]

@@ -1,0 +1,60 @@
+"""The checkpoint that a fit or a test starts from, which is chosen before every hook."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from ppo_lightning.checkpoint.file import plain_parts_of
+from ppo_lightning.lightning import private
+from ppo_lightning.lightning.places import Moment, last_of_closest_run
+from ppo_lightning.lightning.saving import RunCheckpoints
+from ppo_lightning.lightning.slurm import SlurmJob
+from ppo_lightning.lightning.weights_and_biases import WandbExtras
+from ppo_lightning.references import to_plain
+from ppo_lightning.rollout.state import RunState
+
+
+def choose_for_fit(
+    trainer: Trainer,
+    module: Any,
+    state: RunState,
+    job: SlurmJob,
+    saver: RunCheckpoints | None,
+    wandb: WandbExtras | None,
+) -> None:
+    def choose(given: Any, lightnings: Callable[[], Any]) -> Any:
+        job.look_up(trainer, module, given)
+        path = job.checkpoint or lightnings()
+        # With an `OnExceptionCheckpoint`, Lightning takes None for "last".
+        if path and not job.checkpoint and given in (None, "last"):
+            path = _closest_last(path, module, state)
+        checkpoint = plain_parts_of(path)
+        if saver:
+            start = Moment.of(checkpoint) if path else _moment_of(state)
+            saver.start_from(start, path and str(path), job.folders.get("checkpoints"))
+        if wandb and checkpoint:
+            wandb.follow(checkpoint, path)
+        return path
+
+    private.choose_checkpoint(trainer, choose)
+
+
+def choose_for_test(trainer: Trainer, module: Any, state: RunState) -> None:
+    def choose(given: Any, lightnings: Callable[[], Any]) -> Any:
+        # A bare `trainer.test()` loads the best checkpoint, and without evaluations there is none.
+        if not (given or getattr(trainer.checkpoint_callback, "best_model_path", None)):
+            return None
+        path = lightnings()
+        return _closest_last(path, module, state) if path and given == "last" else path
+
+    private.choose_checkpoint(trainer, choose)
+
+
+def _closest_last(found: str, module: LightningModule, state: RunState) -> str:
+    return last_of_closest_run(found, to_plain(dict(module.hparams)), _moment_of(state))
+
+
+def _moment_of(state: RunState) -> Moment | None:
+    """None for a module that has never been fitted."""
+    return Moment(state.seed, state.env_steps, state.seconds) if state.trained_by else None
