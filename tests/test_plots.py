@@ -32,16 +32,32 @@ def test_the_interquartile_mean_ignores_outliers():
     assert interquartile_mean(scores) == pytest.approx(scipy.stats.trim_mean(scores, 0.25))
 
 
-def test_the_interval_is_scipys_percentile_bootstrap():
-    scores = np.random.default_rng(0).normal(size=20)
-    band = summarize([(np.arange(2), np.full(2, score)) for score in scores])
-    expected = scipy.stats.bootstrap(
-        [scores],
-        lambda x, axis: scipy.stats.trim_mean(x, 0.25, axis),
-        method="percentile",
-        random_state=0,
-    ).confidence_interval
-    assert (band.low[0], band.high[0]) == pytest.approx(tuple(expected), abs=0.04)
+@pytest.mark.parametrize("seeds", [2, 3, 5])
+def test_the_band_holds_the_true_curve_even_with_few_seeds(seeds):
+    scores = np.random.default_rng(0).normal(size=(seeds, 200))
+    band = summarize([(np.arange(200), curve) for curve in scores])
+    assert 0.92 < np.mean((band.low < 0) & (band.high > 0)) < 0.995
+
+
+def test_runs_from_before_a_setting_existed_share_a_curve_with_later_ones():
+    write_run("a", [0, 1])
+    write_run("b", [2, 3], network={"hidden_sizes": [64, 64]}, target_kl=None, gamma=0.99)
+    (axis,) = figures.learning_curves(find_runs(["runs"]), "score", False).axes
+    assert list(lines(axis)) == ["2 runs"]
+    assert axis.get_ylim() == pytest.approx((0, 3), abs=0.2)
+
+
+def test_a_full_disk_leaves_the_earlier_plot(refusal):
+    resource = pytest.importorskip("resource")
+    write_run("a", [0, 1])
+    main(["plot", "runs", "--metric", "score"])
+    before, limits = Path("plot.png").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        message = refusal("plot runs --metric score")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Cannot write plot.png" in message and Path("plot.png").read_bytes() == before
 
 
 @pytest.mark.parametrize(("over_time", "start", "end"), [(False, 100, 200), (True, 2, 4)])

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jsonargparse import Namespace
 
-from ppo_lightning.errors import PPOError, writing
+from ppo_lightning.errors import PPOError
 from ppo_lightning.launch.given import Given
 from ppo_lightning.launch.parser import Parser
 from ppo_lightning.plots import figures
@@ -29,6 +29,5 @@ def run(options: Namespace, given: Given) -> None:
         figure = figures.diagnostics(runs, over_time)
     else:
         figure = figures.learning_curves(runs, options.metric, over_time)
-    with writing(options.output):
-        figures.save(figure, Path(options.output))
+    figures.save(figure, Path(options.output))
     print(f"Wrote {options.output}")

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ppo_lightning.atomic import replacing
 from ppo_lightning.errors import PPOError, missing_extra
 from ppo_lightning.plots.runs import LoggedRun, group_runs
 from ppo_lightning.plots.summary import summarize
@@ -48,13 +49,20 @@ def draw_bands(panels: Mapping[str, Mapping[str, Curves]], metric: str, over_tim
     """A panel for each title, and in it a band for each label's seeds."""
     figure, axes = _sheet(len(panels), over_time, (6, 4) if len(panels) < 3 else (4, 3.2))
     for axis, (title, groups) in zip(axes, panels.items(), strict=True):
-        for label, curves in groups.items():
-            band, seeds = summarize(curves), f"{len(curves)} run{'s' * (len(curves) > 1)}"
+        bands = [summarize(curves) for curves in groups.values()]
+        for band, (label, curves) in zip(bands, groups.items(), strict=True):
+            seeds = f"{len(curves)} run{'s' * (len(curves) > 1)}"
             name = textwrap.fill(f"{label} ({seeds})" if label else seeds, 60)
-            (line,) = axis.plot(band.x, band.centre, label=_literal(name))
+            axis.plot(band.x, band.centre, label=_literal(name))
+            for x, y in curves:
+                axis.update_datalim(np.column_stack([x, y]), updatex=False)
+        # The runs set the scale, since the band of two seeds can be many times as high.
+        axis.set_ylim(axis.get_ylim())
+        for band, line in zip(bands, axis.lines, strict=True):
             axis.fill_between(band.x, band.low, band.high, color=line.get_color(), alpha=0.2, lw=0)
         axis.set(title=_literal(title), ylabel=_literal(metric))
-        axis.legend(fontsize="small", frameon=False)
+        if bands:
+            axis.legend(handles=axis.lines, fontsize="small", frameon=False)
     return figure
 
 
@@ -101,5 +109,5 @@ def _literal(text: str) -> str:
 def save(figure: Any, path: Path) -> None:
     if path.suffix not in _FORMATS:
         raise PPOError(f"Cannot plot to {path}: the name must end in {', '.join(_FORMATS)}.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=110)
+    with replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:], dpi=110)

@@ -1,13 +1,14 @@
 """Runs read back from their folders, and grouped by their settings."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ppo_lightning.checkpoint.metrics_file import CONFIG_FILE, METRICS_FILE, read_rows
+from ppo_lightning.config import Settings
 from ppo_lightning.errors import PPOError
 from ppo_lightning.yaml_text import read_file
 
@@ -44,7 +45,9 @@ def find_runs(folders: Iterable[str]) -> list[LoggedRun]:
 
 def _read(folder: Path) -> LoggedRun:
     try:
-        return LoggedRun(folder, dict(_flatten(_settings(folder))), _metrics(folder))
+        # A run of an earlier release lacks the settings that have come since.
+        settings = dict([*_flatten(asdict(Settings())), *_flatten(_settings(folder))])
+        return LoggedRun(folder, settings, _metrics(folder))
     except PPOError:
         raise
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
@@ -77,7 +80,7 @@ def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
         if isinstance(value, Mapping):
             yield from _flatten(value, f"{prefix}{name}.")
         elif not f"{prefix}{name}".startswith(_INCIDENTAL):
-            yield f"{prefix}{name}", str(value)
+            yield f"{prefix}{name}", str(list(value) if isinstance(value, tuple) else value)
 
 
 def group_runs(runs: Iterable[LoggedRun]) -> dict[str, dict[str, list[LoggedRun]]]:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 
-_POINTS, _RESAMPLES = 200, 2000
+_POINTS = 200
 
 
 class Band(NamedTuple):
@@ -21,11 +22,29 @@ def interquartile_mean(scores: np.ndarray) -> np.ndarray:
     return np.sort(scores, axis=0)[cut : len(scores) - cut].mean(0)
 
 
+def margin_of_mean(scores: np.ndarray, confidence: float = 0.95, cut: int = 0) -> np.ndarray:
+    """Half of Student's interval, along the first axis. One score bounds nothing.
+
+    For a mean without the `cut` lowest and highest, it is Yuen's. A bootstrap would be far too
+    narrow for a few seeds.
+    """
+    count, kept = len(scores), len(scores) - 2 * cut
+    if kept < 2:
+        return np.full(scores.shape[1:], np.inf)
+    ordered = np.sort(scores, axis=0)
+    variance = np.clip(scores, ordered[cut], ordered[-1 - cut]).var(0) * count / kept / (kept - 1)
+    return stdtrit(kept - 1, (1 + confidence) / 2) * np.sqrt(variance)
+
+
+def margin_of_interquartile_mean(scores: np.ndarray) -> np.ndarray:
+    """Never below the mean's: where a seed solves a task or does not, the middle ones often tie."""
+    return np.maximum(margin_of_mean(scores, cut=len(scores) // 4), margin_of_mean(scores))
+
+
 def summarize(curves: Sequence[tuple[np.ndarray, np.ndarray]]) -> Band:
-    """The interquartile mean and its 95% bootstrap interval, as far as every curve reaches."""
+    """The interquartile mean and its 95% interval, as far as every curve reaches."""
     end = min(x[-1] for x, _ in curves)
     grid = np.linspace(min(max(x[0] for x, _ in curves), end), end, _POINTS)
     scores = np.array([np.interp(grid, x, y) for x, y in curves])
-    draws = np.random.default_rng(0).integers(len(scores), size=(_RESAMPLES, len(scores)))
-    resampled = [interquartile_mean(scores[draw]) for draw in draws]
-    return Band(grid, interquartile_mean(scores), *np.percentile(resampled, [2.5, 97.5], axis=0))
+    centre, margin = interquartile_mean(scores), margin_of_interquartile_mean(scores)
+    return Band(grid, centre, centre - margin, centre + margin)
