@@ -7,6 +7,7 @@ from jsonargparse import Namespace
 from ppo_lightning.errors import PPOError
 from ppo_lightning.launch.given import Given, add_config
 from ppo_lightning.launch.parser import Parser
+from ppo_lightning.search.limits import read_counts
 
 
 def add_arguments(parser: Parser, given: Given) -> None:
@@ -20,6 +21,7 @@ def add_arguments(parser: Parser, given: Given) -> None:
 
 
 def run(options: Namespace, given: Given) -> None:
+    seeds, jobs = read_counts(seeds=options.seeds, jobs=options.jobs)
     from ppo_lightning.search.comparing import names_of, run_comparison
     from ppo_lightning.search.configs import Config
 
@@ -32,5 +34,5 @@ def run(options: Namespace, given: Given) -> None:
             configs[name] = Config.of(own)
         except PPOError as error:
             raise PPOError(f"In {file}: {error}") from error
-    print(run_comparison(configs, options.seeds, Path(options.out), options.jobs))
+    print(run_comparison(configs, seeds, Path(options.out), jobs))
     print(f"Wrote scores.csv, table.md and curves.png in {options.out}")

@@ -8,6 +8,7 @@ from jsonargparse import Namespace
 from ppo_lightning.errors import PPOError
 from ppo_lightning.launch.given import Given
 from ppo_lightning.launch.parser import Parser
+from ppo_lightning.search.limits import read_counts
 
 
 def add_arguments(parser: Parser, given: Given) -> None:
@@ -28,12 +29,11 @@ def add_arguments(parser: Parser, given: Given) -> None:
 def run(options: Namespace, given: Given) -> None:
     if not given.model:
         raise PPOError("Name the config to start from: --config FILE.")
+    trials, seeds, jobs = read_counts(trials=options.trials, seeds=options.seeds, jobs=options.jobs)
     from ppo_lightning.search.configs import Config
-    from ppo_lightning.search.tuning import require_other_files, run_search
+    from ppo_lightning.search.tuning import run_search
 
-    out = Path(options.out)
-    require_other_files(out, [*given.files, *filter(None, [options.space])])
     given.sections["trainer"] = options.get("trainer")
-    counts = options.trials, options.seeds
-    print(run_search(Config.of(given), *counts, out, options.jobs, options.storage, options.space))
+    start, out = Config.of(given), Path(options.out)
+    print(run_search(start, trials, seeds, out, jobs, options.storage, options.space))
     print(f"Wrote {out}")

@@ -1,6 +1,5 @@
 """`compare`: several configs on the same seeds."""
 
-import concurrent.futures
 import csv
 import importlib.util
 import io
@@ -10,23 +9,27 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
 from ppo_lightning.atomic import replacing
 from ppo_lightning.checkpoint.lock import sole_use_of
-from ppo_lightning.errors import DivergedError, PPOError, missing_extra, writing
+from ppo_lightning.errors import PPOError, missing_extra
+from ppo_lightning.module import PPOModule
 from ppo_lightning.plots import figures
 from ppo_lightning.plots.runs import find_runs
-from ppo_lightning.search.configs import Config, ConfigLike
-from ppo_lightning.search.runs import Rule, score_rule, score_run
-from ppo_lightning.search.scores import Comparison
-from ppo_lightning.search.workers import outcome_of, workers
-from ppo_lightning.validation import integer
+from ppo_lightning.references import holds_unsaved
+from ppo_lightning.search.configs import Config, ConfigLike, require_no_input
+from ppo_lightning.search.limits import read_counts
+from ppo_lightning.search.runs import Rule, is_a_game, score_rule, score_run
+from ppo_lightning.search.scores import DIVERGED, Comparison, Score, measure_of
+from ppo_lightning.search.workers import cause_of, is_fault, workers
 
 _CURVE = "rollout/ep_rew_mean"
 _SCORE_FILE, _SETTINGS_FILE = "score.json", "compared.json"
+_RESULT_FILES = "scores.csv", "table.md", "curves.png"
 # What a spreadsheet would take for the start of a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -49,6 +52,7 @@ def compare(
             holds of the same configs is resumed.
         jobs: How many runs to train at once.
     """
+    seeds, jobs = read_counts(seeds=seeds, jobs=jobs)
     named = configs if isinstance(configs, Mapping) else names_of(configs)
     entrants = {str(name): c if callable(c) else Config.read(c) for name, c in named.items()}
     return run_comparison(entrants, seeds, Path(out), jobs)
@@ -70,24 +74,38 @@ def names_of(files: Sequence[str | os.PathLike[str]]) -> dict[str, str]:
 def run_comparison(
     entrants: Mapping[str, Config | Rule], seeds: int, out: Path, jobs: int
 ) -> Comparison:
-    seeds, jobs = integer(1).apply("seeds", seeds), integer(1).apply("jobs", jobs)
     configs = {name: one for name, one in entrants.items() if isinstance(one, Config)}
     if not configs:
         raise PPOError("compare needs at least one config, which names the environment.")
     if not importlib.util.find_spec("matplotlib"):
         raise missing_extra("Drawing the curves", "plot")
+    out, modules = out.expanduser(), {}
     for name, config in configs.items():
         try:
-            config.build()
+            modules[name] = config.build()
         except PPOError as error:
             raise PPOError(f"In {name}: {error}") from error
+    if len(entrants) > len(configs) and is_a_game(next(iter(modules.values()))):
+        raise PPOError("A rule plays one agent, so leave it out of a comparison in a game.")
+    for file_name in _RESULT_FILES:
+        require_no_input(out / file_name, list(configs.values()))
     folders = _folders(list(configs), out)
-    with writing(out):
-        out.mkdir(parents=True, exist_ok=True)
     with sole_use_of(out):
         for name, config in configs.items():
-            _claim(folders[name], config, name)
-        comparison = Comparison(range(seeds), _score_all(entrants, folders, seeds, jobs))
+            _claim(folders[name], config, modules[name], name)
+        stored = {
+            (name, seed): score
+            for name, module in modules.items()
+            for seed in range(seeds)
+            if (score := _stored_score(folders[name], seed, module))
+        }
+        scores, faults = _score_the_rest(entrants, folders, seeds, jobs, stored)
+        if not any(name in configs for name, _ in scores):
+            raise next(fault for (name, _), fault in faults.items() if name in configs)
+        pools = all(module.settings.agents.opponents == "pool" for module in modules.values())
+        measure = measure_of(scores.values(), pools)
+        failures = {run: cause_of(fault) for run, fault in faults.items()}
+        comparison = Comparison.of(scores, list(entrants), range(seeds), measure, failures)
         _write_results(comparison, folders, out)
     return comparison
 
@@ -102,57 +120,76 @@ def _folders(names: Sequence[str], out: Path) -> dict[str, Path]:
     }
 
 
-def _claim(folder: Path, config: Config, name: str) -> None:
+def _claim(folder: Path, config: Config, module: PPOModule, name: str) -> None:
     """Runs of other settings must not pass for this config's."""
-    path, wanted = folder / _SETTINGS_FILE, json.loads(json.dumps(config.plain()))
-    has_runs = any(folder.glob(f"*/{_SCORE_FILE}")) or any(folder.glob("*/checkpoints/*.ckpt"))
-    if has_runs and _read_json(path) != wanted:
-        raise PPOError(
-            f"{folder} holds runs of other settings than {name} has now. Remove that folder, or "
-            "give another out."
-        )
+    path, plain = folder / _SETTINGS_FILE, json.loads(json.dumps(config.plain(), default=repr))
+    fingerprint = config.fingerprint(module)
+    if any(folder.glob(f"*/{_SCORE_FILE}")) or any(folder.glob("*/checkpoints/*.ckpt")):
+        stored = _read_json(path)
+        # Version 0.1 stored no fingerprint, and of an object only its name.
+        is_same = stored == plain and not holds_unsaved(plain)
+        if not (is_same or (isinstance(stored, dict) and stored.get("fingerprint") == fingerprint)):
+            raise PPOError(
+                f"{folder} holds runs of other settings or code than {name} has now, or of some "
+                "that cannot be shown to be the same. Remove that folder, or give another out."
+            )
     with replacing(path) as file:
-        file.write(json.dumps(wanted).encode())
+        file.write(json.dumps(plain | {"fingerprint": fingerprint}).encode())
 
 
-def _read_json(path: Path) -> object:
+def _read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise PPOError(f"Cannot read {path}: {error}. Remove {path.parent}.") from error
 
 
-def _score_all(
-    entrants: Mapping[str, Config | Rule], folders: Mapping[str, Path], seeds: int, jobs: int
-) -> dict[str, list[float]]:
-    scores = {name: [math.nan] * seeds for name in entrants}
+def _stored_score(folder: Path, seed: int, module: PPOModule) -> Score | None:
+    if not (path := folder / f"seed_{seed}" / _SCORE_FILE).exists():
+        return None
+    try:
+        return Score.from_plain(_read_json(path), is_a_game(module))
+    except TypeError as error:
+        raise PPOError(f"{path} holds no score. Remove it.") from error
+
+
+def _score_the_rest(
+    entrants: Mapping[str, Config | Rule],
+    folders: Mapping[str, Path],
+    seeds: int,
+    jobs: int,
+    stored: Mapping[tuple[str, int], Score],
+) -> tuple[dict[tuple[str, int], Score], dict[tuple[str, int], Exception]]:
+    """By name and seed, all the scores, and the faults of the runs that have none."""
+    scores, faults = dict(stored), {}
     first = next(one for one in entrants.values() if isinstance(one, Config))
     with workers(jobs) as pool:
-        running = {}
         for seed in range(seeds):
             for name, entrant in entrants.items():
+                run, label = (name, seed), f"Seed {seed} of {name}"
                 if not isinstance(entrant, Config):
-                    running[pool.submit(score_rule, first, seed, entrant)] = name, seed
-                elif (path := folders[name] / f"seed_{seed}" / _SCORE_FILE).exists():
-                    scores[name][seed] = float(str(_read_json(path)))
-                else:
-                    running[pool.submit(score_run, entrant, seed, path.parent)] = name, seed
-        total, finished = seeds * len(entrants), concurrent.futures.as_completed(running)
-        for future in tqdm(finished, "compare", total, initial=total - len(running), unit="run"):
-            (name, seed), outcome = running[future], outcome_of(future)
-            if not isinstance(outcome, Exception):
-                scores[name][seed] = outcome
-            elif not isinstance(outcome, DivergedError):
-                raise outcome
+                    pool.submit(run, label, score_rule, first, seed, entrant)
+                elif run not in stored:
+                    pool.submit(
+                        run, label, score_run, entrant, seed, folders[name] / f"seed_{seed}"
+                    )
+        progress = tqdm(
+            pool.outcomes(), "compare", seeds * len(entrants), initial=len(stored), unit="run"
+        )
+        for (name, seed), outcome in progress:
+            if is_fault(outcome):
+                faults[name, seed] = outcome
+                continue
+            scores[name, seed] = score = outcome if isinstance(outcome, Score) else DIVERGED
             if name in folders:
                 with replacing(folders[name] / f"seed_{seed}" / _SCORE_FILE) as file:
-                    file.write(json.dumps(scores[name][seed]).encode())
-    return scores
+                    file.write(json.dumps(score.to_plain()).encode())
+    return scores, faults
 
 
 def _write_results(comparison: Comparison, folders: Mapping[str, Path], out: Path) -> None:
     writer = csv.writer(text := io.StringIO())
-    writer.writerow(["config", "seed", "mean_return"])
+    writer.writerow(["config", "seed", comparison.measure])
     for name, scores in comparison.scores.items():
         label = "'" * name.startswith(_FORMULA_STARTS) + name
         for seed, score in zip(comparison.seeds, scores, strict=True):
@@ -172,7 +209,6 @@ def _write_results(comparison: Comparison, folders: Mapping[str, Path], out: Pat
             bands[name] = curves
     span = np.array([0, max((x[-1] for curves in bands.values() for x, _ in curves), default=1)])
     for name, scores in comparison.scores.items():
-        if name not in folders:
+        if name not in folders and np.isfinite(scores).all():
             bands[name] = [(span, np.full(2, score)) for score in scores]
-    with writing(out / "curves.png"):
-        figures.save(figures.draw_bands({"": bands}, _CURVE, False), out / "curves.png")
+    figures.save(figures.draw_bands({"": bands}, _CURVE, False), out / "curves.png")

@@ -2,20 +2,24 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 from ppo_lightning.checkpoint import subclasses
 from ppo_lightning.checkpoint.content import plain_arguments
+from ppo_lightning.config import Settings
 from ppo_lightning.errors import PPOError
 from ppo_lightning.launch.given import Given, add_config, assignments
 from ppo_lightning.launch.modules import named_class
 from ppo_lightning.module import PPOModule
 from ppo_lightning.references import importable_name, to_plain
+from ppo_lightning.search.fingerprint import Environment, fingerprint
 from ppo_lightning.validation import unknown_setting
 
 # A file, or its sections, or the arguments of the module alone.
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
+_SETTINGS = Settings.__dataclass_fields__
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +27,8 @@ class Config:
     module: type[PPOModule]
     model: dict[str, Any]
     trainer: dict[str, Any]
+    # Those that it was read from.
+    files: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, source: ConfigLike) -> Self:
@@ -41,7 +47,9 @@ class Config:
             if sections[name] or name not in ("ckpt_path", "allow_import"):
                 raise unknown_setting(name, ["model", "module", "trainer"])
         module = named_class(given.module)
-        return cls(module, given.arguments(module, {}), sections["trainer"] or {})
+        return cls(
+            module, given.arguments(module, {}), sections["trainer"] or {}, tuple(given.files)
+        )
 
     def given(self) -> Given:
         sections = {"module": self.module, "model": self.model, "trainer": self.trainer}
@@ -63,6 +71,16 @@ class Config:
             raise PPOError("Each run needs an environment of its own. Give an id or a factory.")
         return subclasses.construct(self.module, self.model, self.model)
 
+    def settings(self) -> Settings:
+        """Those that were given, checked without making an environment."""
+        return Settings(**{k: v for k, v in self.model.items() if k in _SETTINGS})
+
+    def fingerprint(self, module: PPOModule, *more: Any) -> str:
+        """`module` was built from it, and so has what a preset or a subclass has chosen."""
+        own = sorted((k, v) for k, v in self.model.items() if k not in ("env", *_SETTINGS))
+        settings, env = module.settings.changed({"seed": None}), Environment(self.model.get("env"))
+        return fingerprint(self.module, env, settings, own, sorted(self.trainer.items()), *more)
+
     def plain(self) -> dict[str, Any]:
         """As a file for `fit` holds it."""
         name = importable_name(self.module) or to_plain(self.module)
@@ -72,3 +90,25 @@ class Config:
             "trainer": to_plain(self.trainer),
         }
         return {key: section for key, section in sections.items() if section}
+
+
+def require_no_input(output: Path, configs: list[Config], *more: Any) -> None:
+    """Any text in a config may name a file that its runs read."""
+    named = _texts([to_plain(more), *([one.files, one.plain()] for one in configs)])
+    if any(_is_same_file(output, name) for name in named):
+        raise PPOError(f"{output} is what the search starts from. Give out another name.")
+
+
+def _texts(plain: Any) -> Iterator[str]:
+    if isinstance(plain, str):
+        yield plain
+    elif isinstance(plain, dict | list | tuple):
+        for item in plain.values() if isinstance(plain, dict) else plain:
+            yield from _texts(item)
+
+
+def _is_same_file(path: Path, name: str) -> bool:
+    try:
+        return path.samefile(Path(name).expanduser())
+    except (OSError, ValueError, RuntimeError):
+        return False

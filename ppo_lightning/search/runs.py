@@ -1,5 +1,6 @@
 """One seed of one config, trained and scored. This runs in a worker."""
 
+import math
 import statistics
 import tempfile
 from collections.abc import Callable
@@ -9,16 +10,20 @@ from typing import Any
 import wandb
 from jsonargparse import Namespace
 
+from ppo_lightning.checkpoint.migrations import SECTION
+from ppo_lightning.envs.layout import GameSpaces
 from ppo_lightning.errors import PPOError
 from ppo_lightning.launch.fitting import prepare_fit, trainer_parser
-from ppo_lightning.module import returns_of_rule
-from ppo_lightning.rollout.evaluation import score_of
+from ppo_lightning.lightning.private import dump_checkpoint
+from ppo_lightning.module import PPOModule, returns_of_rule, spaces_of
+from ppo_lightning.rollout.games.pool import look_like_rivals
 from ppo_lightning.search.configs import Config
+from ppo_lightning.search.scores import Score
 
 Rule = Callable[[Any], Any]
 
 
-def score_run(config: Config, seed: int, folder: Path | None = None) -> float:
+def score_run(config: Config, seed: int, folder: Path | None = None) -> Score:
     """The final policy's score. A run in `folder` is resumed. Without one, none is kept."""
     if folder is None:
         with tempfile.TemporaryDirectory() as temporary:
@@ -36,9 +41,36 @@ def score_run(config: Config, seed: int, folder: Path | None = None) -> float:
     finally:
         # Otherwise the worker's next run would log into the same one.
         wandb.finish()
-    return score_of(module.evaluate())
+    if is_a_game(module):
+        return _score_game(module)
+    return Score(_finite(module.evaluate().mean_return))
 
 
-def score_rule(config: Config, seed: int, rule: Rule) -> float:
+def is_a_game(module: PPOModule) -> bool:
+    return isinstance(spaces_of(module), GameSpaces)
+
+
+def _score_game(module: PPOModule) -> Score:
+    """By both measures, since which one counts depends on the other runs too."""
+    checkpoint = dump_checkpoint(module.trainer)
+    run = checkpoint[SECTION]["run"]
+    # A run with a pool takes its agents for rivals, whatever their returns say.
+    in_self_play = [episode for episode in run["recent_episodes"] if "against_pool" not in episode]
+    are_rivals = look_like_rivals(in_self_play) if run["pool"] else run["are_rivals"]
+    # Only rivals are evaluated against a random player.
+    run["are_rivals"] = True
+    module.on_load_checkpoint(checkpoint)
+    found = module.evaluate()
+    return Score(_finite(found.mean_return), _finite(found.against_random), bool(are_rivals))
+
+
+def score_rule(config: Config, seed: int, rule: Rule) -> Score:
     """On the episodes that score the config's run with that seed."""
-    return statistics.fmean(returns_of_rule(config.changed({"seed": seed}).build(), rule))
+    returns = returns_of_rule(config.changed({"seed": seed}).build(), rule)
+    return Score(_finite(statistics.fmean(returns)))
+
+
+def _finite(score: float | None) -> float:
+    if score is None or not math.isfinite(score):
+        raise PPOError(f"The evaluation's return is {score}. Check the environment's rewards.")
+    return score

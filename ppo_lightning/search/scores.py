@@ -2,17 +2,53 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy import stats
 
-from ppo_lightning.plots.summary import interquartile_mean
+from ppo_lightning.plots.summary import (
+    interquartile_mean,
+    margin_of_interquartile_mean,
+    margin_of_mean,
+)
+
+_MEASURES = {
+    "mean_return": "the final policy's mean return",
+    "against_random": "the final policy's mean return against a random player",
+}
+
+
+class Score(NamedTuple):
+    """A run's, by each measure. `are_rivals` is whether its agents' returns were seen to cancel."""
+
+    mean_return: float
+    against_random: float | None = None
+    are_rivals: bool = False
+
+    @classmethod
+    def from_plain(cls, stored: Any, is_a_game: bool) -> Self | None:
+        """Version 0.1 stored one number, which in a game could be either measure."""
+        if isinstance(stored, dict):
+            return cls(**stored)
+        return None if is_a_game or not math.isfinite(stored) else cls(stored)
+
+    def to_plain(self) -> dict[str, Any]:
+        return self._asdict()
+
+
+DIVERGED = Score(math.nan, math.nan)
+
+
+def measure_of(scores: Collection[Score], all_have_pools: bool) -> str:
+    """The one field of `Score` by which all of these are judged."""
+    are_rivals = all_have_pools or any(score.are_rivals for score in scores)
+    are_games = all(score.against_random is not None for score in scores)
+    return "against_random" if are_rivals and are_games else "mean_return"
 
 
 class Estimate(NamedTuple):
-    """With its 95% bootstrap interval. One seed bounds nothing."""
+    """With its interval. One seed bounds nothing."""
 
     value: float
     low: float
@@ -29,23 +65,8 @@ def _short(number: float) -> str:
     return f"{number:,.0f}" if abs(number) >= 1000 else f"{number:.4g}"
 
 
-def _estimate(statistic: Callable[..., np.ndarray], *samples: Sequence[float]) -> Estimate:
-    """Seeds are resampled together, since they are the same for each config."""
-    arrays = [np.array(sample, float) for sample in samples]
-    if not np.isfinite(arrays).all():
-        return Estimate(math.nan, math.nan, math.nan)
-    value = float(statistic(*arrays))
-    if len(arrays[0]) < 2:
-        return Estimate(value, -math.inf, math.inf)
-    result = stats.bootstrap(
-        arrays,
-        lambda *resampled, axis: statistic(*(np.moveaxis(one, axis, 0) for one in resampled)),
-        paired=True,
-        method="percentile",
-        # SciPy's newer name for it, `rng`, came with version 1.15.
-        random_state=np.random.default_rng(0),
-    )
-    return Estimate(value, *map(float, result.confidence_interval))
+def _estimate(value: np.ndarray, margin: np.ndarray) -> Estimate:
+    return Estimate(float(value), float(value - margin), float(value + margin))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,34 +75,68 @@ class Comparison:
 
     Attributes:
         seeds: the seeds that each config was run on.
-        scores: for each config's name, the mean return of each seed. A run that diverged has NaN.
+        scores: for each config's name, each seed's score. A run that diverged or failed has NaN.
+        measure: what every score is: `mean_return`, or among rivals `against_random`.
+        failures: for the name and the seed of each run that failed, the cause.
+        confidence: the chance that the intervals of all the differences from one config hold.
     """
 
     seeds: Sequence[int]
     scores: Mapping[str, Sequence[float]]
+    measure: str = "mean_return"
+    failures: Mapping[tuple[str, int], str] = dataclasses.field(default_factory=dict)
+    confidence: float = 0.95
+
+    @classmethod
+    def of(
+        cls,
+        found: Mapping[tuple[str, int], Score],
+        names: Sequence[str],
+        seeds: Sequence[int],
+        measure: str,
+        failures: Mapping[tuple[str, int], str],
+    ) -> Self:
+        values = {run: getattr(score, measure) for run, score in found.items()}
+        scores = {name: [values.get((name, seed), math.nan) for seed in seeds] for name in names}
+        return cls(seeds, scores, measure, failures)
 
     def estimate(self, name: str) -> Estimate:
-        """The interquartile mean of a config's scores, as (value, low, high)."""
-        return _estimate(interquartile_mean, self.scores[name])
+        """The interquartile mean of a config's scores, as (value, low, high) at 95%."""
+        scores = np.array(self.scores[name], float)
+        if np.isnan(scores).any():
+            return Estimate(math.nan, math.nan, math.nan)
+        return _estimate(interquartile_mean(scores), margin_of_interquartile_mean(scores))
 
     def difference(self, name: str, baseline: str) -> Estimate:
-        """How far that of `name` lies above that of `baseline`, as (value, low, high)."""
-        return _estimate(
-            lambda one, other: interquartile_mean(one) - interquartile_mean(other),
-            self.scores[name],
-            self.scores[baseline],
-        )
+        """The mean lead of `name` over `baseline` on the same seed, as (value, low, high)."""
+        leads = np.subtract(self.scores[name], self.scores[baseline], dtype=float)
+        # Bonferroni's correction: each further config is another chance of a false lead.
+        risk = (1 - self.confidence) / max(len(self.scores) - 1, 1)
+        return _estimate(leads.mean(), margin_of_mean(leads, 1 - risk))
+
+    def _summary(self, name: str) -> str:
+        failed = sum(one == name for one, _ in self.failures)
+        counts = {"diverged": sum(map(math.isnan, self.scores[name])) - failed, "failed": failed}
+        missing = [f"{count} of {len(self.seeds)} {how}" for how, count in counts.items() if count]
+        return ", ".join(missing) or str(self.estimate(name))
 
     def __str__(self) -> str:
         first, *others = self.scores
-        rows = [["config", "interquartile mean (95% interval)", f"difference from {first}"]]
-        for name, scores in self.scores.items():
-            diverged = sum(map(math.isnan, scores))
-            found = f"{diverged} of {len(scores)} diverged" if diverged else self.estimate(name)
-            rows.append([name, str(found), str(self.difference(name, first)) * (name != first)])
-        rows = [[cell.replace("|", r"\|") for cell in row[: 3 if others else 2]] for row in rows]
+        lead = f"mean difference from {first} ({self.confidence:.0%} interval)"
+        rows = [["config", "interquartile mean (95% interval)", lead]]
+        for name in self.scores:
+            difference = str(self.difference(name, first)) * (name != first)
+            rows.append([name, self._summary(name), difference])
+        rows = [[_in_a_cell(text) for text in row[: 3 if others else 2]] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         rows.insert(1, ["-" * width for width in widths])
         lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
-        caution = " With so few, an interval is too narrow." * (1 < len(self.seeds) < 5)
-        return "\n".join([*lines, "", f"Seeds: {', '.join(map(str, self.seeds))}.{caution}"])
+        lines += ["", f"Each score is {self.measure}, {_MEASURES[self.measure]}."]
+        lines += [f"Seeds: {', '.join(map(str, self.seeds))}."]
+        for (name, seed), cause in sorted(self.failures.items()):
+            lines.append(_in_a_cell(f"Seed {seed} of {name} failed. {cause}"))
+        return "\n".join(lines + ["Run the same again to retry what failed."] * bool(self.failures))
+
+
+def _in_a_cell(text: str) -> str:
+    return " ".join(text.splitlines()).replace("|", r"\|")

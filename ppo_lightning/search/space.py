@@ -113,8 +113,7 @@ def read_space(source: SpaceLike | None, config: Config, module: PPOModule) -> S
                 raise PPOError("it is given twice." if name in space else "it cannot be tuned.")
             space[name] = _dimension(name, form, entry(module.hparams, name), type(module))
             for value in space[name].extremes():
-                model = config.changed({name: value}).model
-                Settings(**{k: v for k, v in model.items() if k in Settings.__dataclass_fields__})
+                config.changed({name: value}).settings()
         except PPOError as error:
             raise PPOError(f"{place} cannot vary {name}: {error}") from error
     return space

@@ -17,15 +17,26 @@ import sqlalchemy
 from optuna.trial import FrozenTrial, TrialState
 
 from ppo_lightning.errors import PPOError
+from ppo_lightning.references import holds_unsaved
+from ppo_lightning.search.scores import Score
 from ppo_lightning.search.space import Space
 
 # A process notes that its trials are alive this often, and they count as lost after ten times it.
 HEARTBEAT_SECONDS = 15
 _RANDOM_TRIALS, _UNPRUNED_TRIALS = 8, 3
+# Settings that were lost this often may be what kills their process.
+_MOST_LOSSES = 3
 
 
 def file_storage(path: Path) -> str:
     return sqlalchemy.URL.create("sqlite", database=str(path.resolve())).render_as_string()
+
+
+def file_of(storage: str) -> Path | None:
+    with contextlib.suppress(sqlalchemy.exc.ArgumentError, ValueError):
+        if (url := sqlalchemy.make_url(storage)).get_backend_name() == "sqlite" and url.database:
+            return Path(url.database)
+    return None
 
 
 @contextlib.contextmanager
@@ -42,20 +53,26 @@ def quietly() -> Iterator[None]:
 
 
 class Study:
-    """It is named after `identity`, so that the scores of another search are never mixed in.
+    """It is named after `fingerprint`, so that the scores of another search are never mixed in.
 
-    `start` holds the starting config's value of each setting in the space.
+    `start` holds the starting config's value of each setting in the space. `plain` is what
+    version 0.1 named it after.
     """
 
     def __init__(
-        self, storage: str | None, identity: Any, space: Space, start: Mapping[str, Any]
+        self,
+        storage: str | None,
+        fingerprint: str,
+        plain: Any,
+        space: Space,
+        start: Mapping[str, Any],
     ) -> None:
-        self.name = f"ppo-lightning-{_digest([identity, repr(space)])[:12]}"
         self._space, self._start = space, start
         try:
+            database = optuna.storages.get_storage(storage)
             self._study = optuna.create_study(
-                storage=storage,
-                study_name=self.name,
+                storage=database,
+                study_name=_name_in(database, fingerprint, plain, space),
                 direction="maximize",
                 load_if_exists=True,
                 # Unseeded, or processes that share the study would all try the same.
@@ -67,6 +84,13 @@ class Study:
         except (sqlalchemy.exc.SQLAlchemyError, ImportError) as error:
             cause = getattr(error, "orig", None) or error
             raise PPOError(f"The study's storage cannot be opened: {cause}") from error
+        self._study.set_user_attr("fingerprint", fingerprint)
+
+    def measure(self, proposed: str) -> str:
+        """What every score of the search is. The first proposal stands."""
+        if "measure" not in self._study.user_attrs:
+            self._study.set_user_attr("measure", proposed)
+        return str(self._study.user_attrs["measure"])
 
     def trials(self, *states: TrialState) -> list[FrozenTrial]:
         """Without those that were lost with their process."""
@@ -108,10 +132,21 @@ class Study:
 
     def give_up(self, trial: optuna.Trial | FrozenTrial) -> None:
         """It does not count, and is tried again."""
+        if f"lost {trial.number}" in self._study.user_attrs:
+            return
         self._study.set_user_attr(f"lost {trial.number}", True)
-        self._study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
-        if changes := trial.user_attrs.get("changes"):
-            self._study.enqueue_trial(trial.params, {"changes": changes})
+        # Another process may be ending it at this moment.
+        with contextlib.suppress(optuna.exceptions.UpdateFinishedTrialError):
+            self._study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
+        changes, losses = trial.user_attrs.get("changes"), trial.user_attrs.get("losses", 0) + 1
+        if changes and losses < _MOST_LOSSES:
+            self._study.enqueue_trial(trial.params, {"changes": changes, "losses": losses})
+
+    def retry_faults(self) -> None:
+        """A fault ends a trial only for the call that met it."""
+        for trial in self.trials(TrialState.FAIL):
+            if "fault" in trial.user_attrs:
+                self.give_up(trial)
 
     def recover_lost_trials(self) -> None:
         for trial in self.trials(TrialState.RUNNING):
@@ -121,16 +156,32 @@ class Study:
             if has_died or time.time() - seen > 10 * HEARTBEAT_SECONDS:
                 self.give_up(trial)
 
-    def recall(self, key: Any) -> float | None:
-        stored = self._study.user_attrs.get(_digest(key))
-        return None if stored is None else float(stored)
+    def recall(self, key: Any, is_a_game: bool) -> Score | None:
+        if (stored := self._study.user_attrs.get(_digest(key))) is None:
+            return None
+        # As JSON text, since a database's own JSON may have no NaN.
+        return Score.from_plain(json.loads(stored) if "{" in stored else float(stored), is_a_game)
 
-    def remember(self, key: Any, score: float) -> None:
-        self._study.set_user_attr(_digest(key), repr(score))
+    def remember(self, key: Any, score: Score) -> None:
+        self._study.set_user_attr(_digest(key), json.dumps(score.to_plain()))
+
+
+def _name_in(database: Any, fingerprint: str, plain: Any, space: Space) -> str:
+    """A study of version 0.1 has no fingerprint yet, and knew an object only by its name."""
+    found = {
+        one.study_name: one.user_attrs.get("fingerprint") for one in database.get_all_studies()
+    }
+    for name, stored in found.items():
+        if stored == fingerprint:
+            return str(name)
+    older = f"ppo-lightning-{_digest([plain, repr(space)])[:12]}"
+    if older in found and found[older] is None and not holds_unsaved(plain):
+        return older
+    return f"ppo-lightning-{fingerprint[:12]}"
 
 
 def _digest(key: Any) -> str:
-    return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(key, sort_keys=True, default=repr).encode()).hexdigest()
 
 
 def _is_running(pid: int) -> bool:

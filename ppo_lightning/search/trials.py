@@ -1,20 +1,21 @@
 """Run a study's trials, a seed at a time."""
 
-import concurrent.futures
+import contextlib
 import statistics
+import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import optuna
 from optuna.trial import TrialState
 from tqdm.auto import tqdm
 
-from ppo_lightning.errors import DivergedError
 from ppo_lightning.search.configs import Config
 from ppo_lightning.search.runs import score_run
+from ppo_lightning.search.scores import Score, measure_of
 from ppo_lightning.search.study import HEARTBEAT_SECONDS, Study
-from ppo_lightning.search.workers import Future, Workers, outcome_of
+from ppo_lightning.search.workers import Workers, is_fault
 
 
 class _Attempt(NamedTuple):
@@ -24,29 +25,45 @@ class _Attempt(NamedTuple):
 
 
 def run_trials(
-    study: Study, start: Config, count: int, seeds: Sequence[int], pool: Workers, jobs: int
+    study: Study,
+    start: Config,
+    count: int,
+    seeds: Sequence[int],
+    pool: Workers,
+    jobs: int,
+    all_have_pools: bool,
 ) -> None:
     """Until `count` have finished, here or in the other processes that share the study."""
-    running: dict[Future[float], _Attempt] = {}
+    running: dict[int, _Attempt] = {}
 
     def go_on(attempt: _Attempt) -> None:
         config, seed = start.changed(attempt.changes), seeds[len(attempt.scores)]
-        running[pool.submit(score_run, config, seed)] = attempt
+        running[number := attempt.trial.number] = attempt
+        pool.submit(number, f"Trial {number}", score_run, config, seed)
 
+    study.retry_faults()
     done = min(len(study.finished()), count)
     with tqdm(desc="tune", total=count, initial=done, unit="trial", smoothing=0) as bar:
         try:
             while running or len(study.finished()) < count:
                 study.recover_lost_trials()
                 while len(running) < jobs and study.count_begun() < count:
-                    go_on(_Attempt(*study.begin(), []))
-                for future in _wait(list(running)):
-                    goes_on = _judge(study, running[future], outcome_of(future), len(seeds))
-                    attempt = running.pop(future)
-                    if goes_on:
-                        go_on(attempt)
+                    with _unless_given_up():
+                        go_on(_Attempt(*study.begin(), []))
+                if not running and len(study.finished()) < count:
+                    # The last trials are another process's.
+                    time.sleep(1)
+                for number, outcome in pool.wait(HEARTBEAT_SECONDS):
+                    # What the starting config cannot do, no other trial is likely to.
+                    if is_fault(outcome) and not running[number].changes:
+                        raise outcome
+                    attempt = running.pop(number)
+                    with _unless_given_up(f"Trial {number} was given up by another process."):
+                        if _judge(study, attempt, outcome, len(seeds), all_have_pools):
+                            go_on(attempt)
                 for attempt in running.values():
-                    study.beat(attempt.trial)
+                    with _unless_given_up():
+                        study.beat(attempt.trial)
                 states = Counter(trial.state for trial in study.finished())
                 bar.set_postfix(
                     pruned=states[TrialState.PRUNED], failed=states[TrialState.FAIL], refresh=False
@@ -57,24 +74,27 @@ def run_trials(
                 study.give_up(attempt.trial)
 
 
-def _wait(futures: list[Future[float]]) -> set[Future[float]]:
-    """With none, the last trials are another process's, and it waits a moment for those."""
-    timeout = HEARTBEAT_SECONDS if futures else 1
-    first = concurrent.futures.FIRST_COMPLETED
-    return concurrent.futures.wait(futures or [Future()], timeout, first).done
+@contextlib.contextmanager
+def _unless_given_up(notice: str | None = None) -> Iterator[None]:
+    """A peer ends the trials of a process that has long been silent, and queues them again."""
+    try:
+        yield
+    except optuna.exceptions.UpdateFinishedTrialError:
+        if notice:
+            tqdm.write(notice)
 
 
-def _judge(study: Study, attempt: _Attempt, outcome: float | Exception, seeds: int) -> bool:
+def _judge(
+    study: Study, attempt: _Attempt, outcome: Score | Exception, seeds: int, all_have_pools: bool
+) -> bool:
     """Whether the trial goes on to its next seed."""
     trial, changes, scores = attempt
     if isinstance(outcome, Exception):
-        # What the starting config cannot do, no other trial is likely to.
-        if not changes and not isinstance(outcome, DivergedError):
-            raise outcome
-        tqdm.write(f"Trial {trial.number} failed. {outcome}")
+        if is_fault(outcome):
+            trial.set_user_attr("fault", repr(outcome))
         study.end(trial, TrialState.FAIL)
         return False
-    scores.append(outcome)
+    scores.append(getattr(outcome, study.measure(measure_of([outcome], all_have_pools))))
     trial.report(mean := statistics.fmean(scores), len(scores))
     if len(scores) == seeds:
         study.end(trial, TrialState.COMPLETE, mean)

@@ -1,6 +1,5 @@
 """`tune`: search from a config, and keep only what still scores better on fresh seeds."""
 
-import concurrent.futures
 import dataclasses
 import importlib.util
 import json
@@ -9,21 +8,21 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import yaml
 from tqdm.auto import tqdm
 
 from ppo_lightning.atomic import replacing
-from ppo_lightning.errors import DivergedError, PPOError, missing_extra
+from ppo_lightning.errors import PPOError, missing_extra
 from ppo_lightning.launch.given import entry
 from ppo_lightning.references import holds_unsaved
-from ppo_lightning.search.configs import Config, ConfigLike
-from ppo_lightning.search.runs import score_run
-from ppo_lightning.search.scores import Comparison
+from ppo_lightning.search.configs import Config, ConfigLike, require_no_input
+from ppo_lightning.search.limits import read_counts
+from ppo_lightning.search.runs import is_a_game, score_run
+from ppo_lightning.search.scores import DIVERGED, Comparison, Score, measure_of
 from ppo_lightning.search.space import SpaceLike, read_space
-from ppo_lightning.search.workers import Workers, outcome_of, workers
-from ppo_lightning.validation import integer
+from ppo_lightning.search.workers import Workers, cause_of, is_fault, workers
 
 if TYPE_CHECKING:
     from ppo_lightning.search.study import Study
@@ -32,6 +31,8 @@ if TYPE_CHECKING:
 _TRIAL_SEEDS, _FRESH_SEEDS = 10_000, 20_000
 _FINALISTS, _LEAST_FRESH_SEEDS = 3, 3
 _START = "start"
+# Only a lead counts, and so 5% of the searches among equal configs name a sure winner.
+_CONFIDENCE = 0.9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,13 +52,22 @@ class Tuning:
     comparison: Comparison
     winner: str
 
+    @classmethod
+    def of(
+        cls, start: Config, entrants: Mapping[str, Mapping[str, Any]], found: Comparison
+    ) -> Self:
+        means = {name: found.estimate(name).value for name in entrants}
+        winner = max(means, key=lambda name: -math.inf if math.isnan(means[name]) else means[name])
+        comparison = dataclasses.replace(found, confidence=_CONFIDENCE)
+        return cls(start.changed(entrants[winner]).model, entrants[winner], comparison, winner)
+
     def __str__(self) -> str:
         if not self.changes:
             verdict = "No trial was better than the starting config on fresh seeds, so it stands."
         else:
             listed = ", ".join(f"{name}: {json.dumps(v)}" for name, v in self.changes.items())
             verdict = f"The best on fresh seeds is {self.winner}, with {listed}."
-            if self.comparison.difference(self.winner, _START).low <= 0:
+            if not self.comparison.difference(self.winner, _START).low > 0:
                 verdict += " Its lead over the start may be chance."
         return f"{self.comparison}\n{verdict}"
 
@@ -86,15 +96,9 @@ def tune(
         space: A file or a mapping that gives, for each setting to vary, a list of choices or
             `{low, high, log}`. The default suits most tasks.
     """
-    if out is not None and not isinstance(config, Mapping):
-        require_other_files(Path(out), [os.fspath(config)])
+    trials, seeds, jobs = read_counts(trials=trials, seeds=seeds, jobs=jobs)
     path = None if out is None else Path(out)
     return run_search(Config.read(config), trials, seeds, path, jobs, storage, space)
-
-
-def require_other_files(out: Path, sources: Sequence[str]) -> None:
-    if out.resolve() in [Path(source).resolve() for source in sources]:
-        raise PPOError(f"{out} is what the search starts from. Give out another name.")
 
 
 def run_search(
@@ -106,8 +110,6 @@ def run_search(
     storage: str | None,
     space: SpaceLike | None,
 ) -> Tuning:
-    counts = {"trials": trials, "seeds": seeds, "jobs": jobs}
-    trials, seeds, jobs = (integer(1).apply(name, count) for name, count in counts.items())
     if not importlib.util.find_spec("optuna"):
         raise missing_extra("Tuning", "tune")
     from ppo_lightning.search import study as studies
@@ -116,24 +118,38 @@ def run_search(
     module = start.build()
     dimensions = read_space(space, start, module)
     if out is not None:
-        _require_writable(out, start)
+        _require_writable(out := out.expanduser(), start)
         storage = storage or studies.file_storage(out.with_suffix(".db"))
+        database = studies.file_of(storage)
+        for output in filter(None, [out, database]):
+            require_no_input(output, [start], space)
+        if database and database.resolve() == out.resolve():
+            raise PPOError(f"{out} is the study's storage. Give out another name.")
     values = {name: entry(module.hparams, name) for name in dimensions}
-    with studies.quietly():
-        study = studies.Study(storage, [start.plain(), seeds], dimensions, values)
-        with workers(jobs) as pool:
-            run_trials(study, start, trials, range(_TRIAL_SEEDS, _TRIAL_SEEDS + seeds), pool, jobs)
-            finalists = {f"finalist {k}": one for k, one in enumerate(study.best(_FINALISTS), 1)}
-            entrants = {_START: {}, **finalists}
-            fresh = range(_FRESH_SEEDS, _FRESH_SEEDS + max(seeds, _LEAST_FRESH_SEEDS))
-            comparison = _score_afresh(study, start, entrants, fresh, pool)
-    means = {name: comparison.estimate(name).value for name in entrants}
-    winner = max(means, key=lambda name: -math.inf if math.isnan(means[name]) else means[name])
-    best = start.changed(entrants[winner])
+    # A choice may name code or a file too.
+    extremes = [
+        start.changed({name: value, "seed": None}).settings()
+        for name, dimension in dimensions.items()
+        for value in dimension.extremes()
+    ]
+    fingerprint = start.fingerprint(module, seeds, repr(dimensions), extremes)
+    pools = module.settings.agents.opponents == "pool" and "agents.opponents" not in dimensions
+    with studies.quietly(), workers(jobs) as pool:
+        study = studies.Study(storage, fingerprint, [start.plain(), seeds], dimensions, values)
+        trial_seeds = range(_TRIAL_SEEDS, _TRIAL_SEEDS + seeds)
+        run_trials(study, start, trials, trial_seeds, pool, jobs, pools)
+        finalists = {f"finalist {k}": one for k, one in enumerate(study.best(_FINALISTS), 1)}
+        entrants = {_START: {}, **finalists}
+        fresh = range(_FRESH_SEEDS, _FRESH_SEEDS + max(seeds, _LEAST_FRESH_SEEDS))
+        scores, failures = _score_afresh(study, start, entrants, fresh, pool, is_a_game(module))
+        measure = study.measure(measure_of(scores.values(), pools))
+    comparison = Comparison.of(scores, list(entrants), fresh, measure, failures)
+    tuning = Tuning.of(start, entrants, comparison)
     if out is not None:
+        best = start.changed(tuning.changes).plain()
         with replacing(out) as file:
-            yaml.safe_dump(best.plain(), file, sort_keys=False, encoding="utf-8")
-    return Tuning(best.model, entrants[winner], comparison, winner)
+            yaml.safe_dump(best, file, sort_keys=False, encoding="utf-8")
+    return tuning
 
 
 def _require_writable(out: Path, start: Config) -> None:
@@ -142,7 +158,7 @@ def _require_writable(out: Path, start: Config) -> None:
             f"The config holds a Python object that has no importable name, so {out} could not "
             "hold it. Move it into a module, or leave out `out` and read the result's arguments."
         )
-    if out.is_dir() or out.suffix == ".db":
+    if out.is_dir() or out.suffix in (".db", ".py", ".ckpt"):
         raise PPOError(f"Cannot write {out}: name a file, such as tuned.yaml.")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -157,25 +173,26 @@ def _score_afresh(
     entrants: Mapping[str, Mapping[str, Any]],
     seeds: Sequence[int],
     pool: Workers,
-) -> Comparison:
-    scores = {
-        (name, seed): study.recall([changes, seed])
-        for seed in seeds
-        for name, changes in entrants.items()
-    }
-    running = {
-        pool.submit(score_run, start.changed(entrants[name]), seed): (name, seed)
-        for (name, seed), score in scores.items()
-        if score is None
-    }
-    finished = concurrent.futures.as_completed(running)
-    for future in tqdm(finished, "fresh seeds", len(running), unit="run", disable=not running):
-        (name, seed), outcome = running[future], outcome_of(future)
-        if isinstance(outcome, Exception):
-            if name == _START and not isinstance(outcome, DivergedError):
-                raise outcome
-            tqdm.write(f"{name.capitalize()} failed on seed {seed}. {outcome}")
-            outcome = math.nan
-        scores[name, seed] = outcome
-        study.remember([entrants[name], seed], outcome)
-    return Comparison(seeds, {name: [scores[name, s] or 0.0 for s in seeds] for name in entrants})
+    is_a_game: bool,
+) -> tuple[dict[tuple[str, int], Score], dict[tuple[str, int], str]]:
+    """By name and seed, the scores, and why the other runs failed. Only scores are stored."""
+    scores, faults = {}, {}
+    for seed in seeds:
+        for name, changes in entrants.items():
+            if score := study.recall([changes, seed], is_a_game):
+                scores[name, seed] = score
+            else:
+                label = f"Seed {seed} of {name}"
+                pool.submit((name, seed), label, score_run, start.changed(changes), seed)
+    left = len(entrants) * len(seeds) - len(scores)
+    for run, outcome in tqdm(pool.outcomes(), "fresh seeds", left, unit="run", disable=not left):
+        name, seed = run
+        if not is_fault(outcome):
+            scores[run] = outcome if isinstance(outcome, Score) else DIVERGED
+            study.remember([entrants[name], seed], scores[run])
+        elif name == _START:
+            # Without its score, no finalist can be judged.
+            raise outcome
+        else:
+            faults[run] = cause_of(outcome)
+    return scores, faults

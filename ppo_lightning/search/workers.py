@@ -1,7 +1,10 @@
 """Processes that share this machine's cores, and end with the one that started them."""
 
+import collections
 import concurrent.futures
 import contextlib
+import dataclasses
+import functools
 import logging
 import multiprocessing
 import os
@@ -16,41 +19,97 @@ from typing import Any
 import cloudpickle
 import psutil
 import torch
+from tqdm.auto import tqdm
 
 from ppo_lightning.envs.spawning import pickled_registry, register, starting_a_process
 from ppo_lightning.envs.worker import Failure
-from ppo_lightning.errors import PPOError
+from ppo_lightning.errors import DivergedError, PPOError
 
-Future = concurrent.futures.Future
 # A fork would inherit thread pools that no longer have their threads.
 _START_METHOD = "spawn"
 # How long a run that is told to stop has to save its checkpoint.
 _SAVING_SECONDS = 20
+_ATTEMPTS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class _Task:
+    key: Any
+    name: str
+    call: bytes
+    attempt: int = 1
 
 
 class Workers:
-    def __init__(self, executor: concurrent.futures.Executor) -> None:
-        self._executor = executor
+    """Each process has an executor of its own, so that its death ends no other's run."""
 
-    def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    def __init__(self, jobs: int, make: Callable[[], concurrent.futures.Executor]) -> None:
+        self._jobs, self._make = jobs, make
+        self._waiting: collections.deque[_Task] = collections.deque()
+        self._idle: list[concurrent.futures.Executor] = []
+        self._busy: dict[concurrent.futures.Future, tuple[_Task, concurrent.futures.Executor]] = {}
+
+    def submit(self, key: Any, name: str, function: Callable[..., Any], *arguments: Any) -> None:
         """Lambdas, and classes from a script or a notebook, are welcome."""
         try:
-            call = cloudpickle.dumps((function, arguments))
+            self._waiting.append(_Task(key, name, cloudpickle.dumps((function, arguments))))
         except (pickle.PicklingError, TypeError) as error:
             raise PPOError(f"The config cannot be sent to another process: {error}.") from error
-        with starting_a_process(spawns=True):
-            return self._executor.submit(_call, call)
+
+    def outcomes(self) -> Iterator[tuple[Any, Any]]:
+        while self._waiting or self._busy:
+            yield from self.wait()
+
+    def wait(self, timeout: float | None = None) -> list[tuple[Any, Any]]:
+        """The key of each call that has ended, and what it returned or the `Exception` it raised.
+
+        Any fault but divergence may pass, so the call is first tried again.
+        """
+        while self._waiting and len(self._busy) < self._jobs:
+            self._begin(self._waiting.popleft())
+        ended, first = [], concurrent.futures.FIRST_COMPLETED
+        for future in concurrent.futures.wait(self._busy, timeout, first).done:
+            task, executor = self._busy.pop(future)
+            self._idle.append(executor)
+            outcome = _outcome_of(future)
+            tries_again = is_fault(outcome) and task.attempt < _ATTEMPTS
+            if isinstance(outcome, Exception):
+                end = "met a fault, and is tried again" if tries_again else "failed"
+                tqdm.write(f"{task.name} {end}. {cause_of(outcome)}")
+            if tries_again:
+                self._waiting.append(dataclasses.replace(task, attempt=task.attempt + 1))
+            else:
+                ended.append((task.key, outcome))
+        return ended
+
+    def _begin(self, task: _Task) -> None:
+        executor = self._idle.pop() if self._idle else self._make()
+        try:
+            with starting_a_process(spawns=True):
+                self._busy[executor.submit(_call, task.call)] = task, executor
+        except concurrent.futures.BrokenExecutor:
+            executor.shutdown()
+            self._begin(task)
+
+    def close(self) -> None:
+        for executor in [*self._idle, *(executor for _, executor in self._busy.values())]:
+            executor.shutdown(cancel_futures=True)
 
 
-def outcome_of(future: Future[Any]) -> Any:
-    """What the call returned, or the `Exception` that it raised."""
+def is_fault(outcome: Any) -> bool:
+    """Unlike divergence, it says nothing of the settings."""
+    return isinstance(outcome, Exception) and not isinstance(outcome, DivergedError)
+
+
+def cause_of(error: Exception) -> str:
+    return str(error) if isinstance(error, PPOError) else f"{type(error).__name__}: {error}"
+
+
+def _outcome_of(future: concurrent.futures.Future) -> Any:
     try:
         outcome = future.result()
     except concurrent.futures.BrokenExecutor:
-        raise PPOError(
-            "A run's process died, as when memory runs out. Run the same again to resume, perhaps "
-            "with fewer jobs."
-        ) from None
+        return PPOError("Its process died, as when memory runs out. If it did, use fewer jobs.")
     return outcome.rebuilt() if isinstance(outcome, Failure) else outcome
 
 
@@ -59,14 +118,12 @@ def workers(jobs: int) -> Iterator[Workers]:
     context = multiprocessing.get_context(_START_METHOD)
     theirs, lifeline = context.Pipe(duplex=False)
     threads = max(min(psutil.cpu_count(logical=False) or 1, torch.get_num_threads()) // jobs, 1)
-    executor = concurrent.futures.ProcessPoolExecutor(
-        jobs, context, _start, (theirs, threads, pickled_registry())
+    start = _start, (theirs, threads, pickled_registry())
+    pool = Workers(
+        jobs, functools.partial(concurrent.futures.ProcessPoolExecutor, 1, context, *start)
     )
-    try:
-        yield Workers(executor)
-    finally:
-        lifeline.close()
-        executor.shutdown(cancel_futures=True)
+    with contextlib.closing(pool), lifeline:
+        yield pool
 
 
 def _start(lifeline: Connection, threads: int, specs: dict[str, bytes]) -> None:
@@ -96,3 +153,6 @@ def _call(call: bytes) -> Any:
         return function(*arguments)
     except Exception as error:
         return Failure.of(error)
+    except (SystemExit, KeyboardInterrupt) as stop:
+        # Passed on as it is, it would end the whole search.
+        return Failure.of(PPOError(f"Its process was stopped by {stop!r}."))

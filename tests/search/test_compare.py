@@ -1,4 +1,6 @@
 import csv
+import json
+from functools import partial
 from pathlib import Path
 
 import gymnasium
@@ -11,7 +13,9 @@ from ppo_lightning import PPOError, PPOModule, compare
 from ppo_lightning.algorithm.seeds import Stream, spawn_seeds
 from ppo_lightning.search.scores import Comparison
 from tests.support.command import run
+from tests.support.games import Nim, Signal
 from tests.support.running import SMALL, fit
+from tests.support.wages import MODEL, Paid, Troubled
 
 CARTPOLE = {"env": "CartPole-v1", **SMALL, "evaluation": {"n_episodes": 3}}
 
@@ -74,6 +78,73 @@ def test_the_estimates_are_interquartile_means_with_paired_intervals():
     assert found.difference("b", "a") == pytest.approx((1, 1, 1))
 
 
+@pytest.mark.parametrize("seeds, configs", [(3, 2), (5, 2), (5, 4)])
+def test_equal_configs_seem_to_differ_in_one_comparison_of_twenty(seeds, configs):
+    def seem_to_differ(scores):
+        found = Comparison(range(seeds), dict(enumerate(scores)))
+        intervals = [found.difference(other, 0) for other in range(1, configs)]
+        return any(low > 0 or high < 0 for _, low, high in intervals)
+
+    draws = np.random.default_rng(0).normal(size=(1000, configs, seeds))
+    assert 0.03 < np.mean([seem_to_differ(scores) for scores in draws]) < 0.07
+
+
+def test_another_object_of_the_same_name_does_not_get_its_scores():
+    def paying(wage):
+        return compare({"paid": MODEL | {"env": partial(Paid, wage=wage)}}, seeds=1).scores
+
+    assert paying(1) == {"paid": [1]}
+    with pytest.raises(PPOError, match="other settings or code"):
+        paying(-100)
+    assert paying(1) == {"paid": [1]}
+
+
+def test_a_folder_of_version_0_1_resumes_unless_it_held_an_object():
+    def stored_with(env):
+        Path("comparison/a/seed_0").mkdir(parents=True, exist_ok=True)
+        Path("comparison/a/seed_0/score.json").write_text("7.5")
+        Path("comparison/a/compared.json").write_text(json.dumps({"model": MODEL | {"env": env}}))
+
+    stored_with(MODEL["env"])
+    assert compare({"a": MODEL}, seeds=2).scores == {"a": [7.5, 0]}
+    assert compare({"a": MODEL | {"gamma": 0.99}}, seeds=1).scores == {"a": [7.5]}
+    stored_with({"not_saved": "partial"})
+    with pytest.raises(PPOError, match="cannot be shown to be the same"):
+        compare({"a": MODEL | {"env": partial(Paid, wage=1)}}, seeds=1)
+
+
+@pytest.mark.parametrize("game, measure", [(Signal, "mean_return"), (Nim, "against_random")])
+def test_runs_with_and_without_a_pool_are_judged_by_one_measure(game, measure):
+    model = {"env": game, **SMALL, "total_timesteps": 256, "engine": "torch"}
+    configs = {name: model | {"agents": {"opponents": name}} for name in ("latest", "pool")}
+    found = compare(configs, seeds=1)
+
+    alone = {name: fit(PPOModule(**config)).evaluate() for name, config in configs.items()}
+    assert alone["pool"].mean_return != alone["pool"].against_random
+    assert found.scores == {name: [getattr(one, measure)] for name, one in alone.items()}
+    assert Path("comparison/scores.csv").read_text().startswith(f"config,seed,{measure}\n")
+    assert f"Each score is {measure}" in str(found)
+
+
+def test_a_run_that_fails_is_named_and_not_stored_and_the_rest_go_on():
+    Path("trouble").touch()
+    configs = {
+        how: MODEL | {"env": partial(Troubled, how, wage=3)}
+        for how in ("nan", "kill", "exit", "no")
+    }
+    found = compare(configs, seeds=1, jobs=2)
+    assert found.scores["no"] == [3] and str(found).count("1 of 1 failed") == 3
+    assert "Seed 0 of kill failed. Its process died" in str(found)
+    assert "Seed 0 of nan failed" in str(found)
+    Path("trouble").unlink()
+    assert compare(configs, seeds=1).scores == {how: [3] for how in configs}
+
+
+def test_what_no_run_can_do_is_refused():
+    with pytest.raises(PPOError, match="no_such_option"):
+        compare({"a": {"model": MODEL, "trainer": {"no_such_option": 1}}}, seeds=1)
+
+
 @pytest.mark.parametrize(
     "line, cause",
     [
@@ -81,7 +152,9 @@ def test_the_estimates_are_interquartile_means_with_paired_intervals():
         ("a.yaml missing.yaml", "Cannot read missing.yaml"),
         ("a.yaml a.yaml", "given twice"),
         ("a.yaml --seeds 0", "seeds must be"),
-        ("a.yaml --out a.yaml/in", "Cannot write"),
+        ("a.yaml --out a.yaml/in", "a.yaml/in: Not a directory"),
+        ("a.yaml --seeds 1e12", "seeds is 1,000,000,000,000, and the limit is 1,000"),
+        ("a.yaml --jobs 1e12", "the limit is 256"),
     ],
 )
 def test_bad_input_is_refused_before_any_run(refusal, line, cause):

@@ -1,9 +1,10 @@
+import hashlib
 import importlib.util
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
-import gymnasium
 import numpy as np
 import optuna
 import psutil
@@ -11,27 +12,16 @@ import pytest
 import yaml
 from optuna.trial import TrialState
 
-from ppo_lightning import PPOModule, tune
+from ppo_lightning import PPOError, PPOModule, tune
+from ppo_lightning.search.configs import Config
+from ppo_lightning.search.scores import Comparison
+from ppo_lightning.search.tuning import Tuning
 from tests.support.command import run, settings_of
+from tests.support.games import Signal
 from tests.support.processes import PATIENCE, python
+from tests.support.running import fit
+from tests.support.wages import MODEL, Paid, Troubled
 
-
-class Paid(gymnasium.Env):
-    """Pays `wage` whatever is done, so that a config's score is known."""
-
-    observation_space, action_space = gymnasium.spaces.Box(0, 1), gymnasium.spaces.Discrete(2)
-
-    def __init__(self, wage=0.0):
-        self.wage = wage
-
-    def reset(self, *, seed=None, options=None):
-        return np.zeros(1, np.float32), {}
-
-    def step(self, action):
-        return np.zeros(1, np.float32), self.wage, True, False, {}
-
-
-MODEL = {"env": f"{__name__}:Paid", "total_timesteps": 8, "n_steps": 2, "n_epochs": 2}
 WAGES = {"env_options.kwargs.wage": {"low": 1.0, "high": 2.0}}
 
 
@@ -104,6 +94,111 @@ def test_the_default_space_keeps_the_shape_of_the_schedule(forked_workers):
     assert other.user_attrs["changes"]["learning_rate"] == [0, other.params["learning_rate"], 0]
 
 
+def test_another_object_of_the_same_name_gets_a_search_of_its_own(forked_workers):
+    def paying(wage):
+        config = MODEL | {"env": lambda: Paid(wage)}
+        found = tune(config, trials=1, seeds=1, space={"gamma": [0.9]}, storage="sqlite:///s.db")
+        return found.comparison.scores["start"][0]
+
+    assert [paying(1), paying(-100), paying(1)] == [1, -100, 1]
+    assert len(optuna.get_all_study_names("sqlite:///s.db")) == 2
+
+
+def test_a_search_of_version_0_1_resumes_without_its_doubtful_divergences(forked_workers):
+    old = optuna.create_study(
+        storage="sqlite:///t.db", study_name="ppo-lightning-85a78a69b9e8", direction="maximize"
+    )
+    old.add_trial(optuna.trial.create_trial(value=0, user_attrs={"changes": {}}))
+    for seed, score in {20_000: "7.5", 20_001: "nan"}.items():
+        old.set_user_attr(hashlib.sha256(f"[{{}}, {seed}]".encode()).hexdigest(), score)
+    found = tune(MODEL, trials=1, seeds=1, space=WAGES, out="t.yaml")
+    assert found.comparison.scores == {"start": [7.5, 0, 0]} and len(trials_in("t.db")) == 1
+
+
+class Unplugged(PPOModule):
+    """With a wage, it loses its connection on a fresh seed, once for each file `*.outage`."""
+
+    def on_fit_start(self):
+        if self.settings.seed == 20_000 and self.settings.env_options.kwargs:
+            for outage in Path().glob("*.outage"):
+                outage.unlink()
+                raise ConnectionResetError("by peer")
+
+
+def test_a_finalists_fault_is_tried_again_and_never_stored(forked_workers):
+    for k in range(4):
+        Path(f"{k}.outage").touch()
+    config = {"module": Unplugged, "model": MODEL}
+    search = partial(tune, config, trials=2, seeds=1, space=WAGES, out="t.yaml")
+    assert "Seed 20000 of finalist 1 failed. ConnectionResetError: by peer" in str(search())
+    assert len(list(Path().glob("*.outage"))) == 1
+    assert search().winner == "finalist 1"
+
+
+def test_a_trial_that_kills_its_worker_fails_until_a_later_call(forked_workers, capsys):
+    Path("trouble").touch()
+    config = MODEL | {"env": Troubled, "env_options": {"kwargs": {"how": "no"}}}
+    space = {"env_options.kwargs.how": ["kill"]}
+    tune(config, trials=2, seeds=1, space=space, out="t.yaml")
+    assert "Trial 1 failed. Its process died" in capsys.readouterr().out
+    Path("trouble").unlink()
+    tune(config, trials=2, seeds=1, space=space, out="t.yaml")
+    assert [trial.state.name for trial in trials_in("t.db")] == ["COMPLETE", "FAIL", "COMPLETE"]
+
+
+class Abandoned(PPOModule):
+    """During the first trial, it does what a peer does to one that seems to be lost."""
+
+    def on_fit_start(self):
+        (name,) = optuna.get_all_study_names(storage := "sqlite:///t.db")
+        study = optuna.load_study(study_name=name, storage=storage)
+        study.set_user_attr("lost 0", True)
+        study.tell(0, state=TrialState.FAIL, skip_if_finished=True)
+
+
+def test_a_trial_that_a_peer_has_given_up_is_run_again(forked_workers, capsys):
+    tune({"module": Abandoned, "model": MODEL}, trials=1, seeds=1, space=WAGES, out="t.yaml")
+    assert "Trial 0 was given up" in capsys.readouterr().out
+    assert [trial.state.name for trial in trials_in("t.db")] == ["FAIL", "COMPLETE"]
+
+
+def test_trials_with_and_without_a_pool_are_judged_by_one_measure(forked_workers):
+    config = MODEL | {"env": Signal, "total_timesteps": 48, "engine": "torch"}
+    found = tune(config, trials=2, seeds=1, space={"agents.opponents": ["pool"]}, out="t.yaml")
+    alone = fit(PPOModule(**config, seed=10_000, agents={"opponents": "pool"})).evaluate()
+    assert trials_in("t.db")[1].value == alone.mean_return != alone.against_random
+    assert "Each score is mean_return" in str(found)
+
+
+def test_equal_configs_give_a_sure_winner_in_one_search_of_twenty():
+    start = Config.read(MODEL)
+    entrants = {"start": {}} | {f"finalist {k}": {"n_epochs": k} for k in (1, 2, 3)}
+
+    def is_sure(scores):
+        found = Comparison(range(3), dict(zip(entrants, scores, strict=True)))
+        tuning = Tuning.of(start, entrants, found)
+        return bool(tuning.changes) and "may be chance" not in str(tuning)
+
+    draws = np.random.default_rng(0).normal(size=(600, 4, 3))
+    assert 0.02 < np.mean([is_sure(scores) for scores in draws]) < 0.07
+
+
+def test_a_trial_is_given_only_what_the_user_and_the_space_gave():
+    start = Config.read(MODEL | {"network": {"activation": "relu"}})
+    network = start.changed({"network.hidden_sizes": [8]}).build().settings.network
+    assert network.given_values().keys() == {"activation", "hidden_sizes"}
+
+
+@pytest.mark.parametrize("out", ["space.yaml", "~/start.yaml", "link.yaml", "levels.yaml"])
+def test_no_input_is_overwritten(out, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    write(evaluation={"kwargs": {"levels": "levels.yaml"}})
+    Path("levels.yaml").touch()
+    Path("link.yaml").symlink_to("space.yaml")
+    with pytest.raises(PPOError, match="what the search starts from"):
+        tune("start.yaml", trials=1, seeds=1, space=Path("space.yaml"), out=out)
+
+
 @pytest.mark.parametrize(
     "space, flags, cause",
     [
@@ -120,7 +215,9 @@ def test_the_default_space_keeps_the_shape_of_the_schedule(forked_workers):
         (WAGES, "--out .", "Cannot write"),
         (WAGES, "--out start.yaml", "what the search starts from"),
         (WAGES, "--storage nonsense", "storage cannot be opened"),
+        (WAGES, "--storage sqlite:///tuned.yaml", "is the study's storage"),
         (WAGES, "--trials 0", "trials must be"),
+        (WAGES, "--trials 1e12", "the limit is 10,000"),
     ],
 )
 def test_bad_input_is_refused_before_the_first_trial(refusal, space, flags, cause):

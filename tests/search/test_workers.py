@@ -1,4 +1,4 @@
-from ppo_lightning.search.workers import outcome_of, workers
+from ppo_lightning.search.workers import workers
 
 
 def test_a_new_worker_passes_on_only_lightnings_warnings(capfd):
@@ -11,6 +11,7 @@ def test_a_new_worker_passes_on_only_lightnings_warnings(capfd):
         logging.getLogger("lightning.pytorch").warning("a worry")
 
     with workers(1) as pool:
-        assert outcome_of(pool.submit(chat)) is None
+        pool.submit("key", "A chat", chat)
+        assert list(pool.outcomes()) == [("key", None)]
     printed = capfd.readouterr().err
     assert "a worry" in printed and "small talk" not in printed

@@ -1,0 +1,16 @@
+"""How large a search may be. Nothing here imports PyTorch, so the command refuses at once."""
+
+from typing import Any
+
+from ppo_lightning.errors import PPOError
+from ppo_lightning.validation import integer
+
+_LIMITS = {"trials": 10_000, "seeds": 1_000, "jobs": 256}
+
+
+def read_counts(**counts: Any) -> list[int]:
+    read = {name: integer(1).apply(name, count) for name, count in counts.items()}
+    for name, count in read.items():
+        if count > _LIMITS[name]:
+            raise PPOError(f"{name} is {count:,}, and the limit is {_LIMITS[name]:,}. Lower it.")
+    return list(read.values())
