@@ -6,7 +6,8 @@ from pathlib import Path
 import yaml
 from jsonargparse import Namespace
 
-from ppo_lightning.errors import PPOError, writing
+from ppo_lightning.atomic import replacing
+from ppo_lightning.errors import PPOError
 from ppo_lightning.importing.zoo import convert
 from ppo_lightning.launch.given import Given
 from ppo_lightning.launch.parser import Parser
@@ -22,14 +23,15 @@ def add_arguments(parser: Parser, given: Given) -> None:
 def run(options: Namespace, given: Given) -> None:
     if given.model:
         raise PPOError("convert takes no model settings. Give them to fit, after the config.")
-    (model, missing), out = convert(options.file, options.env), Path(options.out)
+    (model, missing), out = convert(options.file, options.env), Path(options.out).expanduser()
     if out.exists() and out.samefile(Path(options.file).expanduser()):
         raise PPOError(f"--out would overwrite {options.file}. Give another name.")
-    lines = [f"Not carried over: {' '.join(line.split())}" for line in missing]
+    # A line break would end its comment, and YAML allows no control characters.
+    printable = ("".join(c if c.isprintable() else " " for c in line) for line in missing)
+    lines = [f"Not carried over: {line}" for line in printable]
     config = yaml.safe_dump({"model": to_plain(model)}, sort_keys=False)
-    with writing(out):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text("".join(f"# {line}\n" for line in lines) + config, encoding="utf-8")
+    with replacing(out) as file:
+        file.write(("".join(f"# {line}\n" for line in lines) + config).encode())
     for line in lines:
         print(line, file=sys.stderr)
     print(f"Wrote {out}")

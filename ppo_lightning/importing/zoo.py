@@ -4,22 +4,40 @@ import difflib
 import importlib.util
 import pkgutil
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ppo_lightning.config import Settings
 from ppo_lightning.errors import PPOError
 from ppo_lightning.importing.python_text import parse_python
+from ppo_lightning.importing.zoo_ids import locate
 from ppo_lightning.validation import BOOLEAN, integer, number
 from ppo_lightning.yaml_text import read_file
 
 # Stable-Baselines3's, where an entry is silent and ours differ.
 _DEFAULTS = {"n_envs": 1, "n_steps": 2048, "learning_rate": 3e-4}
+_RECURRENT_DEFAULTS = _DEFAULTS | {"n_steps": 128, "batch_size": 128}
+_OTHER_ALGORITHMS = (
+    "a2c",
+    "ars",
+    "crossq",
+    "ddpg",
+    "dqn",
+    "her",
+    "qrdqn",
+    "sac",
+    "td3",
+    "tqc",
+    "trpo",
+)
+# What our memory is, in RecurrentPPO's words.
+_OUR_LSTM = {"enable_critic_lstm": True, "shared_lstm": False, "n_lstm_layers": 1}
+_FLAT_MINIGRID = "minigrid.wrappers.FlatObsWrapper"
 _COUNTS = ("n_envs", "n_steps", "batch_size", "n_epochs")
 _NUMBERS = ("gamma", "gae_lambda", "vf_coef", "max_grad_norm", "target_kl")
 _SCHEDULES = ("learning_rate", "clip_range", "ent_coef")
 _POLICIES = ("MlpPolicy", "CnnPolicy", "MultiInputPolicy")
-_ATARI_WRAPPERS = [
-    "gymnasium.wrappers.AtariPreprocessing",
+_ATARI_REWARDS = [
     "gymnasium.wrappers.RecordEpisodeStatistics",
     {
         "class_path": "gymnasium.wrappers.ClipReward",
@@ -40,20 +58,25 @@ _REASONS = {
 
 def convert(path: str, env: str) -> tuple[dict[str, Any], list[str]]:
     """The arguments, and a line for each thing that cannot be carried over."""
-    conversion = _Conversion(_entry_for(env, path), env)
+    algorithm = Path(path).stem
+    if algorithm in _OTHER_ALGORITHMS:
+        raise PPOError(f"{path} holds the settings of {algorithm.upper()}. Give the Zoo's ppo.yml.")
+    entry = _entry_for(env, path)
+    policy = str(entry.get("policy", "MlpPolicy"))
+    if algorithm == "ppo_lstm" and policy in _POLICIES:
+        # Its default entry names a policy that RecurrentPPO lacks.
+        entry["policy"] = policy.replace("Policy", "LstmPolicy")
+    conversion = _Conversion(entry, env)
     Settings(**{name: value for name, value in conversion.model.items() if name != "env"})
     return conversion.model, conversion.missing
-
-
-def _is_atari(env: str) -> bool:
-    return "NoFrameskip" in env or env.startswith("ALE/")
 
 
 def _entry_for(env: str, path: str) -> dict[str, Any]:
     entries = read_file(path)
     if not isinstance(entries, Mapping) or "model" in entries:
         raise PPOError(f"{path} is not a file of the RL Zoo, which has an entry for each id.")
-    for name in (env, env.rpartition(":")[2], "atari" if _is_atari(env) else env, "default"):
+    fallback = "atari" if locate(env).package == "ale_py" else "default"
+    for name in (env, env.rpartition(":")[2], fallback):
         if isinstance(entry := entries.get(name), Mapping):
             return dict(entry)
     close = difflib.get_close_matches(env, list(map(str, entries)), 3, 0.4)
@@ -78,20 +101,26 @@ def _mapping(value: Any, key: str) -> dict[str, Any]:
     return dict(value or {})
 
 
+def _reference(name: str, init_args: dict[str, Any]) -> Any:
+    return {"class_path": name, "init_args": init_args} if init_args else name
+
+
 class _Conversion:
     """Each step takes its keys out of the entry. Whatever is left is missing."""
 
     def __init__(self, entry: dict[str, Any], env: str) -> None:
-        self._entry, self.missing = _DEFAULTS | entry, list[str]()
+        defaults = _RECURRENT_DEFAULTS if "Lstm" in str(entry.get("policy")) else _DEFAULTS
+        self._entry, self._env = defaults | entry, locate(env)
+        self.missing = list(self._env.missing)
         self._policy = _mapping(self._entry.pop("policy_kwargs", None), "policy_kwargs")
         if "n_timesteps" not in entry:
             raise PPOError(f"The entry for {env} has no n_timesteps.")
         self.model: dict[str, Any] = {
-            "env": f"ale_py:{env}" if "NoFrameskip" in env and ":" not in env else env,
+            "env": self._env.id,
             "total_timesteps": integer(1).apply("n_timesteps", self._entry.pop("n_timesteps")),
-            **self._numbers(),
-            "env_options": self._environment(env),
-            "network": self._network(),
+            **(numbers := self._numbers()),
+            "env_options": self._environment(),
+            "network": self._network(numbers),
             "update": {"recompute_advantages": False},
             "normalize": self._normalization(),
         }
@@ -115,9 +144,12 @@ class _Conversion:
                 found[key] = None if value is None else rule.apply(key, value)
         return found
 
-    def _environment(self, env: str) -> dict[str, Any]:
+    def _environment(self) -> dict[str, Any]:
         entry, given = self._entry, self._entry.pop("env_wrapper", None) or []
-        kwargs = _mapping(entry.pop("env_kwargs", None), "env_kwargs")
+        if self._env.package == "minigrid" and not given:
+            # No network reads its mission as text, so the Zoo's own entries all flatten it.
+            given = _FLAT_MINIGRID
+        kwargs = self._env.kwargs | _mapping(entry.pop("env_kwargs", None), "env_kwargs")
         monitor = _mapping(entry.pop("monitor_kwargs", None), "monitor_kwargs")
         keys = monitor.pop("info_keywords", None) or ()
         wrappers: list[Any] = []
@@ -132,22 +164,19 @@ class _Conversion:
                 {wrapper: None}.items() if isinstance(wrapper, str) else wrapper.items()
             )
             if name == "stable_baselines3.common.atari_wrappers.AtariWrapper":
-                wrappers += _ATARI_WRAPPERS
-                kwargs = ({"frameskip": 1} if env.startswith("ALE/") else {}) | kwargs
-                self.missing.append(
-                    "AtariWrapper: Gymnasium's preprocessing stands in, which neither presses FIRE "
-                    "nor ends an episode at a lost life."
-                )
-                self._miss(_mapping(arguments, name), "AtariWrapper.")
+                wrappers += self._atari(_mapping(arguments, name), kwargs)
+            elif str(name).removeprefix("gym_") == _FLAT_MINIGRID:
+                wrappers.append(_FLAT_MINIGRID)
             elif not _can_be_found(str(name)):
                 self.missing.append(f"env_wrapper {name!r}: no installed package has it.")
             else:
-                init_args = _mapping(arguments, name)
-                wrappers.append({"class_path": name, "init_args": init_args} if init_args else name)
+                wrappers.append(_reference(name, _mapping(arguments, name)))
         options = {
             "kwargs": kwargs,
             "wrappers": wrappers,
             "frame_stack": entry.pop("frame_stack", None),
+            # A game lasts up to 108,000 frames.
+            "episode_cutoff": self._env.package == "ale_py" and 27_000,
             "info_keys": [
                 key for key in ([keys] if isinstance(keys, str) else keys) if key != "is_success"
             ],
@@ -155,7 +184,25 @@ class _Conversion:
         self._miss(monitor, "monitor_kwargs.")
         return {name: value for name, value in options.items() if value}
 
-    def _network(self) -> dict[str, Any]:
+    def _atari(self, arguments: dict[str, Any], kwargs: dict[str, Any]) -> list[Any]:
+        """The wrappers that stand in for AtariWrapper. It adds to the game's `kwargs`."""
+        shared = ("noop_max", "frame_skip", "screen_size")
+        init_args = {key: arguments.pop(key) for key in shared if key in arguments}
+        lacks = ["press FIRE"]
+        if arguments.pop("terminal_on_life_loss", True):
+            lacks.append("end an episode at a lost life")
+        if init_args.get("frame_skip") != 1:
+            kwargs["frameskip"] = 1
+            lacks.append("add its frame skip to the game's own")
+        self.missing.append(
+            "AtariWrapper: Gymnasium's preprocessing stands in, which does not "
+            f"{', or '.join(lacks)}."
+        )
+        rewards = _ATARI_REWARDS if arguments.pop("clip_reward", True) else []
+        self._miss(arguments, "AtariWrapper.")
+        return [_reference("gymnasium.wrappers.AtariPreprocessing", init_args), *rewards]
+
+    def _network(self, numbers: Mapping[str, Any]) -> dict[str, Any]:
         entry, policy = self._entry, self._policy
         name = str(entry.pop("policy", "MlpPolicy"))
         if name.replace("Lstm", "") not in _POLICIES:
@@ -189,6 +236,10 @@ class _Conversion:
             self._miss(extractor, "features_extractor_kwargs.")
         if "Lstm" in name:
             network |= {"memory": "lstm", "memory_size": policy.pop("lstm_hidden_size", 256)}
+            # RecurrentPPO's gradients flow through all of an episode that a minibatch holds.
+            sizes = filter(None, (numbers["n_steps"], numbers["batch_size"]))
+            network["sequence_length"] = min(sizes, default=1)
+            self._policy = {k: v for k, v in policy.items() if (k, v) not in _OUR_LSTM.items()}
             self.missing.append(f"{name}: here the LSTM's output stands beside its input.")
         return network
 
