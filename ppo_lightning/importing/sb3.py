@@ -7,6 +7,8 @@ from typing import Any
 from ppo_lightning.config import GROUPS, Settings
 from ppo_lightning.errors import PPOError
 from ppo_lightning.importing.sb3_file import SB3Model, policy_settings, training_settings
+from ppo_lightning.importing.sb3_frames import stacking_like
+from ppo_lightning.importing.sb3_statistics import read_statistics
 
 
 def arguments_for(
@@ -16,7 +18,10 @@ def arguments_for(
     settings = Settings(**{k: v for k, v in given.items() if k in Settings.__dataclass_fields__})
     if settings.init_from:
         raise PPOError("init_from cannot be given to from_sb3, which brings its own weights.")
-    fixed, found = policy_settings(model, statistics), training_settings(model, given)
+    fixed, normalized = policy_settings(model), read_statistics(statistics, model)
+    fixed["normalize.observations"] = bool(normalized.observations)
+    fixed["normalize.rewards"] = normalized.returns is not None
+    found = training_settings(model, given)
     for name, value in fixed.items():
         if settings.was_given(name) and attrgetter(name)(settings) != value:
             raise PPOError(f"{name} must be {value!r}, for the module to act as the model does.")
@@ -25,5 +30,6 @@ def arguments_for(
     settings = settings.changed(
         {k: v for k, v in (found | fixed).items() if not settings.was_given(k)}
     )
+    settings = settings.changed(stacking_like(model, normalized, env, settings.env_options))
     values = settings.given_values()
     return {**given, **{k: v.given_values() if k in GROUPS else v for k, v in values.items()}}

@@ -1,9 +1,9 @@
-"""A Stable-Baselines3 `.zip`, read without unpickling, and the settings that match it.
+"""A Stable-Baselines3 `.zip`, read without running its code, and the settings that match it.
 
-Its `data` is JSON. Beside each pickled object stand that object's attributes as text, and those
-are all that is read.
+Its `data` is JSON. Beside each pickled object stand that object's attributes as text.
 """
 
+import base64
 import io
 import json
 import os
@@ -11,26 +11,32 @@ import re
 import warnings
 import zipfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ppo_lightning.envs.layout import Spaces
 from ppo_lightning.errors import PPOError
+from ppo_lightning.importing.pickled import read_pickle
+from ppo_lightning.importing.sb3_schedules import read_schedule
+from ppo_lightning.importing.sb3_spaces import space_from
 
 _SAME_NAMES = (
     *("n_steps", "batch_size", "n_epochs", "gamma", "gae_lambda"),
-    *("ent_coef", "vf_coef", "max_grad_norm", "target_kl"),
+    *("ent_coef", "vf_coef", "max_grad_norm", "target_kl", "learning_rate", "clip_range"),
 )
 _MASKABLE = "sb3_contrib.common.maskable.policies"
 _EXTRACTORS = ("FlattenExtractor", "NatureCNN", "CombinedExtractor")
 _ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu"}
-_NUMBER = r"([-+.\de]+)"
 
 
 class SB3Model(NamedTuple):
+    path: Path
     data: dict[str, Any]
     weights: dict[str, Tensor]
+    spaces: Spaces
 
     @property
     def policy_kwargs(self) -> dict[str, Any]:
@@ -47,19 +53,29 @@ class SB3Model(NamedTuple):
         )
         return [f"{prefix}.{n}" for n in sorted(int(match[1]) for match in found if match)]
 
+    def hidden_layers(self, network: str) -> list[str]:
+        """Before version 1.8, both networks could start with the same layers."""
+        return self.layers("mlp_extractor.shared_net") + self.layers(f"mlp_extractor.{network}")
 
-def cannot_import(what: str) -> PPOError:
-    return PPOError(f"The model cannot be imported, because {what}.")
+
+def cannot_import(cause: str, way_out: str = "Train a new policy here instead") -> PPOError:
+    return PPOError(f"The model cannot be imported, because {cause}. {way_out}.")
 
 
 def read_model(path: str | os.PathLike[str]) -> SB3Model:
+    path = Path(path).expanduser()
     # Like Stable-Baselines3's `load`, it takes the name that `save` was given.
-    if not os.path.isfile(path) and os.path.isfile(f"{os.fspath(path)}.zip"):  # noqa: PTH113
-        path = f"{os.fspath(path)}.zip"
+    if not path.is_file() and Path(f"{path}.zip").is_file():
+        path = Path(f"{path}.zip")
     try:
         with zipfile.ZipFile(path) as archive:
             data, weights = json.loads(archive.read("data")), io.BytesIO(archive.read("policy.pth"))
-        model = SB3Model(data, dict(torch.load(weights, "cpu", weights_only=True)))
+        seen, done = (
+            space_from(read_pickle(_pickle_of(data[f"{n}_space"])))
+            for n in ("observation", "action")
+        )
+        tensors = dict(torch.load(weights, "cpu", weights_only=True))
+        model = SB3Model(path, data, tensors, Spaces(seen, done))
         home = str(data["policy_class"]["__module__"])
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise PPOError(f"Cannot read {path}: {error.strerror}.") from error
@@ -73,6 +89,10 @@ def read_model(path: str | os.PathLike[str]) -> SB3Model:
         raise PPOError(f"{path} holds a model of another algorithm ({name}), and not of PPO.")
     _require_carried_over(model, home)
     return model
+
+
+def _pickle_of(stored: Mapping[str, str]) -> bytes:
+    return base64.b64decode(stored[":serialized:"])
 
 
 def _require_carried_over(model: SB3Model, home: str) -> None:
@@ -93,7 +113,7 @@ def _class_in(model: SB3Model, key: str) -> str:
     return str(model.policy_kwargs.get(key, "")).removeprefix("<class '").removesuffix("'>")
 
 
-def policy_settings(model: SB3Model, statistics: Any) -> dict[str, Any]:
+def policy_settings(model: SB3Model) -> dict[str, Any]:
     """Those under which the same weights act in the same way, by their dotted names."""
     activation = _class_in(model, "activation_fn").removeprefix("torch.nn.modules.activation.")
     if activation and activation not in _ACTIVATIONS:
@@ -101,17 +121,10 @@ def policy_settings(model: SB3Model, statistics: Any) -> dict[str, Any]:
             f"its activation_fn is {activation}, and only Tanh and ReLU are offered"
         )
     actor, critic = (
-        tuple(len(model.weights[f"{name}.weight"]) for name in model.layers(f"mlp_extractor.{net}"))
+        tuple(len(model.weights[f"{name}.weight"]) for name in model.hidden_layers(net))
         for net in ("policy_net", "value_net")
     )
     widths = [len(w) for name, w in model.weights.items() if name.endswith(".linear.0.weight")]
-    if statistics is None:
-        _warn_if_normalized(model.data)
-    elif not all(hasattr(statistics, name) for name in ("norm_obs", "norm_reward", "ret_rms")):
-        raise PPOError(
-            "statistics must be a VecNormalize that you have loaded, as by "
-            f"VecNormalize.load(path, vec_env), not {statistics!r:.80}."
-        )
     return {
         "network.hidden_sizes": actor,
         "network.critic_hidden_sizes": None if critic == actor else critic,
@@ -120,34 +133,25 @@ def policy_settings(model: SB3Model, statistics: Any) -> dict[str, Any]:
         "network.share_encoder": bool(widths)
         and model.policy_kwargs.get("share_features_extractor", True),
         "network.mask_as_input": True,
+        "network.critic_only_keys": (),
         "network.rescale_actions": False,
         **dict.fromkeys(
             f"network.{part}" for part in ("memory", "encoder", "actor", "critic", "distribution")
         ),
-        "normalize.observations": bool(statistics and statistics.norm_obs),
-        "normalize.rewards": bool(statistics and statistics.norm_reward),
     }
-
-
-def _warn_if_normalized(data: Mapping[str, Any]) -> None:
-    if data.get("_last_original_obs"):
-        warnings.warn(
-            "The model was trained under VecNormalize, whose statistics are in a file of their "
-            "own. Pass them as statistics=, or it may act quite differently.",
-            stacklevel=5,
-        )
 
 
 def training_settings(model: SB3Model, given: Mapping[str, Any]) -> dict[str, Any]:
     """Those with which it was trained. What is `given` need not be found."""
     data = model.data
-    found = {name: data[name] for name in _SAME_NAMES if not isinstance(data.get(name, {}), dict)}
-    lost = [name for name in _SAME_NAMES if name not in found]
-    for name in ("learning_rate", "clip_range"):
-        if (schedule := _schedule(data[name])) is None:
-            lost.append(name)
+    found, lost = {}, []
+    for name in _SAME_NAMES:
+        if name in data and not isinstance(data[name], Mapping):
+            found[name] = data[name]
+        elif name in data and (value := _unpickled_setting(data[name])) is not None:
+            found[name] = value
         else:
-            found[name] = schedule
+            lost.append(name)
     lost += ["clip_range_vf"] * (data.get("clip_range_vf") is not None)
     lost += ["optimizer_class"] * (
         _class_in(model, "optimizer_class") not in ("", "torch.optim.adam.Adam")
@@ -158,7 +162,7 @@ def training_settings(model: SB3Model, given: Mapping[str, Any]) -> dict[str, An
     if lost := [name for name in lost if name not in given]:
         warnings.warn(
             f"The model's {', '.join(lost)} cannot be carried over. It acts the same, but further "
-            "training takes this library's defaults for that.",
+            "training takes this library's defaults for that. A setting can be given to from_sb3.",
             stacklevel=4,
         )
     return found | {
@@ -168,18 +172,9 @@ def training_settings(model: SB3Model, given: Mapping[str, Any]) -> dict[str, An
     }
 
 
-def _schedule(stored: Any) -> float | tuple[float, float] | None:
-    """None for a function, which only unpickling could tell from another."""
-    if not isinstance(stored, Mapping):
-        return float(stored)
-    text = str(stored.get("value_schedule"))
-    if "end_fraction" in stored:
-        text = "LinearSchedule(start={start}, end={end}, end_fraction={end_fraction})".format(
-            **stored
-        )
-    if constant := re.fullmatch(rf"ConstantSchedule\(val={_NUMBER}\)", text):
-        return float(constant[1])
-    line = re.fullmatch(
-        rf"LinearSchedule\(start={_NUMBER}, end={_NUMBER}, end_fraction=1(\.0)?\)", text
-    )
-    return (float(line[1]), float(line[2])) if line else None
+def _unpickled_setting(stored: Mapping[str, str]) -> Any:
+    """A schedule, or one of NumPy's numbers. Acting needs neither, so a failure is no error."""
+    try:
+        return read_schedule(_pickle_of(stored))
+    except Exception:
+        return None

@@ -1,55 +1,111 @@
-"""What the text beside a model's pickled spaces tells of them. The weights tell the rest."""
+"""A model's spaces, and where the numbers of the environment's spaces stand in them."""
 
-import re
+from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, MultiDiscrete
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 from ppo_lightning.envs.layout import Spaces
-from ppo_lightning.envs.spaces import Leaf
+from ppo_lightning.envs.spaces import Leaf, leaves_of
 from ppo_lightning.errors import PPOError
-from ppo_lightning.importing.sb3_file import SB3Model, cannot_import
+from ppo_lightning.importing.pickled import Pickled
+
+# The leaves in the model's order. Each array has the model's shape, and holds our flat indices.
+Places = dict[Leaf, np.ndarray]
+_SAME_ENV = "Give the environment that it was trained in, with the same wrappers and frame_stack."
 
 
-def require_same_spaces(model: SB3Model, spaces: Spaces) -> None:
-    for name, space in zip(("observation", "action"), spaces, strict=True):
-        stored = model.data[f"{name}_space"]
-        kind = str(stored[":type:"]).rstrip("'>").rpartition(".")[2]
-        if kind != type(space).__name__:
-            raise PPOError(f"The model's {name} space is a {kind}, but that of env is {space}.")
-        fields = ["nvec"] * isinstance(space, MultiDiscrete)
-        fields += ["low", "high"] * (name == "action" and isinstance(space, Box))
-        for field in fields:
-            text, ours = str(stored.get(field, "...")), np.ravel(getattr(space, field))
-            theirs = [float(x) for x in re.findall(r"-?(?:inf|\d[\d.]*(?:e[-+]\d+)?)", text)]
-            # NumPy leaves out the middle of a long array.
-            if "..." not in text and len(theirs) == len(ours) and not np.allclose(theirs, ours):
-                raise PPOError(
-                    f"The model's {name} space has the {field} {text}, but that of env is {space}. "
-                    "Give the environment that it was trained in, with the same wrappers."
-                )
-    stored = model.data["observation_space"]
-    is_picture = stored.get("dtype") == "uint8" and len(stored.get("_shape") or ()) == 3
-    has_cnn = any(".cnn." in name for name in model.weights)
-    if is_picture and stored.get("high_repr") == "255" and not has_cnn:
-        raise cannot_import("it flattens an image into an MLP, and here an image gets a CNN")
+def space_from(stored: Any) -> Space:
+    """Without any `start`, which Stable-Baselines3 ignores."""
+    match stored:
+        case Pickled(spaces=dict(children)):
+            return Dict([(key, space_from(child)) for key, child in children.items()])
+        case Pickled(low=low, high=high):
+            return Box(np.asarray(low), np.asarray(high), dtype=np.asarray(low).dtype.type)
+        case Pickled(nvec=nvec):
+            return MultiDiscrete(nvec)
+        case Pickled(class_name="MultiBinary", n=n):
+            return MultiBinary(n)
+    return Discrete(stored.n)
 
 
-def place_of_key(model: SB3Model, leaf: Leaf) -> int:
-    """A number by which the leaves of a Dict sort into the model's order."""
-    if not leaf.path:
-        return 0
-    text = str(model.data["observation_space"].get("spaces"))
-    # Older versions print pairs, and newer ones a dict.
-    if found := re.search(rf"{re.escape(repr(leaf.path[0]))}[:,] [A-Z]", text):
-        return found.start()
-    raise PPOError(f"The model does not observe {leaf.name}. It observes {text:.300}.")
+def is_picture(space: Any) -> bool:
+    """By Stable-Baselines3's rule, which is narrower than ours."""
+    is_bytes = isinstance(space, Box) and space.dtype == np.uint8 and len(space.shape) == 3
+    return bool(is_bytes and (space.low == 0).all() and (space.high == 255).all())
 
 
-def is_as_stored(model: SB3Model, leaf: Leaf) -> bool:
-    """Whether the model has it in the same shape."""
-    stored = model.data["observation_space"]
-    if not leaf.path:
-        return tuple(stored.get("_shape") or ()) == leaf.shape
-    rest = str(stored.get("spaces"))[place_of_key(model, leaf) :]
-    return rest[len(repr(leaf.path[0])) + 2 :].startswith(repr(leaf.space))
+def match_spaces(theirs: Spaces, leaves: list[Leaf], actions: Space) -> Places:
+    """Refuses observed `leaves` and `actions` that would mean something else to the model."""
+    ((stored, action),) = _pairs(theirs.action, leaves_of(actions, "action"), "action")
+    if isinstance(action.space, Box):
+        _require_same_bounds(stored, action)
+    elif action.size != stored.size:
+        raise _mismatch(stored, action, "shape")
+    return {
+        leaf: _places(stored, leaf)
+        for stored, leaf in _pairs(theirs.observation, leaves, "observation")
+    }
+
+
+def _pairs(space: Space, leaves: list[Leaf], root: str) -> list[tuple[Leaf, Leaf]]:
+    theirs, ours = leaves_of(space, root), {leaf.path: leaf for leaf in leaves}
+    if {stored.path for stored in theirs} != set(ours):
+        raise PPOError(
+            f"The model has {', '.join(leaf.name for leaf in theirs)}, but env has "
+            f"{', '.join(leaf.name for leaf in leaves)}. {_SAME_ENV}"
+        )
+    pairs = [(stored, ours[stored.path]) for stored in theirs]
+    for stored, leaf in pairs:
+        if not isinstance(leaf.space, type(stored.space)):
+            raise PPOError(
+                f"The model's {leaf.name} space is a {type(stored.space).__name__}, but that of "
+                f"env is {leaf.space}. {_SAME_ENV}"
+            )
+        if leaf.start.any():
+            raise PPOError(
+                f"The {leaf.name} space of env is {leaf.space}, but Stable-Baselines3 ignores "
+                "start, and counts from 0. Give env a space that starts at 0, as with "
+                f"gymnasium.wrappers.Transform{root.title()}."
+            )
+        is_counted = isinstance(leaf.space, Discrete | MultiDiscrete)
+        if is_counted and not np.array_equal(stored.categories, leaf.categories):
+            raise _mismatch(stored, leaf, "n" if isinstance(leaf.space, Discrete) else "nvec")
+    return pairs
+
+
+def _require_same_bounds(stored: Leaf, action: Leaf) -> None:
+    if stored.shape != action.shape:
+        raise _mismatch(stored, action, "shape")
+    for bound in ("low", "high"):
+        if not np.allclose(getattr(stored.space, bound), getattr(action.space, bound)):
+            raise _mismatch(stored, action, bound)
+    if action.space.dtype.kind != "f":
+        raise PPOError(
+            f"The action space of env is {action.space}, whose actions are rounded here, but not "
+            "by Stable-Baselines3. Give env a Box of floats."
+        )
+
+
+def _places(stored: Leaf, leaf: Leaf) -> np.ndarray:
+    ours = np.arange(leaf.size).reshape(leaf.shape)
+    # VecFrameStack joins frames along their last or first axis, and we along a new one.
+    joined = [np.concatenate(list(ours), axis) for axis in (-1, 0)] if ours.ndim > 1 else []
+    for places in (ours, *joined):
+        if is_picture(stored.space) and places.ndim == 3 and np.argmin(places.shape):
+            # As VecTransposeImage does.
+            places = places.transpose(2, 0, 1)
+        if places.shape == stored.shape:
+            return places
+    is_flattened = ours.ndim == 1 and leaf.size == stored.size
+    if is_flattened or ours.squeeze().shape == tuple(side for side in stored.shape if side != 1):
+        return ours.reshape(stored.shape)
+    raise _mismatch(stored, leaf, "shape")
+
+
+def _mismatch(stored: Leaf, leaf: Leaf, field: str) -> PPOError:
+    return PPOError(
+        f"The model's {leaf.name} space has the {field} {getattr(stored.space, field)}, but that "
+        f"of env is {leaf.space}. {_SAME_ENV}"
+    )

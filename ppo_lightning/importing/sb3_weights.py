@@ -1,7 +1,6 @@
 """Copy a Stable-Baselines3 model's weights and statistics into a policy."""
 
 import math
-import warnings
 from typing import Any
 
 import numpy as np
@@ -11,77 +10,102 @@ from torch import Tensor, nn
 
 from ppo_lightning.algorithm.moments import Moments
 from ppo_lightning.envs.observations import ObservationLayout, is_categorical
-from ppo_lightning.envs.spaces import Leaf
+from ppo_lightning.envs.spaces import Leaf, leaves_of
 from ppo_lightning.errors import PPOError
 from ppo_lightning.importing.sb3_file import SB3Model, cannot_import
-from ppo_lightning.importing.sb3_spaces import is_as_stored, place_of_key, require_same_spaces
+from ppo_lightning.importing.sb3_spaces import Places, is_picture, match_spaces
+from ppo_lightning.importing.sb3_statistics import Statistics, read_statistics
 from ppo_lightning.policy.encoders import ImageEncoder
+from ppo_lightning.policy.images import Pixels
 from ppo_lightning.policy.networks import Network
-from ppo_lightning.policy.normalization import OBSERVATION_LIMIT
 from ppo_lightning.policy.policy import Policy
 
 Layer = tuple[Tensor, Tensor]
-# The leaves in the model's order, each with where our numbers of it stand among the model's.
-Places = dict[Leaf, Any]
 
 
 @torch.no_grad()
-def copy_model(model: SB3Model, statistics: Any, policy: Policy, frame_stack: int) -> None:
+def copy_model(model: SB3Model, statistics: Any, policy: Policy, frame_stack: int = 1) -> None:
+    """Stacked frames are told from the shapes, whatever `frame_stack` is."""
     if policy.layout.root:
-        raise cannot_import("env has several agents")
-    unread = dict(model.weights)
-    require_same_spaces(model, policy.layout.spaces)
-    places = _places(model, policy.layout.observations, frame_stack)
-    value_unit = _copy_statistics(statistics, policy, places) if statistics is not None else 1.0
+        raise cannot_import("env has several agents", "Give the environment of one")
+    unread, layout = set(model.weights), policy.layout.observations
+    places = match_spaces(model.spaces, layout.inputs, policy.layout.spaces.action)
+    value_unit = _copy_statistics(read_statistics(statistics, model), policy, places)
+    _require_same_images(model, layout, places)
     for network, extractor, body, head in [
         (policy.actor, "pi_features_extractor", "policy_net", "action_net"),
         (policy.critic, "vf_features_extractor", "value_net", "value_net"),
     ]:
-        names = [*model.layers(f"mlp_extractor.{body}"), head]
-        layers = [_take(unread, name) for name in names]
+        layers = [_take(model, unread, name) for name in (*model.hidden_layers(body), head)]
         if network is policy.critic:
             layers[-1] = layers[-1][0] * value_unit, layers[-1][1] * value_unit
         elif isinstance(policy.layout.actions.space, MultiBinary) and not model.is_maskable:
             # One logit for each flag becomes two, of which the first is 0.
             weight, bias = (torch.stack([0 * t, t], 1).flatten(0, 1) for t in layers[-1])
             layers[-1] = weight, bias
-        _copy_cnns(model, unread, extractor, network, policy.layout.observations)
+        _copy_cnns(model, unread, extractor, network, layout)
         layers[0] = _in_our_order(layers[0][0], policy, places), layers[0][1]
         _copy_layers(layers, network.body, "network")
     if len(log_std := policy.actor.log_std):
-        log_std.copy_(unread.pop("log_std"))
+        log_std.copy_(model.weights["log_std"])
+        unread.remove("log_std")
     # A shared extractor is stored under each of its three names.
     if unknown := [
-        name for name in unread if not name.partition(".")[0].endswith("features_extractor")
+        name for name in sorted(unread) if not name.partition(".")[0].endswith("features_extractor")
     ]:
         raise cannot_import(f"it holds weights that have no place here, such as {unknown[0]}")
     policy.trained_with_masks.fill_(model.is_maskable)
 
 
-def _places(model: SB3Model, layout: ObservationLayout, frame_stack: int) -> Places:
-    leaves = sorted(layout.inputs, key=lambda leaf: place_of_key(model, leaf))
-    places: Places = dict.fromkeys(leaves, slice(None))
-    if frame_stack == 1 or all(is_as_stored(model, leaf) for leaf in leaves):
-        return places
-    warnings.warn(
-        "VecFrameStack fills the stack with zeros at an episode's start, and frame_stack with the "
-        f"first observation, so the first {frame_stack - 1} action(s) of an episode may differ.",
-        stacklevel=4,
-    )
-    for leaf in leaves:
-        if isinstance(leaf.space, Box) and leaf in layout.columns and len(leaf.shape) > 2:
-            # It joins frames along their last axis, and we along a new first one.
-            frames, *rows, last = leaf.shape
-            theirs = np.arange(leaf.size).reshape(*rows, frames, last)
-            places[leaf] = np.moveaxis(theirs, -2, 0).ravel()
-    return places
+def _cnn_of(model: SB3Model, extractor: str, leaf: Leaf) -> list[str]:
+    """The names of its layers. Before version 1.7, only the shared extractor was stored."""
+    for name in (extractor, "features_extractor"):
+        prefix = f"{name}.extractors.{leaf.path[0]}" if leaf.path else name
+        if convolutions := model.layers(f"{prefix}.cnn"):
+            return [*convolutions, f"{prefix}.linear.0"]
+    return []
 
 
-def _take(unread: dict[str, Tensor], name: str) -> Layer:
-    try:
-        return unread.pop(f"{name}.weight"), unread.pop(f"{name}.bias")
-    except KeyError:
-        raise cannot_import(f"it has no {name}") from None
+def _require_same_images(model: SB3Model, layout: ObservationLayout, places: Places) -> None:
+    for stored, leaf in zip(leaves_of(model.spaces.observation, ""), places, strict=True):
+        has_cnn = bool(_cnn_of(model, "pi_features_extractor", leaf))
+        if is_picture(stored.space) and not has_cnn:
+            raise cannot_import("it flattens an image into an MLP, and here an image gets a CNN")
+        if leaf in layout.images and not has_cnn:
+            raise cannot_import(
+                f"it has no CNN for {leaf.name}, which is an image here",
+                "Flatten that, as with gymnasium.wrappers.FlattenObservation in "
+                "env_options.wrappers",
+            )
+        if has_cnn and leaf not in layout.images:
+            raise cannot_import(
+                f"it has a CNN for {leaf.name}, and here only an image within [0, 255] gets one, "
+                f"which {leaf.space} is not"
+            )
+        if has_cnn and not np.array_equal(_planes(leaf), places[leaf]):
+            channels, height, width = stored.shape
+            raise cannot_import(
+                f"it takes another axis of {leaf.name}, {leaf.shape}, for the channels than is "
+                "taken here",
+                "With a wrapper, give the channels first, as frames of the shape "
+                f"{(channels, 1, height, width)}",
+            )
+
+
+def _planes(leaf: Leaf) -> np.ndarray:
+    """Its flat indices as our CNN gets them: [channels, height, width]."""
+    pixels = Pixels(leaf)
+    frames = np.arange(leaf.size).reshape(pixels.shape)
+    planes = frames if pixels.channels_first else np.moveaxis(frames, 3, 1)
+    return planes.reshape(-1, pixels.height, pixels.width)
+
+
+def _take(model: SB3Model, unread: set[str], name: str) -> Layer:
+    weight, bias = f"{name}.weight", f"{name}.bias"
+    if weight not in model.weights or bias not in model.weights:
+        raise cannot_import(f"it has no {name}")
+    unread -= {weight, bias}
+    return model.weights[weight], model.weights[bias]
 
 
 def _copy_layers(layers: list[Layer], target: nn.Module, what: str) -> None:
@@ -98,7 +122,7 @@ def _copy_layers(layers: list[Layer], target: nn.Module, what: str) -> None:
 
 def _copy_cnns(
     model: SB3Model,
-    unread: dict[str, Tensor],
+    unread: set[str],
     extractor: str,
     network: Network,
     layout: ObservationLayout,
@@ -107,13 +131,7 @@ def _copy_cnns(
         if not isinstance(encoder, ImageEncoder):
             continue
         leaf = layout.images[encoder.index]
-        prefix = f"{extractor}.extractors.{leaf.path[0]}" if leaf.path else extractor
-        if not (convolutions := model.layers(f"{prefix}.cnn")):
-            raise cannot_import(
-                f"it has no CNN for {leaf.name}, which is an image here. Flatten that, as with "
-                "gymnasium.wrappers.FlattenObservation in env_options.wrappers"
-            )
-        layers = [_take(unread, name) for name in (*convolutions, f"{prefix}.linear.0")]
+        layers = [_take(model, unread, name) for name in _cnn_of(model, extractor, leaf)]
         divisor = 255 if model.policy_kwargs.get("normalize_images", True) else 1
         layers[0] = layers[0][0] * (float(leaf.space.high.max()) / divisor), layers[0][1]
         _copy_layers(layers, encoder, "CNN")
@@ -129,37 +147,31 @@ def _in_our_order(weight: Tensor, policy: Policy, places: Places) -> Tensor:
     def width(leaf: Leaf) -> int:
         return cnns.get(leaf) or (int(leaf.categories.sum()) if is_categorical(leaf) else leaf.size)
 
-    widths = [width(leaf) for leaf in places]
-    if sum(widths) != weight.shape[1]:
-        raise PPOError(
-            f"The model takes {weight.shape[1]} features, but the observation space of env, "
-            f"{layout.space}, gives {sum(widths)}. Give the environment that it was trained in, "
-            "with the same wrappers and env_options.frame_stack."
-        )
-    columns = dict(zip(places, weight.split(widths, 1), strict=True))
+    columns = dict(zip(places, weight.split([width(leaf) for leaf in places], 1), strict=True))
+    for leaf in layout.columns:
+        if not is_categorical(leaf):
+            columns[leaf] = columns[leaf][:, places[leaf].ravel().argsort()]
     order = sorted(layout.inputs, key=lambda leaf: (leaf in cnns, is_categorical(leaf)))
-    return torch.cat([columns[leaf][:, places[leaf]] for leaf in order], 1)
+    return torch.cat([columns[leaf] for leaf in order], 1)
 
 
-def _copy_statistics(statistics: Any, policy: Policy, places: Places) -> float:
+def _copy_statistics(statistics: Statistics, policy: Policy, places: Places) -> float:
     """Gives what its values must be multiplied by, to be in our unit of reward."""
-    if statistics.norm_obs:
-        policy.observation_statistics.assign(_observation_moments(statistics, policy, places))
-    if not statistics.norm_reward:
+    if statistics.observations:
+        layout = policy.layout.observations
+        policy.observation_statistics.assign(_observation_moments(statistics, layout, places))
+    if statistics.returns is None:
         return 1.0
-    returns = statistics.ret_rms
-    moments = Moments(float(returns.count), np.ravel(returns.mean), np.ravel(returns.var))
-    policy.return_statistics.assign(moments)
-    return math.sqrt(returns.var + statistics.epsilon) / policy.reward_scale()
+    policy.return_statistics.assign(statistics.returns)
+    return math.sqrt(statistics.returns.variance[0] + statistics.epsilon) / policy.reward_scale()
 
 
-def _observation_moments(statistics: Any, policy: Policy, places: Places) -> Moments:
-    layout, kept = policy.layout.observations, statistics.obs_rms
-    if statistics.clip_obs != OBSERVATION_LIMIT:
-        raise cannot_import(f"its clip_obs is {statistics.clip_obs}, and here it is always 10")
+def _observation_moments(
+    statistics: Statistics, layout: ObservationLayout, places: Places
+) -> Moments:
     count, mean, variance = 0.0, np.zeros(layout.width), np.ones(layout.width)
     for leaf in layout.inputs:
-        own = kept.get(leaf.path[0]) if isinstance(kept, dict) and leaf.path else kept
+        own = statistics.observations.get(leaf.path)
         is_ours = isinstance(leaf.space, Box) and leaf in layout.columns
         if is_ours != (own is not None):
             raise cannot_import(
@@ -168,10 +180,18 @@ def _observation_moments(statistics: Any, policy: Policy, places: Places) -> Mom
             )
         if own is None:
             continue
-        if np.size(getattr(own, "mean", ())) != leaf.size:
-            raise PPOError(f"statistics are not those of {leaf.name}, which is {leaf.space}.")
-        count, columns = float(own.count), layout.columns[leaf]
-        mean[columns] = own.mean.ravel()[places[leaf]]
+        if own.mean.shape == (places[leaf].shape or (1,)):
+            indices = places[leaf]
+        elif own.mean.shape == leaf.shape[1:]:
+            # They were taken before the frames were stacked, and serve each of them.
+            indices = np.arange(leaf.size).reshape(leaf.shape)
+        else:
+            raise PPOError(
+                f"statistics have the shape {own.mean.shape}, so they are not those of "
+                f"{leaf.name}, which is {leaf.space}. Give those that were saved with the model."
+            )
+        count, columns = own.samples, layout.columns[leaf].start + np.atleast_1d(indices)
+        mean[columns] = own.mean
         # Ours adds 1e-8 in place of its epsilon.
-        variance[columns] = own.var.ravel()[places[leaf]] + (statistics.epsilon - 1e-8)
+        variance[columns] = own.variance + (statistics.epsilon - 1e-8)
     return Moments(count, mean, variance)

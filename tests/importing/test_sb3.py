@@ -1,8 +1,10 @@
 """Models that Stable-Baselines3 has trained."""
 
 import pickle
+import re
 import sys
 import warnings
+import zipfile
 from pathlib import Path
 
 import gymnasium
@@ -12,12 +14,14 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import A2C, DQN, PPO
+from stable_baselines3.common import utils
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import FlattenExtractor
-from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 from ppo_lightning import PPOError, PPOModule
+from tests.importing.models import saved, values_of
 from tests.support.envs import UNIT, Bandit, Rules
 from tests.support.running import fit, save
 from tests.support.spaces import samples, stack
@@ -28,20 +32,6 @@ MIXED = Dict(
 )
 
 
-def saved(env, policy="MlpPolicy", algorithm=PPO, **arguments):
-    """With weights far enough from their start that each of them matters."""
-    model = algorithm(policy, env, seed=0, **arguments)
-    for parameter in model.policy.parameters():
-        parameter.data += 0.02 * torch.randn_like(parameter)
-    model.save("model.zip")
-    return model
-
-
-def values_of(model, observations):
-    tensors, _ = model.policy.obs_to_tensor(observations)
-    return model.policy.predict_values(tensors).detach().numpy().ravel()
-
-
 @pytest.mark.parametrize(
     ("policy", "seen", "done", "kwargs"),
     [
@@ -50,6 +40,8 @@ def values_of(model, observations):
         ("MlpPolicy", MultiDiscrete([3, 4]), MultiDiscrete([2, 5]), {"activation_fn": nn.ReLU}),
         ("CnnPolicy", PICTURE, UNIT, {}),
         ("CnnPolicy", PICTURE, UNIT, {"share_features_extractor": False, "net_arch": [8]}),
+        ("CnnPolicy", Box(0, 255, (2, 36, 40), np.uint8), UNIT, {}),
+        ("CnnPolicy", Box(0, 1, (2, 36, 40)), UNIT, {"normalize_images": False}),
         ("MultiInputPolicy", MIXED, UNIT, {}),
     ],
 )
@@ -61,9 +53,12 @@ def test_the_same_actions_and_values(policy, seen, done, kwargs, monkeypatch):
         values_of(model, observations),
     )
     assert len(np.unique(expected)) > 1
-    monkeypatch.setitem(sys.modules, "stable_baselines3", None)
-    monkeypatch.setattr(pickle, "loads", None)
-    module = PPOModule.from_sb3("model", lambda: Bandit(seen, done), total_timesteps=1, n_steps=8)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "stable_baselines3", None)
+        patch.setattr(pickle, "loads", None)
+        module = PPOModule.from_sb3(
+            "model", lambda: Bandit(seen, done), total_timesteps=1, n_steps=8
+        )
     np.testing.assert_allclose(module.predict(observations)[0], expected, atol=1e-5)
     np.testing.assert_allclose(module.predict_value(observations), values, atol=1e-4)
     loaded = PPOModule.load_from_checkpoint(save(fit(module)))
@@ -108,8 +103,10 @@ def test_statistics_and_settings_come_along():
     np.testing.assert_allclose(module.predict_value(seen), values, atol=1e-3)
     assert {name: module.hparams[name] for name in arguments} == arguments | {"n_epochs": 3}
     assert module.settings.n_envs == 2
-    with pytest.warns(UserWarning, match="statistics="):
+    with pytest.raises(PPOError, match="statistics="):
         PPOModule.from_sb3("model.zip", "Pendulum-v1")
+    bare = PPOModule.from_sb3("model.zip", "Pendulum-v1", statistics=False)
+    np.testing.assert_allclose(bare.predict(env.normalize_obs(seen))[0], expected, atol=1e-5)
     env.clip_obs = 5
     with pytest.raises(PPOError, match="clip_obs is 5"):
         PPOModule.from_sb3("model.zip", "Pendulum-v1", statistics=env)
@@ -133,7 +130,7 @@ class Doubled(FlattenExtractor):
         ({"algorithm": DQN, "env": "CartPole-v1", "buffer_size": 1}, r"another algorithm \(DQN\)"),
         ({"algorithm": RecurrentPPO, "policy": "MlpLstmPolicy"}, "RecurrentPPO"),
         ({"env": "CartPole-v1"}, "action space is a Discrete"),
-        ({"env": Bandit(Box(-1, 1, (2,)), Box(-2, 2, (1,)))}, "takes 2 features"),
+        ({"env": Bandit(Box(-1, 1, (2,)), Box(-2, 2, (1,)))}, r"has the shape \(2,\)"),
     ],
 )
 def test_what_cannot_be_carried_over_is_named(arguments, message):
@@ -163,26 +160,124 @@ def test_a_zip_in_the_wrong_place_or_a_damaged_one_is_explained(refusal):
             PPOModule.from_sb3("model.zip", "CartPole-v1")
 
 
-def test_keys_are_matched_by_name_and_frames_by_their_layout():
-    parts = [("z", Box(-1, 1, (2, 3))), ("a", Box(-1, 1, (2,)))]
-    stacked = VecFrameStack(make_vec_env(lambda: Bandit(Dict(parts), length=9)), 2)
-    model = saved(stacked, "MultiInputPolicy")
-    with pytest.warns(UserWarning, match=r"first 1 action\(s\)"):
-        module = PPOModule.from_sb3(
-            "model.zip", lambda: Bandit(Dict(parts[::-1])), env_options={"frame_stack": 2}
-        )
-    old, new = samples(Dict(parts), 2)
-    theirs = {key: np.concatenate([old[key], new[key]], -1) for key in old}
-    ours = {key: np.stack([old[key], new[key]]) for key in old}
-    expected, _ = model.predict(theirs, deterministic=True)
-    np.testing.assert_allclose(module.predict(ours)[0], expected, atol=1e-6)
+@pytest.mark.parametrize(
+    ("theirs", "ours", "message"),
+    [
+        (MultiDiscrete([2, 3]), MultiDiscrete([3, 2]), "action space has the nvec"),
+        (UNIT, Box(-5, 5, (1,)), "action space has the low"),
+        (Box(-1, 1, (1200,)), Box(-1, 2, (1200,)), "action space has the high"),
+        (Discrete(3, start=-1), None, "ignores start"),
+        (Discrete(3), Discrete(3, start=1), "ignores start"),
+        (MultiDiscrete([2, 3], start=[0, 1]), None, "ignores start"),
+        (Box(-3, 3, (1,), np.int64), None, "rounded here"),
+    ],
+)
+def test_actions_that_would_mean_something_else_are_refused(theirs, ours, message):
+    saved(Bandit(UNIT, theirs))
+    with pytest.raises(PPOError, match=message):
+        PPOModule.from_sb3("model.zip", lambda: Bandit(UNIT, ours or theirs))
+
+
+def boxes(**shapes):
+    return Dict({key: Box(-1, 1, shape) for key, shape in shapes.items()})
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours", "field"),
-    [(MultiDiscrete([2, 3]), MultiDiscrete([3, 2]), "nvec"), (UNIT, Box(-5, 5, (1,)), "low")],
+    ("theirs", "ours", "message"),
+    [
+        (boxes(a=(2,), b=(3,)), boxes(a=(3,), b=(2,)), r"observation.a space has the shape \(2,"),
+        (boxes(a=(2,), b=(3,)), boxes(a=(5,)), "has observation.a, observation.b, but"),
+        (Dict(a=Discrete(2), b=Discrete(3)), Dict(a=Discrete(3), b=Discrete(2)), "has the n 2"),
+        (Dict(a=Discrete(2)), boxes(a=(2,)), "observation.a space is a Discrete"),
+        (Box(-1, 1, (2, 3)), Box(-1, 1, (3, 2)), r"has the shape \(2, 3\)"),
+        (Discrete(3, start=1), None, "ignores start"),
+    ],
 )
-def test_other_actions_of_the_same_size_are_refused(theirs, ours, field):
-    saved(Bandit(UNIT, theirs))
-    with pytest.raises(PPOError, match=f"action space has the {field}"):
-        PPOModule.from_sb3("model.zip", lambda: Bandit(UNIT, ours))
+def test_observations_that_would_mean_something_else_are_refused(theirs, ours, message):
+    saved(Bandit(theirs), "MultiInputPolicy" if isinstance(theirs, Dict) else "MlpPolicy")
+    with pytest.raises(PPOError, match=message):
+        PPOModule.from_sb3("model.zip", lambda: Bandit(ours or theirs))
+
+
+def test_an_image_with_unclear_channels_is_refused_until_they_are_clear():
+    cube, frames = (Box(0, 255, shape, np.uint8) for shape in [(36, 36, 36), (36, 1, 36, 36)])
+    model, seen = saved(Bandit(cube), "CnnPolicy", n_steps=64), stack(cube, samples(cube, 4))
+    with pytest.raises(PPOError, match=r"for the channels.*\(36, 1, 36, 36\)"):
+        PPOModule.from_sb3("model.zip", lambda: Bandit(cube))
+    module = PPOModule.from_sb3("model.zip", lambda: Bandit(frames))
+    values = module.predict_value(seen[:, :, None])
+    np.testing.assert_allclose(values, values_of(model, seen), atol=1e-4)
+
+
+def test_a_cnn_over_what_is_no_image_here_is_named():
+    space = Box(-1, 1, (1, 36, 36))
+    saved(Bandit(space), "CnnPolicy", policy_kwargs={"normalize_images": False})
+    with pytest.raises(PPOError, match=r"only an image within \[0, 255\]"):
+        PPOModule.from_sb3("model.zip", lambda: Bandit(space))
+
+
+@pytest.mark.parametrize(("policy", "seen"), [("CnnPolicy", PICTURE), ("MultiInputPolicy", MIXED)])
+def test_a_model_from_before_version_1_7(policy, seen):
+    """It stores its extractor once, and its networks may share their first layers."""
+    model = saved(Bandit(seen), policy, policy_kwargs={"net_arch": [8, 6]})
+    networks = model.policy.mlp_extractor
+    networks.value_net[0] = networks.policy_net[0]
+    model.save("new.zip")
+    weights = {}
+    for name, weight in model.policy.state_dict().items():
+        if not name.startswith(("pi_", "vf_")):
+            shared = re.sub(r"(policy|value)_net\.0", "shared_net.0", name)
+            weights[shared.replace("_net.2", "_net.0")] = weight
+    with zipfile.ZipFile("new.zip") as new, zipfile.ZipFile("old.zip", "w") as old:
+        old.writestr("data", new.read("data"))
+        with old.open("policy.pth", "w") as file:
+            torch.save(weights, file)
+    module, batch = PPOModule.from_sb3("old", lambda: Bandit(seen)), stack(seen, samples(seen, 9))
+    expected, _ = model.predict(batch, deterministic=True)
+    np.testing.assert_allclose(module.predict(batch)[0], expected, atol=1e-5)
+    np.testing.assert_allclose(module.predict_value(batch), values_of(model, batch), atol=1e-4)
+
+
+class SimpleLinearSchedule:
+    """With the name and the attribute of the Zoo's."""
+
+    def __init__(self, initial_value):
+        self.initial_value = initial_value
+
+    def __call__(self, left):
+        return self.initial_value * left
+
+
+def linear_schedule(start, module="rl_zoo3.utils", power=1):
+    def func(left):
+        return start * left**power
+
+    func.__module__ = module
+    return func
+
+
+@pytest.mark.filterwarnings("ignore:.*is deprecated, please use")
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (utils.ConstantSchedule, 0.125),
+        (SimpleLinearSchedule, (0.125, 0)),
+        (lambda start: utils.LinearSchedule(start, 0.5, 1), (0.125, 0.5)),
+        (utils.get_schedule_fn, 0.125),
+        (linear_schedule, (0.125, 0)),
+    ],
+)
+def test_schedules_come_along(make, expected):
+    saved("CartPole-v1", learning_rate=make(0.125), clip_range=make(0.125), gamma=np.float32(0.5))
+    with warnings.catch_warnings(action="error"):
+        settings = PPOModule.from_sb3("model.zip", "CartPole-v1").settings
+    assert (settings.learning_rate, settings.clip_range, settings.gamma) == (*[expected] * 2, 0.5)
+
+
+@pytest.mark.parametrize(
+    "schedule", [linear_schedule(0.1, "mine", power=2), utils.LinearSchedule(0.1, 0.0, 0.5)]
+)
+def test_another_schedule_is_not_taken_for_a_known_one(schedule):
+    saved("CartPole-v1", learning_rate=schedule)
+    with pytest.warns(UserWarning, match="learning_rate cannot be carried over"):
+        PPOModule.from_sb3("model.zip", "CartPole-v1")
