@@ -1,8 +1,5 @@
 """The errors whose message is all that a user needs."""
 
-import contextlib
-from collections.abc import Iterator
-
 
 class PPOError(ValueError):
     """A bad setting, environment output or checkpoint. The command prints no traceback for it."""
@@ -35,16 +32,6 @@ def diverged(symptom: str) -> PPOError:
 
 def no_attribute(name: str) -> PPOError:
     return PPOError(f"Neither the environment nor any of its wrappers has an attribute {name!r}.")
-
-
-@contextlib.contextmanager
-def writing(path: object) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.filename is None:
-            raise
-        raise PPOError(f"Cannot write {path}: {error}.") from error
 
 
 class SignalExit(SystemExit):

@@ -61,6 +61,7 @@ from ppo_lightning.rollout.dataset import RolloutDataset
 from ppo_lightning.rollout.evaluation import Evaluation, evaluate_in
 from ppo_lightning.rollout.experience import Experience, TrainingEnvs
 from ppo_lightning.rollout.games.evaluation import evaluate_game
+from ppo_lightning.rollout.games.pool import look_like_rivals
 from ppo_lightning.rollout.record import Rollout, Rollouts
 from ppo_lightning.rollout.rules import play_rule
 from ppo_lightning.rollout.video import record
@@ -111,7 +112,7 @@ class PPOModule(LightningModule):
         super().__init__()
         self.automatic_optimization = False
         given = Settings(**{k: v for k, v in arguments.items() if v is not DEFAULT})
-        self.settings, self._run, start = plan_run(env, given)
+        self._settings, self._run, start = plan_run(env, given)
         self._make_policies()
         if start:
             checks.require_same_policy(start, self.group_policies, self._run.spaces, self.settings)
@@ -220,6 +221,11 @@ class PPOModule(LightningModule):
         return make_optimizers(self, list(self.group_policies.values()), self.settings)
 
     # For a subclass or a callback
+
+    @property
+    def settings(self) -> Settings:
+        """Those in force, with the preset's choices. They are fixed once the module is made."""
+        return self._settings
 
     @property
     def group_policies(self) -> dict[str, Policy]:
@@ -438,17 +444,18 @@ class PPOModule(LightningModule):
     ) -> Self:
         """A module that acts as a Stable-Baselines3 PPO model does, and can train on.
 
-        It needs no Stable-Baselines3, and unpickles nothing.
+        It needs no Stable-Baselines3, and runs none of the code that the files name.
 
         Args:
             path: The `.zip` that `PPO.save` or `MaskablePPO.save` wrote.
             env: The environment, as for `PPOModule`, without any `VecNormalize`.
-            statistics: The `VecNormalize` that the model was trained under, loaded by you.
+            statistics: The path of the file that `VecNormalize.save` wrote, or a `VecNormalize`.
+                False takes the weights alone.
             **settings: Arguments of the module. They beat those that the model was trained with.
         """
         model = read_model(path)
         module = cls(env, **arguments_for(model, statistics, env, settings))
-        copy_model(model, statistics, module.policy, module.settings.env_options.frame_stack)
+        copy_model(model, statistics, module.policy)
         return module
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -482,7 +489,7 @@ class PPOModule(LightningModule):
         """A run goes on as it began, even if the preset would choose otherwise today."""
         before, values = self.settings, stored_values(stored, self._run.left_open)
         if values:
-            self.settings = before.changed(content.usable(values))
+            self._settings = before.changed(content.usable(values))
         if attrgetter(*OF_THE_WEIGHTS)(self.settings) != attrgetter(*OF_THE_WEIGHTS)(before):
             self._make_policies()
 
@@ -496,7 +503,7 @@ class PPOModule(LightningModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # It only objects to assignments that `nn.Module` would accept and nothing would read.
-        check_assignment(vars(self).get("settings"), name, value)
+        check_assignment(vars(self).get("_settings"), name, value)
         super().__setattr__(name, value)
 
 
@@ -510,6 +517,18 @@ def record_episodes(module: PPOModule, path: Path, n_episodes: int) -> Evaluatio
 
 def spaces_of(module: PPOModule) -> Spaces | GameSpaces:
     return module._run.spaces
+
+
+def evaluate_as_rivals(module: PPOModule) -> tuple[Evaluation, bool]:
+    """For `compare`: also against a random player, and whether the agents' returns do cancel."""
+    state = module._run.state
+    # A run with a pool takes its agents for rivals, whatever their returns say.
+    in_self_play = [episode for episode in state.recent_episodes if "against_pool" not in episode]
+    were_rivals, state.are_rivals = state.are_rivals, True
+    try:
+        return module.evaluate(), look_like_rivals(in_self_play) if state.pool else were_rivals
+    finally:
+        state.are_rivals = were_rivals
 
 
 def returns_of_rule(module: PPOModule, rule: Callable[[Any], Any]) -> list[float]:

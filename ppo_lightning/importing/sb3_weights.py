@@ -24,8 +24,7 @@ Layer = tuple[Tensor, Tensor]
 
 
 @torch.no_grad()
-def copy_model(model: SB3Model, statistics: Any, policy: Policy, frame_stack: int = 1) -> None:
-    """Stacked frames are told from the shapes, whatever `frame_stack` is."""
+def copy_model(model: SB3Model, statistics: Any, policy: Policy) -> None:
     if policy.layout.root:
         raise cannot_import("env has several agents", "Give the environment of one")
     unread, layout = set(model.weights), policy.layout.observations
@@ -192,6 +191,5 @@ def _observation_moments(
             )
         count, columns = own.samples, layout.columns[leaf].start + np.atleast_1d(indices)
         mean[columns] = own.mean
-        # Ours adds 1e-8 in place of its epsilon.
-        variance[columns] = own.variance + (statistics.epsilon - 1e-8)
+        variance[columns] = own.variance + statistics.epsilon
     return Moments(count, mean, variance)

@@ -175,7 +175,7 @@ def add_config(
         elif key == "module":
             given.module = value if value is None or isinstance(value, type) else str(value)
         elif section == "trainer":
-            options = _trainer_options({name: value} if name else value, source)
+            options = _trainer_options({name: value} if name else value, source, given.files)
             given.trainer |= {option.partition(".")[0] for option in options}
             rest["trainer"] = rest.get("trainer", {}) | options
         elif key not in commands:
@@ -212,12 +212,14 @@ def _check_limits(
         _check_limits(item, size, folder, depth=depth + 1)
 
 
-def _trainer_options(section: Any, source: str) -> dict[str, Any]:
-    """The section, and each option in it, may be a file beside the config."""
+def _trainer_options(section: Any, source: str, files: list[str]) -> dict[str, Any]:
+    """The section, and each option in it, may be a file beside the config. Those join `files`."""
 
     def read(value: Any) -> Any:
-        is_file = isinstance(value, str) and value.endswith(_YAML_FILES)
-        return read_file(Path(source).parent / value) if is_file else value
+        if not (isinstance(value, str) and value.endswith(_YAML_FILES)):
+            return value
+        files.append(str(Path(source).parent / value))
+        return read_file(files[-1])
 
     if not isinstance(section := read(section), dict):
         found = "is empty" if section is None else f"holds {section!r:.80}"

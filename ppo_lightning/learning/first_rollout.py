@@ -23,7 +23,9 @@ _NOTABLE_CHANGE = 0.05
 
 
 @torch.no_grad()
-def find_fault(policy: Policy, settings: Settings, rollout: Rollout) -> str | None:
+def find_fault(
+    policy: Policy, settings: Settings, rollout: Rollout, pretrained: bool
+) -> str | None:
     rows = slice(0, rollout.n_samples, math.ceil(rollout.n_samples / _SAMPLES))
     raw, states = rollout.observations.take(rows), _take(rollout.states, rows)
     with evaluating(policy):
@@ -34,7 +36,7 @@ def find_fault(policy: Policy, settings: Settings, rollout: Rollout) -> str | No
                 "without training=self.training, and must not mix the rows of a batch, as "
                 "BatchNorm does without running statistics, or attention without batch_first=True."
             )
-        if _is_pretrained(policy, settings) and not _shift(policy, rollout, rows) <= _NOTABLE_KL:
+        if pretrained and not _shift(policy, rollout, rows) <= _NOTABLE_KL:
             return (
                 "The actor was trained before this run, and the run's first observation statistics "
                 "would change how it acts. To keep it as it is, set normalize.frozen to true; "
@@ -59,24 +61,19 @@ def _depends_on_more(policy: Policy, raw: Observations, states: Tensor | None) -
     return bool((together[some] - apart).square().mean().sqrt() > _NOTABLE_CHANGE * size)
 
 
-def _is_pretrained(policy: Policy, settings: Settings) -> bool:
+def is_pretrained(policy: Policy, settings: Settings) -> bool:
     """Without statistics, and with no word from the user on whether those may move."""
     is_settled = policy.observation_statistics.moments.samples or policy.is_frozen
     if is_settled or settings.was_given("normalize.frozen"):
         return False
+    # Most ways to initialise a layer give it equal biases, and PyTorch's own bounds its weights.
+    layers = [one for one in policy.actor.modules() if isinstance(one, nn.Linear)]
+    uneven = [one for one in layers if one.bias is not None and one.bias.diff().any()]
+    if not math.isclose(weight_signature(policy.actor), policy.first_signature, rel_tol=1e-4):
+        return bool(uneven)
     given = settings.network.encoder, settings.network.memory, settings.network.actor
-    layers = [one for part in given if isinstance(part, nn.Module) for one in part.modules()]
-    return any(map(_looks_trained, layers)) or not math.isclose(
-        weight_signature(policy.actor), policy.first_signature, rel_tol=1e-4
-    )
-
-
-def _looks_trained(layer: nn.Module) -> bool:
-    """PyTorch's own first weights lie within a bound, and other schemes give equal biases."""
-    if not isinstance(layer, nn.Linear) or layer.bias is None:
-        return False
-    return bool(
-        layer.weight.abs().max() > 1.01 * layer.in_features**-0.5 and layer.bias.diff().any()
+    return any(isinstance(part, nn.Module) for part in given) and any(
+        one.weight.abs().max() > 1.01 * one.in_features**-0.5 for one in uneven
     )
 
 

@@ -18,7 +18,7 @@ from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.errors import PPOError, diverged
 from ppo_lightning.learning.engines.choice import EngineChoice
 from ppo_lightning.learning.engines.obstacles import has_own_loss
-from ppo_lightning.learning.first_rollout import find_fault
+from ppo_lightning.learning.first_rollout import find_fault, is_pretrained
 from ppo_lightning.learning.host import Host
 from ppo_lightning.learning.measures import ENTROPY_LOSS, POLICY_LOSS, VALUE_LOSS, PassReport
 from ppo_lightning.learning.objective import Batch, Targets, per_sample
@@ -34,12 +34,17 @@ from ppo_lightning.rollout.state import RunState
 class Learner:
     """That of the run's group `number`. Its `Team` calls all but the steps of `training_step`."""
 
-    settings: Settings
-
     def __init__(
-        self, policy: Policy, number: int, state: RunState, host: Host, processes: Processes
+        self,
+        policy: Policy,
+        number: int,
+        settings: Settings,
+        state: RunState,
+        host: Host,
+        processes: Processes,
     ) -> None:
         self.policy, self.state, self._host, self._processes = policy, state, host, processes
+        self.settings = settings
         # The latest update's, by name.
         self.diagnostics: dict[str, float] = {}
         self._engines = EngineChoice(policy, host, processes)
@@ -58,6 +63,7 @@ class Learner:
         self._returns: list[tuple[Moments, np.ndarray]] = []
 
     def act(self, steps: Steps, noise: np.ndarray) -> Iterator[int]:
+        self._is_pretrained = not self.state.rollouts and is_pretrained(self.policy, self.settings)
         return self._engines.for_acting(self.settings).act(steps, noise)
 
     def begin_update(self, undo: contextlib.ExitStack, membership: Membership) -> None:
@@ -77,7 +83,9 @@ class Learner:
         returns = self._discounted_returns(rollout, exact)
         self._membership.follow()
         terminates = bool(self._terminal(rollout).any())
-        fault = None if state.rollouts else find_fault(self.policy, self.settings, rollout)
+        fault = None
+        if not state.rollouts:
+            fault = find_fault(self.policy, self.settings, rollout, self._is_pretrained)
         own = returns, terminates, self._engines.obstacle(self.settings), fault
         self._returns, terminations, obstacles, faults = map(
             list, zip(*processes.exchange(own), strict=True)

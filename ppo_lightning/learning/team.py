@@ -47,18 +47,12 @@ class Team:
                 policy.layout.actions.require_meant_bounds()
         self.rates = LearningRates(host, settings.learning_rate, state)
         self.learners = [
-            Learner(policy, number, state, host.for_group(name, policies), processes)
+            Learner(policy, number, settings, state, host.for_group(name, policies), processes)
             for number, (name, policy) in enumerate(policies.items())
         ]
         self._membership = Membership(
             host.model, list(policies.values()), settings, host.optimizers, processes
         )
-        self.follow(settings)
-
-    def follow(self, settings: Settings) -> None:
-        self.settings = settings
-        for learner in self.learners:
-            learner.settings = settings
 
     def begin_rollout(self) -> None:
         coefficients = coefficients_at(self.settings, self._state.env_steps)

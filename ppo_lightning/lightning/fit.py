@@ -20,7 +20,6 @@ from ppo_lightning.checkpoint.run import Run
 from ppo_lightning.errors import PPOError
 from ppo_lightning.learning import preset
 from ppo_lightning.learning.learner import Learner
-from ppo_lightning.learning.pretrained import may_be_pretrained, warning_if_spoiled
 from ppo_lightning.learning.team import Team
 from ppo_lightning.lightning import private, refusals, resuming
 from ppo_lightning.lightning.alone import Alone
@@ -149,7 +148,7 @@ class Fit(Callback):
             logger.log_hyperparams(to_plain(dict(module.hparams)))
         self._team = Team(status.module.group_policies, settings, state, host, status.processes)
         self._experience = Experience(
-            run.source, run.roster, status.policies, settings, state, status.processes
+            run.source, run.roster, status.policies, settings, state, status.processes, host.say
         )
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
@@ -159,7 +158,7 @@ class Fit(Callback):
         self._is_first, self._status.can_save = True, True
 
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._follow_settings(module)
+        self._check_changes(module)
         self._host.check_schedulers()
         self._team.begin_rollout()
         self.experience.pace.begin_rollout()
@@ -185,9 +184,6 @@ class Fit(Callback):
             # An agent that has masks may first appear in any rollout.
             if has_masks if status.run.roster else self._is_first:
                 policy.trained_with_masks.fill_(has_masks)
-        self._is_at_risk = not status.state.rollouts and may_be_pretrained(
-            status.policies[0], status.settings.network, status.run.first_signature
-        )
         for note in dict.fromkeys(note for _, notes in outcomes for note in notes):
             rank_zero_info(note)
         if len(rollouts) == 1:
@@ -210,7 +206,7 @@ class Fit(Callback):
         status = self._status
         if not self._summaries:
             raise PPOError("training_step learns from a rollout only once. Raise n_epochs instead.")
-        self._follow_settings(module)
+        self._check_changes(module)
         private.silence_step_counters(module.trainer)
         status.can_save = False
         try:
@@ -223,21 +219,19 @@ class Fit(Callback):
         except BaseException:
             status.can_save = True
             raise
-        self._commit(module.trainer, batch)
+        self._commit(module.trainer)
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: object, batch: Rollout, index: int
     ) -> None:
         if self._summaries:
             # A subclass's `training_step` has made an update of its own, or none.
-            self._commit(trainer, batch)
+            self._commit(trainer)
 
-    def _commit(self, trainer: Trainer, batch: Rollout | Rollouts) -> None:
-        status, policy, rollout = self._status, self._status.policies[0], _parts(batch)[0]
-        is_at_risk = self._is_at_risk and rollout.n_samples
+    def _commit(self, trainer: Trainer) -> None:
+        status = self._status
         status.can_save = False
-        with warning_if_spoiled(policy, rollout) if is_at_risk else contextlib.nullcontext():
-            self._team.commit(self._summaries)
+        self._team.commit(self._summaries)
         private.set_global_step(trainer, self._global_step + 1)
         status.diagnostics, status.can_save = self._team.diagnostics, True
         if advice := self.experience.pace.advice(self._summaries[0].env_steps):
@@ -280,12 +274,8 @@ class Fit(Callback):
             self._host.keep_optimizers(self._status.run)
         experience.close()
 
-    def _follow_settings(self, module: LightningModule) -> None:
-        fitted, team = self._status.module, self._team
-        refusals.check_changes(fitted, module.hparams, team.policies, team.settings)
-        if fitted.settings is not team.settings:
-            team.follow(fitted.settings)
-            module.hparams.update(plain_settings(self._status.run, fitted.settings))
+    def _check_changes(self, module: LightningModule) -> None:
+        refusals.check_changes(self._status.module, module.hparams, self._team.policies)
 
 
 def _parts(batch: Rollout | Rollouts) -> list[Rollout]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from operator import attrgetter
 
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
@@ -19,10 +18,6 @@ _NEVER_CALLED = (
     "optimizer_zero_grad",
     "on_before_zero_grad",
     "configure_gradient_clipping",
-)
-_FIXED_DURING_A_FIT = (
-    *("seed", "n_envs", "n_steps", "init_from", "env_options", "network", "agents", "preset"),
-    *("normalize.observations", "normalize.rewards"),
 )
 
 
@@ -66,34 +61,30 @@ def check_start(trainer: Trainer, status: Status, host: Host) -> None:
 
 
 def check_changes(
-    module: Fitted,
-    hparams: Mapping[str, object],
-    policies: Mapping[str, Policy],
-    settings: Settings,
+    module: Fitted, hparams: Mapping[str, object], policies: Mapping[str, Policy]
 ) -> None:
-    """During a fit that has gone on so far with `policies` and `settings`."""
+    """During a fit that has gone on so far with `policies`."""
     if module.group_policies != policies:
         raise PPOError(
             "module.policy cannot be replaced during a fit. Copy the weights into it instead: "
             "module.policy.load_state_dict(other.state_dict())."
         )
-    for name in _FIXED_DURING_A_FIT if module.settings is not settings else ():
-        if attrgetter(name)(module.settings) != attrgetter(name)(settings):
-            raise PPOError(f"{name} cannot change during a fit.")
-    _check_hyperparameters(hparams, settings, module.settings)
+    _check_hyperparameters(hparams, module.settings)
 
 
-def _check_hyperparameters(hparams: Mapping[str, object], *settings: Settings) -> None:
-    for name in vars(settings[0]).keys() & hparams.keys():
+def _check_hyperparameters(hparams: Mapping[str, object], settings: Settings) -> None:
+    for name in vars(settings).keys() & hparams.keys():
         # The seed there is the one that was drawn, and code is there by its name.
         is_number = name != "seed" and isinstance(hparams[name], int | float)
-        if is_number and all(hparams[name] != getattr(one, name) for one in settings):
+        if is_number and hparams[name] != getattr(settings, name):
             raise _unread(f"hparams.{name}", name)
 
 
 def check_assignment(settings: Settings | None, name: str, value: object) -> None:
     if name in ("actor", "critic"):
         raise PPOError(f"Give your own {name} as PPOModule(..., network={{'{name}': module}}).")
+    if name == "settings":
+        raise PPOError("Settings are fixed once the module is made. Load it with other ones.")
     if settings is None or name not in vars(settings) or name in GROUPS:
         return
     if isinstance(value, nn.Module | Tensor):
@@ -111,7 +102,6 @@ def check_assignment(settings: Settings | None, name: str, value: object) -> Non
 
 def _unread(attribute: str, name: str) -> PPOError:
     return PPOError(
-        f"Nothing reads {attribute}. Pass {name} when you make or load the module, or in a hook "
-        f"assign module.settings = module.settings.changed({{{name!r}: value}}). Give an attribute "
-        "of your own another name."
+        f"Nothing reads {attribute}. Pass {name} when you make or load the module, or give an "
+        "attribute of your own another name."
     )

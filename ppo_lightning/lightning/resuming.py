@@ -30,6 +30,8 @@ def choose_for_fit(
         if path and not job.checkpoint and given in (None, "last"):
             path = _closest_last(path, module, state)
         checkpoint = plain_parts_of(path)
+        if checkpoint and not (given or job.checkpoint) and not _is_like(checkpoint, module):
+            path = checkpoint = None
         if saver:
             start = Moment.of(checkpoint) if path else _moment_of(state)
             saver.start_from(start, path and str(path), job.folders.get("checkpoints"))
@@ -49,6 +51,13 @@ def choose_for_test(trainer: Trainer, module: Any, state: RunState) -> None:
         return _closest_last(path, module, state) if path and given == "last" else path
 
     private.choose_checkpoint(trainer, choose)
+
+
+def _is_like(checkpoint: dict[str, Any], module: Any) -> bool:
+    """Whether the program that made `module` may have written it. A budget may have grown."""
+    own, stored = to_plain(dict(module.hparams)), checkpoint["hyper_parameters"]
+    free = {"total_timesteps", *(["seed"] if module.settings.seed is None else [])}
+    return all(stored.get(name) == own[name] for name in own.keys() - free)
 
 
 def _closest_last(found: str, module: LightningModule, state: RunState) -> str:

@@ -15,7 +15,8 @@ from ppo_lightning.rollout.state import RunState
 class Fitted(Objective, Protocol):
     """What they use of `PPOModule`, beyond its being a `LightningModule`."""
 
-    settings: Settings
+    @property
+    def settings(self) -> Settings: ...
 
     @property
     def group_policies(self) -> dict[str, Policy]: ...

@@ -72,8 +72,9 @@ class _Camera:
             raise PPOError(f"ffmpeg could not write the film in {self._path.parent}") from error
 
     def finish(self) -> None:
-        if self._writer is not None:
-            self._writer.close()
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.close()
 
 
 @contextlib.contextmanager
@@ -83,16 +84,15 @@ def _filming(env: Any, path: Path) -> Iterator[_Camera]:
         camera = _Camera(env, film := Path(folder, f"film{path.suffix}"))
         try:
             yield camera
-        except BaseException:
+            with replacing(path) as file:
+                camera.finish()
+                if path.suffix == ".mp4":
+                    _require_playable(film)
+                with film.open("rb") as whole:
+                    shutil.copyfileobj(whole, file)
+        finally:
             with contextlib.suppress(OSError):
                 camera.finish()
-            raise
-        with replacing(path) as file:
-            camera.finish()
-            if path.suffix == ".mp4":
-                _require_playable(film)
-            with film.open("rb") as whole:
-                shutil.copyfileobj(whole, file)
 
 
 def _require_playable(film: Path) -> None:

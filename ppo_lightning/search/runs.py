@@ -10,13 +10,10 @@ from typing import Any
 import wandb
 from jsonargparse import Namespace
 
-from ppo_lightning.checkpoint.migrations import SECTION
 from ppo_lightning.envs.layout import GameSpaces
 from ppo_lightning.errors import PPOError
 from ppo_lightning.launch.fitting import prepare_fit, trainer_parser
-from ppo_lightning.lightning.private import dump_checkpoint
-from ppo_lightning.module import PPOModule, returns_of_rule, spaces_of
-from ppo_lightning.rollout.games.pool import look_like_rivals
+from ppo_lightning.module import PPOModule, evaluate_as_rivals, returns_of_rule, spaces_of
 from ppo_lightning.search.configs import Config
 from ppo_lightning.search.scores import Score
 
@@ -52,15 +49,7 @@ def is_a_game(module: PPOModule) -> bool:
 
 def _score_game(module: PPOModule) -> Score:
     """By both measures, since which one counts depends on the other runs too."""
-    checkpoint = dump_checkpoint(module.trainer)
-    run = checkpoint[SECTION]["run"]
-    # A run with a pool takes its agents for rivals, whatever their returns say.
-    in_self_play = [episode for episode in run["recent_episodes"] if "against_pool" not in episode]
-    are_rivals = look_like_rivals(in_self_play) if run["pool"] else run["are_rivals"]
-    # Only rivals are evaluated against a random player.
-    run["are_rivals"] = True
-    module.on_load_checkpoint(checkpoint)
-    found = module.evaluate()
+    found, are_rivals = evaluate_as_rivals(module)
     return Score(_finite(found.mean_return), _finite(found.against_random), bool(are_rivals))
 
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box
-from lightning import Callback
 from torch.utils._pytree import tree_map
 
 from ppo_lightning import PPOError, PPOModule
@@ -137,15 +136,6 @@ def test_a_bad_file_gets_a_clear_message(spoil, message):
         PPOModule.load_from_checkpoint(path)
     with pytest.raises(PPOError, match=message):
         fit(small(), ckpt_path=path)
-
-
-def test_what_would_not_load_is_reported_when_it_is_saved():
-    class Hoarder(Callback):
-        def state_dict(self):
-            return {"table": np.zeros(2)}
-
-    with pytest.warns(UserWarning, match="numpy.ndarray"):
-        fit_and_save(small(), ".", Hoarder())
 
 
 def test_a_finished_module_can_be_tested_from_its_best_checkpoint():

@@ -1,7 +1,6 @@
 """A user's change takes effect or is refused, whenever it is made and whichever engine runs."""
 
 import copy
-import dataclasses
 import logging
 import warnings
 
@@ -57,10 +56,6 @@ def double_gradient(module):
     module.actor.body[0].weight.register_hook(lambda gradient: -gradient)
 
 
-def lower_gamma(module):
-    module.settings = dataclasses.replace(module.settings, gamma=0.1)
-
-
 CHANGES = {
     "freeze": lambda module: module.actor.requires_grad_(False),
     "freeze the spread": lambda module: module.actor.log_std.requires_grad_(False),
@@ -77,7 +72,6 @@ CHANGES = {
     "forward hook": lambda module: module.critic.register_forward_hook(lambda _, __, out: -out),
     "gradient hook": double_gradient,
     "a method": lambda module: setattr(module, "value_loss", lambda value, *_: value.mean()),
-    "settings": lower_gamma,
 }
 SETTINGS = {"env": "Pendulum-v1", "total_timesteps": 384, "learning_rate": 1e-3}
 
@@ -283,7 +277,7 @@ def test_a_scheduler_that_nothing_could_step_is_refused():
     ("change", "message"),
     [
         (lambda module: setattr(module, "policy", small().policy), "policy cannot be replaced"),
-        (lambda module: setattr(module, "settings", small(n_steps=9).settings), "n_steps cannot"),
+        (lambda module: setattr(module, "settings", small(n_steps=9).settings), "are fixed"),
     ],
 )
 def test_what_cannot_change_during_a_fit_is_refused(change, message):

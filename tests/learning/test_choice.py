@@ -81,8 +81,6 @@ def test_a_loss_that_takes_derivatives_gets_the_whole_graph():
     auto, autograd = (fit(small(cls=GradientPenalty, engine=e)) for e in ("auto", "torch"))
     assert auto.trainer.callback_metrics["train/penalty"] > 1
     torch.testing.assert_close(weights(auto), weights(autograd))
-    with pytest.raises(PPOError, match="'fused' cannot serve.*derivatives"):
-        fit(small(cls=GradientPenalty, engine="fused"))
 
 
 def test_a_changed_convolution_is_noticed(caplog):

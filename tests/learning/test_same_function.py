@@ -32,7 +32,8 @@ def test_the_first_ratio_is_one_with_batch_norm_or_dropout(layer, engine):
 def test_they_learn_under_a_kl_limit(layer):
     env = lambda: Bandit(score=lambda seen, action: -abs(action[0] - 0.8 * seen[0]))  # noqa: E731
     module = learn(env, 5000, network={"actor": with_layer(layer)}, target_kl=0.02)
-    assert module.predict([[-0.5], [0.5]])[0][:, 0] == pytest.approx([-0.4, 0.4], abs=0.12)
+    # Doing nothing scores -0.4.
+    assert module.evaluate(50).mean_return > -0.15
 
 
 class Tally(nn.Linear):

@@ -11,7 +11,6 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import (
     EarlyStopping,
-    LambdaCallback,
     LearningRateMonitor,
     ModelCheckpoint,
     TQDMProgressBar,
@@ -21,7 +20,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from ppo_lightning import PPOError, PPOModule
 from tests.support.envs import Counter
-from tests.support.running import fit, fit_and_save, read_rows, small, trainer, watch, weights
+from tests.support.running import fit, fit_and_save, read_rows, small, trainer, watch
 
 
 def test_a_bare_trainer_stops_at_the_budget_without_a_warning():
@@ -162,17 +161,13 @@ def test_monitoring_evaluations_that_are_off_is_an_error():
 @pytest.mark.parametrize(
     ("name", "value"), [("gamma", 0.5), ("learning_rate", [1e-3, 0]), ("max_grad_norm", None)]
 )
-def test_assigning_a_setting_is_refused_with_a_way_that_works(name, value):
+def test_assigning_a_setting_is_refused(name, value):
     module = small()
     setattr(module, name, getattr(module.settings, name))
-    with pytest.raises(PPOError, match=f"Nothing reads module.{name}.*settings.changed"):
+    with pytest.raises(PPOError, match=f"Nothing reads module.{name}. Pass {name} when"):
         setattr(module, name, value)
-
-    def change(*_):
+    with pytest.raises(PPOError, match="Settings are fixed"):
         module.settings = module.settings.changed({name: value})
-
-    fit(module, LambdaCallback(on_train_start=change))
-    assert torch.equal(weights(module), weights(fit(small(**{name: value}))))
 
 
 class Offset(PPOModule):
@@ -232,8 +227,3 @@ def test_a_bare_test_after_a_fit_without_evaluation_scores_the_weights(checkpoin
 def test_data_of_the_users_is_refused():
     with pytest.raises(PPOError, match="collects its own data"):
         trainer().fit(small(), [1, 2])
-
-
-def test_batch_norm_with_one_sample_left_is_explained():
-    with pytest.raises(PPOError, match="BatchNorm.*batch_size of 127 leaves of 128"):
-        fit(small(batch_size=127, network={"encoder": torch.nn.BatchNorm1d(4)}))

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import fsspec
+import lightning
 import pytest
 import torch
 from lightning import Callback
@@ -14,7 +15,7 @@ from lightning.pytorch.loggers import CSVLogger
 from ppo_lightning import PPOModule
 from tests.support.command import CARTPOLE, LAST, run
 from tests.support.envs import Counter
-from tests.support.running import fit, fit_and_save, small, trainer, weights
+from tests.support.running import fit, fit_and_save, small, trainer, watch, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(is not empty|dirpath has changed)")
 EVALUATED = {"evaluation": {"every": 128, "n_episodes": 1}}
@@ -182,3 +183,13 @@ def test_a_checkpoint_with_objects_resumes_once_it_is_trusted(refusal):
     run(f"fit --ckpt_path {LAST} --weights_only false --trainer.callbacks {__name__}.KeepsObjects")
     run(f"test --ckpt_path {LAST} --weights_only false --model.evaluation.n_episodes 1")
     assert PPOModule.load_from_checkpoint(LAST, weights_only=False).env_steps == 256
+
+
+@pytest.mark.parametrize(("seed", "goes_on"), [(0, True), (1, False)])
+def test_an_exception_checkpoint_resumes_only_the_same_program(seed, goes_on):
+    def steps_taken(**settings):
+        saver = lightning.pytorch.callbacks.OnExceptionCheckpoint(".")
+        return len(watch(small(**settings), saver, enable_checkpointing=True).rollouts)
+
+    assert steps_taken() == 1
+    assert steps_taken(seed=seed, total_timesteps=256) == (1 if goes_on else 2)

@@ -45,6 +45,8 @@ class CudasRules(TorchFunctionMode):
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
         elif name in ("numpy", "cpu"):
             return function(args[0].clone() if far else args[0], **kwargs)
+        elif name == "__deepcopy__":
+            return _place(function(*args), is_far(args[0]))
         elif name == "to":
             return _moved(*args, **kwargs)
         elif kwargs.get("device") is not None:

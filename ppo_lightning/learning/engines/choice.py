@@ -75,7 +75,7 @@ class EngineChoice:
             )
         engine = self._engine
         if engine is not None and isinstance(engine, TorchEngine) == bool(obstacle):
-            if engine.settings is settings and engine.is_current():
+            if engine.is_current():
                 return engine
         elif settings.engine == "auto":
             self._host.say(_explain(self._policy, obstacle))

@@ -23,6 +23,7 @@ from ppo_lightning.learning.host import Host
 from ppo_lightning.learning.measures import MEASURES, POLICY_LOSS, VALUE_LOSS, own_terms
 from ppo_lightning.learning.objective import Minibatch, require_scalars
 from ppo_lightning.learning.optimizers import held_by
+from ppo_lightning.policy.distributions import Distribution
 from ppo_lightning.policy.outputs import Outputs
 from ppo_lightning.policy.policy import Policy
 
@@ -32,22 +33,44 @@ def _leaf(array: np.ndarray) -> Tensor:
 
 
 class _LateOutputs(Outputs):
-    """Few losses read `distribution` or `features`, so those are made when they are read."""
+    """Few losses read `distribution` or `features`, so those are made when they are read.
 
-    _loss: "OwnLoss"
+    `leaves` has each tensor that has been shown so far, by name.
+    """
+
+    leaves: dict[str, Tensor]
+    _late: tuple[Policy, Tensor | None, np.ndarray, np.ndarray]
 
     @classmethod
-    def late(cls, leaves: Mapping[str, Tensor], loss: "OwnLoss") -> Self:
-        vars(outputs := cls.__new__(cls)).update(leaves, _loss=loss)
+    def late(cls, rows: np.ndarray, *late: Any) -> Self:
+        """`late` is the policy, the masks, the actor's last hidden layer and its outputs."""
+        leaves = {"log_probs": _leaf(rows[0]), "entropy": _leaf(rows[1]), "values": _leaf(rows[2])}
+        vars(outputs := cls.__new__(cls)).update(leaves, leaves=leaves, _late=late)
         return outputs
 
     @functools.cached_property
     def features(self) -> Tensor:
-        return self._loss.show_features()
+        return self.leaves.setdefault("features", _leaf(self._late[2]))
+
+    @functools.cached_property
+    def _head(self) -> tuple[Tensor, Distribution]:
+        policy, masks, _, outputs = self._late
+        # It may first be read where gradients are off.
+        with torch.enable_grad():
+            return (raw := _leaf(outputs)), policy.head(raw, policy.actor.log_std, masks)
 
     @functools.cached_property
     def distribution(self) -> Any:
-        return self._loss.show_distribution()
+        swaps = {}
+        for name, tensor in tensors_in(self._head[1]).items():
+            swaps[tensor] = self.leaves[name] = tensor.detach().requires_grad_()
+        return torch_private.tree_map_only(Tensor, lambda t: swaps.get(t, t), self._head[1])
+
+    def through_the_head(self, derivatives: Mapping[str, Tensor]) -> np.ndarray:
+        """Those for the actor's outputs, from those for the distribution's leaves."""
+        raw, made = self._head[0], tensors_in(self._head[1])
+        torch_private.backward([made[name] for name in derivatives], [*derivatives.values()])
+        return np.asarray(raw.grad)
 
 
 class OwnLoss:
@@ -97,18 +120,14 @@ class OwnLoss:
         vf_coef: float,
     ) -> dict[str, float]:
         """The minibatch's measures. `results` are the plan's, and the user gets copies."""
-        self._hidden, self._outputs, values = results
-        self._rows, self._masks = minibatch.rows.numpy(), minibatch.masks
-        measured, arrays = np.zeros(len(MEASURES)), np.empty((3, len(values)), np.float32)
-        self._raw = self._outputs.copy()
+        hidden, self._outputs, values = results
+        self._rows, measured = minibatch.rows.numpy(), np.zeros(len(MEASURES))
+        arrays, late = np.empty((3, len(values)), np.float32), (hidden.copy(), self._outputs.copy())
         steps.head_forward(self._work, self._rows, self._outputs, values, arrays, measured)
-        self._shown = {
-            "log_probs": _leaf(arrays[0]),
-            "entropy": _leaf(arrays[1]),
-            "values": _leaf(arrays[2]),
-        }
-        self._graph, self._took_derivatives = WholeGraph(self._shown, by_autograd), False
-        self._terms = self._host.objective.loss(minibatch, _LateOutputs.late(self._shown, self))
+        self._given = _LateOutputs.late(arrays, self.policy, minibatch.masks, *late)
+        self._shown, self._took_derivatives = self._given.leaves, False
+        self._graph = WholeGraph(self._shown, by_autograd)
+        self._terms = self._host.objective.loss(minibatch, self._given)
         require_scalars(self._terms)
         numbers = {name: term.item() for name, term in self._terms.items()}
         found = dict(zip(MEASURES, measured.tolist(), strict=True)) | own_terms(numbers)
@@ -116,20 +135,6 @@ class OwnLoss:
         if VALUE_LOSS in numbers and vf_coef:
             found[VALUE_LOSS] = numbers[VALUE_LOSS] / vf_coef
         return found | {"loss": sum(numbers.values())}
-
-    def show_features(self) -> Tensor:
-        return self._shown.setdefault("features", _leaf(self._hidden.copy()))
-
-    def show_distribution(self) -> Any:
-        self._raw_leaf = _leaf(self._raw)
-        # It may first be read where gradients are off.
-        with torch.enable_grad():
-            made = self.policy.head(self._raw_leaf, self.policy.actor.log_std, self._masks)
-        self._made = tensors_in(made)
-        leaves = {name: tensor.detach().requires_grad_() for name, tensor in self._made.items()}
-        self._shown |= leaves
-        swaps = dict(zip(self._made.values(), leaves.values(), strict=True))
-        return torch_private.tree_map_only(Tensor, lambda tensor: swaps.get(tensor, tensor), made)
 
     def descend(self) -> None:
         roots = tuple(term for term in self._terms.values() if term.requires_grad)
@@ -178,9 +183,8 @@ class OwnLoss:
             for name in ("log_probs", "entropy", "values")
         )
         steps.head_backward(self._work, self._rows, d_log_probs, d_entropy, self._outputs)
-        if parts := [name for name in ("categories", "mean") if name in found]:
-            torch_private.backward([self._made[n] for n in parts], [found[n] for n in parts])
-            self._outputs += np.asarray(self._raw_leaf.grad)
+        if parts := {name: found[name] for name in ("categories", "mean") if name in found}:
+            self._outputs += self._given.through_the_head(parts)
         d_hidden = found["features"].numpy() if "features" in found else None
         self._plan.backward(d_hidden, self._outputs, d_values[:, None].copy())
         self._flag(list(found))
@@ -196,8 +200,8 @@ class OwnLoss:
 
 def _tensors_behind(policy: Policy, shares_encoder: bool) -> dict[str, set[Tensor]]:
     """For each output, the parameters that autograd would reach from it."""
-    actor, log_std = policy.actor, {policy.actor.log_std}
-    outputs: set[Tensor] = {*actor.parameters()} - log_std
+    actor, log_std = policy.actor, set[Tensor]([policy.actor.log_std])
+    outputs = set[Tensor](actor.parameters()) - log_std
     shared = actor.encoder.parameters() if actor.encoder and shares_encoder else ()
     return {
         "log_probs": outputs | log_std,
