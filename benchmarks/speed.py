@@ -16,24 +16,25 @@ from pathlib import Path
 
 from cases import CASES
 
+ROOT = Path(__file__).resolve().parents[1]
 PHASES = ("environment", "acting", "update")
 
 
 class Process:
-    def __init__(self, case_name, name, folder):
+    def __init__(self, case_name, name, folder, checkout):
         cores = sorted(os.sched_getaffinity(0))[: CASES[case_name].cores]
         # rl-tools brings its own MKL, and so may be given an interpreter of its own.
         python = os.environ.get("RL_TOOLS_PYTHON") if name == "rl-tools" else None
         python = python or sys.executable
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(
-            [python, Path(__file__).with_name("contender.py"), case_name, name, folder],
+            [python, checkout / "benchmarks/contender.py", case_name, name, folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
             text=True,
             cwd=folder,
-            env={**os.environ, "OMP_NUM_THREADS": "1"},
+            env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(checkout)},
             preexec_fn=lambda: os.sched_setaffinity(0, cores),
             start_new_session=True,
         )
@@ -55,7 +56,7 @@ class Process:
         self._process.wait()
 
 
-def measure(case_name, rounds, seconds, only):
+def measure(case_name, rounds, seconds, only, against):
     contenders = {
         name: contender
         for name, contender in CASES[case_name].contenders.items()
@@ -64,7 +65,11 @@ def measure(case_name, rounds, seconds, only):
         if only in name or name == next(iter(CASES[case_name].contenders))
     }
     with tempfile.TemporaryDirectory() as folder:
-        processes = {name: Process(case_name, name, folder) for name in contenders}
+        processes = {}
+        for name, contender in contenders.items():
+            processes[name] = Process(case_name, name, folder, ROOT)
+            if against and contender.library == "ppo_lightning":
+                processes[f"{name} before"] = Process(case_name, name, folder, against.resolve())
         turns = [
             {name: p.take_turn(seconds) for name, p in processes.items()} for _ in range(rounds)
         ]
@@ -75,8 +80,10 @@ def measure(case_name, rounds, seconds, only):
 
     baseline = next(iter(contenders))
     print(f"\n{case_name} (BLAS kernel: {', '.join(last[baseline]['blas'])})")
-    print("| | steps/s | ratio (range) | target |", " | ".join(PHASES), "| rest | peak MiB |")
-    print("| --- " * 9 + "|")
+    print(
+        "| | steps/s | ratio (range) | target |", " | ".join(PHASES), "| rest | peak MiB | change |"
+    )
+    print("| --- " * 10 + "|")
     for name, contender in contenders.items():
         speeds = [turn[name]["steps_per_second"] for turn in turns]
         ratios = [
@@ -86,6 +93,11 @@ def measure(case_name, rounds, seconds, only):
             statistics.median(ratios),
             [last[name]["phases"].get(phase, 0) for phase in PHASES],
         )
+        changes = [
+            speed / turn[f"{name} before"]["steps_per_second"]
+            for speed, turn in zip(speeds, turns, strict=True)
+            if f"{name} before" in turn
+        ]
         peak = last[name]["peak_mib"]
         cells = [
             name,
@@ -96,6 +108,7 @@ def measure(case_name, rounds, seconds, only):
             else "",
             *(f"{share:.0%}" for share in (*shares, 1 - sum(shares))),
             f"{peak:,.0f} ({peak / last[baseline]['peak_mib']:.2f})",
+            f"{statistics.median(changes):.3f}" if changes else "",
         ]
         print("|", " | ".join(cells), "|", flush=True)
 
@@ -108,9 +121,12 @@ if __name__ == "__main__":
     parser.add_argument(
         "--only", default="", help="besides the peer, those with this in their name"
     )
+    parser.add_argument(
+        "--against", type=Path, help="another checkout, to take turns with this one"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
     has_rl_tools = "RL_TOOLS_PYTHON" in os.environ or importlib.util.find_spec("rltools")
     for case in arguments.cases or [c for c in CASES if has_rl_tools or "rltools" not in c]:
-        measure(case, arguments.rounds, arguments.seconds, arguments.only)
+        measure(case, arguments.rounds, arguments.seconds, arguments.only, arguments.against)

@@ -183,7 +183,7 @@ class OwnLoss:
             for name in ("log_probs", "entropy", "values")
         )
         steps.head_backward(self._work, self._rows, d_log_probs, d_entropy, self._outputs)
-        if parts := {name: found[name] for name in ("categories", "mean") if name in found}:
+        if parts := {name: d for name, d in found.items() if name in ("categories", "mean")}:
             self._outputs += self._given.through_the_head(parts)
         d_hidden = found["features"].numpy() if "features" in found else None
         self._plan.backward(d_hidden, self._outputs, d_values[:, None].copy())
