@@ -22,7 +22,7 @@ from tasks import TASKS
 from threadpoolctl import threadpool_limits
 
 from ppo_lightning import PPOModule
-from ppo_lightning.checkpoint.file import read_checkpoint
+from ppo_lightning.files.checkpoint.file import read_checkpoint
 from ppo_lightning.plots import figures
 from ppo_lightning.rollout.evaluation import Evaluation
 

@@ -1,11 +1,11 @@
-"""For `make docs`: each setting of `config.py` becomes an argument in the reference."""
+"""For `make docs`: each setting of `options.py` becomes an argument in the reference."""
 
 import dataclasses
 import json
 
 import griffe
 
-from ppo_lightning import config
+from ppo_lightning.settings import options
 
 
 def _explain(field):
@@ -18,7 +18,7 @@ def _explain(field):
 
 class SettingsAsArguments(griffe.Extension):
     def on_class(self, *, cls, **_):
-        options = config.Settings if cls.name == "PPOModule" else getattr(config, cls.name, None)
+        options = options.Settings if cls.name == "PPOModule" else getattr(config, cls.name, None)
         if not dataclasses.is_dataclass(options):
             return
         heading = "" if "Args:" in cls.docstring.value else "\n\nArgs:"

@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ppo_lightning.config import (
+from ppo_lightning.errors import PPOError
+from ppo_lightning.settings.options import (
     AgentOptions,
     EnvOptions,
     EvaluationOptions,
@@ -11,7 +12,6 @@ from ppo_lightning.config import (
     NormalizeOptions,
     UpdateOptions,
 )
-from ppo_lightning.errors import PPOError
 
 if TYPE_CHECKING:
     from ppo_lightning.learning.objective import Minibatch

@@ -18,11 +18,38 @@ from ppo_lightning.algorithm.advantages import differential_advantages, generali
 from ppo_lightning.algorithm.losses import clipped_surrogate_loss, squared_error_loss
 from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.algorithm.seeds import Stream, generator, one_seed
-from ppo_lightning.checkpoint import checks, content, subclasses
-from ppo_lightning.checkpoint.file import read_checkpoint
-from ppo_lightning.checkpoint.migrations import SECTION, upgrade
-from ppo_lightning.checkpoint.planning import plan_run
-from ppo_lightning.config import (
+from ppo_lightning.envs.layout import GameSpaces, Spaces
+from ppo_lightning.envs.source import EnvSource, StoredEnv
+from ppo_lightning.errors import PPOError
+from ppo_lightning.files.checkpoint import checks, content, subclasses
+from ppo_lightning.files.checkpoint.file import read_checkpoint
+from ppo_lightning.files.checkpoint.migrations import SECTION, upgrade
+from ppo_lightning.files.checkpoint.planning import plan_run
+from ppo_lightning.files.export import export
+from ppo_lightning.files.importing.sb3 import arguments_for
+from ppo_lightning.files.importing.sb3_file import read_model
+from ppo_lightning.files.importing.sb3_weights import copy_model
+from ppo_lightning.files.video import record
+from ppo_lightning.learning.measures import ENTROPY_LOSS, POLICY_LOSS, VALUE_LOSS
+from ppo_lightning.learning.objective import Minibatch
+from ppo_lightning.learning.optimizers import make_optimizers
+from ppo_lightning.learning.preset import OF_THE_WEIGHTS, stored_values
+from ppo_lightning.lightning import private
+from ppo_lightning.lightning.fit import Fit, attach
+from ppo_lightning.lightning.metrics import evaluation_metrics
+from ppo_lightning.lightning.refusals import check_assignment
+from ppo_lightning.policy import prediction
+from ppo_lightning.policy.cast import LONE_AGENT, Part, as_seen_in, make_policies, part_of
+from ppo_lightning.policy.outputs import Outputs
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.dataset import RolloutDataset
+from ppo_lightning.rollout.evaluation import Evaluation, evaluate_in
+from ppo_lightning.rollout.experience import Experience, TrainingEnvs
+from ppo_lightning.rollout.games.evaluation import evaluate_game
+from ppo_lightning.rollout.games.pool import look_like_rivals
+from ppo_lightning.rollout.record import Rollout, Rollouts
+from ppo_lightning.rollout.rules import play_rule
+from ppo_lightning.settings.options import (
     DEFAULT,
     DEFAULT_N_ENVS,
     N_EPISODES,
@@ -37,35 +64,8 @@ from ppo_lightning.config import (
     Settings,
     UpdateOptions,
 )
-from ppo_lightning.envs.layout import GameSpaces, Spaces
-from ppo_lightning.envs.source import EnvSource, StoredEnv
-from ppo_lightning.errors import PPOError
-from ppo_lightning.importing.sb3 import arguments_for
-from ppo_lightning.importing.sb3_file import read_model
-from ppo_lightning.importing.sb3_weights import copy_model
-from ppo_lightning.learning.measures import ENTROPY_LOSS, POLICY_LOSS, VALUE_LOSS
-from ppo_lightning.learning.objective import Minibatch
-from ppo_lightning.learning.optimizers import make_optimizers
-from ppo_lightning.learning.preset import OF_THE_WEIGHTS, stored_values
-from ppo_lightning.lightning import private
-from ppo_lightning.lightning.fit import Fit, attach
-from ppo_lightning.lightning.metrics import evaluation_metrics
-from ppo_lightning.lightning.refusals import check_assignment
-from ppo_lightning.policy import prediction
-from ppo_lightning.policy.cast import LONE_AGENT, Part, as_seen_in, make_policies, part_of
-from ppo_lightning.policy.export import export
-from ppo_lightning.policy.outputs import Outputs
-from ppo_lightning.policy.policy import Policy
-from ppo_lightning.references import to_plain
-from ppo_lightning.rollout.dataset import RolloutDataset
-from ppo_lightning.rollout.evaluation import Evaluation, evaluate_in
-from ppo_lightning.rollout.experience import Experience, TrainingEnvs
-from ppo_lightning.rollout.games.evaluation import evaluate_game
-from ppo_lightning.rollout.games.pool import look_like_rivals
-from ppo_lightning.rollout.record import Rollout, Rollouts
-from ppo_lightning.rollout.rules import play_rule
-from ppo_lightning.rollout.video import record
-from ppo_lightning.validation import integer
+from ppo_lightning.settings.references import to_plain
+from ppo_lightning.settings.rules import integer
 
 
 class PPOModule(LightningModule):

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ppo_lightning.config import Schedule, Settings
-from ppo_lightning.references import resolve
-from ppo_lightning.validation import number
+from ppo_lightning.settings.options import Schedule, Settings
+from ppo_lightning.settings.references import resolve
+from ppo_lightning.settings.rules import number
 
 
 class Coefficients(NamedTuple):

@@ -18,7 +18,7 @@ from typing import NoReturn
 from ppo_lightning.errors import PPOError
 from ppo_lightning.launch.given import Given, read_command_line
 from ppo_lightning.launch.parser import make_parser
-from ppo_lightning.references import ImportRefusedError
+from ppo_lightning.settings.references import ImportRefusedError
 
 _COMMANDS = {
     "fit": "Train a policy, or with --ckpt_path resume a run.",

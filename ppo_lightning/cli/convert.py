@@ -6,12 +6,12 @@ from pathlib import Path
 import yaml
 from jsonargparse import Namespace
 
-from ppo_lightning.atomic import replacing
 from ppo_lightning.errors import PPOError
-from ppo_lightning.importing.zoo import convert
+from ppo_lightning.files.atomic import replacing
+from ppo_lightning.files.importing.zoo import convert
 from ppo_lightning.launch.given import Given
 from ppo_lightning.launch.parser import Parser
-from ppo_lightning.references import to_plain
+from ppo_lightning.settings.references import to_plain
 
 
 def add_arguments(parser: Parser, given: Given) -> None:

@@ -8,12 +8,12 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box
 
-from ppo_lightning.config import Settings
 from ppo_lightning.envs.actions import ActionLayout
 from ppo_lightning.envs.observations import ObservationLayout, is_image
 from ppo_lightning.envs.spaces import leaves_of
 from ppo_lightning.envs.values import MASK_KEY
 from ppo_lightning.errors import PPOError
+from ppo_lightning.settings.options import Settings
 
 # The keys of what the policy of a group of agents observes.
 OWN, AGENT, STATE = "own", "agent", "state"

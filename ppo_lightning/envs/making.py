@@ -11,13 +11,13 @@ import gymnasium
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers import DelayObservation, FrameStackObservation, TimeLimit
 
-from ppo_lightning.config import EnvOptions
 from ppo_lightning.envs.games.kinds import is_game
 from ppo_lightning.envs.spaces import leaves_of, without
 from ppo_lightning.envs.values import OLD_GYM, Checked, Copied, raise_at
 from ppo_lightning.errors import PPOError, missing_extra
-from ppo_lightning.memory_limit import require_memory
-from ppo_lightning.references import resolve
+from ppo_lightning.settings.memory_limit import require_memory
+from ppo_lightning.settings.options import EnvOptions
+from ppo_lightning.settings.references import resolve
 
 # The extra that brings each simulator, by a word in the error that its absence causes.
 _EXTRAS = {"mujoco": "mujoco", "box2d": "box2d", "ale_py": "atari", "opencv": "atari"}

@@ -7,10 +7,10 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from ppo_lightning.config import EnvOptions
 from ppo_lightning.envs.batches import attribute
 from ppo_lightning.envs.making import factory_of, is_batch
 from ppo_lightning.errors import PPOError
+from ppo_lightning.settings.options import EnvOptions
 
 
 def _keywords(options: EnvOptions) -> dict[str, Any]:

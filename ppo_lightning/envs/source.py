@@ -9,7 +9,6 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from ppo_lightning.algorithm.randomness import OwnGenerators
 from ppo_lightning.algorithm.seeds import Stream, spawn_seeds
-from ppo_lightning.config import DEFAULT_N_ENVS, EnvOptions, UpdateOptions
 from ppo_lightning.envs import batches
 from ppo_lightning.envs.contract import Envs, require_unused
 from ppo_lightning.envs.games import spaces as game_spaces
@@ -33,7 +32,8 @@ from ppo_lightning.envs.spaces import without
 from ppo_lightning.envs.subprocesses import SubprocessEnvs
 from ppo_lightning.envs.vector import VectorEnvs
 from ppo_lightning.errors import PPOError
-from ppo_lightning.references import importable_name, to_plain
+from ppo_lightning.settings.options import DEFAULT_N_ENVS, EnvOptions, UpdateOptions
+from ppo_lightning.settings.references import importable_name, to_plain
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ from ppo_lightning.envs.masks import find_empty_mask
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.values import Episode
 from ppo_lightning.errors import PPOError
-from ppo_lightning.memory_limit import require_memory
+from ppo_lightning.settings.memory_limit import require_memory
 
 _MAX_FLAGS = 2**31
 

@@ -10,13 +10,13 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger, WandbLogger
 from lightning.pytorch.plugins.environments import ClusterEnvironment, SLURMEnvironment
 
-from ppo_lightning.atomic import local_path
-from ppo_lightning.checkpoint import subclasses
-from ppo_lightning.checkpoint.checks import require_same_start
-from ppo_lightning.checkpoint.content import stored_arguments
-from ppo_lightning.checkpoint.migrations import SECTION
 from ppo_lightning.envs.layout import GameSpaces
 from ppo_lightning.errors import PPOError
+from ppo_lightning.files.atomic import local_path
+from ppo_lightning.files.checkpoint import subclasses
+from ppo_lightning.files.checkpoint.checks import require_same_start
+from ppo_lightning.files.checkpoint.content import stored_arguments
+from ppo_lightning.files.checkpoint.migrations import SECTION
 from ppo_lightning.launch.given import RUNS_FOLDER, Given
 from ppo_lightning.launch.modules import checkpoint_of, class_of_run, named_class
 from ppo_lightning.launch.parser import Parser, make_parser
@@ -28,8 +28,8 @@ from ppo_lightning.lightning.run_folder import FolderLogger, SaveConfig, folder_
 from ppo_lightning.lightning.slurm import SlurmJob
 from ppo_lightning.lightning.weights_and_biases import stored_run
 from ppo_lightning.module import PPOModule, spaces_of
-from ppo_lightning.references import importable_name, to_plain
-from ppo_lightning.yaml_text import parse_value
+from ppo_lightning.settings.references import importable_name, to_plain
+from ppo_lightning.settings.yaml_text import parse_value
 
 _TRAINER_DEFAULTS = {"devices": 1, "default_root_dir": "runs", "enable_model_summary": False}
 

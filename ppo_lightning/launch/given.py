@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ppo_lightning.checkpoint.subclasses import own_parameters
-from ppo_lightning.config import GROUPS, Settings
 from ppo_lightning.errors import PPOError
-from ppo_lightning.validation import (
+from ppo_lightning.files.checkpoint.subclasses import own_parameters
+from ppo_lightning.settings.options import GROUPS, Settings
+from ppo_lightning.settings.rules import (
     BOOLEAN,
     TEXT,
     Options,
@@ -26,7 +26,7 @@ from ppo_lightning.validation import (
     number,
     unknown_setting,
 )
-from ppo_lightning.yaml_text import Size, parse_value, read_file
+from ppo_lightning.settings.yaml_text import Size, parse_value, read_file
 
 _TEXT_SETTINGS = ("env", "init_from", "evaluation.env")
 _MAPPINGS = ("env_options.kwargs", "evaluation.kwargs", "agents.groups")

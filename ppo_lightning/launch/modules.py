@@ -10,13 +10,13 @@ from typing import Any
 from jsonargparse import Namespace
 from lightning.pytorch import seed_everything
 
-from ppo_lightning.checkpoint.checks import is_a_policys
-from ppo_lightning.checkpoint.file import read_checkpoint
-from ppo_lightning.checkpoint.migrations import SECTION
 from ppo_lightning.errors import PPOError
+from ppo_lightning.files.checkpoint.checks import is_a_policys
+from ppo_lightning.files.checkpoint.file import read_checkpoint
+from ppo_lightning.files.checkpoint.migrations import SECTION
 from ppo_lightning.launch.given import Given
 from ppo_lightning.module import PPOModule
-from ppo_lightning.references import Unusable, vet
+from ppo_lightning.settings.references import Unusable, vet
 
 
 def named_class(name: str | type | None) -> type[PPOModule]:

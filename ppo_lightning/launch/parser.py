@@ -7,12 +7,12 @@ from typing import Any, NoReturn
 
 from jsonargparse import ArgumentParser
 
-from ppo_lightning.checkpoint.subclasses import own_parameters
-from ppo_lightning.config import Settings
 from ppo_lightning.errors import PPOError
+from ppo_lightning.files.checkpoint.subclasses import own_parameters
 from ppo_lightning.launch.given import Given
-from ppo_lightning.references import to_plain
-from ppo_lightning.validation import fields_of
+from ppo_lightning.settings.options import Settings
+from ppo_lightning.settings.references import to_plain
+from ppo_lightning.settings.rules import fields_of
 
 _ENV_HELP = "A Gymnasium id, module:Id if importing module registers it, or module:factory."
 _FOR_PLAYING = (

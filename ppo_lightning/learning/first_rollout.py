@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from ppo_lightning.algorithm.losses import approximate_kl
 from ppo_lightning.algorithm.moments import moments_of
-from ppo_lightning.config import Settings
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.policy.modes import evaluating
 from ppo_lightning.policy.networks import weight_signature
 from ppo_lightning.policy.normalization import standardized
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.record import Rollout
+from ppo_lightning.settings.options import Settings
 
 _SAMPLES = 256
 # About as far as a whole update moves a policy.

@@ -12,7 +12,6 @@ from torch import Tensor
 from ppo_lightning.algorithm.moments import Moments, moments_of, pool
 from ppo_lightning.algorithm.schedules import Coefficients
 from ppo_lightning.algorithm.seeds import Stream, generator
-from ppo_lightning.config import Settings
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.errors import PPOError, diverged
@@ -29,6 +28,7 @@ from ppo_lightning.rollout.minibatches import draw_minibatches
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.rollout.state import RunState
+from ppo_lightning.settings.options import Settings
 
 
 class Learner:

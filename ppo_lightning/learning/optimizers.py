@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ppo_lightning.algorithm.schedules import base_rate
-from ppo_lightning.config import Settings
 from ppo_lightning.learning.adam import LeanAdam
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.processes import Processes
+from ppo_lightning.settings.options import Settings
 
 
 def _shares(

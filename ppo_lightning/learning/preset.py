@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
-from ppo_lightning.config import DEFAULT_N_ENVS, Settings
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.policy.images import is_grid
+from ppo_lightning.settings.options import DEFAULT_N_ENVS, Settings
 
 # The choices that go into making the networks.
 OF_THE_WEIGHTS = (

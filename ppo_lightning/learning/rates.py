@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ppo_lightning.algorithm.schedules import base_rate
-from ppo_lightning.config import Schedule
 from ppo_lightning.learning.host import Host
 from ppo_lightning.rollout.state import RunState
+from ppo_lightning.settings.options import Schedule
 
 # An optimiser's number, and that of one of its parameter groups.
 Place = tuple[int, int]

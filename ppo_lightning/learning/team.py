@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.algorithm.schedules import coefficients_at, max_log_std_at
 from ppo_lightning.algorithm.seeds import Stream, one_seed
-from ppo_lightning.config import Settings
 from ppo_lightning.learning.engines.base import snapshot
 from ppo_lightning.learning.host import Host
 from ppo_lightning.learning.learner import Learner
@@ -23,6 +22,7 @@ from ppo_lightning.rollout.games.pool import look_like_rivals
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.rollout.state import RunState
+from ppo_lightning.settings.options import Settings
 
 
 class Team:

@@ -14,7 +14,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 
-from ppo_lightning.atomic import local_path
+from ppo_lightning.files.atomic import local_path
 from ppo_lightning.lightning import private
 
 

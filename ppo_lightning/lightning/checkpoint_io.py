@@ -6,8 +6,8 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from ppo_lightning.atomic import local_path, replacing
-from ppo_lightning.checkpoint.file import read_checkpoint
+from ppo_lightning.files.atomic import local_path, replacing
+from ppo_lightning.files.checkpoint.file import read_checkpoint
 
 
 def save_atomically(trainer: Trainer) -> None:

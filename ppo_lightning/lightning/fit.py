@@ -15,9 +15,9 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 
 from ppo_lightning import torch_private
-from ppo_lightning.checkpoint.content import plain_settings
-from ppo_lightning.checkpoint.run import Run
 from ppo_lightning.errors import PPOError
+from ppo_lightning.files.checkpoint.content import plain_settings
+from ppo_lightning.files.checkpoint.run import Run
 from ppo_lightning.learning import preset
 from ppo_lightning.learning.learner import Learner
 from ppo_lightning.learning.team import Team
@@ -43,11 +43,11 @@ from ppo_lightning.lightning.slurm import SlurmJob
 from ppo_lightning.lightning.status import Fitted, Status
 from ppo_lightning.lightning.threads import Threads
 from ppo_lightning.lightning.weights_and_biases import WandbExtras
-from ppo_lightning.references import importable_name, to_plain
 from ppo_lightning.rollout.collector import Summary
 from ppo_lightning.rollout.experience import Experience
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout, Rollouts
+from ppo_lightning.settings.references import importable_name, to_plain
 
 
 def attach(trainer: Trainer, module: Fitted, run: Run, base: type) -> None:

@@ -18,8 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ppo_lightning.checkpoint.run import Run
 from ppo_lightning.errors import PPOError
+from ppo_lightning.files.checkpoint.run import Run
 from ppo_lightning.learning.adam import step_of
 from ppo_lightning.learning.host import Descent
 from ppo_lightning.learning.objective import Objective

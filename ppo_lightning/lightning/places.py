@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import fsspec
 
-from ppo_lightning.atomic import local_path
-from ppo_lightning.checkpoint.file import plain_parts_of
-from ppo_lightning.checkpoint.lock import InUseError, sole_use_of
-from ppo_lightning.checkpoint.migrations import SECTION
+from ppo_lightning.files.atomic import local_path
+from ppo_lightning.files.checkpoint.file import plain_parts_of
+from ppo_lightning.files.checkpoint.migrations import SECTION
+from ppo_lightning.files.lock import InUseError, sole_use_of
 
 # Under which a checkpoint holds the state of `RunCheckpoints`.
 SAVER_KEY = "ppo_lightning"

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
-from ppo_lightning.config import GROUPS, Settings
 from ppo_lightning.errors import PPOError
 from ppo_lightning.learning.host import Host
 from ppo_lightning.lightning.status import Fitted, Status
 from ppo_lightning.policy.policy import Policy
+from ppo_lightning.settings.options import GROUPS, Settings
 
 # Lightning calls these only under automatic optimisation.
 _NEVER_CALLED = (

@@ -5,14 +5,14 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from ppo_lightning.checkpoint.file import plain_parts_of
+from ppo_lightning.files.checkpoint.file import plain_parts_of
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.places import Moment, last_of_closest_run
 from ppo_lightning.lightning.saving import RunCheckpoints
 from ppo_lightning.lightning.slurm import SlurmJob
 from ppo_lightning.lightning.weights_and_biases import WandbExtras
-from ppo_lightning.references import to_plain
 from ppo_lightning.rollout.state import RunState
+from ppo_lightning.settings.references import to_plain
 
 
 def choose_for_fit(

@@ -18,12 +18,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
-from ppo_lightning.atomic import local_path, replacing
-from ppo_lightning.checkpoint.metrics_file import CONFIG_FILE, METRICS_FILE, read_rows
 from ppo_lightning.errors import PPOError
+from ppo_lightning.files.atomic import local_path, replacing
+from ppo_lightning.files.metrics_file import CONFIG_FILE, METRICS_FILE, read_rows
 from ppo_lightning.lightning import private
-from ppo_lightning.references import to_plain
-from ppo_lightning.yaml_text import read_file
+from ppo_lightning.settings.references import to_plain
+from ppo_lightning.settings.yaml_text import read_file
 
 # Rows that could not be added by the end of a fit wait here for the next.
 _UNSAVED_FILE = "metrics-unsaved.csv"

@@ -13,9 +13,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 
-from ppo_lightning.atomic import local_path
-from ppo_lightning.checkpoint.file import plain_parts_of
 from ppo_lightning.errors import PPOError
+from ppo_lightning.files.atomic import local_path
+from ppo_lightning.files.checkpoint.file import plain_parts_of
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.logs import flush, forgiving
 from ppo_lightning.lightning.metrics import score_in

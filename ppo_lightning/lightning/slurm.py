@@ -16,13 +16,13 @@ import fsspec
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
-from ppo_lightning.atomic import local_path, replacing
-from ppo_lightning.checkpoint.file import plain_parts_of
+from ppo_lightning.files.atomic import local_path, replacing
+from ppo_lightning.files.checkpoint.file import plain_parts_of
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.places import Moment, exists, names_in
 from ppo_lightning.lightning.run_folder import FolderLogger
 from ppo_lightning.lightning.saving import RunCheckpoints
-from ppo_lightning.references import to_plain
+from ppo_lightning.settings.references import to_plain
 
 _RECORD, _SAVES = "run.json", "hpc_ckpt_*.ckpt"
 

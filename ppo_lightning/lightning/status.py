@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from ppo_lightning.checkpoint.run import Run
-from ppo_lightning.config import Settings
+from ppo_lightning.files.checkpoint.run import Run
 from ppo_lightning.learning.objective import Objective
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.evaluation import Evaluation
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.state import RunState
+from ppo_lightning.settings.options import Settings
 
 
 class Fitted(Objective, Protocol):

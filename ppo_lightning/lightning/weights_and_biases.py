@@ -12,13 +12,13 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
 from ppo_lightning.algorithm.randomness import seeded_globals
-from ppo_lightning.checkpoint.file import plain_parts_of
-from ppo_lightning.checkpoint.migrations import SECTION
+from ppo_lightning.files.checkpoint.file import plain_parts_of
+from ppo_lightning.files.checkpoint.migrations import SECTION
+from ppo_lightning.files.video import record
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.averaging import averaged_weights
 from ppo_lightning.lightning.saving import RunCheckpoints
 from ppo_lightning.lightning.status import Status
-from ppo_lightning.rollout.video import record
 
 _VIDEO_STEPS = 500
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ppo_lightning.atomic import replacing
 from ppo_lightning.errors import PPOError, missing_extra
+from ppo_lightning.files.atomic import replacing
 from ppo_lightning.plots.runs import LoggedRun, group_runs
 from ppo_lightning.plots.summary import summarize
 

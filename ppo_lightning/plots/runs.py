@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ppo_lightning.checkpoint.metrics_file import CONFIG_FILE, METRICS_FILE, read_rows
-from ppo_lightning.config import Settings
 from ppo_lightning.errors import PPOError
-from ppo_lightning.yaml_text import read_file
+from ppo_lightning.files.metrics_file import CONFIG_FILE, METRICS_FILE, read_rows
+from ppo_lightning.settings.options import Settings
+from ppo_lightning.settings.yaml_text import read_file
 
 SECONDS = "time/time_elapsed"
 # Runs that differ only in these learn in the same way.

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from ppo_lightning.config import AgentOptions, Settings
 from ppo_lightning.envs.games.roster import Roster
 from ppo_lightning.envs.layout import AGENT, OWN, STATE, GameSpaces, Layout, Spaces
 from ppo_lightning.envs.values import read_leaf
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.policy import Policy
+from ppo_lightning.settings.options import AgentOptions, Settings
 
 LONE_AGENT = "agent"
 

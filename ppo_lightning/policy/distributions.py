@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from ppo_lightning.algorithm.randomness import seeded_torch
-from ppo_lightning.config import NetworkOptions
 from ppo_lightning.envs.actions import ActionLayout
 from ppo_lightning.errors import PPOError
-from ppo_lightning.references import resolve
+from ppo_lightning.settings.options import NetworkOptions
+from ppo_lightning.settings.references import resolve
 from ppo_lightning.torch_private import has_own_forward, kind_of_hooks
 
 # The logit of a forbidden action. It is finite so that p log p is 0, and not NaN.

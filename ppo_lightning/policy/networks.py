@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppo_lightning.config import NetworkOptions
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.encoders import Nested, encoder_for
 from ppo_lightning.policy.initialization import initialize
 from ppo_lightning.policy.memory import Memory, Recurrent, UsersMemory
 from ppo_lightning.policy.modes import evaluating
-from ppo_lightning.references import resolve
+from ppo_lightning.settings.options import NetworkOptions
+from ppo_lightning.settings.references import resolve
 from ppo_lightning.torch_private import tree_map_only
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}

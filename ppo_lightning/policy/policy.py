@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from ppo_lightning.algorithm.moments import Moments, pool, return_scale
-from ppo_lightning.config import Settings
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.policy.distributions import ActionHead, Distribution
@@ -18,6 +17,7 @@ from ppo_lightning.policy.encoders import Nested
 from ppo_lightning.policy.memory import Sequences
 from ppo_lightning.policy.networks import Network, build_networks, weight_signature
 from ppo_lightning.policy.normalization import ObservationNormalizer, RunningMoments
+from ppo_lightning.settings.options import Settings
 
 
 class Policy(nn.Module):

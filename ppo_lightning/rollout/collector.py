@@ -10,7 +10,6 @@ import numpy as np
 
 from ppo_lightning.algorithm.moments import Moments, moments_of
 from ppo_lightning.algorithm.seeds import Stream, generator, spawn_seeds
-from ppo_lightning.config import REPLAY_LIMIT, EnvOptions, Settings
 from ppo_lightning.envs.arrays import like
 from ppo_lightning.envs.checksums import checksum_of, checksums
 from ppo_lightning.envs.contract import Envs
@@ -23,6 +22,7 @@ from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.episodes import EpisodeTracker
 from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.rollout.state import Bookmark, Change
+from ppo_lightning.settings.options import REPLAY_LIMIT, EnvOptions, Settings
 
 Actor = Callable[[Steps, np.ndarray], Iterator[int]]
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.algorithm.seeds import Stream, one_seed
-from ppo_lightning.config import Settings
 from ppo_lightning.envs.contract import Envs
 from ppo_lightning.envs.games.batch import Games
 from ppo_lightning.envs.games.roster import Roster
@@ -22,6 +21,7 @@ from ppo_lightning.rollout.pace import Pace
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.rollout.state import RunState
+from ppo_lightning.settings.options import Settings
 
 
 class Experience:

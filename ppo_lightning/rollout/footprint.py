@@ -2,10 +2,10 @@
 
 import itertools
 
-from ppo_lightning.config import NetworkOptions, Settings
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.observations import is_categorical
-from ppo_lightning.memory_limit import require_memory
+from ppo_lightning.settings.memory_limit import require_memory
+from ppo_lightning.settings.options import NetworkOptions, Settings
 
 # Rewards, flags, indices, values and advantages, with the temporaries that they pass through.
 _BYTES_PER_STEP = 120

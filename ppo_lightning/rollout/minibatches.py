@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ppo_lightning.config import Settings
 from ppo_lightning.policy.memory import Sequences
 from ppo_lightning.rollout.record import Rollout
+from ppo_lightning.settings.options import Settings
 
 
 class Minibatches(NamedTuple):

@@ -14,18 +14,18 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from ppo_lightning.atomic import replacing
-from ppo_lightning.checkpoint.lock import sole_use_of
 from ppo_lightning.errors import PPOError, missing_extra
+from ppo_lightning.files.atomic import replacing
+from ppo_lightning.files.lock import sole_use_of
 from ppo_lightning.module import PPOModule
 from ppo_lightning.plots import figures
 from ppo_lightning.plots.runs import find_runs
-from ppo_lightning.references import holds_unsaved
 from ppo_lightning.search.configs import Config, ConfigLike, require_no_input
 from ppo_lightning.search.limits import read_counts
 from ppo_lightning.search.runs import Rule, is_a_game, score_rule, score_run
 from ppo_lightning.search.scores import DIVERGED, Comparison, Score, measure_of
 from ppo_lightning.search.workers import cause_of, is_fault, workers
+from ppo_lightning.settings.references import holds_unsaved
 
 _CURVE = "rollout/ep_rew_mean"
 _SCORE_FILE, _SETTINGS_FILE = "score.json", "compared.json"

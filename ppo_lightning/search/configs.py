@@ -6,16 +6,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from ppo_lightning.checkpoint import subclasses
-from ppo_lightning.checkpoint.content import plain_arguments
-from ppo_lightning.config import Settings
 from ppo_lightning.errors import PPOError
+from ppo_lightning.files.checkpoint import subclasses
+from ppo_lightning.files.checkpoint.content import plain_arguments
 from ppo_lightning.launch.given import Given, add_config, assignments
 from ppo_lightning.launch.modules import named_class
 from ppo_lightning.module import PPOModule
-from ppo_lightning.references import importable_name, to_plain
 from ppo_lightning.search.fingerprint import Environment, fingerprint
-from ppo_lightning.validation import unknown_setting
+from ppo_lightning.settings.options import Settings
+from ppo_lightning.settings.references import importable_name, to_plain
+from ppo_lightning.settings.rules import unknown_setting
 
 # A file, or its sections, or the arguments of the module alone.
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any]

@@ -24,8 +24,8 @@ import gymnasium
 import torch
 
 from ppo_lightning.envs.making import factory_of
-from ppo_lightning.references import importable_name
-from ppo_lightning.validation import Options
+from ppo_lightning.settings.references import importable_name
+from ppo_lightning.settings.rules import Options
 
 _LIBRARIES = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
 # What Python itself puts in a class, and what says nothing of how it behaves.

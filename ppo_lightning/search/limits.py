@@ -3,7 +3,7 @@
 from typing import Any
 
 from ppo_lightning.errors import PPOError
-from ppo_lightning.validation import integer
+from ppo_lightning.settings.rules import integer
 
 _LIMITS = {"trials": 10_000, "seeds": 1_000, "jobs": 256}
 

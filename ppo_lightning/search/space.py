@@ -6,15 +6,15 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from ppo_lightning.checkpoint.subclasses import own_parameters
-from ppo_lightning.config import GROUPS, Settings
 from ppo_lightning.errors import PPOError
+from ppo_lightning.files.checkpoint.subclasses import own_parameters
 from ppo_lightning.launch.given import entry
 from ppo_lightning.module import PPOModule
-from ppo_lightning.references import holds_unsaved, to_plain
 from ppo_lightning.search.configs import Config
-from ppo_lightning.validation import BOOLEAN, fields_of, number
-from ppo_lightning.yaml_text import read_file
+from ppo_lightning.settings.options import GROUPS, Settings
+from ppo_lightning.settings.references import holds_unsaved, to_plain
+from ppo_lightning.settings.rules import BOOLEAN, fields_of, number
+from ppo_lightning.settings.yaml_text import read_file
 
 SpaceLike = str | os.PathLike[str] | Mapping[str, Any]
 _FORMS = "a list of choices, or {low: ..., high: ...} with an optional log: true"

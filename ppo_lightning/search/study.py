@@ -17,9 +17,9 @@ import sqlalchemy
 from optuna.trial import FrozenTrial, TrialState
 
 from ppo_lightning.errors import PPOError
-from ppo_lightning.references import holds_unsaved
 from ppo_lightning.search.scores import Score
 from ppo_lightning.search.space import Space
+from ppo_lightning.settings.references import holds_unsaved
 
 # A process notes that its trials are alive this often, and they count as lost after ten times it.
 HEARTBEAT_SECONDS = 15

@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Any, Self
 import yaml
 from tqdm.auto import tqdm
 
-from ppo_lightning.atomic import replacing
 from ppo_lightning.errors import PPOError, missing_extra
+from ppo_lightning.files.atomic import replacing
 from ppo_lightning.launch.given import entry
-from ppo_lightning.references import holds_unsaved
 from ppo_lightning.search.configs import Config, ConfigLike, require_no_input
 from ppo_lightning.search.limits import read_counts
 from ppo_lightning.search.runs import is_a_game, score_run
 from ppo_lightning.search.scores import DIVERGED, Comparison, Score, measure_of
 from ppo_lightning.search.space import SpaceLike, read_space
 from ppo_lightning.search.workers import Workers, cause_of, is_fault, workers
+from ppo_lightning.settings.references import holds_unsaved
 
 if TYPE_CHECKING:
     from ppo_lightning.search.study import Study

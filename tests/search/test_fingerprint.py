@@ -7,7 +7,7 @@ import pytest
 from ppo_lightning import NetworkOptions
 from ppo_lightning.search.configs import Config
 from ppo_lightning.search.fingerprint import fingerprint
-from ppo_lightning.validation import BOOLEAN, setting
+from ppo_lightning.settings.rules import BOOLEAN, setting
 from tests.support.processes import in_new_process
 from tests.support.running import fit, save, small
 from tests.support.wages import MODEL

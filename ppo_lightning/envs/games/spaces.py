@@ -7,12 +7,12 @@ import numpy as np
 from gymnasium.spaces import Box, Space, flatdim
 
 from ppo_lightning.algorithm.randomness import OwnGenerators
-from ppo_lightning.config import EnvOptions
 from ppo_lightning.envs.games.kinds import takes_turns
 from ppo_lightning.envs.layout import GameSpaces, Spaces
 from ppo_lightning.envs.spaces import leaves_of, without
 from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.errors import PPOError
+from ppo_lightning.settings.options import EnvOptions
 
 _MAX_CENTRAL_AGENTS = 256
 # Each setting that a game cannot follow, and what to do instead.

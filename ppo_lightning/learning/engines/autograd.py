@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ppo_lightning.algorithm.losses import approximate_kl
 from ppo_lightning.algorithm.schedules import Coefficients
-from ppo_lightning.config import Settings
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.learning import measures
@@ -28,6 +27,7 @@ from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.acting import act
 from ppo_lightning.rollout.minibatches import Minibatches
 from ppo_lightning.rollout.processes import Processes
+from ppo_lightning.settings.options import Settings
 from ppo_lightning.torch_private import saved_buffers
 
 # The critic reads a rollout in pieces of about this many numbers, or of a minibatch if larger.

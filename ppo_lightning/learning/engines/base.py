@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ppo_lightning.algorithm.schedules import Coefficients
-from ppo_lightning.config import Settings
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.learning.host import Host
 from ppo_lightning.learning.measures import PassReport
@@ -20,6 +19,7 @@ from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.minibatches import Minibatches
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
+from ppo_lightning.settings.options import Settings
 
 
 class Engine(abc.ABC):

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 
-from ppo_lightning.config import Settings
 from ppo_lightning.errors import PPOError
 from ppo_lightning.learning.engines.autograd import TorchEngine
 from ppo_lightning.learning.engines.base import Engine
@@ -11,6 +10,7 @@ from ppo_lightning.learning.engines.obstacles import in_networks, obstacles, sui
 from ppo_lightning.learning.host import Host
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.processes import Processes
+from ppo_lightning.settings.options import Settings
 
 # Below this many weights, an accelerator spends longer on launching kernels than in them.
 _SMALL_MLP_WEIGHTS = 500_000

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ppo_lightning import torch_private
-from ppo_lightning.config import Settings
 from ppo_lightning.learning.adam import LeanAdam
 from ppo_lightning.learning.host import Host
 from ppo_lightning.policy.distributions import ActionHead
@@ -19,6 +18,7 @@ from ppo_lightning.policy.memory import Recurrent
 from ppo_lightning.policy.networks import ACTIVATIONS, Network
 from ppo_lightning.policy.normalization import ObservationNormalizer
 from ppo_lightning.policy.policy import Policy
+from ppo_lightning.settings.options import Settings
 
 _UNUSUAL_ADAM = ("weight_decay", "amsgrad", "maximize", "capturable", "differentiable")
 _KNOWN_IN_FRONT = (

@@ -16,13 +16,13 @@ from ppo_lightning.algorithm.losses import (
     squared_error_loss,
 )
 from ppo_lightning.algorithm.schedules import Coefficients
-from ppo_lightning.config import Settings
 from ppo_lightning.envs.arrays import send
 from ppo_lightning.errors import PPOError
 from ppo_lightning.learning import measures
 from ppo_lightning.learning.objective import Batch, Minibatch, Objective, Targets, require_scalars
 from ppo_lightning.policy.outputs import Outputs
 from ppo_lightning.rollout.minibatches import Minibatches
+from ppo_lightning.settings.options import Settings
 
 
 class Trace(NamedTuple):

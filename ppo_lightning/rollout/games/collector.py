@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ppo_lightning.algorithm.seeds import Stream, generator
-from ppo_lightning.config import Settings
 from ppo_lightning.envs.games.batch import Games
 from ppo_lightning.envs.games.roster import Roster
 from ppo_lightning.envs.layout import OWN
@@ -25,6 +24,7 @@ from ppo_lightning.rollout.games.players import Player, player_of, random_player
 from ppo_lightning.rollout.games.pool import Pool
 from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.rollout.state import Bookmark, Change, RunState
+from ppo_lightning.settings.options import Settings
 
 # With a pool, the other episodes are between the latest policies.
 _SHARE_AGAINST_THE_POOL = 0.5

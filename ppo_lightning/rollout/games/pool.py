@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ppo_lightning.config import Settings
 from ppo_lightning.envs.values import Episode
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.games.matches import RETURN_OF
 from ppo_lightning.rollout.state import RunState
+from ppo_lightning.settings.options import Settings
 
 # Returns that cancel exactly show rivals soon. Where they only nearly do, chance takes longer to
 # rule out. Each pair is a number of episodes, and the share of the variance that may be left.

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ppo_lightning.algorithm.schedules import Coefficients
-from ppo_lightning.config import Settings
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.learning.engines.base import Engine
 from ppo_lightning.learning.engines.fused import acting, feeding, planned, update
@@ -24,6 +23,7 @@ from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.minibatches import Minibatches
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout, join
+from ppo_lightning.settings.options import Settings
 from ppo_lightning.torch_private import tree_map_only
 
 

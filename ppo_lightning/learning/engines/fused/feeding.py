@@ -6,7 +6,6 @@ import math
 import numpy as np
 
 from ppo_lightning.algorithm.schedules import Coefficients
-from ppo_lightning.config import Settings
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.learning.engines.fused import acting, update
 from ppo_lightning.learning.engines.fused.heads import Head
@@ -18,6 +17,7 @@ from ppo_lightning.learning.measures import KL_MARGIN
 from ppo_lightning.learning.objective import Batch, Targets
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.minibatches import Minibatches
+from ppo_lightning.settings.options import Settings
 
 
 def head_for(policy: Policy, log_std: Weight, samples: int) -> Head:

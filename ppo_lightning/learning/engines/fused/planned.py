@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from ppo_lightning.algorithm.schedules import Coefficients
-from ppo_lightning.config import Settings
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.learning.engines import terms
@@ -21,6 +20,7 @@ from ppo_lightning.learning.engines.fused.whole_graph import outputs_by_autograd
 from ppo_lightning.learning.measures import KL, KL_MARGIN, MEASURES, PassReport, mean_of
 from ppo_lightning.learning.objective import Batch, Targets
 from ppo_lightning.rollout.minibatches import Minibatches
+from ppo_lightning.settings.options import Settings
 
 
 def act(plan: Plan, buffer: Steps, work: Box, inputs: np.ndarray) -> Iterator[int]:

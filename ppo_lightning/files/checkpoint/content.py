@@ -1,0 +1,113 @@
+"""What ppo-lightning puts in a checkpoint, and the module's arguments as they come out again."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from ppo_lightning.envs.layout import GameSpaces, Spaces
+from ppo_lightning.envs.source import env_to_plain
+from ppo_lightning.envs.spaces import describe, rebuild
+from ppo_lightning.files.checkpoint.migrations import FORMAT_VERSION, SECTION
+from ppo_lightning.files.checkpoint.run import Run
+from ppo_lightning.settings.options import GROUPS, Settings
+from ppo_lightning.settings.references import (
+    Unusable,
+    holds_unsaved,
+    not_saved,
+    reference_to_plain,
+    to_plain,
+    vet,
+)
+from ppo_lightning.settings.rules import Options
+
+# The settings that may name code, besides environments and wrappers.
+_SCHEDULES = ("learning_rate", "clip_range", "ent_coef")
+_IN_NETWORK = ("encoder", "memory", "actor", "critic", "distribution", "max_std")
+
+
+def plain_settings(run: Run, settings: Settings) -> dict[str, Any]:
+    """The arguments of `PPOModule`, as they are logged and stored."""
+    return plain_arguments({"env": run.source.env, **vars(settings), "seed": run.state.seed})
+
+
+def plain_arguments(arguments: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Code is stored by the name that imports it."""
+    plain: dict[str, Any] = {}
+    for key, value in arguments.items():
+        name = prefix + key
+        if name in GROUPS:
+            plain[key] = plain_arguments(_fields(value), f"{name}.")
+        elif name in ("env", "evaluation.env"):
+            plain[key] = env_to_plain(value)
+        elif name == "env_options.wrappers":
+            plain[key] = [reference_to_plain(wrapper) for wrapper in value]
+        elif name.removeprefix("network.") in (*_SCHEDULES, *_IN_NETWORK):
+            plain[key] = reference_to_plain(value)
+        else:
+            plain[key] = to_plain(value)
+    return plain
+
+
+def section(run: Run, precision: str) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "spaces": _describe(run.spaces),
+        "run": run.state.to_plain(),
+        "precision": precision,
+    }
+
+
+def _describe(spaces: Spaces | GameSpaces) -> Any:
+    if isinstance(spaces, Spaces):
+        return [describe(space) for space in spaces]
+    return {
+        "agents": {agent: _describe(own) for agent, own in spaces.agents.items()},
+        "state": None if spaces.state is None else describe(spaces.state),
+        "takes_turns": spaces.takes_turns,
+    }
+
+
+def stored_spaces(checkpoint: Mapping[str, Any]) -> Spaces | GameSpaces:
+    if not isinstance(stored := checkpoint[SECTION]["spaces"], Mapping):
+        return Spaces(*map(rebuild, stored))
+    agents = {agent: Spaces(*map(rebuild, own)) for agent, own in stored["agents"].items()}
+    return GameSpaces(agents, stored["state"] and rebuild(stored["state"]), stored["takes_turns"])
+
+
+def stored_arguments(
+    checkpoint: Mapping[str, Any], given: Mapping[str, Any], allow_import: Collection[str]
+) -> dict[str, Any]:
+    """The stored arguments of `PPOModule`, under those `given`, field by field within a group.
+
+    Stored code that is not allowed is replaced by something that raises if it is needed.
+    """
+    allowed = [allow_import] if isinstance(allow_import, str) else allow_import
+    stored = dict(checkpoint["hyper_parameters"])
+    stored |= {name: dict(stored[name]) for name in GROUPS}
+    options, network, evaluation = stored["env_options"], stored["network"], stored["evaluation"]
+    stored |= {name: vet(stored[name], name, allowed) for name in ("env", *_SCHEDULES)}
+    evaluation["env"] = vet(evaluation["env"], "evaluation.env", allowed)
+    network |= {part: vet(network[part], f"network.{part}", allowed) for part in _IN_NETWORK}
+    options["wrappers"] = [vet(w, "env_options.wrappers", allowed) for w in options["wrappers"]]
+    for name, value in given.items():
+        stored[name] = stored[name] | _fields(value) if name in GROUPS else value
+    lost = [key for key, value in stored["env_options"]["kwargs"].items() if holds_unsaved(value)]
+    if lost and "env" not in given:
+        error = not_saved(f"env_options.kwargs.{lost[0]}")
+        stored["env"] = Unusable(checkpoint["hyper_parameters"]["env"], error)
+    evaluation = stored["evaluation"]
+    for key in [key for key, value in evaluation["kwargs"].items() if holds_unsaved(value)]:
+        evaluation["env"] = Unusable(
+            to_plain(evaluation["env"]), not_saved(f"evaluation.kwargs.{key}")
+        )
+    # The checkpoint's own weights are the ones that count.
+    return stored | {"init_from": None}
+
+
+def usable(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Stored settings, of which any that names code raises if it is needed."""
+    code = (*_SCHEDULES, *(f"network.{name}" for name in _IN_NETWORK))
+    return {name: vet(value, name, ()) if name in code else value for name, value in stored.items()}
+
+
+def _fields(group: Any) -> dict[str, Any]:
+    return vars(group) if isinstance(group, Options) else dict(group or {})

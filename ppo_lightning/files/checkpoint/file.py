@@ -1,0 +1,92 @@
+"""Read a checkpoint without running anything in it."""
+
+import contextlib
+import io
+import os
+import pickle
+import zipfile
+from typing import Any
+
+import fsspec
+import torch
+
+from ppo_lightning.errors import PPOError
+from ppo_lightning.files.checkpoint.migrations import upgrade
+
+
+class _HoldsObjectsError(PPOError):
+    pass
+
+
+def read_checkpoint(source: Any, weights_only: bool = True) -> dict[str, Any]:
+    """`source` is a path, a URL that fsspec can open, or a binary file. Tensors go to the CPU."""
+    try:
+        content = _content_of(source)
+    except IsADirectoryError as error:
+        raise PPOError(
+            f"{source} is a folder. Name a file, such as checkpoints/last.ckpt."
+        ) from error
+    except OSError as error:
+        raise PPOError(
+            f"Cannot read the checkpoint {source}: {error.strerror or error}."
+        ) from error
+    try:
+        # torch.load does not look at the archive's checksums.
+        if damaged := (archive := zipfile.ZipFile(content)).testzip():
+            raise zipfile.BadZipFile(damaged)
+        if "policy.pth" in archive.namelist():
+            raise PPOError(
+                f"{source} is a model of Stable-Baselines3. Import it in Python: "
+                "PPOModule.from_sb3(path, env)."
+            )
+        content.seek(0)
+        checkpoint = torch.load(content, map_location="cpu", weights_only=weights_only)
+    except PPOError:
+        raise
+    except pickle.UnpicklingError as error:
+        raise _HoldsObjectsError(
+            f"{source} holds Python objects, and loading those could run code. ppo-lightning "
+            "writes none; a callback or a subclass may have added them. If you trust the file, "
+            "pass weights_only=False, or --weights_only false to the command."
+        ) from error
+    except Exception as error:
+        raise PPOError(f"{source} is truncated or damaged, or is not a checkpoint.") from error
+    upgrade(checkpoint, str(source))
+    return checkpoint
+
+
+def plain_parts_of(path: Any) -> dict[str, Any] | None:
+    """To learn whose file it is: None if it is no checkpoint, and blanks for any Python objects."""
+    with contextlib.suppress(Exception):
+        try:
+            return read_checkpoint(path)
+        except _HoldsObjectsError:
+            archive = zipfile.ZipFile(_content_of(path))
+            (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            upgrade(checkpoint := _Blanking(archive.open(name)).load())
+            return checkpoint
+    return None
+
+
+def _content_of(source: Any) -> io.BytesIO:
+    if hasattr(source, "read"):
+        return io.BytesIO(source.read())
+    filesystem, path = fsspec.core.url_to_fs(os.fspath(source))
+    return io.BytesIO(filesystem.cat_file(path))
+
+
+class _Blank:
+    def _ignore(self, *_: object, **__: object) -> None:
+        pass
+
+    __init__ = __call__ = __setstate__ = __setitem__ = extend = _ignore
+
+
+class _Blanking(pickle.Unpickler):
+    """It imports nothing, and calls nothing that the file names."""
+
+    def find_class(self, module: str, name: str) -> type:
+        return _Blank
+
+    def persistent_load(self, storage: object) -> None:
+        return None

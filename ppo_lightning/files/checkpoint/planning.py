@@ -1,0 +1,51 @@
+"""All that is settled before a module has weights: its spaces, its agents and its settings."""
+
+from typing import Any
+
+from ppo_lightning.algorithm.seeds import fresh_seed
+from ppo_lightning.envs.layout import require_same
+from ppo_lightning.envs.source import EnvSource, StoredEnv
+from ppo_lightning.files.checkpoint.file import read_checkpoint
+from ppo_lightning.files.checkpoint.run import Run
+from ppo_lightning.learning import preset
+from ppo_lightning.policy.cast import lay_out
+from ppo_lightning.rollout.footprint import check_footprint
+from ppo_lightning.rollout.games.matches import seats_for
+from ppo_lightning.rollout.state import RunState
+from ppo_lightning.settings.options import Settings
+
+
+def plan_run(env: Any, given: Settings) -> tuple[Settings, Run, dict[str, Any] | None]:
+    """The settings with a preset's choices, the run, and the checkpoint of any `init_from`."""
+    source = EnvSource(env, given.env_options, central=given.agents.critic == "central")
+    check_footprint(given, given.n_envs or 1)
+    spaces = source.spaces()
+    given = given.changed(
+        {
+            name: value
+            for name, value in source.implied_settings.items()
+            if not given.was_given(name)
+        }
+    )
+    roster, layouts = lay_out(spaces, given)
+    start = read_checkpoint(given.init_from) if given.init_from else None
+    left_open = preset.left_open(given)
+    chosen = preset.choose(given, layouts, source.own_count, source.time_limit) if left_open else {}
+    if start:
+        # Its weights fit only its own networks.
+        networks = [name for name in left_open if name in preset.OF_THE_WEIGHTS]
+        chosen |= preset.stored_values(start["hyper_parameters"], networks)
+    settings = given.changed(chosen)
+    state = RunState(fresh_seed() if settings.seed is None else settings.seed)
+    run = Run(source, spaces, roster, layouts, state, left_open)
+    if isinstance(env, StoredEnv):
+        return settings, run, start
+
+    n_envs, longest = source.count(settings.n_envs), settings.env_options.episode_cutoff
+    for group, layout in enumerate(layouts):
+        seats = seats_for(roster, group, n_envs) if roster else n_envs
+        check_footprint(settings, seats, layout, source.time_limit or longest)
+    if settings.evaluation.every:
+        other = run.evaluation_source(settings, in_training=True)
+        require_same(run.spaces, other.spaces(), "evaluation.env")
+    return settings, run, start

@@ -1,0 +1,37 @@
+"""The policy as a Python file: `numpy_runtime.py`, and after it the blueprint."""
+
+import base64
+import enum
+import inspect
+import io
+from typing import Any
+
+import numpy as np
+
+from ppo_lightning.errors import PPOError
+from ppo_lightning.files.export import numpy_runtime
+from ppo_lightning.files.export.blueprint import Blueprint
+
+
+def source_of(blueprint: Blueprint) -> str:
+    entries = "".join(f"POLICY[{key!r}] = {_literal(part)}\n" for key, part in blueprint.items())
+    return f"{inspect.getsource(numpy_runtime)}\n\n{entries}"
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        np.save(file := io.BytesIO(), value)
+        return f"array({base64.b64encode(file.getvalue()).decode()!r})"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!a}: {_literal(part)}" for key, part in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        items = "".join(f"{_literal(item)}, " for item in value)
+        return f"[{items}]" if isinstance(value, list) else f"({items})"
+    # One that is also an integer or a text is the same key as that.
+    value = value.value if isinstance(value, enum.Enum) and isinstance(value, int | str) else value
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is not None and type(value) not in (bool, int, float, str, bytes):
+        raise PPOError(
+            f"A .py file cannot hold the key {value!r:.80}. Use text or numbers as keys."
+        )
+    return ascii(value)

@@ -1,0 +1,35 @@
+"""The arguments of a module that acts as a Stable-Baselines3 model does."""
+
+from collections.abc import Mapping
+from operator import attrgetter
+from typing import Any
+
+from ppo_lightning.errors import PPOError
+from ppo_lightning.files.importing.sb3_file import SB3Model, policy_settings, training_settings
+from ppo_lightning.files.importing.sb3_frames import stacking_like
+from ppo_lightning.files.importing.sb3_statistics import read_statistics
+from ppo_lightning.settings.options import GROUPS, Settings
+
+
+def arguments_for(
+    model: SB3Model, statistics: Any, env: Any, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What is `given` beats how the model was trained, but cannot change how it acts."""
+    settings = Settings(**{k: v for k, v in given.items() if k in Settings.__dataclass_fields__})
+    if settings.init_from:
+        raise PPOError("init_from cannot be given to from_sb3, which brings its own weights.")
+    fixed, normalized = policy_settings(model), read_statistics(statistics, model)
+    fixed["normalize.observations"] = bool(normalized.observations)
+    fixed["normalize.rewards"] = normalized.returns is not None
+    found = training_settings(model, given)
+    for name, value in fixed.items():
+        if settings.was_given(name) and attrgetter(name)(settings) != value:
+            raise PPOError(f"{name} must be {value!r}, for the module to act as the model does.")
+    if isinstance(env, str) or callable(env):
+        found["n_envs"] = model.data["n_envs"]
+    settings = settings.changed(
+        {k: v for k, v in (found | fixed).items() if not settings.was_given(k)}
+    )
+    settings = settings.changed(stacking_like(model, normalized, env, settings.env_options))
+    values = settings.given_values()
+    return {**given, **{k: v.given_values() if k in GROUPS else v for k, v in values.items()}}

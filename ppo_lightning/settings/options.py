@@ -1,0 +1,347 @@
+"""Every setting, with its default, its rule and its explanation."""
+
+import enum
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, TypeAlias
+
+from gymnasium import Env
+from gymnasium.vector import VectorEnv
+
+from ppo_lightning.errors import PPOError
+from ppo_lightning.settings.references import FUNCTION, REFERENCE
+from ppo_lightning.settings.rules import (
+    BOOLEAN,
+    KEYWORDS,
+    TEXT,
+    Options,
+    Rule,
+    choice,
+    either,
+    group,
+    integer,
+    list_of,
+    number,
+    optional,
+    points,
+    require,
+    setting,
+)
+
+EnvLike: TypeAlias = str | Callable[[], Any] | Env | VectorEnv
+Schedule: TypeAlias = float | Sequence[float] | Callable[[float], float]
+
+DEFAULT_N_ENVS = 4
+REPLAY_LIMIT = 10_000
+N_EPISODES = integer(1, 1_000_000)
+_WIDTHS = list_of(integer(1), longest=1_000)
+
+
+class Default(enum.Enum):
+    """Stands for an argument that was left out, which a preset may then choose."""
+
+    DEFAULT = enum.auto()
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+DEFAULT = Default.DEFAULT
+
+
+def _parse_info_key(key: Any) -> str:
+    if TEXT.parse(key) in ("ep_rew_mean", "ep_len_mean", "success_rate"):
+        raise PPOError(
+            f"env_options.info_keys names {key!r}, but rollout/{key} is a metric already. Report "
+            "the number under another key."
+        )
+    return str(key)
+
+
+_INFO_KEY = Rule("text", _parse_info_key)
+
+
+def _parse_groups(groups: Any) -> dict[str, tuple[str, ...]]:
+    members = list_of(Rule("", str))
+    parsed = {str(name): members.parse(agents) for name, agents in {**groups}.items()}
+    require(all(parsed.values()))
+    return parsed
+
+
+_GROUPS = Rule("a mapping from each group's name to a list of its agents", _parse_groups)
+
+
+def schedule(rule: Rule) -> Rule:
+    return either(points(rule), FUNCTION)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvOptions(Options):
+    """How environments are made and run."""
+
+    _prefix = "env_options."
+
+    kwargs: Mapping[str, Any] = setting(
+        {}, KEYWORDS, "Keyword arguments for gymnasium.make, or for the factory."
+    )
+    max_episode_steps: int | None = setting(
+        None, optional(integer(1)), "A time limit, in place of the registered one."
+    )
+    wrappers: Sequence[Any] = setting(
+        (), list_of(REFERENCE), "Gymnasium wrappers, the innermost first."
+    )
+    ignore_keys: Sequence[str] = setting(
+        (), list_of(TEXT), "Keys of a Dict observation to leave out (a.b for a nested one)."
+    )
+    frame_stack: int = setting(1, integer(1), "How many observations to stack, after the wrappers.")
+    vectorization: str = setting(
+        "sync",
+        choice("sync", "async", "native", "envpool"),
+        "sync steps the environments in this process, async in one subprocess each, native in "
+        "their own batched implementation, and envpool in EnvPool's threads.",
+    )
+    whole_episodes: bool = setting(
+        False, BOOLEAN, "Each environment finishes its episode after n_steps."
+    )
+    info_keys: Sequence[str] = setting(
+        (), list_of(_INFO_KEY), "Numbers in an episode's last info to log as rollout/KEY."
+    )
+    action_masks: bool = setting(True, BOOLEAN, "Look for action masks, and obey them.")
+    episode_cutoff: int = setting(
+        10_000,
+        integer(1),
+        "Where there is no time limit, evaluation, recording and whole_episodes cut an episode "
+        "after this many steps.",
+    )
+    replay_limit: int | None = setting(
+        None,
+        optional(integer(0)),
+        "A resume replays the episodes in progress if they are at most this long. 0 never "
+        f"replays; null is {REPLAY_LIMIT:,}, or 0 if env is an instance.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkOptions(Options):
+    """The actor and the critic."""
+
+    _prefix = "network."
+
+    hidden_sizes: Sequence[int] = setting(
+        (64, 64), _WIDTHS, "The widths of the hidden layers of each network."
+    )
+    critic_hidden_sizes: Sequence[int] | None = setting(
+        None, optional(_WIDTHS), "The critic's own widths; null is hidden_sizes."
+    )
+    activation: str = setting("tanh", choice("tanh", "relu"), "Their activation: tanh or relu.")
+    log_std_init: float = setting(
+        -0.5, number(-20, 20), "The first log standard deviation of continuous actions."
+    )
+    learn_std: bool = setting(True, BOOLEAN, "Learn that standard deviation.")
+    max_std: Schedule | None = setting(
+        None,
+        optional(either(points(number(positive=True), may_touch_0=False), FUNCTION)),
+        "Before each rollout, that standard deviation is lowered to at most this; null is off.",
+    )
+    rescale_actions: bool = setting(
+        True, BOOLEAN, "Act in [-1, 1] and map to the Box's bounds, not in the Box's own units."
+    )
+    distribution: Any = setting(
+        None, optional(REFERENCE), "Your class in place of the Gaussian of continuous actions."
+    )
+    memory: Any = setting(
+        None,
+        optional(either(choice("lstm", "gru"), REFERENCE)),
+        "A memory in each network: lstm, gru or your nn.Module.",
+    )
+    memory_size: int = setting(64, integer(1), "The width of an lstm or a gru.")
+    sequence_length: int = setting(
+        16, integer(1), "The most steps that a gradient flows back through the memory."
+    )
+    encoder: Any = setting(
+        None, optional(REFERENCE), "Your nn.Module from the observation to features."
+    )
+    actor: Any = setting(None, optional(REFERENCE), "Your nn.Module in place of the actor's MLP.")
+    critic: Any = setting(None, optional(REFERENCE), "Your nn.Module in place of the critic's MLP.")
+    image_features: int | None = setting(
+        None,
+        optional(integer(1)),
+        "The width that a CNN ends in; null is 512 for a picture and 128 for a small grid.",
+    )
+    share_encoder: bool = setting(False, BOOLEAN, "The critic uses the actor's encoder or CNN.")
+    mask_as_input: bool = setting(
+        False, BOOLEAN, "An action_mask within the observation is also an input of the networks."
+    )
+    critic_only_keys: Sequence[str] = setting(
+        (), list_of(TEXT), "Observation keys that the critic alone sees (a.b for a nested one)."
+    )
+
+    @property
+    def has_own_parts(self) -> bool:
+        """Whether any of the networks' layers are the user's."""
+        is_stock = isinstance(self.memory, str | None)
+        return not (is_stock and self.encoder is self.actor is self.critic is None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdateOptions(Options):
+    """The passes over a rollout."""
+
+    _prefix = "update."
+
+    recompute_advantages: bool = setting(
+        True, BOOLEAN, "Estimate advantages before each pass, not only before the first."
+    )
+    bootstrap: bool = setting(
+        True, BOOLEAN, "At a time limit, add the value of the final observation."
+    )
+    average_reward: bool = setting(
+        False, BOOLEAN, "Until an episode terminates, maximise the average reward, undiscounted."
+    )
+    compile: bool = setting(False, BOOLEAN, "Run the loss through torch.compile (torch engine).")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormalizeOptions(Options):
+    """Running and per-minibatch normalisation."""
+
+    _prefix = "normalize."
+
+    observations: bool | Sequence[str] = setting(
+        True,
+        either(BOOLEAN, list_of(TEXT)),
+        "Standardise Box observations that are not images, and clip them at 10; a list names the "
+        "keys. With your own networks, true leaves integers whole.",
+    )
+    rewards: bool = setting(
+        True, BOOLEAN, "Divide rewards by the standard deviation of the discounted return."
+    )
+    advantages: bool = setting(True, BOOLEAN, "Standardise advantages in each minibatch.")
+    frozen: bool = setting(False, BOOLEAN, "Keep the observation statistics as they are.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationOptions(Options):
+    """Episodes for a score, in environments of their own."""
+
+    _prefix = "evaluation."
+
+    every: int | None = setting(
+        None, optional(integer(1)), "Environment steps between evaluations; null is off."
+    )
+    n_episodes: int = setting(10, N_EPISODES, "Episodes in one evaluation.")
+    env: Any = setting(
+        None,
+        optional(Rule("an environment", lambda env: env)),
+        "The environment to evaluate in, under the same env_options; null is the training one.",
+    )
+    kwargs: Mapping[str, Any] = setting(
+        {}, KEYWORDS, "Keyword arguments for that environment alone, over env_options.kwargs."
+    )
+    deterministic: bool = setting(True, BOOLEAN, "Take the most likely action, and sample none.")
+    target_return: float | None = setting(
+        None, optional(number()), "Stop once an evaluation's mean return reaches this."
+    )
+    video: bool = setting(True, BOOLEAN, "With W&B, log a video at each evaluation.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentOptions(Options):
+    """Several agents, in a PettingZoo environment."""
+
+    _prefix = "agents."
+
+    groups: Mapping[str, Sequence[str]] | None = setting(
+        None,
+        optional(_GROUPS),
+        "The agents that share each pair of networks; null groups those with equal spaces.",
+    )
+    critic: str = setting(
+        "own",
+        choice("own", "central"),
+        "own sees the agent's observation; central also sees env.state(), or else every agent's.",
+    )
+    opponents: str = setting(
+        "latest",
+        choice("latest", "pool"),
+        "With pool, half of the episodes are against frozen earlier policies.",
+    )
+    pool_size: int = setting(
+        10, integer(1), "The most policies in the pool, frozen at even intervals over the budget."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Options):
+    """The keyword arguments of `PPOModule`."""
+
+    preset: str | None = setting(
+        None,
+        optional(choice("auto")),
+        "auto chooses each setting that you leave out; null keeps the defaults.",
+    )
+    total_timesteps: int = setting(
+        1_000_000, integer(1), "The budget, in environment steps over all processes."
+    )
+    seed: int | None = setting(
+        None,
+        optional(integer(0)),
+        "Seeds weights, environments and noise; null takes that of seed_everything, or draws one.",
+    )
+    n_envs: int | None = setting(
+        None,
+        optional(integer(1)),
+        f"Environments in each process; null is {DEFAULT_N_ENVS}, or those of a given instance.",
+    )
+    n_steps: int = setting(512, integer(1), "Steps of each environment in a rollout.")
+    batch_size: int | None = setting(
+        64,
+        optional(integer(1)),
+        "Samples in a minibatch, over all processes; null is the whole rollout.",
+    )
+    n_epochs: int = setting(10, integer(1), "Passes over each rollout.")
+    learning_rate: Schedule = setting(
+        (3e-4, 0.0), schedule(number(0)), "Adam's step size, which may change over the budget."
+    )
+    gamma: float = setting(0.99, number(0, 1), "The discount.")
+    gae_lambda: float = setting(
+        0.95, number(0, 1), "Advantages from one-step estimates (0) to whole returns (1)."
+    )
+    clip_range: Schedule | None = setting(
+        0.2,
+        optional(schedule(number(positive=True))),
+        "How far from 1 the probability ratio is rewarded for moving; null is off.",
+    )
+    ent_coef: Schedule = setting(0.0, schedule(number(0)), "The weight of the entropy bonus.")
+    vf_coef: float = setting(0.5, number(0), "The weight of the value loss.")
+    max_grad_norm: float | None = setting(
+        0.5,
+        optional(number(positive=True)),
+        "The largest norm of the gradient of both networks; null is off.",
+    )
+    target_kl: float | None = setting(
+        None,
+        optional(number(positive=True)),
+        "End an update when a minibatch's KL passes 1.5 times this; null is off.",
+    )
+    engine: str = setting(
+        "auto",
+        choice("auto", "fused", "torch"),
+        "fused runs Numba kernels and torch runs autograd; auto takes fused where it is the "
+        "faster and bypasses nothing of yours.",
+    )
+    init_from: str | None = setting(
+        None,
+        optional(Rule("a path", os.fspath)),
+        "Start a fresh run from this checkpoint's weights and statistics.",
+    )
+    env_options: EnvOptions = group(EnvOptions)
+    network: NetworkOptions = group(NetworkOptions)
+    update: UpdateOptions = group(UpdateOptions)
+    normalize: NormalizeOptions = group(NormalizeOptions)
+    evaluation: EvaluationOptions = group(EvaluationOptions)
+    agents: AgentOptions = group(AgentOptions)
+
+
+GROUPS = tuple(field.name for field in fields(Settings) if "group" in field.metadata)

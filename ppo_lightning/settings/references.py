@@ -1,0 +1,143 @@
+"""Code named in settings: how it is imported, stored, and kept from running unasked."""
+
+import dataclasses
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from ppo_lightning.errors import PPOError
+from ppo_lightning.settings.rules import Rule, require
+
+# Stands in a checkpoint for an object that has no importable name.
+_UNSAVED = "not_saved"
+# Gymnasium's wrappers only transform values, except for those that write files or open windows.
+_HARMLESS = {f"gymnasium.wrappers.{name}" for name in gymnasium.wrappers.__all__} - {
+    "gymnasium.wrappers.RecordVideo",
+    "gymnasium.wrappers.HumanRendering",
+}
+
+
+class ImportRefusedError(PPOError):
+    def __init__(self, name: str, module: str) -> None:
+        super().__init__(
+            f"The checkpoint names {name!r}. Importing it would run code of the checkpoint's "
+            f"choosing. If you trust that module, pass allow_import=[{module!r}]."
+        )
+        self.name, self.module = name, module
+
+
+@dataclasses.dataclass(frozen=True)
+class Unusable:
+    """A setting from a checkpoint that raises `error` when, and only if, it is needed."""
+
+    stored: Any
+    error: PPOError
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise self.error
+
+
+def _parse_reference(value: Any) -> Any:
+    if callable(value):
+        return value
+    value = {"class_path": value} if isinstance(value, str) else {**value}
+    names = str(value.get("class_path")).split(".")
+    require(set(value) <= {"class_path", "init_args"} and len(names) > 1)
+    require(all(names) and not names[0].isdigit())
+    return {"class_path": value["class_path"], "init_args": {**(value.get("init_args") or {})}}
+
+
+REFERENCE = Rule(
+    "a Python object, a path such as package.Class, or {class_path: ..., init_args: {...}}",
+    _parse_reference,
+)
+FUNCTION = Rule("a function of progress from 0 to 1", _parse_reference)
+
+
+def resolve(reference: Any, setting: str) -> Any:
+    """The callable that a `REFERENCE` stands for, with its `init_args` bound."""
+    if isinstance(reference, Unusable):
+        raise reference.error
+    if not isinstance(reference, Mapping):
+        return reference
+    module, _, name = reference["class_path"].rpartition(".")
+    try:
+        target = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise PPOError(f"{setting}: cannot import {reference['class_path']}: {error}.") from error
+    return functools.partial(target, **reference["init_args"])
+
+
+def importable_name(target: Any, separator: str = ".") -> str | None:
+    """`module.name`, if another process could import `target` by it."""
+    module, name = getattr(target, "__module__", ""), getattr(target, "__qualname__", "")
+    if not name:
+        return None
+    if getattr(gymnasium.wrappers, name, None) is target:
+        module = "gymnasium.wrappers"
+    if module != "__main__" and getattr(sys.modules.get(module), name, None) is target:
+        return f"{module}{separator}{name}"
+    return None
+
+
+def to_plain(value: Any) -> Any:
+    """`value` as numbers, text, lists and dicts, which load with `weights_only=True`."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Unusable):
+        return value.stored
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, float):
+        return float(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {to_plain(key): to_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (tuple if isinstance(value, tuple) else list)(to_plain(item) for item in value)
+    return {_UNSAVED: getattr(value, "__qualname__", type(value).__qualname__)}
+
+
+def reference_to_plain(reference: Any) -> Any:
+    function, arguments = reference, {}
+    if isinstance(reference, functools.partial) and not reference.args:
+        function, arguments = reference.func, reference.keywords
+    name = importable_name(function)
+    return to_plain({"class_path": name, "init_args": arguments} if name else reference)
+
+
+def holds_unsaved(stored: Any) -> bool:
+    if isinstance(stored, Mapping):
+        return _UNSAVED in stored or holds_unsaved(list(stored.values()))
+    return isinstance(stored, list | tuple) and any(holds_unsaved(item) for item in stored)
+
+
+def not_saved(setting: str) -> PPOError:
+    return PPOError(
+        f"{setting} held a Python object, which a checkpoint cannot store. Give it again: to "
+        f"load_from_checkpoint, or as --model.{setting}."
+    )
+
+
+def vet(stored: Any, setting: str, allow_import: Collection[str]) -> Any:
+    """A stored id or reference as it is, or `Unusable` if it is incomplete or not allowed."""
+    if holds_unsaved(stored):
+        return Unusable(stored, not_saved(setting))
+    if not isinstance(stored, str | Mapping):
+        return stored
+    if setting.endswith("env"):
+        name = str(stored)
+        module = name.rpartition(":")[0]
+    else:
+        name = stored if isinstance(stored, str) else str(stored.get("class_path"))
+        module = "" if name in _HARMLESS else name.rpartition(".")[0]
+    if module and not any(f"{module}.".startswith(f"{allowed}.") for allowed in allow_import):
+        return Unusable(stored, ImportRefusedError(name, module))
+    return stored
