@@ -1,0 +1,85 @@
+"""Ways to score a trained module. Each takes it and a number of episodes, and names its scores."""
+
+import collections
+import pkgutil
+import statistics
+
+import gymnasium
+import numpy as np
+
+# No training episode is likely to have had a seed from here on.
+FIRST_SEED = 10**6
+
+
+def mean_return(module, episodes):
+    return {"return": module.evaluate(episodes).mean_return}
+
+
+def against_random(module, games):
+    """Half of the games in each seat."""
+    env = pkgutil.resolve_name(module.settings.env)()
+    outcomes, rng = collections.Counter(), np.random.default_rng(0)
+    for seed in range(FIRST_SEED, FIRST_SEED + games):
+        env.reset(seed=seed)
+        ours = env.possible_agents[seed % 2]
+        for agent in env.agent_iter():
+            observation, reward, terminated, truncated, _ = env.last()
+            if terminated or truncated:
+                outcomes[reward] += agent == ours
+                env.step(None)
+            elif agent == ours:
+                env.step(module.predict(observation, agent=agent)[0])
+            else:
+                env.step(rng.choice(np.flatnonzero(observation["action_mask"])))
+    return {"games won, %": 100 * outcomes[1] / games, "games lost, %": 100 * outcomes[-1] / games}
+
+
+def team_return(module, episodes):
+    return {"return": _play(module, episodes)[0]}
+
+
+def heard_and_muted(module, episodes):
+    """The reward is minus the listener's squared distance to the goal."""
+
+    def mute(observations):
+        observations["listener_0"][-3:] = 0
+
+    heard, muted = _play(module, episodes), _play(module, episodes, mute)
+    return {
+        "final distance to the goal": np.sqrt(-heard[1]).mean(),
+        "final distance, speaker muted": np.sqrt(-muted[1]).mean(),
+        "return": heard[0],
+        "return, speaker muted": muted[0],
+    }
+
+
+def _play(module, episodes, change=lambda observations: None):
+    """The mean return, and each episode's last reward. Both are averaged over the agents."""
+    env, returns, last = pkgutil.resolve_name(module.settings.env)(), [], []
+    for seed in range(FIRST_SEED, FIRST_SEED + episodes):
+        (observations, _), total = env.reset(seed=seed), 0.0
+        while env.agents:
+            change(observations)
+            actions = {a: module.predict(observations[a], agent=a)[0] for a in env.agents}
+            observations, rewards, *_ = env.step(actions)
+            total += statistics.fmean(rewards.values())
+        returns.append(total)
+        last.append(statistics.fmean(rewards.values()))
+    return statistics.fmean(returns), np.array(last)
+
+
+def optimal_return(env_id):
+    """The best expected return within the time limit, by dynamic programming on the model."""
+    env = gymnasium.make(env_id)
+    model, values = env.unwrapped.P, np.zeros(env.observation_space.n)
+    for _ in range(env.spec.max_episode_steps or 1000):
+        values = np.array(
+            [
+                max(
+                    sum(p * (r + values[s] * (not end)) for p, s, r, end in a)
+                    for a in model[state].values()
+                )
+                for state in range(len(values))
+            ]
+        )
+    return values @ env.unwrapped.initial_state_distrib
