@@ -17,7 +17,7 @@ def mean_return(module, episodes):
 
 def against_random(module, games):
     """Half of the games in each seat."""
-    env = pkgutil.resolve_name(module.settings.env)()
+    env = pkgutil.resolve_name(module.hparams.env)()
     outcomes, rng = collections.Counter(), np.random.default_rng(0)
     for seed in range(FIRST_SEED, FIRST_SEED + games):
         env.reset(seed=seed)
@@ -55,7 +55,7 @@ def heard_and_muted(module, episodes):
 
 def _play(module, episodes, change=lambda observations: None):
     """The mean return, and each episode's last reward. Both are averaged over the agents."""
-    env, returns, last = pkgutil.resolve_name(module.settings.env)(), [], []
+    env, returns, last = pkgutil.resolve_name(module.hparams.env)(), [], []
     for seed in range(FIRST_SEED, FIRST_SEED + episodes):
         (observations, _), total = env.reset(seed=seed), 0.0
         while env.agents:
