@@ -14,7 +14,7 @@ model:
     kwargs: {frameskip: 1, repeat_action_probability: 0.0}
     wrappers:
       - gymnasium.wrappers.AtariPreprocessing
-      # Inside the clipping, so that the logged return is the game's own score.
+      # Before ClipReward, so that the logged return is the unclipped score.
       - gymnasium.wrappers.RecordEpisodeStatistics
       - class_path: gymnasium.wrappers.ClipReward
         init_args: {min_reward: -1.0, max_reward: 1.0}

@@ -8,5 +8,5 @@ model:
   network:
     log_std_init: -0.7
   env_options:
-    # For speed alone: sync takes Gymnasium's own, with the box2d extra.
+    # Only for speed. With sync, it runs Gymnasium's own, which needs the box2d extra.
     vectorization: envpool

@@ -12,7 +12,7 @@ model:
     hidden_sizes: [256, 256]
     activation: relu
   normalize:
-    # The cells are 0 or 1, and those that self-play seldom fills would be scaled up the most.
+    # The cells are binary, and standardising would amplify those that are seldom filled.
     observations: false
   agents:
     opponents: pool

@@ -7,8 +7,8 @@ model:
   learning_rate: [1.0e-3, 0.0]
   gamma: 0.9
   gae_lambda: 0.7
-  # A large bonus keeps all three words in use until each has a meaning.
+  # With a smaller entropy bonus, the speaker can converge on one message for two landmarks.
   ent_coef: [0.4, 0.25, 0.1, 0.0]
   agents:
-    # The speaker sees only the goal, which says nothing of how well the episode is going.
+    # The speaker observes only the goal, from which a local critic cannot predict the return.
     critic: central

@@ -6,7 +6,7 @@ model:
   batch_size: 240
   n_epochs: 5
   learning_rate: [1.5e-3, 0.0]
-  # This critic has four times the inputs to overfit to, so its targets must be less noisy.
+  # With four times the inputs, a central critic can overfit, so its targets need lower variance.
   gamma: 0.85
   gae_lambda: 0.5
   ent_coef: [0.02, 0.0]

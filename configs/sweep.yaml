@@ -1,4 +1,4 @@
-# From the top of the clone: wandb sweep configs/sweep.yaml, then wandb agent SWEEP_ID on each core.
+# From the repository's root: wandb sweep configs/sweep.yaml, then wandb agent SWEEP_ID on each core.
 # A parameter's name is a flag of `ppo-lightning fit`.
 program: ppo-lightning
 method: bayes

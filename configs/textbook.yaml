@@ -1,4 +1,4 @@
-# The plain clipped PPO of the pseudocode, with every later refinement turned off.
+# The plain clipped PPO of the textbook, with every later refinement turned off.
 model:
   env: Pendulum-v1
   total_timesteps: 500_000
