@@ -18,9 +18,9 @@ def _explain(field):
 
 class SettingsAsArguments(griffe.Extension):
     def on_class(self, *, cls, **_):
-        options = options.Settings if cls.name == "PPOModule" else getattr(config, cls.name, None)
-        if not dataclasses.is_dataclass(options):
+        group = options.Settings if cls.name == "PPOModule" else getattr(options, cls.name, None)
+        if not dataclasses.is_dataclass(group):
             return
         heading = "" if "Args:" in cls.docstring.value else "\n\nArgs:"
-        lines = [f"\n    {field.name}: {_explain(field)}" for field in dataclasses.fields(options)]
+        lines = [f"\n    {field.name}: {_explain(field)}" for field in dataclasses.fields(group)]
         cls.docstring.value += heading + "".join(lines)
