@@ -80,9 +80,11 @@ CASES = {
             "SB3": SB3,
             "SBX": SBX,
             "fused": ours(31, engine="fused"),
-            "fused, own policy_loss": ours(6, engine="fused", module="custom.OwnPolicyLoss"),
-            "fused, own loss": ours(6, engine="fused", module="custom.OwnLoss"),
-            "torch, own networks": ours(3, network={"actor": "custom.Mlp", "critic": "custom.Mlp"}),
+            "fused, own policy_loss": ours(10, engine="fused", module="custom.OwnPolicyLoss"),
+            "fused, own loss": ours(10, engine="fused", module="custom.OwnLoss"),
+            "fused, own networks": ours(
+                20, network={"actor": "custom.Mlp", "critic": "custom.Mlp"}
+            ),
         },
     ),
     "halfcheetah": Case(
@@ -127,8 +129,8 @@ CASES = {
     "minatar": grid_case("breakout", 3),
     # Unlike Breakout's first images, its own hardly ever recur.
     "minatar-freeway": grid_case("freeway", None),
-    "pendulum-rltools": Case("Pendulum-v1", {"rl-tools": RL_TOOLS, "fused": ours(1.1)}),
-    "halfcheetah-rltools": Case("HalfCheetah-v5", {"rl-tools": RL_TOOLS, "fused": ours(1.0)}),
+    "pendulum-rltools": Case("Pendulum-v1", {"rl-tools": RL_TOOLS, "fused": ours(1.2)}),
+    "halfcheetah-rltools": Case("HalfCheetah-v5", {"rl-tools": RL_TOOLS, "fused": ours(1.05)}),
     "pong": Case(
         pong,
         {

@@ -56,6 +56,10 @@ class Process:
         self._process.wait()
 
 
+def _has(checkout, name):
+    return f'"{name}"' in (checkout / "benchmarks/cases.py").read_text()
+
+
 def measure(case_name, rounds, seconds, only, against):
     contenders = {
         name: contender
@@ -68,7 +72,7 @@ def measure(case_name, rounds, seconds, only, against):
         processes = {}
         for name, contender in contenders.items():
             processes[name] = Process(case_name, name, folder, ROOT)
-            if against and contender.library == "ppo_lightning":
+            if against and contender.library == "ppo_lightning" and _has(against, name):
                 processes[f"{name} before"] = Process(case_name, name, folder, against.resolve())
         turns = [
             {name: p.take_turn(seconds) for name, p in processes.items()} for _ in range(rounds)

@@ -15,7 +15,13 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
 from ppo_lightning.algorithm.advantages import differential_advantages, generalized_advantages
-from ppo_lightning.algorithm.losses import clipped_surrogate_loss, squared_error_loss
+from ppo_lightning.algorithm.losses import (
+    ENTROPY_LOSS,
+    POLICY_LOSS,
+    VALUE_LOSS,
+    clipped_surrogate_loss,
+    squared_error_loss,
+)
 from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.algorithm.seeds import Stream, generator, one_seed
 from ppo_lightning.envs.layout import GameSpaces, Spaces
@@ -30,7 +36,6 @@ from ppo_lightning.files.importing.sb3 import arguments_for
 from ppo_lightning.files.importing.sb3_file import read_model
 from ppo_lightning.files.importing.sb3_weights import copy_model
 from ppo_lightning.files.video import record
-from ppo_lightning.learning.measures import ENTROPY_LOSS, POLICY_LOSS, VALUE_LOSS
 from ppo_lightning.learning.objective import Minibatch
 from ppo_lightning.learning.optimizers import make_optimizers
 from ppo_lightning.learning.preset import OF_THE_WEIGHTS, stored_values

@@ -5,6 +5,11 @@ import math
 import torch
 from torch import Tensor
 
+# What a pass measures, each as a mean over its minibatches. The first three are the default loss's
+# terms, without their coefficients.
+MEASURES = ("policy_gradient_loss", "value_loss", "entropy_loss", "approx_kl", "clip_fraction")
+POLICY_LOSS, VALUE_LOSS, ENTROPY_LOSS, KL, CLIP_FRACTION = MEASURES
+
 
 def clipped_surrogate_loss(log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
     """-mean(min(r A, clip(r, 1 - eps, 1 + eps) A)): moving r further than eps earns nothing.

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppo_lightning.algorithm.losses import ENTROPY_LOSS, POLICY_LOSS, VALUE_LOSS
 from ppo_lightning.algorithm.moments import Moments, moments_of, pool
 from ppo_lightning.algorithm.schedules import Coefficients
 from ppo_lightning.algorithm.seeds import Stream, generator
@@ -19,9 +20,10 @@ from ppo_lightning.learning.engines.choice import EngineChoice
 from ppo_lightning.learning.engines.obstacles import has_own_loss
 from ppo_lightning.learning.first_rollout import find_fault, is_pretrained
 from ppo_lightning.learning.host import Host
-from ppo_lightning.learning.measures import ENTROPY_LOSS, POLICY_LOSS, VALUE_LOSS, PassReport
+from ppo_lightning.learning.measures import PassReport
 from ppo_lightning.learning.objective import Batch, Targets, per_sample
 from ppo_lightning.learning.optimizers import Membership
+from ppo_lightning.learning.passes import Lesson
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.collector import Seen
 from ppo_lightning.rollout.minibatches import draw_minibatches
@@ -47,7 +49,7 @@ class Learner:
         self.settings = settings
         # The latest update's, by name.
         self.diagnostics: dict[str, float] = {}
-        self._engines = EngineChoice(policy, host, processes)
+        self._engines = EngineChoice(policy, settings, host, processes)
         # Where a bookmark keeps the discounted returns of the episodes in progress.
         self._key = f"discounted_{number}" if number else "discounted"
         self._number, self._was_endless = number, False
@@ -64,7 +66,7 @@ class Learner:
 
     def act(self, steps: Steps, noise: np.ndarray) -> Iterator[int]:
         self._is_pretrained = not self.state.rollouts and is_pretrained(self.policy, self.settings)
-        return self._engines.for_acting(self.settings).act(steps, noise)
+        return self._engines.for_acting().act(steps, noise)
 
     def begin_update(self, undo: contextlib.ExitStack, membership: Membership) -> None:
         self._undo, self._membership = undo, membership
@@ -86,7 +88,7 @@ class Learner:
         fault = None
         if not state.rollouts:
             fault = find_fault(self.policy, self.settings, rollout, self._is_pretrained)
-        own = returns, terminates, self._engines.obstacle(self.settings), fault
+        own = returns, terminates, self._engines.obstacle(), fault
         self._returns, terminations, obstacles, faults = map(
             list, zip(*processes.exchange(own), strict=True)
         )
@@ -95,8 +97,8 @@ class Learner:
             raise PPOError(fault)
         self._has_terminated = any(terminations) or self._number in state.terminated_groups
         rollout.is_endless = self._is_endless()
-        self._engine = self._engines.for_updating(self.settings, obstacles)
-        self._undo.callback(self._engine.snapshot())
+        self._engine = self._engines.for_updating(obstacles)
+        self._undo.callback(self._engine.begin_update())
         self._rng = generator(state.seed, Stream.MINIBATCHES, processes.rank, state.rollouts)
 
         moments = functools.reduce(pool, [moments for moments, _ in self._returns])
@@ -139,25 +141,25 @@ class Learner:
         """From the critic as it stands."""
         targets = self._engine.estimate_advantages(batch)
         if self._host.overrides("advantages"):
-            self._engines.require_unchanged(self.settings)
+            self._engines.require_unchanged()
         if not self._reports:
             self._first_targets = targets
         return targets
 
     def run_pass(self, batch: Batch, targets: Targets) -> PassReport:
-        """Shuffle, and take one step of the optimisers for each minibatch."""
+        """Shuffle, and take a gradient step on each minibatch: see `passes.run_minibatches`."""
         minibatches = draw_minibatches(batch.rollout, self.settings, self._rng)
-        self._reports.append(self._engine.run_pass(batch, targets, minibatches, self._coefficients))
+        lesson = Lesson(batch, targets, minibatches, self._coefficients, self.settings)
+        self._reports.append(self._engine.run_pass(lesson))
         if has_own_loss(self._host):
-            self._engines.require_unchanged(self.settings)
+            self._engines.require_unchanged()
         return self._reports[-1]
 
     def conclude(self) -> None:
         batch, self._batch = self._batch, None
         if batch is None or not self._reports:
             return
-        self._engine.track_statistics(batch)
-        found = self._engine.conclude(self._first_targets, self._reports)
+        found = self._engine.conclude(batch, self._first_targets, self._reports)
         _, clip_range, ent_coef = self._coefficients
         # An engine that calls the user's loss has measured its sum.
         found.setdefault(
@@ -193,6 +195,3 @@ class Learner:
             bookmark[self._key] = latest
         if self._has_terminated:
             self.state.terminated_groups = sorted({*self.state.terminated_groups, self._number})
-
-    def close(self) -> None:
-        self._engines.close()

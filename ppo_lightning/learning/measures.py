@@ -1,33 +1,27 @@
 """What an update reports of itself."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics.functional import explained_variance
 
+from ppo_lightning.algorithm.losses import CLIP_FRACTION, KL, MEASURES
 from ppo_lightning.errors import PPOError
 from ppo_lightning.learning.objective import Targets
 from ppo_lightning.rollout.processes import Processes
 
-# What a pass measures, each as a mean over its minibatches. The first three are the default loss's
-# terms, without their coefficients.
-MEASURES = ("policy_gradient_loss", "value_loss", "entropy_loss", "approx_kl", "clip_fraction")
-POLICY_LOSS, VALUE_LOSS, ENTROPY_LOSS, KL, CLIP_FRACTION = MEASURES
 _TAKEN = {KL, CLIP_FRACTION, "explained_variance", "loss", "learning_rate", "clip_range", "std"}
 _TAKEN |= {"n_updates"}
-# As in Stable-Baselines3, an update ends once a minibatch's KL passes this many times the target.
-KL_MARGIN = 1.5
 Term = TypeVar("Term", Tensor, float)
 
 
 class PassReport(NamedTuple):
-    """`values` has one for each of `names`. It stays on the device until the update is over."""
+    """`means` are over its minibatches. They stay on the device until the update is over."""
 
-    names: Sequence[str]
-    values: Tensor
+    means: Mapping[str, Tensor | float]
     passed_target_kl: bool
 
 
@@ -40,8 +34,16 @@ def own_terms(terms: Mapping[str, Term]) -> dict[str, Term]:
 
 def summarize(reports: Sequence[PassReport]) -> dict[str, float]:
     """Means over the passes. The KL is how far the policy has come, so it is the last pass's."""
-    rows = [dict(zip(report.names, report.values.tolist(), strict=True)) for report in reports]
+    rows = [_on_the_host(report.means) for report in reports]
     return mean_of(rows) | {KL: rows[-1][KL]}
+
+
+def _on_the_host(means: Mapping[str, Any]) -> dict[str, float]:
+    """Each reading of a tensor would wait for its device."""
+    found = list(means.values())
+    return dict(
+        zip(means, torch.stack(found).tolist() if torch.is_tensor(found[0]) else found, strict=True)
+    )
 
 
 def mean_of(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:

@@ -117,7 +117,3 @@ class Team:
         state.passes += max(learner.passes for learner in self.learners)
         self._host.step_schedulers()
         self.rates.end_rollout()
-
-    def close(self) -> None:
-        for learner in self.learners:
-            learner.close()

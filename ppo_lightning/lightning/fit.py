@@ -268,7 +268,6 @@ class Fit(Callback):
         experience, self._experience = self._experience, None
         if experience is None:
             return
-        self._team.close()
         if self._status.can_save:
             self._team.rates.notice_changes()
             self._host.keep_optimizers(self._status.run)

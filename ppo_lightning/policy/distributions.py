@@ -169,7 +169,8 @@ class ActionHead(nn.Module):
 
         On a few rows, it takes a fifth of PyTorch's time.
         """
-        if self._make or has_own_forward(self) or kind_of_hooks([self]):
+        is_altered = type(self) is not ActionHead or has_own_forward(self) or kind_of_hooks([self])
+        if self._make or is_altered:
             return None
         n_logits, shape, std = self._n_logits, self._shape, log_std.detach().exp().float().numpy()
         logit_of, padding = self.logit_of.numpy(), self.padding.numpy()

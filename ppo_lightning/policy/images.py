@@ -37,6 +37,12 @@ class Pixels(nn.Module):
         scale = torch.tensor(1 / (float(np.max(leaf.space.high)) or 1))
         self.register_buffer("scale", scale.sqrt() if by_root else scale, persistent=False)
 
+    def places(self) -> np.ndarray:
+        """[channels, height, width]: where each number of the result lies in a flat image."""
+        places = np.arange(math.prod(self.shape)).reshape(self.shape)
+        planes = places if self.channels_first else places.transpose(0, 3, 1, 2)
+        return planes.reshape(self.channels, self.height, self.width)
+
     def forward(self, images: Tensor) -> Tensor:
         # Channels-last convolutions are the faster, and bytes are the cheapest to rearrange.
         # Joining planes takes half the time of a permuted copy.

@@ -30,33 +30,10 @@ class Network(nn.Module):
 
     log_std: nn.Parameter
 
-    def __init__(
-        self,
-        encoder: nn.Module | None,
-        memory: Memory | None,
-        body: nn.Module,
-        body_inputs: int = 0,
-    ) -> None:
+    def __init__(self, encoder: nn.Module | None, memory: Memory | None, body: nn.Module) -> None:
         super().__init__()
         self.encoder, self.memory, self.body = encoder, memory, body
         self.state_size = memory.state_size if memory else 0
-        # The width that a stock body takes.
-        self.body_inputs = body_inputs
-        self._front_as_built = self._describe_front()
-
-    def front(self) -> list[nn.Module]:
-        """Every module that comes before the body."""
-        parts = [part for part in (self.encoder, self.memory) if part is not None]
-        return [module for part in parts for module in part.modules()]
-
-    def _describe_front(self) -> list[object]:
-        return [
-            (type(module), module.extra_repr(), [p.shape for p in module.parameters(recurse=False)])
-            for module in self.front()
-        ]
-
-    def has_its_first_front(self) -> bool:
-        return self._describe_front() == self._front_as_built
 
     def forward(self, features: Any) -> Tensor:
         return self.body(features)
@@ -126,7 +103,7 @@ def _network(
         for inputs, width in itertools.pairwise(widths):
             body.extend([initialize(nn.Linear(inputs, width)), ACTIVATIONS[options.activation]()])
         body.append(initialize(nn.Linear(widths[-1], outputs), _OUTPUT_GAINS[role]))
-        return Network(encoder, memory, body, widths[0])
+        return Network(encoder, memory, body)
     with _trying(body, role, features):
         width = body(features).reshape(2, -1).shape[1]
     if width != outputs:

@@ -110,7 +110,7 @@ class Policy(nn.Module):
         outputs, next_states = self._actor_outputs(encoded, states)
         if states is not None and states.shape[1] > self.actor.state_size:
             assert self.critic.memory is not None and next_states is not None
-            features = self._critic_features(inputs, encoded)
+            features = self.critic_features(inputs, encoded)
             _, critic_states = self.critic.memory(features, states[:, self.actor.state_size :])
             next_states = torch.cat([next_states, critic_states], 1)
         return outputs, next_states
@@ -128,7 +128,7 @@ class Policy(nn.Module):
             features, states = self.actor.memory(features, own, sequences)
         return _outputs(self.actor, features), states
 
-    def _critic_features(self, inputs: Observations, encoded: Tensor | None) -> Tensor:
+    def critic_features(self, inputs: Observations, encoded: Tensor | None) -> Tensor:
         if self.critic.encoder is None:
             assert encoded is not None
             return encoded
@@ -142,7 +142,7 @@ class Policy(nn.Module):
         states: Tensor | None,
         sequences: Sequences | None = None,
     ) -> Tensor:
-        features = self._critic_features(inputs, encoded)
+        features = self.critic_features(inputs, encoded)
         if self.critic.memory is not None and states is not None:
             features, _ = self.critic.memory(
                 features, states[:, self.actor.state_size :], sequences

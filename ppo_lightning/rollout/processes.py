@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, distributed
+from torch import distributed
 
 from ppo_lightning.errors import PPOError
 
@@ -56,9 +56,10 @@ class Processes:
             distributed.broadcast_object_list(box)
         return box[0]
 
-    def mean(self, tensor: Tensor) -> Tensor:
+    def mean(self, tensor: Any) -> Any:
+        """Of a tensor, or of a number."""
         if self.count > 1:
-            tensor = tensor / self.count
+            tensor = torch.as_tensor(tensor) / self.count
             distributed.all_reduce(tensor)
         return tensor
 

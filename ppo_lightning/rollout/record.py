@@ -183,7 +183,7 @@ class Rollouts(SimpleNamespace):
 
 
 def join(rollouts: Sequence[Rollout]) -> Rollout:
-    """One rollout from those of several processes, which hold arrays, and no image or memory."""
+    """One rollout from those of several processes, which hold arrays, and no image."""
     first = rollouts[0]
     # The samples' rows come first, and the others after them.
     kinds = [np.arange(len(r.observations.features)) >= r.n_samples for r in rollouts]
@@ -201,6 +201,7 @@ def join(rollouts: Sequence[Rollout]) -> Rollout:
     return first.replace(**per_sample).replace(
         observations=Observations(cat(r.observations.features for r in rollouts)[order], ()),
         successor=cat(rows[r.successor] for rows, r in zip(new_rows, rollouts, strict=True)),
+        states=None if first.states is None else cat(r.states for r in rollouts)[order],
         lengths=np.concatenate([rollout.lengths for rollout in rollouts]),
         terminals=Observations(cat(r.terminals.features for r in rollouts), ()),
         shares=(sum(rollout.n_samples for rollout in rollouts),),

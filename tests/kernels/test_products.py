@@ -6,7 +6,7 @@ import numba
 import numpy as np
 import pytest
 
-from ppo_lightning.learning.engines.fused import products
+from ppo_lightning.kernels import products
 
 
 @numba.njit
@@ -17,11 +17,6 @@ def in_blocks(a, b, offsets, c):
 @numba.njit
 def added(a, b, c):
     products.add_product(a, b, c)
-
-
-@numba.njit
-def by_dots(a, b, c):
-    products.multiply_by_dots(a, b, c)
 
 
 @numba.njit
@@ -61,26 +56,25 @@ def test_blocks_give_the_product_with_or_without_offsets(numbers, order):
 
 
 def test_a_product_is_added_in_full_where_the_rows_of_its_target_overlap(numbers):
-    rng, runs = np.random.default_rng(2), np.arange(products.RUN)
+    rng = np.random.default_rng(2)
     for rows, depth, n_runs in shapes(1, [25, 9, 4]):
         a = products.Scattered(
             numbers(90), rng.integers(50, size=rows), rng.permutation(40)[:depth]
         )
         b = numbers(depth, n_runs * products.RUN)
-        columns = np.add.outer(rng.integers(30, size=n_runs), runs).ravel()
-        c = products.Scattered(numbers(100), rng.integers(50, size=rows), columns)
+        columns = np.arange(n_runs * products.RUN)
+        c = products.Scattered(numbers(120), rng.integers(50, size=rows), columns)
         expected, left = c.numbers.copy(), a.numbers[np.add.outer(a.rows, a.columns)]
         np.add.at(expected, np.add.outer(c.rows, c.columns), left @ b)
         added(a, b, c)
         assert np.array_equal(c.numbers, expected)
 
 
-def test_either_way_gives_the_product_with_a_transpose(numbers):
+def test_the_product_with_a_transpose(numbers):
     for rows, depth, columns in shapes(1, [40, 70, 40]):
         a, b = numbers(rows, depth), numbers(columns, depth)
         room = max(a.size, b.size) + rows * columns
         spare = np.full(room + 64, np.nan, np.float32)
-        assert_writes_only(a @ b.T, partial(by_dots, a, b))
         assert_writes_only(a @ b.T, partial(transposed, a, b, spare=spare[:room]))
         assert np.isnan(spare[room:]).all()
 

@@ -252,28 +252,3 @@ def test_lean_adam_and_clipping_match_pytorchs():
             clip([*network.parameters()], 0.5)
             optimizer.step()
     torch.testing.assert_close(weights(ours), weights(theirs))
-
-
-class Reads(torch.nn.Module):
-    """A user's network, for any observation."""
-
-    def __init__(self):
-        super().__init__()
-        self.layer = torch.nn.LazyLinear(7)
-
-    def forward(self, observation):
-        leaves = observation.values() if isinstance(observation, dict) else [observation]
-        return self.layer(torch.cat([leaf.flatten(1) for leaf in leaves], 1)).sin()
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_kernels_around_a_users_networks_learn_as_autograd_does(seed, monkeypatch):
-    env, settings = random_problem(seed)
-    settings["network"] |= {"actor": Reads, "critic": Reads, "memory": [None, "gru"][seed % 2]}
-    settings |= {"total_timesteps": 40, "target_kl": [None, 1e-5][seed > 5]}
-    plain = watch(reference := small(env, engine="torch", **settings))
-    monkeypatch.setattr("ppo_lightning.learning.engines.terms.joint_loss", None)
-    around = watch(module := small(env, **settings))
-    torch.testing.assert_close(weights(module), weights(reference), rtol=0, atol=2e-5)
-    for key in [key for key in plain.metrics[-1] if not key.startswith("time/")]:
-        assert around.metrics[-1][key] == pytest.approx(plain.metrics[-1][key], abs=1e-4)

@@ -89,8 +89,8 @@ def test_a_change_after_the_first_rollout_acts_as_on_the_torch_engine(change, ho
 
 
 def test_the_fused_engine_refuses_what_it_would_bypass_and_saves():
-    with pytest.raises(PPOError, match="cannot serve.*actor is frozen"):
-        fit_and_save(small(engine="fused", **SETTINGS), ".", At({128: CHANGES["freeze"]}))
+    with pytest.raises(PPOError, match="cannot serve.*forward hooks"):
+        fit_and_save(small(engine="fused", **SETTINGS), ".", At({128: CHANGES["forward hook"]}))
     assert PPOModule.load_from_checkpoint("checkpoints/last.ckpt").env_steps == 128
 
 

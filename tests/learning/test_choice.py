@@ -14,7 +14,7 @@ from llvmlite import binding
 from numba.core.caching import IndexDataCacheFile
 
 from ppo_lightning import PPOError, PPOModule
-from ppo_lightning.learning.engines.fused import jit
+from ppo_lightning.kernels import jit
 from tests.support.envs import Bandit
 from tests.support.processes import in_new_process, output_of, python
 from tests.support.running import fit, small, weights
@@ -87,7 +87,7 @@ def test_a_changed_convolution_is_noticed(caplog):
     grid = Box(0, 1, (5, 5, 3), np.uint8)
     module = small(lambda: Bandit(grid, Discrete(2)))
     module.actor.encoder.cnn[0][1].padding_mode = "circular"
-    assert "altered" in announced(caplog, module)
+    assert "do not know pad" in announced(caplog, module)
 
 
 def test_a_callbacks_hook_sees_every_step(caplog):
@@ -116,14 +116,14 @@ def test_a_forward_hook_is_called(caplog):
 def test_a_frozen_layer_stays_as_it_is(caplog):
     module = small()
     before = weights(module.actor.body[0].requires_grad_(False))
-    assert "is frozen" in announced(caplog, module)
+    assert "Engine: fused" in announced(caplog, module)
     assert torch.equal(weights(module.actor.body[0]), before)
 
 
 def test_a_replaced_layer_is_noticed(caplog):
     module = small()
-    module.critic.body[1] = torch.nn.GELU()
-    assert "altered" in announced(caplog, module)
+    module.critic.body[1] = torch.nn.Hardswish()
+    assert "do not know hardswish" in announced(caplog, module)
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "64-true"])

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from ppo_lightning.errors import PPOError
 from ppo_lightning.files.atomic import replacing
-from ppo_lightning.files.export import c_file, numpy_file, traced
-from ppo_lightning.files.export.blueprint import blueprint_of
+from ppo_lightning.files.export import traced
 from ppo_lightning.policy.cast import Part
 
 
@@ -15,10 +14,13 @@ def export(part: Part, path: Path) -> None:
             raise PPOError(f"Cannot export a policy whose weights are not finite, as {name} is.")
     if path.suffix in (".onnx", ".pt2"):
         content = traced.content_of(part, path.suffix)
-    elif path.suffix == ".py":
-        content = numpy_file.source_of(blueprint_of(part)).encode("ascii")
-    elif path.suffix == ".c":
-        content = c_file.source_of(blueprint_of(part), part.agent).encode("ascii")
+    elif path.suffix in (".py", ".c"):
+        # Imported here, since the graph brings Numba with it.
+        from ppo_lightning.files.export import blueprint, c_file, numpy_file
+
+        plan, is_c = blueprint.blueprint_of(part), path.suffix == ".c"
+        source = c_file.source_of(plan, part.agent) if is_c else numpy_file.source_of(plan)
+        content = source.encode("ascii")
     else:
         raise PPOError(f"Cannot export to {path}: the name must end in .onnx, .pt2, .py or .c.")
     with replacing(path) as file:

@@ -3,49 +3,52 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Dict, Discrete, Tuple
-from torch import Tensor, nn
 
-from ppo_lightning import torch_private
 from ppo_lightning.envs.layout import AGENT
 from ppo_lightning.envs.observations import is_categorical
 from ppo_lightning.envs.spaces import Leaf
 from ppo_lightning.errors import PPOError
+from ppo_lightning.graph.operation import UntraceableError, in_order
+from ppo_lightning.graph.purity import Guard
+from ppo_lightning.graph.tracing import trace
 from ppo_lightning.policy.cast import Part
-from ppo_lightning.policy.distributions import ActionHead
-from ppo_lightning.policy.encoders import FlatEncoder, ImageEncoder, Joined
-from ppo_lightning.policy.images import Convolutions, Pixels
-from ppo_lightning.policy.memory import Recurrent
-from ppo_lightning.policy.networks import Network
 from ppo_lightning.policy.policy import Policy
 
-# Each has a "kind". `numpy_runtime.py` shows what the other entries mean.
+# `numpy_runtime.py` shows what the entries mean.
 Step = dict[str, Any]
 Blueprint = dict[str, Any]
-_PLAIN_LAYERS: dict[type, str] = {nn.Tanh: "tanh", nn.ReLU: "relu", nn.Flatten: "flatten"}
 
 
 def blueprint_of(part: Part) -> Blueprint:
+    """Value 0 is the `inputs` side by side, and value k is what the kth of `operations` gives."""
     policy, layout = part.policy, part.policy.layout
-    parts = [policy, policy.head, policy.observation_statistics, *policy.actor.modules()]
-    is_stock = (type(policy), type(policy.head), type(policy.actor)) == (
-        Policy,
-        ActionHead,
-        Network,
-    )
-    if not is_stock or any(map(torch_private.has_own_forward, parts)):
-        raise _cannot("a policy that has been altered")
-    if torch_private.kind_of_hooks(parts) == "forward hooks":
-        raise _cannot("forward hooks")
+    try:
+        if policy.head.has_own_distribution:
+            raise UntraceableError("network.distribution is set")
+        graph = trace(policy, Guard(policy), with_critic=False)
+    except UntraceableError as error:
+        raise PPOError(
+            f"A .py or a .c file cannot hold this policy, because {error}. Export to .onnx or .pt2 "
+            "instead."
+        ) from error
+    operations = in_order([graph.input.output, graph.outputs, *graph.states])
+    number = {operation: place for place, operation in enumerate(operations)}
     actions, mask = layout.actions, layout.observations.mask_leaf
-    if policy.head.has_own_distribution:
-        raise _cannot("network.distribution")
     return {
-        "inputs": list(_inputs(part, policy.actor.encoder)),
-        "memory": _memory(policy.actor.memory),
-        "body": list(_layers(policy.actor.body)),
+        "inputs": list(_inputs(part)),
+        "operations": [
+            {
+                "kind": type(operation),
+                "inputs": [number[x.source] for x in operation.inputs],
+                "size": operation.size,
+                "arguments": operation.arguments(),
+            }
+            for operation in operations[1:]
+        ],
+        "outputs": number[graph.outputs.source],
+        "state": number[graph.states[0].source] if graph.states else None,
         "segments": actions.segments,
         "mask": mask and _place(policy, mask),
         "trained_with_masks": bool(policy.trained_with_masks),
@@ -54,103 +57,40 @@ def blueprint_of(part: Part) -> Blueprint:
     }
 
 
-def _cannot(what: str) -> PPOError:
-    return PPOError(f"A .py or a .c file cannot hold {what}. Export to .onnx or .pt2 instead.")
-
-
-def _array(tensor: Tensor) -> np.ndarray:
-    return np.ascontiguousarray(tensor.detach().float().numpy(force=True))
-
-
 def _place(policy: Policy, leaf: Leaf) -> Step:
     number, path = (
         policy.layout.observations.leaves.index(leaf),
         leaf.path[len(policy.layout.root) :],
     )
-    return {"number": number, "path": list(path), "shape": list(leaf.shape)}
+    return {"number": number, "path": list(path), "shape": list(leaf.shape), "size": leaf.size}
 
 
-def _inputs(part: Part, encoder: Any) -> Iterator[Step]:
-    """In the order in which their features stand side by side."""
+def _inputs(part: Part) -> Iterator[Step]:
+    """The parts of the graph's `Input`."""
     policy, layout = part.policy, part.policy.layout.observations
-    if type(encoder) is Joined:
-        for one in encoder:
-            yield from _inputs(part, one)
-    elif type(encoder) is ImageEncoder:
-        image = _place(policy, layout.images[encoder.index])
-        yield {"kind": "image", **image, "layers": list(_layers(encoder.cnn))}
-    elif type(encoder) is FlatEncoder:
-        flat = [leaf for leaf in layout.public if leaf in layout.columns]
-        for leaf in sorted(flat, key=is_categorical):
-            if part.place is not None and leaf.path == (AGENT,):
-                yield {
-                    "kind": "constant",
-                    "values": np.float32(np.arange(leaf.space.n) == part.place),
-                }
-            elif is_categorical(leaf):
-                categories = {"start": leaf.start, "categories": leaf.categories}
-                yield {"kind": "one_hot", **_place(policy, leaf), **categories}
-            else:
-                statistics, columns = policy.observation_statistics, layout.columns[leaf]
-                yield {
-                    "kind": "numbers",
-                    **_place(policy, leaf),
-                    "transform": statistics.transform[:, columns],
-                    "needs_float64": bool(statistics.needs_float64[columns].any()),
-                }
-    else:
-        raise _cannot("your own encoder, or your own actor on more than a vector")
+    statistics = policy.observation_statistics
 
-
-def _layers(module: Any) -> Iterator[Step]:
-    kind = type(module)
-    if kind in (nn.Sequential, Convolutions):
-        for child in module:
-            yield from _layers(child)
-    elif kind in _PLAIN_LAYERS:
-        yield {"kind": _PLAIN_LAYERS[kind]}
-    elif kind is nn.Linear:
-        bias = module.weight.new_zeros(len(module.weight)) if module.bias is None else module.bias
-        yield {"kind": "linear", "weight": _array(module.weight), "bias": _array(bias)}
-    elif kind is Pixels:
-        order = [0, 1, 2, 3, 4] if module.channels_first else [0, 1, 4, 2, 3]
-        yield {
-            "kind": "pixels",
-            "shape": module.shape,
-            "order": order,
-            "scale": float(module.scale),
+    def step_for(leaf: Leaf) -> Step:
+        if leaf in layout.critic_only:
+            return {"kind": "constant", "size": leaf.size, "value": 0}
+        if part.place is not None and leaf.path == (AGENT,):
+            return {"kind": "constant", "size": 1, "value": part.place}
+        if leaf in layout.images:
+            return {"kind": "image", **_place(policy, leaf)}
+        if is_categorical(leaf):
+            categories = {"start": leaf.start, "categories": leaf.categories}
+            return {"kind": "indices", **_place(policy, leaf), **categories}
+        return {
+            "kind": "numbers",
+            **_place(policy, leaf),
+            "transform": statistics.transform[:, layout.columns[leaf]],
+            "needs_float64": bool(statistics.needs_float64[layout.columns[leaf]].any()),
         }
-    elif kind is nn.Conv2d and (module.groups, module.dilation) == (1, (1, 1)):
-        sizes = {"stride": module.stride[0], "padding": module.padding[0]}
-        yield {
-            "kind": "convolution",
-            "weight": _array(module.weight),
-            "bias": _array(module.bias),
-            **sizes,
-        }
-    elif kind is nn.GroupNorm and module.num_groups == 1:
-        yield {
-            "kind": "normalization",
-            "weight": _array(module.weight),
-            "bias": _array(module.bias),
-            "epsilon": module.eps,
-        }
-    elif kind not in (nn.Identity, nn.Dropout):
-        raise _cannot(f"a layer of the kind {kind.__name__}")
 
-
-def _memory(memory: Any) -> Step | None:
-    if memory is None:
-        return None
-    if type(memory) is not Recurrent:
-        raise _cannot("your own memory")
-    rnn: Any = memory.rnn
-    return {
-        "kind": "lstm" if isinstance(rnn, nn.LSTM) else "gru",
-        "state_size": memory.state_size,
-        "input": {"weight": _array(rnn.weight_ih_l0), "bias": _array(rnn.bias_ih_l0)},
-        "hidden": {"weight": _array(rnn.weight_hh_l0), "bias": _array(rnn.bias_hh_l0)},
-    }
+    yield from map(step_for, layout.columns)
+    if size := policy.actor.state_size:
+        yield from ({"kind": "state", "size": size}, {"kind": "constant", "size": 1, "value": 1})
+    yield from map(step_for, layout.images)
 
 
 def _nesting(space: Space, leaves: Iterator[Leaf], columns: dict[Leaf, slice]) -> Step:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import string
 import textwrap
 from collections.abc import Iterator
 from operator import itemgetter
@@ -24,40 +25,6 @@ static float clip(float x, float low, float high) {
 static void standardize(const float *x, int n, const float *t, float *y) {
     for (int i = 0; i < n; i++)
         y[i] = clip((x[i] - t[i]) * t[n + i], t[2 * n + i], t[3 * n + i]);
-}""",
-    "one_hot": """
-static void one_hot(float index, int n, float *y) {
-    for (int i = 0; i < n; i++) y[i] = index == (float)i;
-}""",
-    "linear": """
-static void linear(const float *w, const float *b, int n, int m, const float *x, float *y) {
-    for (int j = 0; j < m; j++) {
-        float sum = 0;
-        for (int i = 0; i < n; i++) sum += w[(long)j * n + i] * x[i];
-        y[j] = sum + b[j];
-    }
-}""",
-    "sigmoid": """
-static float sigmoid(float x) {
-    return 0.5f + 0.5f * tanhf(0.5f * x);
-}""",
-    "lstm": """
-/* a and b are the gates' inputs from the observation and from the state. */
-static void lstm(const float *a, const float *b, int n, float *state, float *y) {
-    for (int i = 0; i < n; i++) {
-        float kept = sigmoid(a[n + i] + b[n + i]) * state[n + i];
-        state[n + i] = kept + sigmoid(a[i] + b[i]) * tanhf(a[2 * n + i] + b[2 * n + i]);
-        y[i] = state[i] = sigmoid(a[3 * n + i] + b[3 * n + i]) * tanhf(state[n + i]);
-    }
-}""",
-    "gru": """
-/* a and b are the gates' inputs from the observation and from the state. */
-static void gru(const float *a, const float *b, int n, float *state, float *y) {
-    for (int i = 0; i < n; i++) {
-        float keep = sigmoid(a[n + i] + b[n + i]);
-        float fresh = tanhf(a[2 * n + i] + sigmoid(a[i] + b[i]) * b[2 * n + i]);
-        y[i] = state[i] = (1 - keep) * fresh + keep * state[i];
-    }
 }""",
     "best": """
 /* The likeliest of the n categories from `start` on that the mask, if there is one, allows. */
@@ -114,22 +81,23 @@ class _Writer:
         self._legend: list[str] = []
         self._sizes: dict[str, int] = {}
         self._parameters = ["const float *observation", "float *action"]
-        memory, n_logits = blueprint["memory"], sum(blueprint["segments"])
         self._has_masks = bool(blueprint["mask"] or blueprint["trained_with_masks"])
         if self._has_masks:
             self._parameters.append("const unsigned char *action_mask")
-            self._sizes["MASK"] = n_logits
+            self._sizes["MASK"] = sum(blueprint["segments"])
             self._legend.append("action_mask: a flag for each category, not 0 where it is allowed")
-        width = self._read(blueprint["inputs"])
-        if memory:
-            width += self._remember(memory, width)
-        self._lines.insert(0, f"float x0[{width}];")
-        self._act(blueprint, self._run(blueprint["body"], width))
+        sizes = [self._read(blueprint["inputs"])]
+        for step in blueprint["operations"]:
+            self._run(step, sizes)
+        if (state := blueprint["state"]) is not None:
+            self._copy(f"v{state}[i]", "state[i]", sizes[state])
+        self._act(blueprint, f"v{blueprint['outputs']}")
 
     def _table(self, values: np.ndarray) -> str:
-        name, numbers = f"table_{len(self._tables)}", ", ".join(map(_number, values.ravel()))
+        kind, show = ("float", _number) if values.dtype.kind == "f" else ("long", str)
+        name, numbers = f"table_{len(self._tables)}", ", ".join(map(show, values.ravel()))
         rows = re.sub(r"((?:\S+ ){5}\S+) ", r"\1\n    ", numbers)
-        self._tables.append(f"static const float {name}[{values.size}] = {{\n    {rows}\n}};")
+        self._tables.append(f"static const {kind} {name}[{values.size}] = {{\n    {rows}\n}};")
         return name
 
     def _describe(self, array: str, start: int, step: Step) -> int:
@@ -139,74 +107,61 @@ class _Writer:
         self._legend.append(f"{array}[{start}] to [{stop - 1}]: {name or f'the {array}'}")
         return stop
 
+    def _copy(self, source: object, target: str, count: int) -> None:
+        self._lines.append(f"for (int i = 0; i < {count}; i++) {target} = {source};")
+
     def _read(self, inputs: list[Step]) -> int:
-        """Fill the start of `x0`, and give how much of it."""
-        width, starts = 0, [0]
+        """Fill `v0`, and give its size."""
+        starts, size = [0], sum(step["size"] for step in inputs)
         leaves = sorted((step for step in inputs if "number" in step), key=itemgetter("number"))
         for leaf in leaves:
             starts.append(self._describe("observation", starts[-1], leaf))
         start_of = {leaf["number"]: start for leaf, start in zip(leaves, starts, strict=False)}
+        self._sizes["OBSERVATION"], filled = starts[-1], 0
+        self._lines.append(f"float v0[{size}];")
         for step in inputs:
-            if step["kind"] == "image":
-                raise PPOError("A .c file cannot hold a CNN. Export to .py, .onnx or .pt2 instead.")
-            if step["kind"] == "constant":
-                self._lines.append(
-                    f"one_hot({step['values'].argmax()}, {len(step['values'])}, x0 + {width});"
-                )
-                width += len(step["values"])
-                continue
-            ends = abs(
-                np.r_[step.get("start", 0), step.get("start", 0) + step.get("categories", 0)]
-            )
-            if step.get("needs_float64") or ends.max() > MAX_CATEGORIES:
-                raise _too_fine("observation", step)
-            read = start_of[step["number"]]
-            if step["kind"] == "numbers":
-                size, table = math.prod(step["shape"]), self._table(step["transform"])
-                self._lines.append(
-                    f"standardize(observation + {read}, {size}, {table}, x0 + {width});"
-                )
-                width += size
-            pairs = zip(step.get("start", ()), step.get("categories", ()), strict=True)
-            for place, (start, count) in enumerate(pairs, read):
-                self._lines.append(
-                    f"one_hot(observation[{place}] - ({start}), {count}, x0 + {width});"
-                )
-                width += count
-        self._sizes["OBSERVATION"] = starts[-1]
-        return width
-
-    def _linear(self, layer: Step, source: str, target: str) -> int:
-        (outputs, inputs), tables = (
-            layer["weight"].shape,
-            map(self._table, (layer["weight"], layer["bias"])),
-        )
-        self._lines.append(f"float {target}[{outputs}];")
-        self._lines.append(f"linear({', '.join(tables)}, {inputs}, {outputs}, {source}, {target});")
-        return outputs
-
-    def _remember(self, memory: Step, width: int) -> int:
-        self._parameters.append("float *state")
-        self._sizes["STATE"], size = memory["state_size"], memory["hidden"]["weight"].shape[1]
-        self._legend.append("state: the memory, which each call updates; 0 at an episode's start")
-        self._linear(memory["input"], "x0", "given")
-        self._linear(memory["hidden"], "state", "held")
-        self._lines.append(f"{memory['kind']}(given, held, {size}, state, x0 + {width});")
+            self._fill(step, start_of.get(step.get("number")), filled)
+            filled += step["size"]
         return size
 
-    def _run(self, layers: list[Step], width: int) -> str:
-        """Gives the name of the last array."""
-        name = "x0"
-        for number, layer in enumerate(layers, 1):
-            if layer["kind"] == "linear":
-                width, name = self._linear(layer, name, f"x{number}"), f"x{number}"
-            elif layer["kind"] in ("tanh", "relu"):
-                x = f"{name}[i]"
-                result = f"tanhf({x})" if layer["kind"] == "tanh" else f"{x} < 0 ? 0 : {x}"
-                self._lines.append(f"for (int i = 0; i < {width}; i++) {x} = {result};")
-            elif layer["kind"] != "flatten":
-                raise PPOError("A .c file cannot hold a CNN. Export to .py, .onnx or .pt2 instead.")
-        return name
+    def _fill(self, step: Step, read: int | None, filled: int) -> None:
+        size, target, given = step["size"], f"v0[{filled} + i]", f"observation[{read} + i]"
+        start = step.get("start", 0)
+        if (
+            step.get("needs_float64")
+            or abs(np.r_[start, start + step.get("categories", 0)]).max() > MAX_CATEGORIES
+        ):
+            raise _too_fine("observation", step)
+        if step["kind"] == "numbers":
+            table = self._table(step["transform"])
+            self._lines.append(
+                f"standardize(observation + {read}, {size}, {table}, v0 + {filled});"
+            )
+        elif step["kind"] == "indices":
+            self._copy(f"{given} - {self._table(start)}[i]", target, size)
+        elif step["kind"] == "state":
+            self._parameters.append("float *state")
+            self._sizes["STATE"] = size
+            self._legend.append(
+                "state: the memory, which each call updates; 0 at an episode's start"
+            )
+            self._copy("state[i]", target, size)
+        else:
+            self._copy(step.get("value", given), target, size)
+
+    def _run(self, step: Step, sizes: list[int]) -> None:
+        """`sizes` has that of each value so far, and gets one more."""
+        names: dict[str, object] = {"y": f"v{len(sizes)}", "m": step["size"]}
+        for ending, source in zip(("", "2"), step["inputs"], strict=False):
+            names |= {f"x{ending}": f"v{source}", f"n{ending}": sizes[source]}
+        for name, value in step["arguments"].items():
+            is_number = isinstance(value, float)
+            names[name] = (
+                self._table(value) if np.ndim(value) else _number(value) if is_number else value
+            )
+        code = string.Template(step["kind"].c.strip()).substitute(names)
+        self._lines += f"float {names['y']}[{step['size']}]; /* {step['kind'].__name__} */", code
+        sizes.append(step["size"])
 
     def _act(self, blueprint: Blueprint, outputs: str) -> None:
         segments, written = blueprint["segments"], 0

@@ -1,9 +1,10 @@
-"""The policy as a Python file: `numpy_runtime.py`, and after it the blueprint."""
+"""The policy as a Python file: `numpy_runtime.py`, the operations' functions, and the blueprint."""
 
 import base64
 import enum
 import inspect
 import io
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,23 @@ import numpy as np
 from ppo_lightning.errors import PPOError
 from ppo_lightning.files.export import numpy_runtime
 from ppo_lightning.files.export.blueprint import Blueprint
+from ppo_lightning.graph.operation import Operation
 
 
 def source_of(blueprint: Blueprint) -> str:
     entries = "".join(f"POLICY[{key!r}] = {_literal(part)}\n" for key, part in blueprint.items())
-    return f"{inspect.getsource(numpy_runtime)}\n\n{entries}"
+    functions = map(_function, dict.fromkeys(step["kind"] for step in blueprint["operations"]))
+    return "\n\n".join([inspect.getsource(numpy_runtime), *functions, entries])
+
+
+def _function(kind: Any) -> str:
+    source = textwrap.dedent(inspect.getsource(kind.numpy))
+    return source.replace("@staticmethod\ndef numpy", f"def {_literal(kind)}")
 
 
 def _literal(value: Any) -> str:
+    if isinstance(value, type) and issubclass(value, Operation):
+        return f"_{value.__name__}"
     if isinstance(value, np.ndarray):
         np.save(file := io.BytesIO(), value)
         return f"array({base64.b64encode(file.getvalue()).decode()!r})"

@@ -22,20 +22,17 @@ def predict(observation: Any, state: Any = None, action_masks: Any = None) -> tu
     first = next(step for step in POLICY["inputs"] if "path" in step)
     shape = np.shape(_pick(observation, first))
     batch = shape[: len(shape) > len(first["shape"])]
-    x = np.concatenate([_features(step, observation, batch) for step in POLICY["inputs"]], 1)
-    if memory := POLICY["memory"]:
-        size = len(x), memory["state_size"]
-        state = np.zeros(size, np.float32) if state is None else np.reshape(state, size)
-        remembered, state = _remember(memory, x, state.astype(np.float32))
-        x, state = np.concatenate([x, remembered], 1), state.reshape(*batch, -1)
-    for layer in POLICY["body"]:
-        x = _apply(layer, x)
+    values = [np.hstack([_read(step, observation, state, batch) for step in POLICY["inputs"]])]
+    for step in POLICY["operations"]:
+        values.append(step["kind"](*(values[k] for k in step["inputs"]), **step["arguments"]))
+    x = values[POLICY["outputs"]]
     if not np.isfinite(x).all():
         raise ValueError("The observation or the state holds a number that is not finite.")
     scale, offset, low, high = POLICY["mapping"]
     chosen = _choose(x, _masks(observation, action_masks, len(x)))
     commands = (chosen * scale + offset).clip(low, high)
-    return _action(POLICY["action"], commands, batch), state if memory else None
+    state = POLICY["state"] and values[POLICY["state"]].reshape(*batch, -1)
+    return _action(POLICY["action"], commands, batch), state
 
 
 def _pick(observation: Any, step: dict[str, Any]) -> Any:
@@ -44,75 +41,25 @@ def _pick(observation: Any, step: dict[str, Any]) -> Any:
     return observation
 
 
-def _features(step: dict[str, Any], observation: Any, batch: tuple[int, ...]) -> np.ndarray:
-    rows = batch[0] if batch else 1
-    if step["kind"] == "constant":
-        return np.tile(step["values"], (rows, 1))
-    value = np.asarray(_pick(observation, step))
+def _read(step: dict[str, Any], observation: Any, state: Any, batch: tuple[int, ...]) -> np.ndarray:
+    size = batch[0] if batch else 1, step["size"]
+    if step["kind"] == "state" and state is not None:
+        return np.reshape(state, size).astype(np.float32)
+    if "path" not in step:
+        return np.full(size, step.get("value", 0), np.float32)
+    value, name = np.asarray(_pick(observation, step)), f"observation{step['path'] or ''}"
     if value.shape != (needed := (*batch, *step["shape"])):
-        raise ValueError(f"observation{step['path'] or ''} has shape {value.shape}, not {needed}.")
-    if step["kind"] == "image":
-        for layer in step["layers"]:
-            value = _apply(layer, value)
-        return value
-    value = value.reshape(rows, -1)
-    if not np.isfinite(value).all():
-        raise ValueError(f"observation{step['path'] or ''} holds a number that is not finite.")
+        raise ValueError(f"{name} has shape {value.shape}, not {needed}.")
+    if not np.isfinite(value := value.reshape(size)).all():
+        raise ValueError(f"{name} holds a number that is not finite.")
     if step["kind"] == "numbers":
         shift, scale, low, high = step["transform"]
-        return ((value - shift) * scale).clip(low, high).astype(np.float32)
-    indices, counts = value - step["start"], step["categories"]
-    if ((indices < 0) | (indices >= counts) | (indices % 1 != 0)).any():
-        raise ValueError(f"observation{step['path'] or ''} holds a value outside its space.")
-    hot = np.zeros((rows, counts.sum()), np.float32)
-    np.put_along_axis(hot, indices.astype(int) + counts.cumsum() - counts, 1, 1)
-    return hot
-
-
-def _linear(layer: dict[str, Any], x: np.ndarray) -> np.ndarray:
-    return x @ layer["weight"].T + layer["bias"]
-
-
-def _apply(layer: dict[str, Any], x: np.ndarray) -> np.ndarray:
-    """An image is [rows, channels, height, width]."""
-    kind = layer["kind"]
-    if kind == "linear":
-        return _linear(layer, x)
-    if kind in ("tanh", "relu"):
-        return np.tanh(x) if kind == "tanh" else np.maximum(x, 0)
-    if kind == "flatten":
-        return x.reshape(len(x), -1)
-    if kind == "pixels":
-        x = x.reshape(-1, *layer["shape"]).transpose(layer["order"]).astype(np.float32)
-        return x.reshape(len(x), -1, *x.shape[3:]) * np.float32(layer["scale"])
-    weight, bias = layer["weight"], layer["bias"][:, None, None]
-    if kind == "normalization":
-        mean, variance = x.mean((1, 2, 3), keepdims=True), x.var((1, 2, 3), keepdims=True)
-        return (x - mean) / np.sqrt(variance + layer["epsilon"]) * weight[:, None, None] + bias
-    stride, margin = layer["stride"], (layer["padding"],) * 2
-    padded = np.pad(x, [(0, 0), (0, 0), margin, margin])
-    windows = np.lib.stride_tricks.sliding_window_view(padded, weight.shape[2:], (2, 3))
-    products = np.tensordot(windows[:, :, ::stride, ::stride], weight, ((1, 4, 5), (1, 2, 3)))
-    return products.transpose(0, 3, 1, 2) + bias
-
-
-def _sigmoid(x: np.ndarray) -> np.ndarray:
-    return 0.5 + 0.5 * np.tanh(0.5 * x)
-
-
-def _remember(memory: dict[str, Any], x: np.ndarray, state: np.ndarray) -> tuple[Any, Any]:
-    """What is remembered, and the next state. That of an LSTM has its cell in the second half."""
-    given = _linear(memory["input"], x)
-    if memory["kind"] == "lstm":
-        hidden, cell = np.split(state, 2, 1)
-        write, keep, new, show = np.split(given + _linear(memory["hidden"], hidden), 4, 1)
-        cell = _sigmoid(keep) * cell + _sigmoid(write) * np.tanh(new)
-        hidden = _sigmoid(show) * np.tanh(cell)
-        return hidden, np.concatenate([hidden, cell], 1)
-    ours, held = np.split(given, 3, 1), np.split(_linear(memory["hidden"], state), 3, 1)
-    reset, keep = _sigmoid(ours[0] + held[0]), _sigmoid(ours[1] + held[1])
-    hidden = (1 - keep) * np.tanh(ours[2] + reset * held[2]) + keep * state
-    return hidden, hidden
+        value = ((value - shift) * scale).clip(low, high)
+    elif step["kind"] == "indices":
+        value = value - step["start"]
+        if ((value < 0) | (value >= step["categories"]) | (value % 1 != 0)).any():
+            raise ValueError(f"{name} holds a value outside its space.")
+    return value.astype(np.float32)
 
 
 def _masks(observation: Any, given: Any, rows: int) -> np.ndarray:

@@ -126,7 +126,7 @@ def _copy_cnns(
     network: Network,
     layout: ObservationLayout,
 ) -> None:
-    for encoder in network.front():
+    for encoder in network.modules():
         if not isinstance(encoder, ImageEncoder):
             continue
         leaf = layout.images[encoder.index]
@@ -140,7 +140,9 @@ def _in_our_order(weight: Tensor, policy: Policy, places: Places) -> Tensor:
     """Its features follow the keys. Ours are the numbers, then the one-hots, then the images."""
     layout = policy.layout.observations
     cnns = {
-        layout.images[e.index]: e.width for e in policy.actor.front() if isinstance(e, ImageEncoder)
+        layout.images[e.index]: e.width
+        for e in policy.actor.modules()
+        if isinstance(e, ImageEncoder)
     }
 
     def width(leaf: Leaf) -> int:

@@ -1,31 +1,29 @@
 """The `torch` engine: any network, loss, device and precision, through autograd."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ppo_lightning.algorithm.losses import approximate_kl
-from ppo_lightning.algorithm.schedules import Coefficients
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.steps import Steps
-from ppo_lightning.learning import measures
 from ppo_lightning.learning.adam import clip_gradients
 from ppo_lightning.learning.engines import terms
 from ppo_lightning.learning.engines.base import Engine
-from ppo_lightning.learning.host import Descent, Host
-from ppo_lightning.learning.measures import KL_MARGIN, PassReport
+from ppo_lightning.learning.host import Host
+from ppo_lightning.learning.measures import PassReport
 from ppo_lightning.learning.objective import Batch, Minibatch, Targets
+from ppo_lightning.learning.passes import Lesson, run_minibatches
 from ppo_lightning.policy.memory import Sequences
 from ppo_lightning.policy.modes import evaluating, running_layers, tracking, updating
 from ppo_lightning.policy.networks import LastHiddenLayer
 from ppo_lightning.policy.outputs import Outputs
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.acting import act
-from ppo_lightning.rollout.minibatches import Minibatches
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.settings.options import Settings
 from ppo_lightning.torch_private import saved_buffers
@@ -76,63 +74,23 @@ class TorchEngine(Engine):
         outputs = Outputs.of(distribution, minibatch.actions, values, self._hidden.latest)
         return terms.joint_loss(self.host.objective, minibatch, outputs, self.settings.vf_coef)
 
-    def run_pass(
-        self, batch: Batch, targets: Targets, minibatches: Minibatches, coefficients: Coefficients
-    ) -> PassReport:
-        # DDP averages the processes' gradients, though they may hold unequal numbers of samples.
-        shares = batch.rollout.shares
-        share = batch.rollout.n_samples * len(shares) / sum(shares)
-        descent, parameters = self.host.descent(), self.parameters()
-        traces, passed = [], False
+    def run_pass(self, lesson: Lesson) -> PassReport:
         # Only a loss of the user's can read `Outputs.features`.
         watched = self.host.overrides("loss")
         with (
             self._hidden.watching(self.policy.actor) if watched else contextlib.nullcontext(),
             updating(self.policy),
         ):
-            for inputs, minibatch in self._split(batch, targets, minibatches, coefficients):
-                loss, trace = self._loss(inputs, minibatch)
-                traces.append(trace)
-                if self.settings.target_kl:
-                    # The one place where an update waits for the device.
-                    kl = self.processes.mean(approximate_kl(trace.log_ratio).mean() * share)
-                    if passed := bool(kl > KL_MARGIN * self.settings.target_kl):
-                        break
-                self._descend(loss if share == 1 else loss * share, parameters, descent)
-        means = terms.means(traces, coefficients.clip_range)
-        return PassReport(list(means), torch.stack(list(means.values())) * share, passed)
+            return run_minibatches(_Autograd(self, self._loss, lesson), lesson, self.processes)
 
-    def _split(
-        self, batch: Batch, targets: Targets, minibatches: Minibatches, coefficients: Coefficients
-    ) -> Iterator[tuple[Inputs, Minibatch]]:
-        """Wide fields wait for their minibatch."""
-        device = self.policy.device
-        for k, minibatch in enumerate(
-            terms.split(batch, targets, minibatches, coefficients, self.settings)
-        ):
-            rows = minibatch.rows
-            images = tuple(image.index_select(0, rows) for image in batch.inputs.images)
-            inputs = Observations(batch.inputs.features.index_select(0, rows), images)
-            states, sequences = (
-                _take(batch.rollout.states, rows),
-                minibatches.sequences_on(device, k),
-            )
-            yield Inputs(inputs, minibatch.masks, states, sequences), minibatch
+    def conclude(
+        self, batch: Batch, first: Targets, reports: Sequence[PassReport]
+    ) -> dict[str, float]:
+        self._track_statistics(batch)
+        return super().conclude(batch, first, reports)
 
-    def _descend(self, loss: Tensor, parameters: Sequence[Tensor], descent: Descent) -> None:
-        for parameter in parameters:
-            parameter.grad = None
-        if not loss.requires_grad:
-            if any(parameter.requires_grad for parameter in self.policy.actor.parameters()):
-                raise terms.no_gradient()
-            return
-        descent.backward(loss)
-        if limit := self.settings.max_grad_norm:
-            clip_gradients(parameters, limit * descent.gradient_scale())
-        for step in descent.steps:
-            step()
-
-    def track_statistics(self, batch: Batch) -> None:
+    def _track_statistics(self, batch: Batch) -> None:
+        """The user's `running_layers` take the rollout in."""
         layers = [*running_layers(self.policy.actor), *running_layers(self.policy.critic)]
         if not layers or min(batch.rollout.shares) < 2:
             return
@@ -144,9 +102,51 @@ class TorchEngine(Engine):
             for buffer in saved_buffers(layer):
                 buffer.copy_(self.processes.broadcast(buffer.cpu()))
 
-    def conclude(self, first_targets: Targets, reports: Sequence[PassReport]) -> dict[str, float]:
-        pooled = measures.mean_of(self.processes.exchange(measures.summarize(reports)))
-        return pooled | measures.critic_score(first_targets, self.processes)
+
+class _Autograd:
+    """The `Backend` of the torch engine."""
+
+    def __init__(self, engine: TorchEngine, loss: Callable[..., Any], lesson: Lesson) -> None:
+        self._policy, self._compute_loss, self._lesson = engine.policy, loss, lesson
+        self._descent, self._parameters = engine.host.descent(), engine.parameters()
+        self._minibatches, self._traces = terms.split(lesson), list[terms.Trace]()
+        self._share = lesson.share
+
+    def forward(self, k: int) -> None:
+        minibatch = next(self._minibatches)
+        self._loss, trace = self._compute_loss(inputs_of(self._lesson, k, minibatch), minibatch)
+        self._traces.append(trace)
+
+    def kl(self) -> Tensor:
+        return approximate_kl(self._traces[-1].log_ratio).mean()
+
+    def backward(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+        if self._loss.requires_grad:
+            self._descent.backward(self._loss if self._share == 1 else self._loss * self._share)
+        elif not self._policy.is_frozen:
+            raise terms.no_gradient()
+
+    def step(self) -> None:
+        if not self._loss.requires_grad:
+            return
+        if limit := self._lesson.settings.max_grad_norm:
+            clip_gradients(self._parameters, limit * self._descent.gradient_scale())
+        for step in self._descent.steps:
+            step()
+
+    def means(self) -> dict[str, Tensor]:
+        return terms.means(self._traces, self._lesson.coefficients.clip_range)
+
+
+def inputs_of(lesson: Lesson, k: int, minibatch: Minibatch) -> Inputs:
+    """The wide fields, which wait for their minibatch."""
+    batch, rows = lesson.batch, minibatch.rows
+    images = tuple(image.index_select(0, rows) for image in batch.inputs.images)
+    observations = Observations(batch.inputs.features.index_select(0, rows), images)
+    sequences = lesson.minibatches.sequences_on(rows.device, k)
+    return Inputs(observations, minibatch.masks, _take(batch.rollout.states, rows), sequences)
 
 
 def _take(tensor: Tensor | None, rows: Tensor | slice) -> Tensor | None:

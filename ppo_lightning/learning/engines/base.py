@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_lightning.algorithm.schedules import Coefficients
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.learning.host import Host
-from ppo_lightning.learning.measures import PassReport
+from ppo_lightning.learning.measures import PassReport, critic_score, mean_of, summarize
 from ppo_lightning.learning.objective import Batch, Targets, per_sample
 from ppo_lightning.learning.optimizers import held_by
+from ppo_lightning.learning.passes import Lesson
 from ppo_lightning.policy.policy import Policy
-from ppo_lightning.rollout.minibatches import Minibatches
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.settings.options import Settings
@@ -49,16 +48,15 @@ class Engine(abc.ABC):
         return Targets(values, advantages, advantages + values)
 
     @abc.abstractmethod
-    def run_pass(
-        self, batch: Batch, targets: Targets, minibatches: Minibatches, coefficients: Coefficients
-    ) -> PassReport: ...
+    def run_pass(self, lesson: Lesson) -> PassReport:
+        """By `run_minibatches`, with a back end of its own."""
 
-    def track_statistics(self, batch: Batch) -> None:  # noqa: B027
-        """After the passes, the user's `running_layers` take the rollout in."""
-
-    @abc.abstractmethod
-    def conclude(self, first_targets: Targets, reports: Sequence[PassReport]) -> dict[str, float]:
-        """The update's diagnostics. Afterwards, every process has them and the new weights."""
+    def conclude(
+        self, batch: Batch, first: Targets, reports: Sequence[PassReport]
+    ) -> dict[str, float]:
+        """The update's diagnostics. Afterwards, every process has them and the same networks."""
+        pooled = mean_of(self.processes.exchange(summarize(reports)))
+        return pooled | critic_score(first, self.processes)
 
     def parameters(self) -> list[Tensor]:
         """Frozen ones too, or an optimiser would step on the gradients that they last had."""
@@ -70,16 +68,9 @@ class Engine(abc.ABC):
         extremes = [extreme for parameter in trained for extreme in parameter.aminmax()]
         return not extremes or bool(torch.stack(extremes).isfinite().all())
 
-    def snapshot(self) -> Callable[[], None]:
-        """A function that puts the weights and the optimisers back to how they are now."""
+    def begin_update(self) -> Callable[[], None]:
+        """Gives a function that puts the weights and the optimisers back to how they are now."""
         return snapshot(self.host)
-
-    def is_current(self) -> bool:
-        """False once the user has replaced something that the engine holds on to."""
-        return True
-
-    def close(self) -> None:  # noqa: B027
-        """Undo whatever the engine did to the parameters' storage."""
 
 
 def snapshot(host: Host) -> Callable[[], None]:

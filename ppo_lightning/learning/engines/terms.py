@@ -10,19 +10,22 @@ from torch import Tensor
 
 from ppo_lightning.algorithm.advantages import standardize
 from ppo_lightning.algorithm.losses import (
+    CLIP_FRACTION,
+    ENTROPY_LOSS,
+    KL,
+    POLICY_LOSS,
+    VALUE_LOSS,
     approximate_kl,
     clipped_surrogate_loss,
     is_clipped,
     squared_error_loss,
 )
-from ppo_lightning.algorithm.schedules import Coefficients
 from ppo_lightning.envs.arrays import send
 from ppo_lightning.errors import PPOError
 from ppo_lightning.learning import measures
-from ppo_lightning.learning.objective import Batch, Minibatch, Objective, Targets, require_scalars
+from ppo_lightning.learning.objective import Minibatch, Objective, require_scalars
+from ppo_lightning.learning.passes import Lesson
 from ppo_lightning.policy.outputs import Outputs
-from ppo_lightning.rollout.minibatches import Minibatches
-from ppo_lightning.settings.options import Settings
 
 
 class Trace(NamedTuple):
@@ -33,14 +36,9 @@ class Trace(NamedTuple):
     entropy: Tensor
 
 
-def split(
-    batch: Batch,
-    targets: Targets,
-    minibatches: Minibatches,
-    coefficients: Coefficients,
-    settings: Settings,
-) -> Iterator[Minibatch]:
+def split(lesson: Lesson) -> Iterator[Minibatch]:
     """The narrow fields are gathered once for the pass."""
+    batch, targets, minibatches, coefficients, settings = lesson
     rollout, sizes = batch.rollout, np.diff(minibatches.bounds).tolist()
     order = send(minibatches.order, rollout.actions.device)
     values, advantages, returns = (tensor[order] for tensor in targets)
@@ -72,17 +70,17 @@ def joint_loss(
     scalars = {"loss": loss, **measures.own_terms(terms)}
     log_ratio = outputs.log_probs.detach() - minibatch.old_log_probs
     # The usual two are measured even if the user's loss leaves them out.
-    if measures.POLICY_LOSS in terms:
-        scalars[measures.POLICY_LOSS] = terms[measures.POLICY_LOSS]
+    if POLICY_LOSS in terms:
+        scalars[POLICY_LOSS] = terms[POLICY_LOSS]
     else:
-        scalars[measures.POLICY_LOSS] = clipped_surrogate_loss(
+        scalars[POLICY_LOSS] = clipped_surrogate_loss(
             log_ratio, minibatch.advantages, minibatch.clip_range
         )
-    if measures.VALUE_LOSS in terms and vf_coef:
-        scalars[measures.VALUE_LOSS] = terms[measures.VALUE_LOSS].detach() / vf_coef
+    if VALUE_LOSS in terms and vf_coef:
+        scalars[VALUE_LOSS] = terms[VALUE_LOSS].detach() / vf_coef
     else:
         values = outputs.values
-        scalars[measures.VALUE_LOSS] = squared_error_loss(values, minibatch.targets.to(values))
+        scalars[VALUE_LOSS] = squared_error_loss(values, minibatch.targets.to(values))
     scalars = {name: scalar.detach() for name, scalar in scalars.items()}
     return loss, Trace(scalars, log_ratio, outputs.entropy.detach())
 
@@ -97,9 +95,9 @@ def means(traces: Sequence[Trace], clip_range: float) -> dict[str, Tensor]:
     sizes = np.array([len(trace.log_ratio) for trace in traces])
     weights = send(np.repeat(1 / sizes, sizes).astype(np.float32), log_ratio.device)
     sums = {
-        measures.ENTROPY_LOSS: -(torch.cat([trace.entropy for trace in traces]) * weights).sum(),
-        measures.KL: (approximate_kl(log_ratio) * weights).sum(),
-        measures.CLIP_FRACTION: (is_clipped(log_ratio, clip_range) * weights).sum(),
+        ENTROPY_LOSS: -(torch.cat([trace.entropy for trace in traces]) * weights).sum(),
+        KL: (approximate_kl(log_ratio) * weights).sum(),
+        CLIP_FRACTION: (is_clipped(log_ratio, clip_range) * weights).sum(),
     }
     for name in dict.fromkeys(name for trace in traces for name in trace.scalars):
         found = [trace.scalars[name] for trace in traces if name in trace.scalars]

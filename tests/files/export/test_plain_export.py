@@ -19,6 +19,7 @@ from ppo_lightning import PPOError
 from ppo_lightning.module import record_episodes
 from tests.files.export.test_export import DONE, SEEN, trained
 from tests.support.envs import Bandit, Rules
+from tests.support.graphs import compiled
 from tests.support.processes import in_new_process, output_of, python
 from tests.support.running import small
 from tests.support.spaces import random_space, samples, stack
@@ -38,14 +39,6 @@ pickle.dump(found, open("found.pkl", "wb"))
 
 def flat(value):
     return np.concatenate([np.ravel(leaf) for leaf in tree_leaves(value)]).astype(np.float32)
-
-
-def compiled(module):
-    module.export("policy.c")
-    flags = "-std=c99 -Wall -Wextra -pedantic -Werror -shared -fPIC"
-    subprocess.run(["cc", *flags.split(), "policy.c", "-o", "policy.so", "-lm"], check=True)
-    function = ctypes.CDLL(str(Path("policy.so").resolve())).policy_predict
-    return lambda *arrays: function(*(ctypes.c_void_p(array.ctypes.data) for array in arrays))
 
 
 def masked(observation_space):
@@ -128,15 +121,13 @@ def test_the_c_file_has_masks_and_memory_and_keeps_keys_as_text(memory):
 
 
 @pytest.mark.parametrize("shape", [(2, 36, 40), (2, 40, 36, 3)])
-def test_pictures_go_to_numpy_and_not_to_c(shape):
+def test_pictures_go_to_numpy(shape):
     space = Box(0, 255, shape, np.uint8)
     module = small(lambda: Bandit(space))
     module.export("policy.py")
     seen = stack(space, samples(space, 3))
     found = runpy.run_path("policy.py")["predict"](seen)[0]
     np.testing.assert_allclose(found, module.predict(seen)[0], atol=1e-6)
-    with pytest.raises(PPOError, match="cannot hold a CNN"):
-        module.export("policy.c")
 
 
 def test_the_numpy_file_reads_the_newest_mask_and_refuses_bad_input():
@@ -154,12 +145,22 @@ def test_the_numpy_file_reads_the_newest_mask_and_refuses_bad_input():
             predict(seen | change)
 
 
+class Echo(nn.Module):
+    state_size = 4
+
+    def __init__(self, width):
+        super().__init__()
+
+    def forward(self, features, state):
+        return state, features
+
+
 def test_what_cannot_be_written_is_named():
     hooked = small()
     hooked.actor.body.register_forward_hook(lambda *_: None)
     for module, message in [
-        (small(network={"actor": nn.Sequential(nn.Linear(4, 2), nn.GELU())}), "GELU"),
-        (small(network={"encoder": nn.Linear(4, 2)}), "your own encoder"),
+        (small(network={"actor": nn.Sequential(nn.Linear(4, 2), nn.Hardswish())}), "hardswish"),
+        (small(network={"memory": Echo}), "network.memory is your own"),
         (hooked, "forward hooks"),
     ]:
         with pytest.raises(PPOError, match=message):

@@ -1,0 +1,261 @@
+"""The one reader of a policy's networks, whether they are built in or the user's."""
+
+import math
+import operator
+from collections.abc import Iterable
+from types import NoneType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional
+
+from ppo_lightning import torch_private
+from ppo_lightning.envs.observations import Observations
+from ppo_lightning.graph.operation import (
+    Operation,
+    UntraceableError,
+    Value,
+    known_calls,
+    require,
+)
+from ppo_lightning.graph.operations.concatenation import Concatenation
+from ppo_lightning.graph.operations.linear import Linear
+from ppo_lightning.graph.operations.one_hot import OneHot
+from ppo_lightning.graph.operations.recurrence import Recurrence
+from ppo_lightning.graph.operations.select import Select
+from ppo_lightning.graph.purity import Guard
+from ppo_lightning.policy.distributions import ActionHead
+from ppo_lightning.policy.encoders import FlatEncoder
+from ppo_lightning.policy.images import Convolutions, Pixels
+from ppo_lightning.policy.memory import Recurrent
+from ppo_lightning.policy.modes import evaluating
+from ppo_lightning.policy.networks import Network
+from ppo_lightning.policy.normalization import ObservationNormalizer
+from ppo_lightning.policy.policy import Policy
+
+
+class Input(Operation):
+    """A sample's standardised features; with memory, its state and the flag of `Recurrence`; and
+    each of its images, flat and as the environment gave it.
+    """
+
+
+class Graph(NamedTuple):
+    """`hidden` is what enters the actor's last linear layer. `states` are each memory's next."""
+
+    input: Input
+    outputs: Value
+    hidden: Value
+    values: Value | None
+    states: list[Value]
+
+
+def trace(policy: Policy, guard: Guard, with_critic: bool = True) -> Graph:
+    """It stands for the networks while `guard` holds, unless this raises `UntraceableError`."""
+    networks = [policy.actor, policy.critic][: 1 + with_critic]
+    require_plain(policy, networks)
+    if any(type(network.memory) not in (Recurrent, NoneType) for network in networks):
+        raise UntraceableError("network.memory is your own")
+    guard.require_pure(networks, [*known_calls(), *_VIEWS, "shape", "size"])
+    root = _Wiring(policy, with_critic)
+    layout, state_size = policy.layout.observations, sum(one.state_size for one in networks)
+    sizes = [layout.width, state_size + bool(state_size), *(leaf.size for leaf in layout.images)]
+    whole = Input((), (sum(sizes),))
+    places = np.split(np.arange(whole.size), np.cumsum(sizes)[:-1])
+    try:
+        with evaluating(policy):
+            traced = _Tracer().trace(root)
+    except Exception as error:
+        raise UntraceableError(f"torch.fx cannot trace the networks ({error})") from error
+    reader = _Reader(root, graph=traced)
+    reader.extra_traceback = False
+    outputs, hidden, values, states = reader.run([Select.of(whole.output, own) for own in places])
+    if not isinstance(outputs, Value) or outputs.size != policy.head.width:
+        raise UntraceableError("the actor gives the wrong number of outputs")
+    if with_critic and not (isinstance(values, Value) and values.size == 1):
+        raise UntraceableError("the critic gives the wrong number of outputs")
+    if not isinstance(hidden, Value):
+        raise UntraceableError("the actor has no linear layer")
+    return Graph(whole, _flat(outputs), hidden, values and _flat(values), list(states))
+
+
+def require_plain(policy: Policy, networks: Iterable[nn.Module]) -> None:
+    """Refuse what would run around the networks' own code, and so is not in a trace."""
+    parts = [policy, policy.head, policy.observation_statistics, *networks]
+    is_stock = [*map(type, parts[:3])] == [Policy, ActionHead, ObservationNormalizer]
+    modules = parts[:3] + [module for network in parts[3:] for module in network.modules()]
+    if not is_stock or {*map(type, parts[3:])} != {Network}:
+        raise UntraceableError("the policy has been altered")
+    if any(map(torch_private.has_own_forward, modules)):
+        raise UntraceableError("a module's forward has been replaced")
+    if hooks := torch_private.kind_of_hooks(modules):
+        raise UntraceableError(f"the policy has {hooks}")
+
+
+def _flat(value: Value) -> Value:
+    return Value(value.source, (value.size,))
+
+
+class _Wiring(nn.Module):
+    """`Policy`'s forward pass, in one piece."""
+
+    def __init__(self, policy: Policy, with_critic: bool) -> None:
+        super().__init__()
+        self.actor, self.critic = policy.actor, policy.critic if with_critic else None
+        self._n_images, self._policy = len(policy.layout.observations.images), [policy]
+        self.latest_linear_input: Any = None
+
+    def forward(self, given: Any) -> Any:
+        inputs = Observations(given[0], tuple(given[2 + i] for i in range(self._n_images)))
+        states: list[Any] = []
+
+        def remembered(network: Network, features: Any, start: int) -> Any:
+            if network.memory is None:
+                return features
+            pair = network.memory(features, given[1], start)
+            states.append(pair[1])
+            return pair[0]
+
+        assert self.actor.encoder is not None
+        encoded = self.actor.encoder(inputs)
+        self.latest_linear_input = features = remembered(self.actor, encoded, 0)
+        outputs, values = self.actor(features), None
+        hidden = self.latest_linear_input
+        if self.critic is not None:
+            features = self._policy[0].critic_features(inputs, encoded)
+            values = self.critic(remembered(self.critic, features, self.actor.state_size))
+        return outputs, hidden, values, states
+
+
+class _Proxy(fx.Proxy):
+    def __iadd__(self, other: Any) -> Any:
+        return self.tracer.create_proxy(
+            "call_function", operator.add, (self, other), {"inplace": True}
+        )
+
+    def __imul__(self, other: Any) -> Any:
+        return self.tracer.create_proxy(
+            "call_function", operator.mul, (self, other), {"inplace": True}
+        )
+
+
+class _Tracer(fx.Tracer):
+    """It goes through PyTorch's own modules too, down to the functions that they call."""
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
+
+    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
+        return type(module) in (FlatEncoder, Pixels, Recurrent)
+
+    def call_module(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(module, nn.Linear):
+            self.root.latest_linear_input = args[0]
+        if type(module) is Convolutions:
+            # Its own only saves memory.
+            return nn.Sequential.forward(module, *args)
+        return super().call_module(module, forward, args, kwargs)
+
+
+# Stands for the number of samples.
+_BATCH = object()
+
+
+def _reshape(input: Value, *sizes: Any) -> Value:
+    first, *shape = sizes[0] if isinstance(sizes[0], tuple | list) else sizes
+    require(first is _BATCH or (first == -1 and math.prod(shape) == input.size))
+    return Value(input.source, np.empty(input.size, bool).reshape(shape).shape)
+
+
+def _flatten(input: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
+    require(start_dim == 1 and end_dim == -1 and input.shape)
+    return _flat(input)
+
+
+def _squeeze(input: Value, dim: int) -> Value:
+    require(dim in (-1, len(input.shape)) and input.shape[-1:] == (1,))
+    return Value(input.source, input.shape[:-1])
+
+
+def _dropout(input: Value, p: float = 0.5, training: bool = True) -> Value:
+    require(not training)
+    return input
+
+
+# These give their input's numbers as they are.
+_VIEWS: dict[Any, Any] = {
+    **dict.fromkeys(["reshape", "view", torch.reshape], _reshape),
+    **dict.fromkeys(["flatten", torch.flatten], _flatten),
+    **dict.fromkeys(["squeeze", torch.squeeze], _squeeze),
+    **dict.fromkeys(["contiguous", "float"], lambda input: input),
+    functional.dropout: _dropout,
+}
+
+
+class _Reader(fx.Interpreter):
+    """Runs a trace on `Value`s."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._overwritten: set[Operation] = set()
+
+    def run_node(self, node: fx.Node) -> Any:
+        name = getattr(node.target, "__name__", node.target)
+        for given in node.all_input_nodes:
+            if isinstance(value := self.env[given], Value) and _storage(value) in self._overwritten:
+                raise UntraceableError("the networks use a tensor again after changing it in place")
+        try:
+            return super().run_node(node)
+        except (TypeError, ValueError, AttributeError, LookupError) as error:
+            raise UntraceableError(f"the kernels do not know {name} as it is used") from error
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        first, options = [*args, None][0], dict(kwargs)
+        if target is Observations:
+            return args
+        if target is operator.getitem and not isinstance(first, Value | Tensor):
+            return first[args[1]]
+        if target == "size" or (target is getattr and args[1] == "shape"):
+            require(isinstance(first, Value) and not options)
+            shape = (_BATCH, *first.shape)
+            return shape[args[1]] if target == "size" and args[1:] else shape
+        is_in_place = options.pop("inplace", False)
+        if target in _VIEWS:
+            return _VIEWS[target](*args, **options)
+        if target not in known_calls():
+            raise UntraceableError(f"the kernels do not know {getattr(target, '__name__', target)}")
+        if is_in_place:
+            self._overwritten.add(_storage(args[0]))
+        return known_calls()[target].read(*args, **options)
+
+    call_method = call_function
+
+    def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
+        module: Any = self.fetch_attr(target)
+        if isinstance(module, Pixels):
+            return Select.of(args[0], module.places(), float(module.scale))
+        if isinstance(module, Recurrent):
+            return _remember(module.rnn, *args)
+        features, dense, index = args[0][0], module.dense_columns, module.index_columns
+        parts = [Select.of(features, dense.tolist())] if len(dense) else []
+        if len(index):
+            starts = np.array([*module.index_offsets.tolist(), module.width - len(dense)])
+            parts.append(OneHot(Select.of(features, index.tolist()), starts).output)
+        return Concatenation.read(parts, 1)
+
+
+def _storage(value: Value) -> Operation:
+    """In PyTorch, a slice shares that of the tensor that it is taken from."""
+    return value.source.inputs[0].source if isinstance(value.source, Select) else value.source
+
+
+def _remember(rnn: Any, features: Value, states: Value, start: int) -> tuple[Value, Value]:
+    """As `Memory.forward`, for the memory whose state is at `start` of the `states`."""
+    require(type(rnn) in (nn.LSTM, nn.GRU) and len(rnn.all_weights) == 1 and not rnn.proj_size)
+    entry, recall, entry_bias, recall_bias = rnn.all_weights[0]
+    size = rnn.hidden_size * (2 if isinstance(rnn, nn.LSTM) else 1)
+    own = Select.of(states, [*range(start, start + size), states.size - 1])
+    state = Recurrence(Linear(features, entry, entry_bias).output, own, recall, recall_bias).output
+    return Concatenation(features, Select.of(state, range(rnn.hidden_size))).output, state

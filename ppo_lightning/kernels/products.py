@@ -1,0 +1,112 @@
+"""Matrix products.
+
+OpenBLAS repacks both factors on most calls, which takes nearly as long as multiplying two small
+ones. So small products are made in place, a block at a time.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import binding
+
+from ppo_lightning.kernels.jit import array_helper, helper
+from ppo_lightning.kernels.numba_private import (
+    LANES,
+    block_product,
+    shape_of,
+    transpose_square,
+)
+from ppo_lightning.kernels.pointers import matrix
+
+_FEATURES = binding.get_host_cpu_features()
+# Blocks have been timed against BLAS only with AVX2 and AVX-512.
+_BLOCKS_PAY = bool(_FEATURES.get("avx2"))
+# Past this, repacking pays.
+_LONGEST_SIDE = 256
+# A block's sums take eight registers, enough to keep the processor busy.
+_ROWS, BLOCK_COLUMNS = 4, 32 if _FEATURES.get("avx512f") else 16
+_fill_block = block_product(_ROWS, BLOCK_COLUMNS, adds=False)
+# Blocks that add: a narrow one, and where there are registers for it, one twice as wide.
+RUN, _HAS_WIDE = 16, bool(_FEATURES.get("avx512f"))
+_TALL_ROWS = 8 if _HAS_WIDE else 4
+_add_to_narrow_block = block_product(_TALL_ROWS, RUN, adds=True)
+_add_to_wide_block = block_product(_TALL_ROWS, RUN * (1 + _HAS_WIDE), adds=True)
+
+
+class Scattered(NamedTuple):
+    """A matrix that is never built: its number [i, j] is `numbers[rows[i] + columns[j]]`."""
+
+    numbers: np.ndarray
+    rows: np.ndarray
+    columns: np.ndarray
+
+
+@array_helper
+def multiply(a: np.ndarray, b: np.ndarray, offsets: np.ndarray, c: np.ndarray) -> None:
+    """c = a b, plus an offset for each row unless `offsets` is empty."""
+    if _suits_blocks(len(a), len(b), b.shape[1]):
+        multiply_in_blocks(a, b, offsets, c)
+        return
+    np.dot(a, b, c)
+    for row in range(len(offsets)):
+        offset = offsets[row]
+        for column in range(c.shape[1]):
+            c[row, column] += offset
+
+
+@array_helper
+def multiply_transposed(a: np.ndarray, b: np.ndarray, c: np.ndarray, spare: np.ndarray) -> None:
+    """c = a b^T. `spare` has room for the larger factor, and for the product."""
+    # The columns of a block are the costlier to waste, so a short b goes first: c^T = b a^T.
+    swaps = len(b) % BLOCK_COLUMNS != 0 and len(b) < len(a)
+    first, second = (b, a) if swaps else (a, b)
+    if not _suits_blocks(len(first), b.shape[1], len(second)):
+        np.dot(a, b.T, c)
+        return
+    transposed = matrix(spare, 0, b.shape[1], len(second))
+    product = matrix(spare, transposed.size, len(b), len(a)) if swaps else c
+    transpose(second, transposed)
+    multiply_in_blocks(first, transposed, spare[:0], product)
+    if swaps:
+        transpose(product, c)
+
+
+@helper
+def multiply_in_blocks(a: np.ndarray, b: np.ndarray, offsets: np.ndarray, c: np.ndarray) -> None:
+    """As `multiply`, where b and c have contiguous rows, at least as wide as a block."""
+    for column in range(0, c.shape[1], BLOCK_COLUMNS):
+        for row in range(0, len(c), _ROWS):
+            # The last block overlaps its neighbour.
+            _fill_block(a, b, offsets, c, row, min(column, c.shape[1] - BLOCK_COLUMNS))
+
+
+@helper
+def add_product(a: Any, b: Any, c: Any) -> None:
+    """c += a b. Any may be `Scattered`, if b and c have contiguous rows, in whole `RUN`s."""
+    shape: tuple[int, int] = shape_of(c)  # type: ignore[call-arg]
+    wide = shape[1] // (2 * RUN) * (2 * RUN) if _HAS_WIDE else 0
+    for column in range(0, wide, 2 * RUN):
+        for row in range(0, shape[0], _TALL_ROWS):
+            _add_to_wide_block(a, b, None, c, row, column)
+    for column in range(wide, shape[1], RUN):
+        for row in range(0, shape[0], _TALL_ROWS):
+            _add_to_narrow_block(a, b, None, c, row, column)
+
+
+@helper
+def transpose(source: np.ndarray, target: np.ndarray) -> None:
+    """Both have contiguous rows."""
+    rows, columns = source.shape
+    if min(rows, columns) < LANES:
+        for row in range(rows):
+            for column in range(columns):
+                target[column, row] = source[row, column]
+        return
+    for row in range(0, rows, LANES):
+        for column in range(0, columns, LANES):
+            transpose_square(source, target, min(row, rows - LANES), min(column, columns - LANES))  # type: ignore[call-arg]
+
+
+@helper
+def _suits_blocks(rows: int, depth: int, columns: int) -> bool:
+    return _BLOCKS_PAY and max(rows, depth, columns) <= _LONGEST_SIDE and columns >= BLOCK_COLUMNS

@@ -1,0 +1,223 @@
+"""The `fused` engine: kernels run the networks' graph, and PPO's own mathematics."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo_lightning.algorithm.losses import MEASURES
+from ppo_lightning.envs.steps import Steps
+from ppo_lightning.graph.assembly import Assembly
+from ppo_lightning.graph.operation import Value, in_order
+from ppo_lightning.graph.tracing import Graph
+from ppo_lightning.kernels import acting, losses, passes, program
+from ppo_lightning.kernels.heads import Head
+from ppo_lightning.kernels.jit import bound
+from ppo_lightning.kernels.pointers import box, zeros
+from ppo_lightning.learning.engines.base import Engine
+from ppo_lightning.learning.engines.descent import AdamTable, Gradients
+from ppo_lightning.learning.engines.kernel_backend import KernelBackend, distinct_rows, inputs_at
+from ppo_lightning.learning.engines.obstacles import has_own_loss
+from ppo_lightning.learning.engines.own_loss import OwnLoss
+from ppo_lightning.learning.host import Host
+from ppo_lightning.learning.measures import PassReport, critic_score, summarize
+from ppo_lightning.learning.objective import Batch, Targets
+from ppo_lightning.learning.passes import Lesson, run_minibatches
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.processes import Processes
+from ppo_lightning.rollout.record import Rollout, join
+from ppo_lightning.settings.options import Settings
+from ppo_lightning.torch_private import tree_map_only
+
+
+class FusedEngine(Engine):
+    """With the default loss and no image, one kernel makes a whole pass.
+
+    An all-reduce costs many such minibatches, so rank 0 then updates for all. Otherwise each
+    process learns from its own samples, and their gradients are averaged.
+    """
+
+    def __init__(
+        self, policy: Policy, settings: Settings, host: Host, processes: Processes, graph: Graph
+    ) -> None:
+        super().__init__(policy, settings, host, processes)
+        assert graph.values is not None
+        self._graph, self._values = graph, graph.values
+        operations = in_order([graph.outputs, graph.values])
+        weights = [parameter for operation in operations for parameter in operation.parameters]
+        self._gradients = Gradients([*weights, policy.actor.log_std])
+        # Few samples keep a narrow layer in the nearest cache; many pay for reading a wide one.
+        widest = max((one.size for one in operations if one.parameters), default=0)
+        self._tile = 64 if widest <= 256 else 256 if policy.layout.observations.images else 512
+        self._assemblies: dict[tuple[Value, ...], Assembly] = {}
+
+    def _program(self, outputs: Sequence[Value], samples: int, learns: bool) -> program.Program:
+        known = self._assemblies.get(key := tuple(outputs))
+        if known is None or known.program.capacity < samples:
+            gradients = self._gradients.of if learns else {}
+            known = self._assemblies[key] = Assembly(self._graph.input, outputs, samples, gradients)
+        return known.program
+
+    def _head(self, samples: int) -> Head:
+        log_std = self.policy.actor.log_std
+        starts = np.array([0, *itertools.accumulate(self.policy.layout.actions.segments)])
+        gradient = self._gradients.of.get(log_std, np.zeros(len(log_std), np.float32))
+        return Head(starts, log_std.detach().numpy(), gradient, np.zeros((4, samples), np.float32))
+
+    def act(self, steps: Steps, noise: np.ndarray) -> Iterator[int]:
+        graph, layout, n_envs = self._graph, steps.layout, steps.n_envs
+        own = self._program([graph.outputs, *graph.states], min(n_envs, self._tile), learns=False)
+        # The kernel fills in all but the images, and the flag that each step opens a sequence.
+        inputs = np.ones((n_envs, graph.input.size), np.float32)
+        # The arrays of a tensor environment on the CPU are viewed, not copied.
+        images = [np.asarray(image).reshape(len(image), -1) for image in steps.observations.images]
+        pixels = inputs[:, inputs.shape[1] - sum(image.shape[1] for image in images) :]
+        work = acting.Work(
+            own,
+            self._head(own.capacity),
+            np.array([layout.observations.low, layout.observations.high]),
+            self.policy.observation_statistics.transform,
+            layout.actions.mapping,
+            np.asarray(steps.observations.features),
+            np.asarray(steps.masks),
+            np.asarray(steps.states),
+            steps.first,
+            steps.idle,
+            noise,
+            np.asarray(steps.actions),
+            np.asarray(steps.commands),
+            np.asarray(steps.log_probs),
+            inputs,
+            zeros(layout.actions.n_logits * own.capacity),
+            np.arange(len(steps.actions)),
+        )
+        act_once = bound(acting.act, box(work), 0)
+        for t in range(steps.capacity):
+            if images:
+                np.concatenate([image[steps.rows(t)] for image in images], 1, out=pixels)
+            if not act_once(t):
+                return
+            yield t
+
+    def begin_update(self) -> Callable[[], None]:
+        self._table = AdamTable(self._gradients, self.host.optimizers)
+        self._has_own_loss = has_own_loss(self.host)
+        self._is_one_kernel = not (self._has_own_loss or self.policy.layout.observations.images)
+        self._waits_for_rank_0 = self._is_one_kernel and self.processes.rank > 0
+        if self._has_own_loss:
+            # It may train, or change, anything of the module's.
+            return super().begin_update()
+        return functools.partial(self._assign, [array.copy() for array in self._table.arrays])
+
+    def _assign(self, arrays: Sequence[np.ndarray]) -> None:
+        for array, other in zip(self._table.arrays, arrays, strict=True):
+            array[...] = other
+
+    def gather(self, rollout: Rollout, rewards: Tensor) -> tuple[Rollout, Tensor]:
+        if self.processes.count == 1 or not self._is_one_kernel:
+            return rollout, rewards
+        # Arrays pickle in a fraction of the time that tensors take.
+        fields = vars(rollout) | {"present": None, "reward_grid": None}
+        arrays = tree_map_only(Tensor, lambda tensor: tensor.numpy(force=True), (fields, rewards))
+        if not (gathered := self.processes.gather(arrays)):
+            return rollout, rewards
+        joined = join([Rollout(**fields) for fields, _ in gathered])
+        rewards = torch.from_numpy(np.concatenate([rewards for _, rewards in gathered]))
+        return joined.replace(present=rollout.present), rewards
+
+    def estimate_advantages(self, batch: Batch) -> Targets:
+        rollout, settings = batch.rollout, self.settings
+        if self._waits_for_rank_0:
+            return Targets(*torch.zeros(3, rollout.n_samples))
+        values = self._all_values(batch)
+        if rollout.is_endless or self.host.overrides("advantages"):
+            with torch.no_grad():
+                return self.targets_by_objective(batch, torch.from_numpy(values))
+        advantages = np.zeros(rollout.n_samples, np.float32)
+        given = (
+            t.numpy() for t in (rollout.successor, batch.rewards, batch.terminal, rollout.last)
+        )
+        losses.generalized_advantages(
+            values, *given, settings.gamma, settings.gae_lambda, advantages
+        )
+        values = values[: rollout.n_samples]
+        return Targets(*map(torch.from_numpy, (values, advantages, advantages + values)))
+
+    def _all_values(self, batch: Batch) -> np.ndarray:
+        critic = self._program([self._values], self._tile, learns=False)
+        rows, columns = distinct_rows(batch, np.arange(len(batch.inputs.features)))
+        values = np.zeros(len(rows), np.float32)
+        # As floats, all of a rollout's images would take four times their memory.
+        piece = critic.capacity if batch.inputs.images else len(rows)
+        for start in range(0, len(rows), piece):
+            inputs = inputs_at(batch, rows[start : start + piece], opens=None)
+            program.evaluate(critic, inputs, np.arange(len(inputs)), values[start:])
+        return values[columns]
+
+    def run_pass(self, lesson: Lesson) -> PassReport:
+        if self._waits_for_rank_0:
+            return PassReport(dict.fromkeys(MEASURES, 0.0), False)
+        if self._has_own_loss or self.host.overrides("advantages"):
+            # The user's code may have replaced an optimiser's state.
+            self._table = AdamTable(self._gradients, self.host.optimizers)
+        self._gradients.reached.fill(1)
+        work, parts = self._work(lesson), (lesson, self._gradients, self.processes)
+        if self._is_one_kernel:
+            return self._whole_pass(work, lesson)
+        if not self._has_own_loss:
+            return run_minibatches(KernelBackend(work, *parts), lesson, self.processes)
+        own = OwnLoss(work, *parts, self.policy, self.host, self._graph)
+        with own.following_derivatives():
+            return run_minibatches(own, lesson, self.processes)
+
+    def _work(self, lesson: Lesson) -> passes.Work:
+        (batch, targets, minibatches, coefficients, settings), graph = lesson, self._graph
+        samples = int(np.diff(minibatches.bounds).max())
+        if self._is_one_kernel and not graph.states:
+            # Only sequences must stay whole.
+            samples = min(samples, self._tile)
+        outputs = [graph.outputs, self._values, *[graph.hidden] * self.host.overrides("loss")]
+        own, rollout = self._program(outputs, samples, learns=True), batch.rollout
+        given = rollout.actions, rollout.log_probs, targets.advantages, targets.returns
+        masks = np.zeros((0, 0), bool) if rollout.masks is None else rollout.masks.numpy()
+        limits = settings.max_grad_norm or math.inf, lesson.max_kl
+        numbers = coefficients.clip_range, coefficients.ent_coef, settings.vf_coef, *limits
+        return passes.Work(
+            own,
+            self._head(own.capacity),
+            losses.Samples(masks, *(tensor.numpy() for tensor in given)),
+            losses.Objective._make([*map(np.float32, numbers), settings.normalize.advantages]),
+            self._table.adam(),
+            *np.zeros((2, own.n_outputs * own.capacity), np.float32),
+        )
+
+    def _whole_pass(self, work: passes.Work, lesson: Lesson) -> PassReport:
+        """`run_minibatches` in one kernel."""
+        order, bounds, opens = lesson.minibatches
+        inputs = inputs_at(lesson.batch, slice(len(order)), opens=None)
+        if opens is not None:
+            inputs[order, -1] = opens
+        measures, columns = np.zeros((len(bounds) - 1, len(MEASURES))), np.arange(len(order))
+        count, passed = passes.run_pass(work, inputs, order, bounds, columns, measures)
+        return PassReport(
+            dict(zip(MEASURES, measures[:count].mean(0).tolist(), strict=True)), passed
+        )
+
+    def conclude(
+        self, batch: Batch, first: Targets, reports: Sequence[PassReport]
+    ) -> dict[str, float]:
+        if not self._is_one_kernel or self.processes.count == 1:
+            return super().conclude(batch, first, reports)
+        found = summarize(reports) | critic_score(first, Processes())
+        found, arrays = self.processes.broadcast((found, self._table.arrays))
+        self._assign(arrays)
+        return found
+
+    def weights_are_finite(self) -> bool:
+        if self._has_own_loss:
+            return super().weights_are_finite()
+        return all(np.isfinite(weights).all() for weights in self._table.arrays[::4])

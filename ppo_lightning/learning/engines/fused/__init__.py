@@ -1,1 +1,0 @@
-"""The `fused` engine: Numba kernels over BLAS, on the CPU in float32."""

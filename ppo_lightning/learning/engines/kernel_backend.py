@@ -1,0 +1,102 @@
+"""The fused engine a minibatch at a time, where one kernel cannot make the whole pass."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ppo_lightning.algorithm.losses import KL, MEASURES
+from ppo_lightning.kernels import passes
+from ppo_lightning.kernels.jit import bound
+from ppo_lightning.kernels.pointers import box
+from ppo_lightning.learning.engines.descent import Gradients
+from ppo_lightning.learning.measures import mean_of
+from ppo_lightning.learning.objective import Batch
+from ppo_lightning.learning.passes import Lesson
+from ppo_lightning.rollout.processes import Processes
+
+_NOTHING = np.zeros((0, 0), np.float32)
+
+
+def inputs_at(batch: Batch, rows: Any, opens: np.ndarray | None) -> np.ndarray:
+    """Those rows as the graph's `Input`. Without `opens`, each is a sequence of its own."""
+    parts = [features := batch.inputs.features.numpy()[rows]]
+    if (states := batch.rollout.states) is not None:
+        flags = np.ones(len(features)) if opens is None else opens
+        parts += states.numpy()[rows], flags[:, None]
+    parts += (image.numpy()[rows].reshape(len(features), -1) for image in batch.inputs.images)
+    return (
+        np.ascontiguousarray(features)
+        if len(parts) == 1
+        else np.concatenate(parts, 1, dtype=np.float32)
+    )
+
+
+def distinct_rows(batch: Batch, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Those of `rows` that differ, and for each row which of them it equals.
+
+    A small world shows the same image again and again, and each is worked on only once.
+    """
+    if not batch.inputs.images or batch.rollout.states is not None:
+        return rows, np.arange(len(rows))
+    arrays = (tensor.numpy()[rows] for tensor in (batch.inputs.features, *batch.inputs.images))
+    contents = np.hstack([array.reshape(len(rows), -1).view(np.uint8) for array in arrays])
+    keys = contents.view(f"V{contents.shape[1]}")[:, 0].tolist()
+    row_of = dict(zip(keys, rows.tolist(), strict=True))
+    column_of = dict(zip(row_of, range(len(row_of)), strict=True))
+    return np.array([*row_of.values()]), np.array([*map(column_of.get, keys)])
+
+
+class KernelBackend:
+    """The `Backend` for the default loss."""
+
+    def __init__(
+        self, work: passes.Work, lesson: Lesson, gradients: Gradients, processes: Processes
+    ) -> None:
+        self._lesson, self._gradients, self._processes = lesson, gradients, processes
+        self._bounds, self._places = (
+            lesson.minibatches.bounds.tolist(),
+            np.arange(work.program.capacity),
+        )
+        self._measures: list[dict[str, float]] = []
+        boxed, rows = box(work), self._places
+        self._forward = bound(
+            passes.forward, boxed, _NOTHING, rows, rows, rows, np.zeros(0), _NOTHING
+        )
+        self._backward = bound(passes.backward, boxed, 0, rows, rows, _NOTHING)
+        self._step = bound(passes.step, boxed, 0.0)
+
+    def forward(self, k: int, shown: np.ndarray = _NOTHING) -> None:
+        (order, _, opens), part = self._lesson.minibatches, slice(*self._bounds[k : k + 2])
+        self._rows, measured = order[part], np.zeros(len(MEASURES))
+        self._distinct, self._columns = distinct_rows(self._lesson.batch, self._rows)
+        inputs = inputs_at(
+            self._lesson.batch, self._distinct, None if opens is None else opens[part]
+        )
+        self._forward(
+            inputs, self._places[: len(inputs)], self._columns, self._rows, measured, shown
+        )
+        self._measures.append(dict(zip(MEASURES, measured.tolist(), strict=True)))
+
+    def kl(self) -> float:
+        return self._measures[-1][KL]
+
+    def backward(self) -> None:
+        self._backward(len(self._distinct), self._columns, self._rows, _NOTHING)
+        self._average([])
+
+    def _average(self, others: list[torch.Tensor]) -> None:
+        """Over the processes: the kernels' gradients with their flags, and any `others`."""
+        if self._processes.count > 1:
+            parts = [torch.from_numpy(self._gradients.whole), *others]
+            means = self._processes.mean(
+                torch.cat([p.flatten() for p in parts]) * self._lesson.share
+            )
+            for part, mean in zip(parts, means.split([p.numel() for p in parts]), strict=True):
+                part.copy_(mean.view(part.shape))
+
+    def step(self) -> None:
+        self._step(0.0)
+
+    def means(self) -> dict[str, float]:
+        return mean_of(self._measures)
