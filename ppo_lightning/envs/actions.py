@@ -99,6 +99,12 @@ class ActionLayout:
 
     def encode(self, batch: Any, rows: int) -> np.ndarray:
         """The policy's actions, [rows, width], that would give the environment `batch`."""
+        scale, offset = self.mapping[:2]
+        actions = (self.commands_of(batch, rows) - offset) / np.where(scale, scale, 1)
+        return actions.astype(np.float32)
+
+    def commands_of(self, batch: Any, rows: int) -> np.ndarray:
+        """The inverse of `decode`."""
         commands = np.zeros((rows, self.width))
         for leaf, columns in self.columns.items():
             value = read_leaf(leaf, batch)
@@ -113,8 +119,7 @@ class ActionLayout:
                 usable &= given == given.round().clip(*self.mapping[2:, columns])
             if not usable.all():
                 raise PPOError(f"{leaf.name} holds {given[~usable][0]:g}, outside {leaf.space}.")
-        scale, offset = self.mapping[:2]
-        return ((commands - offset) / np.where(scale, scale, 1)).astype(np.float32)
+        return commands
 
     def row_decoder(self, commands: np.ndarray) -> Callable[[int], Any]:
         """`decode` by row number, with shortcuts for the two commonest spaces."""

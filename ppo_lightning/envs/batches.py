@@ -10,17 +10,12 @@ from gymnasium.spaces import Dict
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from ppo_lightning.envs.layout import Spaces
-from ppo_lightning.envs.making import layers_of, time_limit_of
 from ppo_lightning.envs.values import RECORD_KEY, Episode, read_ending, to_numpy
+from ppo_lightning.envs.wrappers import attribute, time_limit_of
 from ppo_lightning.errors import PPOError
 
 # Under same-step autoreset. The second is ManiSkill's name.
 FINAL_KEYS = ("final_obs", "final_observation")
-
-
-def attribute(env: Any, name: str, default: Any = None) -> Any:
-    """Of the outermost layer that has it."""
-    return next((getattr(one, name) for one in layers_of(env) if hasattr(one, name)), default)
 
 
 def spaces_of(env: Any) -> Spaces:

@@ -1,16 +1,18 @@
-"""What every kind of vector environment offers to the collector and to evaluation."""
+"""What running environments offer, whether they are copies of one, games or a batch."""
 
 import abc
+import contextlib
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
+from gymnasium.vector import SyncVectorEnv
 
 from ppo_lightning.envs.layout import Layout
-from ppo_lightning.envs.making import simulators_in
 from ppo_lightning.envs.single import Script
 from ppo_lightning.envs.steps import Steps
+from ppo_lightning.envs.wrappers import layers_of
 from ppo_lightning.errors import PPOError
 
 # By their ids: the simulators that are in use, each with whatever is using it.
@@ -19,7 +21,7 @@ _USERS: "weakref.WeakValueDictionary[int, Envs]" = weakref.WeakValueDictionary()
 
 def require_unused(envs: Iterable[Any], setting: str) -> list[int]:
     """One object that served twice would mix two episodes. Gives the simulators' ids."""
-    ids = [id(simulator) for env in envs for simulator in simulators_in(env)]
+    ids = [id(simulator) for env in envs for simulator in _simulators_in(env)]
     if len(set(ids)) < len(ids) or any(one in _USERS for one in ids):
         raise PPOError(
             f"{setting} returns the same environment each time, or one that is in use. Let the "
@@ -28,13 +30,37 @@ def require_unused(envs: Iterable[Any], setting: str) -> list[int]:
     return ids
 
 
-class Envs(abc.ABC):
-    """`time_limit` is the longest that an episode can be, where that is known."""
+def _simulators_in(env: Any) -> list[Any]:
+    *_, bare = layers_of(env)
+    inside = bare.envs if isinstance(bare, SyncVectorEnv) else [bare]
+    return [getattr(one, "unwrapped", one) for one in inside]
 
-    can_replay = False
 
-    def __init__(self, layout: Layout, n_envs: int, time_limit: int | None) -> None:
-        self.layout, self.n_envs, self.time_limit = layout, n_envs, time_limit
+class Copy(Protocol):
+    """One environment or game, here or in a subprocess."""
+
+    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
+    def assign(self, name: str, value: Any) -> None: ...
+    def attributes(self) -> dict[str, Any]: ...
+    def close(self) -> None: ...
+
+
+C = TypeVar("C", bound=Copy)
+
+
+class Envs(Generic[C]):
+    """A batch has no `copies` that can be reached one by one, and so cannot be replayed.
+
+    `time_limit` is the longest that an episode can be, where that is known. The user's own
+    instances are not `owned`, and stay open.
+    """
+
+    # As the game knows them. A lone agent has no name.
+    agents: Sequence[Any] = ()
+
+    def __init__(self, copies: Sequence[C], time_limit: int | None, owned: bool) -> None:
+        self.copies, self.n_envs = copies, len(copies)
+        self.time_limit, self.owned = time_limit, owned
         self._claimed: list[int] = []
 
     def claim(self, envs: Iterable[Any], setting: str) -> None:
@@ -42,38 +68,42 @@ class Envs(abc.ABC):
         self._claimed = require_unused(envs, setting)
         _USERS.update(dict.fromkeys(self._claimed, self))
 
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Each environment's attribute, or its result if it is a method."""
+        return tuple(copy.call(name, args, kwargs) for copy in self.copies)
+
+    def set_attr(self, name: str, values: Sequence[Any]) -> None:
+        """Give an attribute that exists one value in each environment."""
+        for copy, value in zip(self.copies, values, strict=True):
+            copy.assign(name, value)
+
+    def attributes(self) -> list[dict[str, Any]]:
+        """Each environment's `plain_attributes`, as far as they can be reached."""
+        return [copy.attributes() for copy in self.copies]
+
+    def close(self) -> None:
+        while self._claimed:
+            del _USERS[self._claimed.pop()]
+        with contextlib.ExitStack() as closing:
+            for copy in self.copies if self.owned else ():
+                closing.callback(copy.close)
+
+
+class SingleAgentEnvs(Envs[C], abc.ABC):
+    """Each takes one action at every step, so they write straight into the policy's `Steps`."""
+
+    layout: Layout
+
     @abc.abstractmethod
-    def reset(self, seeds: list[int], capacity: int, device: torch.device) -> Steps:
+    def reset(
+        self, seeds: list[int], capacity: int, device: torch.device, scripts: Sequence[Script] = ()
+    ) -> Steps:
         """Start new episodes, in a buffer with room for `capacity` steps of each environment.
 
-        A simulator's tensors stay tensors if they are on `device`, which is the policy's.
+        A simulator's tensors stay tensors if they are on `device`, which is the policy's. Copies
+        play any `scripts` first, and raise `OtherCourseError` if one goes astray.
         """
 
     @abc.abstractmethod
     def run(self, steps: Steps, ticks: Iterable[int]) -> None:
         """For each `t` in `ticks`, carry out the commands of step `t` and record what follows."""
-
-    @abc.abstractmethod
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each environment's attribute, or its result if it is a method."""
-
-    @abc.abstractmethod
-    def set_attr(self, name: str, values: Sequence[Any]) -> None:
-        """Give an attribute that exists one value in each environment."""
-
-    def close(self) -> None:
-        """Close the environments, unless they are the user's own instances."""
-        while self._claimed:
-            del _USERS[self._claimed.pop()]
-
-    def attributes(self) -> list[dict[str, Any]]:
-        """Each environment's `plain_attributes`, as far as they can be reached."""
-        return []
-
-    def origins(self) -> list[Any]:
-        """What each episode in progress began from, if they `can_replay`."""
-        raise NotImplementedError
-
-    def replay_on_reset(self, scripts: Sequence[Script]) -> None:
-        """Have the next reset play `scripts`. It raises `OtherCourseError` if one goes astray."""
-        raise NotImplementedError

@@ -33,7 +33,10 @@ class GameSpaces(NamedTuple):
 
 
 class Layout:
-    """What the environment gives is at the path `root` of the observation."""
+    """What the environment gives is at the path `root` of the observation.
+
+    In one step of one environment, the policy makes at most `movers` moves.
+    """
 
     def __init__(
         self,
@@ -41,10 +44,11 @@ class Layout:
         settings: Settings,
         critic_only_keys: Sequence[str] | None = None,
         root: tuple[str, ...] = (),
+        movers: int = 1,
     ) -> None:
         if critic_only_keys is None:
             critic_only_keys = settings.network.critic_only_keys
-        self.spaces = spaces
+        self.spaces, self.movers = spaces, movers
         self.actions = ActionLayout(spaces.action, settings.network.rescale_actions)
         self.finds_masks = settings.env_options.action_masks and bool(self.actions.segments)
         self.root, mask_path = root, (*root, MASK_KEY) if self.finds_masks else None

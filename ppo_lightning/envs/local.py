@@ -1,7 +1,7 @@
 """Environments stepped one after another from this process: the hot loop of most runs."""
 
-import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete
 
-from ppo_lightning.envs.contract import Envs
+from ppo_lightning.envs.contract import Copy, SingleAgentEnvs
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.masks import MaskReader, find_masks, write_mask
 from ppo_lightning.envs.single import Ending, Origin, OtherCourseError, Script
@@ -18,7 +18,7 @@ from ppo_lightning.envs.values import MASK_KEY, MASK_METHOD, raise_at, read_rewa
 from ppo_lightning.errors import PPOError
 
 
-class Driven(Protocol):
+class Driven(Copy, Protocol):
     """A `SingleEnv`, here or in a subprocess."""
 
     def stepper(self) -> Callable[[Any], Any]: ...
@@ -26,42 +26,32 @@ class Driven(Protocol):
     def end_episode(self, info: dict[str, Any], goes_on: bool) -> Ending: ...
     def origin(self) -> Origin | None: ...
     def find(self, name: str) -> Any: ...
-    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
-    def assign(self, name: str, value: Any) -> None: ...
-    def attributes(self) -> dict[str, Any]: ...
-
-    def close(self) -> None: ...
 
 
-class LocalEnvs(Envs):
-    """Writes straight into `Steps`: a SyncVectorEnv costs more than a step of CartPole."""
-
-    can_replay = True
+class LocalEnvs(SingleAgentEnvs[Driven]):
+    """A SyncVectorEnv would cost more than a step of CartPole."""
 
     def __init__(
-        self, envs: Sequence[Driven], layout: Layout, time_limit: int | None, owned: bool
+        self, copies: Sequence[Driven], layout: Layout, time_limit: int | None, owned: bool
     ) -> None:
-        super().__init__(layout, len(envs), time_limit)
-        self._envs, self._owned = envs, owned
-        self._scripts: Sequence[Script | None] = ()
+        super().__init__(copies, time_limit, owned)
+        self.layout = layout
         self._mask_readers: list[MaskReader | None] = []
-
-    def _starts(self, seeds: list[int]) -> list[tuple[int, Script | None]]:
-        scripts, self._scripts = self._scripts or [None] * len(seeds), ()
-        return list(zip(seeds, scripts, strict=True))
 
     def _abandon_starts(self, first: int) -> None:
         """Those of the environments from `first` on, which here have not begun."""
 
-    def reset(self, seeds: list[int], capacity: int, device: torch.device) -> Steps:
+    def reset(
+        self, seeds: list[int], capacity: int, device: torch.device, scripts: Sequence[Script] = ()
+    ) -> Steps:
         self._mask_readers = []
-        for env, start in enumerate(self._starts(seeds)):
+        for env, start in enumerate(itertools.zip_longest(seeds, scripts)):
             try:
-                if (outcome := self._envs[env].start(*start)) is None:
+                if (outcome := self.copies[env].start(*start)) is None:
                     self._abandon_starts(env + 1)
                     raise OtherCourseError
                 observation, info = outcome
-                find_method = functools.partial(self._envs[env].find, MASK_METHOD)
+                find_method = functools.partial(self.copies[env].find, MASK_METHOD)
                 self._mask_readers.append(read := find_masks(self.layout, find_method, info))
                 if env == 0:
                     steps = Steps(self.layout, self.n_envs, capacity, read is not None, None)
@@ -78,7 +68,7 @@ class LocalEnvs(Envs):
         decode = self.layout.actions.row_decoder(steps.commands)
         write = self._observation_writer(steps)
         features, shape = steps.observations.features, self.layout.observations.vector_shape
-        active = [(i, env.stepper()) for i, env in enumerate(self._envs) if not steps.idle[i]]
+        active = [(i, env.stepper()) for i, env in enumerate(self.copies) if not steps.idle[i]]
         for t in ticks:
             for env, step in active:
                 row = t * n_envs + env
@@ -113,7 +103,7 @@ class LocalEnvs(Envs):
         if self.layout.finds_masks and not steps.masked and MASK_KEY in info:
             raise PPOError(f"info has {MASK_KEY!r}, which the info of reset must hold too")
         t, env = divmod(row, self.n_envs)
-        report, restart = self._envs[env].end_episode(info, t < steps.closes_at)
+        report, restart = self.copies[env].end_episode(info, t < steps.closes_at)
         if report is not None:
             steps.endings.append((row, report))
             if t >= steps.closes_at:
@@ -151,25 +141,3 @@ class LocalEnvs(Envs):
     def _write_mask(self, steps: Steps, row: int, observation: Any, info: dict[str, Any]) -> None:
         if read := self._mask_readers[row % self.n_envs]:
             write_mask(steps.masks[row], read(observation, info), self.layout.actions)
-
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        return tuple(env.call(name, args, kwargs) for env in self._envs)
-
-    def set_attr(self, name: str, values: Sequence[Any]) -> None:
-        for env, value in zip(self._envs, values, strict=True):
-            env.assign(name, value)
-
-    def attributes(self) -> list[dict[str, Any]]:
-        return [env.attributes() for env in self._envs]
-
-    def origins(self) -> list[Any]:
-        return [env.origin() for env in self._envs]
-
-    def replay_on_reset(self, scripts: Sequence[Script]) -> None:
-        self._scripts = scripts
-
-    def close(self) -> None:
-        super().close()
-        with contextlib.ExitStack() as closing:
-            for env in self._envs if self._owned else ():
-                closing.callback(env.close)

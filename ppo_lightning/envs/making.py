@@ -1,27 +1,70 @@
-"""Make one environment from an id or a factory, and wrap it as the options say."""
+"""From an id, a factory or an instance to one wrapped environment, game or batch.
+
+A subprocess runs this too, so it imports no PyTorch.
+"""
 
 import contextlib
-import importlib
-import inspect
+import importlib.util
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
-from gymnasium.wrappers import DelayObservation, FrameStackObservation, TimeLimit
+from gymnasium.vector import VectorEnv
 
-from ppo_lightning.envs.games.kinds import is_game
-from ppo_lightning.envs.spaces import leaves_of, without
-from ppo_lightning.envs.values import OLD_GYM, Checked, Copied, raise_at
+from ppo_lightning.envs.values import raise_at
+from ppo_lightning.envs.wrappers import attribute, wrap
 from ppo_lightning.errors import PPOError, missing_extra
-from ppo_lightning.settings.memory_limit import require_memory
 from ppo_lightning.settings.options import EnvOptions
 from ppo_lightning.settings.references import resolve
 
-# The extra that brings each simulator, by a word in the error that its absence causes.
-_EXTRAS = {"mujoco": "mujoco", "box2d": "box2d", "ale_py": "atari", "opencv": "atari"}
-_EXTRAS |= {"envpool": "envpool", "pygame": "video", "'pettingzoo'": "multiagent"}
+# The extra that brings each package.
+_EXTRAS = {"mujoco": "mujoco", "Box2D": "box2d", "ale_py": "atari", "cv2": "atari"}
+_EXTRAS |= {"envpool": "envpool", "pygame": "video", "pettingzoo": "multiagent"}
+
+
+def make_wrapped(
+    env: Any,
+    options: EnvOptions,
+    setting: str,
+    cutoff: bool = False,
+    n_envs: int = 1,
+    seed: int = 0,
+    trains: bool = False,
+) -> Any:
+    """`cutoff` is as for `wrap`. The rest is for a native batch or EnvPool, made all at once."""
+    with naming(setting, env):
+        if options.vectorization == "envpool":
+            return _make_pool(env, options, n_envs, seed, trains)
+        if options.vectorization == "native":
+            return _make_native(env, options, n_envs)
+        made = _make(env, options) if isinstance(env, str) or callable(env) else env
+        if is_game(made):
+            for reference in options.wrappers:
+                made = resolve(reference, "env_options.wrappers")(made)
+            return made
+        if not is_batch(made):
+            return wrap(made, options, cutoff)
+    _refuse_wrapping(options, "a VectorEnv")
+    if options.max_episode_steps or options.vectorization != "sync":
+        raise PPOError(
+            "env_options.max_episode_steps and env_options.vectorization cannot apply to a "
+            "VectorEnv. Set them where you make it."
+        )
+    return made
+
+
+def is_batch(env: Any) -> bool:
+    """Isaac Lab's is a `gymnasium.Env` that says so."""
+    simulator = getattr(env, "unwrapped", None)
+    return isinstance(env, VectorEnv) or getattr(simulator, "is_vector_env", False) is True
+
+
+def is_game(env: Any) -> bool:
+    # Whoever has made one has imported PettingZoo.
+    zoo = sys.modules.get("pettingzoo")
+    return zoo is not None and isinstance(env, zoo.ParallelEnv | zoo.AECEnv)
 
 
 @contextlib.contextmanager
@@ -30,9 +73,10 @@ def naming(setting: str, env: Any) -> Iterator[None]:
     try:
         yield
     except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
-        for word, extra in _EXTRAS.items():
-            if word in str(error).lower():
-                raise missing_extra(f"{setting} {env!r}", extra) from error
+        # Gymnasium raises its own error from Python's, which names the module.
+        package = str(getattr(error.__cause__ or error, "name", "")).partition(".")[0]
+        if package in _EXTRAS and not importlib.util.find_spec(package):
+            raise missing_extra(f"{setting} {env!r}", _EXTRAS[package]) from error
         raise PPOError(f"{setting} {env!r} cannot be made: {error}") from error
     except gymnasium.error.Error as error:
         raise PPOError(
@@ -58,17 +102,16 @@ def factory_of(env: Any) -> Any:
     return factory if callable(factory) and name not in gymnasium.registry else None
 
 
-def make(env: Any, options: EnvOptions, **extra_kwargs: Any) -> Any:
-    kwargs = {**options.kwargs, **extra_kwargs}
+def _make(env: Any, options: EnvOptions) -> Any:
     if (factory := factory_of(env)) is not None:
-        return factory(**kwargs)
+        return factory(**options.kwargs)
     name = env.rpartition(":")[2]
     # Every step is checked in `Steps`, so Gymnasium's checker would only cost time.
-    kwargs = {"max_episode_steps": options.max_episode_steps, "disable_env_checker": True, **kwargs}
-    if "gymnasium.envs.mujoco" in str(getattr(gymnasium.registry.get(name), "entry_point", "")):
-        with _without_mujoco_deprecations():
-            return gymnasium.make(name, **kwargs)
-    return gymnasium.make(name, **kwargs)
+    kwargs: Any = {"max_episode_steps": options.max_episode_steps, "disable_env_checker": True}
+    entry_point = str(getattr(gymnasium.registry.get(name), "entry_point", ""))
+    is_mujoco = "gymnasium.envs.mujoco" in entry_point
+    with _without_mujoco_deprecations() if is_mujoco else contextlib.nullcontext():
+        return gymnasium.make(name, **{**kwargs, **options.kwargs})
 
 
 @contextlib.contextmanager
@@ -86,105 +129,47 @@ def _without_mujoco_deprecations() -> Iterator[None]:
             warnings.warn(message, stacklevel=1)
 
 
-def make_wrapped(
-    env: Any, options: EnvOptions, setting: str, cutoff: bool, **extra_kwargs: Any
-) -> Any:
-    """A wrapped `Env`, or a batch of them as it comes. `env` may be an instance."""
-    with naming(setting, env):
-        made = make(env, options, **extra_kwargs) if isinstance(env, str) or callable(env) else env
-        if is_game(made):
-            for reference in options.wrappers:
-                made = resolve(reference, "env_options.wrappers")(made)
-            return made
-        return made if is_batch(made) else wrap(made, options, cutoff)
+def _refuse_wrapping(options: EnvOptions, kind: str) -> None:
+    if options.wrappers or options.frame_stack > 1:
+        raise PPOError(f"env_options.wrappers and env_options.frame_stack cannot apply to {kind}.")
 
 
-def is_batch(env: Any) -> bool:
-    """Isaac Lab's is a `gymnasium.Env` that says so."""
-    simulator = getattr(env, "unwrapped", None)
-    return isinstance(env, VectorEnv) or getattr(simulator, "is_vector_env", False) is True
+def _batch_keywords(options: EnvOptions) -> dict[str, Any]:
+    limit = {"max_episode_steps": options.max_episode_steps} if options.max_episode_steps else {}
+    return {**options.kwargs, **limit}
 
 
-def wrap(env: Any, options: EnvOptions, cutoff: bool) -> gymnasium.Env:
-    """With `cutoff`, an environment with no time limit gets `options.episode_cutoff` as one."""
-    _require_gymnasium(env)
-    wanted, own = options.max_episode_steps, time_limit_of(env)
-    if wanted and own and own < wanted:
-        raise PPOError(
-            f"env_options.max_episode_steps is {wanted}, but the environment comes with a "
-            f"TimeLimit of {own}, which would end each episode first. Set it where you make "
-            "the environment, or give its id."
-        )
-    if wanted and wanted != own:
-        env = TimeLimit(env, wanted)
-    for reference in options.wrappers:
-        wrapper = resolve(reference, "env_options.wrappers")
-        keeps = getattr(wrapper, "func", wrapper) in (FrameStackObservation, DelayObservation)
-        env = wrapper(Copied(env) if keeps else env)
-    if options.ignore_keys:
-        space, env = without(env.observation_space, options.ignore_keys), gymnasium.Wrapper(env)
-        env.observation_space = space
-    if options.frame_stack > 1:
-        size = sum(leaf.size for leaf in leaves_of(env.observation_space, "observation"))
-        # The stacked space has bounds and flags for each number.
-        require_memory(
-            8 * size * options.frame_stack, f"env_options.frame_stack {options.frame_stack:,}"
-        )
-        env = FrameStackObservation(Checked(env), options.frame_stack)
-    if cutoff and time_limit_of(env) is None:
-        env = TimeLimit(env, options.episode_cutoff)
-    return env
+def _make_pool(name: str, options: EnvOptions, n_envs: int, seed: int, trains: bool) -> VectorEnv:
+    _refuse_wrapping(options, "EnvPool")
+    kwargs = {"num_envs": n_envs, "seed": seed // 2, **_batch_keywords(options)}
+    if not trains:
+        # A score is of whole games, in the game's own points.
+        kwargs |= dict.fromkeys(kwargs.keys() & {"reward_clip", "episodic_life"}, False)
+    envpool = importlib.import_module("envpool")
+    if name not in envpool.list_all_envs():
+        raise PPOError(f"EnvPool has no {name!r}; envpool.list_all_envs() lists its ids.")
+    pool = envpool.make_gymnasium(name, **kwargs)
+    # It builds its spaces at first use, from bounds that Gymnasium warns about.
+    with warnings.catch_warnings(action="ignore"):
+        _ = pool.single_observation_space, pool.single_action_space
+    return pool
 
 
-def layers_of(env: Any) -> Iterator[Any]:
-    """Its wrappers from the outside in, and then the environment itself."""
-    yield env
-    while isinstance(env, gymnasium.Wrapper | VectorWrapper):
-        yield (env := env.env)
-
-
-def simulators_in(env: Any) -> list[Any]:
-    *_, bare = layers_of(env)
-    return [one.unwrapped for one in bare.envs] if isinstance(bare, SyncVectorEnv) else [bare]
-
-
-def refuse_moving_statistics(env: Any) -> None:
-    """Gymnasium's normalising wrappers keep statistics that no checkpoint would hold."""
-    flag = "update_running_mean"
-    for layer in layers_of(env):
-        # A vector wrapper may be made from a single environment's.
-        moves = any(getattr(one, flag, False) for one in (layer, getattr(layer, "wrapper", None)))
-        if isinstance(layer, SyncVectorEnv):
-            for one in layer.envs:
-                refuse_moving_statistics(one)
-        elif isinstance(layer, AsyncVectorEnv) and all(layer.call("has_wrapper_attr", flag)):
-            moves = any(layer.call(flag))
-        if moves:
+def _make_native(env: Any, options: EnvOptions, n_envs: int) -> VectorEnv:
+    """`env` is an id with a vector entry point, or a factory that takes `num_envs`."""
+    _refuse_wrapping(options, "a native batch")
+    if factory := factory_of(env):
+        batch = factory(num_envs=n_envs, **_batch_keywords(options))
+        if not is_batch(batch) or attribute(batch, "num_envs") != n_envs:
             raise PPOError(
-                "Remove the NormalizeObservation and NormalizeReward wrappers: by default, "
-                "normalize.observations and normalize.rewards do their work. A wrapper's "
-                "statistics are not saved, so scores and loaded policies would be wrong."
+                "With env_options.vectorization native, a factory must return a VectorEnv of "
+                f"num_envs environments. For {n_envs}, it gave {batch!r:.80}."
             )
-
-
-def time_limit_of(env: gymnasium.Env) -> int | None:
-    limits = [layer._max_episode_steps for layer in layers_of(env) if isinstance(layer, TimeLimit)]
-    return min(limits, default=None)
-
-
-def _require_gymnasium(env: Any) -> None:
-    if not hasattr(env, "step"):
+        return batch
+    name = env.rpartition(":")[2]
+    if (spec := gymnasium.registry.get(name)) and spec.vector_entry_point is None:
         raise PPOError(
-            f"env must be a Gymnasium id, a factory, an Env, a VectorEnv or one of PettingZoo's "
-            f"environments, not {env!r:.80}."
+            f"env_options.vectorization is native, but {name} has no batched implementation: it "
+            "is registered without a vector_entry_point. Use sync, async or envpool."
         )
-    if hasattr(env, "step_async"):
-        raise PPOError(
-            f"{type(env).__name__} is not Gymnasium's kind of vector environment. Give the id or "
-            "the factory of one environment, and n_envs."
-        )
-    if not isinstance(env, gymnasium.Env):
-        raise PPOError(f"{type(env).__name__} is not a gymnasium.Env. {OLD_GYM}")
-    parameters = inspect.signature(env.unwrapped.reset).parameters.values()
-    if not any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters):
-        raise PPOError(f"reset takes no seed. {OLD_GYM}")
+    return gymnasium.make_vec(name, n_envs, "vector_entry_point", **_batch_keywords(options))

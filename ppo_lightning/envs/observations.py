@@ -34,6 +34,12 @@ class Observations(NamedTuple):
         for image, source_image in zip(self.images, source.images, strict=True):
             image[rows] = source_image
 
+    @staticmethod
+    def join(parts: Sequence["Observations"]) -> "Observations":
+        cat: Any = torch.cat if isinstance(parts[0].features, torch.Tensor) else np.concatenate
+        images = zip(*(part.images for part in parts), strict=True)
+        return Observations(cat([part.features for part in parts]), tuple(map(cat, images)))
+
     def to(self, device: torch.device | None) -> "Observations":
         """As tensors. With None they stay where they are, and share memory with their source."""
         images = tuple(torch.as_tensor(image, device=device) for image in self.images)
@@ -135,6 +141,9 @@ class ObservationLayout:
         leaves: Sequence[Leaf] | None = None,
     ) -> None:
         """Copy one observation into a row, or `batch=(n,)` of them into a slice of rows."""
+        if self.is_plain(observation, batch) and type(target.features) is np.ndarray:
+            target.features[rows] = observation
+            return
         for leaf in self.inputs if leaves is None else leaves:
             value = read_leaf(leaf, observation, lambda part: like(part, target.features))
             require_shape(leaf, value, batch)
@@ -147,14 +156,20 @@ class ObservationLayout:
                 value = value - like(self._starts[leaf], value)
             target.features[rows, self.columns[leaf]] = value
 
+    def is_plain(self, observation: Any, batch: tuple[int, ...]) -> bool:
+        """Whether it is rows of features as it stands."""
+        is_numbers = type(observation) is np.ndarray and observation.dtype.kind in "biuf"
+        return is_numbers and bool(self.vector_shape) and observation.shape == (*batch, self.width)
+
     def are_usable(self, features: Array) -> Array:
         return (features >= like(self.low, features)) & (features <= like(self.high, features))
 
     def find_fault(self, observations: Observations) -> tuple[int, str] | None:
         """The first row that no network can use, and what is wrong with it."""
         features, faults = observations.features, []
-        is_whole = like(self.continuous, features) | (features == features.round())
-        usable = self.are_usable(features) & is_whole
+        usable = self.are_usable(features)
+        if not self.continuous.all():
+            usable &= like(self.continuous, features) | (features == features.round())
         if not usable.all():
             row, column = np.argwhere(~to_numpy(usable))[0]
             leaf, columns = next(item for item in self.columns.items() if column < item[1].stop)

@@ -9,12 +9,15 @@ import numpy as np
 
 from ppo_lightning.algorithm.randomness import OwnGenerators
 from ppo_lightning.envs.attributes import plain_attributes
-from ppo_lightning.envs.making import layers_of
 from ppo_lightning.envs.values import RECORD_KEY, Episode, read_ending, unpack_reset
+from ppo_lightning.envs.wrappers import layers_of
 from ppo_lightning.errors import no_attribute
 
 # The seed of an episode's reset, or the generators' states just before it.
 Origin = int | dict[str, Any]
+# Attributes' names and values, each after the number of steps that the episode had taken when it
+# was set. Below 0 is before the reset.
+Schedule = Sequence[tuple[int, str, Any]]
 _OWN_SEED = "own_seed"
 # Gymnasium's recorder of episodes, and Stable-Baselines3's, each with what a reset replaces in it.
 _RECORDERS = {"RecordEpisodeStatistics": "episode_start_time", "Monitor": "rewards"}
@@ -23,16 +26,21 @@ _RECORDERS = {"RecordEpisodeStatistics": "episode_start_time", "Monitor": "rewar
 class Script(NamedTuple):
     """An episode in progress, to be restored by playing it again: many environments do not pickle.
 
-    Each of `changes` is an attribute's name and value, after the number of actions that had been
-    played when it was set. Below 0 is before the reset. Before each action, `checksum` of the
-    observation must give its entry in `checksums`, unless that is 0.
+    Before each action, `checksum` of the observation must give its entry in `checksums`, unless
+    that is 0.
     """
 
     origin: Origin
     actions: list[Any]
     checksums: list[int]
     checksum: Callable[[Any], int]
-    changes: list[tuple[int, str, Any]]
+    changes: Schedule
+
+
+def make_changes(assign: Callable[[str, Any], None], changes: Schedule, played: int) -> None:
+    for when, name, value in changes:
+        if max(when, -1) == played:
+            assign(name, value)
 
 
 class OtherCourseError(Exception):
@@ -68,10 +76,7 @@ class SingleEnv:
 
     def start(self, seed: int, script: Script | None) -> tuple[Any, dict[str, Any]] | None:
         """Where `script` leads, or None if it takes another course. Without one, a new episode."""
-        return self._play(script) if script else self.reset(seed)
-
-    def reset(self, seed: int) -> tuple[Any, dict[str, Any]]:
-        return self._reset(seed)[0]
+        return self._play(script) if script else self._reset(seed)[0]
 
     def end_episode(self, info: dict[str, Any], goes_on: bool) -> Ending:
         report = read_ending(info, self._info_keys)
@@ -103,9 +108,9 @@ class SingleEnv:
         return {**bits.state, _OWN_SEED: self._generators.seed}
 
     def _play(self, script: Script) -> tuple[Any, dict[str, Any]] | None:
-        self._make_changes(script, -1)
+        make_changes(self.assign, script.changes, -1)
         outcome = self._reset_as_at(script.origin)
-        self._make_changes(script, 0)
+        make_changes(self.assign, script.changes, 0)
         for played, action in enumerate(script.actions, 1):
             if script.checksums[played - 1] not in (0, script.checksum(outcome[0])):
                 return None
@@ -120,23 +125,18 @@ class SingleEnv:
                 if report is not None or restart is None:
                     return None
                 outcome = restart
-            self._make_changes(script, played)
+            make_changes(self.assign, script.changes, played)
         return outcome
 
     def _reset_as_at(self, origin: Origin) -> tuple[Any, dict[str, Any]]:
         if isinstance(origin, int):
-            return self.reset(origin)
+            return self._reset(origin)[0]
         bits = np.random.PCG64()
         bits.state = origin  # type: ignore[assignment]
         self.env.unwrapped.np_random = np.random.Generator(bits)
         self._generators.reseed(origin.get(_OWN_SEED, 0))
         self._origin = origin
         return unpack_reset(self._generators.call(self.env.reset, seed=None))
-
-    def _make_changes(self, script: Script, played: int) -> None:
-        for when, name, value in script.changes:
-            if max(when, -1) == played:
-                self.assign(name, value)
 
     def find(self, name: str) -> Any:
         """The attribute of the environment or of a wrapper, or None."""

@@ -1,13 +1,18 @@
-"""Start a process that imports no main script, and still knows this one's environments."""
+"""Start a process that imports no main script, knows our environments, and ends when we do."""
 
 import contextlib
 import dataclasses
 import multiprocessing
+import os
 import pickle
 import pkgutil
+import signal
 import sys
+import threading
+import time
 import types
 from collections.abc import Iterator
+from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -27,6 +32,27 @@ def starting_a_process(spawns: bool) -> Iterator[None]:
         yield
     finally:
         here.daemon, sys.modules["__main__"] = was_daemon, main
+
+
+def end_with_the_parent(lifeline: Connection | None = None, saving_seconds: int = 0) -> None:
+    """In the new process. It also ends when the parent closes the other end of `lifeline`."""
+    parent, parent_id = multiprocessing.parent_process(), os.getppid()
+    assert parent is not None
+
+    def watch() -> None:
+        # A pipe closes however its process ends, unless a forked sibling holds it open.
+        while os.getppid() == parent_id and not wait([lifeline or parent.sentinel], 0.2):
+            pass
+        for _ in range(2 * saving_seconds):
+            # A fit takes the first as the sign to save. The first after the fit ends the process.
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.5)
+        for child in multiprocessing.active_children():
+            child.kill()
+        os._exit(1)
+
+    # A thread of its own, since a step that hangs would notice nothing.
+    threading.Thread(target=watch, daemon=True).start()
 
 
 class _LateEntryPoint(NamedTuple):

@@ -1,7 +1,6 @@
 """The buffer through which a policy and a set of environments talk."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -80,12 +79,8 @@ class Steps:
         self._finals.append(observations)
 
     def finals(self) -> tuple[np.ndarray, Observations]:
-        parts = self._finals or [self.observations.take(slice(0))]
-        join: Any = np.concatenate if self.device is None else torch.cat
-        images = zip(*(part.images for part in parts), strict=True)
-        joined = Observations(join([part.features for part in parts]), tuple(map(join, images)))
-        self._finals = [joined]
-        return np.array(self._final_rows, np.int64), joined
+        self._finals = [Observations.join(self._finals or [self.observations.take(slice(0))])]
+        return np.array(self._final_rows, np.int64), self._finals[0]
 
     def retire(self, env: int, t: int) -> None:
         """Environment `env` takes no real step from `t` on."""

@@ -5,6 +5,7 @@ global generators' states between forked workers, and imports the main script in
 """
 
 import contextlib
+import itertools
 import multiprocessing
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,6 +14,7 @@ from typing import Any
 import cloudpickle
 import gymnasium
 import psutil
+import torch
 
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.local import LocalEnvs
@@ -139,11 +141,12 @@ class SubprocessEnvs(LocalEnvs):
             on_failure.pop_all()
         super().__init__(self._remotes, layout, time_limit, owned=True)
 
-    def _starts(self, seeds: list[int]) -> list[tuple[int, Script | None]]:
-        starts = super()._starts(seeds)
-        for remote, start in zip(self._remotes, starts, strict=True):
-            remote.send("start", *start)
-        return starts
+    def reset(
+        self, seeds: list[int], capacity: int, device: torch.device, scripts: Sequence[Script] = ()
+    ) -> Steps:
+        for remote, seed, script in itertools.zip_longest(self._remotes, seeds, scripts):
+            remote.send("start", seed, script)
+        return super().reset(seeds, capacity, device, scripts)
 
     def _abandon_starts(self, first: int) -> None:
         for remote in self._remotes[first:]:

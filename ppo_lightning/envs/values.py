@@ -3,14 +3,14 @@
 A subprocess runs this too, so it imports no PyTorch.
 """
 
-import copy
+import functools
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-import gymnasium
 import numpy as np
 
-from ppo_lightning.envs.spaces import Leaf, assemble, leaves_of
+from ppo_lightning.envs.spaces import Leaf
 from ppo_lightning.errors import PPOError, SignalExit
 
 MASK_KEY, MASK_METHOD = "action_mask", "action_masks"
@@ -105,27 +105,34 @@ def _number(key: str, value: Any) -> float:
         ) from None
 
 
-class Copied(gymnasium.ObservationWrapper):
-    """Beneath a wrapper that keeps observations, which the environment may go on to overwrite."""
+def read_frame(leaves: Sequence[Leaf], observation: Any) -> list[np.ndarray]:
+    """A checked copy of each leaf, in its space's dtype, for a stack of frames to keep."""
+    values = [read_leaf(leaf, observation) for leaf in leaves]
+    for leaf, value in zip(leaves, values, strict=True):
+        require_shape(leaf, value)
+        require_storable(leaf, value)
+    return [value.astype(leaf.space.dtype) for leaf, value in zip(leaves, values, strict=True)]
 
-    def observation(self, observation: Any) -> Any:
-        return copy.deepcopy(observation)
+
+@functools.cache
+def _multipliers(width: int) -> np.ndarray:
+    return np.array([zlib.crc32(b"%d" % column) | 1 for column in range(width)], np.uint32)
 
 
-class Checked(Copied):
-    """Beneath our frame stack, which would cast and reshape before anything else could look."""
+def checksums(features: np.ndarray, images: Sequence[np.ndarray]) -> np.ndarray:
+    """One for each row, by which a replay notices another course. None is 0, which is unknown."""
+    bits = np.ascontiguousarray(features, np.float32).view(np.uint32)
+    sums = (bits @ _multipliers(bits.shape[1])).astype(np.int64) + 1
+    for image in images:
+        sums += np.fromiter((zlib.crc32(row.tobytes()) for row in image), np.int64)
+    return sums
 
-    def __init__(self, env: gymnasium.Env) -> None:
-        super().__init__(env)
-        self._leaves = leaves_of(env.observation_space, "observation")
 
-    def observation(self, observation: Any) -> Any:
-        values = [read_leaf(leaf, observation) for leaf in self._leaves]
-        for leaf, value in zip(self._leaves, values, strict=True):
-            require_shape(leaf, value)
-            require_storable(leaf, value)
-        pairs = zip(self._leaves, values, strict=True)
-        return assemble(self.observation_space, (v.astype(leaf.space.dtype) for leaf, v in pairs))
+def checksum_of(flat: Sequence[Leaf], images: Sequence[Leaf], observation: Any) -> int:
+    """That of the row which holds `observation`, where the `flat` leaves make the features."""
+    columns = [read_leaf(leaf, observation).ravel() - leaf.start for leaf in flat]
+    pictures = [read_leaf(leaf, observation).astype(leaf.space.dtype)[None] for leaf in images]
+    return int(checksums(np.concatenate([[], *columns])[None], pictures)[0])
 
 
 def raise_at(place: str, error: BaseException) -> NoReturn:

@@ -11,10 +11,10 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from ppo_lightning.algorithm.randomness import OwnGenerators
 from ppo_lightning.envs import batches
 from ppo_lightning.envs.arrays import like, torch_dtype
-from ppo_lightning.envs.contract import Envs
+from ppo_lightning.envs.contract import SingleAgentEnvs
 from ppo_lightning.envs.layout import Layout
-from ppo_lightning.envs.making import layers_of
 from ppo_lightning.envs.masks import MaskReader, find_masks, write_mask
+from ppo_lightning.envs.single import Script
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.envs.values import (
     MASK_KEY,
@@ -25,16 +25,16 @@ from ppo_lightning.envs.values import (
     to_numpy,
     unpack_reset,
 )
+from ppo_lightning.envs.wrappers import attribute, layers_of
 from ppo_lightning.errors import PPOError, no_attribute
 from ppo_lightning.torch_private import tree_map_only
 
 
-def _is_rows_of(values: Any, shape: tuple[int, ...] | None) -> bool:
-    return type(values) is np.ndarray and values.shape == shape and values.dtype.kind in "biuf"
+class VectorEnvs(SingleAgentEnvs[Any]):
+    """With `bootstraps`, a time limit needs the observation that it cut the episode at.
 
-
-class VectorEnvs(Envs):
-    """With `bootstraps`, a time limit needs the observation that it cut the episode at."""
+    Unless it `takes_seeds`, it was seeded when it was made, as EnvPool is.
+    """
 
     def __init__(
         self,
@@ -44,12 +44,12 @@ class VectorEnvs(Envs):
         time_limit: int | None,
         owned: bool,
         bootstraps: bool,
+        takes_seeds: bool,
     ) -> None:
-        super().__init__(layout, batches.attribute(env, "num_envs"), time_limit)
-        self._env, self._owned, self._bootstraps = env, owned, bootstraps
+        super().__init__((), time_limit, owned)
+        self.layout, self.n_envs = layout, attribute(env, "num_envs")
+        self._env, self._bootstraps, self._takes_seeds = env, bootstraps, takes_seeds
         self._mode = batches.autoreset_mode(env)
-        shape = layout.observations.vector_shape
-        self._rows_shape = shape and (self.n_envs, *shape)
         self._generators = OwnGenerators()
         recorders = self._with_attribute_inside("episode_start_time")
         self._endings = batches.Endings(env, info_keys, recorders)
@@ -59,14 +59,14 @@ class VectorEnvs(Envs):
         # One of a tensor simulator's own, where the policy is on another device.
         self._far_tensor: torch.Tensor | None = None
 
-    def _reset_all(self, seeds: list[int]) -> Any:
-        return self._env.reset(seed=seeds[0])
-
-    def reset(self, seeds: list[int], capacity: int, device: torch.device) -> Steps:
+    def reset(
+        self, seeds: list[int], capacity: int, device: torch.device, scripts: Sequence[Script] = ()
+    ) -> Steps:
         self._generators.reseed(seeds[0])
         self._resetting = np.zeros(self.n_envs, bool)
+        seeding = {"seed": seeds[0]} if self._takes_seeds else {}
         try:
-            observations, info = unpack_reset(self._generators.call(self._reset_all, seeds))
+            observations, info = unpack_reset(self._generators.call(self._env.reset, **seeding))
             self._endings.restart()
             self._read_mask = find_masks(self.layout, self._mask_method, info)
             sample = self.layout.observations.inputs[0].pick(observations)
@@ -126,7 +126,7 @@ class VectorEnvs(Envs):
         self._arrive(steps, t + 1, observations, info)
 
     def _per_env(self, field: str, values: Any) -> np.ndarray:
-        if _is_rows_of(values, (self.n_envs,)):
+        if type(values) is np.ndarray and values.shape == (self.n_envs,):
             return values
         values = to_numpy(values)
         if values.size != self.n_envs:
@@ -179,10 +179,7 @@ class VectorEnvs(Envs):
 
     def _arrive(self, steps: Steps, t: int, observations: Any, info: dict[str, Any]) -> None:
         rows = steps.rows(t)
-        if _is_rows_of(observations, self._rows_shape) and steps.device is None:
-            steps.observations.features[rows] = observations
-        else:
-            self.layout.observations.write(steps.observations, rows, observations, (self.n_envs,))
+        self.layout.observations.write(steps.observations, rows, observations, (self.n_envs,))
         if self._read_mask is None:
             return
         target = steps.masks[rows]
@@ -233,5 +230,5 @@ class VectorEnvs(Envs):
 
     def close(self) -> None:
         super().close()
-        if self._owned:
+        if self.owned:
             self._env.close()

@@ -3,10 +3,8 @@
 import contextlib
 import copy
 import multiprocessing
-import os
 import pickle
 import signal
-import threading
 import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
@@ -17,7 +15,7 @@ import gymnasium
 
 from ppo_lightning.algorithm.randomness import OwnGenerators, own_the_process
 from ppo_lightning.envs.single import Ending, Script, SingleEnv
-from ppo_lightning.envs.spawning import register
+from ppo_lightning.envs.spawning import end_with_the_parent, register
 from ppo_lightning.envs.values import MASK_KEY, MASK_METHOD, read_reward, require_info
 
 
@@ -126,15 +124,4 @@ def _stand_alone() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # A daemon may have no children, and a simulator may want some.
     multiprocessing.current_process().daemon = False
-    threading.Thread(target=_die_with_the_parent, args=[os.getppid()], daemon=True).start()
-
-
-def _die_with_the_parent(parent_id: int) -> None:
-    """A step that hangs would never see the pipe close, and a sibling may hold it open anyway."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    while parent.is_alive() and os.getppid() == parent_id:
-        parent.join(0.2)
-    for child in multiprocessing.active_children():
-        child.kill()
-    os._exit(1)
+    end_with_the_parent()

@@ -7,30 +7,23 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import gymnasium
 import numpy as np
 
-from ppo_lightning.envs.games.batch import Games
-from ppo_lightning.envs.games.game import Game, Turn
 from ppo_lightning.envs.games.roster import Roster
-from ppo_lightning.envs.layout import GameSpaces
-from ppo_lightning.envs.local import LocalEnvs
-from ppo_lightning.envs.making import naming, time_limit_of
-from ppo_lightning.envs.single import SingleEnv
+from ppo_lightning.envs.making import naming
 from ppo_lightning.envs.source import EnvSource
 from ppo_lightning.errors import PPOError, missing_extra
 from ppo_lightning.files.atomic import replacing
 from ppo_lightning.policy.policy import Policy
-from ppo_lightning.rollout.evaluation import Evaluation, evaluate
-from ppo_lightning.rollout.games.evaluation import Contest
+from ppo_lightning.rollout.evaluation import Evaluation, evaluate, playing
 
 # Browsers slow down a GIF that is any faster.
 _GIF_FPS = 50
-T = TypeVar("T")
 
 
 class _Camera:
@@ -43,15 +36,10 @@ class _Camera:
         self._every = -(-fps // _GIF_FPS) if path.suffix == ".gif" else 1
         self._fps = fps / self._every
 
-    def after_reset(self, outcome: T) -> T:
-        self._shoot()
-        return outcome
-
-    def after_step(self, outcome: T) -> T:
-        self._steps += 1
-        if self._steps % self._every == 0:
+    def watch(self, _: object, was_a_step: bool) -> None:
+        self._steps += was_a_step
+        if not was_a_step or self._steps % self._every == 0:
             self._shoot()
-        return outcome
 
     def _shoot(self) -> None:
         import imageio.v2 as imageio
@@ -105,30 +93,6 @@ def _require_playable(film: Path) -> None:
         raise OSError(f"ffmpeg could not finish it in {film.parent}") from error
 
 
-class _FilmedEnv(gymnasium.Wrapper):
-    def __init__(self, camera: _Camera) -> None:
-        super().__init__(camera.env)
-        self._camera = camera
-
-    def reset(self, **kwargs: Any) -> Any:
-        return self._camera.after_reset(self.env.reset(**kwargs))
-
-    def step(self, action: Any) -> Any:
-        return self._camera.after_step(self.env.step(action))
-
-
-class _FilmedGame(Game):
-    def __init__(self, camera: _Camera, spaces: GameSpaces, limit: int) -> None:
-        super().__init__(camera.env, spaces, limit)
-        self._camera = camera
-
-    def reset(self, seed: int) -> Turn:
-        return self._camera.after_reset(super().reset(seed))
-
-    def step(self, actions: Mapping[int, Any]) -> Turn:
-        return self._camera.after_step(super().step(actions))
-
-
 def record(
     policies: Sequence[Policy],
     roster: Roster | None,
@@ -145,20 +109,14 @@ def record(
     if not all(map(importlib.util.find_spec, ("imageio", "imageio_ffmpeg"))):
         raise missing_extra("Recording", "video")
     env, cutoff = source.make_renderable(), source.options.episode_cutoff
-    with contextlib.ExitStack() as stack:
-        if not source.is_instance:
-            stack.callback(env.close)
-        camera = stack.enter_context(_filming(env, path))
-        stack.enter_context(_offscreen(env))
-        stack.enter_context(naming("Rendering", source.env))
-        if roster:
-            limit = min(source.options.max_episode_steps or cutoff, max_steps or sys.maxsize)
-            games = Games([_FilmedGame(camera, roster.spaces, limit)], owned=False)
-            contest = Contest(games, roster, policies, (), seed, deterministic)
-            return contest.among_themselves(n_episodes)
-        (policy,), filmed = policies, SingleEnv(_FilmedEnv(camera), ())
-        envs = LocalEnvs([filmed], policy.layout, time_limit_of(env), owned=False)
-        return evaluate(policy, envs, n_episodes, seed, deterministic, cutoff, max_steps)
+    with (
+        _filming(env, path) as camera,
+        contextlib.closing(source.drive([env], policies[0].layout, roster, camera.watch)) as envs,
+        _offscreen(env),
+        naming("Rendering", source.env),
+        playing(policies, seed, deterministic) as (ours, _),
+    ):
+        return evaluate(envs, ours, n_episodes, seed, cutoff, max_steps)
 
 
 @contextlib.contextmanager

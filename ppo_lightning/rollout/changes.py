@@ -8,14 +8,13 @@ from typing import Any
 
 from ppo_lightning.envs.attributes import NotPlainError, revived, stored
 from ppo_lightning.envs.contract import Envs
-from ppo_lightning.envs.games.batch import Games
 from ppo_lightning.rollout.state import Change, RunState
 
 
 class Changes:
     """They are kept in `state`. `at` is the number of steps that each environment has taken."""
 
-    def __init__(self, envs: Envs | Games, state: RunState, at: int) -> None:
+    def __init__(self, envs: Envs, state: RunState, at: int) -> None:
         """It makes those that the run has made so far."""
         self.envs, self._state = envs, state
         # A stop can fall between a change and the update that would have made it count.

@@ -1,29 +1,33 @@
-"""Runs the policy in one process's environments, a rollout at a time."""
+"""Runs the policies in one process's environments, a rollout or an evaluation at a time."""
 
+import abc
 import functools
+import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from ppo_lightning.algorithm.moments import Moments, moments_of
 from ppo_lightning.algorithm.seeds import Stream, generator, spawn_seeds
 from ppo_lightning.envs.arrays import like
-from ppo_lightning.envs.checksums import checksum_of, checksums
-from ppo_lightning.envs.contract import Envs
-from ppo_lightning.envs.single import OtherCourseError, Script
+from ppo_lightning.envs.contract import Envs, SingleAgentEnvs
+from ppo_lightning.envs.single import OtherCourseError, Schedule, Script
 from ppo_lightning.envs.steps import Steps
-from ppo_lightning.envs.values import Episode, to_numpy
+from ppo_lightning.envs.values import Episode, checksum_of, checksums, to_numpy
 from ppo_lightning.errors import diverged
-from ppo_lightning.policy.distributions import draw_noise
 from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.behaviours import Behaviour, noise_for
 from ppo_lightning.rollout.episodes import EpisodeTracker
 from ppo_lightning.rollout.record import Rollout
-from ppo_lightning.rollout.state import Bookmark, Change
-from ppo_lightning.settings.options import REPLAY_LIMIT, EnvOptions, Settings
+from ppo_lightning.rollout.state import Bookmark, Change, RunState
+from ppo_lightning.settings.options import REPLAY_LIMIT, Settings
 
+_EVALUATION_STEPS = 100
+_NO_REPLAY = "these environments cannot be replayed"
+E = TypeVar("E", bound=Envs)
 Actor = Callable[[Steps, np.ndarray], Iterator[int]]
 
 
@@ -49,7 +53,115 @@ class Summary(NamedTuple):
     bookmark: Bookmark
 
 
-def play(envs: Envs, steps: Steps, ticks: Iterator[int], expected: int) -> None:
+class Played(NamedTuple):
+    """`rollouts` and `has_masks` have an entry for each group."""
+
+    rollouts: list[Rollout]
+    has_masks: list[bool]
+    episodes: list[Episode]
+    env_steps: int
+
+
+class Collector(abc.ABC, Generic[E]):
+    """What a single agent and a game share. Each adds its loop, and how its episodes are stored."""
+
+    def __init__(
+        self, envs: E, policies: Sequence[Policy], settings: Settings, state: RunState, rank: int
+    ) -> None:
+        self._envs, self._policies, self._settings = envs, policies, settings
+        self._state, self._seed, self._rank = state, state.seed, rank
+        options = self._options = settings.env_options
+        self._replay_limit = REPLAY_LIMIT if options.replay_limit is None else options.replay_limit
+        # An environment whose episode ends at step `closes_at` of a rollout or later goes idle.
+        self._capacity, self._closes_at = settings.n_steps, math.inf
+        if options.whole_episodes:
+            self._capacity += envs.time_limit or options.episode_cutoff
+            self._closes_at = settings.n_steps - 1
+        # The steps that each environment has taken, over the whole run.
+        self.elapsed = 0
+
+    @staticmethod
+    @abc.abstractmethod
+    def play_episodes(
+        envs: E, behaviours: Sequence[Behaviour], seeds: list[int], cutoff: int, /
+    ) -> list[Episode]:
+        """One from each seed, with a behaviour for each group. Nothing is learned from them.
+
+        In each round every environment plays one episode, so that short ones are not favoured.
+        """
+
+    @abc.abstractmethod
+    def _play(self, acts: Sequence[Actor], number: int) -> Played:
+        """Go on until some group has a sample, and count the steps into `elapsed`."""
+
+    @abc.abstractmethod
+    def _lengths(self) -> np.ndarray:
+        """Those of the episodes in progress."""
+
+    @abc.abstractmethod
+    def _in_progress(self) -> Bookmark:
+        """What `_replay` needs besides their lengths, or else `lost_because`."""
+
+    @abc.abstractmethod
+    def _replay(self, bookmark: Bookmark, changes: Sequence[Schedule]) -> str | None:
+        """As `restore`, with each environment's `changes`. It may raise `OtherCourseError`."""
+
+    def collect(self, acts: Sequence[Actor], number: int) -> tuple[list[Rollout], Summary]:
+        """The run's rollout `number`, counted from 0. Each group has an actor, and gets a part."""
+        played = self._play(acts, number)
+        groups = list(map(Seen.of, played.rollouts, played.has_masks))
+        rollouts = [
+            part.narrowed(seen.observation_moments).replace(present=policy.presenter())
+            for policy, part, seen in zip(self._policies, played.rollouts, groups, strict=True)
+        ]
+        bookmark = {"elapsed": self.elapsed} | self._bookmark()
+        return rollouts, Summary(played.env_steps, groups, played.episodes, bookmark)
+
+    def _bookmark(self) -> Bookmark:
+        if self._options.whole_episodes:
+            return {}
+        lengths, limit = self._lengths(), self._replay_limit
+        if not (limit and self._envs.copies):
+            return {"lost_because": _NO_REPLAY if limit else "replay_limit was 0"}
+        if lengths.max() > limit:
+            return {"lost_because": f"an episode was past replay_limit, {limit:,} steps"}
+        return {"lengths": lengths} | self._in_progress()
+
+    def restore(
+        self, n_processes: int, changes: Sequence[Change], say: Callable[[str], None]
+    ) -> str | None:
+        """Go on with the episodes in progress, or give the reason why new ones will start."""
+        bookmarks, envs, limit = self._state.bookmarks, self._envs, self._replay_limit
+        bookmark = bookmarks[self._rank % len(bookmarks)]
+        self.elapsed = bookmark["elapsed"]
+        if len(bookmarks) != n_processes:
+            return "the number of processes has changed"
+        if "lost_because" in bookmark or "lengths" not in bookmark or self._options.whole_episodes:
+            return bookmark.get("lost_because")
+        if len(lengths := to_numpy(bookmark["lengths"])) != envs.n_envs:
+            return "the number of environments has changed"
+        if lengths.max() > limit or not limit:
+            return f"replay_limit is {limit:,}"
+        if lengths.any() and not envs.owned and self._options.replay_limit is None:
+            return "env is an instance, which is replayed only if you set env_options.replay_limit"
+        if not envs.copies:
+            return _NO_REPLAY
+        if lengths.any():
+            say(
+                f"Sending {lengths.sum():,} actions again, to restore the episodes in progress "
+                "(env_options.replay_limit: 0 sends none)."
+            )
+        schedules = [
+            [(at - self.elapsed + length, name, values[env]) for at, name, values in changes]
+            for env, length in enumerate(lengths.tolist())
+        ]
+        try:
+            return self._replay(bookmark, schedules)
+        except OtherCourseError:
+            return "replaying them did not lead to the saved observations"
+
+
+def play(envs: SingleAgentEnvs, steps: Steps, ticks: Iterator[int], expected: int) -> None:
     """Run the environments on the policy's commands, and raise if either went wrong."""
     envs.run(steps, ticks)
     steps.check()
@@ -57,41 +169,44 @@ def play(envs: Envs, steps: Steps, ticks: Iterator[int], expected: int) -> None:
         raise diverged("the policy's actions are no longer finite")
 
 
-def replay_limit(options: EnvOptions) -> int:
-    return REPLAY_LIMIT if options.replay_limit is None else options.replay_limit
+class SingleAgentCollector(Collector[SingleAgentEnvs]):
+    _steps: Steps | None = None
 
+    @staticmethod
+    def play_episodes(
+        envs: SingleAgentEnvs, behaviours: Sequence[Behaviour], seeds: list[int], cutoff: int
+    ) -> list[Episode]:
+        (behaviour,), episodes = behaviours, []
+        for start in range(0, len(seeds), envs.n_envs):
+            wanted = seeds[start : start + envs.n_envs]
+            spare = envs.n_envs - len(wanted)
+            steps = envs.reset(wanted + wanted[:1] * spare, _EVALUATION_STEPS, behaviour.device)
+            steps.add_memory(behaviour.state_size)
+            steps.closes_at = 0
+            for env in range(len(wanted), envs.n_envs):
+                steps.retire(env, 0)
+            tracker, finished = EpisodeTracker(envs.n_envs), dict[int, Episode]()
+            while not steps.idle.all() and steps.elapsed < cutoff:
+                count = min(steps.capacity, cutoff - steps.elapsed)
+                play(envs, steps, itertools.islice(behaviour.begin(steps), count), count)
+                finished.update(tracker.finished(steps))
+                steps.rewind()
+            episodes += [finished.get(env) or tracker.so_far(env) for env in range(len(wanted))]
+        return episodes
 
-class Collector:
-    def __init__(
-        self, envs: Envs, settings: Settings, policy: Policy, seed: int, rank: int
-    ) -> None:
-        self._envs, self._settings, self._policy = envs, settings, policy
-        self._seed, self._rank = seed, rank
-        self._options = settings.env_options
-        self._capacity = settings.n_steps
-        if self._options.whole_episodes:
-            self._capacity += envs.time_limit or self._options.episode_cutoff
-        self._steps: Steps | None = None
-        self._tracker = EpisodeTracker(envs.n_envs)
-        # The steps that each environment has taken, over the whole run.
-        self.elapsed = 0
+    def _reset(self, number: int, scripts: Sequence[Script] = ()) -> Steps:
+        n_envs, (policy,) = self._envs.n_envs, self._policies
+        seeds = spawn_seeds(n_envs, self._seed, Stream.ENVIRONMENTS, self._rank, number)
+        steps = self._envs.reset(seeds, self._capacity, policy.device, scripts)
+        steps.add_memory(policy.state_size)
+        steps.elapsed, steps.closes_at = self.elapsed, self._closes_at
+        self._tracker = EpisodeTracker(n_envs)
         # For each episode in progress, while it is short enough to replay: a row for each step,
         # with its command and then the checksum of the observation that it answered.
-        self._histories: list[np.ndarray] = []
-
-    def _reset(self, number: int) -> Steps:
-        n_envs = self._envs.n_envs
-        seeds = spawn_seeds(n_envs, self._seed, Stream.ENVIRONMENTS, self._rank, number)
-        steps = self._envs.reset(seeds, self._capacity, self._policy.device)
-        steps.add_memory(self._policy.state_size)
-        steps.elapsed = self.elapsed
-        steps.closes_at = self._settings.n_steps - 1 if self._options.whole_episodes else math.inf
-        self._tracker = EpisodeTracker(n_envs)
         self._histories = [np.zeros((0, steps.layout.actions.width + 1))] * n_envs
         return steps
 
-    def collect(self, acts: Sequence[Actor], number: int) -> tuple[list[Rollout], Summary]:
-        """The run's rollout `number`, counted from 0. There is one group, of one agent."""
+    def _play(self, acts: Sequence[Actor], number: int) -> Played:
         (act,) = acts
         if self._steps is None or self._options.whole_episodes:
             self._steps = self._reset(number)
@@ -101,49 +216,42 @@ class Collector:
         while not steps.grid(steps.real).any():
             if steps.length:
                 steps.rewind()
-            noise = draw_noise(steps.layout.actions, len(steps.real), rng)
-            play(self._envs, steps, act(steps, noise), steps.capacity)
-        moves = (
-            _moves(steps) if self._envs.can_replay and not self._options.whole_episodes else None
-        )
-        rollout = Rollout.from_steps(steps)
+            play(self._envs, steps, act(steps, noise_for(steps, rng)), steps.capacity)
         episodes = [episode for _, episode in self._tracker.finished(steps)]
+        if self._envs.copies and not self._options.whole_episodes:
+            self._extend_histories(steps)
+        rollout = Rollout.from_steps(steps)
         steps.rewind()
         self.elapsed = steps.elapsed
-        seen = Seen.of(rollout, steps.masked)
-        return [rollout], Summary(seen.samples, [seen], episodes, self._bookmark(steps, moves))
+        return Played([rollout], [steps.masked], episodes, rollout.n_samples)
 
-    def _bookmark(self, steps: Steps, moves: np.ndarray | None) -> Bookmark:
-        bookmark: Bookmark = {"elapsed": steps.elapsed}
-        if self._options.whole_episodes:
-            return bookmark
-        lengths, limit = self._tracker.lengths.astype(int), replay_limit(self._options)
-        if moves is None or not limit:
-            cause = "these environments cannot be replayed" if limit else "replay_limit was 0"
-            return bookmark | {"lost_because": cause}
-        self._histories = [
-            _latest(history, moves[:, env], length if length <= limit else 0)
-            for env, (history, length) in enumerate(zip(self._histories, lengths, strict=True))
-        ]
-        if lengths.max() > limit:
-            return bookmark | {"lost_because": f"an episode was past replay_limit, {limit:,} steps"}
-        if None in (origins := self._envs.origins()):
-            return bookmark | {"lost_because": "an environment's np_random is not Gymnasium's"}
-        return bookmark | {
+    def _extend_histories(self, steps: Steps) -> None:
+        seen = checksums(*steps.observations.take(slice(steps.length * steps.n_envs)))
+        moves = np.dstack([steps.grid(steps.commands), steps.grid(seen)])
+        for env, length in enumerate(self._lengths()):
+            count = length if length <= self._replay_limit else 0
+            history = np.concatenate([self._histories[env], moves[:, env]])
+            self._histories[env] = history[len(history) - count :]
+
+    def _lengths(self) -> np.ndarray:
+        return self._tracker.lengths.astype(int)
+
+    def _in_progress(self) -> Bookmark:
+        if None in (origins := [copy.origin() for copy in self._envs.copies]):
+            return {"lost_because": "an environment's np_random is not Gymnasium's"}
+        steps, history = self._steps, np.concatenate(self._histories)
+        assert steps is not None
+        return {
             "origins": origins,
-            "commands": (history := np.concatenate(self._histories))[:, :-1],
+            "commands": history[:, :-1],
             "checksums": history[:, -1],
-            "lengths": lengths,
             "returns": self._tracker.returns.copy(),
             "states": steps.states[steps.rows(0)].copy(),
             "first": steps.first[steps.rows(0)].copy(),
             "fingerprint": _fingerprint(steps),
         }
 
-    def restore(self, bookmark: Bookmark, changes: Sequence[Change]) -> str | None:
-        """Go on with the episodes in progress, or give the reason why they cannot be tried."""
-        if not self._envs.can_replay:
-            return "these environments cannot be replayed"
+    def _replay(self, bookmark: Bookmark, changes: Sequence[Schedule]) -> None:
         lengths, commands = to_numpy(bookmark["lengths"]), to_numpy(bookmark["commands"])
         moves = np.column_stack([commands, to_numpy(bookmark["checksums"])])
         histories, layout = np.split(moves, lengths.cumsum()[:-1]), self._envs.layout
@@ -154,14 +262,11 @@ class Collector:
                 [layout.actions.decode(command) for command in history[:, :-1]],
                 history[:, -1].astype(np.int64).tolist(),
                 functools.partial(checksum_of, *seen),
-                [(at - self.elapsed + len(history), name, own[env]) for at, name, own in changes],
+                own,
             )
-            for env, (origin, history) in enumerate(
-                zip(bookmark["origins"], histories, strict=True)
-            )
+            for origin, history, own in zip(bookmark["origins"], histories, changes, strict=True)
         ]
-        self._envs.replay_on_reset(scripts)
-        steps = self._reset(0)
+        steps = self._reset(0, scripts)
         if _fingerprint(steps) != bookmark["fingerprint"]:
             raise OtherCourseError
         steps.first[steps.rows(0)] = to_numpy(bookmark.get("first", lengths == 0))
@@ -169,19 +274,6 @@ class Collector:
         self._tracker.lengths = lengths.astype(float)
         self._tracker.returns = to_numpy(bookmark["returns"]).copy()
         self._steps, self._histories = steps, histories
-        return None
-
-
-def _moves(steps: Steps) -> np.ndarray:
-    """[steps, environments, columns], as in a history."""
-    seen = checksums(*steps.observations.take(slice(steps.length * steps.n_envs)))
-    return np.dstack([steps.grid(steps.commands), steps.grid(seen)])
-
-
-def _latest(history: np.ndarray, commands: np.ndarray, count: int) -> np.ndarray:
-    if count <= len(commands):
-        return commands[len(commands) - count :].copy()
-    return np.concatenate([history, commands])
 
 
 def _fingerprint(steps: Steps) -> int:

@@ -35,6 +35,9 @@ class EpisodeTracker:
         self.lengths = self.lengths + lengths[-1]
         return episodes
 
+    def so_far(self, env: int) -> Episode:
+        return {"return": float(self.returns[env]), "length": float(self.lengths[env])}
+
 
 class RewardGrid(NamedTuple):
     """A rollout's exact rewards as [steps, environments], with the `first` and the `real` steps."""

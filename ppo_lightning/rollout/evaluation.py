@@ -1,29 +1,35 @@
-"""Score a policy on whole episodes."""
+"""Score policies, or a rule, on whole episodes."""
 
+import collections
 import contextlib
-import itertools
+import dataclasses
 import math
 import statistics
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.algorithm.seeds import Stream, generator, one_seed, spawn_seeds
 from ppo_lightning.envs.contract import Envs
+from ppo_lightning.envs.games.game import Games
+from ppo_lightning.envs.games.roster import Roster
+from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.source import EnvSource
 from ppo_lightning.envs.values import Episode
-from ppo_lightning.policy.distributions import draw_noise
+from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.modes import evaluating
 from ppo_lightning.policy.policy import Policy
-from ppo_lightning.rollout.acting import act
-from ppo_lightning.rollout.collector import play
-from ppo_lightning.rollout.episodes import EpisodeTracker
+from ppo_lightning.rollout.behaviours import Behaviour, by_policy, by_rule
+from ppo_lightning.rollout.experience import collector_for
+from ppo_lightning.rollout.games.matches import RETURN_OF
+from ppo_lightning.rollout.games.pool import Pool, against_others
+from ppo_lightning.rollout.state import RunState
 
-_BUFFER_STEPS = 100
 MAX_ENVS = 10
 
 
@@ -50,14 +56,22 @@ class Evaluation:
     against_pool: float | None = None
 
     @classmethod
-    def of(cls, episodes: Sequence[Episode]) -> "Evaluation":
+    def of(cls, episodes: Sequence[Episode], agents: Sequence[Any] = ()) -> "Evaluation":
         keys = dict.fromkeys(key for one in episodes for key in one if key.startswith("info/"))
         info = {
             key.removeprefix("info/"): statistics.fmean(one[key] for one in episodes if key in one)
             for key in keys
         }
         returns, lengths = ([one[key] for one in episodes] for key in ("return", "length"))
-        return cls(returns, list(map(int, lengths)), info.pop("is_success", None), info)
+        # An agent that plays in some episodes has a return of 0 in the others.
+        own = {
+            agent: [one.get(f"{RETURN_OF}{agent!s}", 0.0) for one in episodes]
+            for agent in agents
+            if any(f"{RETURN_OF}{agent!s}" in one for one in episodes)
+        }
+        returns = list(map(statistics.fmean, zip(*own.values(), strict=True))) or returns
+        by_agent = {agent: statistics.fmean(totals) for agent, totals in own.items()}
+        return cls(returns, list(map(int, lengths)), info.pop("is_success", None), info, by_agent)
 
     @property
     def mean_return(self) -> float:
@@ -85,79 +99,81 @@ def score_of(evaluation: Evaluation) -> float:
 
 
 def evaluate_in(
-    source: EnvSource, policy: Policy, n_episodes: int, n_envs: int, seed: int, deterministic: bool
+    source: EnvSource,
+    roster: Roster | None,
+    policies: Sequence[Policy],
+    state: RunState,
+    n_episodes: int,
+    n_envs: int,
+    seed: int,
+    deterministic: bool,
 ) -> Evaluation:
-    """In fresh environments, so that the score depends on nothing but the policy and the seed."""
-    # An environment may draw from the global generators, which training's environments share.
-    with seeded_globals(one_seed(seed, Stream.EVALUATION, 2), policy.device):
-        envs = source.open(policy.layout, min(n_episodes, n_envs, MAX_ENVS), seed, update=None)
-        with contextlib.closing(envs):
-            return evaluate(
-                policy, envs, n_episodes, seed, deterministic, source.options.episode_cutoff
-            )
+    """In fresh environments, so that the score depends on nothing but the policies and the seed."""
+    cutoff, n_envs = source.options.episode_cutoff, min(n_episodes, n_envs, MAX_ENVS)
+    with (
+        # An environment may draw from the global generators, which training's environments share.
+        seeded_globals(one_seed(seed, Stream.EVALUATION, 2), policies[0].device),
+        contextlib.closing(source.open(policies[0].layout, roster, n_envs, seed, None)) as envs,
+        playing(policies, seed, deterministic) as (ours, rng),
+    ):
+        evaluation = evaluate(envs, ours, n_episodes, seed, cutoff)
+        if not state.are_rivals:
+            return evaluation
+        assert isinstance(envs, Games)
+        pool, limit = Pool(policies, state), envs.time_limit or cutoff
+        at_random, pooled = against_others(envs, ours, pool, n_episodes, seed, limit, rng)
+        return dataclasses.replace(evaluation, against_random=at_random, against_pool=pooled)
+
+
+def play_rule(
+    source: EnvSource, layout: Layout, rule: Callable[[Any], Any], n_episodes: int, seed: int
+) -> list[float]:
+    """The returns of a function from the raw observation to an action, in the same episodes."""
+    source.probe()
+    if layout.root:
+        raise PPOError("A rule plays one agent, so it cannot be compared in a PettingZoo game.")
+    if source.options.vectorization not in ("sync", "async"):
+        raise PPOError("A rule cannot replay a batch's episodes. Set vectorization to sync.")
+    if source.is_batched:
+        raise PPOError("A rule cannot replay a VectorEnv's episodes. Give one environment.")
+    latest = collections.deque[Any](maxlen=1)
+    envs = source.drive([source.make_one()], layout, None, lambda seen, _: latest.append(seen))
+    with contextlib.closing(envs):
+        behaviours = [by_rule(rule, latest.pop)]
+        return evaluate(envs, behaviours, n_episodes, seed, source.options.episode_cutoff).returns
+
+
+@contextlib.contextmanager
+def playing(
+    policies: Sequence[Policy], seed: int, deterministic: bool
+) -> Iterator[tuple[list[Behaviour], np.random.Generator]]:
+    """The policies as an evaluation plays them, and the generator of all its sampling."""
+    rng = generator(seed, Stream.EVALUATION, 1)
+    with evaluating(nn.ModuleList(policies)):
+        yield [by_policy(policy, None if deterministic else rng) for policy in policies], rng
 
 
 def evaluate(
-    policy: Policy,
     envs: Envs,
+    behaviours: Sequence[Behaviour],
     n_episodes: int,
     seed: int,
-    deterministic: bool,
     cutoff: int,
     max_steps: int | None = None,
 ) -> Evaluation:
-    """In each round every environment plays one episode, so that short ones are not favoured.
+    """Episode k always has the same seed, however many environments there are.
 
-    Episode k always has the same seed, however many environments there are. An episode ends at
-    `max_steps` if that is given, or else at `cutoff` if it has no time limit.
+    An episode ends at `max_steps` if that is given, or else at `cutoff` if it has no time limit.
     """
-    rounds = math.ceil(n_episodes / envs.n_envs)
-    seeds = spawn_seeds(rounds * envs.n_envs, seed, Stream.EVALUATION)
-    rng = None if deterministic else generator(seed, Stream.EVALUATION, 1)
+    seeds = spawn_seeds(n_episodes, seed, Stream.EVALUATION)
     # A time limit ends episodes by itself, but may count each life of a game anew.
     limit = max_steps or max(envs.time_limit or 0, cutoff)
-    episodes: list[Episode] = []
-    with evaluating(policy):
-        for start in range(0, n_episodes, envs.n_envs):
-            round_seeds = seeds[start : start + envs.n_envs]
-            episodes += _play_round(policy, envs, round_seeds, n_episodes - start, rng, limit)
-    evaluation = Evaluation.of(episodes)
-    if not (max_steps or envs.time_limit):
-        warn_if_cut(evaluation, cutoff)
-    return evaluation
-
-
-def warn_if_cut(evaluation: Evaluation, cutoff: int) -> None:
-    if cutoff in evaluation.lengths:
+    episodes = collector_for(envs).play_episodes(envs, behaviours, seeds, limit)
+    evaluation = Evaluation.of(episodes, envs.agents)
+    if not (max_steps or envs.time_limit) and cutoff in evaluation.lengths:
         warnings.warn(
             f"The environment has no time limit, so an episode was cut at {cutoff:,} steps "
             "(env_options.episode_cutoff).",
-            stacklevel=5,
+            stacklevel=4,
         )
-
-
-def _play_round(
-    policy: Policy,
-    envs: Envs,
-    seeds: list[int],
-    wanted: int,
-    rng: np.random.Generator | None,
-    cutoff: int,
-) -> list[Episode]:
-    steps = envs.reset(seeds, _BUFFER_STEPS, policy.device)
-    steps.add_memory(policy.actor.state_size)
-    steps.closes_at = 0
-    for env in range(wanted, envs.n_envs):
-        steps.retire(env, 0)
-    tracker = EpisodeTracker(envs.n_envs)
-    finished: dict[int, Episode] = {}
-    while not steps.idle.all() and steps.elapsed < cutoff:
-        count = min(steps.capacity, cutoff - steps.elapsed)
-        noise = draw_noise(steps.layout.actions, len(steps.real), rng) if rng else None
-        play(envs, steps, itertools.islice(act(policy, steps, noise), count), count)
-        finished.update(tracker.finished(steps))
-        steps.rewind()
-    return [
-        finished.get(env, {"return": float(tracker.returns[env]), "length": tracker.lengths[env]})
-        for env in range(min(wanted, envs.n_envs))
-    ]
+    return evaluation

@@ -1,9 +1,11 @@
 """Tell the user, once, when the environments are what a run waits for."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
+from ppo_lightning.envs.layout import Spaces
 from ppo_lightning.envs.source import EnvSource
+from ppo_lightning.rollout.collector import Actor
 
 _MOST = 2 / 3
 # The first rollout compiles kernels and makes environments, so the second is the one to time.
@@ -20,9 +22,11 @@ class Pace:
     def begin_rollout(self) -> None:
         self._rollouts, self._began = self._rollouts + 1, time.perf_counter()
 
-    def timing(self, ticks: Iterator[int]) -> Iterator[int]:
-        """The environments step between one of the `ticks` and the next."""
-        return self._timed(ticks) if self._rollouts == _TIMED_ROLLOUT else ticks
+    def timing(self, acts: Sequence[Actor]) -> Sequence[Actor]:
+        """The environments step between an actor's ticks. In a game, the other players act too."""
+        if self._rollouts != _TIMED_ROLLOUT or not isinstance(self._source.spaces(), Spaces):
+            return acts
+        return [lambda steps, noise: self._timed(acts[0](steps, noise))]
 
     def _timed(self, ticks: Iterable[int]) -> Iterator[int]:
         for t in ticks:

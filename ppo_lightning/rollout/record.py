@@ -1,6 +1,6 @@
 """The experience that one update learns from."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -96,9 +96,10 @@ class Rollout(SimpleNamespace):
         if seen is not None and self.observations.features.dtype == torch.float64:
             step = np.spacing(abs(seen.mean).astype(np.float32))
             finest = np.where(varies(seen, True), 1e-3 * np.sqrt(seen.variance), 1e-5)
-            suspects = self.observations.features[:, np.flatnonzero(step > finest)]
-            if not torch.equal(suspects.float().double(), suspects):
-                return self
+            if len(columns := np.flatnonzero(step > finest)):
+                suspects = self.observations.features[:, columns]
+                if not torch.equal(suspects.float().double(), suspects):
+                    return self
         observations, terminals = (
             Observations(features.float(), images)
             for features, images in (self.observations, self.terminals)
@@ -125,52 +126,65 @@ class Rollout(SimpleNamespace):
         return self.replace(**moved)
 
     @classmethod
-    def from_steps(cls, steps: Steps) -> "Rollout":
-        n_envs = steps.n_envs
-        env, t = np.nonzero(steps.grid(steps.real).T)
-        rows = t * n_envs + env
-        last = steps.terminated[rows] | steps.truncated[rows] | (t == steps.length - 1)
-        terminated = steps.terminated[rows]
+    def of(
+        cls,
+        moves: Mapping[str, Any],
+        rows: np.ndarray,
+        following: np.ndarray,
+        last: np.ndarray,
+        finals: Observations,
+        observations_at: Callable[[np.ndarray], Observations],
+        device: torch.device | None = None,
+        **more: Any,
+    ) -> "Rollout":
+        """From a table of `moves`, whose arrays are named as in `Steps`.
+
+        The transitions lead from `rows` to the `following` rows, one trajectory after another.
+        `finals` has the observation that followed each one which is the `last` of its trajectory.
+        """
+
+        def column(name: str, rows: np.ndarray = rows) -> Tensor:
+            return torch.as_tensor(moves[name][rows], device=device)
+
+        terminated = moves["terminated"][rows]
         cut_short = last & ~terminated
         successor = np.where(last, 0, np.arange(1, len(rows) + 1))
         successor[cut_short] = len(rows) + np.arange(cut_short.sum())
-        observed = np.concatenate([rows, rows[cut_short] + n_envs])
-
-        final_rows, finals = steps.finals()
-        terminals = steps.observations.take(rows[terminated] + n_envs)
-        observations = steps.detach_observations(observed)
-        # Where a reset has overwritten an episode's final observation, put the kept one back.
-        place = np.zeros(len(steps.real), np.int64)
-        place[rows] = np.where(terminated, terminated.cumsum() - 1, successor)
-        for target, is_terminal in ((observations, False), (terminals, True)):
-            kept = np.flatnonzero(steps.terminated[final_rows] == is_terminal)
-            target.put(place[final_rows[kept]], finals.take(kept))
-
-        def tensor(array: Any) -> Tensor:
-            return torch.as_tensor(array, device=steps.device)
-
-        states = None
-        if steps.states.shape[1]:
-            states = tensor(steps.states[observed])
-            states[np.flatnonzero(steps.first[rows])] = 0
+        observed = np.concatenate([rows, following[cut_short]])
+        observations = observations_at(observed)
+        observations.put(slice(len(rows), None), finals.take(np.flatnonzero(cut_short[last])))
+        states = column("states", observed) if moves["states"].shape[1] else None
+        if states is not None:
+            states[np.flatnonzero(moves["first"][rows])] = 0
         return cls(
-            observations=observations.to(steps.device),
+            observations=observations.to(device),
             states=states,
-            successor=tensor(successor),
-            masks=tensor(steps.masks[rows]) if steps.masked else None,
-            actions=tensor(steps.actions[rows]),
-            log_probs=tensor(steps.log_probs[rows]),
-            rewards=tensor(steps.rewards[rows].astype(np.float32)),
-            terminated=tensor(steps.terminated[rows]),
-            truncated=tensor(steps.truncated[rows]),
-            last=tensor(last),
+            successor=torch.as_tensor(successor, device=device),
+            masks=column("masks") if moves["masks"].shape[1] else None,
+            rewards=torch.as_tensor(moves["rewards"][rows].astype(np.float32), device=device),
+            last=torch.as_tensor(last, device=device),
             lengths=np.diff(np.flatnonzero(last), prepend=-1),
-            terminals=terminals.to(steps.device),
-            lacks_finals=steps.lacks_finals,
-            reward_grid=RewardGrid(
-                *(steps.grid(array).copy() for array in (steps.rewards, steps.first, steps.real))
-            ),
+            terminals=finals.take(np.flatnonzero(terminated[last])).to(device),
+            **{name: column(name) for name in ("actions", "log_probs", "terminated", "truncated")},
+            **more,
         )
+
+    @classmethod
+    def from_steps(cls, steps: Steps) -> "Rollout":
+        """Where each environment's real steps are its trajectories."""
+        env, t = np.nonzero(steps.grid(steps.real).T)
+        rows = t * steps.n_envs + env
+        last = steps.terminated[rows] | steps.truncated[rows] | (t == steps.length - 1)
+        following = rows + steps.n_envs
+        finals = steps.observations.take(following[last])
+        # Where a reset has overwritten an episode's final observation, put the kept one back.
+        place, (kept_rows, kept) = np.zeros(len(steps.real), np.int64), steps.finals()
+        place[rows[last]] = np.arange(len(finals.features))
+        finals.put(place[kept_rows], kept)
+        grids = (steps.grid(array).copy() for array in (steps.rewards, steps.first, steps.real))
+        more = {"lacks_finals": steps.lacks_finals, "reward_grid": RewardGrid(*grids)}
+        detach = steps.detach_observations
+        return cls.of(vars(steps), rows, following, last, finals, detach, steps.device, **more)
 
 
 class Rollouts(SimpleNamespace):

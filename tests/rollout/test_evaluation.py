@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from ppo_lightning import PPOError, PPOModule
+from ppo_lightning.module import returns_of_rule
 from tests.support.envs import UNIT, Bandit, Counter, cartpole
 from tests.support.running import Watch, fit, fit_and_save, save, small, trainer, watch, weights
 
@@ -181,3 +182,16 @@ def test_a_seed_that_is_given_on_loading_chooses_the_episodes():
     path = save(module := fit(small()))
     loaded = PPOModule.load_from_checkpoint(path, seed=7)
     assert loaded.evaluate().returns == module.evaluate(seed=7).returns != module.evaluate().returns
+
+
+def test_a_rule_sees_the_raw_observation_and_is_held_to_the_action_space():
+    module, seen = small(Tagged, env_options={"ignore_keys": ["inner.words"]}), []
+
+    def rule(observation):
+        seen.append((observation["inner"]["words"], observation["inner"]["x"].item()))
+        return 1
+
+    assert returns_of_rule(module, rule) == module.evaluate().returns
+    assert seen[:6] == [("hello", x) for x in (0, 1, 2, 3, 4, 0)]
+    with pytest.raises(PPOError, match=r"action holds 2, outside Discrete\(2\)"):
+        returns_of_rule(module, lambda _: 2)

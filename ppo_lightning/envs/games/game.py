@@ -1,4 +1,4 @@
-"""One game as a run drives it, whether its agents move at once or in turns."""
+"""Games as a run drives them, whether their agents move at once or in turns."""
 
 import copy
 import math
@@ -6,14 +6,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.spaces import flatdim, flatten
+from gymnasium.spaces import Space, flatdim, flatten
 
 from ppo_lightning.algorithm.randomness import OwnGenerators
-from ppo_lightning.envs.games.kinds import is_game
-from ppo_lightning.envs.games.spaces import own_state
+from ppo_lightning.envs.attributes import plain_attributes
+from ppo_lightning.envs.contract import Envs
+from ppo_lightning.envs.games.roster import Roster
+from ppo_lightning.envs.games.spaces import frame_spaces, own_state
 from ppo_lightning.envs.layout import GameSpaces
-from ppo_lightning.envs.values import read_reward, unpack_reset
+from ppo_lightning.envs.making import is_game
+from ppo_lightning.envs.spaces import assemble, leaves_of
+from ppo_lightning.envs.values import read_frame, read_reward, unpack_reset
+from ppo_lightning.envs.wrappers import Watcher
 from ppo_lightning.errors import PPOError, no_attribute
+from ppo_lightning.settings.options import EnvOptions
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -40,31 +46,71 @@ class Turn(NamedTuple):
     state: Any
 
 
-class Game:
-    """One step is one call of the environment's `step`. At `limit` steps, everyone is truncated."""
+class _FrameStack:
+    """One agent's latest observations, oldest first. Its first one stands in for earlier ones."""
 
-    def __init__(self, env: Any, spaces: GameSpaces, limit: int | None) -> None:
-        self.env, self._spaces, self._limit = env, spaces, limit or math.inf
+    def __init__(self, space: Space, count: int) -> None:
+        self._space, self._leaves, self._count = space, leaves_of(space, "observation"), count
+        self._frames: list[list[np.ndarray]] = []
+
+    def add(self, observation: Any) -> Any:
+        frame = read_frame(self._leaves, observation)
+        self._frames = [*self._frames[1:], frame] if self._frames else [frame] * self._count
+        return assemble(self._space, map(np.array, zip(*self._frames, strict=True)))
+
+
+class Game:
+    """One step is one call of the environment's `step`."""
+
+    def __init__(
+        self, env: Any, spaces: GameSpaces, options: EnvOptions, watch: Watcher | None = None
+    ) -> None:
+        self.env, self.options, self._spaces, self._watch = env, options, spaces, watch
         self.agents = list(env.possible_agents)
         self._places = {agent: place for place, agent in enumerate(self.agents)}
+        self._frame_spaces = frame_spaces(env, options)
+        self._stacks: dict[int, _FrameStack] = {}
         self._generators = OwnGenerators()
         self._has_own_state = True
         self._latest_state: Any = None
-        self.length = 0
+        self.length, self._limit = 0, math.inf
 
-    def reset(self, seed: int) -> Turn:
+    def reset(self, seed: int, cutoff: float = math.inf) -> Turn:
+        """At the time limit, or after `cutoff` steps if that is sooner, everyone is truncated."""
         self._generators.reseed(seed)
-        self.length = 0
+        self.length, self._stacks = 0, {}
+        self._limit = min(self.options.max_episode_steps or math.inf, cutoff)
         turn = self._generators.call(self._reset, seed)
         if turn.is_over:
             raise PPOError("there is no agent in env.agents after the reset")
-        return turn
+        return self._shown(turn)
 
     def step(self, actions: Mapping[int, Any]) -> Turn:
         """`actions` has one for each agent that is due."""
         self.length += 1
         play = self._take_turn if self._spaces.takes_turns else self._move_at_once
-        return self._generators.call(play, actions)
+        return self._shown(self._generators.call(play, actions))
+
+    def _shown(self, turn: Turn) -> Turn:
+        if self._watch:
+            self._watch(turn, self.length > 0)
+        if self.options.frame_stack > 1:
+            for sights in (turn.due, turn.gone):
+                sights.update({place: self._stacked(place, one) for place, one in sights.items()})
+            for place in turn.gone:
+                self._stacks.pop(place, None)
+        return turn
+
+    def _stacked(self, place: int, sight: Sight) -> Sight:
+        # One who has left may be shown nothing.
+        if sight.observation is None:
+            return sight
+        if place not in self._stacks:
+            self._stacks[place] = _FrameStack(self._frame_spaces[place], self.options.frame_stack)
+        try:
+            return Sight(self._stacks[place].add(sight.observation), sight.info, sight.terminated)
+        except PPOError as error:
+            raise PPOError(f"for {self.agents[place]}, {error}") from None
 
     def _reset(self, seed: int) -> Turn:
         outcome = self.env.reset(seed=seed)
@@ -165,7 +211,7 @@ class Game:
             return state
         self._has_own_state, parts = False, []
         present = self.env.agents if observations is None else observations
-        for agent, (space, _) in zip(self.agents, self._spaces.agents.values(), strict=True):
+        for agent, space in zip(self.agents, self._frame_spaces, strict=True):
             if agent not in present:
                 parts.append(np.zeros(flatdim(space)))
                 continue
@@ -173,7 +219,7 @@ class Game:
             parts.append(np.array(flatten(space, seen), np.float32))
         return np.concatenate(parts)
 
-    def layers(self) -> Iterator[Any]:
+    def _layers(self) -> Iterator[Any]:
         """Its wrappers from the outside in, and then the environment itself."""
         layer = self.env
         while is_game(layer):
@@ -182,7 +228,7 @@ class Game:
 
     def _owner_of(self, name: str) -> Any:
         # Some of PettingZoo's wrappers pass on what is read, and none what is assigned.
-        for layer in self.layers():
+        for layer in self._layers():
             if name in vars(layer) or hasattr(type(layer), name):
                 return layer
         raise no_attribute(name)
@@ -193,3 +239,17 @@ class Game:
 
     def assign(self, name: str, value: Any) -> None:
         setattr(self._owner_of(name), name, value)
+
+    def attributes(self) -> dict[str, Any]:
+        return plain_attributes(self._layers())
+
+    def close(self) -> None:
+        self.env.close()
+
+
+class Games(Envs[Game]):
+    """Those that one process plays side by side."""
+
+    def __init__(self, games: Sequence[Game], roster: Roster, owned: bool) -> None:
+        super().__init__(games, games[0].options.max_episode_steps, owned)
+        self.roster, self.agents = roster, games[0].agents

@@ -54,7 +54,8 @@ class Roster:
         if self.spaces.state is not None:
             parts.append((STATE, self.spaces.state))
             keys.append(STATE)
-        return Layout(Spaces(Dict(parts), own.action), settings, keys, (OWN,))
+        movers = 1 if self.spaces.takes_turns else len(members)
+        return Layout(Spaces(Dict(parts), own.action), settings, keys, (OWN,), movers)
 
     @property
     def sides(self) -> list[list[int]]:

@@ -10,7 +10,6 @@ from ppo_lightning.files.checkpoint.run import Run
 from ppo_lightning.learning import preset
 from ppo_lightning.policy.cast import lay_out
 from ppo_lightning.rollout.footprint import check_footprint
-from ppo_lightning.rollout.games.matches import seats_for
 from ppo_lightning.rollout.state import RunState
 from ppo_lightning.settings.options import Settings
 
@@ -42,9 +41,8 @@ def plan_run(env: Any, given: Settings) -> tuple[Settings, Run, dict[str, Any] |
         return settings, run, start
 
     n_envs, longest = source.count(settings.n_envs), settings.env_options.episode_cutoff
-    for group, layout in enumerate(layouts):
-        seats = seats_for(roster, group, n_envs) if roster else n_envs
-        check_footprint(settings, seats, layout, source.time_limit or longest)
+    for layout in layouts:
+        check_footprint(settings, n_envs * layout.movers, layout, source.time_limit or longest)
     if settings.evaluation.every:
         other = run.evaluation_source(settings, in_training=True)
         require_same(run.spaces, other.spaces(), "evaluation.env")

@@ -1,128 +1,130 @@
 """Runs the groups' policies in one process's games, a rollout at a time."""
 
+import functools
 import itertools
+import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ppo_lightning.algorithm.seeds import Stream, generator
-from ppo_lightning.envs.games.batch import Games
-from ppo_lightning.envs.games.roster import Roster
+from ppo_lightning.envs.games.game import Games
 from ppo_lightning.envs.layout import OWN
-from ppo_lightning.envs.single import OtherCourseError
-from ppo_lightning.envs.steps import Steps
+from ppo_lightning.envs.single import OtherCourseError, Schedule, make_changes
 from ppo_lightning.envs.values import Episode, read_leaf, to_numpy
 from ppo_lightning.errors import PPOError
-from ppo_lightning.policy.distributions import draw_noise
 from ppo_lightning.policy.policy import Policy
-from ppo_lightning.rollout.collector import Actor, Seen, Summary, replay_limit
+from ppo_lightning.rollout.behaviours import Behaviour, at_random, noise_for
+from ppo_lightning.rollout.collector import Actor, Collector, Played
 from ppo_lightning.rollout.games.ledger import Ledger, Moves
-from ppo_lightning.rollout.games.matches import Match, advance, seats_for
-from ppo_lightning.rollout.games.players import Player, player_of, random_player
+from ppo_lightning.rollout.games.matches import Match, advance, play_matches
+from ppo_lightning.rollout.games.players import Player
 from ppo_lightning.rollout.games.pool import Pool
 from ppo_lightning.rollout.record import Rollout
-from ppo_lightning.rollout.state import Bookmark, Change, RunState
+from ppo_lightning.rollout.state import Bookmark, RunState
 from ppo_lightning.settings.options import Settings
 
 # With a pool, the other episodes are between the latest policies.
 _SHARE_AGAINST_THE_POOL = 0.5
 
 
-class GameCollector:
+class GameCollector(Collector[Games]):
     """Each episode starts from a seed of its own, so its commands are all that a replay needs."""
+
+    play_episodes = staticmethod(play_matches)
 
     def __init__(
         self,
-        games: Games,
-        roster: Roster,
+        envs: Games,
         policies: Sequence[Policy],
         settings: Settings,
         state: RunState,
         rank: int,
     ) -> None:
-        self._games, self._roster, self._policies = games, roster, policies
-        self._settings, self._seed, self._rank = settings, state.seed, rank
+        super().__init__(envs, policies, settings, state, rank)
         self._pool = Pool(policies, state) if settings.agents.opponents == "pool" else None
-        self._sides, self._n_agents = roster.sides, len(roster.agents)
+        self._roster, self._sides, self._n_agents = envs.roster, envs.roster.sides, len(envs.agents)
         self._matches: list[Match] = []
         self._carried: list[Moves | None] = [None] * len(policies)
         self._begun: set[int] = set()
-        self.elapsed = 0
 
-    def collect(self, acts: Sequence[Actor], number: int) -> tuple[list[Rollout], Summary]:
-        """The run's rollout `number`, counted from 0, with a part for each group."""
+    def _play(self, acts: Sequence[Actor], number: int) -> Played:
         if self._pool:
             self._pool.grow(self._settings)
             # One opponent for the episodes that begin now, so that its moves come in batches.
             rng = generator(self._seed, Stream.OPPONENTS, self._rank, number)
             self._opponent = int(rng.choice(self._pool.members))
-        self._matches = self._matches or [self._start(env) for env in range(len(self._games))]
-        episodes: list[Episode] = []
-        before = self.elapsed
+        episodes, env_steps = list[Episode](), 0
         # In a very short rollout, no transition may be whole yet.
         for attempt in itertools.count():
-            rollouts = self._play(acts, (self._rank, number, attempt), episodes)
+            env_steps += self._advance(acts, (self._rank, number, attempt), episodes)
+            rollouts = self._settle()
             if any(rollout.n_samples for rollout in rollouts):
                 break
-        groups = [
-            Seen.of(rollout, ledger.player.has_seen_masks)
-            for rollout, ledger in zip(rollouts, self._ledgers, strict=True)
-        ]
-        env_steps = (self.elapsed - before) * len(self._games)
-        return rollouts, Summary(env_steps, groups, episodes, self._bookmark())
+        has_masks = [ledger.player.has_seen_masks for ledger in self._ledgers]
+        return Played(rollouts, has_masks, episodes, env_steps)
 
     def _start(self, env: int) -> Match:
         rng = generator(self._seed, Stream.ENVIRONMENTS, self._rank, env, self.elapsed)
-        match = Match.start(self._games[env], env, int(rng.integers(2**31)))
-        match.commands = []
+        longest = self._capacity - self._settings.n_steps
+        cutoff = longest if self._options.whole_episodes else math.inf
+        match = Match.start(self._envs, env, int(rng.integers(2**31)), cutoff)
+        match.commands = None if self._options.whole_episodes else []
         if self._pool and rng.random() < _SHARE_AGAINST_THE_POOL:
             match.side, match.opponent = self._sides[rng.integers(len(self._sides))], self._opponent
         return match
 
-    def _play(
+    def _advance(
         self, acts: Sequence[Actor], place: tuple[int, ...], episodes: list[Episode]
-    ) -> list[Rollout]:
-        roster, options, n_games = self._roster, self._settings.env_options, len(self._games)
+    ) -> int:
+        """Fill new ledgers, and add to `episodes`. Gives the number of environment steps."""
+        roster, n_games, env_steps = self._roster, self._envs.n_envs, 0
+        self._matches = self._matches or [self._start(env) for env in range(n_games)]
         self._ledgers = [
             Ledger(self._learning_player(group, act, place), self._carried[group], self._begun)
             for group, act in enumerate(acts)
         ]
-        frozen: dict[tuple[int, int], Player] = {}
+
+        @functools.cache
+        def frozen(member: int, group: int) -> Player:
+            assert self._pool is not None
+            rng = generator(self._seed, Stream.OPPONENTS, *place, member, group)
+            return self._pool.player(member, group, n_games, rng)
 
         def player_for(match: Match, agent: int) -> Player:
             group = roster.roles[agent].group
-            if self._pool is None or match.is_ours(agent):
-                return self._ledgers[group].player
-            if (key := (match.opponent, group)) not in frozen:
-                rng = generator(self._seed, Stream.OPPONENTS, *place, *key)
-                seats = seats_for(roster, group, n_games)
-                frozen[key] = player_of(self._pool.policy(*key), seats, rng)
-            return frozen[key]
+            return (
+                self._ledgers[group].player
+                if match.is_ours(agent)
+                else frozen(match.opponent, group)
+            )
 
-        for _ in range(self._settings.n_steps):
-            self.elapsed += 1
-            advance(self._matches, roster, player_for, options.info_keys, self.elapsed, self)
-            for env, match in enumerate(self._matches):
-                if match.turn.is_over:
-                    episodes.append(episode := match.episode(roster.agents))
-                    if match.side:
-                        episode["against_pool"] = episode["return"]
-                    self._matches[env] = self._start(env)
-                elif match.game.length > replay_limit(options):
+        for t in range(self._capacity):
+            self.elapsed, env_steps = self.elapsed + 1, env_steps + len(self._matches)
+            advance(self._matches, roster, player_for, self.elapsed, self)
+            going = []
+            for match in self._matches:
+                if match.game.length > self._replay_limit:
                     match.commands = None
-        for player in frozen.values():
-            player.finish()
-        return self._settle()
+                if not match.turn.is_over:
+                    going.append(match)
+                    continue
+                episodes.append(episode := match.episode(roster.agents))
+                if match.side:
+                    episode["against_pool"] = episode["return"]
+                if t < self._closes_at:
+                    going.append(self._start(match.env))
+            self._matches = going
+            if not going:
+                break
+        return env_steps
 
     def _learning_player(self, group: int, act: Actor, place: tuple[int, ...]) -> Player:
-        def begin(steps: Steps) -> Iterator[int]:
-            rng = generator(self._seed, Stream.ACTIONS, *place, group)
-            return act(steps, draw_noise(steps.layout.actions, len(steps.real), rng))
-
-        policy, seats = self._policies[group], seats_for(self._roster, group, len(self._games))
-        return Player(policy.layout, policy.state_size, seats, begin, self._settings.n_steps)
+        policy, rng = self._policies[group], generator(self._seed, Stream.ACTIONS, *place, group)
+        behaviour = Behaviour(lambda steps: act(steps, noise_for(steps, rng)), policy.state_size)
+        return Player(policy.layout, self._envs.n_envs, behaviour, self._capacity)
 
     def before(self, match: Match, agent: int, row: int) -> None:
         if match.is_ours(agent):
@@ -150,7 +152,7 @@ class GameCollector:
                 (group, place), memory = roles[agent], match.memories.get(agent)
                 seat = match.env * n_agents + agent
                 self._ledgers[group].close(seat, place, sight, match.turn.state, memory, False)
-        groups = np.tile([role.group for role in roles], len(self._games))
+        groups = np.tile([role.group for role in roles], self._envs.n_envs)
         rollouts = []
         for group, (name, ledger) in enumerate(
             zip(self._roster.groups, self._ledgers, strict=True)
@@ -160,12 +162,10 @@ class GameCollector:
             rollouts.append(rollout.replace(group=name))
         return rollouts
 
-    def _bookmark(self) -> Bookmark:
-        bookmark: Bookmark = {"elapsed": self.elapsed}
-        limit = replay_limit(self._settings.env_options)
-        if not limit or any(match.commands is None for match in self._matches):
-            cause = f"an episode was past replay_limit, {limit:,} steps"
-            return bookmark | {"lost_because": cause if limit else "replay_limit was 0"}
+    def _lengths(self) -> np.ndarray:
+        return np.array([match.game.length for match in self._matches])
+
+    def _in_progress(self) -> Bookmark:
         matches = [
             {
                 "seed": match.seed,
@@ -178,9 +178,8 @@ class GameCollector:
             }
             for match in self._matches
         ]
-        return bookmark | {
+        return {
             "matches": matches,
-            "lengths": np.array([match.game.length for match in self._matches]),
             "carried": list(self._carried),
             "begun": sorted(self._begun),
             "opponents": self._settings.agents.opponents,
@@ -194,35 +193,29 @@ class GameCollector:
             parts += [read_leaf(leaf, {OWN: sight.observation}).tobytes() for leaf in own]
         return zlib.crc32(b"".join(parts))
 
-    def restore(self, bookmark: Bookmark, changes: Sequence[Change]) -> str | None:
-        """Go on with the episodes in progress, or give the reason why they cannot be tried."""
+    def _replay(self, bookmark: Bookmark, changes: Sequence[Schedule]) -> str | None:
         if bookmark["opponents"] != self._settings.agents.opponents:
             return "agents.opponents has changed"
-        episodes = zip(bookmark["matches"], to_numpy(bookmark["lengths"]).tolist(), strict=True)
-        self._matches = [self._replay(env, *one, changes) for env, one in enumerate(episodes)]
+        lengths = to_numpy(bookmark["lengths"]).tolist()
+        episodes = zip(bookmark["matches"], lengths, changes, strict=True)
+        self._matches = [self._replay_match(env, *one) for env, one in enumerate(episodes)]
         self._carried = list(bookmark["carried"])
         self._begun = set(bookmark["begun"])
         return None
 
-    def _replay(
-        self, env: int, stored: dict[str, Any], length: int, changes: Sequence[Change]
+    def _replay_match(
+        self, env: int, stored: dict[str, Any], length: int, changes: Schedule
     ) -> Match:
-        game, roster = self._games[env], self._roster
+        game, roster = self._envs.copies[env], self._roster
         # They only lay the observations out.
-        readers = [random_player(one, 1, np.random.default_rng(0)) for one in roster.layouts]
-
-        def make_changes(played: int) -> None:
-            for at, name, values in changes:
-                if max(at - self.elapsed + length, -1) == played:
-                    game.assign(name, values[env])
-
-        make_changes(-1)
-        match = Match.start(game, env, stored["seed"])
+        readers = [Player(one, 1, at_random(np.random.default_rng(0)), 1) for one in roster.layouts]
+        make_changes(game.assign, changes, -1)
+        match = Match.start(self._envs, env, stored["seed"])
         match.side, match.opponent = stored["side"], stored["opponent"]
         match.commands = to_numpy(stored["commands"]).tolist()
         commands, expected = iter(match.commands), iter(to_numpy(stored["checksums"]).tolist())
         for played in range(length):
-            make_changes(played)
+            make_changes(game.assign, changes, played)
             try:
                 actions = {}
                 for agent, sight in match.turn.due.items():
@@ -234,11 +227,11 @@ class GameCollector:
                         raise OtherCourseError
                     layout = roster.layouts[group].actions
                     actions[agent] = layout.decode(np.fromiter(commands, float, layout.width))
-                match.play(actions, self._settings.env_options.info_keys)
+                match.play(actions)
             except Exception:
                 # On another course, a move that was legal may not be.
                 raise OtherCourseError from None
-        make_changes(length)
+        make_changes(game.assign, changes, length)
         memories = stored["memories"].items()
         match.memories = {agent: m if m is None else to_numpy(m) for agent, m in memories}
         if self._fingerprint(match) != stored["fingerprint"]:

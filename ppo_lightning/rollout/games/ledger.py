@@ -110,10 +110,9 @@ class Ledger:
         for row, final in enumerate(finals, count):
             following[final.move], states[row] = row, 0 if final.memory is None else final.memory
             terminated[final.move], truncated[final.move] = final.terminated, final.truncated
-        names = list(_named(self.player.steps.observations))
-        parts = [moves, *(_named(final.observations) for final in finals)]
-        features, *images = (np.concatenate([part[name] for part in parts]) for name in names)
-        seen = Observations(features, tuple(images))
+        features, *images = (moves[name] for name in _named(self.player.steps.observations))
+        own = Observations(features, tuple(images))
+        seen = Observations.join([own, *(final.observations for final in finals)])
         if fault := self.player.steps.layout.observations.find_fault(seen):
             move = fault[0] if fault[0] < count else finals[fault[0] - count].move
             env, agent = divmod(self._seats[move], len(agents))
@@ -122,27 +121,15 @@ class Ledger:
         is_whole = np.append(following != _OPEN, np.zeros(len(finals), bool))
         whole = np.flatnonzero(is_whole)
         order = whole[np.argsort(moves["seats"][whole], kind="stable")]
-        following, terminated = following[order], terminated[order]
-        last = ~is_whole[following]
-        cut_short = last & ~terminated
-        successor = np.where(last, 0, np.arange(1, len(order) + 1))
-        successor[cut_short] = len(order) + np.arange(cut_short.sum())
-        observed = np.concatenate([order, following[cut_short]])
-        tensor = torch.from_numpy
-        rollout = Rollout(
-            observations=seen.take(observed).to(None),
-            states=tensor(states[observed]) if states.shape[1] else None,
-            successor=tensor(successor),
-            masks=tensor(moves["masks"][order]) if self.player.steps.masked else None,
-            actions=tensor(moves["actions"][order]),
-            log_probs=tensor(moves["log_probs"][order]),
-            rewards=tensor(moves["rewards"][order].astype(np.float32)),
-            terminated=tensor(terminated),
-            truncated=tensor(truncated[order]),
-            last=tensor(last),
-            agents=tensor(moves["seats"][order] % len(agents)),
-            lengths=np.diff(np.flatnonzero(last), prepend=-1),
-            terminals=seen.take(following[terminated]).to(None),
+        last = ~is_whole[following := following[order]]
+        rollout = Rollout.of(
+            moves | {"states": states, "terminated": terminated, "truncated": truncated},
+            order,
+            following,
+            last,
+            seen.take(following[last]),
+            seen.take,
+            agents=torch.from_numpy(moves["seats"][order] % len(agents)),
             reward_grid=_grid(moves, order, seats),
         )
         return rollout, {name: array[~is_whole[:count]] for name, array in moves.items()}

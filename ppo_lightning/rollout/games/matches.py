@@ -1,5 +1,6 @@
 """Games in progress, advanced a step at a time by whoever plays each agent."""
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -7,14 +8,17 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ppo_lightning.envs.games.game import Game, Turn
+from ppo_lightning.envs.games.game import Game, Games, Turn
 from ppo_lightning.envs.games.roster import Roster
 from ppo_lightning.envs.values import Episode, raise_at, read_ending
 from ppo_lightning.errors import PPOError
+from ppo_lightning.rollout.behaviours import Behaviour
 from ppo_lightning.rollout.games.players import Player, UnusableInput
 
 # In an `Episode`, each agent's return is under this and the agent's name.
 RETURN_OF = "return/"
+# From an episode's number and a group's to whoever plays that group against us.
+Opponents = Callable[[int, int], Player]
 
 
 @dataclass
@@ -39,16 +43,16 @@ class Match:
     checksums: list[int] = field(default_factory=list)
 
     @classmethod
-    def start(cls, game: Game, env: int, seed: int) -> "Match":
+    def start(cls, games: Games, env: int, seed: int, cutoff: float = math.inf) -> "Match":
         try:
-            return cls(game, env, seed, game.reset(seed))
+            return cls(game := games.copies[env], env, seed, game.reset(seed, cutoff))
         except (Exception, SystemExit) as error:
             raise_at(f"the reset of environment {env}", error)
 
     def is_ours(self, agent: int) -> bool:
         return not self.side or agent in self.side
 
-    def play(self, actions: dict[int, Any], info_keys: Sequence[str]) -> None:
+    def play(self, actions: dict[int, Any]) -> None:
         self.turn = turn = self.game.step(actions)
         for agent in actions:
             self.returns.setdefault(agent, 0.0)
@@ -59,7 +63,7 @@ class Match:
         for agent, sight in turn.gone.items():
             self.memories.pop(agent, None)
             if self.is_ours(agent):
-                self.reports.append(read_ending(sight.info, info_keys))
+                self.reports.append(read_ending(sight.info, self.game.options.info_keys))
 
     def episode(self, names: Sequence[str]) -> Episode:
         """The return, and each number in the last infos, is a mean over our agents."""
@@ -82,7 +86,6 @@ def advance(
     matches: Sequence[Match],
     roster: Roster,
     player_for: Callable[[Match, int], Player],
-    info_keys: Sequence[str],
     step: int,
     witness: Witness | None = None,
 ) -> None:
@@ -118,7 +121,7 @@ def advance(
                 witness.before(match, agent, row)
         memories = dict(match.memories)
         try:
-            match.play(actions, info_keys)
+            match.play(actions)
             if witness:
                 witness.after(match, memories)
         except (Exception, SystemExit) as error:
@@ -129,7 +132,31 @@ def _place(step: int, match: Match, agent: str) -> str:
     return f"the start of step {step} of environment {match.env}, for {agent}"
 
 
-def seats_for(roster: Roster, group: int, n_games: int) -> int:
-    """The most moves that a group makes in one step."""
-    members = list(roster.groups.values())[group]
-    return n_games * (1 if roster.spaces.takes_turns else len(members))
+def play_matches(
+    games: Games,
+    behaviours: Sequence[Behaviour],
+    seeds: Sequence[int],
+    cutoff: int,
+    opponents: Opponents | None = None,
+) -> list[Episode]:
+    """As `Collector.play_episodes`. Against `opponents`, we take each side in turn."""
+    roster, sides, episodes = games.roster, games.roster.sides, []
+    pairs = zip(roster.layouts, behaviours, strict=True)
+    ours = [Player(layout, games.n_envs, behaviour) for layout, behaviour in pairs]
+
+    def player_for(match: Match, agent: int) -> Player:
+        group = roster.roles[agent].group
+        if opponents is None or match.is_ours(agent):
+            return ours[group]
+        return opponents(match.opponent, group)
+
+    for start in range(0, len(seeds), games.n_envs):
+        matches = []
+        for env, number in enumerate(range(start, len(seeds))[: games.n_envs]):
+            matches.append(match := Match.start(games, env, seeds[number], cutoff))
+            if opponents:
+                match.side, match.opponent = sides[number % len(sides)], number
+        while going := [match for match in matches if not match.turn.is_over]:
+            advance(going, roster, player_for, going[0].game.length + 1)
+        episodes += [match.episode(roster.agents) for match in matches]
+    return episodes

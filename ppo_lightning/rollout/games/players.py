@@ -1,8 +1,7 @@
 """Whatever chooses moves, for all the agents that it plays in all the games at once."""
 
-import functools
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,7 @@ from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.envs.values import MASK_KEY
 from ppo_lightning.errors import diverged
-from ppo_lightning.policy.distributions import draw_noise
-from ppo_lightning.policy.modes import evaluating
-from ppo_lightning.policy.policy import Policy
-from ppo_lightning.rollout.acting import act
+from ppo_lightning.rollout.behaviours import Behaviour
 
 # A player that is not learned from reuses its buffer after this many rounds.
 _ROUNDS = 32
@@ -28,26 +24,22 @@ class UnusableInput(Exception):
 
 
 class Player:
-    """In each round, up to `seats` agents are `show`n the game, and then it `decide`s for all.
+    """In each round, the agents who are due are `show`n their games, and it `decide`s for all.
 
-    `begin` is an engine's `act`, which takes the seats for environments. An empty seat holds some
-    valid observation, whose action is never read.
+    To the behaviour, each seat is an environment. An empty seat holds some valid observation, whose
+    action is never read.
     """
 
     def __init__(
-        self,
-        layout: Layout,
-        state_size: int,
-        seats: int,
-        begin: Callable[[Steps], Iterator[int]],
-        rounds: int = _ROUNDS,
+        self, layout: Layout, n_games: int, behaviour: Behaviour, rounds: int = _ROUNDS
     ) -> None:
+        seats = n_games * layout.movers
         self.steps = steps = Steps(layout, seats, rounds, layout.finds_masks, None)
-        steps.add_memory(state_size)
+        steps.add_memory(behaviour.state_size)
         steps.first[:], steps.masks[:] = False, True
         self.action = layout.actions.row_decoder(steps.commands)
         self.has_seen_masks = False
-        self._layout, self._begin = layout, begin
+        self._layout, self._begin = layout, behaviour.begin
         self._ticks: Iterator[int] | None = None
         self._round = self._seated = 0
         inputs = layout.observations.inputs
@@ -114,39 +106,3 @@ class Player:
             next(self._ticks, None)
         self.steps.idle[:] = False
         self._ticks, self._round = None, 0
-
-
-def player_of(policy: Policy, seats: int, rng: np.random.Generator | None) -> Player:
-    """One that is not learned from. Without `rng`, it takes the most likely action."""
-
-    def begin(steps: Steps) -> Iterator[int]:
-        noise = draw_noise(steps.layout.actions, len(steps.real), rng) if rng else None
-        with evaluating(policy):
-            yield from act(policy, steps, noise)
-
-    return Player(policy.layout, policy.actor.state_size, seats, begin)
-
-
-def random_player(layout: Layout, seats: int, rng: np.random.Generator) -> Player:
-    return Player(layout, 0, seats, functools.partial(_act_at_random, rng=rng))
-
-
-def _act_at_random(steps: Steps, rng: np.random.Generator) -> Iterator[int]:
-    """Uniform over the allowed categories and within the bounds. Without bounds, it is normal."""
-    actions, seats = steps.layout.actions, steps.n_envs
-    n_segments, starts = len(actions.segments), np.cumsum(actions.segments)[:-1]
-    _, offset, low, high = actions.mapping
-    is_bounded = (high - low)[n_segments:] < 1e15
-    for t in range(steps.capacity):
-        rows = steps.rows(t)
-        if steps.idle.all() or (steps.masked and find_empty_mask(steps.masks[rows], actions)):
-            return
-        lots = 1 - rng.random((seats, actions.n_logits))
-        lots *= steps.masks[rows] if steps.masked else 1
-        for column, segment in enumerate(np.split(lots, starts, 1) if n_segments else ()):
-            steps.commands[rows, column] = segment.argmax(1) + offset[column]
-        least, most, shape = low[n_segments:], high[n_segments:], (seats, actions.n_gaussian)
-        uniform = least + rng.random(shape) * np.where(is_bounded, most - least, 0)
-        normal = rng.standard_normal(shape).clip(least, most)
-        steps.commands[rows, n_segments:] = np.where(is_bounded, uniform, normal)
-        yield t

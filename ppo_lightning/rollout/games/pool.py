@@ -1,15 +1,21 @@
-"""Frozen earlier policies to play against."""
+"""Whom rivals play against: frozen earlier policies, and a random player."""
 
 import copy
 import functools
+import math
+import statistics
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
+from ppo_lightning.algorithm.seeds import Stream, spawn_seeds
+from ppo_lightning.envs.games.game import Games
 from ppo_lightning.envs.values import Episode
 from ppo_lightning.policy.policy import Policy
-from ppo_lightning.rollout.games.matches import RETURN_OF
+from ppo_lightning.rollout.behaviours import Behaviour, at_random, by_policy
+from ppo_lightning.rollout.games.matches import RETURN_OF, Opponents, play_matches
+from ppo_lightning.rollout.games.players import Player
 from ppo_lightning.rollout.state import RunState
 from ppo_lightning.settings.options import Settings
 
@@ -42,14 +48,44 @@ class Pool:
             del pool[oldest]
             self._thaw.cache_clear()
 
-    def policy(self, member: int, group: int) -> Policy:
-        return self._thaw(member if member in self._state.pool else self.members[0], group)
+    def player(self, member: int, group: int, n_games: int, rng: np.random.Generator) -> Player:
+        """It samples its moves, or it would play only one game."""
+        policy = self._thaw(member if member in self._state.pool else self.members[0], group)
+        return Player(policy.layout, n_games, by_policy(policy, rng))
 
     @torch.inference_mode(False)
     def _copy(self, member: int, group: int) -> Policy:
-        policy = copy.deepcopy(self._policies[group]).requires_grad_(False)
+        policy = copy.deepcopy(self._policies[group]).requires_grad_(False).eval()
         policy.load_state_dict(self._state.pool[member][group])
         return policy
+
+
+def against_others(
+    games: Games,
+    ours: Sequence[Behaviour],
+    pool: Pool,
+    n_episodes: int,
+    seed: int,
+    cutoff: int,
+    rng: np.random.Generator,
+) -> tuple[float, float | None]:
+    """Our mean return against a random player and against the pool, playing each side equally."""
+    n_sides, members = len(games.roster.sides), pool.members
+    per_side = math.ceil(n_episodes / n_sides)
+    seeds = spawn_seeds(per_side * n_sides, seed, Stream.EVALUATION)
+
+    def against(opponents: Opponents) -> float:
+        episodes = play_matches(games, ours, seeds, cutoff, opponents)
+        return statistics.fmean(episode["return"] for episode in episodes)
+
+    randoms = [Player(layout, games.n_envs, at_random(rng)) for layout in games.roster.layouts]
+    frozen = functools.cache(functools.partial(pool.player, n_games=games.n_envs, rng=rng))
+
+    def member_for(episode: int, group: int) -> Player:
+        # Spread over the whole pool, even by a few episodes.
+        return frozen(members[episode // n_sides * len(members) // per_side], group)
+
+    return against(lambda _, group: randoms[group]), against(member_for) if members else None
 
 
 def look_like_rivals(episodes: Sequence[Episode]) -> bool:

@@ -86,6 +86,18 @@ def test_the_score_against_others_chooses_the_best_checkpoint():
         {"env": Nim, **POOL, **MEMORY, "n_steps": 11},
         {"env": Signal, **MEMORY, "agents": {"critic": "central"}},
         {"env": Shifts, "agents": {"groups": {"early": ["b", "a"], "late": ["c"]}}, "n_steps": 3},
+        {
+            "env": Signal,
+            **MEMORY,
+            "agents": {"critic": "central"},
+            "env_options": {"frame_stack": 3},
+        },
+        {
+            "env": Nim,
+            **POOL,
+            "n_steps": 11,
+            "env_options": {"frame_stack": 2, "whole_episodes": True},
+        },
     ],
 )
 def test_a_resume_is_exact(settings, engine):
@@ -166,6 +178,17 @@ def test_one_agents_policy_is_exported_without_the_state():
     assert session.run(None, {"observation": seen})[0].tolist() == actions["c"]
 
 
+def test_predict_and_exports_take_an_agents_frames_and_obey_the_newest_mask():
+    module = fit(small(Nim, env_options={"frame_stack": 2}))
+    module.actor.body[-1].bias.data[1] = 100
+    stones = np.array([[3, 1], [1, 3]])
+    seen = {"observation": stones, "action_mask": np.int8(np.stack([stones > 0, stones > 1], 2))}
+    module.export("policy.py", agent="o")
+    assert module.predict(seen, agent="o")[0].tolist() == [0, 1]
+    assert runpy.run_path("policy.py")["predict"](seen)[0].tolist() == [0, 1]
+    assert len(module.evaluate(3).returns) == 3
+
+
 def test_the_commands_work_on_a_real_game(capsys):
     env = "pettingzoo.classic.tictactoe_v3:env"
     run(f"fit --model.env {env} {SHORT} --model.preset auto --model.evaluation.every 256")
@@ -209,7 +232,6 @@ def test_tune_scores_rivals_against_a_random_player(forked_workers):
             {"agents": {"critic": "central"}},
             "agents.critic is set, but env has a single",
         ),
-        (Shifts, {"env_options": {"frame_stack": 2}}, "frame_stack cannot apply"),
         (Shifts, {"env_options": {"vectorization": "async"}}, "run several processes"),
         (
             Shifts,

@@ -1,13 +1,15 @@
 """Each agent's transitions, against values worked out on paper."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
 import torch
+from lightning import Callback
 
 from ppo_lightning import PPOError, PPOModule
-from tests.support.games import Scripted, Shifts, Signal
+from tests.support.games import Nim, Scripted, Shifts, Signal
 from tests.support.running import Spy, fit, small, watch, weights
 
 PLAIN = {"observations": False, "rewards": False}
@@ -101,6 +103,102 @@ def test_at_a_time_limit_each_agent_bootstraps_from_its_own_observation(own_limi
     assert abs(x - o) > 0.01
     targets = module.estimates[0] + module.values[0]
     assert targets.tolist() == pytest.approx([1 + 0.5 * x, 2 + 0.5 * o], abs=1e-5)
+
+
+def stacks(rollout):
+    """Each agent's (times in its frames, the same in those that followed), in order."""
+    found = {}
+    now, then = rollout.inputs["own"], rollout.next_inputs["own"]
+    for agent, before, after in zip(rollout.agents.tolist(), now, then, strict=True):
+        assert {*before[:, 1].tolist(), *after[:, 1].tolist()} == {agent}
+        found.setdefault(agent, []).append((before[:, 0].tolist(), after[:, 0].tolist()))
+    return found
+
+
+def test_an_agents_frames_begin_with_its_episode(engine):
+    class Reuses(Shifts):
+        arrays = {agent: np.zeros(2, np.float32) for agent in "abc"}
+
+        def observe(self, agent):
+            self.arrays[agent][:] = super().observe(agent)
+            return self.arrays[agent]
+
+    options = {"frame_stack": 3, "max_episode_steps": 6}
+    _, watcher = played(Reuses, 7, engine=engine, env_options=options, agents={"critic": "central"})
+    a = [[0, 0, 0], [0, 0, 1], [0, 1, 2], [1, 2, 3], [2, 3, 4], [3, 4, 5], [4, 5, 6]]
+    first_step = ([0, 0, 0], [0, 0, 1])
+    assert stacks(watcher.rollouts[0]) == {
+        0: [*itertools.pairwise(a), first_step],
+        1: [first_step, ([0, 0, 1], [0, 1, 2]), first_step],
+        2: [([4, 4, 4], [4, 4, 5]), ([4, 4, 5], [4, 5, 6])],
+    }
+    # The state is of the present alone.
+    assert watcher.rollouts[0].inputs["state"][5].tolist() == [5, 0, 0, 0, 5, 2]
+
+
+def test_in_turns_an_agents_frames_are_of_its_own_turns():
+    script = game(("x", 0, 0), ("o", 0, 0), ("o", 0, 0), ("x", 0, 0))
+    _, watcher = played(script, 8, env_options={"frame_stack": 2})
+    assert stacks(watcher.rollouts[0]) == {
+        0: [([0, 0], [0, 3]), ([0, 3], [3, 4])],
+        1: [([1, 1], [1, 2]), ([1, 2], [2, 4]), ([1, 1], [1, 2])],
+    }
+
+
+def test_the_newest_frames_mask_counts(engine):
+    _, watcher = played(Nim, 200, engine=engine, env_options={"frame_stack": 2})
+    (rollout,) = watcher.rollouts
+    older, newest = rollout.observations.features[: rollout.n_samples, :2].T
+    assert ((older > 1) & (newest == 1)).any()
+    assert torch.equal(rollout.masks[:, 1], newest > 1)
+
+
+def test_a_frame_of_another_shape_names_the_agent():
+    env = functools.partial(Faulty, lambda env, seen, *_: seen.update(c=np.zeros(3)))
+    with pytest.raises(PPOError, match=r"step 5 of environment 0, for c, .* has shape \(3,\)"):
+        played(env, 10, env_options={"frame_stack": 2})
+
+
+@pytest.mark.parametrize(("n_steps", "episodes"), [(1, 1), (6, 1), (7, 2)])
+def test_whole_episodes_of_turns_carry_nothing(n_steps, episodes):
+    script = game(("x", 1, 0), ("o", 2, 20), ("o", 4, 40), ("x", 8, 80))
+    settings = {"n_steps": n_steps, "total_timesteps": 12 * episodes, "normalize": PLAIN}
+    watcher = watch(small(script, n_envs=1, env_options={"whole_episodes": True}, **settings))
+    whole = {
+        0: [(0, 7, 3, ""), (3, 8, 4, "terminated")] * episodes,
+        1: [(1, 20, 2, ""), (2, 120, 4, "terminated")] * episodes,
+    }
+    assert [transitions(rollout) for rollout in watcher.rollouts] == [whole, whole]
+    assert watcher.series("time/total_timesteps") == [6 * episodes, 12 * episodes]
+
+
+def test_each_game_finishes_its_own_episode_and_an_endless_one_is_cut(engine):
+    class Timed(Shifts):
+        length = 0
+
+        def step(self, actions):
+            outcome = super().step(actions)
+            outcome[3].update(dict.fromkeys(outcome[3], self.t == self.length))
+            return outcome
+
+    class SetLengths(Callback):
+        def on_train_epoch_start(self, trainer, module):
+            module.envs.set_attr("length", [1, 3, 0])
+
+    options = {"whole_episodes": True, "episode_cutoff": 5}
+    budget = {"n_envs": 3, "n_steps": 2, "total_timesteps": 1}
+    module = small(Timed, engine=engine, normalize=PLAIN, env_options=options, **budget)
+    (rollout,) = watch(module, SetLengths()).rollouts
+
+    def until(end, reward, start=0):
+        return [(t, reward, t + 1, "truncated" * (t + 1 == end)) for t in range(start, end)]
+
+    assert transitions(rollout) == {
+        0: until(1, 1) * 2 + until(3, 1) + until(5, 1),
+        1: until(1, 10) * 2 + [(0, 10, 1, ""), (1, 10, 2, "terminated")] * 2,
+        2: until(5, 100, start=4),
+    }
+    assert module.env_steps == 2 + 3 + 5
 
 
 def test_the_order_of_the_dicts_does_not_matter(engine):

@@ -1,0 +1,142 @@
+"""The wrappers that we put around an environment, and what we read from those that it has.
+
+A subprocess runs this too, so it imports no PyTorch.
+"""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
+from gymnasium.wrappers import DelayObservation, FrameStackObservation, TimeLimit
+
+from ppo_lightning.envs.spaces import assemble, leaves_of, without
+from ppo_lightning.envs.values import OLD_GYM, read_frame, unpack_reset
+from ppo_lightning.errors import PPOError
+from ppo_lightning.settings.memory_limit import require_memory
+from ppo_lightning.settings.options import EnvOptions
+from ppo_lightning.settings.references import resolve
+
+# It is shown what each reset and each step has led to, and told whether that was a step.
+Watcher = Callable[[Any, bool], None]
+
+
+def wrap(env: Any, options: EnvOptions, cutoff: bool) -> gymnasium.Env:
+    """With `cutoff`, an environment with no time limit gets `options.episode_cutoff` as one."""
+    _require_gymnasium(env)
+    wanted, own = options.max_episode_steps, time_limit_of(env)
+    if wanted and own and own < wanted:
+        raise PPOError(
+            f"env_options.max_episode_steps is {wanted}, but the environment comes with a "
+            f"TimeLimit of {own}, which would end each episode first. Set it where you make "
+            "the environment, or give its id."
+        )
+    if wanted and wanted != own:
+        env = TimeLimit(env, wanted)
+    for reference in options.wrappers:
+        wrapper = resolve(reference, "env_options.wrappers")
+        keeps = getattr(wrapper, "func", wrapper) in (FrameStackObservation, DelayObservation)
+        env = wrapper(_Copied(env) if keeps else env)
+    if options.ignore_keys:
+        space, env = without(env.observation_space, options.ignore_keys), gymnasium.Wrapper(env)
+        env.observation_space = space
+    if options.frame_stack > 1:
+        require_room_for_frames(env.observation_space, options.frame_stack)
+        env = FrameStackObservation(_Checked(env), options.frame_stack)
+    if cutoff and time_limit_of(env) is None:
+        env = TimeLimit(env, options.episode_cutoff)
+    return env
+
+
+def require_room_for_frames(space: gymnasium.Space, count: int) -> None:
+    """The stacked space has bounds and flags for each number."""
+    size = sum(leaf.size for leaf in leaves_of(space, "observation"))
+    require_memory(8 * size * count, f"env_options.frame_stack {count:,}")
+
+
+class _Copied(gymnasium.ObservationWrapper):
+    """Beneath a wrapper that keeps observations, which the environment may go on to overwrite."""
+
+    def observation(self, observation: Any) -> Any:
+        return copy.deepcopy(observation)
+
+
+class _Checked(gymnasium.ObservationWrapper):
+    """Beneath our frame stack, which would cast and reshape before anything else could look."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        self._leaves = leaves_of(env.observation_space, "observation")
+
+    def observation(self, observation: Any) -> Any:
+        return assemble(self.observation_space, iter(read_frame(self._leaves, observation)))
+
+
+class Watched(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env, watch: Watcher) -> None:
+        super().__init__(env)
+        self._watch = watch
+
+    def reset(self, **kwargs: Any) -> Any:
+        self._watch((outcome := unpack_reset(self.env.reset(**kwargs)))[0], False)
+        return outcome
+
+    def step(self, action: Any) -> Any:
+        self._watch((outcome := self.env.step(action))[0], True)
+        return outcome
+
+
+def layers_of(env: Any) -> Iterator[Any]:
+    """Its wrappers from the outside in, and then the environment itself."""
+    yield env
+    while isinstance(env, gymnasium.Wrapper | VectorWrapper):
+        yield (env := env.env)
+
+
+def attribute(env: Any, name: str, default: Any = None) -> Any:
+    """Of the outermost layer that has it."""
+    return next((getattr(one, name) for one in layers_of(env) if hasattr(one, name)), default)
+
+
+def refuse_moving_statistics(env: Any) -> None:
+    """Gymnasium's normalising wrappers keep statistics that no checkpoint would hold."""
+    flag = "update_running_mean"
+    for layer in layers_of(env):
+        # A vector wrapper may be made from a single environment's.
+        moves = any(getattr(one, flag, False) for one in (layer, getattr(layer, "wrapper", None)))
+        if isinstance(layer, SyncVectorEnv):
+            for one in layer.envs:
+                refuse_moving_statistics(one)
+        elif isinstance(layer, AsyncVectorEnv) and all(layer.call("has_wrapper_attr", flag)):
+            moves = any(layer.call(flag))
+        if moves:
+            raise PPOError(
+                "Remove the NormalizeObservation and NormalizeReward wrappers: by default, "
+                "normalize.observations and normalize.rewards do their work. A wrapper's "
+                "statistics are not saved, so scores and loaded policies would be wrong."
+            )
+
+
+def time_limit_of(env: gymnasium.Env) -> int | None:
+    limits = [layer._max_episode_steps for layer in layers_of(env) if isinstance(layer, TimeLimit)]
+    return min(limits, default=None)
+
+
+def _require_gymnasium(env: Any) -> None:
+    if not hasattr(env, "step"):
+        raise PPOError(
+            f"env must be a Gymnasium id, a factory, an Env, a VectorEnv or one of PettingZoo's "
+            f"environments, not {env!r:.80}."
+        )
+    if hasattr(env, "step_async"):
+        raise PPOError(
+            f"{type(env).__name__} is not Gymnasium's kind of vector environment. Give the id or "
+            "the factory of one environment, and n_envs."
+        )
+    if not isinstance(env, gymnasium.Env):
+        raise PPOError(f"{type(env).__name__} is not a gymnasium.Env. {OLD_GYM}")
+    parameters = inspect.signature(env.unwrapped.reset).parameters.values()
+    if not any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters):
+        raise PPOError(f"reset takes no seed. {OLD_GYM}")
