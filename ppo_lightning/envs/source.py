@@ -89,11 +89,9 @@ class EnvSource:
     def make_renderable(self) -> Any:
         """One environment that draws into arrays, if it is of a kind that can be asked to."""
         options = dataclasses.replace(self.options, vectorization="sync")
-        drawing = dataclasses.replace(
-            options, kwargs={**options.kwargs, "render_mode": "rgb_array"}
-        )
+        kwargs = {**options.kwargs, "render_mode": "rgb_array"}
         try:
-            env = make_wrapped(self.env, drawing, self._setting)
+            env = make_wrapped(self.env, dataclasses.replace(options, kwargs=kwargs), self._setting)
         except PPOError:
             # A factory need not take the argument, and may have chosen the mode itself.
             env = make_wrapped(self.env, options, self._setting)
@@ -118,11 +116,10 @@ class EnvSource:
         refuse_moving_statistics(env)
         # Before it is closed, which would break whatever is using it.
         require_unused([env], self._setting)
-        self.is_batched = is_batch(env)
+        self.is_batched, self.own_count = is_batch(env), 1 if self.is_instance else None
         if is_game(env):
             self._spaces = game_spaces.spaces_of(env, self.options, self._central)
             self.time_limit = self.options.max_episode_steps
-            self.own_count = 1 if self.is_instance else None
         elif self.is_batched:
             observation, action = batches.spaces_of(env)
             self._spaces = Spaces(without(observation, self.options.ignore_keys), action)
@@ -134,12 +131,10 @@ class EnvSource:
                 raise PPOError(f"{self._setting} must set observation_space and action_space.")
             self._spaces = Spaces(env.observation_space, env.action_space)
             self.time_limit = time_limit_of(env)
-            self.own_count = 1 if self.is_instance else None
-        if not self.is_instance:
-            if self.own_count:
-                self._spare = env
-            else:
-                env.close()
+        if not self.own_count:
+            env.close()
+        elif not self.is_instance:
+            self._spare = env
         self._probed = True
 
     def spaces(self) -> Spaces | GameSpaces:

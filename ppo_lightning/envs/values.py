@@ -24,6 +24,7 @@ OLD_GYM = (
 )
 # "return" and "length", then "info/KEY" for each number that the last info reported.
 Episode = dict[str, float]
+_LIKE_AN_INFO = dict | Mapping | list | None
 
 
 def to_numpy(values: Any) -> np.ndarray:
@@ -75,13 +76,13 @@ def read_reward(reward: Any) -> float:
 
 
 def require_info(info: Any, method: str = "step") -> None:
-    if not isinstance(info, Mapping):
+    if type(info) is not dict and not isinstance(info, Mapping):
         raise PPOError(f"the info that {method} returns must be a dict, not {info!r:.80}")
 
 
 def unpack_reset(outcome: Any) -> tuple[Any, dict[str, Any]]:
     is_pair = isinstance(outcome, tuple) and len(outcome) == 2
-    if not (is_pair and isinstance(outcome[1], Mapping | list | None)):
+    if not (is_pair and isinstance(outcome[1], _LIKE_AN_INFO)):
         raise PPOError(OLD_GYM)
     require_info(outcome[1], "reset")
     return outcome
@@ -89,6 +90,8 @@ def unpack_reset(outcome: Any) -> tuple[Any, dict[str, Any]]:
 
 def read_ending(info: Mapping[str, Any], info_keys: Sequence[str]) -> Episode:
     """The numbers in an episode's last info, taken before a reset can overwrite them."""
+    if not info:
+        return {}
     keys = [key for key in ("is_success", *info_keys) if info.get(key) is not None]
     reported = {f"info/{key}": _number(key, info[key]) for key in keys}
     if isinstance(record := info.get(RECORD_KEY), Mapping) and "r" in record:

@@ -73,10 +73,10 @@ class Collector(abc.ABC, Generic[E]):
         options = self._options = settings.env_options
         self._replay_limit = REPLAY_LIMIT if options.replay_limit is None else options.replay_limit
         # An environment whose episode ends at step `closes_at` of a rollout or later goes idle.
-        self._capacity, self._closes_at = settings.n_steps, math.inf
+        self._capacity, self._closes_at, self._cutoff = settings.n_steps, math.inf, math.inf
         if options.whole_episodes:
-            self._capacity += envs.time_limit or options.episode_cutoff
-            self._closes_at = settings.n_steps - 1
+            self._cutoff = longest = envs.time_limit or options.episode_cutoff
+            self._capacity, self._closes_at = settings.n_steps + longest, settings.n_steps - 1
         # The steps that each environment has taken, over the whole run.
         self.elapsed = 0
 
@@ -128,7 +128,7 @@ class Collector(abc.ABC, Generic[E]):
         return {"lengths": lengths} | self._in_progress()
 
     def restore(
-        self, n_processes: int, changes: Sequence[Change], say: Callable[[str], None]
+        self, n_processes: int, changes: Callable[[], list[Change]], say: Callable[[str], None]
     ) -> str | None:
         """Go on with the episodes in progress, or give the reason why new ones will start."""
         bookmarks, envs, limit = self._state.bookmarks, self._envs, self._replay_limit
@@ -151,8 +151,9 @@ class Collector(abc.ABC, Generic[E]):
                 f"Sending {lengths.sum():,} actions again, to restore the episodes in progress "
                 "(env_options.replay_limit: 0 sends none)."
             )
+        timed = changes()
         schedules = [
-            [(at - self.elapsed + length, name, values[env]) for at, name, values in changes]
+            [(at - self.elapsed + length, name, values[env]) for at, name, values in timed]
             for env, length in enumerate(lengths.tolist())
         ]
         try:

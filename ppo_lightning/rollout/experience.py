@@ -93,7 +93,7 @@ class Experience:
     def _start(self) -> Collector:
         envs, state, processes = self.envs, self._state, self._processes
         collector = collector_for(envs)(envs, self._policies, self._settings, state, processes.rank)
-        changes = self._changes.timed()
+        changes = self._changes.timed
         if state.bookmarks and (reason := collector.restore(processes.count, changes, self._say)):
             self.notes.append(f"Starting new episodes, so the resume is not exact: {reason}.")
             self._changes.forget_times()

@@ -70,6 +70,8 @@ class Game:
         self._places = {agent: place for place, agent in enumerate(self.agents)}
         self._frame_spaces = frame_spaces(env, options)
         self._stacks: dict[int, _FrameStack] = {}
+        # The agents that have moved, until they leave.
+        self._moving: set[int] = set()
         self._generators = OwnGenerators()
         self._has_own_state = True
         self._latest_state: Any = None
@@ -78,7 +80,7 @@ class Game:
     def reset(self, seed: int, cutoff: float = math.inf) -> Turn:
         """At the time limit, or after `cutoff` steps if that is sooner, everyone is truncated."""
         self._generators.reseed(seed)
-        self.length, self._stacks = 0, {}
+        self.length, self._stacks, self._moving = 0, {}, set()
         self._limit = min(self.options.max_episode_steps or math.inf, cutoff)
         turn = self._generators.call(self._reset, seed)
         if turn.is_over:
@@ -89,7 +91,16 @@ class Game:
         """`actions` has one for each agent that is due."""
         self.length += 1
         play = self._take_turn if self._spaces.takes_turns else self._move_at_once
-        return self._shown(self._generators.call(play, actions))
+        turn = self._generators.call(play, actions)
+        self._moving = self._moving.union(actions).difference(turn.gone)
+        # In a game of turns, only the end shows who is missing.
+        if turn.is_over or not self._spaces.takes_turns:
+            for place in self._moving.difference(turn.due):
+                raise PPOError(
+                    f"{self.agents[place]} has left env.agents, but is neither terminated nor "
+                    "truncated"
+                )
+        return self._shown(turn)
 
     def _shown(self, turn: Turn) -> Turn:
         if self._watch:
@@ -127,12 +138,7 @@ class Game:
                 "step must return five dicts by agent: observations, rewards, terminations, "
                 f"truncations and infos. It returned {[type(part).__name__ for part in outcome]}"
             )
-        turn = self._after_all_moved(*outcome)
-        for place in actions.keys() - turn.due.keys() - turn.gone.keys():
-            raise PPOError(
-                f"{self.agents[place]} has left env.agents, but is neither terminated nor truncated"
-            )
-        return turn
+        return self._after_all_moved(*outcome)
 
     def _after_all_moved(
         self,

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +13,6 @@ from ppo_lightning.envs.games.game import Games
 from ppo_lightning.envs.layout import OWN
 from ppo_lightning.envs.single import OtherCourseError, Schedule, make_changes
 from ppo_lightning.envs.values import Episode, read_leaf, to_numpy
-from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.behaviours import Behaviour, at_random, noise_for
 from ppo_lightning.rollout.collector import Actor, Collector, Played
@@ -48,7 +46,6 @@ class GameCollector(Collector[Games]):
         self._roster, self._sides, self._n_agents = envs.roster, envs.roster.sides, len(envs.agents)
         self._matches: list[Match] = []
         self._carried: list[Moves | None] = [None] * len(policies)
-        self._begun: set[int] = set()
 
     def _play(self, acts: Sequence[Actor], number: int) -> Played:
         if self._pool:
@@ -68,10 +65,8 @@ class GameCollector(Collector[Games]):
 
     def _start(self, env: int) -> Match:
         rng = generator(self._seed, Stream.ENVIRONMENTS, self._rank, env, self.elapsed)
-        longest = self._capacity - self._settings.n_steps
-        cutoff = longest if self._options.whole_episodes else math.inf
-        match = Match.start(self._envs, env, int(rng.integers(2**31)), cutoff)
-        match.commands = None if self._options.whole_episodes else []
+        match = Match.start(self._envs, env, int(rng.integers(2**31)), self._cutoff)
+        match.commands = []
         if self._pool and rng.random() < _SHARE_AGAINST_THE_POOL:
             match.side, match.opponent = self._sides[rng.integers(len(self._sides))], self._opponent
         return match
@@ -83,7 +78,7 @@ class GameCollector(Collector[Games]):
         roster, n_games, env_steps = self._roster, self._envs.n_envs, 0
         self._matches = self._matches or [self._start(env) for env in range(n_games)]
         self._ledgers = [
-            Ledger(self._learning_player(group, act, place), self._carried[group], self._begun)
+            Ledger(self._learning_player(group, act, place), self._carried[group])
             for group, act in enumerate(acts)
         ]
 
@@ -95,11 +90,9 @@ class GameCollector(Collector[Games]):
 
         def player_for(match: Match, agent: int) -> Player:
             group = roster.roles[agent].group
-            return (
-                self._ledgers[group].player
-                if match.is_ours(agent)
-                else frozen(match.opponent, group)
-            )
+            if match.is_ours(agent):
+                return self._ledgers[group].player
+            return frozen(match.opponent, group)
 
         for t in range(self._capacity):
             self.elapsed, env_steps = self.elapsed + 1, env_steps + len(self._matches)
@@ -129,7 +122,7 @@ class GameCollector(Collector[Games]):
     def before(self, match: Match, agent: int, row: int) -> None:
         if match.is_ours(agent):
             ledger = self._ledgers[self._roster.roles[agent].group]
-            ledger.move(match.env * self._n_agents + agent, row)
+            ledger.move(match.env * self._n_agents + agent, row, agent not in match.memories)
 
     def after(self, match: Match, memories: dict[int, np.ndarray | None]) -> None:
         turn, roles, first_seat = match.turn, self._roster.roles, match.env * self._n_agents
@@ -138,12 +131,6 @@ class GameCollector(Collector[Games]):
         for agent, sight in turn.gone.items():
             (group, place), memory = roles[agent], memories.get(agent)
             self._ledgers[group].close(first_seat + agent, place, sight, turn.state, memory, True)
-        if turn.is_over:
-            for seat in self._begun.intersection(range(first_seat, first_seat + self._n_agents)):
-                raise PPOError(
-                    f"{self._roster.agents[seat - first_seat]} has left env.agents, but is neither "
-                    "terminated nor truncated"
-                )
 
     def _settle(self) -> list[Rollout]:
         roles, n_agents = self._roster.roles, self._n_agents
@@ -154,11 +141,9 @@ class GameCollector(Collector[Games]):
                 self._ledgers[group].close(seat, place, sight, match.turn.state, memory, False)
         groups = np.tile([role.group for role in roles], self._envs.n_envs)
         rollouts = []
-        for group, (name, ledger) in enumerate(
-            zip(self._roster.groups, self._ledgers, strict=True)
-        ):
+        for group, name in enumerate(self._roster.groups):
             seats = np.flatnonzero(groups == group)
-            rollout, self._carried[group] = ledger.settle(self._roster.agents, seats)
+            rollout, self._carried[group] = self._ledgers[group].settle(self._roster.agents, seats)
             rollouts.append(rollout.replace(group=name))
         return rollouts
 
@@ -181,7 +166,6 @@ class GameCollector(Collector[Games]):
         return {
             "matches": matches,
             "carried": list(self._carried),
-            "begun": sorted(self._begun),
             "opponents": self._settings.agents.opponents,
         }
 
@@ -200,7 +184,6 @@ class GameCollector(Collector[Games]):
         episodes = zip(bookmark["matches"], lengths, changes, strict=True)
         self._matches = [self._replay_match(env, *one) for env, one in enumerate(episodes)]
         self._carried = list(bookmark["carried"])
-        self._begun = set(bookmark["begun"])
         return None
 
     def _replay_match(

@@ -37,9 +37,8 @@ class Ledger:
     `env * n_agents + agent`.
     """
 
-    def __init__(self, player: Player, carried: Moves | None, begun: set[int]) -> None:
-        """`begun` holds the seats that have moved in their episodes, and is kept up to date."""
-        self.player, self._begun = player, begun
+    def __init__(self, player: Player, carried: Moves | None) -> None:
+        self.player = player
         self._carried = {name: to_numpy(array) for name, array in (carried or {}).items()}
         self._seats: list[int]
         self._rewards: list[float]
@@ -53,13 +52,12 @@ class Ledger:
         self._rows: list[int] = []
         self._finals: list[_Final] = []
 
-    def move(self, seat: int, row: int) -> None:
+    def move(self, seat: int, row: int, is_first: bool) -> None:
         move = len(self._seats)
         if seat in self._open:
             self._next[self._open[seat]] = move
         self._open[seat] = move
-        self._first.append(seat not in self._begun)
-        self._begun.add(seat)
+        self._first.append(is_first)
         self._seats.append(seat)
         self._rows.append(row)
         self._rewards.append(0.0)
@@ -73,8 +71,6 @@ class Ledger:
         self, seat: int, place: int, sight: Sight, state: Any, memory: Any, has_left: bool
     ) -> None:
         """The seat's open transition ends in `sight`: its agent has left, or the rollout ends."""
-        if has_left:
-            self._begun.discard(seat)
         if (move := self._open.pop(seat, None)) is None:
             return
         seen = self.player.steps.layout.observations.allocate(1)

@@ -35,6 +35,7 @@ class Match:
     side: Sequence[int] = ()
     opponent: int = 0
     returns: dict[int, float] = field(default_factory=dict)
+    # Of each agent that has moved, until it leaves.
     memories: dict[int, np.ndarray | None] = field(default_factory=dict)
     reports: list[Episode] = field(default_factory=list)
     # Every command so far, one after another, while there is a wish to replay them.
@@ -113,12 +114,12 @@ def advance(
     for match, own in zip(matches, moves, strict=True):
         actions = {}
         for agent, player, row in own:
+            if witness:
+                witness.before(match, agent, row)
             actions[agent], match.memories[agent] = player.action(row), player.memory_after(row)
             if match.commands is not None:
                 match.commands += player.steps.commands[row].tolist()
                 match.checksums.append(player.checksum(row))
-            if witness:
-                witness.before(match, agent, row)
         memories = dict(match.memories)
         try:
             match.play(actions)

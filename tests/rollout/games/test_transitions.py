@@ -265,6 +265,17 @@ def test_a_fault_names_the_agent(spoil, message, engine):
         played(functools.partial(Faulty, spoil), 10, engine=engine)
 
 
+def test_an_agent_that_vanishes_from_a_game_of_turns_is_named():
+    class Drops(Scripted):
+        def step(self, action):
+            super().step(action)
+            if self.t == 2:
+                self.agents = []
+
+    with pytest.raises(PPOError, match="step 2 of environment 0, x has left env.agents"):
+        played(functools.partial(Drops, [("x", 0, 0)] * 3), 4)
+
+
 def test_a_reward_for_anothers_leaving_is_kept():
     class Bounty(Scripted):
         def step(self, action):
