@@ -37,9 +37,8 @@ class Ledger:
     `env * n_agents + agent`.
     """
 
-    def __init__(self, player: Player, carried: Moves | None, begun: set[int]) -> None:
-        """`begun` holds the seats that have moved in their episodes, and is kept up to date."""
-        self.player, self._begun = player, begun
+    def __init__(self, player: Player, carried: Moves | None) -> None:
+        self.player = player
         self._carried = {name: to_numpy(array) for name, array in (carried or {}).items()}
         self._seats: list[int]
         self._rewards: list[float]
@@ -53,13 +52,12 @@ class Ledger:
         self._rows: list[int] = []
         self._finals: list[_Final] = []
 
-    def move(self, seat: int, row: int) -> None:
+    def move(self, seat: int, row: int, is_first: bool) -> None:
         move = len(self._seats)
         if seat in self._open:
             self._next[self._open[seat]] = move
         self._open[seat] = move
-        self._first.append(seat not in self._begun)
-        self._begun.add(seat)
+        self._first.append(is_first)
         self._seats.append(seat)
         self._rows.append(row)
         self._rewards.append(0.0)
@@ -73,8 +71,6 @@ class Ledger:
         self, seat: int, place: int, sight: Sight, state: Any, memory: Any, has_left: bool
     ) -> None:
         """The seat's open transition ends in `sight`: its agent has left, or the rollout ends."""
-        if has_left:
-            self._begun.discard(seat)
         if (move := self._open.pop(seat, None)) is None:
             return
         seen = self.player.steps.layout.observations.allocate(1)
@@ -110,10 +106,9 @@ class Ledger:
         for row, final in enumerate(finals, count):
             following[final.move], states[row] = row, 0 if final.memory is None else final.memory
             terminated[final.move], truncated[final.move] = final.terminated, final.truncated
-        names = list(_named(self.player.steps.observations))
-        parts = [moves, *(_named(final.observations) for final in finals)]
-        features, *images = (np.concatenate([part[name] for part in parts]) for name in names)
-        seen = Observations(features, tuple(images))
+        features, *images = (moves[name] for name in _named(self.player.steps.observations))
+        own = Observations(features, tuple(images))
+        seen = Observations.join([own, *(final.observations for final in finals)])
         if fault := self.player.steps.layout.observations.find_fault(seen):
             move = fault[0] if fault[0] < count else finals[fault[0] - count].move
             env, agent = divmod(self._seats[move], len(agents))
@@ -122,27 +117,15 @@ class Ledger:
         is_whole = np.append(following != _OPEN, np.zeros(len(finals), bool))
         whole = np.flatnonzero(is_whole)
         order = whole[np.argsort(moves["seats"][whole], kind="stable")]
-        following, terminated = following[order], terminated[order]
-        last = ~is_whole[following]
-        cut_short = last & ~terminated
-        successor = np.where(last, 0, np.arange(1, len(order) + 1))
-        successor[cut_short] = len(order) + np.arange(cut_short.sum())
-        observed = np.concatenate([order, following[cut_short]])
-        tensor = torch.from_numpy
-        rollout = Rollout(
-            observations=seen.take(observed).to(None),
-            states=tensor(states[observed]) if states.shape[1] else None,
-            successor=tensor(successor),
-            masks=tensor(moves["masks"][order]) if self.player.steps.masked else None,
-            actions=tensor(moves["actions"][order]),
-            log_probs=tensor(moves["log_probs"][order]),
-            rewards=tensor(moves["rewards"][order].astype(np.float32)),
-            terminated=tensor(terminated),
-            truncated=tensor(truncated[order]),
-            last=tensor(last),
-            agents=tensor(moves["seats"][order] % len(agents)),
-            lengths=np.diff(np.flatnonzero(last), prepend=-1),
-            terminals=seen.take(following[terminated]).to(None),
+        last = ~is_whole[following := following[order]]
+        rollout = Rollout.of(
+            moves | {"states": states, "terminated": terminated, "truncated": truncated},
+            order,
+            following,
+            last,
+            seen.take(following[last]),
+            seen.take,
+            agents=torch.from_numpy(moves["seats"][order] % len(agents)),
             reward_grid=_grid(moves, order, seats),
         )
         return rollout, {name: array[~is_whole[:count]] for name, array in moves.items()}
