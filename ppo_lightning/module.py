@@ -2,57 +2,42 @@
 
 import functools
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
 from ppo_lightning.algorithm.advantages import differential_advantages, generalized_advantages
 from ppo_lightning.algorithm.losses import clipped_surrogate_loss, squared_error_loss
 from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.algorithm.seeds import Stream, generator, one_seed
-from ppo_lightning.envs.layout import GameSpaces, Spaces
-from ppo_lightning.envs.source import EnvSource, StoredEnv
 from ppo_lightning.errors import PPOError
-from ppo_lightning.files.checkpoint import checks, content, subclasses
-from ppo_lightning.files.checkpoint.file import read_checkpoint
-from ppo_lightning.files.checkpoint.migrations import SECTION, upgrade
-from ppo_lightning.files.checkpoint.planning import plan_run
+from ppo_lightning.files.checkpoint import checks
+from ppo_lightning.files.checkpoint.migrations import upgrade
 from ppo_lightning.files.export import export
-from ppo_lightning.files.importing.sb3 import arguments_for
-from ppo_lightning.files.importing.sb3_file import read_model
-from ppo_lightning.files.importing.sb3_weights import copy_model
-from ppo_lightning.files.video import record
+from ppo_lightning.files.importing.sb3 import import_model
 from ppo_lightning.learning.measures import ENTROPY_LOSS, POLICY_LOSS, VALUE_LOSS
 from ppo_lightning.learning.objective import Minibatch
 from ppo_lightning.learning.optimizers import make_optimizers
-from ppo_lightning.learning.preset import OF_THE_WEIGHTS, stored_values
-from ppo_lightning.lightning import private
-from ppo_lightning.lightning.fit import Fit, attach
+from ppo_lightning.lightning import checkpoints, private
+from ppo_lightning.lightning.fit import attach
+from ppo_lightning.lightning.loop import TrainingLoop
 from ppo_lightning.lightning.metrics import evaluation_metrics
-from ppo_lightning.lightning.refusals import check_assignment
+from ppo_lightning.lightning.refusals import check_children, with_fixed_settings
 from ppo_lightning.policy import prediction
 from ppo_lightning.policy.cast import LONE_AGENT, Part, as_seen_in, make_policies, part_of
 from ppo_lightning.policy.outputs import Outputs
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.dataset import RolloutDataset
-from ppo_lightning.rollout.evaluation import Evaluation, evaluate_in
+from ppo_lightning.rollout.evaluation import Evaluation
 from ppo_lightning.rollout.experience import Experience, TrainingEnvs
-from ppo_lightning.rollout.games.evaluation import evaluate_game
-from ppo_lightning.rollout.games.pool import look_like_rivals
 from ppo_lightning.rollout.record import Rollout, Rollouts
-from ppo_lightning.rollout.rules import play_rule
+from ppo_lightning.run.planning import plan_run
 from ppo_lightning.settings.options import (
     DEFAULT,
-    DEFAULT_N_ENVS,
-    N_EPISODES,
     AgentOptions,
     Default,
     EnvLike,
@@ -64,10 +49,9 @@ from ppo_lightning.settings.options import (
     Settings,
     UpdateOptions,
 )
-from ppo_lightning.settings.references import to_plain
-from ppo_lightning.settings.rules import integer
 
 
+@with_fixed_settings
 class PPOModule(LightningModule):
     """Proximal Policy Optimization in a Gymnasium or a PettingZoo environment.
 
@@ -112,28 +96,24 @@ class PPOModule(LightningModule):
         super().__init__()
         self.automatic_optimization = False
         given = Settings(**{k: v for k, v in arguments.items() if v is not DEFAULT})
-        self._settings, self._run, start = plan_run(env, given)
+        self.live_run, start = plan_run(env, given)
         self._make_policies()
         if start:
-            checks.require_same_policy(start, self.group_policies, self._run.spaces, self.settings)
+            checks.require_same_policy(
+                start, self.group_policies, self.live_run.spaces, self.settings
+            )
             self.load_state_dict(start["state_dict"], strict=False)
-        self._prediction_rng = generator(self._run.state.seed, Stream.PREDICTION)
-        self.register_load_state_dict_pre_hook(self._run.take_progress_from)
+        self._prediction_rng = generator(self.live_run.state.seed, Stream.PREDICTION)
+        self.register_load_state_dict_pre_hook(self.live_run.take_progress_from)
         # A subclass's own arguments are found as Lightning always finds them.
         self.save_hyperparameters(ignore=["env", *arguments], logger=False)
-        self.hparams.update(content.plain_settings(self._run, self.settings))
-
-    def _make_policies(self) -> None:
-        with seeded_globals(one_seed(self._run.state.seed, Stream.WEIGHTS)):
-            self.policy, *others = make_policies(self._run.layouts, self.settings)
-        if others:
-            self.add_module(checks.MORE_POLICIES, nn.ModuleList(others))
+        self.hparams.update(self.live_run.plain_settings())
 
     # The algorithm
 
     def train_dataloader(self) -> RolloutDataset:
         """Each epoch, the policy as it stands collects one rollout."""
-        return RolloutDataset(lambda: Fit.of(self).collect())
+        return RolloutDataset(lambda: TrainingLoop.of(self).collect())
 
     def training_step(self, rollout: Rollout | Rollouts, batch_idx: int) -> None:
         """K passes of clipped-surrogate and value updates over what the old policy collected.
@@ -142,15 +122,20 @@ class PPOModule(LightningModule):
             rollout: What it collected. With several groups of agents, it has a part for each.
             batch_idx: Always 0, since an epoch is one rollout.
         """
-        with Fit.of(self).updating(self, rollout) as lessons:
-            for learner, own in lessons:  # only one, unless agents form several groups
+        # Collect: `train_dataloader`, above, has done so. The `Learner` is in learning/learner.py.
+        with TrainingLoop.of(self).updating(self, rollout) as groups:
+            for learner, own in groups:  # only one, unless agents form several groups
                 batch = learner.prepare(own, self.rewards(own))
                 for k in range(self.settings.n_epochs):
+                    # Advantages: `advantages`, below, from the critic's values.
                     if k == 0 or self.settings.update.recompute_advantages:
-                        targets = learner.estimate_advantages(batch)  # by `advantages`
-                    report = learner.run_pass(batch, targets)  # a step on `loss` for each minibatch
+                        targets = learner.estimate_advantages(batch)
+                    # For each minibatch, `loss`, below, and a gradient step: learning/passes.py.
+                    report = learner.run_pass(batch, targets)
                     if report.passed_target_kl:
                         break
+
+    # The methods to override
 
     def rewards(self, rollout: Rollout) -> Tensor:
         """What to learn from: [samples], in the environment's units. Reward scaling comes after.
@@ -167,6 +152,8 @@ class PPOModule(LightningModule):
     ) -> Tensor:
         """Generalised advantage estimation. The critic's targets are the result plus `values`.
 
+        Until this is overridden, the fused engine's kernels stand in for it.
+
         Args:
             rollout: The transitions, whose `last` marks the end of each trajectory.
             rewards: [samples], scaled. The values and the result are in the same units.
@@ -180,6 +167,9 @@ class PPOModule(LightningModule):
 
     def loss(self, minibatch: Minibatch, outputs: Outputs) -> dict[str, Tensor]:
         """Named, weighted scalars, whose sum is minimised. Each is logged as `train/NAME`.
+
+        Until this, `policy_loss` or `value_loss` is overridden, the fused engine's kernels stand in
+        for all three.
 
         Args:
             minibatch: The samples of this gradient step.
@@ -225,19 +215,19 @@ class PPOModule(LightningModule):
     @property
     def settings(self) -> Settings:
         """Those in force, with the preset's choices. They are fixed once the module is made."""
-        return self._settings
+        return self.live_run.settings
+
+    @settings.setter
+    def settings(self, _: Settings) -> None:
+        raise PPOError("Settings are fixed once the module is made. Load it with other ones.")
 
     @property
     def group_policies(self) -> dict[str, Policy]:
         """Each group of agents' `actor`, `critic` and statistics, by the group's name."""
-        names = self._run.roster.groups if self._run.roster else [LONE_AGENT]
+        check_children(self._modules)
+        names = self.live_run.roster.groups if self.live_run.roster else [LONE_AGENT]
         others = getattr(self, checks.MORE_POLICIES) if len(names) > 1 else ()
         return dict(zip(names, [self.policy, *others], strict=True))
-
-    def _only_policy(self) -> Policy:
-        if len(names := list(self.group_policies)) > 1:
-            raise PPOError(f"Each of {names} has its own networks: use group_policies[name].")
-        return self.policy
 
     @property
     def actor(self) -> nn.Module:
@@ -252,19 +242,16 @@ class PPOModule(LightningModule):
     @property
     def env_steps(self) -> int:
         """Real transitions learned from so far, over all processes."""
-        return self._run.state.env_steps
+        return self.live_run.state.env_steps
 
     @functools.cached_property
     def envs(self) -> TrainingEnvs:
         """During a fit, `call`, `get_attr` and `set_attr` reach the training environments."""
         return TrainingEnvs(self._experience)
 
-    def _experience(self) -> Experience:
-        return Fit.of(self).experience
-
     def seeded(self) -> AbstractContextManager[None]:
         """Within it, new layers follow `seed`. The global generators are left as they were."""
-        return seeded_globals(self._run.next_seed(), self.device)
+        return seeded_globals(self.live_run.next_seed(), self.device)
 
     def evaluate_actions(
         self,
@@ -339,9 +326,6 @@ class PPOModule(LightningModule):
         """
         return prediction.predict_value(*as_seen_in(self._part_of(agent), observation, env_state))
 
-    def _part_of(self, agent: Any) -> Part:
-        return part_of(agent, self._run.roster, self.group_policies)
-
     def evaluate(
         self,
         n_episodes: int | None = None,
@@ -355,32 +339,8 @@ class PPOModule(LightningModule):
             seed: Decides the episodes' starts, and any sampling; None is the module's.
             deterministic: Take the most likely action; None is `evaluation.deterministic`.
         """
-        options, source, run = self.settings.evaluation, self._evaluation_source(), self._run
-        how = (
-            N_EPISODES.apply(
-                "n_episodes", options.n_episodes if n_episodes is None else n_episodes
-            ),
-            # Copies of a simulator may share one world, or a licence.
-            run.source.own_count or self.settings.n_envs or DEFAULT_N_ENVS,
-            integer(0).apply("seed", self._evaluation_seed() if seed is None else seed),
-            options.deterministic if deterministic is None else deterministic,
-        )
-        if run.roster is None:
-            return evaluate_in(source, self.policy, *how)
-        policies = list(self.group_policies.values())
-        return evaluate_game(source, run.roster, policies, run.state, *how)
-
-    def _is_in_training(self) -> bool:
-        trainer = private.trainer_of(self)
-        return trainer is not None and trainer.training and not trainer.interrupted
-
-    def _evaluation_source(self) -> EnvSource:
-        return self._run.evaluation_source(self.settings, self._is_in_training())
-
-    def _evaluation_seed(self) -> int:
-        """Every evaluation of a run plays the same episodes, whatever seed a resume names."""
-        given = self.settings.seed
-        return self._run.state.seed if given is None or self._is_in_training() else given
+        policies, in_training = list(self.group_policies.values()), private.is_in_training(self)
+        return self.live_run.evaluate(policies, n_episodes, seed, deterministic, in_training)
 
     def export(self, path: str | os.PathLike[str], *, agent: Any = None) -> None:
         """Write the deterministic policy, statistics and all, as one file.
@@ -391,15 +351,7 @@ class PPOModule(LightningModule):
         """
         export(self._part_of(agent), Path(path))
 
-    # Lightning's wiring
-
-    def test_dataloader(self) -> list[int]:
-        # Lightning wants something to loop over; the episodes come from `evaluate`.
-        return [0]
-
-    def test_step(self, batch: Any, batch_idx: int) -> None:
-        private.set_logging_step(self.trainer, self.env_steps)
-        self.log_dict(evaluation_metrics(self.evaluate()), batch_size=1)
+    # Loading
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -422,21 +374,8 @@ class PPOModule(LightningModule):
             weights_only: False allows Python objects in the file, which can run code.
             **overrides: Arguments of the module. They beat the stored ones.
         """
-        checkpoint = read_checkpoint(checkpoint_path, weights_only is not False)
-        arguments = content.stored_arguments(checkpoint, overrides, allow_import)
-        arguments["env"] = StoredEnv(arguments["env"], content.stored_spaces(checkpoint))
-        module = subclasses.construct(
-            cls, subclasses.taken_by(cls, arguments, overrides), overrides
-        )
-        module.on_load_checkpoint(checkpoint)
-        extra = checkpoint["state_dict"].keys() - module.state_dict().keys()
-        if extra and strict is not False:
-            raise PPOError(
-                f"The checkpoint also holds {min(extra)}. Load it with the class that trained it, "
-                f"{module._run.state.trained_by}, or with strict=False."
-            )
-        module.load_state_dict(checkpoint["state_dict"], strict=strict is not False)
-        return module.to(map_location) if isinstance(map_location, str | torch.device) else module
+        how = map_location, allow_import, strict, weights_only
+        return checkpoints.load_module(cls, checkpoint_path, *how, overrides)
 
     @classmethod
     def from_sb3(
@@ -453,45 +392,26 @@ class PPOModule(LightningModule):
                 False takes the weights alone.
             **settings: Arguments of the module. They beat those that the model was trained with.
         """
-        model = read_model(path)
-        module = cls(env, **arguments_for(model, statistics, env, settings))
-        copy_model(model, statistics, module.policy)
-        return module
+        return import_model(cls, path, env, statistics, settings)
+
+    # Lightning's wiring
+
+    def test_dataloader(self) -> list[int]:
+        # Lightning wants something to loop over; the episodes come from `evaluate`.
+        return [0]
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        private.set_logging_step(self.trainer, self.env_steps)
+        self.log_dict(evaluation_metrics(self.evaluate()), batch_size=1)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["hyper_parameters"] = to_plain(dict(self.hparams))
-        # After ddp_spawn, the caller's module has never met its Trainer or any optimiser.
-        if checkpoint.get("optimizer_states") == []:
-            checkpoint["optimizer_states"] = self._run.optimizer_states
-            checkpoint["lr_schedulers"] = self._run.lr_schedulers
-        trainer = private.trainer_of(self)
-        precision = trainer.precision if trainer else "32-true"
-        section = content.section(self._run, precision)
-        checkpoint.setdefault(SECTION, {}).update(section)
-        private.move_to_epoch_boundary(checkpoint)
+        checkpoints.add_run(checkpoint, self, self.live_run)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         upgrade(checkpoint)
-        self._keep_presets_choices(checkpoint["hyper_parameters"])
-        policies, spaces = self.group_policies, self._run.spaces
-        checks.require_same_policy(checkpoint, policies, spaces, self.settings, ["learn_std"])
-        self._run.restore(checkpoint)
-        self.hparams.update(content.plain_settings(self._run, self.settings))
-        if self.hparams["learning_rate"] != checkpoint["hyper_parameters"]["learning_rate"]:
-            self._run.state.held_rates = []
-        trainer = private.trainer_of(self)
-        if trainer is not None and trainer.state.fn == TrainerFn.FITTING:
-            checks.require_resumable(checkpoint)
-            for note in checks.resume_notes(checkpoint, self.settings):
-                rank_zero_info(note)
-
-    def _keep_presets_choices(self, stored: Mapping[str, Any]) -> None:
-        """A run goes on as it began, even if the preset would choose otherwise today."""
-        before, values = self.settings, stored_values(stored, self._run.left_open)
-        if values:
-            self._settings = before.changed(content.usable(values))
-        if attrgetter(*OF_THE_WEIGHTS)(self.settings) != attrgetter(*OF_THE_WEIGHTS)(before):
+        if self.live_run.keep_presets_choices(checkpoint["hyper_parameters"]):
             self._make_policies()
+        checkpoints.restore_run(checkpoint, self, self.live_run, self.group_policies)
 
     @LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: Trainer | None) -> None:
@@ -499,39 +419,21 @@ class PPOModule(LightningModule):
         # has chosen the checkpoint to resume from.
         super(PPOModule, type(self)).trainer.__set__(self, trainer)  # type: ignore[attr-defined]
         if isinstance(trainer, Trainer):
-            attach(trainer, self, self._run, PPOModule)
+            attach(trainer, self, self.live_run, PPOModule)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # It only objects to assignments that `nn.Module` would accept and nothing would read.
-        check_assignment(vars(self).get("_settings"), name, value)
-        super().__setattr__(name, value)
+    def _make_policies(self) -> None:
+        with seeded_globals(one_seed(self.live_run.state.seed, Stream.WEIGHTS)):
+            self.policy, *others = make_policies(self.live_run.layouts, self.settings)
+        if others:
+            self.add_module(checks.MORE_POLICIES, nn.ModuleList(others))
 
+    def _only_policy(self) -> Policy:
+        if len(names := list(self.group_policies)) > 1:
+            raise PPOError(f"Each of {names} has its own networks: use group_policies[name].")
+        return self.policy
 
-def record_episodes(module: PPOModule, path: Path, n_episodes: int) -> Evaluation:
-    """For the command: film the first episodes of an evaluation."""
-    n_episodes, seed = N_EPISODES.apply("n_episodes", n_episodes), module._evaluation_seed()
-    policies, source = list(module.group_policies.values()), module._evaluation_source()
-    deterministic = module.settings.evaluation.deterministic
-    return record(policies, module._run.roster, source, path, n_episodes, seed, deterministic)
+    def _part_of(self, agent: Any) -> Part:
+        return part_of(agent, self.live_run.roster, self.group_policies)
 
-
-def spaces_of(module: PPOModule) -> Spaces | GameSpaces:
-    return module._run.spaces
-
-
-def evaluate_as_rivals(module: PPOModule) -> tuple[Evaluation, bool]:
-    """For `compare`: also against a random player, and whether the agents' returns do cancel."""
-    state = module._run.state
-    # A run with a pool takes its agents for rivals, whatever their returns say.
-    in_self_play = [episode for episode in state.recent_episodes if "against_pool" not in episode]
-    were_rivals, state.are_rivals = state.are_rivals, True
-    try:
-        return module.evaluate(), look_like_rivals(in_self_play) if state.pool else were_rivals
-    finally:
-        state.are_rivals = were_rivals
-
-
-def returns_of_rule(module: PPOModule, rule: Callable[[Any], Any]) -> list[float]:
-    """For `compare`: a function of the observation plays the episodes of an evaluation."""
-    n_episodes, seed = module.settings.evaluation.n_episodes, module._evaluation_seed()
-    return play_rule(module._evaluation_source(), rule, n_episodes, seed)
+    def _experience(self) -> Experience:
+        return TrainingLoop.of(self).experience

@@ -16,9 +16,9 @@ def add_arguments(parser: Parser, given: Given) -> None:
 
 def run(options: Namespace, given: Given) -> None:
     from ppo_lightning.launch.modules import loaded
-    from ppo_lightning.module import record_episodes
 
     path = Path(options.output)
     with loaded(options, given) as module:
-        result = record_episodes(module, path, options.n_episodes)
+        policies = list(module.group_policies.values())
+        result = module.live_run.record(policies, path, options.n_episodes)
     print(f"Wrote {path}: {sum(result.lengths):,} steps, mean return {result.mean_return:.2f}")

@@ -10,7 +10,6 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger, WandbLogger
 from lightning.pytorch.plugins.environments import ClusterEnvironment, SLURMEnvironment
 
-from ppo_lightning.envs.layout import GameSpaces
 from ppo_lightning.errors import PPOError
 from ppo_lightning.files.atomic import local_path
 from ppo_lightning.files.checkpoint import subclasses
@@ -27,7 +26,7 @@ from ppo_lightning.lightning.metrics import ChosenInterval
 from ppo_lightning.lightning.run_folder import FolderLogger, SaveConfig, folder_to_continue
 from ppo_lightning.lightning.slurm import SlurmJob
 from ppo_lightning.lightning.weights_and_biases import stored_run
-from ppo_lightning.module import PPOModule, spaces_of
+from ppo_lightning.module import PPOModule
 from ppo_lightning.settings.references import importable_name, to_plain
 from ppo_lightning.settings.yaml_text import parse_value
 
@@ -70,7 +69,7 @@ def _make_module(options: Namespace, given: Given, checkpoint: dict[str, Any] | 
     changes = given.arguments(cls, checkpoint["hyper_parameters"])
     arguments = stored_arguments(checkpoint, changes, options.allow_import)
     module = subclasses.construct(cls, subclasses.taken_by(cls, arguments, changes), changes)
-    require_same_start(checkpoint, module.group_policies, spaces_of(module), module.settings)
+    require_same_start(checkpoint, module.group_policies, module.live_run.spaces, module.settings)
     return module
 
 
@@ -133,7 +132,7 @@ def _local_root(root: Any) -> str:
 
 def _name_of_env(module: PPOModule) -> str:
     name = str(module.hparams["env"])
-    if isinstance(spaces_of(module), GameSpaces) and name.endswith((":env", "_env")):
+    if module.live_run.roster and name.endswith((":env", "_env")):
         # All of PettingZoo's factories have the same few names.
         return name.rpartition(":")[0].rpartition(".")[2] or name
     return name

@@ -4,28 +4,28 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from ppo_lightning.lightning.signals import StopSignals
-from ppo_lightning.lightning.status import Status
+from ppo_lightning.run.live import LiveRun
 
 
 class Budget(Callback):
     """Stops at `total_timesteps`, in place of Lightning's 1,000 epochs."""
 
-    def __init__(self, status: Status, trainer: Trainer) -> None:
-        self._status = status
+    def __init__(self, run: LiveRun, trainer: Trainer) -> None:
+        self._run = run
         if trainer.max_epochs is None:
             trainer.fit_loop.max_epochs = -1
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        if self._status.budget_is_spent:
+        if self._run.budget_is_spent:
             rank_zero_info(
-                f"The budget of {self._status.settings.total_timesteps:,} steps is already spent. "
+                f"The budget of {self._run.settings.total_timesteps:,} steps is already spent. "
                 "Raise total_timesteps to go on, or use init_from to start afresh from these "
                 "weights."
             )
             self._stop(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
-        if self._status.budget_is_spent:
+        if self._run.budget_is_spent:
             self._stop(trainer)
 
     def _stop(self, trainer: Trainer) -> None:
@@ -42,14 +42,14 @@ class Budget(Callback):
 class AgreeOnStopping(Callback):
     """A stop or a requeue that one process asks for is everyone's."""
 
-    def __init__(self, status: Status, signals: StopSignals) -> None:
-        self._status, self._signals = status, signals
+    def __init__(self, run: LiveRun, signals: StopSignals) -> None:
+        self._run, self._signals = run, signals
 
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
-        (trainer.should_stop,) = self._status.processes.any(trainer.should_stop)
+        (trainer.should_stop,) = self._run.processes.any(trainer.should_stop)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        trainer.should_stop, requeue = self._status.processes.any(
+        trainer.should_stop, requeue = self._run.processes.any(
             trainer.should_stop, self._signals.requeue_is_due
         )
         if requeue:

@@ -1,45 +1,49 @@
 """Evaluation during training."""
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.averaging import averaged_weights
 from ppo_lightning.lightning.metrics import evaluation_metrics, publish, score_in
 from ppo_lightning.lightning.signals import StopSignals
-from ppo_lightning.lightning.status import Status
+from ppo_lightning.rollout.evaluation import Evaluation
+from ppo_lightning.run.live import LiveRun
 
 
 class Evaluator(Callback):
     """Evaluates each time the run passes a multiple of `evaluation.every`, and at the budget."""
 
-    def __init__(self, status: Status, signals: StopSignals) -> None:
-        self._status, self._signals = status, signals
+    def __init__(self, run: LiveRun, signals: StopSignals) -> None:
+        self._run, self._signals = run, signals
 
-    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
         # The run may have been stopped in the middle of one.
-        self._evaluate_if_due(trainer)
+        self._evaluate_if_due(trainer, module.evaluate)
 
-    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
-        self._evaluate_if_due(trainer)
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: object) -> None:
+        self._evaluate_if_due(trainer, module.evaluate)
 
-    def _evaluate_if_due(self, trainer: Trainer) -> None:
-        status, state, options = self._status, self._status.state, self._status.settings.evaluation
+    def _evaluate_if_due(self, trainer: Trainer, evaluate: Callable[[], Evaluation]) -> None:
+        run, state, options = self._run, self._run.state, self._run.settings.evaluation
         if not options.every:
             return
         is_due = state.env_steps // options.every > state.evaluated_at // options.every
-        if not (is_due or status.budget_is_spent):
+        if not (is_due or run.budget_is_spent):
             return
         metrics = {}
         if trainer.is_global_zero:
             with (
                 averaged_weights(trainer, private.callbacks_of(trainer)),
-                self._signals.allowed(status.processes.count == 1),
+                self._signals.allowed(run.processes.count == 1),
             ):
-                metrics = evaluation_metrics(status.module.evaluate())
-        metrics = status.processes.broadcast(metrics)
+                metrics = evaluation_metrics(evaluate())
+        metrics = run.processes.broadcast(metrics)
         state.evaluated_at = state.env_steps
-        status.row |= metrics
+        run.row |= metrics
         publish(trainer, metrics, state.env_steps)
         score, target = score_in(metrics), options.target_return
         if score is not None and target is not None and score >= target:

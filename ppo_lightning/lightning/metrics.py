@@ -12,9 +12,9 @@ from lightning.pytorch.utilities import rank_zero_warn
 from ppo_lightning.envs.values import Episode
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.logs import flush, forgiving
-from ppo_lightning.lightning.status import Status
 from ppo_lightning.rollout.evaluation import Evaluation
 from ppo_lightning.rollout.games.matches import RETURN_OF
+from ppo_lightning.run.live import LiveRun
 
 # A Trainer does not tell this default from a wish, and at it a short run would log nothing.
 _LIGHTNINGS_LOG_INTERVAL = 50
@@ -42,8 +42,8 @@ class ChosenInterval(int):
 class Reporter(Callback):
     """Makes each rollout's row. The loggers get every `log_every_n_steps`th, and the last."""
 
-    def __init__(self, status: Status) -> None:
-        self._status = status
+    def __init__(self, run: LiveRun) -> None:
+        self._run = run
         self._given_interval: int | None = None
         self._unlogged: dict[str, float] = {}
 
@@ -52,30 +52,26 @@ class Reporter(Callback):
         self._given_interval = private.swap_log_interval(trainer, 1)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        state = self._status.state
+        state = self._run.state
         self._started = self._flushed = time.perf_counter()
         self._steps_before, self._seconds_before = state.env_steps, state.seconds
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
-        state, given = self._status.state, self._given_interval
+        state, given = self._run.state, self._given_interval
         is_default = given == _LIGHTNINGS_LOG_INTERVAL and not isinstance(given, ChosenInterval)
         every = 1 if is_default else given
         # What the user logs through Lightning follows the same axis and the same interval.
-        private.set_logging_step(
-            trainer, env_steps := state.env_steps + self._status.incoming_steps
-        )
-        is_last = env_steps >= self._status.settings.total_timesteps
+        private.set_logging_step(trainer, env_steps := state.env_steps + self._run.incoming_steps)
+        is_last = env_steps >= self._run.settings.total_timesteps
         self._is_due = bool(every and (is_last or (state.rollouts + 1) % every == 0))
         private.swap_log_interval(trainer, int(self._is_due))
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
-        status, state = self._status, self._status.state
+        run, state = self._run, self._run.state
         seconds = time.perf_counter() - self._started
         state.seconds = self._seconds_before + seconds
-        status.row = row = episode_metrics(
-            state.recent_episodes, status.settings.env_options.info_keys
-        )
-        row |= {f"train/{name}": value for name, value in status.diagnostics.items()}
+        run.row = row = episode_metrics(state.recent_episodes, run.settings.env_options.info_keys)
+        row |= {f"train/{name}": value for name, value in run.diagnostics.items()}
         row |= {
             "train/n_updates": state.passes,
             "time/fps": (state.env_steps - self._steps_before) / seconds,
@@ -93,7 +89,7 @@ class Reporter(Callback):
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         if self._unlogged:
-            publish(trainer, self._unlogged, self._status.state.env_steps)
+            publish(trainer, self._unlogged, self._run.state.env_steps)
 
     def teardown(self, trainer: Trainer, *_: object, **__: object) -> None:
         if self._given_interval is not None:
@@ -117,9 +113,9 @@ def episode_metrics(episodes: Sequence[Episode], info_keys: Sequence[str]) -> di
     return metrics
 
 
-def intermittent_keys(status: Status) -> set[str]:
+def intermittent_keys(run: LiveRun) -> set[str]:
     """The keys that the run logs, but not after every rollout."""
-    settings, roster = status.settings, status.run.roster
+    settings, roster = run.settings, run.roster
     names = [*settings.env_options.info_keys]
     names += [RETURN_OF + agent for agent in roster.agents] if roster else []
     keys = {f"rollout/{name}" for name in (*_EPISODE_KEYS.values(), "against_pool", *names)}

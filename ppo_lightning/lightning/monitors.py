@@ -8,7 +8,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.metrics import intermittent_keys
-from ppo_lightning.lightning.status import Status
+from ppo_lightning.run.live import LiveRun
 
 
 class Monitors(Callback):
@@ -18,8 +18,8 @@ class Monitors(Callback):
     filed under the score of earlier weights. It must come before the savers.
     """
 
-    def __init__(self, status: Status) -> None:
-        self._status = status
+    def __init__(self, run: LiveRun) -> None:
+        self._run = run
         self._waiting: set[ModelCheckpoint] = set()
         self._due_at: dict[ModelCheckpoint, float] = {}
 
@@ -27,7 +27,7 @@ class Monitors(Callback):
         self._started = time.monotonic()
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
-        stale = (keys := intermittent_keys(self._status)) - self._status.row.keys()
+        stale = (keys := intermittent_keys(self._run)) - self._run.row.keys()
         for callback in private.callbacks_of(trainer):
             if isinstance(callback, EarlyStopping | ModelCheckpoint) and callback.monitor in keys:
                 private.check_at_epoch_end(callback, callback.monitor not in stale)
@@ -44,7 +44,7 @@ class Monitors(Callback):
         every, interval = private.step_triggers(saver)
         if interval is not None:
             now, seconds = time.monotonic(), interval.total_seconds()
-            if self._status.processes.broadcast(
+            if self._run.processes.broadcast(
                 now >= self._due_at.get(saver, self._started + seconds)
             ):
                 self._due_at[saver] = now + seconds

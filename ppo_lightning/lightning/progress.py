@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar, RichProgressBar, TQDMProgressBar
 from tqdm import tqdm
 
-from ppo_lightning.lightning.status import Status
+from ppo_lightning.run.live import LiveRun
 
 _LINE_SECONDS = 5
 _FIELDS = "{n:,}/{total:,} steps{postfix}, {speed} steps/s, {remaining} left"
@@ -22,20 +22,20 @@ class _Bar(tqdm):
         return fields | {"speed": f"{rate:,.0f}"}
 
 
-def over_the_budget(callback: Callback, status: Status) -> Callback:
+def over_the_budget(callback: Callback, run: LiveRun) -> Callback:
     """Ours in place of one of Lightning's own progress bars, whose epochs are a batch long."""
     if type(callback) not in (TQDMProgressBar, RichProgressBar, BudgetProgressBar):
         return callback
     assert isinstance(callback, TQDMProgressBar | RichProgressBar | BudgetProgressBar)
-    return BudgetProgressBar(status, callback.refresh_rate)
+    return BudgetProgressBar(run, callback.refresh_rate)
 
 
 class BudgetProgressBar(ProgressBar):
     """A `refresh_rate` of 0 shows nothing."""
 
-    def __init__(self, status: Status, refresh_rate: float) -> None:
+    def __init__(self, run: LiveRun, refresh_rate: float) -> None:
         super().__init__()
-        self._status, self.refresh_rate = status, refresh_rate
+        self._run, self.refresh_rate = run, refresh_rate
         self._enabled = bool(refresh_rate)
         self._bar: tqdm | None = None
 
@@ -50,7 +50,7 @@ class BudgetProgressBar(ProgressBar):
             print(*args, **kwargs)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._first_step = self._shown_step = self._status.state.env_steps
+        self._first_step = self._shown_step = self._run.state.env_steps
         self._shown_at = time.monotonic()
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
@@ -64,25 +64,25 @@ class BudgetProgressBar(ProgressBar):
 
     def _draw(self, trainer: Trainer) -> None:
         # The last rollout is collected whole, and may pass the budget.
-        total = max(self._status.settings.total_timesteps, self._status.state.env_steps)
+        total = max(self._run.settings.total_timesteps, self._run.state.env_steps)
         if self._bar is None:
             # Made after the first rollout, so that compiling does not colour the estimate.
             self._bar = _Bar(
                 total=total,
-                initial=self._status.state.env_steps,
+                initial=self._run.state.env_steps,
                 file=sys.stdout,
                 dynamic_ncols=True,
                 bar_format="{percentage:3.0f}%|{bar}| " + _FIELDS,
             )
         self._bar.total = total
         self._bar.set_postfix_str(self._scores(trainer), refresh=False)
-        self._bar.update(self._status.state.env_steps - self._bar.n)
-        self._shown_step = self._status.state.env_steps
+        self._bar.update(self._run.state.env_steps - self._bar.n)
+        self._shown_step = self._run.state.env_steps
 
     def _print_line(self, trainer: Trainer) -> None:
         steps, budget, now = (
-            self._status.state.env_steps,
-            self._status.settings.total_timesteps,
+            self._run.state.env_steps,
+            self._run.settings.total_timesteps,
             time.monotonic(),
         )
         if self._enabled and steps > self._shown_step:
@@ -97,7 +97,7 @@ class BudgetProgressBar(ProgressBar):
 
     def _scores(self, trainer: Trainer) -> str:
         names = {"rollout/ep_rew_mean": "return", "eval/mean_reward": "evaluation"}
-        if self._status.state.are_rivals:
+        if self._run.state.are_rivals:
             names = {
                 "rollout/against_pool": "against the pool",
                 "eval/against_random": "against random",

@@ -28,7 +28,7 @@ from ppo_lightning.lightning.places import (
     saver_state,
 )
 from ppo_lightning.lightning.run_folder import SaveConfig
-from ppo_lightning.lightning.status import Status
+from ppo_lightning.run.live import LiveRun
 
 # Holds the folder that a saver was given and the one that it was moved to, for its next fit.
 _MOVE = "ppo_lightning_move"
@@ -42,7 +42,7 @@ def is_default_saver(callback: Callback) -> bool:
     )
 
 
-def saver_for(status: Status, callbacks: Sequence[Callback]) -> "RunCheckpoints | None":
+def saver_for(run: LiveRun, callbacks: Sequence[Callback]) -> "RunCheckpoints | None":
     """Ours goes into the folder of the Trainer's first. With checkpointing off, it has none."""
     if not any(isinstance(callback, Checkpoint) for callback in callbacks):
         return None
@@ -54,7 +54,7 @@ def saver_for(status: Status, callbacks: Sequence[Callback]) -> "RunCheckpoints 
         elif saver.dirpath:
             # Lightning takes a `file://` URL for a path within the working folder.
             saver.dirpath = _plain(str(saver.dirpath), f"{Path.cwd().resolve()}{os.sep}")
-    return RunCheckpoints(status, savers[0].dirpath if savers else None)
+    return RunCheckpoints(run, savers[0].dirpath if savers else None)
 
 
 def _plain(url: str, prefix: str = "") -> str:
@@ -93,14 +93,14 @@ class RunCheckpoints(ModelCheckpoint):
     It is a `ModelCheckpoint` so that `ckpt_path="last"` and `"best"` and the loggers find it.
     """
 
-    def __init__(self, status: Status, dirpath: Any) -> None:
+    def __init__(self, run: LiveRun, dirpath: Any) -> None:
         super().__init__(save_top_k=0, save_last=True)
-        self.dirpath, self._status = dirpath, status
+        self.dirpath, self._run = dirpath, run
         self._saved_at = -float("inf")
         self._is_against_random = False
         self._lock = contextlib.ExitStack()
         self._failure: Exception | None = None
-        self.run: str | None = None
+        self.run_id: str | None = None
         self.start_from(None, None, None)
 
     def start_from(self, start: Moment | None, source: str | None, folder: str | None) -> None:
@@ -119,7 +119,7 @@ class RunCheckpoints(ModelCheckpoint):
             outcome = error
         if isinstance(outcome := trainer.strategy.broadcast(outcome), PPOError):
             raise outcome
-        place, goes_on, self.run, best = outcome
+        place, goes_on, self.run_id, best = outcome
         for saver in private.callbacks_of(trainer):
             if isinstance(saver, ModelCheckpoint):
                 _settle(saver, given, place, goes_on)
@@ -140,7 +140,7 @@ class RunCheckpoints(ModelCheckpoint):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "run": self.run,
+            "run": self.run_id,
             "best_score": None if self.best_model_score is None else float(self.best_model_score),
             "against_random": self._is_against_random,
         }
@@ -173,7 +173,7 @@ class RunCheckpoints(ModelCheckpoint):
             self._save(trainer, "last")
 
     def _save_if_best(self, trainer: Trainer) -> None:
-        row = self._status.row
+        row = self._run.row
         if (score := score_in(row)) is not None and self._is_the_best(score):
             self.best_model_path = self._path("best")
             self.best_model_score = torch.tensor(score, dtype=torch.float64)
@@ -182,7 +182,7 @@ class RunCheckpoints(ModelCheckpoint):
             self._save(trainer, "best", "last")
 
     def _is_the_best(self, score: float) -> bool:
-        row, best = self._status.row, self.best_model_score
+        row, best = self._run.row, self.best_model_score
         if best is None or self._is_against_random != ("eval/against_random" in row):
             return True
         if not self._is_against_random:
@@ -200,7 +200,7 @@ class RunCheckpoints(ModelCheckpoint):
     def rescue(self, trainer: Trainer) -> None:
         """A failure waits for `on_exception`, so that the other callbacks can still clean up."""
         with self._lock:
-            if not self._status.can_save:
+            if not self._run.can_save:
                 return
             try:
                 self._save(trainer, "last")
@@ -208,7 +208,7 @@ class RunCheckpoints(ModelCheckpoint):
                 self._failure = error
                 return
         rank_zero_info(
-            f"Stopped after {self._status.state.env_steps:,} steps, all saved. To resume: "
+            f"Stopped after {self._run.state.env_steps:,} steps, all saved. To resume: "
             f"{self._resume_command(trainer)}"
         )
 
@@ -216,7 +216,7 @@ class RunCheckpoints(ModelCheckpoint):
         self, trainer: Trainer, module: LightningModule, exception: BaseException
     ) -> None:
         failure, self._failure = self._failure, None
-        if self._status.processes.failed_together:
+        if self._run.processes.failed_together:
             # The launcher kills every process as soon as one exits, so none may leave sooner.
             trainer.strategy.barrier()
         if failure:
@@ -236,10 +236,10 @@ class RunCheckpoints(ModelCheckpoint):
         flush(trainer)
         checkpoint = private.dump_checkpoint(trainer)
         # If this save fails, `on_exception` need not try the same again.
-        self._status.can_save = False
+        self._run.can_save = False
         for name in names:
             trainer.strategy.save_checkpoint(checkpoint, self._path(name))
-        self._status.can_save = True
+        self._run.can_save = True
         for logger in trainer.loggers:
             with forgiving(logger):
                 logger.after_save_checkpoint(self)

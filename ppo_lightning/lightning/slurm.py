@@ -73,7 +73,7 @@ class SlurmJob(Callback):
         record: dict[str, Any] = dict.fromkeys(["run", "checkpoints", "logs"])
         for saver in trainer.checkpoint_callbacks:
             if isinstance(saver, RunCheckpoints):
-                record |= {"run": saver.run, "checkpoints": saver.dirpath}
+                record |= {"run": saver.run_id, "checkpoints": saver.dirpath}
         if isinstance(trainer.logger, FolderLogger):
             record["logs"] = trainer.logger.log_dir
         url = f"{self._own}/{_RECORD}"

@@ -8,7 +8,7 @@ import threadpoolctl
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from ppo_lightning.lightning.status import Status
+from ppo_lightning.run.live import LiveRun
 
 # With fewer multiplications in a minibatch's forward pass, threads wait for each other longer than
 # they work, and far longer if another process has one of their cores.
@@ -19,8 +19,8 @@ _WISHES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 class Threads(Callback):
     """One thread for small networks, unless the user has chosen a number."""
 
-    def __init__(self, status: Status) -> None:
-        self._status, self._undo = status, contextlib.ExitStack()
+    def __init__(self, run: LiveRun) -> None:
+        self._run, self._undo = run, contextlib.ExitStack()
         self._has_limited = False
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
@@ -39,12 +39,10 @@ class Threads(Callback):
         self._has_limited = True
 
     def _is_small(self, module: LightningModule) -> bool:
-        settings, policies = self._status.settings, self._status.policies
-        if module.device.type != "cpu" or any(p.layout.observations.images for p in policies):
+        settings, layouts = self._run.settings, self._run.layouts
+        if module.device.type != "cpu" or any(one.observations.images for one in layouts):
             return False
-        samples = settings.batch_size or settings.n_steps * self._status.run.source.count(
-            settings.n_envs
-        )
+        samples = settings.batch_size or settings.n_steps * self._run.source.count(settings.n_envs)
         return samples * sum(parameter.numel() for parameter in module.parameters()) < _SMALL_WORK
 
     def teardown(self, *_: object, **__: object) -> None:

@@ -14,11 +14,10 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.files.checkpoint.file import plain_parts_of
 from ppo_lightning.files.checkpoint.migrations import SECTION
-from ppo_lightning.files.video import record
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.averaging import averaged_weights
 from ppo_lightning.lightning.saving import RunCheckpoints
-from ppo_lightning.lightning.status import Status
+from ppo_lightning.run.live import LiveRun
 
 _VIDEO_STEPS = 500
 
@@ -42,10 +41,10 @@ def _is_overtaken(checkpoint: dict[str, Any], path: Any) -> bool:
 
 
 class WandbExtras(Callback):
-    def __init__(self, status: Status, logger: WandbLogger, saver: RunCheckpoints | None) -> None:
-        self._status, self._logger, self._saver = status, logger, saver
+    def __init__(self, run: LiveRun, logger: WandbLogger, saver: RunCheckpoints | None) -> None:
+        self._run, self._logger, self._saver = run, logger, saver
         self._parts = private.WandbLoggerParts(logger)
-        self._films = status.settings.evaluation.video
+        self._films = run.settings.evaluation.video
         self._identity: dict[str, Any] | None = None
         # A run that the user opened with wandb.init is the user's to close.
         self._closes = self._parts.has_run or not getattr(sys.modules.get("wandb"), "run", None)
@@ -67,9 +66,9 @@ class WandbExtras(Callback):
 
     @rank_zero_only
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        run = self._logger.experiment
-        self._identity = {"id": run.id, "project": run.project, "entity": run.entity or None}
-        self._is_offline = run.offline
+        wandb = self._logger.experiment
+        self._identity = {"id": wandb.id, "project": wandb.project, "entity": wandb.entity or None}
+        self._is_offline = wandb.offline
 
     def on_save_checkpoint(
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
@@ -80,17 +79,16 @@ class WandbExtras(Callback):
         }
 
     @rank_zero_only
-    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        status = self._status
-        if not self._films or "eval/mean_reward" not in status.row:
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        run = self._run
+        if not self._films or "eval/mean_reward" not in run.row:
             return
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "evaluation.mp4")
             try:
-                source = status.run.evaluation_source(status.settings, in_training=True)
                 with seeded_globals(0), averaged_weights(trainer, private.callbacks_of(trainer)):
-                    how = status.state.seed, status.settings.evaluation.deterministic, _VIDEO_STEPS
-                    record(status.policies, status.run.roster, source, path, 1, *how)
+                    policies = list(module.group_policies.values())
+                    run.record(policies, path, 1, _VIDEO_STEPS, in_training=True)
             except Exception as error:
                 # No video is worth a run.
                 self._films = False
@@ -99,9 +97,7 @@ class WandbExtras(Callback):
                     stacklevel=1,
                 )
                 return
-            self._logger.log_video(
-                "eval/video", [str(path)], status.state.env_steps, format=["mp4"]
-            )
+            self._logger.log_video("eval/video", [str(path)], run.state.env_steps, format=["mp4"])
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._finish(exit_code=0)
@@ -115,14 +111,14 @@ class WandbExtras(Callback):
     def _finish(self, exit_code: int) -> None:
         if self._identity is None:
             return
-        run = self._logger.experiment
+        wandb = self._logger.experiment
         best = self._saver and self._saver.best_model_path
         if best and not self._parts.logs_models:
-            run.log_artifact(best, name=f"model-{run.id}", type="model", aliases=["best"])
+            wandb.log_artifact(best, name=f"model-{wandb.id}", type="model", aliases=["best"])
         if self._closes:
             # With log_model, it logs the checkpoints now. Lightning would ask only after the close.
             self._logger.finalize("failed" if exit_code else "success")
-            run.finish(exit_code)
+            wandb.finish(exit_code)
             # If the logger is used again, it opens the same run.
             self._parts.forget_run(self._identity)
         self._identity = None

@@ -1,4 +1,4 @@
-"""How far a run has come: all that a checkpoint needs beyond weights and optimisers."""
+"""What is saved of a run: all that a checkpoint needs beyond settings, weights and optimisers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,6 +19,8 @@ Change = tuple[int, str, list[Any]]
 
 @dataclass
 class RunState:
+    """How far the run has come. A checkpoint that lacks an entry gets its default."""
+
     seed: int
     env_steps: int = 0
     rollouts: int = 0

@@ -10,10 +10,10 @@ from typing import Any
 import wandb
 from jsonargparse import Namespace
 
-from ppo_lightning.envs.layout import GameSpaces
 from ppo_lightning.errors import PPOError
 from ppo_lightning.launch.fitting import prepare_fit, trainer_parser
-from ppo_lightning.module import PPOModule, evaluate_as_rivals, returns_of_rule, spaces_of
+from ppo_lightning.module import PPOModule
+from ppo_lightning.rollout.games.pool import look_like_rivals
 from ppo_lightning.search.configs import Config
 from ppo_lightning.search.scores import Score
 
@@ -44,18 +44,24 @@ def score_run(config: Config, seed: int, folder: Path | None = None) -> Score:
 
 
 def is_a_game(module: PPOModule) -> bool:
-    return isinstance(spaces_of(module), GameSpaces)
+    return module.live_run.roster is not None
 
 
 def _score_game(module: PPOModule) -> Score:
     """By both measures, since which one counts depends on the other runs too."""
-    found, are_rivals = evaluate_as_rivals(module)
+    state = module.live_run.state
+    # A run with a pool takes its agents for rivals, whatever their returns say.
+    in_self_play = [episode for episode in state.recent_episodes if "against_pool" not in episode]
+    are_rivals = look_like_rivals(in_self_play) if state.pool else state.are_rivals
+    # Only rivals also play a random player. The run is over, and is not saved again.
+    state.are_rivals = True
+    found = module.evaluate()
     return Score(_finite(found.mean_return), _finite(found.against_random), bool(are_rivals))
 
 
 def score_rule(config: Config, seed: int, rule: Rule) -> Score:
     """On the episodes that score the config's run with that seed."""
-    returns = returns_of_rule(config.changed({"seed": seed}).build(), rule)
+    returns = config.changed({"seed": seed}).build().live_run.returns_of_rule(rule)
     return Score(_finite(statistics.fmean(returns)))
 
 

@@ -129,12 +129,17 @@ class NetworkOptions(Options):
     _prefix = "network."
 
     hidden_sizes: Sequence[int] = setting(
-        (64, 64), _WIDTHS, "The widths of the hidden layers of each network."
+        (64, 64), _WIDTHS, "The widths of the hidden layers of each network.", defines_policy=True
     )
     critic_hidden_sizes: Sequence[int] | None = setting(
-        None, optional(_WIDTHS), "The critic's own widths; null is hidden_sizes."
+        None,
+        optional(_WIDTHS),
+        "The critic's own widths; null is hidden_sizes.",
+        defines_policy=True,
     )
-    activation: str = setting("tanh", choice("tanh", "relu"), "Their activation: tanh or relu.")
+    activation: str = setting(
+        "tanh", choice("tanh", "relu"), "Their activation: tanh or relu.", defines_policy=True
+    )
     log_std_init: float = setting(
         -0.5, number(-20, 20), "The first log standard deviation of continuous actions."
     )
@@ -145,17 +150,26 @@ class NetworkOptions(Options):
         "Before each rollout, that standard deviation is lowered to at most this; null is off.",
     )
     rescale_actions: bool = setting(
-        True, BOOLEAN, "Act in [-1, 1] and map to the Box's bounds, not in the Box's own units."
+        True,
+        BOOLEAN,
+        "Act in [-1, 1] and map to the Box's bounds, not in the Box's own units.",
+        defines_policy=True,
     )
     distribution: Any = setting(
-        None, optional(REFERENCE), "Your class in place of the Gaussian of continuous actions."
+        None,
+        optional(REFERENCE),
+        "Your class in place of the Gaussian of continuous actions.",
+        defines_policy=True,
     )
     memory: Any = setting(
         None,
         optional(either(choice("lstm", "gru"), REFERENCE)),
         "A memory in each network: lstm, gru or your nn.Module.",
+        defines_policy=True,
     )
-    memory_size: int = setting(64, integer(1), "The width of an lstm or a gru.")
+    memory_size: int = setting(
+        64, integer(1), "The width of an lstm or a gru.", defines_policy=True
+    )
     sequence_length: int = setting(
         16, integer(1), "The most steps that a gradient flows back through the memory."
     )
@@ -168,13 +182,22 @@ class NetworkOptions(Options):
         None,
         optional(integer(1)),
         "The width that a CNN ends in; null is 512 for a picture and 128 for a small grid.",
+        defines_policy=True,
     )
-    share_encoder: bool = setting(False, BOOLEAN, "The critic uses the actor's encoder or CNN.")
+    share_encoder: bool = setting(
+        False, BOOLEAN, "The critic uses the actor's encoder or CNN.", defines_policy=True
+    )
     mask_as_input: bool = setting(
-        False, BOOLEAN, "An action_mask within the observation is also an input of the networks."
+        False,
+        BOOLEAN,
+        "An action_mask within the observation is also an input of the networks.",
+        defines_policy=True,
     )
     critic_only_keys: Sequence[str] = setting(
-        (), list_of(TEXT), "Observation keys that the critic alone sees (a.b for a nested one)."
+        (),
+        list_of(TEXT),
+        "Observation keys that the critic alone sees (a.b for a nested one).",
+        defines_policy=True,
     )
 
     @property
@@ -213,9 +236,13 @@ class NormalizeOptions(Options):
         either(BOOLEAN, list_of(TEXT)),
         "Standardise Box observations that are not images, and clip them at 10; a list names the "
         "keys. With your own networks, true leaves integers whole.",
+        defines_policy=True,
     )
     rewards: bool = setting(
-        True, BOOLEAN, "Divide rewards by the standard deviation of the discounted return."
+        True,
+        BOOLEAN,
+        "Divide rewards by the standard deviation of the discounted return.",
+        defines_policy=True,
     )
     advantages: bool = setting(True, BOOLEAN, "Standardise advantages in each minibatch.")
     frozen: bool = setting(False, BOOLEAN, "Keep the observation statistics as they are.")
@@ -256,11 +283,13 @@ class AgentOptions(Options):
         None,
         optional(_GROUPS),
         "The agents that share each pair of networks; null groups those with equal spaces.",
+        defines_policy=True,
     )
     critic: str = setting(
         "own",
         choice("own", "central"),
         "own sees the agent's observation; central also sees env.state(), or else every agent's.",
+        defines_policy=True,
     )
     opponents: str = setting(
         "latest",

@@ -56,8 +56,9 @@ def _parse_reference(value: Any) -> Any:
 REFERENCE = Rule(
     "a Python object, a path such as package.Class, or {class_path: ..., init_args: {...}}",
     _parse_reference,
+    names_code=True,
 )
-FUNCTION = Rule("a function of progress from 0 to 1", _parse_reference)
+FUNCTION = Rule("a function of progress from 0 to 1", _parse_reference, names_code=True)
 
 
 def resolve(reference: Any, setting: str) -> Any:

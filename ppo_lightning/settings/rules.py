@@ -28,6 +28,8 @@ class Rule(NamedTuple):
 
     expects: str
     parse: Callable[[Any], Any]
+    # A checkpoint stores code by its name, and imports it only with the user's permission.
+    names_code: bool = False
 
     def apply(self, name: str, value: Any) -> Any:
         try:
@@ -103,7 +105,7 @@ def optional(rule: Rule) -> Rule:
         is_null = value is None or (isinstance(value, str) and value.lower() == "none")
         return None if is_null else rule.parse(value)
 
-    return Rule(f"{rule.expects}, or null", parse)
+    return Rule(f"{rule.expects}, or null", parse, rule.names_code)
 
 
 def list_of(rule: Rule, longest: float = math.inf) -> Rule:
@@ -112,7 +114,7 @@ def list_of(rule: Rule, longest: float = math.inf) -> Rule:
         return tuple(rule.parse(value) for value in values)
 
     limit = f" of at most {longest:,} items," * (longest < math.inf)
-    return Rule(f"a list{limit} in which each item is {rule.expects}", parse)
+    return Rule(f"a list{limit} in which each item is {rule.expects}", parse, rule.names_code)
 
 
 def either(first: Rule, second: Rule) -> Rule:
@@ -122,7 +124,8 @@ def either(first: Rule, second: Rule) -> Rule:
         except (TypeError, ValueError):
             return second.parse(value)
 
-    return Rule(f"{first.expects}, or {second.expects}", parse)
+    names_code = first.names_code or second.names_code
+    return Rule(f"{first.expects}, or {second.expects}", parse, names_code)
 
 
 def points(rule: Rule, may_touch_0: bool = True) -> Rule:
@@ -144,9 +147,12 @@ TEXT = instance_of("text", str)
 KEYWORDS = Rule("a mapping of names to values", lambda value: {**value})
 
 
-def setting(default: Any, rule: Rule, explanation: str) -> Any:
-    """A field of `Options`. The explanation is the text of `--help`."""
-    metadata = {"rule": rule, "help": explanation}
+def setting(default: Any, rule: Rule, explanation: str, defines_policy: bool = False) -> Any:
+    """A field of `Options`. The explanation is the text of `--help`.
+
+    It `defines_policy` if the same weights would be another policy under another value.
+    """
+    metadata = {"rule": rule, "help": explanation, "defines_policy": defines_policy}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)

@@ -170,6 +170,20 @@ def test_assigning_a_setting_is_refused(name, value):
         module.settings = module.settings.changed({name: value})
 
 
+def test_an_attribute_of_the_users_may_have_a_settings_name():
+    module = small()
+    assert not hasattr(module, "engine")
+    module.engine, module.ent_coef = {"own": 1}, torch.nn.Parameter(torch.ones(()))
+    assert module.engine == {"own": 1} and module.ent_coef is module.get_parameter("ent_coef")
+
+
+@pytest.mark.parametrize("use", [fit, lambda module: module.predict([0, 0, 0, 0])])
+def test_an_assigned_actor_is_refused_before_it_could_be_ignored(use):
+    (module := small()).actor = torch.nn.Linear(4, 2)
+    with pytest.raises(PPOError, match="Give your own actor as"):
+        use(module)
+
+
 class Offset(PPOModule):
     def __init__(self, *args, **settings):
         super().__init__(*args, **settings)

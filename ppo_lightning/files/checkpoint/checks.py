@@ -1,36 +1,22 @@
 """Whether a checkpoint suits a module."""
 
 from collections.abc import Collection, Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 from ppo_lightning.envs.layout import GameSpaces, Spaces, require_same
 from ppo_lightning.errors import PPOError
 from ppo_lightning.files.checkpoint.content import stored_spaces
 from ppo_lightning.files.checkpoint.migrations import SECTION, STATISTICS
+from ppo_lightning.learning.preset import stored_values
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.settings.options import Settings
 from ppo_lightning.settings.references import reference_to_plain
+from ppo_lightning.settings.rules import fields_of
 
 # The attribute of the module that holds the policy of each group of agents but the first.
 MORE_POLICIES = "more_policies"
-# Under other values of these, the same weights would be another policy.
-_DEFINING = {
-    "network": (
-        "hidden_sizes",
-        "critic_hidden_sizes",
-        "activation",
-        "image_features",
-        "distribution",
-        "memory",
-        "memory_size",
-        "rescale_actions",
-        "share_encoder",
-        "mask_as_input",
-        "critic_only_keys",
-    ),
-    "normalize": ("observations", "rewards"),
-    "agents": ("groups", "critic"),
-}
+_DEFINING = [name for name, field in fields_of(Settings) if field.metadata["defines_policy"]]
 
 
 def is_a_policys(key: str) -> bool:
@@ -47,22 +33,18 @@ def require_same_policy(
 ) -> None:
     """Refuse a checkpoint whose weights would mean something else in `policies`."""
     require_same(spaces, stored_spaces(checkpoint), "the checkpoint")
-    for group, names in _DEFINING.items():
-        for name in (*names, *(also_fixed if group == "network" else ())):
-            stored = checkpoint["hyper_parameters"][group][name]
-            wanted = reference_to_plain(getattr(getattr(settings, group), name))
-            # A user's class may have moved since, so only the shapes below can tell two apart.
-            are_classes = group == "network" and {type(wanted), type(stored)} == {dict}
-            # The order of the groups is that of their weights.
-            if (
-                repr(wanted) != repr(stored)
-                if name == "groups"
-                else wanted != stored and not are_classes
-            ):
-                raise PPOError(
-                    f"{group}.{name} cannot change: the checkpoint was trained with {stored!r}, "
-                    f"not {wanted!r}."
-                )
+    for name, stored in stored_values(
+        checkpoint["hyper_parameters"], [*_DEFINING, *also_fixed]
+    ).items():
+        wanted = reference_to_plain(attrgetter(name)(settings))
+        # A user's class may have moved since, so only the shapes below can tell two apart.
+        are_classes = name.startswith("network.") and {type(wanted), type(stored)} == {dict}
+        # The order of the groups is that of their weights.
+        is_reordered = name == "agents.groups" and repr(wanted) != repr(stored)
+        if is_reordered or (wanted != stored and not are_classes):
+            raise PPOError(
+                f"{name} cannot change: the checkpoint was trained with {stored!r}, not {wanted!r}."
+            )
     prefixes = ["policy.", *(f"{MORE_POLICIES}.{n}." for n in range(len(policies) - 1))]
     weights: dict[str, Any] = {}
     for policy, prefix in zip(policies.values(), prefixes, strict=True):
@@ -95,7 +77,7 @@ def require_same_start(
 ) -> None:
     """Also refuse settings that act only at the start of a run, and so would be ignored."""
     require_same_policy(
-        checkpoint, policies, spaces, settings, also_fixed=["learn_std", "log_std_init"]
+        checkpoint, policies, spaces, settings, ["network.learn_std", "network.log_std_init"]
     )
     if settings.seed not in (None, seed := checkpoint[SECTION]["run"]["seed"]):
         raise PPOError(

@@ -7,7 +7,7 @@ from ppo_lightning.envs.layout import GameSpaces, Spaces
 from ppo_lightning.envs.source import env_to_plain
 from ppo_lightning.envs.spaces import describe, rebuild
 from ppo_lightning.files.checkpoint.migrations import FORMAT_VERSION, SECTION
-from ppo_lightning.files.checkpoint.run import Run
+from ppo_lightning.rollout.state import RunState
 from ppo_lightning.settings.options import GROUPS, Settings
 from ppo_lightning.settings.references import (
     Unusable,
@@ -17,16 +17,10 @@ from ppo_lightning.settings.references import (
     to_plain,
     vet,
 )
-from ppo_lightning.settings.rules import Options
+from ppo_lightning.settings.rules import Options, fields_of
 
-# The settings that may name code, besides environments and wrappers.
-_SCHEDULES = ("learning_rate", "clip_range", "ent_coef")
-_IN_NETWORK = ("encoder", "memory", "actor", "critic", "distribution", "max_std")
-
-
-def plain_settings(run: Run, settings: Settings) -> dict[str, Any]:
-    """The arguments of `PPOModule`, as they are logged and stored."""
-    return plain_arguments({"env": run.source.env, **vars(settings), "seed": run.state.seed})
+_NAMING_CODE = [name for name, field in fields_of(Settings) if field.metadata["rule"].names_code]
+_WRAPPERS, _ENVS = "env_options.wrappers", ("env", "evaluation.env")
 
 
 def plain_arguments(arguments: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -36,22 +30,22 @@ def plain_arguments(arguments: Mapping[str, Any], prefix: str = "") -> dict[str,
         name = prefix + key
         if name in GROUPS:
             plain[key] = plain_arguments(_fields(value), f"{name}.")
-        elif name in ("env", "evaluation.env"):
+        elif name in _ENVS:
             plain[key] = env_to_plain(value)
-        elif name == "env_options.wrappers":
+        elif name == _WRAPPERS:
             plain[key] = [reference_to_plain(wrapper) for wrapper in value]
-        elif name.removeprefix("network.") in (*_SCHEDULES, *_IN_NETWORK):
+        elif name in _NAMING_CODE:
             plain[key] = reference_to_plain(value)
         else:
             plain[key] = to_plain(value)
     return plain
 
 
-def section(run: Run, precision: str) -> dict[str, Any]:
+def section(state: RunState, spaces: Spaces | GameSpaces, precision: str) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
-        "spaces": _describe(run.spaces),
-        "run": run.state.to_plain(),
+        "spaces": _describe(spaces),
+        "run": state.to_plain(),
         "precision": precision,
     }
 
@@ -81,13 +75,7 @@ def stored_arguments(
     Stored code that is not allowed is replaced by something that raises if it is needed.
     """
     allowed = [allow_import] if isinstance(allow_import, str) else allow_import
-    stored = dict(checkpoint["hyper_parameters"])
-    stored |= {name: dict(stored[name]) for name in GROUPS}
-    options, network, evaluation = stored["env_options"], stored["network"], stored["evaluation"]
-    stored |= {name: vet(stored[name], name, allowed) for name in ("env", *_SCHEDULES)}
-    evaluation["env"] = vet(evaluation["env"], "evaluation.env", allowed)
-    network |= {part: vet(network[part], f"network.{part}", allowed) for part in _IN_NETWORK}
-    options["wrappers"] = [vet(w, "env_options.wrappers", allowed) for w in options["wrappers"]]
+    stored = vetted(checkpoint["hyper_parameters"], allowed)
     for name, value in given.items():
         stored[name] = stored[name] | _fields(value) if name in GROUPS else value
     lost = [key for key, value in stored["env_options"]["kwargs"].items() if holds_unsaved(value)]
@@ -103,10 +91,20 @@ def stored_arguments(
     return stored | {"init_from": None}
 
 
-def usable(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Stored settings, of which any that names code raises if it is needed."""
-    code = (*_SCHEDULES, *(f"network.{name}" for name in _IN_NETWORK))
-    return {name: vet(value, name, ()) if name in code else value for name, value in stored.items()}
+def vetted(
+    stored: Mapping[str, Any], allow_import: Collection[str], prefix: str = ""
+) -> dict[str, Any]:
+    """Stored settings, in which code that is not allowed raises if it is needed."""
+    usable = dict(stored)
+    for key, value in stored.items():
+        name = prefix + key
+        if name in GROUPS:
+            usable[key] = vetted(value, allow_import, f"{name}.")
+        elif name == _WRAPPERS:
+            usable[key] = [vet(wrapper, name, allow_import) for wrapper in value]
+        elif name in (*_ENVS, *_NAMING_CODE):
+            usable[key] = vet(value, name, allow_import)
+    return usable
 
 
 def _fields(group: Any) -> dict[str, Any]:

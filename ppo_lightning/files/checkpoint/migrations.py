@@ -1,38 +1,43 @@
-"""Bring a checkpoint of any release up to today's format."""
+"""Bring a checkpoint of any release up to today's format.
 
-from dataclasses import fields
+A setting or an entry of `RunState` that a file lacks gets its default, so a new one needs no new
+format. A format, with its migration here, is for a change in what stored values mean.
+"""
+
+from dataclasses import asdict
 from operator import itemgetter
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from ppo_lightning.algorithm.moments import Moments, varies
 from ppo_lightning.errors import PPOError
-from ppo_lightning.settings.options import Settings
+from ppo_lightning.rollout.state import RunState
+from ppo_lightning.settings.options import GROUPS, Settings
 
 SECTION = "ppo_lightning"
 STATISTICS = "observation_statistics._extra_state"
 
 
 def _from_format_1(checkpoint: dict[str, Any]) -> None:
-    """Its optimisers lack what was frozen. Only a module can say what that was: see `LeanAdam`."""
-    stored, run = checkpoint["hyper_parameters"], checkpoint[SECTION]["run"]
-    stored["preset"] = None
-    stored["network"] |= dict.fromkeys(["distribution", "critic_hidden_sizes", "image_features"])
-    stored["network"]["mask_as_input"] = stored["normalize"]["frozen"] = False
-    stored["update"]["average_reward"] = False
-    stored["env_options"]["ignore_keys"] = ()
-    stored["evaluation"] |= {"kwargs": {}, "deterministic": True}
-    stored["agents"] = {"groups": None, "critic": "own", "opponents": "latest", "pool_size": 10}
-    run |= {"class_path": None, "changes": [], "held_rates": [], "pool": {}, "are_rivals": False}
-    run["terminated_groups"] = []
+    """Its optimisers also lack what was frozen, which only `add_frozen_parameters` can mend."""
+    checkpoint["hyper_parameters"]["preset"] = None
     if wandb := checkpoint[SECTION].get("wandb"):
         # Only an offline run has no entity.
         wandb |= {"offline": wandb["entity"] is None, "last": None}
 
 
-def _from_format_2(checkpoint: dict[str, Any]) -> None:
-    checkpoint["hyper_parameters"]["network"]["max_std"] = None
+def add_frozen_parameters(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    """For format 1, as a hook before loading: only the optimiser can say what was frozen."""
+    (stored, *others), parameters = state_dict["param_groups"], optimizer.param_groups[0]["params"]
+    trained = [place for place, parameter in enumerate(parameters) if parameter.requires_grad]
+    if others or not len(stored["params"]) == len(trained) < len(parameters):
+        return state_dict
+    return {
+        "state": {trained[index]: state for index, state in state_dict["state"].items()},
+        "param_groups": [stored | {"params": list(range(len(parameters)))}],
+    }
 
 
 def _from_format_3(checkpoint: dict[str, Any]) -> None:
@@ -53,8 +58,22 @@ def _from_format_3(checkpoint: dict[str, Any]) -> None:
             variance += 1e-8 * varies(Moments(0, mean, variance), is_float64=True)
 
 
-_MIGRATIONS = [_from_format_1, _from_format_2, _from_format_3]
-FORMAT_VERSION = len(_MIGRATIONS) + 1
+# Format 2 only lacks a setting.
+_MIGRATIONS = {1: _from_format_1, 3: _from_format_3}
+FORMAT_VERSION = 4
+
+
+def _add_defaults(checkpoint: dict[str, Any], name: str) -> None:
+    stored, run = checkpoint["hyper_parameters"], checkpoint[SECTION]["run"]
+    settings = asdict(Settings())
+    parts = [(stored.setdefault(group, {}), settings[group]) for group in GROUPS]
+    for part, defaults in [*parts, (run, vars(RunState(run["seed"])))]:
+        if unknown := part.keys() - defaults.keys():
+            raise PPOError(
+                f"{name} holds {min(unknown)}, from a newer ppo-lightning. Upgrade ppo-lightning."
+            )
+        part |= defaults | part
+    stored |= settings | stored
 
 
 def upgrade(checkpoint: Any, name: str = "The file") -> None:
@@ -69,12 +88,12 @@ def upgrade(checkpoint: Any, name: str = "The file") -> None:
             f"up to format {FORMAT_VERSION}. Upgrade ppo-lightning."
         )
     try:
-        for migrate in _MIGRATIONS[version - 1 :]:
-            migrate(checkpoint)
-        itemgetter("state_dict", "hyper_parameters")(checkpoint)
-        itemgetter("env", *(field.name for field in fields(Settings)))(
-            checkpoint["hyper_parameters"]
-        )
+        _add_defaults(checkpoint, name)
+        for source, migrate in _MIGRATIONS.items():
+            if version <= source:
+                migrate(checkpoint)
+        itemgetter("state_dict")(checkpoint)
+        itemgetter("env")(checkpoint["hyper_parameters"])
         itemgetter("spaces", "run", "precision")(checkpoint[SECTION])
     except KeyError as error:
         raise PPOError(f"{name} is incomplete: it has no {error}.") from error

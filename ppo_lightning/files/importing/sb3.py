@@ -1,17 +1,30 @@
-"""The arguments of a module that acts as a Stable-Baselines3 model does."""
+"""A module that acts as a Stable-Baselines3 model does."""
 
 from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any
 
 from ppo_lightning.errors import PPOError
-from ppo_lightning.files.importing.sb3_file import SB3Model, policy_settings, training_settings
+from ppo_lightning.files.importing.sb3_file import (
+    SB3Model,
+    policy_settings,
+    read_model,
+    training_settings,
+)
 from ppo_lightning.files.importing.sb3_frames import stacking_like
 from ppo_lightning.files.importing.sb3_statistics import read_statistics
+from ppo_lightning.files.importing.sb3_weights import copy_model
 from ppo_lightning.settings.options import GROUPS, Settings
 
 
-def arguments_for(
+def import_model(cls: Any, path: Any, env: Any, statistics: Any, given: Mapping[str, Any]) -> Any:
+    model = read_model(path)
+    module = cls(env, **_arguments_for(model, statistics, env, given))
+    copy_model(model, statistics, module.policy)
+    return module
+
+
+def _arguments_for(
     model: SB3Model, statistics: Any, env: Any, given: Mapping[str, Any]
 ) -> dict[str, Any]:
     """What is `given` beats how the model was trained, but cannot change how it acts."""

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map
 from ppo_lightning import PPOError, PPOModule
 from tests.support.envs import Bandit
 from tests.support.processes import in_new_process
-from tests.support.running import fit, fit_and_save, save, small, trainer
+from tests.support.running import differences, fit, fit_and_save, save, small, trainer
 
 FORMATS = Path(__file__).parent / "formats"
 # Their episodes were played under NumPy 2. Under NumPy 1, Pendulum rounds differently.
@@ -128,6 +128,10 @@ def flip_a_bit(path):
             lambda path: edited(path, lambda c: c["ppo_lightning"].update(format_version=99)),
             "format 99, from a newer",
         ),
+        (
+            lambda path: edited(path, lambda c: c["ppo_lightning"]["run"].update(novelty=1)),
+            "holds novelty, from a newer",
+        ),
     ],
 )
 def test_a_bad_file_gets_a_clear_message(spoil, message):
@@ -175,3 +179,14 @@ def test_format_1_resumes_though_its_optimisers_lack_what_was_frozen():
     expected = json.loads(path.with_suffix(".json").read_text())["resumed_with_a_frozen_layer"]
     assert frozen not in module.trainer.optimizers[0].state
     assert module.actor.body[2].bias.tolist() == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_file_from_before_a_setting_or_an_entry_existed_resumes_with_the_default():
+    def drop(checkpoint):
+        stored, run = checkpoint["hyper_parameters"], checkpoint["ppo_lightning"]["run"]
+        del stored["target_kl"], stored["network"]["mask_as_input"], stored["update"], run["pool"]
+
+    whole = fit_and_save(small(total_timesteps=256), "whole")
+    path = edited(fit_and_save(first := small(total_timesteps=256), "parts", max_epochs=1), drop)
+    assert (module := PPOModule.load_from_checkpoint(path)).settings == first.settings
+    assert not differences(whole, fit_and_save(module, "parts", ckpt_path=path))

@@ -1,4 +1,4 @@
-"""The Trainer and the module, as a `Learner` sees them."""
+"""The Trainer's backward pass, optimisers and schedulers, as the `Host` of a `Learner`."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,12 +19,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ppo_lightning.errors import PPOError
-from ppo_lightning.files.checkpoint.run import Run
-from ppo_lightning.learning.adam import step_of
+from ppo_lightning.files.checkpoint.migrations import add_frozen_parameters
+from ppo_lightning.learning.adam import LeanAdam, step_of
 from ppo_lightning.learning.host import Descent
 from ppo_lightning.learning.objective import Objective
 from ppo_lightning.learning.optimizers import held_by
 from ppo_lightning.lightning import private
+from ppo_lightning.run.live import LiveRun
 from ppo_lightning.torch_private import backward, mark_as_stepped
 
 _STEP_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
@@ -118,11 +119,16 @@ class TrainerHost:
             for callback in private.callbacks_of(self._trainer)
         )
 
-    def keep_optimizers(self, run: Run) -> None:
+    def accept_old_optimizers(self) -> None:
+        for optimizer in self.optimizers:
+            if isinstance(optimizer, LeanAdam):
+                optimizer.register_load_state_dict_pre_hook(add_frozen_parameters)
+
+    def keep_optimizers(self, run: LiveRun) -> None:
         run.optimizer_states = [optimizer.state_dict() for optimizer in self.optimizers]
         run.lr_schedulers = [scheduler.state_dict() for scheduler in self.schedulers]
 
-    def load_optimizers(self, run: Run) -> None:
+    def load_optimizers(self, run: LiveRun) -> None:
         for optimizer, state in zip(self.optimizers, run.optimizer_states, strict=False):
             optimizer.load_state_dict(state)
         for scheduler, state in zip(self.schedulers, run.lr_schedulers, strict=False):

@@ -1,0 +1,77 @@
+"""A module's part in saving and loading its checkpoints."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
+
+from ppo_lightning.envs.source import StoredEnv
+from ppo_lightning.errors import PPOError
+from ppo_lightning.files.checkpoint import checks, content, subclasses
+from ppo_lightning.files.checkpoint.file import read_checkpoint
+from ppo_lightning.files.checkpoint.migrations import SECTION
+from ppo_lightning.lightning import private
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.run.live import LiveRun
+from ppo_lightning.settings.references import to_plain
+
+
+def add_run(checkpoint: dict[str, Any], module: LightningModule, run: LiveRun) -> None:
+    checkpoint["hyper_parameters"] = to_plain(dict(module.hparams))
+    # After ddp_spawn, the caller's module has never met its Trainer or any optimiser.
+    if checkpoint.get("optimizer_states") == []:
+        checkpoint["optimizer_states"] = run.optimizer_states
+        checkpoint["lr_schedulers"] = run.lr_schedulers
+    trainer = private.trainer_of(module)
+    section = content.section(run.state, run.spaces, trainer.precision if trainer else "32-true")
+    checkpoint.setdefault(SECTION, {}).update(section)
+    private.move_to_epoch_boundary(checkpoint)
+
+
+def restore_run(
+    checkpoint: Mapping[str, Any],
+    module: LightningModule,
+    run: LiveRun,
+    policies: Mapping[str, Policy],
+) -> None:
+    checks.require_same_policy(
+        checkpoint, policies, run.spaces, run.settings, ["network.learn_std"]
+    )
+    run.restore(checkpoint)
+    module.hparams.update(run.plain_settings())
+    if module.hparams["learning_rate"] != checkpoint["hyper_parameters"]["learning_rate"]:
+        run.state.held_rates = []
+    trainer = private.trainer_of(module)
+    if trainer is not None and trainer.state.fn == TrainerFn.FITTING:
+        checks.require_resumable(checkpoint)
+        for note in checks.resume_notes(checkpoint, run.settings):
+            rank_zero_info(note)
+
+
+def load_module(
+    cls: type[subclasses.Module],
+    source: Any,
+    map_location: Any,
+    allow_import: Collection[str],
+    strict: bool | None,
+    weights_only: bool | None,
+    overrides: Mapping[str, Any],
+) -> subclasses.Module:
+    checkpoint = read_checkpoint(source, weights_only is not False)
+    arguments = content.stored_arguments(checkpoint, overrides, allow_import)
+    arguments["env"] = StoredEnv(arguments["env"], content.stored_spaces(checkpoint))
+    module: Any = subclasses.construct(
+        cls, subclasses.taken_by(cls, arguments, overrides), overrides
+    )
+    module.on_load_checkpoint(checkpoint)
+    extra = checkpoint["state_dict"].keys() - module.state_dict().keys()
+    if extra and strict is not False:
+        raise PPOError(
+            f"The checkpoint also holds {min(extra)}. Load it with the class that trained it, "
+            f"{checkpoint[SECTION]['run']['trained_by']}, or with strict=False."
+        )
+    module.load_state_dict(checkpoint["state_dict"], strict=strict is not False)
+    return module.to(map_location) if isinstance(map_location, str | torch.device) else module

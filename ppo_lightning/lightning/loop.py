@@ -1,0 +1,200 @@
+"""The loop of a fit: collect a rollout, and then commit or roll back its update.
+
+Lightning calls the methods in the order in which they stand here, with one epoch, of one batch, for
+each rollout.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
+
+from ppo_lightning.errors import PPOError
+from ppo_lightning.learning import preset
+from ppo_lightning.learning.learner import Learner
+from ppo_lightning.learning.team import Team
+from ppo_lightning.lightning import private, refusals
+from ppo_lightning.lightning.optimization import TrainerHost
+from ppo_lightning.lightning.signals import StopSignals
+from ppo_lightning.rollout.collector import Summary
+from ppo_lightning.rollout.experience import Experience
+from ppo_lightning.rollout.processes import Processes
+from ppo_lightning.rollout.record import Rollout, Rollouts
+from ppo_lightning.run.live import LiveRun
+from ppo_lightning.settings.references import importable_name, to_plain
+
+
+class TrainingLoop(Callback):
+    """A callback, so that a subclass of `PPOModule` may override any hook without calling super."""
+
+    def __init__(self, run: LiveRun, signals: StopSignals, base: type) -> None:
+        self._run, self._signals, self._base = run, signals, base
+        self._experience: Experience | None = None
+        # Each process's, from the collection of a rollout until it is committed.
+        self._summaries: list[Summary] = []
+
+    @classmethod
+    def of(cls, module: LightningModule) -> "TrainingLoop":
+        trainer = private.trainer_of(module)
+        for callback in private.callbacks_of(trainer) if trainer else []:
+            if isinstance(callback, cls) and callback._experience is not None:
+                return callback
+        raise PPOError(
+            "The training environments exist only during a fit, from on_fit_start to on_fit_end. "
+            "Use a hook such as on_train_epoch_start, or env_options.kwargs."
+        )
+
+    @property
+    def experience(self) -> Experience:
+        assert self._experience is not None
+        return self._experience
+
+    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+        """The optimisers exist. Of a checkpoint, all but their state has been restored."""
+        run, state, settings = self._run, self._run.state, self._run.settings
+        self._host = host = TrainerHost(trainer, module, self._base)
+        host.accept_old_optimizers()
+        refusals.check_start(trainer, run, host)
+        state.trained_by, state.class_path = type(module).__name__, importable_name(type(module))
+        run.processes = Processes(trainer.global_rank, trainer.world_size, module.device)
+        state.seed = run.processes.broadcast(state.seed)
+        module.hparams.update(run.plain_settings())
+        if settings.preset:
+            rank_zero_info(preset.describe(settings, run.left_open))
+        for logger in trainer.loggers:
+            logger.log_hyperparams(to_plain(dict(module.hparams)))
+        self._team = Team(module.group_policies, settings, state, host, run.processes)
+        policies = list(self._team.policies.values())
+        self._experience = Experience(
+            run.source, run.roster, policies, settings, state, run.processes, host.say
+        )
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if trainer.ckpt_path is None:
+            self._host.load_optimizers(self._run)
+        self._team.rates.notice_changes()
+        self._is_first, self._run.can_save = True, True
+
+    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
+        refusals.check_changes(module, self._team.policies)
+        self._host.check_schedulers()
+        self._team.begin_rollout()
+        self.experience.pace.begin_rollout()
+        self._global_step = trainer.global_step
+
+    def collect(self) -> Rollout | Rollouts:
+        """The dataset's one batch. If one process fails or is told to stop, all of them raise."""
+        run, policies, rollouts = self._run, self._team.policies, list[Rollout]()
+
+        def collect_here() -> tuple[Summary, list[str]]:
+            with self._signals.allowed():
+                parts, summary = self.experience.collect([one.act for one in self._team.learners])
+            rollouts.extend(parts)
+            return summary, self.experience.notes if self._is_first else []
+
+        outcomes = run.processes.together(collect_here)
+        self._summaries = [summary for summary, _ in outcomes]
+        run.incoming_steps = sum(summary.env_steps for summary in self._summaries)
+        for group, (policy, rollout) in enumerate(zip(policies.values(), rollouts, strict=True)):
+            seen = [summary.groups[group] for summary in self._summaries]
+            rollout.shares = tuple(one.samples for one in seen)
+            has_masks = any(one.has_masks for one in seen)
+            # An agent that has masks may first appear in any rollout.
+            if has_masks if run.roster else self._is_first:
+                policy.trained_with_masks.fill_(has_masks)
+        for note in dict.fromkeys(note for _, notes in outcomes for note in notes):
+            rank_zero_info(note)
+        if len(rollouts) == 1:
+            return rollouts[0]
+        return Rollouts(groups=dict(zip(policies, rollouts, strict=True)))
+
+    def on_train_batch_start(
+        self, trainer: Trainer, module: LightningModule, batch: object, index: int
+    ) -> None:
+        if not self._summaries:
+            raise PPOError(
+                "PPOModule collects its own data, so give fit no dataloader or datamodule."
+            )
+
+    @contextlib.contextmanager
+    def updating(
+        self, module: LightningModule, batch: Rollout | Rollouts
+    ) -> Iterator[list[tuple[Learner, Rollout]]]:
+        """Around the passes of `training_step`, whose update is committed or rolled back."""
+        run = self._run
+        if not self._summaries:
+            raise PPOError("training_step learns from a rollout only once. Raise n_epochs instead.")
+        refusals.check_changes(module, self._team.policies)
+        private.silence_step_counters(module.trainer)
+        run.can_save = False
+        try:
+            # A process that left in the middle would leave the others waiting for it.
+            with (
+                self._team.updating(_parts(batch)) as lessons,
+                self._signals.allowed(run.processes.count == 1),
+            ):
+                yield lessons
+        except BaseException:
+            run.can_save = True
+            raise
+        self._commit(module.trainer)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: object, batch: Rollout, index: int
+    ) -> None:
+        if self._summaries:
+            # A subclass's `training_step` has made an update of its own, or none.
+            self._commit(trainer)
+
+    def _commit(self, trainer: Trainer) -> None:
+        run = self._run
+        run.can_save = False
+        self._team.commit(self._summaries)
+        private.set_global_step(trainer, self._global_step + 1)
+        run.diagnostics, run.can_save = self._team.diagnostics, True
+        if advice := self.experience.pace.advice(self._summaries[0].env_steps):
+            rank_zero_info(advice)
+        self._summaries, self._is_first = [], False
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._summaries:
+            raise PPOError(
+                "on_train_batch_start returned -1, but a rollout cannot be dropped. To skip its "
+                "update, return early from training_step."
+            )
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, object]
+    ) -> None:
+        if self._experience is not None:
+            self._team.rates.notice_changes()
+
+    def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        self._close()
+        if private.is_in_child_process(trainer):
+            # PyTorch marks the hook, which a bound method does not allow.
+            module.register_state_dict_post_hook(partial(self._run.add_progress_to))
+
+    def on_exception(
+        self, trainer: Trainer, module: LightningModule, exception: BaseException
+    ) -> None:
+        # The environments may be past closing properly, and the checkpoint is still to be saved.
+        with contextlib.suppress(Exception):
+            self._close()
+
+    def _close(self) -> None:
+        experience, self._experience = self._experience, None
+        if experience is None:
+            return
+        self._team.close()
+        if self._run.can_save:
+            self._team.rates.notice_changes()
+            self._host.keep_optimizers(self._run)
+        experience.close()
+
+
+def _parts(batch: Rollout | Rollouts) -> list[Rollout]:
+    return list(batch.groups.values()) if isinstance(batch, Rollouts) else [batch]
