@@ -92,7 +92,7 @@ def _make_trainer(
     job = SlurmJob()
     arguments.callbacks = [
         *_listed(arguments.callbacks),
-        SaveConfig(config, lambda: module.env_steps),
+        SaveConfig(config),
         job,
     ]
     trainer = _construct(arguments, module)

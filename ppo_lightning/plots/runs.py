@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ppo_lightning.errors import PPOError
-from ppo_lightning.files.metrics_file import CONFIG_FILE, METRICS_FILE, read_rows
+from ppo_lightning.files.metrics_file import CONFIG_FILE, CSV_FILE, metrics_in, read_rows
 from ppo_lightning.settings.options import Settings
 from ppo_lightning.settings.yaml_text import read_file
 
@@ -35,19 +35,18 @@ def find_runs(folders: Iterable[str]) -> list[LoggedRun]:
     """Each folder is a run's, or holds some at any depth."""
     found: dict[Path, Path] = {}
     for folder in folders:
-        if not (files := sorted(Path(folder).rglob(METRICS_FILE))):
-            raise PPOError(
-                f"There is no run in {folder}: name a folder with a {METRICS_FILE} in it."
-            )
-        found |= {file.resolve(): file.parent for file in files}
-    return [_read(folder) for folder in found.values()]
+        files = [metrics_in(file.parent) for file in sorted(Path(folder).rglob("metrics.*"))]
+        if not any(files):
+            raise PPOError(f"There is no run in {folder}: name a folder with a {CSV_FILE} in it.")
+        found |= {file.resolve(): file for file in files if file}
+    return [_read(file.parent, file) for file in found.values()]
 
 
-def _read(folder: Path) -> LoggedRun:
+def _read(folder: Path, metrics: Path) -> LoggedRun:
     try:
         # A run of an earlier release lacks the settings that have come since.
         settings = dict([*_flatten(asdict(Settings())), *_flatten(_settings(folder))])
-        return LoggedRun(folder, settings, _metrics(folder))
+        return LoggedRun(folder, settings, _metrics(metrics))
     except PPOError:
         raise
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
@@ -61,10 +60,10 @@ def _settings(folder: Path) -> Mapping[str, Any]:
     return read_file(folder / "hparams.yaml") | {"module": "PPOModule"}
 
 
-def _metrics(folder: Path) -> dict[str, np.ndarray]:
+def _metrics(path: Path) -> dict[str, np.ndarray]:
     points: dict[str, list[tuple[float, float]]] = {}
-    for row in read_rows(path := folder / METRICS_FILE):
-        step = int(row.pop("step"))
+    for row in read_rows(path):
+        step = row.pop("step")
         for name, value in row.items():
             try:
                 points.setdefault(name, []).append((step, float(value)))

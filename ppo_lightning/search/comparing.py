@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 from ppo_lightning.errors import PPOError, missing_extra
 from ppo_lightning.files.atomic import replacing
 from ppo_lightning.files.lock import sole_use_of
+from ppo_lightning.files.metrics_file import metrics_in
 from ppo_lightning.module import PPOModule
 from ppo_lightning.plots import figures
 from ppo_lightning.plots.runs import find_runs
@@ -204,7 +205,7 @@ def _write_results(comparison: Comparison, folders: Mapping[str, Path], out: Pat
     bands: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
     for name, folder in folders.items():
         places = [folder / f"seed_{seed}" for seed in comparison.seeds]
-        runs = find_runs([str(place) for place in places if (place / "metrics.csv").exists()])
+        runs = find_runs([str(place) for place in places if metrics_in(place)])
         if curves := [run.curve(_CURVE) for run in runs if _CURVE in run.metrics]:
             bands[name] = curves
     span = np.array([0, max((x[-1] for curves in bands.values() for x, _ in curves), default=1)])

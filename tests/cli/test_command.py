@@ -31,7 +31,9 @@ def test_each_run_gets_a_folder_whose_config_repeats_it():
     run(f"{CARTPOLE} --model.evaluation.every 128")
     run(f"fit --config {RUN}/config.yaml")
     files = {str(path.relative_to(RUN)) for path in RUN.rglob("*.*")}
-    assert files == {"config.yaml", "metrics.csv", "checkpoints/last.ckpt", "checkpoints/best.ckpt"}
+    assert files == {"config.yaml", "metrics.jsonl", "metrics.csv"} | {
+        f"checkpoints/{name}.ckpt" for name in ("last", "best")
+    }
     assert not differences(LAST, "runs/CartPole-v1_2/checkpoints/last.ckpt")
 
 

@@ -20,9 +20,12 @@ from lightning.pytorch.callbacks import (
 from lightning.pytorch.loggers import CSVLogger
 
 from ppo_lightning import PPOModule
+from ppo_lightning.files import metrics_file
+from ppo_lightning.files.metrics_file import MetricsWriter
+from ppo_lightning.plots.runs import find_runs
 from tests.support.command import CARTPOLE, LAST, RUN, run
 from tests.support.envs import UNIT, Bandit, Tamper, cartpole, crash
-from tests.support.processes import PATIENCE, Child, in_new_process
+from tests.support.processes import PATIENCE, Child
 from tests.support.running import Watch, fit, fit_and_save, read_rows, small, weights
 
 
@@ -77,37 +80,59 @@ def test_a_logger_that_cannot_write_costs_no_checkpoint():
     assert PPOModule.load_from_checkpoint(path).env_steps == 256
 
 
-def resume_with_no_room_for_metrics():
-    size = (RUN / "metrics.csv").stat().st_size + 100
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
-    run(f"fit --ckpt_path {LAST} --trainer.max_epochs 2")
+def steps_in(path):
+    return [row["step"] for row in read_rows(path)]
 
 
-def test_metrics_that_cannot_be_written_wait_beside_the_file():
+def test_a_csv_that_is_held_open_to_the_end_loses_no_row(monkeypatch, caplog):
+    def replace(self, target, real=Path.replace):
+        if target.name == "metrics.csv":
+            raise PermissionError(13, "Excel holds it")
+        real(self, target)
+
     run(f"{CARTPOLE} --model.total_timesteps 384 --trainer.max_epochs 1")
-    header, row = (RUN / "metrics.csv").read_text().splitlines()
-    (RUN / "metrics.csv").write_text("\n".join([header, *[row] * 1000, ""]))
-    in_new_process(resume_with_no_room_for_metrics)
-    assert PPOModule.load_from_checkpoint(LAST).env_steps == 256
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", replace)
+        run(f"fit --ckpt_path {LAST} --trainer.max_epochs 2")
+    assert caplog.text.count("Excel holds it") == 1 and steps_in(RUN / "metrics.csv") == [128]
     run(f"fit --ckpt_path {LAST}")
-    assert [row["step"] for row in read_rows(RUN / "metrics.csv")] == [128] * 1000 + [256, 384]
+    assert steps_in(RUN / "metrics.csv") == [128, 256, 384]
 
 
-SAVED_AGAIN = {
-    "semicolons": lambda text: text.replace(",", ";").replace(".", ",").encode(),
-    "floats": lambda text: text.replace(",256,", ",256.0,").encode(),
-    "UTF-16": lambda text: text.replace(",", "\t").encode("utf-16"),
-    "no final newline": lambda text: text.rstrip().encode("utf-8-sig"),
-}
+def test_rows_that_met_a_full_disk_are_written_once_there_is_room():
+    (writer := MetricsWriter(Path(), 0)).add([{"step": 1, "a": 0.5}])
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (Path("metrics.jsonl").stat().st_size + 5, limits[1]))
+    try:
+        with pytest.raises(OSError):
+            writer.add([{"step": 2, "a": 0.25}])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert metrics_file.read_rows(Path("metrics.jsonl")) == [{"step": 1, "a": 0.5}]
+    writer.add([{"step": 3, "b": 1}])
+    assert steps_in("metrics.csv") == [1, 2, 3]
 
 
-@pytest.mark.parametrize("dialect", SAVED_AGAIN)
-def test_metrics_that_a_spreadsheet_saved_again_lose_no_row(dialect):
-    from ppo_lightning.plots.runs import find_runs
+def with_semicolons(path):
+    path.write_text(path.read_text().replace(",", ";").replace(".", ","), "utf-16")
 
+
+def test_a_csv_that_is_saved_again_during_a_fit_is_written_anew():
+    (writer := MetricsWriter(Path(), 0)).add([{"step": 1, "a": 0.5}])
+    with_semicolons(Path("metrics.csv"))
+    writer.add([{"step": 2, "a": 0.25}])
+    assert read_rows("metrics.csv") == [{"step": 1, "a": 0.5}, {"step": 2, "a": 0.25}]
+
+
+def as_in_version_0_1(path):
+    path.with_name("metrics.jsonl").unlink()
+
+
+@pytest.mark.parametrize("change", [with_semicolons, Path.unlink, as_in_version_0_1])
+def test_either_file_of_metrics_is_enough_to_plot_and_resume(change):
     run(f"{CARTPOLE} --model.total_timesteps 384 --trainer.max_epochs 2")
     before = read_rows(path := RUN / "metrics.csv")
-    path.write_bytes(SAVED_AGAIN[dialect](path.read_text()))
+    change(path)
     (plotted,) = find_runs([RUN])
     assert plotted.curve("train/loss")[1].tolist() == [row["train/loss"] for row in before]
     run(f"fit --ckpt_path {LAST}")
@@ -115,17 +140,14 @@ def test_metrics_that_a_spreadsheet_saved_again_lose_no_row(dialect):
     assert kept == before and added["step"] == 384
 
 
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [("My run\nstep,a\n1,2\n", "metrics.csv"), ("step;a\n2.048;1\n", "ambiguous")],
-)
-def test_metrics_that_cannot_be_read_are_named_and_kept(content, cause, refusal):
+def test_a_lone_csv_that_cannot_be_read_is_named_and_kept(refusal):
     run(f"{CARTPOLE} --trainer.max_epochs 1")
-    (RUN / "metrics.csv").write_text(content)
-    assert cause in refusal(f"plot {RUN}")
-    run(f"fit --ckpt_path {LAST}")
-    assert (RUN / "metrics-unreadable-1.csv").read_text() == content
-    assert [row["step"] for row in read_rows(RUN / "metrics.csv")] == [256]
+    as_in_version_0_1(path := RUN / "metrics.csv")
+    for content in ("My run\nstep,a\n1,2\n", "step;a\n2.048;1\n"):
+        path.write_text(content)
+        for line in (f"plot {RUN}", f"fit --ckpt_path {LAST}"):
+            assert "metrics.csv cannot be read" in refusal(line)
+        assert path.read_text() == content
 
 
 def many_leaves():
