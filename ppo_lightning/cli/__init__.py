@@ -4,6 +4,7 @@ Each command has a file with `add_arguments` and `run`. Whatever needs PyTorch i
 `run`, so that help and the refusal of a config come at once.
 """
 
+import argparse
 import contextlib
 import gc
 import importlib
@@ -16,8 +17,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from ppo_lightning.errors import PPOError
-from ppo_lightning.launch.given import Given, read_command_line
-from ppo_lightning.launch.parser import make_parser
+from ppo_lightning.launch.given import read_config
+from ppo_lightning.launch.parser import Parser
 from ppo_lightning.settings.references import ImportRefusedError
 
 _COMMANDS = {
@@ -36,10 +37,7 @@ def main(args: list[str] | None = None) -> None:
     args = sys.argv[1:] if args is None else args
     try:
         with _as_a_program():
-            given = read_command_line(args or ["--help"], list(_COMMANDS))
-            if given.rest[:1] != ["compare"]:
-                given.check_settings()
-            _run(given)
+            _run(args)
     except ImportRefusedError as error:
         command = shlex.join(["ppo-lightning", *args, "--allow_import", error.module])
         _fail(
@@ -58,25 +56,44 @@ def main(args: list[str] | None = None) -> None:
         raise
 
 
-def _run(given: Given) -> None:
-    version = importlib.metadata.version("ppo-lightning")
-    parser = make_parser(
-        "PPO for any Gymnasium environment.", prog="ppo-lightning", version=version
+def _choose_command(args: list[str]) -> tuple[str, list[str]]:
+    """Its name and its arguments. Configs may come first, and a section of theirs may name it."""
+    parser = argparse.ArgumentParser(
+        "ppo-lightning",
+        description="PPO for any Gymnasium environment.",
+        epilog="commands:" + "".join(f"\n  {name:9}{text}" for name, text in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
     )
-    subcommands = parser.add_subcommands()
-    for name, summary in _COMMANDS.items():
-        subparser = make_parser(summary)
-        if given.rest[:1] == [name]:
-            command = importlib.import_module(f"{__name__}.{name}")
-            command.add_arguments(subparser, given)
-        subcommands.add_subcommand(name, subparser, help=summary)
-    parsed = parser.parse_args(given.rest)
+    parser.add_argument(
+        "--version",
+        action="version",
+        version=f"%(prog)s {importlib.metadata.version('ppo-lightning')}",
+    )
+    parser.add_argument("-c", "--config", action="append", default=[], help="A YAML file.")
+    parser.add_argument("command", nargs="?", choices=_COMMANDS, metavar="command")
+    parser.add_argument("rest", nargs=argparse.REMAINDER, metavar="...", help="Its own arguments.")
+    found = parser.parse_args(args or ["--help"])
+    named = (key for source in found.config for key in read_config(source) if key in _COMMANDS)
+    if not (name := found.command or next(named, None)):
+        raise PPOError(f"Name a command: one of {', '.join(_COMMANDS)}.")
+    return name, [*(f"--config={source}" for source in found.config), *found.rest]
+
+
+def _run(args: list[str]) -> None:
+    name, args = _choose_command(args)
+    command = importlib.import_module(f"{__name__}.{name}")
+    command.add_arguments(parser := Parser(name, _COMMANDS[name], list(_COMMANDS)))
+    options = parser.read(args)
+    # The configs of a comparison, and a checkpoint, may name a subclass with arguments of its own.
+    if name != "compare" and not vars(options).get("ckpt_path"):
+        parser.given.check_settings()
     with contextlib.ExitStack() as undo:
         # Each full collection would walk all of PyTorch's objects.
         if not gc.get_freeze_count():
             gc.freeze()
             undo.callback(gc.unfreeze)
-        command.run(parsed[parsed.subcommand], given)
+        command.run(options, parser.given)
 
 
 @contextlib.contextmanager

@@ -1,23 +1,22 @@
 """`ppo-lightning compare`."""
 
+from argparse import Namespace
 from pathlib import Path
 
-from jsonargparse import Namespace
-
 from ppo_lightning.errors import PPOError
-from ppo_lightning.launch.given import Given, add_config
+from ppo_lightning.launch.given import Given
 from ppo_lightning.launch.parser import Parser
 from ppo_lightning.search.limits import read_counts
 
 
-def add_arguments(parser: Parser, given: Given) -> None:
+def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add("configs", nargs="+", help="Config files. Differences are from the first.")
     add("--seeds", default=5, help="How many seeds, counted from 0.")
-    add("--out", type=str, default="comparison", help="The folder for the runs and the results.")
+    add("--out", default="comparison", help="The folder for the runs and the results.")
     add("--jobs", default=1, help="Runs to train at once.")
-    # `Given` has read these already.
-    add("--model.NAME", metavar="VALUE", help="Any setting of fit, to change in every config.")
+    parser.add_given("--module", "A subclass of PPOModule, for every config.")
+    parser.add_given("--model.NAME", "Any setting of fit, to change in every config.")
 
 
 def run(options: Namespace, given: Given) -> None:
@@ -27,7 +26,7 @@ def run(options: Namespace, given: Given) -> None:
 
     configs = {}
     for name, file in names_of(options.configs).items():
-        add_config(own := Given(), file, "fit", ["fit"])
+        (own := Given()).add_config(file)
         own.model += given.model
         own.module = given.module or own.module
         try:

@@ -1,10 +1,10 @@
 """`ppo-lightning convert`."""
 
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import yaml
-from jsonargparse import Namespace
 
 from ppo_lightning.errors import PPOError
 from ppo_lightning.files.atomic import replacing
@@ -14,10 +14,10 @@ from ppo_lightning.launch.parser import Parser
 from ppo_lightning.settings.references import to_plain
 
 
-def add_arguments(parser: Parser, given: Given) -> None:
+def add_arguments(parser: Parser) -> None:
     parser.add_argument("file", help="The RL Zoo's ppo.yml, or a file of its form.")
-    parser.add_argument("--env", type=str, required=True, help="The id whose entry to convert.")
-    parser.add_argument("--out", type=str, default="converted.yaml", help="The config to write.")
+    parser.add_argument("--env", required=True, help="The id whose entry to convert.")
+    parser.add_argument("--out", default="converted.yaml", help="The config to write.")
 
 
 def run(options: Namespace, given: Given) -> None:

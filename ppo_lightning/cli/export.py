@@ -1,17 +1,15 @@
 """`ppo-lightning export`."""
 
-from jsonargparse import Namespace
+from argparse import Namespace
 
 from ppo_lightning.launch.given import Given
 from ppo_lightning.launch.parser import Parser, add_module_arguments
 
 
-def add_arguments(parser: Parser, given: Given) -> None:
-    parser.add_argument(
-        "--output", type=str, default="policy.onnx", help="An .onnx, .pt2, .py or .c."
-    )
-    parser.add_argument("--agent", type=str, help="With several agents, the one to export.")
-    add_module_arguments(parser, given, trains=False)
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("--output", default="policy.onnx", help="An .onnx, .pt2, .py or .c.")
+    parser.add_argument("--agent", help="With several agents, the one to export.")
+    add_module_arguments(parser)
 
 
 def run(options: Namespace, given: Given) -> None:

@@ -1,8 +1,7 @@
 """`ppo-lightning plot`."""
 
+from argparse import Namespace
 from pathlib import Path
-
-from jsonargparse import Namespace
 
 from ppo_lightning.errors import PPOError
 from ppo_lightning.launch.given import Given
@@ -11,11 +10,11 @@ from ppo_lightning.plots import figures
 from ppo_lightning.plots.runs import find_runs
 
 
-def add_arguments(parser: Parser, given: Given) -> None:
+def add_arguments(parser: Parser) -> None:
     parser.add_argument("runs", nargs="+", help="Folders of runs, or folders that hold them.")
-    parser.add_argument("--output", type=str, default="plot.png", help="A .png, .svg or .pdf.")
+    parser.add_argument("--output", default="plot.png", help="A .png, .svg or .pdf.")
     parser.add_argument("--x", choices=["steps", "time"], default="steps", help="The x axis.")
-    parser.add_argument("--metric", type=str, default="rollout/ep_rew_mean", help="The y axis.")
+    parser.add_argument("--metric", default="rollout/ep_rew_mean", help="The y axis.")
     parser.add_argument(
         "--diagnostics", action="store_true", help="One run's KL, entropy, losses and so on."
     )

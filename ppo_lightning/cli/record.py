@@ -1,17 +1,16 @@
 """`ppo-lightning record`."""
 
+from argparse import Namespace
 from pathlib import Path
-
-from jsonargparse import Namespace
 
 from ppo_lightning.launch.given import Given
 from ppo_lightning.launch.parser import Parser, add_module_arguments
 
 
-def add_arguments(parser: Parser, given: Given) -> None:
-    parser.add_argument("--output", type=str, default="policy.mp4", help="An .mp4 or .gif.")
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("--output", default="policy.mp4", help="An .mp4 or .gif.")
     parser.add_argument("--n_episodes", type=int, default=1, help="Episodes to record.")
-    add_module_arguments(parser, given, trains=False)
+    add_module_arguments(parser)
 
 
 def run(options: Namespace, given: Given) -> None:

@@ -1,13 +1,13 @@
 """`ppo-lightning test`."""
 
-from jsonargparse import Namespace
+from argparse import Namespace
 
 from ppo_lightning.launch.given import Given
 from ppo_lightning.launch.parser import Parser, add_module_arguments
 
 
-def add_arguments(parser: Parser, given: Given) -> None:
-    add_module_arguments(parser, given, trains=False)
+def add_arguments(parser: Parser) -> None:
+    add_module_arguments(parser)
 
 
 def run(options: Namespace, given: Given) -> None:

@@ -1,9 +1,7 @@
 """`ppo-lightning tune`."""
 
-import argparse
+from argparse import Namespace
 from pathlib import Path
-
-from jsonargparse import Namespace
 
 from ppo_lightning.errors import PPOError
 from ppo_lightning.launch.given import Given
@@ -11,19 +9,17 @@ from ppo_lightning.launch.parser import Parser
 from ppo_lightning.search.limits import read_counts
 
 
-def add_arguments(parser: Parser, given: Given) -> None:
+def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add("--trials", default=30, help="Trials in all. The first is the config as it is.")
     add("--seeds", default=2, help="Seeds that score a trial. A poor one is pruned early.")
-    add("--out", type=str, default="tuned.yaml", help="The best config. The study is beside it.")
+    add("--out", default="tuned.yaml", help="The best config. The study is beside it.")
     add("--jobs", default=1, help="Runs to train at once.")
     add("--storage", help="The URL of a database, for several machines to share the study.")
     add("--space", help="A YAML file that gives each setting's choices, or its low and high.")
-    # `Given` has read these already.
-    add("--module", metavar="package.Class", help="A subclass of PPOModule.")
-    add("--model.NAME", metavar="VALUE", help="Any setting of fit, to change in the config.")
-    for section in given.sections:
-        add(f"--{section}", type=dict if section == "trainer" else None, help=argparse.SUPPRESS)
+    parser.add_given("--module", "A subclass of PPOModule.")
+    parser.add_given("--model.NAME", "Any setting of fit, to change in the config.")
+    parser.takes_trainer = True
 
 
 def run(options: Namespace, given: Given) -> None:
@@ -33,7 +29,6 @@ def run(options: Namespace, given: Given) -> None:
     from ppo_lightning.search.configs import Config
     from ppo_lightning.search.tuning import run_search
 
-    given.sections["trainer"] = options.get("trainer")
     start, out = Config.of(given), Path(options.out)
     print(run_search(start, trials, seeds, out, jobs, options.storage, options.space))
     print(f"Wrote {out}")

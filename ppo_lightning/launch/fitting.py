@@ -1,11 +1,12 @@
 """A fit in a run's folder, from what configs and flags say."""
 
+import argparse
 import functools
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from jsonargparse import Namespace
+from jsonargparse import ArgumentParser, Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger, WandbLogger
 from lightning.pytorch.plugins.environments import ClusterEnvironment, SLURMEnvironment
@@ -16,9 +17,10 @@ from ppo_lightning.files.checkpoint import subclasses
 from ppo_lightning.files.checkpoint.checks import require_same_start
 from ppo_lightning.files.checkpoint.content import stored_arguments
 from ppo_lightning.files.checkpoint.migrations import SECTION
-from ppo_lightning.launch.given import RUNS_FOLDER, Given
+from ppo_lightning.launch.given import Given
 from ppo_lightning.launch.modules import checkpoint_of, class_of_run, named_class
-from ppo_lightning.launch.parser import Parser, make_parser
+from ppo_lightning.launch.parser import refusal
+from ppo_lightning.launch.trainer_options import RUNS_FOLDER
 from ppo_lightning.learning.engines.choice import is_small_mlp
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.alone import as_own_rank_zero
@@ -33,39 +35,54 @@ from ppo_lightning.settings.yaml_text import parse_value
 _TRAINER_DEFAULTS = {"devices": 1, "default_root_dir": "runs", "enable_model_summary": False}
 
 
-def add_trainer_arguments(parser: Parser) -> None:
+class _TrainerParser(ArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise refusal(message)
+
+
+@functools.cache
+def _trainer_parser() -> ArgumentParser:
+    """Reading the Trainer's signature takes longer than a short run."""
+    parser = _TrainerParser(allow_abbrev=False)
+    parser.add_argument("--config", action="config")
     parser.add_class_arguments(
         Trainer, "trainer", fail_untyped=False, instantiate=False, sub_configs=True
     )
     parser.set_defaults({f"trainer.{key}": value for key, value in _TRAINER_DEFAULTS.items()})
-
-
-@functools.cache
-def trainer_parser() -> Parser:
-    """Reading the Trainer's signature takes longer than a short run."""
-    add_trainer_arguments(parser := make_parser(None))
     return parser
 
 
+def trainer_section(given: Given) -> dict[str, Any]:
+    """Every option of the Trainer, as a config holds it."""
+    return _plain(_trainer_parser().parse_args(given.trainer.args).trainer)
+
+
+def _plain(options: Namespace) -> dict[str, Any]:
+    return parse_value(_trainer_parser().dump(Namespace(trainer=options)))
+
+
 def prepare_fit(
-    options: Namespace, given: Given, folder: Path | None = None
+    options: argparse.Namespace, given: Given, folder: Path | None = None
 ) -> tuple[Trainer, PPOModule]:
     """Without a `folder`, the run goes on in its own, or gets a new one."""
+    of_trainer = _trainer_parser().parse_args(given.trainer.args).trainer
     checkpoint = checkpoint_of(options) if options.ckpt_path else None
     module = _make_module(options, given, checkpoint)
-    if checkpoint and "precision" not in given.trainer:
-        options.trainer.precision = checkpoint[SECTION]["precision"]
-    return _make_trainer(options, given, module, checkpoint, folder), module
+    if checkpoint and "precision" not in given.trainer.section:
+        of_trainer.precision = checkpoint[SECTION]["precision"]
+    return _make_trainer(options, given, of_trainer, module, checkpoint, folder), module
 
 
-def _make_module(options: Namespace, given: Given, checkpoint: dict[str, Any] | None) -> PPOModule:
+def _make_module(
+    options: argparse.Namespace, given: Given, checkpoint: dict[str, Any] | None
+) -> PPOModule:
     if checkpoint is None:
-        cls = named_class(options.module)
+        cls = named_class(given.module)
         arguments = given.arguments(cls, {})
         if arguments.get("env") is None and cls is PPOModule:
             raise PPOError("Name an environment: --model.env CartPole-v1, or --config FILE.")
         return subclasses.construct(cls, arguments, arguments)
-    cls = class_of_run(checkpoint, options)
+    cls = class_of_run(checkpoint, options, given)
     changes = given.arguments(cls, checkpoint["hyper_parameters"])
     arguments = stored_arguments(checkpoint, changes, options.allow_import)
     module = subclasses.construct(cls, subclasses.taken_by(cls, arguments, changes), changes)
@@ -74,20 +91,20 @@ def _make_module(options: Namespace, given: Given, checkpoint: dict[str, Any] | 
 
 
 def _make_trainer(
-    options: Namespace,
+    options: argparse.Namespace,
     given: Given,
+    of_trainer: Namespace,
     module: PPOModule,
     checkpoint: dict[str, Any] | None,
     place: Path | None,
 ) -> Trainer:
-    parser, section = trainer_parser(), Namespace(trainer=options.trainer)
-    config = {"seed_everything": options.seed_everything, **parse_value(parser.dump(section))}
+    config = {"seed_everything": options.seed_everything, **_plain(of_trainer)}
     if type(module) is not PPOModule:
-        config["module"] = importable_name(type(module)) or to_plain(options.module)
-    wanted, options.trainer.logger = options.trainer.logger, False
-    if options.trainer.barebones:
+        config["module"] = importable_name(type(module)) or to_plain(given.module)
+    wanted, of_trainer.logger = of_trainer.logger, False
+    if of_trainer.barebones:
         raise PPOError("trainer.barebones allows no metrics.csv. Leave it out, or use Python.")
-    arguments = _instantiate(options.trainer)
+    arguments = _instantiate(of_trainer)
     arguments.default_root_dir = root = str(place or _local_root(arguments.default_root_dir))
     job = SlurmJob()
     arguments.callbacks = [
@@ -101,7 +118,7 @@ def _make_trainer(
     if place is None:
         job.look_up(trainer, module, options.ckpt_path)
         given_root = (
-            options.trainer.default_root_dir if "default_root_dir" in given.trainer else None
+            of_trainer.default_root_dir if "default_root_dir" in given.trainer.section else None
         )
         requeued = job.folders.get("logs")
         place = Path(requeued) if requeued else folder_to_continue(options.ckpt_path, given_root)
@@ -140,7 +157,7 @@ def _name_of_env(module: PPOModule) -> str:
 
 def _instantiate(options: Namespace) -> Namespace:
     try:
-        return trainer_parser().instantiate(Namespace(trainer=options)).trainer
+        return _trainer_parser().instantiate(Namespace(trainer=options)).trainer
     except (ValueError, ImportError, RuntimeError) as error:
         raise PPOError(f"A logger, callback or plugin cannot be made: {error}") from error
 

@@ -4,10 +4,10 @@ import contextlib
 import os
 import pkgutil
 import sys
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jsonargparse import Namespace
 from lightning.pytorch import seed_everything
 
 from ppo_lightning.errors import PPOError
@@ -33,18 +33,20 @@ def named_class(name: str | type | None) -> type[PPOModule]:
 
 def trust_in(options: Namespace) -> dict[str, Any]:
     """As keywords, and only if it was given: `fit` of Lightning 2.5 does not take it."""
-    return {"weights_only": False} if options.get("weights_only") is False else {}
+    return {"weights_only": False} if not options.weights_only else {}
 
 
 def checkpoint_of(options: Namespace) -> dict[str, Any]:
     return read_checkpoint(options.ckpt_path, **trust_in(options))
 
 
-def class_of_run(checkpoint: Mapping[str, Any], options: Namespace) -> type[PPOModule]:
+def class_of_run(
+    checkpoint: Mapping[str, Any], options: Namespace, given: Given
+) -> type[PPOModule]:
     """The one that the user names, or else the one that trained the checkpoint."""
     run = checkpoint[SECTION]["run"]
-    if options.module or run["trained_by"] in ("", PPOModule.__name__):
-        return named_class(options.module)
+    if given.module or run["trained_by"] in ("", PPOModule.__name__):
+        return named_class(given.module)
     if run["class_path"] is None:
         raise PPOError(
             f"{run['trained_by']} trained this run, and the command would go on without its "
@@ -59,6 +61,8 @@ def class_of_run(checkpoint: Mapping[str, Any], options: Namespace) -> type[PPOM
 @contextlib.contextmanager
 def loaded(options: Namespace, given: Given) -> Iterator[PPOModule]:
     """For a command that only plays the policy."""
+    if not options.ckpt_path:
+        raise PPOError("Name a checkpoint: --ckpt_path FILE.")
     with seeding(options):
         yield _load(options, given)
 
@@ -66,10 +70,10 @@ def loaded(options: Namespace, given: Given) -> Iterator[PPOModule]:
 def _load(options: Namespace, given: Given) -> PPOModule:
     checkpoint = checkpoint_of(options)
     try:
-        cls = class_of_run(checkpoint, options)
+        cls = class_of_run(checkpoint, options, given)
     except PPOError:
         # A subclass that only trained differently is not needed to play.
-        if options.module or not all(map(is_a_policys, checkpoint["state_dict"])):
+        if given.module or not all(map(is_a_policys, checkpoint["state_dict"])):
             raise
         trained_by, cls = checkpoint[SECTION]["run"]["trained_by"], PPOModule
         print(f"Playing as PPOModule. For {trained_by}'s methods, add --module.", file=sys.stderr)
@@ -84,7 +88,7 @@ def seeding(options: Namespace) -> Iterator[None]:
     """`--seed_everything`, without the environment variables that it would leave behind."""
     names = "PL_GLOBAL_SEED", "PL_SEED_WORKERS"
     before = {name: os.environ[name] for name in names if name in os.environ}
-    if (seed := options.get("seed_everything", False)) is not False:
+    if (seed := options.seed_everything) is not False:
         options.seed_everything = seed_everything(None if seed is True else seed, workers=True)
     try:
         yield

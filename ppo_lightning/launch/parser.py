@@ -1,46 +1,177 @@
-"""The command line's parser, with one short message for a bad argument."""
+"""The command line's one parser. It fills a `Given`, in the order in which things were typed.
+
+It knows nothing of PyTorch. The Trainer's options are passed on, to be read by their types.
+"""
 
 import argparse
 import dataclasses
+import json
 import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
-
-from jsonargparse import ArgumentParser
 
 from ppo_lightning.errors import PPOError
 from ppo_lightning.files.checkpoint.subclasses import own_parameters
 from ppo_lightning.launch.given import Given
 from ppo_lightning.settings.options import Settings
 from ppo_lightning.settings.references import to_plain
-from ppo_lightning.settings.rules import fields_of
+from ppo_lightning.settings.rules import BOOLEAN, TEXT, Rule, either, fields_of, integer, list_of
+from ppo_lightning.settings.yaml_text import parse_value
 
 _ENV_HELP = "A Gymnasium id, module:Id if importing module registers it, or module:factory."
 _FOR_PLAYING = (
     *("seed", ".env", "kwargs", "max_episode_steps", "episode_cutoff"),
     *("n_episodes", "deterministic"),
 )
+_ONE_TEXT = Rule("text", lambda text: [TEXT.parse(text)])
 
 
-class Parser(ArgumentParser):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+def refusal(message: str) -> PPOError:
+    """For a parser's message, without the usage text, which lists every flag."""
+    unknown = re.search(r"(?i:unrecognized arguments: --|(?:option|key) ['\"])([\w.]+)", message)
+    if unknown and (name := unknown[1]) in ("env", *dict(fields_of(Settings))):
+        message = f"{name} belongs under `model:` in a config, and its flag is --model.{name}."
+    return PPOError(message)
+
+
+def by_rule(rule: Rule) -> Callable[[str], Any]:
+    """An argument's `type`, for which its text is read as YAML."""
+
+    def read(text: str) -> Any:
+        try:
+            return rule.apply("it", parse_value(text, "it"))
+        except PPOError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return read
+
+
+class _PassOn(argparse.Action):
+    """Calls its `const` with the flag and its value."""
+
+    def __call__(self, parser: Any, options: Any, text: Any, flag: str | None = None) -> None:
+        self.const(flag, text)
+
+
+class Parser(argparse.ArgumentParser):
+    """That of one command. A config may also hold any of the command's own options."""
+
+    def __init__(self, command: str, description: str, commands: Sequence[str]) -> None:
+        self.given, self._options = Given(), argparse.Namespace()
+        self._command, self._commands = command, commands
+        self._own: dict[str, argparse.Action] = {}
+        self.takes_trainer = self.takes_module = False
         # An abbreviation would let a misspelt flag pass, and break when a setting is added.
-        super().__init__(*args, allow_abbrev=False, **kwargs)
-
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        """Without the usage text, which lists every flag."""
-        unknown = re.search(
-            r"(?i:unrecognized arguments: --|(?:option|key) ['\"])([\w.]+)", message
+        super().__init__(
+            f"ppo-lightning {command}",
+            description=description,
+            formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+            allow_abbrev=False,
+            conflict_handler="resolve",
         )
-        known = ["env", *(name for name, _ in fields_of(Settings))]
-        if unknown and (name := unknown[1]) in known:
-            message = f"{name} belongs under `model:` in a config, and its flag is --model.{name}."
-        raise PPOError(re.sub(r"\b\w+\.ckpt_path", "--ckpt_path", message))
+        # Before Python 3.14, -1e-1 would be taken for a flag.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+        how = {"const": self._add_config, "help": "A YAML file. May be repeated."}
+        self.add_argument("-c", "--config", action=_PassOn, default=argparse.SUPPRESS, **how)
+
+    def add_argument(self, *flags: Any, **how: Any) -> argparse.Action:
+        action = super().add_argument(*flags, **how)
+        if action.default is not argparse.SUPPRESS:
+            self._own[action.dest] = action
+        return action
+
+    def add_given(self, flag: str, explanation: str = argparse.SUPPRESS) -> None:
+        """`--module`, or a flag under `--model` or `--trainer`."""
+        how = {"const": self.given.add_flag, "metavar": "VALUE", "help": explanation}
+        self.add_argument(flag, action=_PassOn, default=argparse.SUPPRESS, **how)
+
+    def read(self, args: Sequence[str]) -> argparse.Namespace:
+        # A dotted name may go to any depth, so only those that were typed can be declared.
+        sections = ("--model.", "--trainer.") if self.takes_trainer else "--model."
+        for flag in (word.partition("=")[0] for word in args):
+            if f"{flag}.".startswith(sections):
+                self.add_given(flag)
+        self.parse_args(args, self._options)
+        if self.given.trainer.args and not self.takes_trainer:
+            self.error(f"{self._command} has no option 'trainer', which a config holds.")
+        return self._options
+
+    def _add_config(self, flag: str, source: str) -> None:
+        for name, value in self.given.add_config(source, self._command, self._commands).items():
+            action: Any = self._own.get(name)
+            if action and value is not None:
+                try:
+                    action(self, self._options, (action.type or str)(str(value)))
+                except (argparse.ArgumentTypeError, ValueError) as error:
+                    raise PPOError(f"{name} in {source:.80}: {error}") from error
+            # `tune` looks at a config's other sections itself.
+            elif not action and self._command != "tune":
+                self.error(f"{self._command} has no option {name!r}, which {source:.80} holds.")
+
+    def error(self, message: str) -> NoReturn:
+        missing = re.fullmatch(r"argument (\S+): expected one argument", message)
+        raise PPOError(f"{missing[1]} needs a value.") if missing else refusal(message)
+
+    def format_help(self) -> str:
+        """A command that does not train takes every setting, and lists those that matter to it."""
+        if self.takes_module:
+            self.usage = "%(prog)s [options]"
+            settings = ["env", *dict(fields_of(Settings))]
+            for name, default, explanation in _arguments_of(_subclass(self.given)):
+                is_for_training = name in settings and not f".{name}".endswith(_FOR_PLAYING)
+                if self._command == "fit" or not is_for_training:
+                    explanation += f" (default: {json.dumps(default)})"
+                    self.add_given(f"--model.{name}", explanation.replace("%", "%%"))
+        return super().format_help()
 
 
-def make_parser(description: str | None, **options: Any) -> Parser:
-    parser = Parser(description=description, **options)
-    parser.add_argument("-c", "--config", action="config", help="A YAML file. May be repeated.")
-    return parser
+def add_module_arguments(parser: Parser) -> None:
+    # Only `fit` has a Trainer, but each of these commands can be given a run's config.yaml.
+    parser.takes_module = parser.takes_trainer = True
+    parser.add_argument(
+        "--seed_everything",
+        type=by_rule(either(BOOLEAN, integer())),
+        default=False,
+        help="A seed for Lightning's seed_everything, or true to draw one.",
+    )
+    parser.add_argument("--ckpt_path", help="A checkpoint.")
+    parser.add_argument(
+        "--allow_import",
+        action="extend",
+        type=by_rule(either(_ONE_TEXT, list_of(TEXT))),
+        default=[],
+        metavar="MODULE",
+        help="Let the checkpoint import from this module. May be repeated.",
+    )
+    parser.add_argument(
+        "--weights_only",
+        type=by_rule(BOOLEAN),
+        default=True,
+        help="With false, load Python objects in the checkpoint, which can run code.",
+    )
+    parser.add_given("--module", "A subclass of PPOModule. Its own arguments go under model.")
+
+
+def model_section(given: Given) -> dict[str, Any]:
+    """Every argument of the module, as it was given or else at its default."""
+    cls = _subclass(given)
+    section = to_plain(given.arguments(cls, {}))
+    # A default would count as given, and leave a preset nothing to choose.
+    for name, default, _ in () if section.get("preset") else _arguments_of(cls):
+        group, _, key = name.rpartition(".")
+        (section.setdefault(group, {}) if group else section).setdefault(key, default)
+    return section
+
+
+def _arguments_of(cls: type | None) -> Iterator[tuple[str, Any, str]]:
+    """The dotted name, the default and the explanation of each."""
+    yield "env", None, _ENV_HELP
+    for name, parameter in (own_parameters(cls) if cls else {}).items():
+        default = None if parameter.default is parameter.empty else parameter.default
+        yield name, to_plain(default), "An argument of the subclass."
+    for name, field in fields_of(Settings):
+        explanation = f"{field.metadata['help']} Takes {field.metadata['rule'].expects}."
+        yield name, {} if field.default is dataclasses.MISSING else field.default, explanation
 
 
 def _subclass(given: Given) -> type | None:
@@ -50,68 +181,3 @@ def _subclass(given: Given) -> type | None:
     from ppo_lightning.launch.modules import named_class
 
     return named_class(given.module)
-
-
-def add_module_arguments(parser: Parser, given: Given, trains: bool) -> None:
-    """A command that does not train takes every setting, and lists those that matter to it."""
-    parser.add_argument(
-        "--seed_everything",
-        type=bool | int,
-        default=False,
-        help="A seed for Lightning's seed_everything, or true to draw one.",
-    )
-    parser.add_argument("--ckpt_path", type=str, required=not trains, help="A checkpoint.")
-    parser.add_argument(
-        "--allow_import",
-        action="append",
-        default=[],
-        metavar="MODULE",
-        help="Let the checkpoint import from this module. May be repeated.",
-    )
-    parser.add_argument(
-        "--weights_only",
-        type=bool,
-        default=argparse.SUPPRESS,
-        help="With false, load Python objects in the checkpoint, which can run code.",
-    )
-    parser.add_argument(
-        "--module",
-        default=given.module,
-        metavar="package.Class",
-        help="A subclass of PPOModule. Its own arguments go under model.",
-    )
-    if not trains:
-        # Unused, but every command can be given a run's config.yaml.
-        parser.add_argument("--trainer", type=dict, help=argparse.SUPPRESS)
-
-    # `Given` has read these already. They are here for --help and --print_config.
-    cls = _subclass(given)
-    own = own_parameters(cls) if cls else {}
-    group = parser.add_argument_group(
-        "PPO settings" if trains else "Changes to the stored settings"
-    )
-    shown = given.arguments(cls, {}) if "--print_config" in str(given.rest) else {}
-
-    def add(name: str, default: Any, explanation: str) -> None:
-        head, _, tail = name.partition(".")
-        values = shown.get(head, {}) if tail else shown
-        if shown.get("preset") and (tail or head) not in values:
-            # Printed, a default would count as given, and leave the preset nothing to choose.
-            return
-        is_listed = trains or f".{name}".endswith(_FOR_PLAYING) or name in own
-        group.add_argument(
-            f"--model.{name}",
-            default=to_plain(
-                values.get(tail or head, list(default) if type(default) is tuple else default)
-            ),
-            metavar="VALUE",
-            help=explanation if is_listed else argparse.SUPPRESS,
-        )
-
-    add("env", None, _ENV_HELP)
-    for name, parameter in own.items():
-        default = None if parameter.default is parameter.empty else parameter.default
-        add(name, default, f"An argument of {given.module}.")
-    for name, field in fields_of(Settings):
-        explanation = f"{field.metadata['help']} Takes {field.metadata['rule'].expects}."
-        add(name, {} if field.default is dataclasses.MISSING else field.default, explanation)

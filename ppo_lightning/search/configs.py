@@ -9,7 +9,7 @@ from typing import Any, Self
 from ppo_lightning.errors import PPOError
 from ppo_lightning.files.checkpoint import subclasses
 from ppo_lightning.files.checkpoint.content import plain_arguments
-from ppo_lightning.launch.given import Given, add_config, assignments
+from ppo_lightning.launch.given import Given, assignments
 from ppo_lightning.launch.modules import named_class
 from ppo_lightning.module import PPOModule
 from ppo_lightning.search.fingerprint import Environment, fingerprint
@@ -36,24 +36,21 @@ class Config:
             source = os.fspath(source)
         elif "model" not in source:
             source = {"model": source}
-        add_config(given := Given(), source, "fit", ["fit"])
+        (given := Given()).add_config(source)
         return cls.of(given)
 
     @classmethod
     def of(cls, given: Given) -> Self:
-        sections: dict[str, Any] = {"seed_everything": None, "trainer": {}} | given.sections
         # A run's config.yaml has these. Each run here gets a seed of its own.
-        for name in sections.keys() - {"seed_everything", "trainer"}:
-            if sections[name] or name not in ("ckpt_path", "allow_import"):
+        for name in given.others.keys() - {"seed_everything"}:
+            if given.others[name] or name not in ("ckpt_path", "allow_import"):
                 raise unknown_setting(name, ["model", "module", "trainer"])
         module = named_class(given.module)
-        return cls(
-            module, given.arguments(module, {}), sections["trainer"] or {}, tuple(given.files)
-        )
+        return cls(module, given.arguments(module, {}), given.trainer.section, tuple(given.files))
 
     def given(self) -> Given:
         sections = {"module": self.module, "model": self.model, "trainer": self.trainer}
-        add_config(given := Given(), sections, "fit", ["fit"])
+        (given := Given()).add_config(sections)
         return given
 
     def changed(self, settings: Mapping[str, Any]) -> Self:

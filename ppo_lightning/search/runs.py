@@ -3,15 +3,15 @@
 import math
 import statistics
 import tempfile
+from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import wandb
-from jsonargparse import Namespace
 
 from ppo_lightning.errors import PPOError
-from ppo_lightning.launch.fitting import prepare_fit, trainer_parser
+from ppo_lightning.launch.fitting import prepare_fit
 from ppo_lightning.module import PPOModule
 from ppo_lightning.rollout.games.pool import look_like_rivals
 from ppo_lightning.search.configs import Config
@@ -26,8 +26,8 @@ def score_run(config: Config, seed: int, folder: Path | None = None) -> Score:
         with tempfile.TemporaryDirectory() as temporary:
             return score_run(config, seed, Path(temporary))
     given = config.changed({"seed": seed}).given()
-    options = trainer_parser().parse_args([*given.rest, "--trainer.enable_progress_bar=false"])
-    options.update(Namespace(module=config.module, ckpt_path=None, seed_everything=False))
+    given.add_flag("--trainer.enable_progress_bar", "false")
+    options = Namespace(ckpt_path=None, seed_everything=False)
     folder.mkdir(parents=True, exist_ok=True)
     trainer, module = prepare_fit(options, given, folder)
     if trainer.world_size > 1:

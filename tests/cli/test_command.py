@@ -23,7 +23,7 @@ from ppo_lightning.settings.options import Settings
 from ppo_lightning.settings.rules import fields_of
 from tests.support.command import CARTPOLE, LAST, RUN, SHORT, run, settings_of
 from tests.support.envs import Tamper, cartpole, crash
-from tests.support.processes import in_new_process
+from tests.support.processes import in_new_process, output_of, python
 from tests.support.running import ROOT, differences, fit, fit_and_save, read_rows, small
 
 
@@ -62,6 +62,18 @@ def test_help_explains_every_setting(capsys):
     text = "".join(capsys.readouterr().out.split())
     for flag, field in fields_of(Settings, "--model."):
         assert flag in text and "".join(field.metadata["help"].split()) in text
+
+
+def test_help_and_a_refused_setting_need_no_pytorch():
+    script = """
+import contextlib, sys
+from ppo_lightning.cli import main
+for line in ("--help", "fit --help", "tune -h", "fit --trainer.max_epochs 1 --model.gamma 2"):
+    with contextlib.suppress(SystemExit):
+        main(line.split())
+print("torch" in sys.modules)
+"""
+    assert output_of(python("-c", script)).endswith("False\n")
 
 
 def test_the_printed_config_trains(capsys):
@@ -116,6 +128,8 @@ def test_a_bad_flag_gets_one_message_and_no_folder(flags, message, refusal):
         (b"trainer: {max_epochs: 1}", "Name an environment"),
         (b"env: CartPole-v1", "env belongs under `model:`"),
         (b"", "is empty"),
+        (b"subcommand: test", "fit has no option 'subcommand', which bad.yaml holds"),
+        (b"weights_only: maybe", "weights_only in bad.yaml: it must be true or false"),
         (b"model: [", "bad.yaml cannot be read as YAML"),
         (b"model:\n  env: CartPole-v1\nmodel:\n  seed: 1", "bad.yaml.*'model'.*lines 1 and 3"),
         (b"model:\n  env: CartPole-v1\n  total_timesteps: 100.000", "total_timesteps.*ambiguous"),
