@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map
 from ppo_lightning import PPOError, PPOModule
 from tests.support.envs import Bandit
 from tests.support.processes import in_new_process
-from tests.support.running import differences, fit, fit_and_save, save, small, trainer
+from tests.support.running import SMALL, differences, fit, fit_and_save, save, small, trainer
 
 FORMATS = Path(__file__).parent / "formats"
 # Their episodes were played under NumPy 2. Under NumPy 1, Pendulum rounds differently.
@@ -53,6 +53,40 @@ def test_a_subclass_keeps_its_own_arguments():
     path = save(fit(small(cls=Weighted, weight=3.0)))
     assert Weighted.load_from_checkpoint(path).weight == 3
     assert PPOModule.load_from_checkpoint(path).env_steps == 128
+
+
+class Myopic(PPOModule):
+    def __init__(self, env, n_epochs=1, **settings):
+        super().__init__(env, gamma=0.5, n_epochs=n_epochs, **settings)
+
+
+class OnePole(Myopic):
+    def __init__(self, **settings):
+        Myopic.__init__(self, "CartPole-v1", **settings)
+
+
+MYOPIC = {"gamma": 0.5}
+
+
+class FromAConstant(PPOModule):
+    def __init__(self, *args, **settings):
+        super().__init__(*args, **MYOPIC, **settings)
+
+
+class WithDefaults(PPOModule):
+    def __init__(self, env, **settings):
+        super().__init__(env, **MYOPIC | {"n_epochs": 5} | settings)
+
+
+@pytest.mark.parametrize("cls", [Myopic, OnePole, FromAConstant, WithDefaults])
+def test_a_subclass_that_sets_a_setting_itself_loads_and_resumes(cls):
+    env = {} if cls is OnePole else {"env": "CartPole-v1"}
+    path = save(fit(cls(**env, **SMALL)))
+    module = fit(cls.load_from_checkpoint(path, total_timesteps=256), ckpt_path=path)
+    assert (module.settings.gamma, module.settings.n_epochs, module.env_steps) == (0.5, 2, 256)
+    if cls is not WithDefaults:
+        with pytest.raises(PPOError, match="sets gamma itself"):
+            cls.load_from_checkpoint(path, gamma=0.9)
 
 
 TRAP = """
