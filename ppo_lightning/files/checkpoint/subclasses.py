@@ -53,7 +53,7 @@ def _passed_on(constructor: Any, positions: list[str]) -> Iterator[str]:
     """
     try:
         # An indented method parses as the body of a block.
-        tree = ast.parse("if 1:\n " + inspect.getsource(constructor))
+        tree = ast.parse("if 1:\n" + inspect.getsource(constructor))
     except (OSError, TypeError, SyntaxError):
         return
     for node in ast.walk(tree):
@@ -90,10 +90,14 @@ def construct(cls: type[Module], arguments: Mapping[str, Any], given: Mapping[st
     """The class may pass some arguments to `PPOModule` by itself. Those `given` must then agree."""
     fixed = _fixed_by(cls)
     free = {name: value for name, value in arguments.items() if name not in fixed}
-    for name, parameter in (own_parameters(cls) | next(_constructors(cls))[1]).items():
-        if parameter.default is parameter.empty and name not in {*free, *fixed}:
-            raise PPOError(f"{cls.__name__} needs a value for {name!r}.")
-    module = cls(**free)
+    try:
+        module = cls(**free)
+    except TypeError as error:
+        for _, parameters in _constructors(cls):
+            for name in sorted(parameters.keys() - free.keys() - fixed):
+                if parameters[name].default is inspect.Parameter.empty:
+                    raise PPOError(f"{cls.__name__} needs a value for {name!r}.") from error
+        raise
     for name in given.keys() & fixed:
         if not _agrees(to_plain(given[name]), module.hparams.get(name)):
             raise PPOError(f"{cls.__name__} sets {name} itself, so it cannot be given another.")
