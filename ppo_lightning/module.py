@@ -92,10 +92,9 @@ class PPOModule(LightningModule):
         evaluation: EvaluationOptions | Mapping[str, Any] | None = None,
         agents: AgentOptions | Mapping[str, Any] | None = None,
     ) -> None:
-        arguments = {k: v for k, v in locals().items() if k in Settings.__dataclass_fields__}
+        given = Settings.among(locals())
         super().__init__()
         self.automatic_optimization = False
-        given = Settings(**{k: v for k, v in arguments.items() if v is not DEFAULT})
         self.live_run, start = plan_run(env, given)
         self._make_policies()
         if start:
@@ -106,7 +105,7 @@ class PPOModule(LightningModule):
         self._prediction_rng = generator(self.live_run.state.seed, Stream.PREDICTION)
         self.register_load_state_dict_pre_hook(self.live_run.take_progress_from)
         # A subclass's own arguments are found as Lightning always finds them.
-        self.save_hyperparameters(ignore=["env", *arguments], logger=False)
+        self.save_hyperparameters(ignore=["env", *vars(given)], logger=False)
         self.hparams.update(self.live_run.plain_settings())
 
     # The algorithm

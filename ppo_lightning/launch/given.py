@@ -85,7 +85,7 @@ class Given:
     def check_settings(self) -> None:
         """What can be refused before PyTorch is imported."""
         if self.module is None:
-            Settings(**{k: v for k, v in self.arguments(None, {}).items() if k != "env"})
+            Settings.among(self.arguments(None, {}))
 
     def arguments(self, cls: type | None, stored: Mapping[str, Any]) -> dict[str, Any]:
         """Those of `cls` that were assigned. `stored` has the mappings that may be added to."""

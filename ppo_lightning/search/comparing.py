@@ -3,6 +3,7 @@
 import csv
 import importlib.util
 import io
+import itertools
 import json
 import math
 import os
@@ -12,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from ppo_lightning.errors import PPOError, missing_extra
 from ppo_lightning.files.atomic import replacing
@@ -23,9 +23,9 @@ from ppo_lightning.plots import figures
 from ppo_lightning.plots.runs import find_runs
 from ppo_lightning.search.configs import Config, ConfigLike, require_no_input
 from ppo_lightning.search.limits import read_counts
-from ppo_lightning.search.runs import Rule, is_a_game, score_rule, score_run
-from ppo_lightning.search.scores import DIVERGED, Comparison, Score, measure_of
-from ppo_lightning.search.workers import cause_of, is_fault, workers
+from ppo_lightning.search.runs import Rule, is_a_game, score_each, score_rule, score_run
+from ppo_lightning.search.scores import Comparison, Score, measure_of
+from ppo_lightning.search.workers import cause_of, workers
 from ppo_lightning.settings.references import holds_unsaved
 
 _CURVE = "rollout/ep_rew_mean"
@@ -164,24 +164,18 @@ def _score_the_rest(
     """By name and seed, all the scores, and the faults of the runs that have none."""
     scores, faults = dict(stored), {}
     first = next(one for one in entrants.values() if isinstance(one, Config))
+    calls: dict[tuple[str, int], tuple[Any, ...]] = {}
+    for seed, (name, entrant) in itertools.product(range(seeds), entrants.items()):
+        if not isinstance(entrant, Config):
+            calls[name, seed] = score_rule, first, seed, entrant
+        elif (name, seed) not in stored:
+            calls[name, seed] = score_run, entrant, seed, folders[name] / f"seed_{seed}"
     with workers(jobs) as pool:
-        for seed in range(seeds):
-            for name, entrant in entrants.items():
-                run, label = (name, seed), f"Seed {seed} of {name}"
-                if not isinstance(entrant, Config):
-                    pool.submit(run, label, score_rule, first, seed, entrant)
-                elif run not in stored:
-                    pool.submit(
-                        run, label, score_run, entrant, seed, folders[name] / f"seed_{seed}"
-                    )
-        progress = tqdm(
-            pool.outcomes(), "compare", seeds * len(entrants), initial=len(stored), unit="run"
-        )
-        for (name, seed), outcome in progress:
-            if is_fault(outcome):
-                faults[name, seed] = outcome
+        for (name, seed), score in score_each(pool, calls, "compare"):
+            if isinstance(score, Exception):
+                faults[name, seed] = score
                 continue
-            scores[name, seed] = score = outcome if isinstance(outcome, Score) else DIVERGED
+            scores[name, seed] = score
             if name in folders:
                 with replacing(folders[name] / f"seed_{seed}" / _SCORE_FILE) as file:
                     file.write(json.dumps(score.to_plain()).encode())

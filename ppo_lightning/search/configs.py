@@ -70,7 +70,7 @@ class Config:
 
     def settings(self) -> Settings:
         """Those that were given, checked without making an environment."""
-        return Settings(**{k: v for k, v in self.model.items() if k in _SETTINGS})
+        return Settings.among(self.model)
 
     def fingerprint(self, module: PPOModule, *more: Any) -> str:
         """`module` was built from it, and so has what a preset or a subclass has chosen."""

@@ -4,20 +4,32 @@ import math
 import statistics
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import wandb
+from tqdm.auto import tqdm
 
-from ppo_lightning.errors import PPOError
+from ppo_lightning.errors import DivergedError, PPOError
 from ppo_lightning.launch.fitting import prepare_fit
 from ppo_lightning.module import PPOModule
 from ppo_lightning.rollout.games.pool import look_like_rivals
 from ppo_lightning.search.configs import Config
-from ppo_lightning.search.scores import Score
+from ppo_lightning.search.scores import DIVERGED, Score
+from ppo_lightning.search.workers import Workers
 
 Rule = Callable[[Any], Any]
+
+
+def score_each(
+    pool: Workers, calls: Mapping[tuple[str, int], tuple[Any, ...]], title: str
+) -> Iterator[tuple[tuple[str, int], Score | Exception]]:
+    """By name and seed, as they end: each run's score, or its fault. A call is `(f, *args)`."""
+    for (name, seed), call in calls.items():
+        pool.submit((name, seed), f"Seed {seed} of {name}", *call)
+    for run, outcome in tqdm(pool.outcomes(), title, len(calls), unit="run", disable=not calls):
+        yield run, DIVERGED if isinstance(outcome, DivergedError) else outcome
 
 
 def score_run(config: Config, seed: int, folder: Path | None = None) -> Score:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import itertools
 import json
 import math
 import os
@@ -11,23 +12,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import yaml
-from tqdm.auto import tqdm
 
 from ppo_lightning.errors import PPOError, missing_extra
 from ppo_lightning.files.atomic import replacing
 from ppo_lightning.launch.given import entry
 from ppo_lightning.search.configs import Config, ConfigLike, require_no_input
 from ppo_lightning.search.limits import read_counts
-from ppo_lightning.search.runs import is_a_game, score_run
-from ppo_lightning.search.scores import DIVERGED, Comparison, Score, measure_of
+from ppo_lightning.search.runs import is_a_game, score_each, score_run
+from ppo_lightning.search.scores import Comparison, Score, measure_of
 from ppo_lightning.search.space import SpaceLike, read_space
-from ppo_lightning.search.workers import Workers, cause_of, is_fault, workers
+from ppo_lightning.search.workers import Workers, cause_of, workers
 from ppo_lightning.settings.references import holds_unsaved
 
 if TYPE_CHECKING:
     from ppo_lightning.search.study import Study
 
-# Far from the seeds that people pick, and that `compare` uses, so that those have chosen nothing.
+# Far from the seeds that people pick, and that `compare` uses, so that those stay held out.
 _TRIAL_SEEDS, _FRESH_SEEDS = 10_000, 20_000
 _FINALISTS, _LEAST_FRESH_SEEDS = 3, 3
 _START = "start"
@@ -176,23 +176,19 @@ def _score_afresh(
     is_a_game: bool,
 ) -> tuple[dict[tuple[str, int], Score], dict[tuple[str, int], str]]:
     """By name and seed, the scores, and why the other runs failed. Only scores are stored."""
-    scores, faults = {}, {}
-    for seed in seeds:
-        for name, changes in entrants.items():
-            if score := study.recall([changes, seed], is_a_game):
-                scores[name, seed] = score
-            else:
-                label = f"Seed {seed} of {name}"
-                pool.submit((name, seed), label, score_run, start.changed(changes), seed)
-    left = len(entrants) * len(seeds) - len(scores)
-    for run, outcome in tqdm(pool.outcomes(), "fresh seeds", left, unit="run", disable=not left):
-        name, seed = run
-        if not is_fault(outcome):
-            scores[run] = outcome if isinstance(outcome, Score) else DIVERGED
-            study.remember([entrants[name], seed], scores[run])
+    scores, faults, calls = {}, {}, {}
+    for seed, (name, changes) in itertools.product(seeds, entrants.items()):
+        if score := study.recall([changes, seed], is_a_game):
+            scores[name, seed] = score
+        else:
+            calls[name, seed] = score_run, start.changed(changes), seed
+    for (name, seed), outcome in score_each(pool, calls, "fresh seeds"):
+        if isinstance(outcome, Score):
+            scores[name, seed] = outcome
+            study.remember([entrants[name], seed], outcome)
         elif name == _START:
             # Without its score, no finalist can be judged.
             raise outcome
         else:
-            faults[run] = cause_of(outcome)
+            faults[name, seed] = cause_of(outcome)
     return scores, faults

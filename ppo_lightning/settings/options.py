@@ -4,7 +4,7 @@ import enum
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from gymnasium import Env
 from gymnasium.vector import VectorEnv
@@ -141,7 +141,7 @@ class NetworkOptions(Options):
         "tanh", choice("tanh", "relu"), "Their activation: tanh or relu.", defines_policy=True
     )
     log_std_init: float = setting(
-        -0.5, number(-20, 20), "The first log standard deviation of continuous actions."
+        -0.5, number(-20, 20), "The initial log standard deviation of continuous actions."
     )
     learn_std: bool = setting(True, BOOLEAN, "Learn that standard deviation.")
     max_std: Schedule | None = setting(
@@ -164,14 +164,14 @@ class NetworkOptions(Options):
     memory: Any = setting(
         None,
         optional(either(choice("lstm", "gru"), REFERENCE)),
-        "A memory in each network: lstm, gru or your nn.Module.",
+        "A recurrent layer in each network: lstm, gru or your nn.Module.",
         defines_policy=True,
     )
     memory_size: int = setting(
-        64, integer(1), "The width of an lstm or a gru.", defines_policy=True
+        64, integer(1), "The hidden size of an lstm or a gru.", defines_policy=True
     )
     sequence_length: int = setting(
-        16, integer(1), "The most steps that a gradient flows back through the memory."
+        16, integer(1), "The length of truncated backpropagation through time."
     )
     encoder: Any = setting(
         None, optional(REFERENCE), "Your nn.Module from the observation to features."
@@ -181,7 +181,7 @@ class NetworkOptions(Options):
     image_features: int | None = setting(
         None,
         optional(integer(1)),
-        "The width that a CNN ends in; null is 512 for a picture and 128 for a small grid.",
+        "The size of a CNN's output; null is 512 for a picture and 128 for a small grid.",
         defines_policy=True,
     )
     share_encoder: bool = setting(
@@ -214,10 +214,10 @@ class UpdateOptions(Options):
     _prefix = "update."
 
     recompute_advantages: bool = setting(
-        True, BOOLEAN, "Estimate advantages before each pass, not only before the first."
+        True, BOOLEAN, "Estimate advantages before each epoch, not only before the first."
     )
     bootstrap: bool = setting(
-        True, BOOLEAN, "At a time limit, add the value of the final observation."
+        True, BOOLEAN, "On truncation, bootstrap from the final observation's value."
     )
     average_reward: bool = setting(
         False, BOOLEAN, "Until an episode terminates, maximise the average reward, undiscounted."
@@ -235,7 +235,7 @@ class NormalizeOptions(Options):
         True,
         either(BOOLEAN, list_of(TEXT)),
         "Standardise Box observations that are not images, and clip them at 10; a list names the "
-        "keys. With your own networks, true leaves integers whole.",
+        "keys. With your own networks, true skips integers.",
         defines_policy=True,
     )
     rewards: bool = setting(
@@ -245,7 +245,7 @@ class NormalizeOptions(Options):
         defines_policy=True,
     )
     advantages: bool = setting(True, BOOLEAN, "Standardise advantages in each minibatch.")
-    frozen: bool = setting(False, BOOLEAN, "Keep the observation statistics as they are.")
+    frozen: bool = setting(False, BOOLEAN, "Freeze the observation statistics.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -266,7 +266,7 @@ class EvaluationOptions(Options):
     kwargs: Mapping[str, Any] = setting(
         {}, KEYWORDS, "Keyword arguments for that environment alone, over env_options.kwargs."
     )
-    deterministic: bool = setting(True, BOOLEAN, "Take the most likely action, and sample none.")
+    deterministic: bool = setting(True, BOOLEAN, "Take the most likely action instead of sampling.")
     target_return: float | None = setting(
         None, optional(number()), "Stop once an evaluation's mean return reaches this."
     )
@@ -329,30 +329,30 @@ class Settings(Options):
         optional(integer(1)),
         "Samples in a minibatch, over all processes; null is the whole rollout.",
     )
-    n_epochs: int = setting(10, integer(1), "Passes over each rollout.")
+    n_epochs: int = setting(10, integer(1), "Epochs: passes over each rollout.")
     learning_rate: Schedule = setting(
-        (3e-4, 0.0), schedule(number(0)), "Adam's step size, which may change over the budget."
+        (3e-4, 0.0), schedule(number(0)), "Adam's learning rate, which may change over the budget."
     )
-    gamma: float = setting(0.99, number(0, 1), "The discount.")
+    gamma: float = setting(0.99, number(0, 1), "The discount factor.")
     gae_lambda: float = setting(
-        0.95, number(0, 1), "Advantages from one-step estimates (0) to whole returns (1)."
+        0.95, number(0, 1), "GAE's lambda, from one-step TD (0) to Monte Carlo returns (1)."
     )
     clip_range: Schedule | None = setting(
         0.2,
         optional(schedule(number(positive=True))),
-        "How far from 1 the probability ratio is rewarded for moving; null is off.",
+        "PPO's epsilon: the probability ratio is clipped this far from 1; null is off.",
     )
     ent_coef: Schedule = setting(0.0, schedule(number(0)), "The weight of the entropy bonus.")
     vf_coef: float = setting(0.5, number(0), "The weight of the value loss.")
     max_grad_norm: float | None = setting(
         0.5,
         optional(number(positive=True)),
-        "The largest norm of the gradient of both networks; null is off.",
+        "The gradient of both networks is clipped to this global norm; null is off.",
     )
     target_kl: float | None = setting(
         None,
         optional(number(positive=True)),
-        "End an update when a minibatch's KL passes 1.5 times this; null is off.",
+        "Stop an update early when a minibatch's KL exceeds 1.5 times this; null is off.",
     )
     engine: str = setting(
         "auto",
@@ -363,7 +363,7 @@ class Settings(Options):
     init_from: str | None = setting(
         None,
         optional(Rule("a path", os.fspath)),
-        "Start a fresh run from this checkpoint's weights and statistics.",
+        "Warm-start a new run from this checkpoint's weights and statistics.",
     )
     env_options: EnvOptions = group(EnvOptions)
     network: NetworkOptions = group(NetworkOptions)
@@ -371,6 +371,12 @@ class Settings(Options):
     normalize: NormalizeOptions = group(NormalizeOptions)
     evaluation: EvaluationOptions = group(EvaluationOptions)
     agents: AgentOptions = group(AgentOptions)
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        """Of a module's arguments, which also hold `env` and perhaps a subclass's own."""
+        names = cls.__dataclass_fields__
+        return cls(**{k: v for k, v in arguments.items() if k in names and v is not DEFAULT})
 
 
 GROUPS = tuple(field.name for field in fields(Settings) if "group" in field.metadata)

@@ -11,7 +11,8 @@ import fsspec
 import torch
 
 from ppo_lightning.errors import PPOError
-from ppo_lightning.files.checkpoint.migrations import upgrade
+from ppo_lightning.files.checkpoint.migrations import SECTION, upgrade
+from ppo_lightning.files.pickled import InertUnpickler
 
 
 class _HoldsObjectsError(PPOError):
@@ -63,7 +64,11 @@ def plain_parts_of(path: Any) -> dict[str, Any] | None:
         except _HoldsObjectsError:
             archive = zipfile.ZipFile(_content_of(path))
             (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-            upgrade(checkpoint := _Blanking(archive.open(name)).load())
+            checkpoint = InertUnpickler(archive.open(name)).load()
+            # These hold tensors, which a migration would compute with.
+            checkpoint |= {"state_dict": {}, "current_model_state": {}}
+            checkpoint[SECTION]["run"] |= {"bookmarks": [], "pool": {}}
+            upgrade(checkpoint)
             return checkpoint
     return None
 
@@ -73,20 +78,3 @@ def _content_of(source: Any) -> io.BytesIO:
         return io.BytesIO(source.read())
     filesystem, path = fsspec.core.url_to_fs(os.fspath(source))
     return io.BytesIO(filesystem.cat_file(path))
-
-
-class _Blank:
-    def _ignore(self, *_: object, **__: object) -> None:
-        pass
-
-    __init__ = __call__ = __setstate__ = __setitem__ = extend = _ignore
-
-
-class _Blanking(pickle.Unpickler):
-    """It imports nothing, and calls nothing that the file names."""
-
-    def find_class(self, module: str, name: str) -> type:
-        return _Blank
-
-    def persistent_load(self, storage: object) -> None:
-        return None

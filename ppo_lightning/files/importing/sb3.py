@@ -28,7 +28,7 @@ def _arguments_for(
     model: SB3Model, statistics: Any, env: Any, given: Mapping[str, Any]
 ) -> dict[str, Any]:
     """What is `given` beats how the model was trained, but cannot change how it acts."""
-    settings = Settings(**{k: v for k, v in given.items() if k in Settings.__dataclass_fields__})
+    settings = Settings.among(given)
     if settings.init_from:
         raise PPOError("init_from cannot be given to from_sb3, which brings its own weights.")
     fixed, normalized = policy_settings(model), read_statistics(statistics, model)

@@ -19,9 +19,9 @@ from torch import Tensor
 
 from ppo_lightning.envs.layout import Spaces
 from ppo_lightning.errors import PPOError
-from ppo_lightning.files.importing.pickled import read_pickle
 from ppo_lightning.files.importing.sb3_schedules import read_schedule
 from ppo_lightning.files.importing.sb3_spaces import space_from
+from ppo_lightning.files.pickled import read_pickle
 
 _SAME_NAMES = (
     *("n_steps", "batch_size", "n_epochs", "gamma", "gae_lambda"),
@@ -163,7 +163,7 @@ def training_settings(model: SB3Model, given: Mapping[str, Any]) -> dict[str, An
         warnings.warn(
             f"The model's {', '.join(lost)} cannot be carried over. It acts the same, but further "
             "training takes this library's defaults for that. A setting can be given to from_sb3.",
-            stacklevel=4,
+            stacklevel=5,
         )
     return found | {
         "normalize.advantages": data.get("normalize_advantage", True),

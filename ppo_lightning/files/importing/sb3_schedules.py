@@ -3,7 +3,7 @@
 import pickletools
 from typing import Any
 
-from ppo_lightning.files.importing.pickled import Pickled, read_pickle
+from ppo_lightning.files.pickled import Pickled, read_pickle
 
 Line = float | tuple[float, float]
 _ZOO_MODULES = {"rl_zoo3.utils", "utils.utils"}

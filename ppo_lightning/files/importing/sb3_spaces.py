@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from ppo_lightning.envs.layout import Spaces
 from ppo_lightning.envs.spaces import Leaf, leaves_of
 from ppo_lightning.errors import PPOError
-from ppo_lightning.files.importing.pickled import Pickled
+from ppo_lightning.files.pickled import Pickled
 
 # The leaves in the model's order. Each array has the model's shape, and holds our flat indices.
 Places = dict[Leaf, np.ndarray]

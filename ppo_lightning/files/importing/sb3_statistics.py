@@ -9,8 +9,8 @@ import numpy as np
 
 from ppo_lightning.algorithm.moments import Moments
 from ppo_lightning.errors import PPOError
-from ppo_lightning.files.importing.pickled import read_pickle
 from ppo_lightning.files.importing.sb3_file import SB3Model, cannot_import
+from ppo_lightning.files.pickled import read_pickle
 from ppo_lightning.policy.normalization import OBSERVATION_LIMIT
 
 # A larger pickle beside a model is something else, such as a replay buffer.

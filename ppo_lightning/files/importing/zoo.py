@@ -67,7 +67,7 @@ def convert(path: str, env: str) -> tuple[dict[str, Any], list[str]]:
         # Its default entry names a policy that RecurrentPPO lacks.
         entry["policy"] = policy.replace("Policy", "LstmPolicy")
     conversion = _Conversion(entry, env)
-    Settings(**{name: value for name, value in conversion.model.items() if name != "env"})
+    Settings.among(conversion.model)
     return conversion.model, conversion.missing
 
 

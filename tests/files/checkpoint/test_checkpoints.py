@@ -9,6 +9,7 @@ from gymnasium.spaces import Box
 from torch.utils._pytree import tree_map
 
 from ppo_lightning import PPOError, PPOModule
+from ppo_lightning.files.checkpoint.file import plain_parts_of
 from tests.support.envs import Bandit
 from tests.support.processes import in_new_process
 from tests.support.running import SMALL, differences, fit, fit_and_save, save, small, trainer
@@ -174,6 +175,13 @@ def test_a_bad_file_gets_a_clear_message(spoil, message):
         PPOModule.load_from_checkpoint(path)
     with pytest.raises(PPOError, match=message):
         fit(small(), ckpt_path=path)
+
+
+def test_an_earlier_formats_file_that_holds_objects_still_tells_whose_it_is():
+    checkpoint = torch.load(FORMATS / "3-limited.ckpt", weights_only=True)
+    torch.save(checkpoint | {"mine": np.eye(2)}, "mine.ckpt")
+    seed = checkpoint["ppo_lightning"]["run"]["seed"]
+    assert plain_parts_of("mine.ckpt")["ppo_lightning"]["run"]["seed"] == seed
 
 
 def test_a_finished_module_can_be_tested_from_its_best_checkpoint():

@@ -40,10 +40,13 @@ def _stand_in(name: str) -> type[_Record]:
     return type("Record", (_Record,), {"name": name})
 
 
-class _Reader(pickle.Unpickler):
+class InertUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type[_Record]:
         # Without its module, a name is the same in gym and Gymnasium, and in NumPy 1 and 2.
         return _stand_in(name)
+
+    def persistent_load(self, storage: object) -> None:
+        return None
 
 
 class Pickled:
@@ -59,7 +62,7 @@ class Pickled:
 
 
 def read_pickle(content: bytes) -> Any:
-    return _value_of(_Reader(io.BytesIO(content)).load())
+    return _value_of(InertUnpickler(io.BytesIO(content)).load())
 
 
 def _value_of(item: Any) -> Any:
