@@ -102,7 +102,9 @@ class _FixedSetting:
         self._name = name
 
     def __get__(self, module: object, owner: type | None = None) -> Any:
-        if module is None or self._name not in vars(module):
+        if module is None:
+            return self
+        if self._name not in vars(module):
             raise AttributeError(self._name)
         return vars(module)[self._name]
 

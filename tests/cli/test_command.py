@@ -186,6 +186,12 @@ def test_a_subclasses_run_is_not_silently_resumed_as_plain_ppo(refusal):
     assert fit(small(cls=heir, total_timesteps=256), ckpt_path=path).env_steps == 256
 
 
+def test_the_trainer_section_may_be_a_flags_file():
+    Path("trainer.yaml").write_text("max_epochs: 1")
+    run(f"{CARTPOLE} --trainer trainer.yaml")
+    assert PPOModule.load_from_checkpoint(LAST).env_steps == 128
+
+
 def test_a_fast_dev_run_writes_nothing():
     run(f"{CARTPOLE} --trainer.fast_dev_run true")
     assert list(Path().iterdir()) == []
