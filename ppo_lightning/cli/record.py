@@ -1,24 +1,23 @@
 """`ppo-lightning record`."""
 
+from argparse import Namespace
 from pathlib import Path
-
-from jsonargparse import Namespace
 
 from ppo_lightning.launch.given import Given
 from ppo_lightning.launch.parser import Parser, add_module_arguments
 
 
-def add_arguments(parser: Parser, given: Given) -> None:
-    parser.add_argument("--output", type=str, default="policy.mp4", help="An .mp4 or .gif.")
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("--output", default="policy.mp4", help="An .mp4 or .gif.")
     parser.add_argument("--n_episodes", type=int, default=1, help="Episodes to record.")
-    add_module_arguments(parser, given, trains=False)
+    add_module_arguments(parser)
 
 
 def run(options: Namespace, given: Given) -> None:
     from ppo_lightning.launch.modules import loaded
-    from ppo_lightning.module import record_episodes
 
     path = Path(options.output)
     with loaded(options, given) as module:
-        result = record_episodes(module, path, options.n_episodes)
+        policies = list(module.group_policies.values())
+        result = module.live_run.record(policies, path, options.n_episodes)
     print(f"Wrote {path}: {sum(result.lengths):,} steps, mean return {result.mean_return:.2f}")

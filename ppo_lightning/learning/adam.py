@@ -31,17 +31,6 @@ class LeanAdam(torch.optim.Adam):
             torch_private.fused_adam_step(parameters, gradients, states, group)
         return loss
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Checkpoints of format 1 leave out the parameters that were frozen when the run began."""
-        (stored, *others), parameters = state_dict["param_groups"], self.param_groups[0]["params"]
-        trained = [place for place, parameter in enumerate(parameters) if parameter.requires_grad]
-        if not others and len(stored["params"]) == len(trained) < len(parameters):
-            state_dict = {
-                "state": {trained[index]: state for index, state in state_dict["state"].items()},
-                "param_groups": [stored | {"params": list(range(len(parameters)))}],
-            }
-        super().load_state_dict(state_dict)
-
 
 def step_of(optimizer: Any) -> Callable[[], Any]:
     """`optimizer.step`, without PyTorch's wrapper for hooks while there are none."""

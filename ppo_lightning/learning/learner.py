@@ -29,7 +29,7 @@ from ppo_lightning.rollout.collector import Seen
 from ppo_lightning.rollout.minibatches import draw_minibatches
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
-from ppo_lightning.rollout.state import RunState
+from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.options import Settings
 
 
@@ -41,7 +41,7 @@ class Learner:
         policy: Policy,
         number: int,
         settings: Settings,
-        state: RunState,
+        state: SavedRun,
         host: Host,
         processes: Processes,
     ) -> None:

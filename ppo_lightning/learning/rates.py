@@ -5,7 +5,7 @@ from typing import Any
 
 from ppo_lightning.algorithm.schedules import base_rate
 from ppo_lightning.learning.host import Host
-from ppo_lightning.rollout.state import RunState
+from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.options import Schedule
 
 # An optimiser's number, and that of one of its parameter groups.
@@ -20,7 +20,7 @@ class LearningRates:
     would be overwritten before any use, so the schedule leaves that group alone from then on.
     """
 
-    def __init__(self, host: Host, schedule: Schedule, state: RunState) -> None:
+    def __init__(self, host: Host, schedule: Schedule, state: SavedRun) -> None:
         self._host, self._state, self._base = host, state, base_rate(schedule)
         self._made_with = {place: float(group["lr"]) for place, group in self._groups()}
         self._scheduled: dict[Place, float] = {}

@@ -21,7 +21,7 @@ from ppo_lightning.rollout.episodes import EPISODE_WINDOW
 from ppo_lightning.rollout.games.pool import look_like_rivals
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
-from ppo_lightning.rollout.state import RunState
+from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.options import Settings
 
 
@@ -35,7 +35,7 @@ class Team:
         self,
         policies: Mapping[str, Policy],
         settings: Settings,
-        state: RunState,
+        state: SavedRun,
         host: Host,
         processes: Processes,
     ) -> None:

@@ -11,14 +11,14 @@ from ppo_lightning.lightning.places import Moment, last_of_closest_run
 from ppo_lightning.lightning.saving import RunCheckpoints
 from ppo_lightning.lightning.slurm import SlurmJob
 from ppo_lightning.lightning.weights_and_biases import WandbExtras
-from ppo_lightning.rollout.state import RunState
+from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.references import to_plain
 
 
 def choose_for_fit(
     trainer: Trainer,
     module: Any,
-    state: RunState,
+    state: SavedRun,
     job: SlurmJob,
     saver: RunCheckpoints | None,
     wandb: WandbExtras | None,
@@ -42,7 +42,7 @@ def choose_for_fit(
     private.choose_checkpoint(trainer, choose)
 
 
-def choose_for_test(trainer: Trainer, module: Any, state: RunState) -> None:
+def choose_for_test(trainer: Trainer, module: Any, state: SavedRun) -> None:
     def choose(given: Any, lightnings: Callable[[], Any]) -> Any:
         # A bare `trainer.test()` loads the best checkpoint, and without evaluations there is none.
         if not (given or getattr(trainer.checkpoint_callback, "best_model_path", None)):
@@ -60,10 +60,10 @@ def _is_like(checkpoint: dict[str, Any], module: Any) -> bool:
     return all(stored.get(name) == own[name] for name in own.keys() - free)
 
 
-def _closest_last(found: str, module: LightningModule, state: RunState) -> str:
+def _closest_last(found: str, module: LightningModule, state: SavedRun) -> str:
     return last_of_closest_run(found, to_plain(dict(module.hparams)), _moment_of(state))
 
 
-def _moment_of(state: RunState) -> Moment | None:
+def _moment_of(state: SavedRun) -> Moment | None:
     """None for a module that has never been fitted."""
     return Moment(state.seed, state.env_steps, state.seconds) if state.trained_by else None

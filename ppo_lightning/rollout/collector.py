@@ -22,7 +22,7 @@ from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.behaviours import Behaviour, noise_for
 from ppo_lightning.rollout.episodes import EpisodeTracker
 from ppo_lightning.rollout.record import Rollout
-from ppo_lightning.rollout.state import Bookmark, Change, RunState
+from ppo_lightning.rollout.state import Bookmark, Change, SavedRun
 from ppo_lightning.settings.options import REPLAY_LIMIT, Settings
 
 _EVALUATION_STEPS = 100
@@ -66,7 +66,7 @@ class Collector(abc.ABC, Generic[E]):
     """What a single agent and a game share. Each adds its loop, and how its episodes are stored."""
 
     def __init__(
-        self, envs: E, policies: Sequence[Policy], settings: Settings, state: RunState, rank: int
+        self, envs: E, policies: Sequence[Policy], settings: Settings, state: SavedRun, rank: int
     ) -> None:
         self._envs, self._policies, self._settings = envs, policies, settings
         self._state, self._seed, self._rank = state, state.seed, rank

@@ -28,7 +28,7 @@ from ppo_lightning.rollout.behaviours import Behaviour, by_policy, by_rule
 from ppo_lightning.rollout.experience import collector_for
 from ppo_lightning.rollout.games.matches import RETURN_OF
 from ppo_lightning.rollout.games.pool import Pool, against_others
-from ppo_lightning.rollout.state import RunState
+from ppo_lightning.rollout.state import SavedRun
 
 MAX_ENVS = 10
 
@@ -102,7 +102,7 @@ def evaluate_in(
     source: EnvSource,
     roster: Roster | None,
     policies: Sequence[Policy],
-    state: RunState,
+    state: SavedRun,
     n_episodes: int,
     n_envs: int,
     seed: int,

@@ -20,7 +20,7 @@ from ppo_lightning.rollout.games.collector import GameCollector
 from ppo_lightning.rollout.pace import Pace
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout, Rollouts
-from ppo_lightning.rollout.state import RunState
+from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.options import Settings
 
 
@@ -38,7 +38,7 @@ class Experience:
         roster: Roster | None,
         policies: Sequence[Policy],
         settings: Settings,
-        state: RunState,
+        state: SavedRun,
         processes: Processes,
         say: Callable[[str], None],
     ) -> None:

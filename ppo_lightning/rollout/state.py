@@ -1,4 +1,4 @@
-"""How far a run has come: all that a checkpoint needs beyond weights and optimisers."""
+"""What is saved of a run: all that a checkpoint needs beyond settings, weights and optimisers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,7 +18,9 @@ Change = tuple[int, str, list[Any]]
 
 
 @dataclass
-class RunState:
+class SavedRun:
+    """How far the run has come. A checkpoint that lacks an entry gets its default."""
+
     seed: int
     env_steps: int = 0
     rollouts: int = 0
@@ -55,6 +57,6 @@ class RunState:
         }
 
     @classmethod
-    def from_plain(cls, plain: Mapping[str, Any]) -> "RunState":
+    def from_plain(cls, plain: Mapping[str, Any]) -> "SavedRun":
         changes = tree_map_only(torch.Tensor, lambda tensor: tensor.numpy()[()], plain["changes"])
         return cls(**{**plain, "changes": changes})

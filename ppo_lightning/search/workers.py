@@ -7,11 +7,8 @@ import dataclasses
 import functools
 import logging
 import multiprocessing
-import os
 import pickle
 import signal
-import threading
-import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
@@ -21,7 +18,12 @@ import psutil
 import torch
 from tqdm.auto import tqdm
 
-from ppo_lightning.envs.spawning import pickled_registry, register, starting_a_process
+from ppo_lightning.envs.spawning import (
+    end_with_the_parent,
+    pickled_registry,
+    register,
+    starting_a_process,
+)
 from ppo_lightning.envs.worker import Failure
 from ppo_lightning.errors import DivergedError, PPOError
 
@@ -133,18 +135,7 @@ def _start(lifeline: Connection, threads: int, specs: dict[str, bytes]) -> None:
     logging.disable(logging.INFO)
     # Ctrl-C reaches the whole process group, and stopping is the parent's business.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_stop_when_cut, args=[lifeline], daemon=True).start()
-
-
-def _stop_when_cut(lifeline: Connection) -> None:
-    """A pipe closes however its process ends, even by `kill -9`."""
-    with contextlib.suppress(OSError):
-        lifeline.poll(None)
-    for _ in range(2 * _SAVING_SECONDS):
-        # A fit takes the first as the sign to save. The first after the fit ends the process.
-        os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(0.5)
-    os._exit(1)
+    end_with_the_parent(lifeline, _SAVING_SECONDS)
 
 
 def _call(call: bytes) -> Any:

@@ -23,7 +23,7 @@ from ppo_lightning.settings.options import Settings
 from ppo_lightning.settings.rules import fields_of
 from tests.support.command import CARTPOLE, LAST, RUN, SHORT, run, settings_of
 from tests.support.envs import Tamper, cartpole, crash
-from tests.support.processes import in_new_process
+from tests.support.processes import in_new_process, output_of, python
 from tests.support.running import ROOT, differences, fit, fit_and_save, read_rows, small
 
 
@@ -31,7 +31,9 @@ def test_each_run_gets_a_folder_whose_config_repeats_it():
     run(f"{CARTPOLE} --model.evaluation.every 128")
     run(f"fit --config {RUN}/config.yaml")
     files = {str(path.relative_to(RUN)) for path in RUN.rglob("*.*")}
-    assert files == {"config.yaml", "metrics.csv", "checkpoints/last.ckpt", "checkpoints/best.ckpt"}
+    assert files == {"config.yaml", "metrics.jsonl", "metrics.csv"} | {
+        f"checkpoints/{name}.ckpt" for name in ("last", "best")
+    }
     assert not differences(LAST, "runs/CartPole-v1_2/checkpoints/last.ckpt")
 
 
@@ -60,6 +62,18 @@ def test_help_explains_every_setting(capsys):
     text = "".join(capsys.readouterr().out.split())
     for flag, field in fields_of(Settings, "--model."):
         assert flag in text and "".join(field.metadata["help"].split()) in text
+
+
+def test_help_and_a_refused_setting_need_no_pytorch():
+    script = """
+import contextlib, sys
+from ppo_lightning.cli import main
+for line in ("--help", "fit --help", "tune -h", "fit --trainer.max_epochs 1 --model.gamma 2"):
+    with contextlib.suppress(SystemExit):
+        main(line.split())
+print("torch" in sys.modules)
+"""
+    assert output_of(python("-c", script)).endswith("False\n")
 
 
 def test_the_printed_config_trains(capsys):
@@ -114,6 +128,8 @@ def test_a_bad_flag_gets_one_message_and_no_folder(flags, message, refusal):
         (b"trainer: {max_epochs: 1}", "Name an environment"),
         (b"env: CartPole-v1", "env belongs under `model:`"),
         (b"", "is empty"),
+        (b"subcommand: test", "fit has no option 'subcommand', which bad.yaml holds"),
+        (b"weights_only: maybe", "weights_only in bad.yaml: it must be true or false"),
         (b"model: [", "bad.yaml cannot be read as YAML"),
         (b"model:\n  env: CartPole-v1\nmodel:\n  seed: 1", "bad.yaml.*'model'.*lines 1 and 3"),
         (b"model:\n  env: CartPole-v1\n  total_timesteps: 100.000", "total_timesteps.*ambiguous"),
@@ -168,6 +184,12 @@ def test_a_subclasses_run_is_not_silently_resumed_as_plain_ppo(refusal):
         fit(PPOModule.load_from_checkpoint(path, total_timesteps=256))
     heir = type("Heir", (type("Mine", (PPOModule,), {}),), {})
     assert fit(small(cls=heir, total_timesteps=256), ckpt_path=path).env_steps == 256
+
+
+def test_the_trainer_section_may_be_a_flags_file():
+    Path("trainer.yaml").write_text("max_epochs: 1")
+    run(f"{CARTPOLE} --trainer trainer.yaml")
+    assert PPOModule.load_from_checkpoint(LAST).env_steps == 128
 
 
 def test_a_fast_dev_run_writes_nothing():

@@ -21,7 +21,7 @@ from ppo_lightning.rollout.games.matches import Match, advance, play_matches
 from ppo_lightning.rollout.games.players import Player
 from ppo_lightning.rollout.games.pool import Pool
 from ppo_lightning.rollout.record import Rollout
-from ppo_lightning.rollout.state import Bookmark, RunState
+from ppo_lightning.rollout.state import Bookmark, SavedRun
 from ppo_lightning.settings.options import Settings
 
 # With a pool, the other episodes are between the latest policies.
@@ -38,7 +38,7 @@ class GameCollector(Collector[Games]):
         envs: Games,
         policies: Sequence[Policy],
         settings: Settings,
-        state: RunState,
+        state: SavedRun,
         rank: int,
     ) -> None:
         super().__init__(envs, policies, settings, state, rank)

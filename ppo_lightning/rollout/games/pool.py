@@ -16,7 +16,7 @@ from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.behaviours import Behaviour, at_random, by_policy
 from ppo_lightning.rollout.games.matches import RETURN_OF, Opponents, play_matches
 from ppo_lightning.rollout.games.players import Player
-from ppo_lightning.rollout.state import RunState
+from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.options import Settings
 
 # Returns that cancel exactly show rivals soon. Where they only nearly do, chance takes longer to
@@ -27,7 +27,7 @@ _SIGNS_OF_RIVALS = ((4, 1e-9), (30, 0.25))
 class Pool:
     """Its weights are in the run's state, by the step at which they were frozen."""
 
-    def __init__(self, policies: Sequence[Policy], state: RunState) -> None:
+    def __init__(self, policies: Sequence[Policy], state: SavedRun) -> None:
         self._policies, self._state = policies, state
         self._thaw = functools.cache(self._copy)
 

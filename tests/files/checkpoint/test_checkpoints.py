@@ -9,9 +9,10 @@ from gymnasium.spaces import Box
 from torch.utils._pytree import tree_map
 
 from ppo_lightning import PPOError, PPOModule
+from ppo_lightning.files.checkpoint.file import plain_parts_of
 from tests.support.envs import Bandit
 from tests.support.processes import in_new_process
-from tests.support.running import fit, fit_and_save, save, small, trainer
+from tests.support.running import SMALL, differences, fit, fit_and_save, save, small, trainer
 
 FORMATS = Path(__file__).parent / "formats"
 # Their episodes were played under NumPy 2. Under NumPy 1, Pendulum rounds differently.
@@ -53,6 +54,40 @@ def test_a_subclass_keeps_its_own_arguments():
     path = save(fit(small(cls=Weighted, weight=3.0)))
     assert Weighted.load_from_checkpoint(path).weight == 3
     assert PPOModule.load_from_checkpoint(path).env_steps == 128
+
+
+class Myopic(PPOModule):
+    def __init__(self, env, n_epochs=1, **settings):
+        super().__init__(env, gamma=0.5, n_epochs=n_epochs, **settings)
+
+
+class OnePole(Myopic):
+    def __init__(self, **settings):
+        Myopic.__init__(self, "CartPole-v1", **settings)
+
+
+MYOPIC = {"gamma": 0.5}
+
+
+class FromAConstant(PPOModule):
+    def __init__(self, *args, **settings):
+        super().__init__(*args, **MYOPIC, **settings)
+
+
+class WithDefaults(PPOModule):
+    def __init__(self, env, **settings):
+        super().__init__(env, **MYOPIC | {"n_epochs": 5} | settings)
+
+
+@pytest.mark.parametrize("cls", [Myopic, OnePole, FromAConstant, WithDefaults])
+def test_a_subclass_that_sets_a_setting_itself_loads_and_resumes(cls):
+    env = {} if cls is OnePole else {"env": "CartPole-v1"}
+    path = save(fit(cls(**env, **SMALL)))
+    module = fit(cls.load_from_checkpoint(path, total_timesteps=256), ckpt_path=path)
+    assert (module.settings.gamma, module.settings.n_epochs, module.env_steps) == (0.5, 2, 256)
+    if cls is not WithDefaults:
+        with pytest.raises(PPOError, match="sets gamma itself"):
+            cls.load_from_checkpoint(path, gamma=0.9)
 
 
 TRAP = """
@@ -128,6 +163,10 @@ def flip_a_bit(path):
             lambda path: edited(path, lambda c: c["ppo_lightning"].update(format_version=99)),
             "format 99, from a newer",
         ),
+        (
+            lambda path: edited(path, lambda c: c["ppo_lightning"]["run"].update(novelty=1)),
+            "holds novelty, from a newer",
+        ),
     ],
 )
 def test_a_bad_file_gets_a_clear_message(spoil, message):
@@ -136,6 +175,13 @@ def test_a_bad_file_gets_a_clear_message(spoil, message):
         PPOModule.load_from_checkpoint(path)
     with pytest.raises(PPOError, match=message):
         fit(small(), ckpt_path=path)
+
+
+def test_an_earlier_formats_file_that_holds_objects_still_tells_whose_it_is():
+    checkpoint = torch.load(FORMATS / "3-limited.ckpt", weights_only=True)
+    torch.save(checkpoint | {"mine": np.eye(2)}, "mine.ckpt")
+    seed = checkpoint["ppo_lightning"]["run"]["seed"]
+    assert plain_parts_of("mine.ckpt")["ppo_lightning"]["run"]["seed"] == seed
 
 
 def test_a_finished_module_can_be_tested_from_its_best_checkpoint():
@@ -175,3 +221,14 @@ def test_format_1_resumes_though_its_optimisers_lack_what_was_frozen():
     expected = json.loads(path.with_suffix(".json").read_text())["resumed_with_a_frozen_layer"]
     assert frozen not in module.trainer.optimizers[0].state
     assert module.actor.body[2].bias.tolist() == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_file_from_before_a_setting_or_an_entry_existed_resumes_with_the_default():
+    def drop(checkpoint):
+        stored, run = checkpoint["hyper_parameters"], checkpoint["ppo_lightning"]["run"]
+        del stored["target_kl"], stored["network"]["mask_as_input"], stored["update"], run["pool"]
+
+    whole = fit_and_save(small(total_timesteps=256), "whole")
+    path = edited(fit_and_save(first := small(total_timesteps=256), "parts", max_epochs=1), drop)
+    assert (module := PPOModule.load_from_checkpoint(path)).settings == first.settings
+    assert not differences(whole, fit_and_save(module, "parts", ckpt_path=path))

@@ -6,16 +6,16 @@ from ppo_lightning.algorithm.seeds import fresh_seed
 from ppo_lightning.envs.layout import require_same
 from ppo_lightning.envs.source import EnvSource, StoredEnv
 from ppo_lightning.files.checkpoint.file import read_checkpoint
-from ppo_lightning.files.checkpoint.run import Run
 from ppo_lightning.learning import preset
 from ppo_lightning.policy.cast import lay_out
 from ppo_lightning.rollout.footprint import check_footprint
-from ppo_lightning.rollout.state import RunState
+from ppo_lightning.rollout.state import SavedRun
+from ppo_lightning.run.live import LiveRun
 from ppo_lightning.settings.options import Settings
 
 
-def plan_run(env: Any, given: Settings) -> tuple[Settings, Run, dict[str, Any] | None]:
-    """The settings with a preset's choices, the run, and the checkpoint of any `init_from`."""
+def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]:
+    """The run, whose settings have a preset's choices, and the checkpoint of any `init_from`."""
     source = EnvSource(env, given.env_options, central=given.agents.critic == "central")
     check_footprint(given, given.n_envs or 1)
     spaces = source.spaces()
@@ -35,15 +35,15 @@ def plan_run(env: Any, given: Settings) -> tuple[Settings, Run, dict[str, Any] |
         networks = [name for name in left_open if name in preset.OF_THE_WEIGHTS]
         chosen |= preset.stored_values(start["hyper_parameters"], networks)
     settings = given.changed(chosen)
-    state = RunState(fresh_seed() if settings.seed is None else settings.seed)
-    run = Run(source, spaces, roster, layouts, state, left_open)
+    state = SavedRun(fresh_seed() if settings.seed is None else settings.seed)
+    run = LiveRun(settings, source, spaces, roster, layouts, state, left_open)
     if isinstance(env, StoredEnv):
-        return settings, run, start
+        return run, start
 
     n_envs, longest = source.count(settings.n_envs), settings.env_options.episode_cutoff
     for layout in layouts:
         check_footprint(settings, n_envs * layout.movers, layout, source.time_limit or longest)
     if settings.evaluation.every:
-        other = run.evaluation_source(settings, in_training=True)
+        other = run.evaluation_source(in_training=True)
         require_same(run.spaces, other.spaces(), "evaluation.env")
-    return settings, run, start
+    return run, start
