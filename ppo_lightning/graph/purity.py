@@ -6,6 +6,7 @@ would be frozen. So the code may only call known operations, and read what a `Gu
 
 import builtins
 import dis
+import itertools
 import operator
 import types
 from collections.abc import Callable, Collection, Iterator
@@ -42,7 +43,11 @@ class Guard:
     """It holds while the networks, and all that their code reads, are as when it was made."""
 
     def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+        self._all = [*policy.actor.modules(), *policy.critic.modules()]
+        # Parameters, children and hooks are in dicts among a module's attributes.
+        own = [vars(module) for module in self._all]
+        self._dicts = own + [one for d in own for one in d.values() if isinstance(one, dict)]
+        self._policy, self._parameters = policy, list(policy.parameters())
         self._readers: list[tuple[Callable[[], Any], Any]] = []
         # Whether the code reads a setting, such as a flag, which any other code could change.
         self.reads_settings = False
@@ -50,17 +55,11 @@ class Guard:
 
     def _read(self) -> tuple[list[Any], list[Any]]:
         """What must stay the same objects, and what must stay equal."""
-        same, equal = list[Any](), list[Any]()
-        for module in (*self._policy.actor.modules(), *self._policy.critic.modules()):
-            same += module, type(module)
-            for name, value in vars(module).items():
-                if isinstance(value, dict):
-                    same += value.values()
-                elif name != "training":
-                    same.append(value)
-            for p in module.parameters(recurse=False):
-                equal += p.data_ptr(), p.shape, p.stride(), p.dtype, p.requires_grad
-        return same, equal
+        same = [self._policy.actor, self._policy.critic, *map(type, self._all)]
+        same += itertools.chain.from_iterable(one.values() for one in self._dicts)
+        return same, [
+            (p.data_ptr(), p.stride(), p.shape, p.dtype, p.requires_grad) for p in self._parameters
+        ]
 
     def holds(self) -> bool:
         (same, equal), (then, equal_then) = self._read(), self._state

@@ -81,12 +81,12 @@ def trace(policy: Policy, guard: Guard, with_critic: bool = True) -> Graph:
     return Graph(whole, _flat(outputs), hidden, values and _flat(values), list(states))
 
 
-def require_plain(policy: Policy, networks: Iterable[nn.Module]) -> None:
+def require_plain(policy: Policy, networks: Iterable[nn.Module] = ()) -> None:
     """Refuse what would run around the networks' own code, and so is not in a trace."""
     parts = [policy, policy.head, policy.observation_statistics, *networks]
     is_stock = [*map(type, parts[:3])] == [Policy, ActionHead, ObservationNormalizer]
     modules = parts[:3] + [module for network in parts[3:] for module in network.modules()]
-    if not is_stock or {*map(type, parts[3:])} != {Network}:
+    if not is_stock or {*map(type, parts[3:])} - {Network}:
         raise UntraceableError("the policy has been altered")
     if any(map(torch_private.has_own_forward, modules)):
         raise UntraceableError("a module's forward has been replaced")

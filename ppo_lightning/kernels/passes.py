@@ -31,11 +31,11 @@ class Work(NamedTuple):
 
     program: program.Program
     head: Head
+    outputs: np.ndarray
+    derivatives: np.ndarray
     samples: Samples
     objective: Objective
     adam: Adam
-    outputs: np.ndarray
-    derivatives: np.ndarray
 
 
 @array_helper

@@ -47,7 +47,7 @@ class EngineChoice:
 
         policy, host = self._policy, self._host
         try:
-            tracing.require_plain(policy, [policy.actor, policy.critic])
+            tracing.require_plain(policy)
         except tracing.UntraceableError as error:
             return str(error)
         if self._guard is None or not self._guard.holds():
@@ -61,6 +61,10 @@ class EngineChoice:
         return self._untraceable
 
     def for_acting(self) -> Engine:
+        # Acting bypasses no loss and no optimiser, so those can wait for the update.
+        is_fused = self._served_graph is not None and not self._obstacle_in_networks()
+        if self._engine and is_fused and self._graph is self._served_graph:
+            return self._engine
         return self._serve(self.obstacle() or self._elsewhere)
 
     def for_updating(self, found: Sequence[str | None]) -> Engine:

@@ -33,6 +33,9 @@ from ppo_lightning.rollout.record import Rollout, join
 from ppo_lightning.settings.options import Settings
 from ppo_lightning.torch_private import tree_map_only
 
+# The first fields of `passes.Work`.
+Room = tuple[program.Program, Head, np.ndarray, np.ndarray]
+
 
 class FusedEngine(Engine):
     """With the default loss and no image, one kernel makes a whole pass.
@@ -105,6 +108,7 @@ class FusedEngine(Engine):
 
     def begin_update(self) -> Callable[[], None]:
         self._table = AdamTable(self._gradients, self.host.optimizers)
+        self._room: Room | None = None
         self._has_own_loss = has_own_loss(self.host)
         self._is_one_kernel = not (self._has_own_loss or self.policy.layout.observations.images)
         self._waits_for_rank_0 = self._is_one_kernel and self.processes.rank > 0
@@ -175,25 +179,32 @@ class FusedEngine(Engine):
             return run_minibatches(own, lesson, self.processes)
 
     def _work(self, lesson: Lesson) -> passes.Work:
-        (batch, targets, minibatches, coefficients, settings), graph = lesson, self._graph
-        samples = int(np.diff(minibatches.bounds).max())
+        batch, targets, _, coefficients, settings = lesson
+        given = batch.rollout.actions, batch.rollout.log_probs, targets.advantages, targets.returns
+        masks = (
+            np.zeros((0, 0), bool) if batch.rollout.masks is None else batch.rollout.masks.numpy()
+        )
+        limits = settings.max_grad_norm or math.inf, lesson.max_kl
+        numbers = coefficients.clip_range, coefficients.ent_coef, settings.vf_coef, *limits
+        if self._room is None:
+            self._room = self._make_room(int(np.diff(lesson.minibatches.bounds).max()))
+        return passes.Work(
+            *self._room,
+            losses.Samples(masks, *(tensor.numpy() for tensor in given)),
+            losses.Objective._make([*map(np.float32, numbers), settings.normalize.advantages]),
+            self._table.adam(),
+        )
+
+    def _make_room(self, samples: int) -> Room:
+        """For minibatches of up to that many, in the passes of one update."""
+        graph = self._graph
         if self._is_one_kernel and not graph.states:
             # Only sequences must stay whole.
             samples = min(samples, self._tile)
         outputs = [graph.outputs, self._values, *[graph.hidden] * self.host.overrides("loss")]
-        own, rollout = self._program(outputs, samples, learns=True), batch.rollout
-        given = rollout.actions, rollout.log_probs, targets.advantages, targets.returns
-        masks = np.zeros((0, 0), bool) if rollout.masks is None else rollout.masks.numpy()
-        limits = settings.max_grad_norm or math.inf, lesson.max_kl
-        numbers = coefficients.clip_range, coefficients.ent_coef, settings.vf_coef, *limits
-        return passes.Work(
-            own,
-            self._head(own.capacity),
-            losses.Samples(masks, *(tensor.numpy() for tensor in given)),
-            losses.Objective._make([*map(np.float32, numbers), settings.normalize.advantages]),
-            self._table.adam(),
-            *np.zeros((2, own.n_outputs * own.capacity), np.float32),
-        )
+        own = self._program(outputs, samples, learns=True)
+        size = own.n_outputs * own.capacity
+        return own, self._head(own.capacity), zeros(size), zeros(size)
 
     def _whole_pass(self, work: passes.Work, lesson: Lesson) -> PassReport:
         """`run_minibatches` in one kernel."""
