@@ -10,7 +10,7 @@ from torch.nn import functional
 from tests.support.graphs import Through, check, check_function, check_layer, module_with
 
 ACTIVATIONS = [nn.Tanh(), nn.ReLU(), nn.Sigmoid(), nn.LeakyReLU(0.2), nn.ELU(0.7), nn.SiLU()]
-ACTIVATIONS += [nn.GELU(), nn.GELU("tanh"), nn.ReLU(inplace=True)]
+ACTIVATIONS += [nn.GELU(), nn.GELU("tanh"), nn.ReLU(inplace=True), nn.Mish()]
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
