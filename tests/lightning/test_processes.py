@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 from lightning import Callback
 from lightning.pytorch.loggers import CSVLogger
 
 from ppo_lightning import PPOError, PPOModule
-from tests.support.envs import Counter, Recall, Tamper, cartpole, crash
+from tests.support.envs import Bandit, Counter, Recall, Tamper, cartpole, crash
 from tests.support.processes import free_port, in_new_process, on_two_ranks, output_of, python
 from tests.support.running import (
     Watch,
@@ -58,12 +59,31 @@ def test_ranks_see_different_things_and_hold_the_same_weights(settings):
     assert (first["steps"], first["adam_steps"]) == (768, {48})
 
 
-def full_batch(engine):
-    return {"engine": engine, "batch_size": None, "normalize": {"advantages": False}}
+class SmallValues(PPOModule):
+    def loss(self, minibatch, outputs):
+        return super().loss(minibatch, outputs) | {"small": outputs.values.square().mean()}
 
 
-def test_reduced_gradients_equal_those_of_the_gathered_rollout():
-    fused, autograd = (on_two_ranks(train, full_batch(e), e)[1] for e in ("fused", "torch"))
+def grid():
+    return Bandit(Box(0, 1, (4, 4, 2), np.uint8))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"cls": SmallValues},
+        {"env": grid, "total_timesteps": 256},
+        {"env": Recall, "network": {"memory": "gru"}},
+    ],
+    ids=["default", "own loss", "images", "memory"],
+)
+def test_both_engines_take_the_same_steps_from_the_samples_of_both_ranks(settings):
+    settings = settings | {"batch_size": None, "normalize": {"advantages": False}}
+    fused, autograd = (
+        on_two_ranks(train, settings | {"engine": engine}, engine)[1]
+        for engine in ("fused", "torch")
+    )
     np.testing.assert_allclose(fused["weights"], autograd["weights"], atol=1e-5)
     assert fused["metrics"][-1] == pytest.approx(autograd["metrics"][-1], rel=1e-3, abs=1e-5)
 
