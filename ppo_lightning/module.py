@@ -133,7 +133,8 @@ class PPOModule(LightningModule):
                     # Advantages: `advantages`, below, from the critic's values.
                     if k == 0 or self.settings.update.recompute_advantages:
                         targets = learner.estimate_advantages(batch)
-                    # For each minibatch, `loss`, below, and a gradient step: learning/passes.py.
+                    # For each minibatch, `loss`, below, and a gradient step: learning/passes.py,
+                    # or the same loop as one kernel, `run_pass` in kernels/updating.py.
                     report = learner.run_pass(batch, targets)
                     if report.passed_target_kl:
                         break

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Iterable
+from functools import partialmethod
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -130,15 +131,15 @@ class _Wiring(nn.Module):
 
 
 class _Proxy(fx.Proxy):
-    def __iadd__(self, other: Any) -> Any:
-        return self.tracer.create_proxy(
-            "call_function", operator.add, (self, other), {"inplace": True}
-        )
+    """PyTorch's own would read `x += y` as `x = x + y`, which leaves the old tensor as it was."""
 
-    def __imul__(self, other: Any) -> Any:
-        return self.tracer.create_proxy(
-            "call_function", operator.mul, (self, other), {"inplace": True}
-        )
+    def _in_place(self, function: Any, other: Any) -> Any:
+        return self.tracer.create_proxy("call_function", function, (self, other), {"inplace": True})
+
+    __iadd__ = partialmethod(_in_place, operator.add)
+    __isub__ = partialmethod(_in_place, operator.sub)
+    __imul__ = partialmethod(_in_place, operator.mul)
+    __itruediv__ = partialmethod(_in_place, operator.truediv)
 
 
 class _Tracer(fx.Tracer):
@@ -212,7 +213,8 @@ class _Reader(fx.Interpreter):
             raise UntraceableError(f"the kernels do not know {name} as it is used") from error
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        first, options = [*args, None][0], dict(kwargs)
+        first: Any = args[0] if args else None
+        options = dict(kwargs)
         if target is Observations:
             return args
         if target is operator.getitem and not isinstance(first, Value | Tensor):

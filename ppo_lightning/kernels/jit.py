@@ -68,7 +68,7 @@ def helper(function: Callable[..., Any]) -> Any:
 
 
 def array_helper(function: Callable[..., Any]) -> Any:
-    """The same for one that must count references: it makes an array, or calls `np.dot`."""
+    """The same for one that must count references: it makes or returns an array."""
     return _inlined(function, numba_private.COUNTING)
 
 

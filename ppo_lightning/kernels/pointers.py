@@ -52,6 +52,14 @@ def integers_at(address: int, size: int) -> np.ndarray:
     return numba.carray(pointer_at(address, np.int64), (size,))  # type: ignore[call-arg]
 
 
+@array_helper
+def room(rows: int, columns: int) -> np.ndarray:
+    """As `np.empty`, but from the start of a cache line, which vector loads would straddle."""
+    whole = np.empty(rows * columns + 16, np.float32)
+    start = -np.intp(whole.ctypes.data) % 64 // 4
+    return whole[start : start + rows * columns].reshape(rows, columns)
+
+
 def zeros(size: int) -> np.ndarray:
     # PyTorch's allocations start on a cache line, and NumPy's need not.
     return torch.zeros(size, dtype=torch.float32).numpy()

@@ -16,13 +16,15 @@ from ppo_lightning.kernels.numba_private import (
     shape_of,
     transpose_square,
 )
-from ppo_lightning.kernels.pointers import matrix
+from ppo_lightning.kernels.pointers import matrix, vector
+from ppo_lightning.kernels.scalars import ZERO
 
 _FEATURES = binding.get_host_cpu_features()
 # Blocks have been timed against BLAS only with AVX2 and AVX-512.
 _BLOCKS_PAY = bool(_FEATURES.get("avx2"))
 # Past this, repacking pays.
 _LONGEST_SIDE = 256
+_SHALLOW = 32
 # A block's sums take eight registers, enough to keep the processor busy.
 _ROWS, BLOCK_COLUMNS = 4, 32 if _FEATURES.get("avx512f") else 16
 _fill_block = block_product(_ROWS, BLOCK_COLUMNS, adds=False)
@@ -47,7 +49,10 @@ def multiply(a: np.ndarray, b: np.ndarray, offsets: np.ndarray, c: np.ndarray) -
     if _suits_blocks(len(a), len(b), b.shape[1]):
         multiply_in_blocks(a, b, offsets, c)
         return
-    np.dot(a, b, c)
+    if b.shape[1] == 1 and a.size <= _LONGEST_SIDE**2:
+        _dots(a, matrix(vector(b, 0, b.size), 0, 1, len(b)), c)
+    else:
+        np.dot(a, b, c)
     for row in range(len(offsets)):
         offset = offsets[row]
         for column in range(c.shape[1]):
@@ -57,6 +62,9 @@ def multiply(a: np.ndarray, b: np.ndarray, offsets: np.ndarray, c: np.ndarray) -
 @array_helper
 def multiply_transposed(a: np.ndarray, b: np.ndarray, c: np.ndarray, spare: np.ndarray) -> None:
     """c = a b^T. `spare` has room for the larger factor, and for the product."""
+    if min(len(a), len(b)) <= _ROWS:
+        _dots(a, b, c)
+        return
     # The columns of a block are the costlier to waste, so a short b goes first: c^T = b a^T.
     swaps = len(b) % BLOCK_COLUMNS != 0 and len(b) < len(a)
     first, second = (b, a) if swaps else (a, b)
@@ -69,6 +77,17 @@ def multiply_transposed(a: np.ndarray, b: np.ndarray, c: np.ndarray, spare: np.n
     multiply_in_blocks(first, transposed, spare[:0], product)
     if swaps:
         transpose(product, c)
+
+
+@helper
+def _dots(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> None:
+    """c = a b^T, a number at a time: where a factor has few rows, nothing else pays."""
+    for i in range(len(a)):
+        for j in range(len(b)):
+            total = ZERO
+            for k in range(a.shape[1]):
+                total += a[i, k] * b[j, k]
+            c[i, j] = total
 
 
 @helper
@@ -85,9 +104,12 @@ def add_product(a: Any, b: Any, c: Any) -> None:
     """c += a b. Any may be `Scattered`, if b and c have contiguous rows, in whole `RUN`s."""
     shape: tuple[int, int] = shape_of(c)  # type: ignore[call-arg]
     wide = shape[1] // (2 * RUN) * (2 * RUN) if _HAS_WIDE else 0
-    for column in range(0, wide, 2 * RUN):
+    # A shallow b stays in the cache whole, and then c is best passed along its rows.
+    span = max(wide, 1) if shape_of(b)[0] <= _SHALLOW else 2 * RUN
+    for start in range(0, wide, span):
         for row in range(0, shape[0], _TALL_ROWS):
-            _add_to_wide_block(a, b, None, c, row, column)
+            for column in range(start, start + span, 2 * RUN):
+                _add_to_wide_block(a, b, None, c, row, column)
     for column in range(wide, shape[1], RUN):
         for row in range(0, shape[0], _TALL_ROWS):
             _add_to_narrow_block(a, b, None, c, row, column)
@@ -102,9 +124,12 @@ def transpose(source: np.ndarray, target: np.ndarray) -> None:
             for column in range(columns):
                 target[column, row] = source[row, column]
         return
-    for row in range(0, rows, LANES):
+    # Two squares fill the target's cache lines, which long rows would evict before the second half.
+    for top in range(0, rows, 2 * LANES):
         for column in range(0, columns, LANES):
-            transpose_square(source, target, min(row, rows - LANES), min(column, columns - LANES))  # type: ignore[call-arg]
+            left = min(column, columns - LANES)
+            for row in range(top, min(top + 2 * LANES, rows), LANES):
+                transpose_square(source, target, min(row, rows - LANES), left)  # type: ignore[call-arg]
 
 
 @helper

@@ -76,10 +76,11 @@ def forward(program: Program, inputs: np.ndarray, rows: np.ndarray) -> np.ndarra
     """The output for `inputs[rows]`. It has the padding's columns too."""
     n = padded(program, len(rows))
     x = matrix(program.input, 0, inputs.shape[1], n)
-    for sample in range(n):
-        row = rows[min(sample, len(rows) - 1)]
+    # A cache line of samples at a time, or a long input would evict each line before it is full.
+    for start in range(0, n, 16):
         for j in range(len(x)):
-            x[j, sample] = inputs[row, j]
+            for sample in range(start, min(start + 16, n)):
+                x[j, sample] = inputs[rows[min(sample, len(rows) - 1)], j]
     for index in range(len(program.sites)):
         _call(program, index, FORWARD, n)
     return matrix(program.output, 0, program.n_outputs, n)

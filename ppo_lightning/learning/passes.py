@@ -1,4 +1,7 @@
-"""One pass over a rollout: the minibatch loop, whichever engine does the arithmetic."""
+"""One pass over a rollout: the minibatch loop, whichever engine does the arithmetic.
+
+With the default loss and no image, the fused engine runs it as one kernel: `updating.run_pass`.
+"""
 
 import math
 from typing import NamedTuple, Protocol

@@ -35,6 +35,7 @@ FUNCTIONS = {
     "a value with several readers": lambda _, x: x.tanh().tanh() + x + x,
     "a sum of a list": lambda _, x: sum([x, x.tanh(), x * x]),
     "products": lambda _, x: 0.5 * (x * x.sigmoid()) * 3,
+    "constants": lambda _, x: (1 - x / 4).tanh() + 0.5 - (-x - 2).sigmoid(),
     "concatenations": lambda _, x: torch.cat([x.relu(), x, torch.cat((x, x.tanh()), -1)], dim=1),
     "slices": lambda _, x: torch.cat([x[:, 1:], x[..., ::2][:, :1], x[:, 0].view(-1, 1)], 1),
     "views": lambda _, x: x.view(x.size(0), 1, -1).flatten(1).reshape(x.shape[0], -1).contiguous(),

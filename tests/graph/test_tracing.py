@@ -102,6 +102,12 @@ def overwrites(network, x):
     return x + kept
 
 
+def divides_in_place(network, x):
+    kept = x
+    x /= 2
+    return x + kept
+
+
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
@@ -115,6 +121,7 @@ def overwrites(network, x):
         (lambda _, x: x.tanh() if x[0, 0] > 1e9 else x, "control flow"),
         (without_gradients, "uses no_grad"),
         (overwrites, "after changing it in place"),
+        (divides_in_place, "after changing it in place"),
         (lambda _, x: x.sin(), "uses sin"),
         (lambda _, x: x + x[:, :1], "do not know add as it is used"),
         (lambda network, x: network.other(x), "do not know softsign|do not know abs"),

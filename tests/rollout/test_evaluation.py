@@ -10,7 +10,6 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from ppo_lightning import PPOError, PPOModule
-from ppo_lightning.module import returns_of_rule
 from tests.support.envs import UNIT, Bandit, Counter, cartpole
 from tests.support.running import Watch, fit, fit_and_save, save, small, trainer, watch, weights
 
@@ -191,7 +190,7 @@ def test_a_rule_sees_the_raw_observation_and_is_held_to_the_action_space():
         seen.append((observation["inner"]["words"], observation["inner"]["x"].item()))
         return 1
 
-    assert returns_of_rule(module, rule) == module.evaluate().returns
+    assert module.live_run.returns_of_rule(rule) == module.evaluate().returns
     assert seen[:6] == [("hello", x) for x in (0, 1, 2, 3, 4, 0)]
     with pytest.raises(PPOError, match=r"action holds 2, outside Discrete\(2\)"):
-        returns_of_rule(module, lambda _: 2)
+        module.live_run.returns_of_rule(lambda _: 2)

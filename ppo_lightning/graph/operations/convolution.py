@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from ppo_lightning.graph.operation import Operation, Value, as_array, require
 from ppo_lightning.kernels.jit import Routine, array_helper, helper
-from ppo_lightning.kernels.pointers import clear, copy
+from ppo_lightning.kernels.pointers import clear, copy, room
 from ppo_lightning.kernels.products import RUN, Scattered, add_product, transpose
 from ppo_lightning.kernels.program import (
     BIAS,
@@ -133,8 +133,8 @@ for (int i = 0; i < $m; i++) {
         samples, units = np.arange(n), np.arange(width)
         of_weights = _scaled(units[:outputs], patch, units.copy())
         rows, of_total = np.empty(patch, np.int64), np.empty(patch, np.int64)
-        own, total = np.zeros((width, n), np.float32), np.zeros(patch * width, np.float32)
-        transposed = np.empty((n, width), np.float32)
+        own, transposed, total = room(width, n), room(n, width), room(1, patch * width)[0]
+        own[outputs:] = total[:] = ZERO
         clear(dx)
         for place in range(places):
             terms, sources = _terms(site, place)

@@ -44,6 +44,15 @@ class Product(Operation):
         return first * second
 
 
+class Quotient(Operation):
+    calls = (operator.truediv, torch.div, "div")
+
+    @classmethod
+    def read(cls, input: Value, other: float) -> Value:
+        require(isinstance(other, int | float) and other)
+        return Product.read(input, 1 / other)
+
+
 @helper
 def _multiply(first: np.ndarray, second: np.ndarray, result: np.ndarray) -> None:
     for i in range(len(result)):

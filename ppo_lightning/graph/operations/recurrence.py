@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ppo_lightning.graph.operation import Operation, Value, as_array, require
 from ppo_lightning.kernels.jit import Routine, array_helper, helper
-from ppo_lightning.kernels.pointers import add, clear, copy, matrix, vector
+from ppo_lightning.kernels.pointers import add, clear, copy, matrix, room, vector
 from ppo_lightning.kernels.products import multiply, transpose
 from ppo_lightning.kernels.program import (
     BIAS,
@@ -74,7 +74,7 @@ class Recurrence(Operation):
     @staticmethod
     def forward(site: int, n: int) -> None:
         x, weights, (before, gates, after) = values(site, X, n), _weights(site), _history(site, n)
-        entered = np.empty((n, len(x)), np.float32)
+        entered = room(n, len(x))
         transpose(x, entered)
         transpose(matrix(flat(site, X2, n), 0, before.shape[1], n), before)
         order, bounds = _by_depth(site, n)
@@ -86,8 +86,8 @@ class Recurrence(Operation):
     def backward(site: int, n: int) -> None:
         """With m = U h + b: dU += dm h^T, and db += dm. A stored state has no derivative."""
         weights, (before, gates, after) = _weights(site), _history(site, n)
-        d_after, (width, size) = np.empty_like(after), weights.shape
-        d_entered, d_recalled = np.empty((n, width), np.float32), np.empty((n, width), np.float32)
+        d_after, (width, size) = room(n, after.shape[1]), weights.shape
+        d_entered, d_recalled = room(n, width), room(n, width)
         transpose(values(site, DY, n), d_after)
         order, bounds = _by_depth(site, n)
         unroll_backward(
@@ -95,7 +95,7 @@ class Recurrence(Operation):
         )
         if len(flat(site, DX, n)):
             transpose(d_entered, values(site, DX, n))
-        hidden, product = np.empty((n, size), np.float32), np.empty(width * size, np.float32)
+        hidden, product = room(n, size), room(1, width * size)[0]
         for row in range(n):
             add(_row(d_recalled, row), numbers(site, D_BIAS))
             copy(_row(before, row), _row(hidden, row))
@@ -258,9 +258,9 @@ def unroll(
 ) -> None:
     """`entered` is W x + b. `before` holds the sequences' first states, and gets the others."""
     width, size = weights.shape
-    hidden = np.empty(bounds[1] * size, np.float32)
-    products = np.empty(bounds[1] * width, np.float32)
-    transposed = np.empty((size, width), np.float32)
+    hidden = room(1, bounds[1] * size)[0]
+    products = room(1, bounds[1] * width)[0]
+    transposed = room(size, width)
     transpose(weights, transposed)
     for depth in range(len(bounds) - 1):
         rows = order[bounds[depth] : bounds[depth + 1]]
@@ -293,8 +293,8 @@ def unroll_backward(
 ) -> None:
     """From the deepest rows back, each adds its cell's dh and d(U h) U to the row before it."""
     width, size = weights.shape
-    d_hidden = np.empty(bounds[1] * size, np.float32)
-    gathered = np.empty(bounds[1] * width, np.float32)
+    d_hidden = room(1, bounds[1] * size)[0]
+    gathered = room(1, bounds[1] * width)[0]
     for depth in range(len(bounds) - 2, -1, -1):
         rows = order[bounds[depth] : bounds[depth + 1]]
         for k, row in enumerate(rows):

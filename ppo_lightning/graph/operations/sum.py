@@ -1,4 +1,4 @@
-"""The sum of two values of one shape."""
+"""The sum or the difference of two values of one shape, or of one and a constant."""
 
 import operator
 from typing import Any
@@ -7,17 +7,11 @@ import numpy as np
 import torch
 
 from ppo_lightning.graph.operation import Operation, Value, require
+from ppo_lightning.graph.operations.product import Product
+from ppo_lightning.graph.operations.shift import Shift
 from ppo_lightning.kernels.jit import Routine
 from ppo_lightning.kernels.pointers import copy
-from ppo_lightning.kernels.program import (
-    DX,
-    DX2,
-    DY,
-    X2,
-    X,
-    Y,
-    flat,
-)
+from ppo_lightning.kernels.program import DX, DX2, DY, X2, X, Y, flat
 
 
 class Sum(Operation):
@@ -29,9 +23,11 @@ class Sum(Operation):
         super().__init__((input, other), input.shape)
 
     @classmethod
-    def read(cls, input: Any, other: Value) -> Value:
-        # Python's `sum` starts from 0.
-        return other if type(input) is int and not input else cls(input, other).output
+    def read(cls, input: Any, other: Any) -> Value:
+        for x, offset in (input, other), (other, input):
+            if isinstance(x, Value) and isinstance(offset, int | float):
+                return Shift(x, offset=float(offset)).output
+        return cls(input, other).output
 
     @Routine
     @staticmethod
@@ -50,3 +46,19 @@ class Sum(Operation):
     @staticmethod
     def numpy(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         return first + second
+
+
+class Difference(Operation):
+    calls = (operator.sub, torch.sub, "sub")
+
+    @classmethod
+    def read(cls, input: Any, other: Any) -> Value:
+        return Sum.read(input, -other if isinstance(other, int | float) else Negation.read(other))
+
+
+class Negation(Operation):
+    calls = (operator.neg, torch.neg, "neg")
+
+    @classmethod
+    def read(cls, input: Value) -> Value:
+        return Product.read(input, -1)

@@ -30,10 +30,17 @@ class Gradients:
 
 
 class AdamTable:
-    """For as long as the optimisers keep their state. `arrays` are all that a step changes."""
+    """Where the optimisers keep their state. `arrays` are all that a step changes."""
 
-    def __init__(self, gradients: Gradients, optimizers: Sequence[Optimizer]) -> None:
-        self._gradients, self._groups, self.arrays = gradients, list[Any](), list[np.ndarray]()
+    def __init__(self, gradients: Gradients) -> None:
+        self._gradients = gradients
+        self._made_from: list[int] | None = None
+
+    def follow(self, optimizers: Sequence[Optimizer]) -> None:
+        """After any code that may have replaced a group, a parameter or a part of its state."""
+        if _contents(optimizers) == self._made_from:
+            return
+        gradients, self._groups, self.arrays = self._gradients, list[Any](), list[np.ndarray]()
         flags = {p: gradients.reached[place:] for place, p in enumerate(gradients.of)}
         rows = []
         for optimizer in optimizers:
@@ -46,11 +53,21 @@ class AdamTable:
                     rows.append([*(a.ctypes.data for a in arrays), p.numel(), len(self._groups)])
                 self._groups += [group] * bool(held)
         self._tensors = np.array(rows, np.int64).reshape(-1, 8)
+        self._made_from = _contents(optimizers)
 
     def adam(self) -> Adam:
         """With the optimisers' settings as they are now."""
         groups = np.array([_settings_of(group) for group in self._groups], float).reshape(-1, 6)
         return Adam(self._gradients.flat, self._tensors, groups)
+
+
+def _contents(optimizers: Sequence[Optimizer]) -> list[int]:
+    """A table keeps those that it reads alive, so their addresses are not used again."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    held = [parameter for group in groups for parameter in group["params"]]
+    states = [state for optimizer in optimizers for state in optimizer.state.values()]
+    parts = [part for state in states for part in state.values() if isinstance(part, Tensor)]
+    return [*map(id, groups), *map(Tensor.data_ptr, held + parts)]
 
 
 def _state_of(parameter: Tensor, optimizer: Optimizer) -> list[Tensor]:

@@ -14,13 +14,18 @@ from ppo_lightning.envs.steps import Steps
 from ppo_lightning.graph.assembly import Assembly
 from ppo_lightning.graph.operation import Value, in_order
 from ppo_lightning.graph.tracing import Graph
-from ppo_lightning.kernels import acting, losses, passes, program
+from ppo_lightning.kernels import acting, losses, program, updating
 from ppo_lightning.kernels.heads import Head
 from ppo_lightning.kernels.jit import bound
 from ppo_lightning.kernels.pointers import box, zeros
 from ppo_lightning.learning.engines.base import Engine
 from ppo_lightning.learning.engines.descent import AdamTable, Gradients
-from ppo_lightning.learning.engines.kernel_backend import KernelBackend, distinct_rows, inputs_at
+from ppo_lightning.learning.engines.kernel_backend import (
+    KernelBackend,
+    distinct_rows,
+    inputs_at,
+    inputs_of_pass,
+)
 from ppo_lightning.learning.engines.obstacles import has_own_loss
 from ppo_lightning.learning.engines.own_loss import OwnLoss
 from ppo_lightning.learning.host import Host
@@ -33,7 +38,7 @@ from ppo_lightning.rollout.record import Rollout, join
 from ppo_lightning.settings.options import Settings
 from ppo_lightning.torch_private import tree_map_only
 
-# The first fields of `passes.Work`.
+# The first fields of `updating.Work`.
 Room = tuple[program.Program, Head, np.ndarray, np.ndarray]
 
 
@@ -53,6 +58,7 @@ class FusedEngine(Engine):
         operations = in_order([graph.outputs, graph.values])
         weights = [parameter for operation in operations for parameter in operation.parameters]
         self._gradients = Gradients([*weights, policy.actor.log_std])
+        self._table = AdamTable(self._gradients)
         # Few samples keep a narrow layer in the nearest cache; many pay for reading a wide one.
         widest = max((one.size for one in operations if one.parameters), default=0)
         self._tile = 64 if widest <= 256 else 256 if policy.layout.observations.images else 512
@@ -107,7 +113,7 @@ class FusedEngine(Engine):
             yield t
 
     def begin_update(self) -> Callable[[], None]:
-        self._table = AdamTable(self._gradients, self.host.optimizers)
+        self._table.follow(self.host.optimizers)
         self._room: Room | None = None
         self._has_own_loss = has_own_loss(self.host)
         self._is_one_kernel = not (self._has_own_loss or self.policy.layout.observations.images)
@@ -166,8 +172,7 @@ class FusedEngine(Engine):
         if self._waits_for_rank_0:
             return PassReport(dict.fromkeys(MEASURES, 0.0), False)
         if self._has_own_loss or self.host.overrides("advantages"):
-            # The user's code may have replaced an optimiser's state.
-            self._table = AdamTable(self._gradients, self.host.optimizers)
+            self._table.follow(self.host.optimizers)
         self._gradients.reached.fill(1)
         work, parts = self._work(lesson), (lesson, self._gradients, self.processes)
         if self._is_one_kernel:
@@ -178,7 +183,7 @@ class FusedEngine(Engine):
         with own.following_derivatives():
             return run_minibatches(own, lesson, self.processes)
 
-    def _work(self, lesson: Lesson) -> passes.Work:
+    def _work(self, lesson: Lesson) -> updating.Work:
         batch, targets, _, coefficients, settings = lesson
         given = batch.rollout.actions, batch.rollout.log_probs, targets.advantages, targets.returns
         masks = (
@@ -188,10 +193,10 @@ class FusedEngine(Engine):
         numbers = coefficients.clip_range, coefficients.ent_coef, settings.vf_coef, *limits
         if self._room is None:
             self._room = self._make_room(int(np.diff(lesson.minibatches.bounds).max()))
-        return passes.Work(
+        return updating.Work(
             *self._room,
             losses.Samples(masks, *(tensor.numpy() for tensor in given)),
-            losses.Objective._make([*map(np.float32, numbers), settings.normalize.advantages]),
+            losses.Objective(*map(np.float32, numbers), settings.normalize.advantages),  # type: ignore[call-arg,arg-type]
             self._table.adam(),
         )
 
@@ -206,14 +211,11 @@ class FusedEngine(Engine):
         size = own.n_outputs * own.capacity
         return own, self._head(own.capacity), zeros(size), zeros(size)
 
-    def _whole_pass(self, work: passes.Work, lesson: Lesson) -> PassReport:
+    def _whole_pass(self, work: updating.Work, lesson: Lesson) -> PassReport:
         """`run_minibatches` in one kernel."""
-        order, bounds, opens = lesson.minibatches
-        inputs = inputs_at(lesson.batch, slice(len(order)), opens=None)
-        if opens is not None:
-            inputs[order, -1] = opens
+        (order, bounds, _), inputs = lesson.minibatches, inputs_of_pass(lesson)
         measures, columns = np.zeros((len(bounds) - 1, len(MEASURES))), np.arange(len(order))
-        count, passed = passes.run_pass(work, inputs, order, bounds, columns, measures)
+        count, passed = updating.run_pass(work, inputs, order, bounds, columns, measures)
         return PassReport(
             dict(zip(MEASURES, measures[:count].mean(0).tolist(), strict=True)), passed
         )

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ppo_lightning.algorithm.losses import KL, MEASURES
-from ppo_lightning.kernels import passes
+from ppo_lightning.kernels import updating
 from ppo_lightning.kernels.jit import bound
 from ppo_lightning.kernels.pointers import box
 from ppo_lightning.learning.engines.descent import Gradients
@@ -32,6 +32,15 @@ def inputs_at(batch: Batch, rows: Any, opens: np.ndarray | None) -> np.ndarray:
     )
 
 
+def inputs_of_pass(lesson: Lesson) -> np.ndarray:
+    """Those of all the samples, in the rollout's order."""
+    order, _, opens = lesson.minibatches
+    inputs = inputs_at(lesson.batch, slice(len(order)), opens=None)
+    if opens is not None:
+        inputs[order, -1] = opens
+    return inputs
+
+
 def distinct_rows(batch: Batch, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Those of `rows` that differ, and for each row which of them it equals.
 
@@ -51,31 +60,33 @@ class KernelBackend:
     """The `Backend` for the default loss."""
 
     def __init__(
-        self, work: passes.Work, lesson: Lesson, gradients: Gradients, processes: Processes
+        self, work: updating.Work, lesson: Lesson, gradients: Gradients, processes: Processes
     ) -> None:
         self._lesson, self._gradients, self._processes = lesson, gradients, processes
         self._bounds, self._places = (
             lesson.minibatches.bounds.tolist(),
             np.arange(work.program.capacity),
         )
+        # As floats, all of a rollout's images would take four times their memory.
+        self._inputs = None if lesson.batch.inputs.images else inputs_of_pass(lesson)
         self._measures: list[dict[str, float]] = []
         boxed, rows = box(work), self._places
         self._forward = bound(
-            passes.forward, boxed, _NOTHING, rows, rows, rows, np.zeros(0), _NOTHING
+            updating.forward, boxed, _NOTHING, rows, rows, rows, np.zeros(0), _NOTHING
         )
-        self._backward = bound(passes.backward, boxed, 0, rows, rows, _NOTHING)
-        self._step = bound(passes.step, boxed, 0.0)
+        self._backward = bound(updating.backward, boxed, 0, rows, rows, _NOTHING)
+        self._step = bound(updating.step, boxed, 0.0)
 
     def forward(self, k: int, shown: np.ndarray = _NOTHING) -> None:
         (order, _, opens), part = self._lesson.minibatches, slice(*self._bounds[k : k + 2])
         self._rows, measured = order[part], np.zeros(len(MEASURES))
-        self._distinct, self._columns = distinct_rows(self._lesson.batch, self._rows)
-        inputs = inputs_at(
-            self._lesson.batch, self._distinct, None if opens is None else opens[part]
-        )
-        self._forward(
-            inputs, self._places[: len(inputs)], self._columns, self._rows, measured, shown
-        )
+        if (inputs := self._inputs) is not None:
+            self._distinct, self._columns = self._rows, self._places[: len(self._rows)]
+        else:
+            distinct, self._columns = distinct_rows(self._lesson.batch, self._rows)
+            inputs = inputs_at(self._lesson.batch, distinct, None if opens is None else opens[part])
+            self._distinct = self._places[: len(distinct)]
+        self._forward(inputs, self._distinct, self._columns, self._rows, measured, shown)
         self._measures.append(dict(zip(MEASURES, measured.tolist(), strict=True)))
 
     def kl(self) -> float:

@@ -13,7 +13,7 @@ from ppo_lightning import torch_private
 from ppo_lightning.algorithm.losses import POLICY_LOSS, VALUE_LOSS
 from ppo_lightning.graph.operation import Value, in_order
 from ppo_lightning.graph.tracing import Graph
-from ppo_lightning.kernels.passes import Work
+from ppo_lightning.kernels.updating import Work
 from ppo_lightning.learning.adam import step_of
 from ppo_lightning.learning.engines import terms
 from ppo_lightning.learning.engines.descent import Gradients
@@ -29,7 +29,7 @@ from ppo_lightning.policy.outputs import Outputs
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.processes import Processes
 
-# In what `passes.forward` shows, log p and the entropy come before the program's outputs.
+# In what `updating.forward` shows, log p and the entropy come before the program's outputs.
 _OUTPUTS = 2
 
 
@@ -80,7 +80,7 @@ class _LateOutputs(Outputs):
 
     def derivatives(self, found: Mapping[str, Tensor]) -> np.ndarray:
         """Laid out as what was shown, from those that were `found` for the leaves."""
-        result, value = np.zeros_like(self._shown), _OUTPUTS + self._policy.head.width
+        result, value = np.zeros(self._shown.shape, np.float32), _OUTPUTS + self._policy.head.width
         for name, row in ("log_probs", 0), ("entropy", 1), ("values", value):
             if name in found:
                 result[row] = found[name].numpy()
