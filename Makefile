@@ -4,13 +4,18 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: train test test-oldest lint docs
+.PHONY: train test test-quick test-oldest lint docs
 
 train: .venv/.core
 	$(BIN)/python -m ppo_lightning fit --config configs/cartpole.yaml --model.evaluation.every 100_000
 
 test: .venv/.dev
 	$(BIN)/$(PYTEST)
+
+# The mathematics, the graph, the networks, the update and the settings.
+test-quick: .venv/.dev
+	$(BIN)/$(PYTEST) tests/algorithm tests/graph tests/kernels tests/policy tests/settings \
+		tests/learning/test_agreement.py tests/learning/test_updates.py tests/test_module.py
 
 test-oldest: .venv-oldest/.test
 	.venv-oldest/bin/$(PYTEST)

@@ -105,9 +105,16 @@ class Routine:
         )
 
 
-def bound(function: Any, *arguments: Any) -> Callable[..., Any]:
-    """A kernel for arguments of those types, and with the first filled in. It checks none."""
-    return functools.partial(function.compile(tuple(map(numba.typeof, arguments))), arguments[0])
+_ENTRIES: dict[tuple[Any, Any], Callable[..., Any]] = {}
+
+
+def bound(function: Any, boxed: Any, *examples: Any) -> Callable[..., Any]:
+    """A kernel with its box filled in. Its other arguments are always of the examples' types,
+    which it does not check.
+    """
+    if (key := (function, numba.typeof(boxed))) not in _ENTRIES:
+        _ENTRIES[key] = function.compile((key[1], *map(numba.typeof, examples)))
+    return functools.partial(_ENTRIES[key], boxed)
 
 
 def _dispatcher(function: Callable[..., Any], options: dict[str, Any]) -> Any:

@@ -140,8 +140,6 @@ class Learner:
     def estimate_advantages(self, batch: Batch) -> Targets:
         """From the critic as it stands."""
         targets = self._engine.estimate_advantages(batch)
-        if self._host.overrides("advantages"):
-            self._engines.require_unchanged()
         if not self._reports:
             self._first_targets = targets
         return targets
@@ -151,14 +149,14 @@ class Learner:
         minibatches = draw_minibatches(batch.rollout, self.settings, self._rng)
         lesson = Lesson(batch, targets, minibatches, self._coefficients, self.settings)
         self._reports.append(self._engine.run_pass(lesson))
-        if has_own_loss(self._host):
-            self._engines.require_unchanged()
         return self._reports[-1]
 
     def conclude(self) -> None:
         batch, self._batch = self._batch, None
         if batch is None or not self._reports:
             return
+        if has_own_loss(self._host) or self._host.overrides("advantages"):
+            self._engines.require_unchanged()
         found = self._engine.conclude(batch, self._first_targets, self._reports)
         _, clip_range, ent_coef = self._coefficients
         # An engine that calls the user's loss has measured its sum.
