@@ -145,6 +145,9 @@ class _Proxy(fx.Proxy):
 class _Tracer(fx.Tracer):
     """It goes through PyTorch's own modules too, down to the functions that they call."""
 
+    # Or a branch on a buffer's value would be frozen, and a write to one would happen only once.
+    proxy_buffer_attributes = True
+
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Proxy(node, self)
 

@@ -90,6 +90,11 @@ def records(network, x):
     return x
 
 
+def counts_in_a_buffer(network, x):
+    network.steps[0] += 1
+    return x
+
+
 def without_gradients(network, x):
     with torch.no_grad():
         held = x.tanh()
@@ -112,6 +117,8 @@ def divides_in_place(network, x):
     ("function", "cause"),
     [
         (counts, "sets calls, which is a side effect"),
+        (counts_in_a_buffer, "does not support item assignment"),
+        (lambda network, x: x if network.steps else x.tanh(), "control flow"),
         (records, "reads CALLS, which may change"),
         (lambda _, x: x * CONFIG.scale, "reads CONFIG, which may change"),
         (lambda _, x: x if random.random() < 2 else x.tanh(), "reads random"),
@@ -130,6 +137,7 @@ def divides_in_place(network, x):
 def test_what_a_trace_would_freeze_or_skip_goes_through_autograd(function, cause):
     def make(**settings):
         actor = Through(function, 8, calls=0, other=nn.Softsign())
+        actor.register_buffer("steps", torch.zeros(1))
         return small(network={"actor": actor}, **settings)
 
     with pytest.raises(PPOError, match=f"'fused' cannot serve.*({cause})"):
