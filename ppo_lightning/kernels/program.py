@@ -4,7 +4,7 @@ Values are [numbers, samples]. Then every loop runs along contiguous samples, wh
 and weights keep PyTorch's layout.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,9 +14,10 @@ from ppo_lightning.kernels.pointers import floats_at, integers_at, matrix
 
 # A site has the addresses of two routines, and then an address and a size in each of these slots.
 # The size of a value is that of one sample. What is absent or not wanted has a size of 0.
-FORWARD, BACKWARD = 0, 1
-X, X2, Y, DX, DX2, DY, WEIGHT, BIAS, D_WEIGHT, D_BIAS, CONSTANTS, TABLE, SCRATCH = range(2, 28, 2)
-SITE_SIZE = SCRATCH + 2
+# Numba would compile a helper again for each plain `int` that it is given.
+_SLOTS: Any = np.array([0, 1, *range(2, 30, 2)])
+FORWARD, BACKWARD, X, X2, Y, DX, DX2, DY = _SLOTS[:8]
+WEIGHT, BIAS, D_WEIGHT, D_BIAS, CONSTANTS, TABLE, SCRATCH, SITE_SIZE = _SLOTS[8:]
 
 
 class Program(NamedTuple):

@@ -67,7 +67,8 @@ def test_a_rollout_has_float64_only_where_it_needs_it(offset, dtype):
         small(lambda: Threshold(offset), n_epochs=1, batch_size=None, total_timesteps=256)
     )
     assert watcher.rollouts[1].observations.features.dtype == dtype
-    assert watcher.metrics[1]["train/approx_kl"] < 1e-9
+    # Acting and updating sum in different orders, which float32 rounds differently.
+    assert watcher.metrics[1]["train/approx_kl"] < 1e-8
     if dtype == torch.float64:
         with pytest.raises(PPOError, match="MPS has no float64"):
             watcher.rollouts[1].to(torch.device("mps"))
