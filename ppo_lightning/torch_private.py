@@ -1,7 +1,6 @@
 """Every use of PyTorch's private names."""
 
 import contextlib
-import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -134,14 +133,9 @@ def move_hooks(source: Tensor, target: Tensor) -> None:
         target.register_hook(hooks.pop(key))
 
 
-@functools.cache
-def _ones(shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    return torch.ones(shape, dtype=dtype, device="cpu")
-
-
 def backward(ends: Sequence[Tensor], derivatives: Sequence[Tensor] = ()) -> None:
-    """`torch.autograd.backward` on the CPU, without its checks, which cost as much as a loss."""
-    roots, seeds = tuple(ends), tuple(derivatives or (_ones(e.shape, e.dtype) for e in ends))
+    """`torch.autograd.backward`, without its checks, which take as long as a small loss does."""
+    roots, seeds = tuple(ends), tuple(derivatives or map(torch.ones_like, ends))
     run_backward(roots, seeds, False, False, (), True, True)
 
 

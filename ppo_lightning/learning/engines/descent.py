@@ -67,7 +67,8 @@ def _contents(optimizers: Sequence[Optimizer]) -> list[int]:
     held = [parameter for group in groups for parameter in group["params"]]
     states = [state for optimizer in optimizers for state in optimizer.state.values()]
     parts = [part for state in states for part in state.values() if isinstance(part, Tensor)]
-    return [*map(id, groups), *map(Tensor.data_ptr, held + parts)]
+    sizes = [len(group["params"]) for group in groups]
+    return [*map(id, groups), *sizes, *map(Tensor.data_ptr, held + parts)]
 
 
 def _state_of(parameter: Tensor, optimizer: Optimizer) -> list[Tensor]:
