@@ -16,7 +16,7 @@ from ppo_lightning.kernels.numba_private import (
     shape_of,
     transpose_square,
 )
-from ppo_lightning.kernels.pointers import matrix, vector
+from ppo_lightning.kernels.pointers import clear, matrix, vector
 from ppo_lightning.kernels.scalars import ZERO
 
 _FEATURES = binding.get_host_cpu_features()
@@ -51,6 +51,10 @@ def multiply(a: np.ndarray, b: np.ndarray, offsets: np.ndarray, c: np.ndarray) -
         return
     if b.shape[1] == 1 and a.size <= _LONGEST_SIDE**2:
         _dots(a, matrix(vector(b, 0, b.size), 0, 1, len(b)), c)
+    elif b.shape[1] == RUN and _BLOCKS_PAY:
+        clear(vector(c, 0, c.size))
+        for row in range(0, len(c), _TALL_ROWS):
+            _add_to_narrow_block(a, b, None, c, row, 0)
     else:
         np.dot(a, b, c)
     for row in range(len(offsets)):

@@ -114,7 +114,7 @@ def check(make):
     """`make(rng)` gives a module of a random size."""
     rng = np.random.default_rng(0)
     # On each side of a block's width, and past the size from which BLAS takes over.
-    for samples, threads in (1, 1), (7, 2), (33, 1), (64, 2), (300, 1), (300, 2):
+    for samples, threads in (1, 1), (7, 2), (16, 1), (33, 1), (64, 2), (300, 1), (300, 2):
         assert_agrees_with_autograd(module := make(rng), samples, threads)
     assert_exports_agree(module)
 

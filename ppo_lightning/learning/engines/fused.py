@@ -22,9 +22,10 @@ from ppo_lightning.learning.engines.base import Engine
 from ppo_lightning.learning.engines.descent import AdamTable, Gradients
 from ppo_lightning.learning.engines.kernel_backend import (
     KernelBackend,
-    distinct_rows,
+    distinct,
     inputs_at,
     inputs_of_pass,
+    representatives,
 )
 from ppo_lightning.learning.engines.obstacles import has_own_loss
 from ppo_lightning.learning.engines.own_loss import OwnLoss
@@ -159,7 +160,8 @@ class FusedEngine(Engine):
 
     def _all_values(self, batch: Batch) -> np.ndarray:
         critic = self._program([self._values], self._tile, learns=False)
-        rows, columns = distinct_rows(batch, np.arange(len(batch.inputs.features)))
+        self._stand_ins = representatives(batch)
+        rows, columns = distinct(np.arange(len(batch.inputs.features)), self._stand_ins)
         values = np.zeros(len(rows), np.float32)
         # As floats, all of a rollout's images would take four times their memory.
         piece = critic.capacity if batch.inputs.images else len(rows)
@@ -174,9 +176,10 @@ class FusedEngine(Engine):
         if self._has_own_loss or self.host.overrides("advantages"):
             self._table.follow(self.host.optimizers)
         self._gradients.reached.fill(1)
-        work, parts = self._work(lesson), (lesson, self._gradients, self.processes)
+        work = self._work(lesson)
         if self._is_one_kernel:
             return self._whole_pass(work, lesson)
+        parts = lesson, self._stand_ins, self._gradients, self.processes
         if not self._has_own_loss:
             return run_minibatches(KernelBackend(work, *parts), lesson, self.processes)
         own = OwnLoss(work, *parts, self.policy, self.host, self._graph)

@@ -41,28 +41,41 @@ def inputs_of_pass(lesson: Lesson) -> np.ndarray:
     return inputs
 
 
-def distinct_rows(batch: Batch, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Those of `rows` that differ, and for each row which of them it equals.
+def representatives(batch: Batch) -> np.ndarray | None:
+    """For each row, the one that stands for all that equal it. None where each stands for itself.
 
     A small world shows the same image again and again, and each is worked on only once.
     """
-    if not batch.inputs.images or batch.rollout.states is not None:
-        return rows, np.arange(len(rows))
-    arrays = (tensor.numpy()[rows] for tensor in (batch.inputs.features, *batch.inputs.images))
-    contents = np.hstack([array.reshape(len(rows), -1).view(np.uint8) for array in arrays])
+    features, images = batch.inputs
+    if not images or batch.rollout.states is not None:
+        return None
+    arrays = (tensor.numpy().reshape(len(features), -1) for tensor in (features, *images))
+    contents = np.hstack([np.ascontiguousarray(array).view(np.uint8) for array in arrays])
     keys = contents.view(f"V{contents.shape[1]}")[:, 0].tolist()
-    row_of = dict(zip(keys, rows.tolist(), strict=True))
-    column_of = dict(zip(row_of, range(len(row_of)), strict=True))
-    return np.array([*row_of.values()]), np.array([*map(column_of.get, keys)])
+    row_of = dict(zip(keys, range(len(keys)), strict=True))
+    return np.array([*map(row_of.get, keys)])
+
+
+def distinct(rows: np.ndarray, stand_ins: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """The `representatives` of those rows, and for each row which of them it has."""
+    if stand_ins is None:
+        return rows, np.arange(len(rows))
+    return np.unique(stand_ins[rows], return_inverse=True)
 
 
 class KernelBackend:
     """The `Backend` for the default loss."""
 
     def __init__(
-        self, work: updating.Work, lesson: Lesson, gradients: Gradients, processes: Processes
+        self,
+        work: updating.Work,
+        lesson: Lesson,
+        stand_ins: np.ndarray | None,
+        gradients: Gradients,
+        processes: Processes,
     ) -> None:
         self._lesson, self._gradients, self._processes = lesson, gradients, processes
+        self._stand_ins = stand_ins
         self._bounds, self._places = (
             lesson.minibatches.bounds.tolist(),
             np.arange(work.program.capacity),
@@ -83,9 +96,9 @@ class KernelBackend:
         if (inputs := self._inputs) is not None:
             self._distinct, self._columns = self._rows, self._places[: len(self._rows)]
         else:
-            distinct, self._columns = distinct_rows(self._lesson.batch, self._rows)
-            inputs = inputs_at(self._lesson.batch, distinct, None if opens is None else opens[part])
-            self._distinct = self._places[: len(distinct)]
+            rows, self._columns = distinct(self._rows, self._stand_ins)
+            inputs = inputs_at(self._lesson.batch, rows, None if opens is None else opens[part])
+            self._distinct = self._places[: len(rows)]
         self._forward(inputs, self._distinct, self._columns, self._rows, measured, shown)
         self._measures.append(dict(zip(MEASURES, measured.tolist(), strict=True)))
 

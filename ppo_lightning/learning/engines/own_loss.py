@@ -100,13 +100,14 @@ class OwnLoss(KernelBackend):
         self,
         work: Work,
         lesson: Lesson,
+        stand_ins: np.ndarray | None,
         gradients: Gradients,
         processes: Processes,
         policy: Policy,
         host: Host,
         graph: Graph,
     ) -> None:
-        super().__init__(work, lesson, gradients, processes)
+        super().__init__(work, lesson, stand_ins, gradients, processes)
         self._policy, self._objective, self._hidden = policy, host.objective, graph.hidden
         self._minibatches, self._height = terms.split(lesson), _OUTPUTS + work.program.n_outputs
         self._everything = [*dict.fromkeys([*host.model.parameters(), *held_by(host.optimizers)])]
