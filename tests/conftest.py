@@ -29,7 +29,7 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
-_SLOW = ("thirty_kills", "torchrun", "cannot_be_cached", "notebooks_run", "code_runs")
+_SLOW = ("many_kills", "torchrun", "cannot_be_cached", "notebooks_run", "code_runs")
 
 
 def pytest_collection_modifyitems(items):
@@ -38,6 +38,10 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
+    # Imported here, so that PyTorch sees OMP_NUM_THREADS.
+    from tests.support.plugins import search_only_once
+
+    search_only_once()
     freeze_for_good()
 
 

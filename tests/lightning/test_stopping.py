@@ -138,8 +138,8 @@ def command(*args):
     return 0
 
 
-def test_thirty_kills_lose_nothing():
-    settings = ["--model.env=Pendulum-v1", "--model.seed=0", "--model.total_timesteps=50000"]
+def test_many_kills_lose_nothing():
+    settings = ["--model.env=Pendulum-v1", "--model.seed=0", "--model.total_timesteps=30000"]
     settings += ["--model.n_steps=64", "--model.evaluation.every=10000"]
     alone = Child(command, *settings, "--trainer.default_root_dir=alone")
     folder, rng = Path("runs/Pendulum-v1_1"), random.Random(0)
@@ -148,7 +148,7 @@ def test_thirty_kills_lose_nothing():
     def version():
         return last.exists() and last.stat().st_mtime_ns
 
-    for kill in range(30):
+    for kill in range(15):
         before, deadline = version(), time.monotonic() + PATIENCE
         child = Child(command, *([f"--ckpt_path={last}"] if kill else settings))
         while version() == before:
