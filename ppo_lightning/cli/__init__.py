@@ -88,12 +88,7 @@ def _run(args: list[str]) -> None:
     # The configs of a comparison, and a checkpoint, may name a subclass with arguments of its own.
     if name != "compare" and not vars(options).get("ckpt_path"):
         parser.given.check_settings()
-    with contextlib.ExitStack() as undo:
-        # Each full collection would walk all of PyTorch's objects.
-        if not gc.get_freeze_count():
-            gc.freeze()
-            undo.callback(gc.unfreeze)
-        command.run(options, parser.given)
+    command.run(options, parser.given)
 
 
 @contextlib.contextmanager
