@@ -6,7 +6,6 @@ Each command has a file with `add_arguments` and `run`. Whatever needs PyTorch i
 
 import argparse
 import contextlib
-import gc
 import importlib
 import importlib.metadata
 import logging
