@@ -59,3 +59,103 @@ class Timed(BaseParallelWrapper):
         outcome = self.env.step(actions)
         Timed.seconds += time.perf_counter() - started
         return outcome
+
+
+class Chain(gymnasium.Env):
+    """Only 14 moves to the right in a row reach the reward, and each of them costs a little.
+
+    A move to the left is free, and an episode has 14 steps. The best return is 0.86.
+    """
+
+    observation_space, action_space = Discrete(15), Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._place = self._age = 0
+        return 0, {}
+
+    def step(self, action):
+        self._place, self._age = max(self._place + 2 * action - 1, 0), self._age + 1
+        arrived = self._place == 14
+        return self._place, arrived - 0.01 * action, arrived, self._age == 14, {}
+
+
+class Inventory(gymnasium.Env):
+    """Order stock that takes two days to come, against a demand that follows the week."""
+
+    observation_space, action_space = Box(-np.inf, np.inf, (5,)), Discrete(21)
+
+    def _observe(self):
+        angle = 2 * np.pi * self._day / 7
+        return np.float32([self._stock, *self._coming, np.sin(angle), np.cos(angle)])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._day, self._stock, self._coming = 0, 20, [0, 0]
+        return self._observe(), {}
+
+    def step(self, action):
+        self._stock += self._coming.pop(0)
+        self._coming.append(2 * action)
+        demand = self.np_random.poisson(10 + 5 * np.sin(2 * np.pi * self._day / 7))
+        sold = min(self._stock, demand)
+        self._stock, self._day = self._stock - sold, self._day + 1
+        profit = 50 * sold - 20 * 2 * action - 100 * (action > 0) - 4 * self._stock
+        return self._observe(), float(profit), False, self._day == 70, {}
+
+
+class Thermostat(gymnasium.Env):
+    """Bring a room to a wanted temperature and hold it. Only a limit of 24 steps ends a day."""
+
+    observation_space, action_space = Box(-np.inf, np.inf, (4,)), Box(0, 5, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        room, outside, wanted = self.np_random.uniform([14, -5, 19], [20, 10, 23])
+        self._state, self._age = np.array([room, room, outside, wanted]), 0
+        return self._state.astype(np.float32), {}
+
+    def step(self, action):
+        room, radiator, outside, wanted = self._state
+        flow = 0.3 * (radiator - room)
+        self._state[:2] += flow - 0.1 * (room - outside), action[0] - flow
+        self._age += 1
+        discomfort = abs(self._state[0] - wanted)
+        return self._state.astype(np.float32), -discomfort, False, self._age == 24, {}
+
+
+class Trading(gymnasium.Env):
+    """Hold a short, a flat or a long position in a price that reverts to 100. Each trade costs."""
+
+    observation_space, action_space = Box(-np.inf, np.inf, (2,)), Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._price, self._position, self._age = 100.0, 0, 0
+        return np.float32([self._price, 0]), {}
+
+    def step(self, action):
+        change = 0.05 * (100 - self._price) + self.np_random.normal()
+        profit = (action - 1) * change - 0.2 * abs(action - 1 - self._position)
+        self._price, self._position, self._age = self._price + change, action - 1, self._age + 1
+        return np.float32([self._price, self._position]), profit, False, self._age == 200, {}
+
+
+class Parking(gymnasium.Env):
+    """Only coming to rest at the origin is rewarded, and every push costs a little."""
+
+    observation_space, action_space = Box(-np.inf, np.inf, (4,)), Box(-1, 1, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        angle = self.np_random.uniform(0, 2 * np.pi)
+        self._state, self._age = np.array([2 * np.cos(angle), 2 * np.sin(angle), 0, 0]), 0
+        return self._state.astype(np.float32), {}
+
+    def step(self, action):
+        self._state[2:] += 0.2 * action - 0.05 * self._state[2:]
+        self._state[:2] += 0.2 * self._state[2:]
+        self._age += 1
+        parked = bool(abs(self._state).max() < 0.2)
+        reward = 10 * parked - 0.02 * float(action @ action)
+        return self._state.astype(np.float32), reward, parked, self._age == 100, {}

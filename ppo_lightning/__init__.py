@@ -8,6 +8,7 @@ from ppo_lightning.settings.options import (
     AgentOptions,
     EnvOptions,
     EvaluationOptions,
+    ExplorationOptions,
     NetworkOptions,
     NormalizeOptions,
     UpdateOptions,
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from ppo_lightning.module import PPOModule
     from ppo_lightning.policy.outputs import Outputs
     from ppo_lightning.rollout.record import Rollout
+    from ppo_lightning.search.checking import check
     from ppo_lightning.search.comparing import compare
     from ppo_lightning.search.tuning import tune
 
@@ -25,6 +27,7 @@ __all__ = [
     "AgentOptions",
     "EnvOptions",
     "EvaluationOptions",
+    "ExplorationOptions",
     "Minibatch",
     "NetworkOptions",
     "NormalizeOptions",
@@ -33,12 +36,13 @@ __all__ = [
     "PPOModule",
     "Rollout",
     "UpdateOptions",
+    "check",
     "compare",
     "tune",
 ]
 
 
-_HOMES = {"tune": "search.tuning", "compare": "search.comparing"}
+_HOMES = {"tune": "search.tuning", "compare": "search.comparing", "check": "search.checking"}
 
 
 def __getattr__(name: str) -> Any:

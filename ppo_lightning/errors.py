@@ -34,5 +34,12 @@ def no_attribute(name: str) -> PPOError:
     return PPOError(f"Neither the environment nor any of its wrappers has an attribute {name!r}.")
 
 
+def same_environment(setting: str) -> PPOError:
+    return PPOError(
+        f"{setting} returns the same environment each time, or one that is in use. Let the "
+        "factory make a new one, or pass the one instance itself."
+    )
+
+
 class SignalExit(SystemExit):
     """A stop that a signal asked for, unlike a `sys.exit` in an environment."""

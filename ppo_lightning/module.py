@@ -47,6 +47,7 @@ from ppo_lightning.settings.options import (
     EnvLike,
     EnvOptions,
     EvaluationOptions,
+    ExplorationOptions,
     NetworkOptions,
     NormalizeOptions,
     Schedule,
@@ -92,6 +93,7 @@ class PPOModule(LightningModule):
         env_options: EnvOptions | Mapping[str, Any] | None = None,
         network: NetworkOptions | Mapping[str, Any] | None = None,
         update: UpdateOptions | Mapping[str, Any] | None = None,
+        exploration: ExplorationOptions | Mapping[str, Any] | None = None,
         normalize: NormalizeOptions | Mapping[str, Any] | None = None,
         evaluation: EvaluationOptions | Mapping[str, Any] | None = None,
         agents: AgentOptions | Mapping[str, Any] | None = None,
@@ -343,8 +345,9 @@ class PPOModule(LightningModule):
             seed: Decides the episodes' starts, and any sampling; None is the module's.
             deterministic: Take the most likely action; None is `evaluation.deterministic`.
         """
-        policies, in_training = list(self.group_policies.values()), private.is_in_training(self)
-        return self.live_run.evaluate(policies, n_episodes, seed, deterministic, in_training)
+        policies, loop = list(self.group_policies.values()), TrainingLoop.running(self)
+        experience = loop.experience if loop else None
+        return self.live_run.evaluate(policies, n_episodes, seed, deterministic, experience)
 
     def export(self, path: str | os.PathLike[str], *, agent: Any = None) -> None:
         """Write the deterministic policy, statistics and all, as one file.

@@ -111,6 +111,10 @@ class OwnGenerators:
     def are_needed(self) -> bool:
         return bool(self._swapped)
 
+    @property
+    def have_drawn(self) -> bool:
+        return bool(self._drawn_from)
+
     def call(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         if not self._swapped:
             return function(*args, **kwargs)

@@ -15,6 +15,8 @@ class Coefficients(NamedTuple):
     learning_rate: float
     clip_range: float
     ent_coef: float
+    noise_exponent: float
+    novelty: float
 
 
 def linear(points: float | Sequence[float], progress: float) -> float:
@@ -51,6 +53,8 @@ def coefficients_at(settings: Settings, env_steps: int) -> Coefficients:
         value_at(settings.learning_rate, progress, "learning_rate"),
         math.inf if clip_range is None else value_at(clip_range, progress, "clip_range"),
         value_at(settings.ent_coef, progress, "ent_coef"),
+        value_at(settings.exploration.noise_exponent, progress, "exploration.noise_exponent"),
+        value_at(settings.exploration.novelty, progress, "exploration.novelty"),
     )
 
 

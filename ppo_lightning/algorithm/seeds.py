@@ -23,6 +23,8 @@ class Stream(enum.IntEnum):
     SUBCLASS = 7
     OPPONENTS = 8
     GLOBALS = 9
+    NOVELTY = 10
+    RESTARTS = 11
 
 
 def fresh_seed() -> int:

@@ -22,6 +22,7 @@ from ppo_lightning.settings.references import ImportRefusedError
 
 _COMMANDS = {
     "fit": "Train a policy, or with --ckpt_path resume a run.",
+    "check": "Play an environment at random, and name what would keep a policy from learning.",
     "test": "Score a checkpoint's policy, with a confidence interval.",
     "record": "Write a video or a GIF of a checkpoint's policy.",
     "export": "Write a checkpoint's policy as one file that runs without ppo-lightning.",

@@ -9,7 +9,7 @@ from gymnasium import Env, Space
 from gymnasium.spaces import Dict
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from ppo_lightning.envs.layout import Spaces
+from ppo_lightning.envs.spaces import Spaces
 from ppo_lightning.envs.values import RECORD_KEY, Episode, read_ending, to_numpy
 from ppo_lightning.envs.wrappers import attribute, time_limit_of
 from ppo_lightning.errors import PPOError

@@ -3,17 +3,18 @@
 import abc
 import contextlib
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from gymnasium.vector import SyncVectorEnv
 
 from ppo_lightning.envs.layout import Layout
+from ppo_lightning.envs.restarts import Restarts
 from ppo_lightning.envs.single import Script
-from ppo_lightning.envs.steps import Steps
+from ppo_lightning.envs.steps import Acting, Steps
 from ppo_lightning.envs.wrappers import layers_of
-from ppo_lightning.errors import PPOError
+from ppo_lightning.errors import same_environment
 
 # By their ids: the simulators that are in use, each with whatever is using it.
 _USERS: "weakref.WeakValueDictionary[int, Envs]" = weakref.WeakValueDictionary()
@@ -23,10 +24,7 @@ def require_unused(envs: Iterable[Any], setting: str) -> list[int]:
     """One object that served twice would mix two episodes. Gives the simulators' ids."""
     ids = [id(simulator) for env in envs for simulator in _simulators_in(env)]
     if len(set(ids)) < len(ids) or any(one in _USERS for one in ids):
-        raise PPOError(
-            f"{setting} returns the same environment each time, or one that is in use. Let the "
-            "factory make a new one, or pass the one instance itself."
-        )
+        raise same_environment(setting)
     return ids
 
 
@@ -42,10 +40,14 @@ class Copy(Protocol):
     def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
     def assign(self, name: str, value: Any) -> None: ...
     def attributes(self) -> dict[str, Any]: ...
+    def renew(self) -> None:
+        """Make the environment anew, after a failure."""
+
     def close(self) -> None: ...
 
 
 C = TypeVar("C", bound=Copy)
+T = TypeVar("T")
 
 
 class Envs(Generic[C]):
@@ -61,6 +63,9 @@ class Envs(Generic[C]):
     def __init__(self, copies: Sequence[C], time_limit: int | None, owned: bool) -> None:
         self.copies, self.n_envs = copies, len(copies)
         self.time_limit, self.owned = time_limit, owned
+        self.restarts = Restarts()
+        # The attributes that the run has changed, with each environment's value.
+        self.assigned: dict[str, Sequence[Any]] = {}
         self._claimed: list[int] = []
 
     def claim(self, envs: Iterable[Any], setting: str) -> None:
@@ -76,6 +81,18 @@ class Envs(Generic[C]):
         """Give an attribute that exists one value in each environment."""
         for copy, value in zip(self.copies, values, strict=True):
             copy.assign(name, value)
+        self.assigned[name] = values
+
+    def recover(self, env: int, place: str, error: BaseException, start: Callable[[int], T]) -> T:
+        """Make a failed environment anew, and `start` it with a fresh seed, or else raise."""
+
+        def renew(seed: int) -> T:
+            self.copies[env].renew()
+            for name, values in self.assigned.items():
+                self.copies[env].assign(name, values[env])
+            return start(seed)
+
+        return self.restarts.recover(place, error, renew)
 
     def attributes(self) -> list[dict[str, Any]]:
         """Each environment's `plain_attributes`, as far as they can be reached."""
@@ -105,5 +122,5 @@ class SingleAgentEnvs(Envs[C], abc.ABC):
         """
 
     @abc.abstractmethod
-    def run(self, steps: Steps, ticks: Iterable[int]) -> None:
-        """For each `t` in `ticks`, carry out the commands of step `t` and record what follows."""
+    def run(self, steps: Steps, acting: Acting, count: int) -> None:
+        """Take `count` steps in each, and record what follows. It may raise `UnusableError`."""

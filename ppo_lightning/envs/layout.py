@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium import Space
@@ -10,26 +10,13 @@ from gymnasium.spaces import Box
 
 from ppo_lightning.envs.actions import ActionLayout
 from ppo_lightning.envs.observations import ObservationLayout, is_image
-from ppo_lightning.envs.spaces import leaves_of
+from ppo_lightning.envs.spaces import GameSpaces, Spaces, leaves_of
 from ppo_lightning.envs.values import MASK_KEY
 from ppo_lightning.errors import PPOError
 from ppo_lightning.settings.options import Settings
 
 # The keys of what the policy of a group of agents observes.
 OWN, AGENT, STATE = "own", "agent", "state"
-
-
-class Spaces(NamedTuple):
-    observation: Space
-    action: Space
-
-
-class GameSpaces(NamedTuple):
-    """Those of each of several agents, by its name, and that of a central critic's `state`."""
-
-    agents: dict[str, Spaces]
-    state: Space | None
-    takes_turns: bool
 
 
 class Layout:

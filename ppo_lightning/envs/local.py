@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,7 +13,7 @@ from ppo_lightning.envs.contract import Copy, SingleAgentEnvs
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.masks import MaskReader, find_masks, write_mask
 from ppo_lightning.envs.single import Ending, Origin, OtherCourseError, Script
-from ppo_lightning.envs.steps import Steps
+from ppo_lightning.envs.steps import Acting, Steps, lockstep
 from ppo_lightning.envs.values import MASK_KEY, MASK_METHOD, raise_at, read_reward, require_info
 from ppo_lightning.errors import PPOError
 
@@ -36,41 +36,53 @@ class LocalEnvs(SingleAgentEnvs[Driven]):
     ) -> None:
         super().__init__(copies, time_limit, owned)
         self.layout = layout
-        self._mask_readers: list[MaskReader | None] = []
-
-    def _abandon_starts(self, first: int) -> None:
-        """Those of the environments from `first` on, which here have not begun."""
+        self._mask_readers: list[MaskReader | None] = [None] * self.n_envs
 
     def reset(
         self, seeds: list[int], capacity: int, device: torch.device, scripts: Sequence[Script] = ()
     ) -> Steps:
-        self._mask_readers = []
-        for env, start in enumerate(itertools.zip_longest(seeds, scripts)):
+        self._mask_readers = [None] * self.n_envs
+        for env, (seed, script) in enumerate(itertools.zip_longest(seeds, scripts)):
+            place, copy = f"the reset of environment {env}", self.copies[env]
             try:
-                if (outcome := self.copies[env].start(*start)) is None:
-                    self._abandon_starts(env + 1)
-                    raise OtherCourseError
-                observation, info = outcome
-                find_method = functools.partial(self.copies[env].find, MASK_METHOD)
-                self._mask_readers.append(read := find_masks(self.layout, find_method, info))
-                if env == 0:
-                    steps = Steps(self.layout, self.n_envs, capacity, read is not None, None)
-                if steps.masked != (read is not None):
-                    raise PPOError("only some of the environments have an action mask")
-                self.layout.observations.write(steps.observations, env, observation)
-                self._write_mask(steps, env, observation, info)
+                outcome = copy.start(seed, script)
             except (Exception, SystemExit) as error:
-                raise_at(f"the reset of environment {env}", error)
+                outcome = self.recover(
+                    env, place, error, functools.partial(copy.start, script=None)
+                )
+                outcome = None if script else outcome
+            if outcome is None:
+                raise OtherCourseError
+            try:
+                is_masked = self.look_for_masks(env, outcome[1])
+                if env == 0:
+                    steps = Steps(self.layout, self.n_envs, capacity, is_masked, None)
+                if steps.masked != is_masked:
+                    raise PPOError("only some of the environments have an action mask")
+                self._arrive(steps, env, *outcome)
+            except (Exception, SystemExit) as error:
+                raise_at(place, error)
         return steps
 
-    def run(self, steps: Steps, ticks: Iterable[int]) -> None:
+    def look_for_masks(self, env: int, reset_info: Mapping[str, Any]) -> bool:
+        find_method = functools.partial(self.copies[env].find, MASK_METHOD)
+        self._mask_readers[env] = find_masks(self.layout, find_method, reset_info)
+        return self._mask_readers[env] is not None
+
+    def _turns(self, steps: Steps, acting: Acting, count: int) -> Iterator[tuple[int, range]]:
+        """A step whose commands are written, and the environments that are to carry it out."""
+        return zip(lockstep(steps, acting, count), itertools.repeat(range(self.n_envs)))
+
+    def run(self, steps: Steps, acting: Acting, count: int) -> None:
         n_envs, rewards, masked = self.n_envs, steps.rewards, steps.masked
         decode = self.layout.actions.row_decoder(steps.commands)
         write = self._observation_writer(steps)
         features, shape = steps.observations.features, self.layout.observations.vector_shape
-        active = [(i, env.stepper()) for i, env in enumerate(self.copies) if not steps.idle[i]]
-        for t in ticks:
-            for env, step in active:
+        steppers = [self._stepper(steps, env) for env in range(n_envs)]
+        for t, envs in self._turns(steps, acting, count):
+            for env in envs:
+                if (step := steppers[env]) is None:
+                    continue
                 row = t * n_envs + env
                 try:
                     observation, reward, terminated, truncated, info = step(decode(row))
@@ -85,33 +97,57 @@ class LocalEnvs(SingleAgentEnvs[Driven]):
                         features[row + n_envs] = observation
                     else:
                         write(row + n_envs, observation)
-                    if terminated or truncated:
-                        steps.terminated[row], steps.truncated[row] = terminated, truncated
-                        if (restart := self._end_episode(steps, row, info)) is None:
-                            active = [other for other in active if other[0] != env]
-                            continue
-                        observation, info = restart
-                        write(row + n_envs, observation)
-                    if masked:
-                        self._write_mask(steps, row + n_envs, observation, info)
+                    if not (terminated or truncated):
+                        if masked:
+                            self._write_mask(steps, row + n_envs, observation, info)
+                        continue
+                    steps.terminated[row], steps.truncated[row] = terminated, truncated
+                    failure = self._end_episode(steps, row, info)
                 except (Exception, SystemExit) as error:
-                    raise_at(steps.where(row), error)
-            steps.length = t + 1
+                    steps.cut(row)
+                    failure = error
+                if failure:
+                    self._restart(steps, row, failure)
+                steppers[env] = self._stepper(steps, env)
+            if t >= steps.length:
+                steps.length = t + 1
 
-    def _end_episode(self, steps: Steps, row: int, info: dict[str, Any]) -> tuple[Any, Any] | None:
-        """What the reset gave, or None if the environment goes idle."""
+    def _stepper(self, steps: Steps, env: int) -> Callable[[Any], Any] | None:
+        return None if steps.idle[env] else self.copies[env].stepper()
+
+    def _end_episode(self, steps: Steps, row: int, info: dict[str, Any]) -> BaseException | None:
+        """Go on with a new one, or else go idle. It gives what a reset that failed has raised."""
         if self.layout.finds_masks and not steps.masked and MASK_KEY in info:
             raise PPOError(f"info has {MASK_KEY!r}, which the info of reset must hold too")
         t, env = divmod(row, self.n_envs)
-        report, restart = self.copies[env].end_episode(info, t < steps.closes_at)
+        report, restart, failure = self.copies[env].end_episode(info, t < steps.closes_at)
         if report is not None:
             steps.endings.append((row, report))
             if t >= steps.closes_at:
                 steps.retire(env, t + 1)
-                return None
+                return failure
         steps.keep_final([row], steps.observations.take([row + self.n_envs]))
         steps.first[row + self.n_envs] = True
-        return restart
+        if restart:
+            self._arrive(steps, row + self.n_envs, *restart)
+        return failure
+
+    def _restart(self, steps: Steps, row: int, error: BaseException) -> None:
+        env, following = row % self.n_envs, row + self.n_envs
+
+        def start(seed: int) -> None:
+            outcome = self.copies[env].start(seed, None)
+            assert outcome is not None
+            self.look_for_masks(env, outcome[1])
+            if not steps.idle[env]:
+                steps.first[following] = True
+                self._arrive(steps, following, *outcome)
+
+        self.recover(env, steps.where(row), error, start)
+
+    def _arrive(self, steps: Steps, row: int, observation: Any, info: dict[str, Any]) -> None:
+        self.layout.observations.write(steps.observations, row, observation)
+        self._write_mask(steps, row, observation, info)
 
     def _observation_writer(self, steps: Steps) -> Callable[[int, Any], None]:
         """`ObservationLayout.write`, with shortcuts for a lone category and a lone image."""

@@ -8,11 +8,13 @@ import importlib.util
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 from gymnasium.vector import VectorEnv
 
+from ppo_lightning.algorithm.randomness import OwnGenerators
+from ppo_lightning.algorithm.seeds import Stream, spawn_seeds
 from ppo_lightning.envs.values import raise_at
 from ppo_lightning.envs.wrappers import attribute, wrap
 from ppo_lightning.errors import PPOError, missing_extra
@@ -24,16 +26,48 @@ _EXTRAS = {"mujoco": "mujoco", "Box2D": "box2d", "ale_py": "atari", "cv2": "atar
 _EXTRAS |= {"envpool": "envpool", "pygame": "video", "pettingzoo": "multiagent"}
 
 
-def make_wrapped(
-    env: Any,
-    options: EnvOptions,
-    setting: str,
-    cutoff: bool = False,
-    n_envs: int = 1,
-    seed: int = 0,
-    trains: bool = False,
+class Making(NamedTuple):
+    """An environment's number for `index_key`, and the seed of what its constructor draws."""
+
+    number: int
+    seed: int
+
+
+def makings(count: int, seed: int, rank: int, ranks: int, skip: int = 0) -> list[Making]:
+    """The ranks take turns at the indices, so that a rank's first is known before their number."""
+    seeds = spawn_seeds(count, seed, Stream.ENVIRONMENTS, rank)
+    return [Making((skip + env) * ranks + rank, one) for env, one in enumerate(seeds)]
+
+
+class Recipe(NamedTuple):
+    """How to make one more. `setting` is the name under which the user gave `env`."""
+
+    env: Any
+    options: EnvOptions
+    setting: str
+
+    def make(
+        self, index: int, seed: int, n_envs: int = 1, trains: bool = False
+    ) -> tuple[Any, bool]:
+        """One, and whether it drew from the global generators, which follow `seed` meanwhile.
+
+        The rest is for a native batch or EnvPool, which is made all at once.
+        """
+        options, generators = self.options, OwnGenerators(seed)
+        if key := options.index_key:
+            options = options.changed({"kwargs": {**options.kwargs, key: index}})
+        made = generators.call(_wrapped, self.env, options, self.setting, n_envs, seed, trains)
+        return made, generators.have_drawn
+
+    def remake(self, index: int, seed: int, broken: Any) -> Any:
+        with contextlib.suppress(Exception):
+            broken.close()
+        return self.make(index, seed)[0]
+
+
+def _wrapped(
+    env: Any, options: EnvOptions, setting: str, n_envs: int, seed: int, trains: bool
 ) -> Any:
-    """`cutoff` is as for `wrap`. The rest is for a native batch or EnvPool, made all at once."""
     with naming(setting, env):
         if options.vectorization == "envpool":
             return _make_pool(env, options, n_envs, seed, trains)
@@ -45,7 +79,7 @@ def make_wrapped(
                 made = resolve(reference, "env_options.wrappers")(made)
             return made
         if not is_batch(made):
-            return wrap(made, options, cutoff)
+            return wrap(made, options)
     _refuse_wrapping(options, "a VectorEnv")
     if options.max_episode_steps or options.vectorization != "sync":
         raise PPOError(

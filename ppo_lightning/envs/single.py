@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
+from gymnasium.wrappers import TimeLimit
 
 from ppo_lightning.algorithm.randomness import OwnGenerators
 from ppo_lightning.envs.attributes import plain_attributes
@@ -52,13 +53,26 @@ class Ending(NamedTuple):
 
     report: Episode | None
     restart: tuple[Any, dict[str, Any]] | None
+    # What the reset raised. The episode before it counts all the same.
+    error: BaseException | None = None
 
 
 class SingleEnv:
     """Where a recorder keeps the score, an episode ends only with a reset that reaches it."""
 
-    def __init__(self, env: gymnasium.Env, info_keys: Sequence[str]) -> None:
-        self.env, self._info_keys = env, info_keys
+    def __init__(
+        self,
+        env: gymnasium.Env,
+        info_keys: Sequence[str],
+        cutoff: int | None = None,
+        remake: Callable[[Any], Any] | None = None,
+    ) -> None:
+        """`cutoff` is a time limit to add. `remake` closes the environment, and gives a new one."""
+        self._info_keys, self._cutoff, self._remake = info_keys, cutoff, remake
+        self._take(env)
+
+    def _take(self, env: gymnasium.Env) -> None:
+        self.env = TimeLimit(env, self._cutoff) if self._cutoff else env
         self._origin: Origin | None = None
         self._generators = OwnGenerators()
         self._recorders = [
@@ -67,6 +81,10 @@ class SingleEnv:
             for cls in type(layer).__mro__
             if (mark := _RECORDERS.get(cls.__name__)) and hasattr(layer, mark)
         ]
+
+    def renew(self) -> None:
+        assert self._remake is not None
+        self._take(self._remake(self.env))
 
     def stepper(self) -> Callable[[Any], Any]:
         """The environment's `step`, bare unless it draws from the global generators."""
@@ -83,7 +101,10 @@ class SingleEnv:
         may_be_a_life = self._recorders and RECORD_KEY not in info
         if not (goes_on or may_be_a_life):
             return Ending(report, None)
-        restart, is_new_game = self._reset(None)
+        try:
+            restart, is_new_game = self._reset(None)
+        except (Exception, SystemExit) as error:
+            return Ending(report, None, error)
         return Ending(report if is_new_game or not may_be_a_life else None, restart)
 
     def origin(self) -> Origin | None:
@@ -121,7 +142,7 @@ class SingleEnv:
                 return None
             outcome = observation, info
             if terminated or truncated:
-                report, restart = self.end_episode(info, goes_on=False)
+                report, restart, _ = self.end_episode(info, goes_on=False)
                 if report is not None or restart is None:
                     return None
                 outcome = restart

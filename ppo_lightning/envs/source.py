@@ -1,37 +1,42 @@
-"""From whatever the user gave as `env` to running environments: `make_wrapped`, then `drive`."""
+"""From the user's `env` to running environments: probe one, make the rest, and drive them."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import gymnasium
 from gymnasium.vector import SyncVectorEnv
 
-from ppo_lightning.algorithm.randomness import OwnGenerators
-from ppo_lightning.algorithm.seeds import Stream, spawn_seeds
-from ppo_lightning.envs import batches
 from ppo_lightning.envs.contract import Envs, require_unused
-from ppo_lightning.envs.games import spaces as game_spaces
-from ppo_lightning.envs.games.game import Game, Games
+from ppo_lightning.envs.games.game import Game
+from ppo_lightning.envs.games.games import Games, RemoteGame, SubprocessGames
 from ppo_lightning.envs.games.roster import Roster
-from ppo_lightning.envs.layout import GameSpaces, Layout, Spaces, require_same
+from ppo_lightning.envs.layout import Layout, require_same
 from ppo_lightning.envs.local import LocalEnvs
-from ppo_lightning.envs.making import is_batch, is_game, make_wrapped
+from ppo_lightning.envs.making import Making, Recipe, is_batch
+from ppo_lightning.envs.probing import Probe, examine
+from ppo_lightning.envs.restarts import Restarts, WorkerError
 from ppo_lightning.envs.single import SingleEnv
-from ppo_lightning.envs.spaces import without
-from ppo_lightning.envs.subprocesses import SubprocessEnvs
+from ppo_lightning.envs.spaces import GameSpaces, Spaces
+from ppo_lightning.envs.subprocesses import RemoteEnv, SubprocessEnvs
+from ppo_lightning.envs.values import raise_at
 from ppo_lightning.envs.vector import VectorEnvs
+from ppo_lightning.envs.worker import ServedEnv, ServedGame
+from ppo_lightning.envs.workers import Remote, Worker, start_remotes
 from ppo_lightning.envs.wrappers import (
     Watched,
     Watcher,
-    attribute,
     refuse_moving_statistics,
     time_limit_of,
     wrap,
 )
 from ppo_lightning.errors import PPOError
-from ppo_lightning.settings.options import DEFAULT_N_ENVS, EnvOptions, UpdateOptions
+from ppo_lightning.settings.options import DEFAULT_N_ENVS, EnvOptions, Settings, UpdateOptions
 from ppo_lightning.settings.references import importable_name, to_plain
 
 
@@ -48,58 +53,70 @@ def env_to_plain(env: Any) -> Any:
     return importable_name(env, ":") or to_plain(env)
 
 
+class _Spare(NamedTuple):
+    """The environment that was probed, here or in a worker, until its first use."""
+
+    held: Any
+    making: Making
+    has_drawn: bool
+    close: weakref.finalize
+
+
+def _close(held: Any, maker: int) -> None:
+    # A forked process may collect it too.
+    if os.getpid() == maker:
+        held.close()
+
+
 class EnvSource:
     """An instance is used as it is: never copied, since a copy can lose its state, nor closed.
 
-    With `central`, the spaces of several agents include that of their state.
+    One environment is made `first`, to learn its spaces. Where a start may be costly, it is kept.
     """
 
-    def __init__(
-        self, env: Any, options: EnvOptions, setting: str = "env", central: bool = False
-    ) -> None:
-        self._central = central
-        self._spaces = env.spaces if isinstance(env, StoredEnv) else None
+    def __init__(self, env: Any, settings: Settings, first: Making, setting: str = "env") -> None:
+        self.options = options = settings.env_options
+        self._central, self._first = settings.agents.critic == "central", first
+        self._stored = env.spaces if isinstance(env, StoredEnv) else None
         self.env = env.env if isinstance(env, StoredEnv) else env
-        self.options, self._setting = options, setting
+        self._recipe = Recipe(self.env, options, setting)
         self.is_instance = not (isinstance(self.env, str) or callable(self.env))
-        self._probed = self.is_batched = False
-        self.time_limit: int | None = None
-        self.implied_settings: dict[str, Any] = {}
-        # How many environments it comes with, if that cannot be chosen.
-        self.own_count: int | None = None
         self._is_made_whole = options.vectorization in ("envpool", "native")
-        # A factory's VectorEnv waits here for its first use: some simulators start only once.
-        self._spare: Any = None
-        if self.is_instance and (options.kwargs or options.vectorization != "sync"):
-            raise PPOError(
-                f"{setting} is an instance, so env_options.kwargs and env_options.vectorization "
-                "cannot apply to it. Give an id or a factory."
-            )
-        if options.vectorization == "envpool" and not isinstance(self.env, str):
-            raise PPOError(f"env_options.vectorization envpool needs {setting} to be an id.")
+        self._is_costly = options.vectorization == "async" or any(
+            (settings.n_envs == 1, settings.evaluation.reuse_envs, options.index_key)
+        )
+        self._probe: Probe | None = None
+        self._spare: _Spare | None = None
+        if self._stored is None:
+            _check_options(self._recipe, self.is_instance)
 
     def __deepcopy__(self, memo: object) -> "EnvSource":
         """A copy of the module, such as weight averaging makes, must not copy an instance."""
         return self
 
-    def make_one(self) -> Any:
-        """A wrapped environment or game, or a batch if that is what the user has."""
-        return make_wrapped(self.env, self.options, self._setting)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_spare": None}
 
-    def make_renderable(self) -> Any:
-        """One environment that draws into arrays, if it is of a kind that can be asked to."""
-        options = dataclasses.replace(self.options, vectorization="sync")
-        kwargs = {**options.kwargs, "render_mode": "rgb_array"}
+    def make_one(self, index: int = 0, **kwargs: Any) -> Any:
+        """In this process, with further keywords."""
+        self.release()
+        options = self.options.changed(
+            {"vectorization": "sync", "kwargs": {**self.options.kwargs, **kwargs}}
+        )
+        return self._recipe._replace(options=options).make(index, self._first.seed)[0]
+
+    def make_renderable(self, mode: str, index: int = 0) -> Any:
+        """One environment that draws in that `mode`, if it is of a kind that can be asked to."""
         try:
-            env = make_wrapped(self.env, dataclasses.replace(options, kwargs=kwargs), self._setting)
+            env = self.make_one(index, render_mode=mode)
         except PPOError:
             # A factory need not take the argument, and may have chosen the mode itself.
-            env = make_wrapped(self.env, options, self._setting)
+            env = self.make_one(index)
         refuse_moving_statistics(env)
-        if getattr(env, "render_mode", None) != "rgb_array" or is_batch(env):
+        if getattr(env, "render_mode", None) != mode or is_batch(env):
             raise PPOError(
-                f"Recording needs {self._setting} to be one environment that supports "
-                "render_mode='rgb_array'."
+                f"Showing the policy needs {self._recipe.setting} to be one environment that "
+                f"supports render_mode={mode!r}."
             )
         return env
 
@@ -108,47 +125,93 @@ class EnvSource:
         spec = gymnasium.registry.get(str(self.env).rpartition(":")[2])
         return bool(spec and spec.vector_entry_point)
 
-    def probe(self) -> None:
-        """Make one environment, to learn its spaces and its time limit."""
-        if self._probed:
-            return
-        env = OwnGenerators().call(self.make_one) if self._is_made_whole else self.make_one()
-        refuse_moving_statistics(env)
+    def probe(self) -> Probe:
+        if self._probe is None:
+            in_a_worker = self.options.vectorization == "async"
+            self._probe = self._probe_in_a_worker() if in_a_worker else self._probe_here()
+            if self._probe.batch_size and self.options.max_restarts:
+                raise PPOError(
+                    "env_options.max_restarts cannot apply to a batch, whose environments are not "
+                    "made one by one. Give the id or the factory of one environment."
+                )
+        return self._probe
+
+    def _keep(self, held: Any, has_drawn: bool) -> None:
+        closer = weakref.finalize(self, _close, held, os.getpid())
+        self._spare = _Spare(held, self._first, has_drawn, closer)
+
+    def _probe_here(self) -> Probe:
+        env, has_drawn = self._recipe.make(*self._first)
         # Before it is closed, which would break whatever is using it.
-        require_unused([env], self._setting)
-        self.is_batched, self.own_count = is_batch(env), 1 if self.is_instance else None
-        if is_game(env):
-            self._spaces = game_spaces.spaces_of(env, self.options, self._central)
-            self.time_limit = self.options.max_episode_steps
-        elif self.is_batched:
-            observation, action = batches.spaces_of(env)
-            self._spaces = Spaces(without(observation, self.options.ignore_keys), action)
-            self.time_limit = self.options.max_episode_steps or batches.vector_time_limit(env)
-            self.implied_settings = batches.implied_settings(env, self._spaces.observation)
-            self.own_count = None if self._is_made_whole else attribute(env, "num_envs")
-        else:
-            if not (hasattr(env, "observation_space") and hasattr(env, "action_space")):
-                raise PPOError(f"{self._setting} must set observation_space and action_space.")
-            self._spaces = Spaces(env.observation_space, env.action_space)
-            self.time_limit = time_limit_of(env)
-        if not self.own_count:
-            env.close()
-        elif not self.is_instance:
-            self._spare = env
-        self._probed = True
+        require_unused([env], self._recipe.setting)
+        probe = examine(env, self._recipe, self._central)
+        if not self.is_instance:
+            # A factory's batch has a size of its own, and some such simulators start only once.
+            self._keep(env, has_drawn and not probe.batch_size)
+            if self._is_made_whole or not (self._is_costly or probe.batch_size):
+                self.release()
+        return probe
+
+    def _probe_in_a_worker(self) -> Probe:
+        remote = Remote(Worker(self._recipe, self._first.seed), 0, self._first, None)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(remote.close)
+            try:
+                has_drawn = remote.ask("make", *self._first)
+            except WorkerError as error:
+                raise_at(f"the making of {self._recipe.setting}", error)
+            probe = remote.ask("examine", self._central)
+            on_failure.pop_all()
+        self._keep(remote, has_drawn)
+        return probe
+
+    def release(self) -> None:
+        """Close the environment that was kept."""
+        spare, self._spare = self._spare, None
+        if spare:
+            spare.close()
+
+    def _take_spare(self, wanted: Making) -> Any:
+        """It serves if a new one would be the same."""
+        if (spare := self._spare) is None:
+            return None
+        is_elsewhere = self.options.index_key and spare.making.number != wanted.number
+        if is_elsewhere or (spare.has_drawn and spare.making.seed != wanted.seed):
+            self.release()
+            return None
+        self._spare, _ = None, spare.close.detach()
+        return spare.held
 
     def spaces(self) -> Spaces | GameSpaces:
-        if self._spaces is None:
-            self.probe()
-        assert self._spaces is not None
-        return self._spaces
+        return self._stored if self._stored and self._probe is None else self.probe().spaces
+
+    @property
+    def time_limit(self) -> int | None:
+        return self._probe.time_limit if self._probe else None
+
+    @property
+    def is_plentiful(self) -> bool:
+        """Whether a few more environments can be made without being asked for."""
+        return not (self._is_costly or self.own_count or self.options.max_restarts)
+
+    @property
+    def is_batched(self) -> bool:
+        return bool(self._probe and self._probe.batch_size)
+
+    @property
+    def own_count(self) -> int | None:
+        """How many environments it comes with, if that cannot be chosen."""
+        if self._probe is None or self._is_made_whole:
+            return None
+        return self._probe.batch_size or (1 if self.is_instance else None)
 
     def count(self, n_envs: int | None) -> int:
         """How many environments a process trains in. An instance has its own number."""
         if self.own_count and n_envs not in (None, self.own_count):
             raise PPOError(
-                f"n_envs is {n_envs}, but {self._setting} holds {self.own_count} environment(s), "
-                "and an instance is never copied. Leave n_envs out, or give an id or a factory."
+                f"n_envs is {n_envs}, but {self._recipe.setting} holds {self.own_count} "
+                "environment(s), and an instance is never copied. Leave n_envs out, or give an id "
+                "or a factory."
             )
         return self.own_count or n_envs or DEFAULT_N_ENVS
 
@@ -156,34 +219,47 @@ class EnvSource:
         self,
         layout: Layout,
         roster: Roster | None,
-        n_envs: int,
-        seed: int,
+        wanted: Sequence[Making],
         update: UpdateOptions | None,
+        restarts: Restarts,
     ) -> Envs:
-        """`n_envs` environments, unless they come with their own number.
+        """One for each that is `wanted`, unless they come with their own number.
 
         `update` is that of the run which trains in them, and None for an evaluation.
         """
-        self.probe()
-        require_same((roster or layout).spaces, self.spaces(), f"{self._setting} {self.env!r:.80}")
-        options, seeds = self.options, spawn_seeds(n_envs, seed, Stream.ENVIRONMENTS)
+        options, recipe, probe = self.options, self._recipe, self.probe()
+        require_same((roster or layout).spaces, probe.spaces, f"{recipe.setting} {self.env!r:.80}")
         # Without a time limit, a whole episode needs an end.
-        trains, cutoff = update is not None, update is not None and options.whole_episodes
-        make = functools.partial(
-            make_wrapped, self.env, options, self._setting, cutoff, n_envs, seed, trains
+        needs_an_end = update and options.whole_episodes and not probe.time_limit
+        cutoff, spare = (
+            options.episode_cutoff if needs_an_end else None,
+            self._take_spare(wanted[0]),
         )
-        if options.vectorization == "async":
-            return SubprocessEnvs(make, seeds, layout, options.info_keys, self.time_limit)
-        if self._is_made_whole:
-            seeds = [seed]
-        elif self.own_count:
-            seeds = seeds[:1]
-        spare, self._spare = self._spare, None
-        made = [spare] if spare else [OwnGenerators(one).call(make) for one in seeds]
+        envs: Envs
+        if options.vectorization == "async" and roster:
+            served: Any = functools.partial(ServedGame, roster.spaces, options)
+            games = start_remotes(RemoteGame, recipe, wanted, served, spare)
+            envs = SubprocessGames(games, roster, options)
+        elif options.vectorization == "async":
+            served = functools.partial(ServedEnv, options.info_keys, cutoff, layout.finds_masks)
+            remotes = start_remotes(RemoteEnv, recipe, wanted, served, spare)
+            envs = SubprocessEnvs(remotes, layout, probe.time_limit or cutoff)
+        else:
+            made = self._make_here(wanted, spare, trains=update is not None)
+            remakers = [functools.partial(recipe.remake, *making) for making in wanted]
+            bootstraps = bool(update and update.bootstrap)
+            envs = self.drive(made, layout, roster, None, bootstraps, cutoff, remakers)
+        envs.restarts = restarts
+        return envs
+
+    def _make_here(self, wanted: Sequence[Making], spare: Any, trains: bool) -> list[Any]:
+        made = [spare] if spare else []
+        for making in wanted[len(made) : 1 if self._is_made_whole or self.own_count else None]:
+            made.append(self._recipe.make(*making, len(wanted), trains)[0])
         if type(made[0]) is SyncVectorEnv and not self._is_made_whole:
             # It is only a list of environments, which step faster and can be replayed on their own.
-            made = [wrap(one, options, cutoff) for one in made[0].envs]
-        return self.drive(made, layout, roster, bootstraps=bool(update and update.bootstrap))
+            return [wrap(one, self.options) for one in made[0].envs]
+        return made
 
     def drive(
         self,
@@ -192,19 +268,43 @@ class EnvSource:
         roster: Roster | None,
         watch: Watcher | None = None,
         bootstraps: bool = False,
+        cutoff: int | None = None,
+        remakers: Sequence[Callable[[Any], Any]] = (),
     ) -> Envs:
         """Take charge of environments, games or one batch. Nothing can `watch` a batch."""
         options, keys, owned = self.options, self.options.info_keys, not self.is_instance
+        pairs = list(itertools.zip_longest(made, remakers[: len(made)]))
         envs: Envs
         if roster:
-            envs = Games([Game(env, roster.spaces, options, watch) for env in made], roster, owned)
+            games = [Game(env, roster.spaces, options, watch, remake) for env, remake in pairs]
+            envs = Games(games, games[0].agents, roster, options, owned)
         elif is_batch(made[0]):
             takes_seeds = options.vectorization != "envpool"
             envs = VectorEnvs(
                 made[0], layout, keys, self.time_limit, owned, bootstraps, takes_seeds
             )
         else:
-            copies = [SingleEnv(Watched(env, watch) if watch else env, keys) for env in made]
-            envs = LocalEnvs(copies, layout, time_limit_of(made[0]), owned)
-        envs.claim(made, self._setting)
+            copies = [
+                SingleEnv(Watched(env, watch) if watch else env, keys, cutoff, remake)
+                for env, remake in pairs
+            ]
+            envs = LocalEnvs(copies, layout, time_limit_of(made[0]) or cutoff, owned)
+        envs.claim(made, self._recipe.setting)
         return envs
+
+
+def _check_options(recipe: Recipe, is_instance: bool) -> None:
+    env, options, setting = recipe
+    for name in ("kwargs", "vectorization", "index_key", "max_restarts") * is_instance:
+        if getattr(options, name) != getattr(EnvOptions(), name):
+            raise PPOError(
+                f"{setting} is an instance, so env_options.{name} cannot apply to it. Give an id "
+                "or a factory."
+            )
+    for name in ("n_workers", "step_timeout"):
+        if getattr(options, name) and options.vectorization != "async":
+            raise PPOError(f"env_options.{name} needs env_options.vectorization to be async.")
+    if options.vectorization == "envpool" and not isinstance(env, str):
+        raise PPOError(f"env_options.vectorization envpool needs {setting} to be an id.")
+    if options.index_key in options.kwargs:
+        raise PPOError(f"env_options.kwargs holds {options.index_key!r}, which is the index_key.")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
@@ -20,6 +20,19 @@ _ADVICE = {
     "action": "Offer a supported space with gymnasium.wrappers.TransformAction "
     "(see env_options.wrappers).",
 }
+
+
+class Spaces(NamedTuple):
+    observation: Space
+    action: Space
+
+
+class GameSpaces(NamedTuple):
+    """Those of each of several agents, by its name, and that of a central critic's `state`."""
+
+    agents: dict[str, Spaces]
+    state: Space | None
+    takes_turns: bool
 
 
 @dataclass(frozen=True, eq=False)

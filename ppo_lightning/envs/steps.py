@@ -1,6 +1,8 @@
 """The buffer through which a policy and a set of environments talk."""
 
 import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +16,25 @@ from ppo_lightning.errors import PPOError
 from ppo_lightning.settings.memory_limit import require_memory
 
 _MAX_FLAGS = 2**31
+
+
+class UnusableError(Exception):
+    """`Acting.choose` has given False."""
+
+
+class Acting(NamedTuple):
+    """A policy at work in one `Steps`.
+
+    `choose` writes the commands of a step: the same one for all the environments, or one for each,
+    where -1 is none. Either way they get the same values. It gives False rather than act on an
+    unusable input or give an unusable command.
+    """
+
+    choose: Callable[[Any], bool]
+    # Whether each environment's values depend on the others', so that all must move together.
+    in_step: bool = False
+    # Given a range of environments, it makes what a worker needs to act for those by itself.
+    portable: Callable[[range], "Callable[[Steps], Acting]"] | None = None
 
 
 class Steps:
@@ -54,8 +75,9 @@ class Steps:
         self.closes_at = math.inf
         self.idle = np.zeros(n_envs, bool)
         self.length = 0
-        self.elapsed = 0
-        self.endings: list[tuple[int, Episode]] = []
+        self.elapsed = self.first_env = 0
+        # An episode that a failure has cut has no report.
+        self.endings: list[tuple[int, Episode | None]] = []
         self._final_rows: list[int] = []
         self._finals: list[Observations] = []
         # True once a simulator has reset without showing how the episode ended.
@@ -63,6 +85,13 @@ class Steps:
 
     def rows(self, t: int) -> slice:
         return slice(t * self.n_envs, (t + 1) * self.n_envs)
+
+    def rows_at(self, when: int | np.ndarray) -> tuple[Any, Any]:
+        """For `Acting.choose`: a row for each environment, and which of those are meant."""
+        if isinstance(when, int):
+            return self.rows(when), slice(None)
+        rows, meant = when * self.n_envs + np.arange(self.n_envs), np.flatnonzero(when >= 0)
+        return np.where(when >= 0, rows, rows[meant[0]]), meant
 
     def grid(self, array: Array) -> Array:
         """The steps taken so far, as [steps, environments, ...]."""
@@ -87,6 +116,41 @@ class Steps:
         self.idle[env] = True
         self.real[t * self.n_envs + env :: self.n_envs] = False
         self.masks[t * self.n_envs + env :: self.n_envs] = True
+
+    def cut(self, row: int) -> None:
+        """The step at `row` has failed. Its episode ends before it, as at a time limit."""
+        if row >= self.n_envs and not self.first[row]:
+            self.truncated[row - self.n_envs] = True
+        self.real[row] = self.terminated[row] = self.truncated[row] = False
+        self.rewards[row] = 0
+        self.endings.append((row, None))
+
+    def part(self, envs: range, count: int) -> "Steps":
+        """A buffer for `count` steps of those environments, which starts where this one does."""
+        part = Steps(self.layout, len(envs), count, self.masked, None)
+        part.add_memory(self.states.shape[1])
+        part.closes_at, part.elapsed = self.closes_at, self.elapsed
+        part.first_env = self.first_env + envs.start
+        ours, theirs = slice(envs.start, envs.stop), part.rows(0)
+        part.observations.put(theirs, self.observations.take(ours))
+        for name in ("masks", "first", "states"):
+            getattr(part, name)[theirs] = getattr(self, name)[ours]
+        for env in np.flatnonzero(self.idle[ours]):
+            part.retire(int(env), 0)
+        return part
+
+    def absorb(self, part: "Steps") -> None:
+        """Take in the steps of a `part`."""
+        envs = slice(part.first_env, part.first_env + part.n_envs)
+        rows = np.arange(len(self.first)).reshape(-1, self.n_envs)[:, envs].ravel()
+        self.observations.put(rows[: len(part.first)], part.observations)
+        for name, array in vars(part).items():
+            if isinstance(array, np.ndarray):
+                getattr(self, name)[rows[: len(array)]] = array
+        self.endings += [(int(rows[row]), report) for row, report in part.endings]
+        final_rows, finals = part.finals()
+        self.keep_final(rows[final_rows].tolist(), finals)
+        self.length = max(self.length, part.length)
 
     def rewind(self) -> None:
         """Make room for more steps, which go on from the latest observations."""
@@ -122,7 +186,7 @@ class Steps:
     def where(self, row: int) -> str:
         """Steps count from 1, over the whole run. Rows before 0 are the first reset."""
         t, env = divmod(row, self.n_envs)
-        step = self.elapsed + t + 1
+        step, env = self.elapsed + t + 1, self.first_env + env
         return f"step {step} of environment {env}" if step else f"the reset of environment {env}"
 
     def check(self) -> None:
@@ -149,3 +213,14 @@ def _require_room_for_masks(rows: int, categories: int) -> None:
         raise PPOError(f"{masks} pass the limit of {_MAX_FLAGS:,} flags. Lower n_envs or n_steps.")
     # The rollout has a copy, and checking them takes another.
     require_memory(3 * rows * categories, f"A rollout with {masks.lower()}")
+
+
+def lockstep(steps: Steps, acting: Acting, count: int) -> Iterator[int]:
+    """Each of `count` steps whose commands have been written, until all environments are idle."""
+    choose, idle = acting.choose, steps.idle
+    for t in range(count):
+        if idle[0] and idle.all():
+            return
+        if not choose(t):
+            raise UnusableError
+        yield t

@@ -1,165 +1,156 @@
-"""One subprocess for each environment. All that they return goes the way of a local one's.
+"""Single-agent environments in subprocesses, none of which waits for another within a rollout.
 
-Gymnasium's `AsyncVectorEnv` batches every info, loses exceptions that do not pickle, shares the
-global generators' states between forked workers, and imports the main script in spawned ones.
+The parent acts for whichever are ready, and all that they return goes the way of a local one's.
+Where a step is quicker than a message, each worker takes the actor along and plays by itself.
 """
 
-import contextlib
+import functools
 import itertools
-import multiprocessing
-import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import cloudpickle
-import gymnasium
-import psutil
+import numpy as np
 import torch
 
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.local import LocalEnvs
+from ppo_lightning.envs.restarts import WorkerError
 from ppo_lightning.envs.single import Ending, Origin, Script
-from ppo_lightning.envs.spawning import pickled_registry, starting_a_process
-from ppo_lightning.envs.steps import Steps
-from ppo_lightning.envs.values import raise_at
-from ppo_lightning.envs.worker import Failure, Job, serve
-from ppo_lightning.errors import PPOError
+from ppo_lightning.envs.steps import Acting, Steps, UnusableError
+from ppo_lightning.envs.values import MASK_KEY
+from ppo_lightning.envs.workers import Remote, Worker, arrivals, forks
 
-_CLOSING_SECONDS = 10
+# For a slower step, the messages cost less than the time and memory of a worker's own kernels.
+QUICK_STEP_SECONDS = 1e-3
+# An actor that takes longer waits as long for further workers, so that it serves them together.
+_SLOW_ACTOR_SECONDS = 1e-3
 
 
-class RemoteEnv:
-    """A `SingleEnv` in a subprocess. A request that is sent ahead lets them all work at once."""
+class RemoteEnv(Remote):
+    """A `SingleEnv` in a subprocess."""
 
-    def __init__(self, job: Job | tuple[bytes, dict[str, bytes]]) -> None:
-        self._connection, theirs = multiprocessing.Pipe()
-        self._process = multiprocessing.Process(target=serve, args=(theirs, job), daemon=True)
-        with starting_a_process(spawns=not _forks()):
-            self._process.start()
-        theirs.close()
-        self._owes_an_answer = True
-
-    def send(self, method: str, *args: Any) -> None:
-        dumps = pickle.dumps if method == "advance" else cloudpickle.dumps
-        request, self._owes_an_answer = dumps((method, args)), True
-        # If it has died, `receive` will say so.
-        with contextlib.suppress(ConnectionError):
-            self._connection.send_bytes(request)
-
-    def receive(self) -> Any:
-        try:
-            # A child of the environment's may hold the pipe open after the worker has died.
-            while not self._connection.poll(1):
-                if not self._process.is_alive():
-                    raise EOFError
-            answer = pickle.loads(self._connection.recv_bytes())
-        except (EOFError, ConnectionError):
-            self._process.join(_CLOSING_SECONDS)
-            raise PPOError(f"its subprocess died (exit code {self._process.exitcode})") from None
-        self._owes_an_answer = False
-        if isinstance(answer, Failure):
-            raise answer.rebuilt()
-        return answer
-
-    def _ask(self, method: str, *args: Any) -> Any:
-        self.send(method, *args)
-        return self.receive()
+    began_at: Origin | None = None
 
     def stepper(self) -> Callable[[Any], Any]:
-        def collect_step(action: Any) -> Any:
-            outcome, self._ending = self.receive()
+        def step(action: Any) -> Any:
+            outcome, self._ending = self.ask("advance")
             return outcome
 
-        return collect_step
+        return step
 
     def start(self, seed: int, script: Script | None) -> tuple[Any, dict[str, Any]] | None:
-        return self.receive()
+        outcome, self.began_at = self.ask("begin", seed, script)
+        return outcome
 
     def end_episode(self, info: dict[str, Any], goes_on: bool) -> Ending:
-        return self._ending
+        report, restart, failure, self.began_at = self._ending
+        return Ending(report, restart, failure and failure.rebuilt())
 
     def origin(self) -> Origin | None:
-        return self._ask("origin")
+        return self.began_at
 
     def find(self, name: str) -> None:
         """What the mask's method returns comes in the info."""
 
-    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return self._ask("call", name, args, kwargs)
-
-    def assign(self, name: str, value: Any) -> None:
-        self._ask("assign", name, value)
-
-    def attributes(self) -> dict[str, Any]:
-        return self._ask("attributes")
-
-    def close(self) -> None:
-        """One that is still at work may never finish."""
-        if not self._owes_an_answer:
-            self.send("close")
-            self._process.join(_CLOSING_SECONDS)
-        if self._process.is_alive():
-            with contextlib.suppress(psutil.Error):
-                for child in psutil.Process(self._process.pid).children(recursive=True):
-                    child.kill()
-            self._process.kill()
-            self._process.join()
-        self._connection.close()
-
-
-def _forks() -> bool:
-    method = multiprocessing.get_start_method(allow_none=True)
-    return (method or multiprocessing.get_all_start_methods()[0]) == "fork"
-
 
 class SubprocessEnvs(LocalEnvs):
     def __init__(
-        self,
-        make: Callable[[], gymnasium.Env],
-        seeds: Sequence[int],
-        layout: Layout,
-        info_keys: Sequence[str],
-        time_limit: int | None,
+        self, remotes: Sequence[RemoteEnv], layout: Layout, time_limit: int | None
     ) -> None:
-        jobs: list[Any] = [Job(make, seed, info_keys, layout.finds_masks) for seed in seeds]
-        if not _forks():
-            try:
-                specs = pickled_registry()
-                jobs = [(cloudpickle.dumps(job), specs) for job in jobs]
-            except (pickle.PicklingError, TypeError) as error:
-                raise PPOError(f"env cannot be sent to a subprocess: {error}.") from error
-        self._remotes: list[RemoteEnv] = []
-        with contextlib.ExitStack() as on_failure:
-            for job in jobs:
-                self._remotes.append(remote := RemoteEnv(job))
-                on_failure.callback(remote.close)
-            for number, remote in enumerate(self._remotes):
-                try:
-                    remote.receive()
-                except (Exception, SystemExit) as error:
-                    raise_at(f"the making of environment {number}", error)
-            on_failure.pop_all()
-        super().__init__(self._remotes, layout, time_limit, owned=True)
+        super().__init__(remotes, layout, time_limit, owned=True)
+        self._remotes, self._is_quick = remotes, False
+        self._shares = {r.worker: range(r.neighbours[0], r.neighbours[-1] + 1) for r in remotes}
 
     def reset(
         self, seeds: list[int], capacity: int, device: torch.device, scripts: Sequence[Script] = ()
     ) -> Steps:
-        for remote, seed, script in itertools.zip_longest(self._remotes, seeds, scripts):
-            remote.send("start", seed, script)
+        starts = list(itertools.zip_longest(seeds, scripts))
+        for worker, envs in self._shares.items():
+            worker.send("begin", {env: starts[env] for env in envs})
         return super().reset(seeds, capacity, device, scripts)
 
-    def _abandon_starts(self, first: int) -> None:
-        for remote in self._remotes[first:]:
-            remote.receive()
+    def run(self, steps: Steps, acting: Acting, count: int) -> None:
+        # A worker that dies would take the steps with it that it has not yet handed over.
+        if acting.portable and self._is_quick and not self.restarts.allowed:
+            self._run_in_the_workers(steps, acting.portable, count)
+            return
+        began, workers = time.perf_counter(), len(self._shares)
+        super().run(steps, acting, count)
+        seconds = (time.perf_counter() - began) * workers / (count * self.n_envs)
+        # A spawned worker would have to import PyTorch.
+        if acting.portable and forks() and workers <= (os.cpu_count() or 1):
+            self._is_quick = seconds < QUICK_STEP_SECONDS
 
-    def run(self, steps: Steps, ticks: Iterable[int]) -> None:
-        decode = self.layout.actions.row_decoder(steps.commands)
+    def _turns(self, steps: Steps, acting: Acting, count: int) -> Iterator[tuple[int, range]]:
+        decode, shares = self.layout.actions.row_decoder(steps.commands), self._shares
+        times, due, busy = dict.fromkeys(shares, 0), list(shares), list[Worker]()
+        while True:
+            active = {w: [env for env in shares[w] if not steps.idle[env]] for w in due}
+            due = [worker for worker in due if times[worker] < count and active[worker]]
+            began = time.perf_counter()
+            if due and not acting.choose(
+                times[due[0]] if acting.in_step else self._when(due, times)
+            ):
+                for worker, envs in shares.items():
+                    for env in envs:
+                        steps.retire(env, times[worker] + 1)
+                raise UnusableError
+            seconds = time.perf_counter() - began
+            for worker in due:
+                row, goes_on = times[worker] * self.n_envs, times[worker] < steps.closes_at
+                worker.send(
+                    "advance", {env: (decode(row + env), goes_on) for env in active[worker]}
+                )
+            if not (busy := busy + due):
+                return
+            linger = math.inf if acting.in_step else seconds * (seconds > _SLOW_ACTOR_SECONDS)
+            for worker in (due := arrivals(busy, linger)):
+                busy.remove(worker)
+                yield times[worker], shares[worker]
+                times[worker] += 1
 
-        def sent_ahead() -> Iterator[int]:
-            for t in ticks:
-                for env, remote in enumerate(self._remotes):
-                    if not steps.idle[env]:
-                        remote.send("advance", decode(t * self.n_envs + env), t < steps.closes_at)
-                yield t
+    def _when(self, due: Sequence[Worker], times: dict[Worker, int]) -> np.ndarray:
+        when = np.full(self.n_envs, -1)
+        for worker in due:
+            when[self._shares[worker].start : self._shares[worker].stop] = times[worker]
+        return when
 
-        super().run(steps, sent_ahead())
+    def _run_in_the_workers(self, steps: Steps, portable: Callable[..., Any], count: int) -> None:
+        for worker, envs in self._shares.items():
+            task = functools.partial(_play, steps.part(envs, 0), portable(envs), count)
+            worker.send("play", {envs.start: (task,)})
+        waiting, is_usable = list(self._shares), True
+        while waiting:
+            for worker in arrivals(waiting):
+                waiting.remove(worker)
+                envs = self._shares[worker]
+                try:
+                    part, origins, was_usable = self._remotes[envs.start].ask("play")
+                except WorkerError as error:
+                    self.restarts.give_up(f"a step of environment {worker.at_work}", error)
+                is_usable &= was_usable
+                steps.absorb(part)
+                for env, origin in zip(envs, origins, strict=True):
+                    self._remotes[env].began_at = origin
+        if not is_usable:
+            raise UnusableError
+
+
+def _play(start: Steps, actor: Callable[[Steps], Acting], count: int, copies: list[Any]) -> Any:
+    """In a worker."""
+    steps, is_usable = start.part(range(start.n_envs), count), True
+    envs = LocalEnvs(copies, steps.layout, None, owned=False)
+    for env in range(envs.n_envs if steps.masked else 0):
+        envs.look_for_masks(env, {MASK_KEY: None})
+    try:
+        envs.run(steps, actor(steps), count)
+    except UnusableError:
+        is_usable = False
+        for env in range(envs.n_envs):
+            steps.retire(env, steps.length + 1)
+    # Many small arrays are slow to pickle.
+    steps.finals()
+    return steps, [copy.origin() for copy in copies], is_usable

@@ -138,17 +138,18 @@ def checksum_of(flat: Sequence[Leaf], images: Sequence[Leaf], observation: Any) 
     return int(checksums(np.concatenate([[], *columns])[None], pictures)[0])
 
 
-def raise_at(place: str, error: BaseException) -> NoReturn:
+def raise_at(place: str, error: BaseException, advice: str = "") -> NoReturn:
     """Say where an error arose. An environment's own error keeps its type and its traceback."""
     if isinstance(error, SignalExit):
         raise error
     if isinstance(error, SystemExit):
         # Left alone, it would end the program as if the run had finished.
-        raise PPOError(f"At {place}, the environment called sys.exit({error.code!r}).") from error
+        called = f"At {place}, the environment called sys.exit({error.code!r})."
+        raise PPOError(f"{called} {advice}".rstrip()) from error
     # Any wrapper may be the first to unpack the step, so this is known only by Python's words.
     if isinstance(error, ValueError) and "(expected 5, got 4)" in str(error):
         raise PPOError(f"step returned four values. {OLD_GYM}") from None
     if isinstance(error, PPOError):
-        raise PPOError(f"At {place}, {str(error).rstrip('.')}.") from None
-    error.add_note(f"Raised at {place}.")
+        raise PPOError(f"At {place}, {str(error).rstrip('.')}. {advice}".rstrip()) from None
+    error.add_note(f"Raised at {place}. {advice}".rstrip())
     raise error

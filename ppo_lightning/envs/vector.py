@@ -1,7 +1,7 @@
 """A batch of environments, in arrays or in tensors, under any autoreset mode."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from ppo_lightning.envs.contract import SingleAgentEnvs
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.masks import MaskReader, find_masks, write_mask
 from ppo_lightning.envs.single import Script
-from ppo_lightning.envs.steps import Steps
+from ppo_lightning.envs.steps import Acting, Steps, lockstep
 from ppo_lightning.envs.values import (
     MASK_KEY,
     MASK_METHOD,
@@ -79,8 +79,8 @@ class VectorEnvs(SingleAgentEnvs[Any]):
             raise_at("the reset of the vector environment", error)
         return steps
 
-    def run(self, steps: Steps, ticks: Iterable[int]) -> None:
-        for t in ticks:
+    def run(self, steps: Steps, acting: Acting, count: int) -> None:
+        for t in lockstep(steps, acting, count):
             try:
                 self._step(steps, t)
             except (Exception, SystemExit) as error:

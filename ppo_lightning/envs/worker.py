@@ -1,31 +1,41 @@
-"""What runs in the subprocess of one environment. Nothing here imports PyTorch."""
+"""What runs in a subprocess that holds some environments. Nothing here imports PyTorch."""
 
 import contextlib
 import copy
+import math
 import multiprocessing
 import pickle
 import signal
+import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import cloudpickle
 import gymnasium
 
-from ppo_lightning.algorithm.randomness import OwnGenerators, own_the_process
-from ppo_lightning.envs.single import Ending, Script, SingleEnv
+from ppo_lightning.algorithm.randomness import own_the_process
+from ppo_lightning.envs.games.game import Game, Sight, Turn
+from ppo_lightning.envs.making import Recipe
+from ppo_lightning.envs.probing import Probe, examine
+from ppo_lightning.envs.restarts import BystanderError
+from ppo_lightning.envs.single import Script, SingleEnv
+from ppo_lightning.envs.spaces import GameSpaces
 from ppo_lightning.envs.spawning import end_with_the_parent, register
-from ppo_lightning.envs.values import MASK_KEY, MASK_METHOD, read_reward, require_info
+from ppo_lightning.envs.values import (
+    MASK_KEY,
+    MASK_METHOD,
+    RECORD_KEY,
+    read_reward,
+    require_info,
+)
+from ppo_lightning.errors import same_environment
+from ppo_lightning.settings.options import EnvOptions
 
-
-class Job(NamedTuple):
-    """`seed` is for what `make` draws from the global generators."""
-
-    make: Callable[[], gymnasium.Env]
-    seed: int
-    info_keys: Sequence[str]
-    finds_masks: bool
+# A worker's pulse, in shared memory: the environment at work, and since when. A step or a reset
+# has its time in the second place, and any other call in the third. A time of 0 is none.
+Pulse = Any
 
 
 class Failure(NamedTuple):
@@ -35,11 +45,13 @@ class Failure(NamedTuple):
     kind: bytes | None
     text: str
     trace: str
+    notes: list[str]
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         trace = "".join(traceback.format_exception(error))
-        return cls(_if_it_pickles(error), _if_it_pickles(type(error)), str(error), trace)
+        whole, kind = _if_it_pickles(error), _if_it_pickles(type(error))
+        return cls(whole, kind, str(error), trace, getattr(error, "__notes__", []))
 
     def rebuilt(self) -> BaseException:
         error = pickle.loads(self.whole) if self.whole else None
@@ -47,7 +59,7 @@ class Failure(NamedTuple):
             # Its constructor may want other arguments than it passes on.
             kind = pickle.loads(self.kind) if self.kind else RuntimeError
             error = kind.__new__(kind)
-            error.args = (self.text,)
+            error.args, error.__notes__ = (self.text,), self.notes
         error.__cause__ = RuntimeError(f"In the environment's subprocess:\n{self.trace}")
         return error
 
@@ -59,62 +71,171 @@ def _if_it_pickles(value: object) -> bytes | None:
     return None
 
 
-class _Served(SingleEnv):
+def _attempt(function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except BaseException as error:
+        return Failure.of(error)
+
+
+def unpacked(answer: Any) -> Any:
+    """In the parent."""
+    if isinstance(answer, Failure | BaseException):
+        raise answer.rebuilt() if isinstance(answer, Failure) else answer
+    return answer
+
+
+class ServedEnv(SingleEnv):
     """Answers with all that the parent will want of a step, which saves further round trips."""
 
-    def __init__(self, job: Job) -> None:
-        own_the_process(job.seed)
-        super().__init__(OwnGenerators(job.seed).call(job.make), job.info_keys)
-        self._finds_masks = job.finds_masks
-        self._mask_method = self.find(MASK_METHOD) if job.finds_masks else None
+    def __init__(
+        self,
+        info_keys: Sequence[str],
+        cutoff: int | None,
+        finds_masks: bool,
+        env: gymnasium.Env,
+        pulse: Pulse,
+        number: int,
+    ) -> None:
+        super().__init__(env, info_keys, cutoff)
+        self._finds_masks, self._pulse, self._number = finds_masks, pulse, number
+        self._mask_method = self.find(MASK_METHOD) if finds_masks else None
 
-    def _mask_info(self, info: dict[str, Any]) -> dict[str, Any]:
+    def stepper(self) -> Callable[[Any], Any]:
+        bare, pulse, number = super().stepper(), self._pulse, self._number
+
+        def step(action: Any) -> Any:
+            pulse[0], pulse[1] = number, time.monotonic()
+            return bare(action)
+
+        return step
+
+    def _reset(self, seed: int | None) -> tuple[tuple[Any, dict[str, Any]], bool]:
+        self._pulse[1] = time.monotonic()
+        return super()._reset(seed)
+
+    def _slim(self, outcome: Any) -> Any:
         """The rest of an info is not read, and may not pickle."""
+        observation, info = outcome
         if self._mask_method:
-            return {MASK_KEY: self._mask_method()}
-        return {MASK_KEY: info[MASK_KEY]} if self._finds_masks and MASK_KEY in info else {}
+            return observation, {MASK_KEY: self._mask_method()}
+        has_mask = self._finds_masks and MASK_KEY in info
+        return observation, {MASK_KEY: info[MASK_KEY]} if has_mask else {}
 
-    def start(self, seed: int, script: Script | None) -> tuple[Any, dict[str, Any]] | None:
-        outcome = super().start(seed, script)
-        return outcome and (outcome[0], self._mask_info(outcome[1]))
+    def begin(self, seed: int, script: Script | None) -> tuple[Any, Any]:
+        outcome = self.start(seed, script)
+        return outcome and self._slim(outcome), self.origin()
 
-    def advance(self, action: Any, goes_on: bool) -> tuple[tuple[Any, ...], Ending | None]:
+    def advance(self, action: Any, goes_on: bool) -> tuple[tuple[Any, ...], Any]:
         observation, reward, terminated, truncated, info = self.stepper()(action)
         require_info(info)
         outcome = read_reward(reward), bool(terminated), bool(truncated)
         if not (terminated or truncated):
-            return (observation, *outcome, self._mask_info(info)), None
+            return (observation, *outcome, self._slim((None, info))[1]), None
         # The reset that follows may reuse the same array.
         final = copy.deepcopy(observation), *outcome, dict.fromkeys({MASK_KEY} & info.keys())
-        report, restart = self.end_episode(info, goes_on)
-        return final, Ending(report, restart and (restart[0], self._mask_info(restart[1])))
+        report, restart, error = self.end_episode(info, goes_on)
+        ending = report, restart and self._slim(restart), error and Failure.of(error)
+        return final, (*ending, self.origin())
 
 
-def serve(connection: Connection, job: Job | tuple[bytes, dict[str, bytes]]) -> None:
-    """Each request is a method of `_Served` and its arguments. The first answer is unasked."""
+class ServedGame(Game):
+    def __init__(
+        self, spaces: GameSpaces, options: EnvOptions, env: Any, pulse: Pulse, number: int
+    ) -> None:
+        super().__init__(env, spaces, options)
+        self._pulse, self._cutoff = pulse, math.inf
+        self._keys = MASK_KEY, RECORD_KEY, "is_success", *options.info_keys
+
+    def possible_agents(self) -> list[Any]:
+        return self.agents
+
+    def _slim(self, turn: Turn) -> Turn:
+        for sights in (turn.due, turn.gone):
+            for place, (seen, info, terminated) in sights.items():
+                kept = {key: info[key] for key in self._keys if key in info} if info else {}
+                sights[place] = Sight(seen, kept, terminated)
+        return turn
+
+    def start(self, seed: int, cutoff: float) -> Turn:
+        self._pulse[1], self._cutoff = time.monotonic(), cutoff
+        return self._slim(self.reset(seed, cutoff))
+
+    def advance(self, actions: Mapping[int, Any], seed: int | None) -> tuple[Turn, Any]:
+        """With a `seed`, a game that is over is reset at once."""
+        self._pulse[1] = time.monotonic()
+        turn = self._slim(self.step(actions))
+        if seed is None or not turn.is_over:
+            return turn, None
+        return pickle.loads(pickle.dumps(turn)), (seed, _attempt(self.start, seed, self._cutoff))
+
+
+class _Server:
+    """A request is a method's name, and its arguments for each of some environments' numbers."""
+
+    def __init__(self, recipe: Recipe, pulse: Pulse) -> None:
+        self._recipe, self._pulse = recipe, memoryview(pulse).cast("B").cast("d")
+        self._made, self._served = dict[int, Any](), dict[int, Any]()
+
+    def answer(self, method: str, calls: Mapping[int, Sequence[Any]]) -> dict[int, Any]:
+        answers, pulse = {}, self._pulse
+        for number, args in calls.items():
+            pulse[1], pulse[2], pulse[0] = 0, time.monotonic(), number
+            if method in ("make", "examine", "drive", "play", "close"):
+                answers[number] = _attempt(getattr(self, method), number, *args)
+            elif number in self._served:
+                answers[number] = _attempt(getattr(self._served[number], method), *args)
+            else:
+                answers[number] = BystanderError()
+        pulse[1] = pulse[2] = 0
+        return answers
+
+    def make(self, number: int, index: int, seed: int) -> bool:
+        with contextlib.suppress(Exception):
+            self.close(number)
+        env, has_drawn = self._recipe.make(index, seed)
+        if any(env.unwrapped is other.unwrapped for other in self._made.values()):
+            raise same_environment(self._recipe.setting)
+        self._made[number] = env
+        return has_drawn
+
+    def examine(self, number: int, central: bool) -> Probe:
+        return examine(self._made[number], self._recipe, central)
+
+    def drive(self, number: int, served: Callable[..., Any]) -> None:
+        self._served[number] = served(self._made[number], self._pulse, number)
+
+    def play(self, _: int, task: Callable[[list[Any]], Any]) -> Any:
+        return task([self._served[number] for number in sorted(self._served)])
+
+    def close(self, number: int) -> None:
+        self._served.pop(number, None)
+        if number in self._made:
+            self._made.pop(number).close()
+
+
+def serve(connection: Connection, pulse: Pulse, recipe: Any, seed: int) -> None:
+    """A process that was not forked gets its recipe pickled, with the parent's registrations."""
     _stand_alone()
-    try:
-        env = _Served(job if isinstance(job, Job) else _unpickled(*job))
-    except BaseException as error:
-        connection.send_bytes(pickle.dumps(Failure.of(error)))
-        return
-    connection.send_bytes(pickle.dumps(None))
-    method = ""
+    own_the_process(seed)
+    server, method = None, ""
     while method != "close":
         request = connection.recv_bytes()
         try:
-            method, args = pickle.loads(request)
-            answer = getattr(env, method)(*args)
-            content = pickle.dumps(answer) if method == "advance" else cloudpickle.dumps(answer)
+            server = server or _Server(_unpickled(recipe), pulse)
+            method, calls = pickle.loads(request)
+            dumps = pickle.dumps if method in ("advance", "play") else cloudpickle.dumps
+            content = dumps(server.answer(method, calls))
         except BaseException as error:
             content = pickle.dumps(Failure.of(error))
         connection.send_bytes(content)
 
 
-def _unpickled(job: bytes, specs: dict[str, bytes]) -> Job:
-    """In a process that was not forked, and so has not run the parent's registrations."""
-    register(specs)
-    return pickle.loads(job)
+def _unpickled(recipe: Recipe | tuple[bytes, dict[str, bytes]]) -> Recipe:
+    if isinstance(recipe, Recipe):
+        return recipe
+    register(recipe[1])
+    return pickle.loads(recipe[0])
 
 
 def _stand_alone() -> None:

@@ -23,8 +23,7 @@ from ppo_lightning.settings.references import resolve
 Watcher = Callable[[Any, bool], None]
 
 
-def wrap(env: Any, options: EnvOptions, cutoff: bool) -> gymnasium.Env:
-    """With `cutoff`, an environment with no time limit gets `options.episode_cutoff` as one."""
+def wrap(env: Any, options: EnvOptions) -> gymnasium.Env:
     _require_gymnasium(env)
     wanted, own = options.max_episode_steps, time_limit_of(env)
     if wanted and own and own < wanted:
@@ -45,8 +44,6 @@ def wrap(env: Any, options: EnvOptions, cutoff: bool) -> gymnasium.Env:
     if options.frame_stack > 1:
         require_room_for_frames(env.observation_space, options.frame_stack)
         env = FrameStackObservation(_Checked(env), options.frame_stack)
-    if cutoff and time_limit_of(env) is None:
-        env = TimeLimit(env, options.episode_cutoff)
     return env
 
 

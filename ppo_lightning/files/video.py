@@ -102,13 +102,14 @@ def record(
     seed: int,
     deterministic: bool,
     max_steps: int | None = None,
+    index: int = 0,
 ) -> Evaluation:
     """The same episodes as an evaluation with this seed, each cut at `max_steps` if given."""
     if path.suffix not in (".mp4", ".gif"):
         raise PPOError(f"Cannot record to {path}: the name must end in .mp4 or .gif.")
     if not all(map(importlib.util.find_spec, ("imageio", "imageio_ffmpeg"))):
         raise missing_extra("Recording", "video")
-    env, cutoff = source.make_renderable(), source.options.episode_cutoff
+    env, cutoff = source.make_renderable("rgb_array", index), source.options.episode_cutoff
     with (
         _filming(env, path) as camera,
         contextlib.closing(source.drive([env], policies[0].layout, roster, camera.watch)) as envs,

@@ -1,8 +1,10 @@
 """Lay a graph out in memory, as a program that the kernels can run."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -23,6 +25,12 @@ def _copy_in(site: int, n: int) -> None:
 @Routine
 def _add_back(site: int, n: int) -> None:
     add(flat(site, DY, n), flat(site, DX, n))
+
+
+class Site(NamedTuple):
+    forward: Routine | None
+    backward: Routine | None
+    arrays: Mapping[int, np.ndarray | None]
 
 
 class Assembly:
@@ -47,14 +55,27 @@ class Assembly:
         self._values = {input: self._room(input.size)}
         # Only for what a gradient flows through.
         self._derivatives: dict[Operation, np.ndarray] = {}
-        self._sites: list[np.ndarray] = []
-        self._arrays: list[np.ndarray] = []
+        self._sites: list[Site] = []
         for operation in operations[1:]:
             self._place(operation)
-        sites = np.array(self._sites, np.int64).reshape(-1, slots.SITE_SIZE)
         d_output = self._derivatives.get(last, self._room(last.size))
         ends = self._values[input], self._values[last], d_output
-        self.program = Program(sites, *ends, last.size, self._capacity, multiple)
+        self._fields = *ends, last.size, self._capacity, multiple
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The routines and the arrays, from which another process makes its own `program`."""
+        return {name: vars(self)[name] for name in ("_sites", "_fields", "_capacity")}
+
+    @functools.cached_property
+    def program(self) -> Program:
+        table = np.zeros((len(self._sites), slots.SITE_SIZE), np.int64)
+        for row, (forward, backward, arrays) in zip(table, self._sites, strict=True):
+            row[:2] = [routine.address if routine else 0 for routine in (forward, backward)]
+            for slot, array in arrays.items():
+                if array is not None:
+                    size = array.size // (self._capacity if slot <= DY else 1)
+                    row[slot : slot + 2] = array.ctypes.data, size
+        return Program(table, *self._fields)
 
     def _room(self, size: int) -> np.ndarray:
         return zeros(size * self._capacity)
@@ -82,7 +103,7 @@ class Assembly:
             # Its source's output may be needed again, by another reader or by its own backward.
             if sources[0] and (self._readers[sources[0]] > 1 or sources[0].in_place):
                 arrays[Y] = self._room(operation.size)
-                self._add_site(_copy_in, None, {X: arrays[X], Y: arrays[Y]})
+                self._sites.append(Site(_copy_in, None, {X: arrays[X], Y: arrays[Y]}))
         self._values[operation] = arrays[Y]  # type: ignore[assignment]
         if learns:
             self._derivatives[operation] = arrays[DY]  # type: ignore[assignment]
@@ -95,7 +116,8 @@ class Assembly:
             slots.TABLE: np.array(operation.table(), np.int64),
             slots.SCRATCH: zeros(operation.scratch(self._capacity)),
         }
-        self._add_site(operation.forward, operation.backward if learns else None, arrays | fixed)
+        backward = operation.backward if learns else None
+        self._sites.append(Site(operation.forward, backward, arrays | fixed))
 
     def _derivative_for(self, source: Operation) -> np.ndarray | None:
         """Where one more reader of `source` leaves its part of the derivative.
@@ -107,24 +129,9 @@ class Assembly:
             source
         ] == self._readers[source]:
             return total
-        self._add_site(None, _add_back, {DY: (own := self._room(source.size)), DX: total})
+        self._sites.append(Site(None, _add_back, {DY: (own := self._room(source.size)), DX: total}))
         return own
-
-    def _add_site(
-        self,
-        forward: Routine | None,
-        backward: Routine | None,
-        arrays: Mapping[int, np.ndarray | None],
-    ) -> None:
-        site = np.zeros(slots.SITE_SIZE, np.int64)
-        site[:2] = [routine.address if routine else 0 for routine in (forward, backward)]
-        for slot, array in arrays.items():
-            if array is not None:
-                size = array.size // (self._capacity if slot <= DY else 1)
-                site[slot : slot + 2] = array.ctypes.data, size
-                self._arrays.append(array)
-        self._sites.append(site)
 
 
 def _numbers(parameter: Tensor | None) -> np.ndarray | None:
-    return None if parameter is None else parameter.detach().numpy()
+    return None if parameter is None else parameter.detach().numpy().ravel("K")

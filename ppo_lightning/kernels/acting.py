@@ -11,10 +11,27 @@ from ppo_lightning.kernels.program import Program, forward
 from ppo_lightning.kernels.scalars import ZERO
 
 
+class Tile(NamedTuple):
+    """Room for the columns that the program takes at once."""
+
+    probs: np.ndarray
+    mask_rows: np.ndarray
+    noise: np.ndarray
+    actions: np.ndarray
+    log_probs: np.ndarray
+
+
+def tile_for(columns: int, logits: int, width: int) -> Tile:
+    shapes = (logits * columns,), (columns, width), (columns, width), (columns,)
+    probs, *rest = (np.zeros(shape, np.float32) for shape in shapes)
+    return Tile(probs, np.zeros(columns, np.int64), *rest)
+
+
 class Work(NamedTuple):
     """The program gives the actor's outputs, and then the next state.
 
-    `inputs` is its own, with a row for each environment. `places` counts from 0 to the rows.
+    The buffer's `n_envs` have the columns from `first_column` on. For each column, `rows` has the
+    buffer's row or else -1, `inputs` has the program's input, and `places` has its number.
     """
 
     program: Program
@@ -26,67 +43,82 @@ class Work(NamedTuple):
     masks: np.ndarray
     states: np.ndarray
     first: np.ndarray
-    idle: np.ndarray
-    noise: np.ndarray
     actions: np.ndarray
     commands: np.ndarray
     log_probs: np.ndarray
+    noise: np.ndarray
+    first_column: int
+    n_envs: int
+    rows: np.ndarray
     inputs: np.ndarray
-    probs: np.ndarray
+    tile: Tile
     places: np.ndarray
 
 
 @helper
-def _read(work: Work, start: int) -> bool:
-    """Fill `inputs` from row `start` on. False if a feature is out of `bounds`, as NaN is."""
-    inputs, bounds, transform, usable = work.inputs, work.bounds, work.transform, True
-    width = work.features.shape[1]
-    for i in range(len(inputs)):
+def _read(work: Work, start: int, n: int) -> tuple[bool, bool]:
+    """Fill the inputs of `n` columns. Whether any has a row, and all are within `bounds`."""
+    inputs, bounds, transform, tile = work.inputs, work.bounds, work.transform, work.tile
+    width, is_wanted, usable = work.features.shape[1], False, True
+    for sample in range(n):
+        i, row = start + sample, work.rows[start + sample]
+        tile.mask_rows[sample] = max(row, 0)
+        if row < 0:
+            continue
+        is_wanted = True
         for j in range(width):
-            x = work.features[start + i, j]
+            x = work.features[row, j]
             usable &= (x >= bounds[0, j]) & (x <= bounds[1, j])
             inputs[i, j] = min(
                 max((x - transform[0, j]) * transform[1, j], transform[2, j]), transform[3, j]
             )
         for j in range(work.states.shape[1]):
-            inputs[i, width + j] = ZERO if work.first[start + i] else work.states[start + i, j]
-    return usable
+            inputs[i, width + j] = ZERO if work.first[row] else work.states[row, j]
+        for j in range(work.noise.shape[1]):
+            tile.noise[sample, j] = work.noise[row, j]
+    return is_wanted, usable
 
 
 @helper
 def _choose(work: Work, outputs: np.ndarray, start: int, n: int) -> bool:
-    """Sample for `n` rows from `start` on. False if any has no usable action.
+    """Sample for `n` columns from `start` on. False if any has no usable action.
 
     A command is clip(action x scale + offset, low, high).
     """
-    head, actions, mapping, usable = work.head, work.actions, work.mapping, True
-    rows, log_probs = work.places[start : start + n], work.log_probs[start : start + n]
-    probs = matrix(work.probs, 0, head.starts[-1], n)
-    softmax(head, outputs, probs, work.masks, rows)
-    sample_actions(head, outputs, probs, work.noise, actions, rows)
-    log_prob(head, outputs, actions, rows, log_probs)
+    head, tile, mapping, usable = work.head, work.tile, work.mapping, True
+    probs = matrix(tile.probs, 0, head.starts[-1], n)
+    softmax(head, outputs, probs, work.masks, tile.mask_rows[:n])
+    sample_actions(head, outputs, probs, tile.noise, tile.actions, work.places[:n])
+    log_prob(head, outputs, tile.actions, work.places[:n], tile.log_probs)
     size = work.states.shape[1]
     for sample in range(n):
-        row = start + sample
+        row = work.rows[start + sample]
+        if row < 0:
+            continue
+        work.log_probs[row] = tile.log_probs[sample]
         # An empty mask, too, gives a log-probability that is not finite.
-        usable &= np.isfinite(log_probs[sample])
-        for j in range(actions.shape[1]):
-            command = actions[row, j] * mapping[0, j] + mapping[1, j]
+        usable &= np.isfinite(tile.log_probs[sample])
+        for j in range(work.actions.shape[1]):
+            work.actions[row, j] = tile.actions[sample, j]
+            command = tile.actions[sample, j] * mapping[0, j] + mapping[1, j]
             work.commands[row, j] = min(max(command, mapping[2, j]), mapping[3, j])
         for j in range(size):
-            work.states[row + len(work.idle), j] = outputs[len(outputs) - size + j, sample]
+            work.states[row + work.n_envs, j] = outputs[len(outputs) - size + j, sample]
     return usable
 
 
 @kernel
 def act(boxed: Box, t: int) -> bool:
-    """Write the commands of step `t`. False if there is nothing to act on, or no usable action."""
+    """Write the commands of step `t`, or with -1 those of `rows`. False if any is unusable."""
     work = boxed.contents
-    n_envs, tile = len(work.idle), work.program.capacity
-    usable = not work.idle.all() and _read(work, t * n_envs)
-    for env in range(0, n_envs if usable else 0, tile):
-        envs = work.places[env : min(env + tile, n_envs)]
-        usable &= _choose(
-            work, forward(work.program, work.inputs, envs), t * n_envs + env, len(envs)
-        )
-    return usable
+    for env in range(work.n_envs if t >= 0 else 0):
+        work.rows[work.first_column + env] = t * work.n_envs + env
+    for start in range(0, len(work.rows), work.program.capacity):
+        columns = work.places[start : start + work.program.capacity]
+        is_wanted, usable = _read(work, start, len(columns))
+        if is_wanted and usable:
+            outputs = forward(work.program, work.inputs, columns)
+            usable = _choose(work, outputs, start, len(columns))
+        if not usable:
+            return False
+    return True

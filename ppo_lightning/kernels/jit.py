@@ -5,6 +5,7 @@ import functools
 import gc
 import hashlib
 import os
+import pkgutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -97,6 +98,10 @@ class Routine:
 
     def __init__(self, function: Callable[[int, int], None]) -> None:
         self._function = getattr(function, "__func__", function)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By its name, since an address holds in one process only."""
+        return pkgutil.resolve_name, (f"{self._function.__module__}:{self._function.__qualname__}",)
 
     @functools.cached_property
     def address(self) -> int:

@@ -24,9 +24,9 @@ from ppo_lightning.launch.trainer_options import RUNS_FOLDER
 from ppo_lightning.learning.engines.choice import is_small_mlp
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.alone import as_own_rank_zero
+from ppo_lightning.lightning.jobs import Job
 from ppo_lightning.lightning.metrics import ChosenInterval
 from ppo_lightning.lightning.run_folder import FolderLogger, SaveConfig, folder_to_continue
-from ppo_lightning.lightning.slurm import SlurmJob
 from ppo_lightning.lightning.weights_and_biases import stored_run
 from ppo_lightning.module import PPOModule
 from ppo_lightning.settings.references import importable_name, to_plain
@@ -67,13 +67,13 @@ def prepare_fit(
     """Without a `folder`, the run goes on in its own, or gets a new one."""
     of_trainer = _trainer_parser().parse_args(given.trainer.args).trainer
     checkpoint = checkpoint_of(options) if options.ckpt_path else None
-    module = _make_module(options, given, checkpoint)
+    module = make_module(options, given, checkpoint)
     if checkpoint and "precision" not in given.trainer.section:
         of_trainer.precision = checkpoint[SECTION]["precision"]
     return _make_trainer(options, given, of_trainer, module, checkpoint, folder), module
 
 
-def _make_module(
+def make_module(
     options: argparse.Namespace, given: Given, checkpoint: dict[str, Any] | None
 ) -> PPOModule:
     if checkpoint is None:
@@ -106,7 +106,7 @@ def _make_trainer(
         raise PPOError("trainer.barebones allows no metrics.csv. Leave it out, or use Python.")
     arguments = _instantiate(of_trainer)
     arguments.default_root_dir = root = str(place or _local_root(arguments.default_root_dir))
-    job = SlurmJob()
+    job = Job()
     arguments.callbacks = [
         *_listed(arguments.callbacks),
         SaveConfig(config),

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from ppo_lightning.algorithm.losses import ENTROPY_LOSS, POLICY_LOSS, VALUE_LOSS
 from ppo_lightning.algorithm.moments import Moments, moments_of, pool
 from ppo_lightning.algorithm.schedules import Coefficients
 from ppo_lightning.algorithm.seeds import Stream, generator
-from ppo_lightning.envs.steps import Steps
+from ppo_lightning.envs.steps import Acting, Steps
 from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.errors import PPOError, diverged
 from ppo_lightning.learning.engines.choice import EngineChoice
@@ -21,6 +22,7 @@ from ppo_lightning.learning.engines.obstacles import has_own_loss
 from ppo_lightning.learning.first_rollout import find_fault, is_pretrained
 from ppo_lightning.learning.host import Host
 from ppo_lightning.learning.measures import PassReport
+from ppo_lightning.learning.novelty import Novelty
 from ppo_lightning.learning.objective import Batch, Targets, per_sample
 from ppo_lightning.learning.optimizers import Membership
 from ppo_lightning.learning.passes import Lesson
@@ -53,6 +55,7 @@ class Learner:
         # Where a bookmark keeps the discounted returns of the episodes in progress.
         self._key = f"discounted_{number}" if number else "discounted"
         self._number, self._was_endless = number, False
+        self._novelty = Novelty(policy.layout.observations, state.seed)
 
     def begin_rollout(self, coefficients: Coefficients, max_log_std: float) -> None:
         if math.isfinite(max_log_std) and not self.policy.is_frozen:
@@ -61,10 +64,11 @@ class Learner:
         self._reports: list[PassReport] = []
         self._batch: Batch | None = None
         self._has_terminated = False
+        self._visited: np.ndarray | None = None
         # From each process: the moments of its discounted returns, and the latest of those.
         self._returns: list[tuple[Moments, np.ndarray]] = []
 
-    def act(self, steps: Steps, noise: np.ndarray) -> Iterator[int]:
+    def act(self, steps: Steps, noise: np.ndarray) -> AbstractContextManager[Acting]:
         self._is_pretrained = not self.state.rollouts and is_pretrained(self.policy, self.settings)
         return self._engines.for_acting().act(steps, noise)
 
@@ -103,11 +107,22 @@ class Learner:
 
         moments = functools.reduce(pool, [moments for moments, _ in self._returns])
         # Before they become float32, in which a tiny reward and its scale would both be 0.
-        scaled = torch.from_numpy(exact / self.policy.reward_scale(moments)).to(rollout.log_probs)
-        rollout, rewards = self._engine.gather(rollout, scaled)
+        scaled = self._with_novelty(rollout, exact / self.policy.reward_scale(moments))
+        rewards = torch.from_numpy(scaled).to(rollout.log_probs)
+        rollout, rewards = self._engine.gather(rollout, rewards)
         inputs = self.policy.normalize(rollout.observations)
         self._batch = Batch(rollout, inputs, rewards, self._terminal(rollout))
         return self._batch
+
+    def _with_novelty(self, rollout: Rollout, rewards: np.ndarray) -> np.ndarray:
+        if not (weight := self._coefficients.novelty):
+            return rewards
+        state, processes, novelty = self.state, self._processes, self._novelty
+        sketches = novelty.sketch(rollout.observations)
+        new = novelty.newcomers(sketches, state.rollouts, processes.rank, processes.count)
+        visited = state.visited.get(self._number)
+        self._visited = novelty.joined(visited, processes.exchange(new), state.rollouts)
+        return rewards + weight * novelty.bonus(rollout, sketches, self._visited, rewards)
 
     def _terminal(self, rollout: Rollout) -> Tensor:
         terminated = rollout.terminated
@@ -158,7 +173,7 @@ class Learner:
         if has_own_loss(self._host) or self._host.overrides("advantages"):
             self._engines.require_unchanged()
         found = self._engine.conclude(batch, self._first_targets, self._reports)
-        _, clip_range, ent_coef = self._coefficients
+        clip_range, ent_coef = self._coefficients.clip_range, self._coefficients.ent_coef
         # An engine that calls the user's loss has measured its sum.
         found.setdefault(
             "loss",
@@ -191,5 +206,7 @@ class Learner:
             if learns:
                 policy.return_statistics.absorb(moments)
             bookmark[self._key] = latest
+        if self._visited is not None:
+            self.state.visited[self._number] = torch.from_numpy(self._visited)
         if self._has_terminated:
             self.state.terminated_groups = sorted({*self.state.terminated_groups, self._number})

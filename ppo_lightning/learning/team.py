@@ -6,6 +6,7 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
+from ppo_lightning.algorithm.losses import KL
 from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.algorithm.schedules import coefficients_at, max_log_std_at
 from ppo_lightning.algorithm.seeds import Stream, one_seed
@@ -107,6 +108,13 @@ class Team:
         for number, learner in enumerate(self.learners):
             learner.commit([summary.groups[number] for summary in summaries])
         state.env_steps += sum(summary.env_steps for summary in summaries)
+        state.restarts += sum(summary.restarts for summary in summaries)
+        returns = [episode["return"] for summary in summaries for episode in summary.episodes]
+        # An older checkpoint has not kept them.
+        if state.episodes or not state.recent_episodes:
+            state.first_returns = (state.first_returns + returns)[:EPISODE_WINDOW]
+            state.episodes += len(returns)
+        state.total_kl += self.diagnostics.get(KL, 0.0)
         # Each process's latest episodes, so that none crowds the others out of the window.
         share = math.ceil(EPISODE_WINDOW / len(summaries))
         episodes = [episode for summary in summaries for episode in summary.episodes[-share:]]

@@ -40,7 +40,13 @@ class Evaluator(Callback):
                 averaged_weights(trainer, private.callbacks_of(trainer)),
                 self._signals.allowed(run.processes.count == 1),
             ):
-                metrics = evaluation_metrics(evaluate())
+                try:
+                    run.evaluation = evaluate()
+                except Exception:
+                    # A resumed run would play the same episodes, and meet the same failure.
+                    state.evaluated_at = state.env_steps
+                    raise
+            metrics = evaluation_metrics(run.evaluation)
         metrics = run.processes.broadcast(metrics)
         state.evaluated_at = state.env_steps
         run.row |= metrics

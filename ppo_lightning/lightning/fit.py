@@ -12,6 +12,7 @@ from ppo_lightning.lightning.averaging import AveragedPolicy, averages_weights
 from ppo_lightning.lightning.budget import AgreeOnStopping, Budget
 from ppo_lightning.lightning.checkpoint_io import save_atomically
 from ppo_lightning.lightning.evaluation import Evaluator
+from ppo_lightning.lightning.jobs import Job
 from ppo_lightning.lightning.loop import TrainingLoop
 from ppo_lightning.lightning.metrics import Reporter
 from ppo_lightning.lightning.monitors import Monitors
@@ -24,8 +25,8 @@ from ppo_lightning.lightning.saving import (
     saver_for,
 )
 from ppo_lightning.lightning.signals import StopSignals
-from ppo_lightning.lightning.slurm import SlurmJob
 from ppo_lightning.lightning.threads import Threads
+from ppo_lightning.lightning.verdict import Verdict
 from ppo_lightning.lightning.weights_and_biases import WandbExtras
 from ppo_lightning.run.live import LiveRun
 
@@ -56,12 +57,14 @@ def attach(trainer: Trainer, module: LightningModule, run: LiveRun, base: type) 
 def _prepare_to_fit(trainer: Trainer, module: LightningModule, run: LiveRun, base: type) -> None:
     refusals.check_trainer(trainer, run.settings)
     run.begin_fit()
+    if private.is_in_child_process(trainer):
+        run.source.release()
     callbacks, signals = private.callbacks_of(trainer), StopSignals()
     saver = saver_for(run, callbacks)
     logger = next((logger for logger in trainer.loggers if isinstance(logger, WandbLogger)), None)
     wandb = WandbExtras(run, logger, saver) if logger else None
     # The command has looked its job up already, to find the run's folder.
-    job = next((one for one in callbacks if isinstance(one, SlurmJob)), SlurmJob())
+    job = next((one for one in callbacks if isinstance(one, Job)), Job())
     resuming.choose_for_fit(trainer, module, run.state, job, saver, wandb)
     # A Trainer that has fitted before holds that fit's callbacks.
     users = [one for one in callbacks if not isinstance(one, _OURS) and not is_default_saver(one)]
@@ -84,11 +87,12 @@ def _prepare_to_fit(trainer: Trainer, module: LightningModule, run: LiveRun, bas
         saver,
         job,
         wandb,
+        Verdict(run),
     ]
     callbacks[:] = [callback for callback in ordered if callback is not None]
 
 
 _OURS = (
     *(SaveFirst, StopSignals, TrainingLoop, Budget, Reporter, AveragedPolicy, Evaluator, Monitors),
-    *(Threads, AgreeOnStopping, RunCheckpoints, SlurmJob, WandbExtras),
+    *(Threads, AgreeOnStopping, RunCheckpoints, Job, WandbExtras, Verdict),
 )

@@ -37,11 +37,19 @@ class TrainingLoop(Callback):
         self._summaries: list[Summary] = []
 
     @classmethod
-    def of(cls, module: LightningModule) -> "TrainingLoop":
+    def running(cls, module: LightningModule) -> "TrainingLoop | None":
         trainer = private.trainer_of(module)
-        for callback in private.callbacks_of(trainer) if trainer else []:
-            if isinstance(callback, cls) and callback._experience is not None:
-                return callback
+        loops = private.callbacks_of(trainer) if trainer else []
+        return next((one for one in loops if isinstance(one, cls) and one.is_running), None)
+
+    @property
+    def is_running(self) -> bool:
+        return self._experience is not None
+
+    @classmethod
+    def of(cls, module: LightningModule) -> "TrainingLoop":
+        if loop := cls.running(module):
+            return loop
         raise PPOError(
             "The training environments exist only during a fit, from on_fit_start to on_fit_end. "
             "Use a hook such as on_train_epoch_start, or env_options.kwargs."
@@ -95,7 +103,11 @@ class TrainingLoop(Callback):
             rollouts.extend(parts)
             return summary, self.experience.notes if self._is_first else []
 
-        outcomes = run.processes.together(collect_here)
+        try:
+            outcomes = run.processes.together(collect_here)
+        finally:
+            if run.processes.has_crashed:
+                self.experience.note_crash()
         self._summaries = [summary for summary, _ in outcomes]
         run.incoming_steps = sum(summary.env_steps for summary in self._summaries)
         for group, (policy, rollout) in enumerate(zip(policies.values(), rollouts, strict=True)):
@@ -153,6 +165,7 @@ class TrainingLoop(Callback):
         run = self._run
         run.can_save = False
         self._team.commit(self._summaries)
+        self.experience.note_commit()
         private.set_global_step(trainer, self._global_step + 1)
         run.diagnostics, run.can_save = self._team.diagnostics, True
         if advice := self.experience.pace.advice(self._summaries[0].env_steps):

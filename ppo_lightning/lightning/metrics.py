@@ -71,6 +71,8 @@ class Reporter(Callback):
         seconds = time.perf_counter() - self._started
         state.seconds = self._seconds_before + seconds
         run.row = row = episode_metrics(state.recent_episodes, run.settings.env_options.info_keys)
+        if run.settings.env_options.max_restarts:
+            row["rollout/restarts"] = state.restarts
         row |= {f"train/{name}": value for name, value in run.diagnostics.items()}
         row |= {
             "train/n_updates": state.passes,

@@ -7,9 +7,9 @@ from lightning.pytorch import LightningModule, Trainer
 
 from ppo_lightning.files.checkpoint.file import plain_parts_of
 from ppo_lightning.lightning import private
+from ppo_lightning.lightning.jobs import Job
 from ppo_lightning.lightning.places import Moment, last_of_closest_run
 from ppo_lightning.lightning.saving import RunCheckpoints
-from ppo_lightning.lightning.slurm import SlurmJob
 from ppo_lightning.lightning.weights_and_biases import WandbExtras
 from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.references import to_plain
@@ -19,7 +19,7 @@ def choose_for_fit(
     trainer: Trainer,
     module: Any,
     state: SavedRun,
-    job: SlurmJob,
+    job: Job,
     saver: RunCheckpoints | None,
     wandb: WandbExtras | None,
 ) -> None:

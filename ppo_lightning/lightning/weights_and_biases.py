@@ -44,7 +44,8 @@ class WandbExtras(Callback):
     def __init__(self, run: LiveRun, logger: WandbLogger, saver: RunCheckpoints | None) -> None:
         self._run, self._logger, self._saver = run, logger, saver
         self._parts = private.WandbLoggerParts(logger)
-        self._films = run.settings.evaluation.video
+        # A film needs an environment of its own.
+        self._films = run.settings.evaluation.video and not run.settings.evaluation.reuse_envs
         self._identity: dict[str, Any] | None = None
         # A run that the user opened with wandb.init is the user's to close.
         self._closes = self._parts.has_run or not getattr(sys.modules.get("wandb"), "run", None)

@@ -8,7 +8,8 @@ import numpy as np
 from torch import nn
 
 from ppo_lightning.envs.games.roster import Roster
-from ppo_lightning.envs.layout import AGENT, OWN, STATE, GameSpaces, Layout, Spaces
+from ppo_lightning.envs.layout import AGENT, OWN, STATE, Layout
+from ppo_lightning.envs.spaces import GameSpaces, Spaces
 from ppo_lightning.envs.values import read_leaf
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.policy import Policy

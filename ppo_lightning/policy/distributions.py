@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ppo_lightning.algorithm.exploration import colored
 from ppo_lightning.algorithm.randomness import seeded_torch
 from ppo_lightning.envs.actions import ActionLayout
 from ppo_lightning.errors import PPOError
@@ -24,8 +25,19 @@ FORBIDDEN = -1e30
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
-def draw_noise(actions: ActionLayout, rows: int, rng: np.random.Generator) -> np.ndarray:
-    """For each row, a uniform in (0, 1] for each segment, then a normal for each dimension."""
+def draw_noise(
+    actions: ActionLayout, rows: int, rng: np.random.Generator, n_envs: int = 1, exponent: float = 0
+) -> np.ndarray:
+    """For each row, a uniform in (0, 1] for each segment, then a normal for each dimension.
+
+    With an `exponent`, every `n_envs`th row belongs to one sequence of coloured noise.
+    """
+    if exponent:
+        white = rng.standard_normal((rows // n_envs, n_envs * actions.width))
+        noise = colored(white, exponent).astype(np.float32, order="C").reshape(rows, actions.width)
+        choices = torch.from_numpy(noise[:, : len(actions.segments)])
+        choices.copy_(torch.special.ndtr(choices).clamp(min=2**-24))
+        return noise
     uniform = 1 - rng.random((rows, len(actions.segments)), np.float32)
     return np.hstack([uniform, rng.standard_normal((rows, actions.n_gaussian), np.float32)])
 

@@ -1,36 +1,37 @@
 """The ways to act: by a policy, by a user's rule, or at random."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ppo_lightning.envs.arrays import like
 from ppo_lightning.envs.masks import find_empty_mask
-from ppo_lightning.envs.steps import Steps
+from ppo_lightning.envs.steps import Acting, Steps
+from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.policy.distributions import draw_noise
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.acting import act
 
 
 class Behaviour(NamedTuple):
-    """`begin` writes the commands of each step, and yields its `t`, as `acting.act` does."""
-
-    begin: Callable[[Steps], Iterator[int]]
+    begin: Callable[[Steps], AbstractContextManager[Acting]]
     state_size: int = 0
     device: torch.device = torch.device("cpu")
 
 
-def noise_for(steps: Steps, rng: np.random.Generator) -> np.ndarray:
+def noise_for(steps: Steps, rng: np.random.Generator, exponent: float = 0) -> np.ndarray:
     """It is drawn by step and environment, so the order in which they move changes no action."""
-    return draw_noise(steps.layout.actions, len(steps.real), rng)
+    return draw_noise(steps.layout.actions, len(steps.real), rng, steps.n_envs, exponent)
 
 
 def by_policy(policy: Policy, rng: np.random.Generator | None) -> Behaviour:
     """For a policy in evaluation mode. Without `rng`, it takes the most likely action."""
 
-    def begin(steps: Steps) -> Iterator[int]:
+    def begin(steps: Steps) -> AbstractContextManager[Acting]:
         return act(policy, steps, noise_for(steps, rng) if rng else None)
 
     return Behaviour(begin, policy.actor.state_size, policy.device)
@@ -39,36 +40,35 @@ def by_policy(policy: Policy, rng: np.random.Generator | None) -> Behaviour:
 def by_rule(rule: Callable[[Any], Any], observe: Callable[[], Any]) -> Behaviour:
     """In one environment. A rule takes the raw observation, of which `Steps` holds only a part."""
 
-    def begin(steps: Steps) -> Iterator[int]:
-        for t in range(steps.capacity):
-            if steps.idle.all():
-                return
-            steps.commands[steps.rows(t)] = steps.layout.actions.commands_of(rule(observe()), 1)
-            yield t
+    def choose(steps: Steps, t: int) -> bool:
+        steps.commands[steps.rows(t)] = steps.layout.actions.commands_of(rule(observe()), 1)
+        return True
 
-    return Behaviour(begin)
+    return Behaviour(lambda steps: nullcontext(Acting(partial(choose, steps), in_step=True)))
 
 
 def at_random(rng: np.random.Generator) -> Behaviour:
-    return Behaviour(functools.partial(_act_at_random, rng=rng))
+    return Behaviour(lambda steps: nullcontext(Acting(partial(_draw, steps, rng), in_step=True)))
 
 
-def _act_at_random(steps: Steps, rng: np.random.Generator) -> Iterator[int]:
+def _draw(steps: Steps, rng: np.random.Generator, when: int | np.ndarray) -> bool:
     """Uniform over the allowed categories and within the bounds. Without bounds, it is normal."""
-    actions, seats = steps.layout.actions, steps.n_envs
+    actions, seats, (rows, meant) = steps.layout.actions, steps.n_envs, steps.rows_at(when)
     n_segments, starts = len(actions.segments), np.cumsum(actions.segments)[:-1]
     _, offset, low, high = actions.mapping
-    is_bounded = (high - low)[n_segments:] < 1e15
-    for t in range(steps.capacity):
-        rows = steps.rows(t)
-        if steps.idle.all() or (steps.masked and find_empty_mask(steps.masks[rows], actions)):
-            return
-        lots = 1 - rng.random((seats, actions.n_logits))
-        lots *= steps.masks[rows] if steps.masked else 1
-        for column, segment in enumerate(np.split(lots, starts, 1) if n_segments else ()):
-            steps.commands[rows, column] = segment.argmax(1) + offset[column]
-        least, most, shape = low[n_segments:], high[n_segments:], (seats, actions.n_gaussian)
-        uniform = least + rng.random(shape) * np.where(is_bounded, most - least, 0)
-        normal = rng.standard_normal(shape).clip(least, most)
-        steps.commands[rows, n_segments:] = np.where(is_bounded, uniform, normal)
-        yield t
+    masks = to_numpy(steps.masks[rows]) if steps.masked else 1
+    if steps.masked and find_empty_mask(masks, actions):
+        return False
+    commands, lots = np.zeros((seats, actions.width)), 1 - rng.random((seats, actions.n_logits))
+    for column, segment in enumerate(np.split(lots * masks, starts, 1) if n_segments else ()):
+        commands[:, column] = segment.argmax(1) + offset[column]
+    least, most, shape = low[n_segments:], high[n_segments:], (seats, actions.n_gaussian)
+    is_bounded = most - least < 1e15
+    uniform = least + rng.random(shape) * np.where(is_bounded, most - least, 0)
+    normal = rng.standard_normal(shape).clip(least, most)
+    commands[:, n_segments:] = np.where(is_bounded, uniform, normal)
+    rows = rows if isinstance(when, int) else rows[meant]
+    steps.commands[rows] = like(
+        commands[meant].astype(to_numpy(steps.commands[:0]).dtype), steps.commands
+    )
+    return True

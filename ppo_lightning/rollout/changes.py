@@ -68,6 +68,7 @@ class Changes:
             first, latest = ([own[key] for own in side] for side in (before, after))
             if pickle.dumps(first) != pickle.dumps(latest):
                 self._note(key, first, latest, at)
+                self.envs.assigned[key] = revived(latest)
         self._state.called = sorted({*self._state.called, name})
         return results
 

@@ -2,20 +2,21 @@
 
 import abc
 import functools
-import itertools
 import math
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from ppo_lightning.algorithm.moments import Moments, moments_of
+from ppo_lightning.algorithm.schedules import coefficients_at
 from ppo_lightning.algorithm.seeds import Stream, generator, spawn_seeds
 from ppo_lightning.envs.arrays import like
 from ppo_lightning.envs.contract import Envs, SingleAgentEnvs
 from ppo_lightning.envs.single import OtherCourseError, Schedule, Script
-from ppo_lightning.envs.steps import Steps
+from ppo_lightning.envs.steps import Acting, Steps, UnusableError
 from ppo_lightning.envs.values import Episode, checksum_of, checksums, to_numpy
 from ppo_lightning.errors import diverged
 from ppo_lightning.policy.policy import Policy
@@ -28,7 +29,7 @@ from ppo_lightning.settings.options import REPLAY_LIMIT, Settings
 _EVALUATION_STEPS = 100
 _NO_REPLAY = "these environments cannot be replayed"
 E = TypeVar("E", bound=Envs)
-Actor = Callable[[Steps, np.ndarray], Iterator[int]]
+Actor = Callable[[Steps, np.ndarray], AbstractContextManager[Acting]]
 
 
 class Seen(NamedTuple):
@@ -51,6 +52,7 @@ class Summary(NamedTuple):
     groups: list[Seen]
     episodes: list[Episode]
     bookmark: Bookmark
+    restarts: int
 
 
 class Played(NamedTuple):
@@ -115,7 +117,17 @@ class Collector(abc.ABC, Generic[E]):
             for policy, part, seen in zip(self._policies, played.rollouts, groups, strict=True)
         ]
         bookmark = {"elapsed": self.elapsed} | self._bookmark()
-        return rollouts, Summary(played.env_steps, groups, played.episodes, bookmark)
+        restarts = self._envs.restarts.new
+        return rollouts, Summary(played.env_steps, groups, played.episodes, bookmark, restarts)
+
+    def _seeds(self, number: int) -> list[int]:
+        """For new episodes in all the environments. After a crash, they are other ones."""
+        place = self._rank, number, *range(1, self._state.crashes + 1)
+        return spawn_seeds(self._envs.n_envs, self._seed, Stream.ENVIRONMENTS, *place)
+
+    def _noise(self, steps: Steps, rng: np.random.Generator) -> np.ndarray:
+        exponent = coefficients_at(self._settings, self._state.env_steps).noise_exponent
+        return noise_for(steps, rng, exponent)
 
     def _bookmark(self) -> Bookmark:
         if self._options.whole_episodes:
@@ -162,12 +174,17 @@ class Collector(abc.ABC, Generic[E]):
             return "replaying them did not lead to the saved observations"
 
 
-def play(envs: SingleAgentEnvs, steps: Steps, ticks: Iterator[int], expected: int) -> None:
+def play(
+    envs: SingleAgentEnvs, steps: Steps, at_work: AbstractContextManager[Acting], count: int
+) -> None:
     """Run the environments on the policy's commands, and raise if either went wrong."""
-    envs.run(steps, ticks)
+    try:
+        with at_work as acting:
+            envs.run(steps, acting, count)
+    except UnusableError:
+        steps.check()
+        raise diverged("the policy's actions are no longer finite") from None
     steps.check()
-    if steps.length < expected and not steps.idle.all():
-        raise diverged("the policy's actions are no longer finite")
 
 
 class SingleAgentCollector(Collector[SingleAgentEnvs]):
@@ -187,18 +204,18 @@ class SingleAgentCollector(Collector[SingleAgentEnvs]):
             for env in range(len(wanted), envs.n_envs):
                 steps.retire(env, 0)
             tracker, finished = EpisodeTracker(envs.n_envs), dict[int, Episode]()
-            while not steps.idle.all() and steps.elapsed < cutoff:
-                count = min(steps.capacity, cutoff - steps.elapsed)
-                play(envs, steps, itertools.islice(behaviour.begin(steps), count), count)
+            while not steps.idle.all():
+                left = cutoff - int(tracker.lengths[~steps.idle].max())
+                play(envs, steps, behaviour.begin(steps), min(steps.capacity, left))
                 finished.update(tracker.finished(steps))
+                steps.idle |= tracker.lengths >= cutoff
                 steps.rewind()
             episodes += [finished.get(env) or tracker.so_far(env) for env in range(len(wanted))]
         return episodes
 
     def _reset(self, number: int, scripts: Sequence[Script] = ()) -> Steps:
         n_envs, (policy,) = self._envs.n_envs, self._policies
-        seeds = spawn_seeds(n_envs, self._seed, Stream.ENVIRONMENTS, self._rank, number)
-        steps = self._envs.reset(seeds, self._capacity, policy.device, scripts)
+        steps = self._envs.reset(self._seeds(number), self._capacity, policy.device, scripts)
         steps.add_memory(policy.state_size)
         steps.elapsed, steps.closes_at = self.elapsed, self._closes_at
         self._tracker = EpisodeTracker(n_envs)
@@ -217,7 +234,7 @@ class SingleAgentCollector(Collector[SingleAgentEnvs]):
         while not steps.grid(steps.real).any():
             if steps.length:
                 steps.rewind()
-            play(self._envs, steps, act(steps, noise_for(steps, rng)), steps.capacity)
+            play(self._envs, steps, act(steps, self._noise(steps, rng)), steps.capacity)
         episodes = [episode for _, episode in self._tracker.finished(steps)]
         if self._envs.copies and not self._options.whole_episodes:
             self._extend_histories(steps)

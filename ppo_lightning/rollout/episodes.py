@@ -23,14 +23,15 @@ class EpisodeTracker:
         returns = steps.grid(steps.rewards).cumsum(0)
         lengths = steps.grid(steps.real).cumsum(0)
         episodes = []
-        for row, report in steps.endings:
+        for row, report in sorted(steps.endings, key=lambda ending: ending[0]):
             t, env = divmod(row, steps.n_envs)
             episode = {
                 "return": float(self.returns[env] + returns[t, env]),
                 "length": float(self.lengths[env] + lengths[t, env]),
             }
             self.returns[env], self.lengths[env] = -returns[t, env], -lengths[t, env]
-            episodes.append((env, episode | report))
+            if report is not None:
+                episodes.append((env, episode | report))
         self.returns = self.returns + returns[-1]
         self.lengths = self.lengths + lengths[-1]
         return episodes

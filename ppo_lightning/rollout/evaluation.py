@@ -16,8 +16,7 @@ from torch import nn
 from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.algorithm.seeds import Stream, generator, one_seed, spawn_seeds
 from ppo_lightning.envs.contract import Envs
-from ppo_lightning.envs.games.game import Games
-from ppo_lightning.envs.games.roster import Roster
+from ppo_lightning.envs.games.games import Games
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.source import EnvSource
 from ppo_lightning.envs.values import Episode
@@ -99,24 +98,22 @@ def score_of(evaluation: Evaluation) -> float:
 
 
 def evaluate_in(
-    source: EnvSource,
-    roster: Roster | None,
+    envs: Envs,
     policies: Sequence[Policy],
     state: SavedRun,
     n_episodes: int,
-    n_envs: int,
     seed: int,
     deterministic: bool,
+    cutoff: int,
+    max_steps: int | None,
 ) -> Evaluation:
-    """In fresh environments, so that the score depends on nothing but the policies and the seed."""
-    cutoff, n_envs = source.options.episode_cutoff, min(n_episodes, n_envs, MAX_ENVS)
+    """Rivals also play against a random player, and against any pool."""
     with (
         # An environment may draw from the global generators, which training's environments share.
         seeded_globals(one_seed(seed, Stream.EVALUATION, 2), policies[0].device),
-        contextlib.closing(source.open(policies[0].layout, roster, n_envs, seed, None)) as envs,
         playing(policies, seed, deterministic) as (ours, rng),
     ):
-        evaluation = evaluate(envs, ours, n_episodes, seed, cutoff)
+        evaluation = evaluate(envs, ours, n_episodes, seed, cutoff, max_steps)
         if not state.are_rivals:
             return evaluation
         assert isinstance(envs, Games)

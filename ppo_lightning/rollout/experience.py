@@ -9,8 +9,10 @@ from torch.utils.data import IterableDataset
 from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.algorithm.seeds import Stream, one_seed
 from ppo_lightning.envs.contract import Envs
-from ppo_lightning.envs.games.game import Games
+from ppo_lightning.envs.games.games import Games
 from ppo_lightning.envs.games.roster import Roster
+from ppo_lightning.envs.making import makings
+from ppo_lightning.envs.restarts import Restarts
 from ppo_lightning.envs.source import EnvSource
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.policy import Policy
@@ -48,6 +50,8 @@ class Experience:
         self._collector: Collector | None = None
         self.notes: list[str] = []
         self.pace = Pace(source)
+        seed = one_seed(state.seed, Stream.RESTARTS, processes.rank, state.crashes)
+        self.restarts = Restarts(settings.env_options.max_restarts, seed, before=state.restarts)
 
     @property
     def envs(self) -> Envs:
@@ -56,9 +60,12 @@ class Experience:
 
     def _open(self) -> Envs:
         state, settings, options = self._state, self._settings, self._settings.env_options
-        seed = one_seed(state.seed, Stream.ENVIRONMENTS, self._processes.rank, state.rollouts)
-        count, layout = self._source.count(settings.n_envs), self._policies[0].layout
-        envs = self._source.open(layout, self._roster, count, seed, settings.update)
+        source, rank, layout = self._source, self._processes.rank, self._policies[0].layout
+        # EnvPool is seeded only as it is made, and must not play the run's first episodes again.
+        place = (state.rollouts, state.crashes) if options.vectorization == "envpool" else ()
+        seed = one_seed(state.seed, Stream.ENVIRONMENTS, *place) if place else state.seed
+        wanted = makings(source.count(settings.n_envs), seed, rank, self._processes.count)
+        envs = source.open(layout, self._roster, wanted, settings.update, self.restarts)
         if options.whole_episodes and self._source.time_limit is None:
             self.notes.append(
                 "The environment has no time limit, so whole_episodes cuts an episode at "
@@ -98,6 +105,22 @@ class Experience:
             self.notes.append(f"Starting new episodes, so the resume is not exact: {reason}.")
             self._changes.forget_times()
         return collector
+
+    def lend(self) -> Envs:
+        """For an evaluation, which ends the episodes in progress."""
+        envs, self._collector = self.envs, None
+        self._state.drop_episodes(self._processes.rank)
+        return envs
+
+    def note_commit(self) -> None:
+        self.restarts.before, self.restarts.new = self._state.restarts, 0
+
+    def note_crash(self) -> None:
+        """The same actions in the same episodes would lead a resumed run into it again."""
+        self._state.crashes += 1
+        self._state.restarts += self.restarts.new
+        for rank in range(len(self._state.bookmarks)):
+            self._state.drop_episodes(rank, "the last ones led to a failure")
 
     def set_attr(self, name: str, values: Sequence[Any]) -> None:
         self._changes.set_attr(name, values, self._elapsed)

@@ -1,10 +1,16 @@
 """Tell the user, once, when the environments are what a run waits for."""
 
+import contextlib
+import functools
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from ppo_lightning.envs.layout import Spaces
+import numpy as np
+
 from ppo_lightning.envs.source import EnvSource
+from ppo_lightning.envs.spaces import Spaces
+from ppo_lightning.envs.steps import Acting, Steps
 from ppo_lightning.rollout.collector import Actor
 
 _MOST = 2 / 3
@@ -23,16 +29,23 @@ class Pace:
         self._rollouts, self._began = self._rollouts + 1, time.perf_counter()
 
     def timing(self, acts: Sequence[Actor]) -> Sequence[Actor]:
-        """The environments step between an actor's ticks. In a game, the other players act too."""
+        """The environments step while the actor waits. In a game, the other players act too."""
         if self._rollouts != _TIMED_ROLLOUT or not isinstance(self._source.spaces(), Spaces):
             return acts
-        return [lambda steps, noise: self._timed(acts[0](steps, noise))]
+        return [functools.partial(self._timed, acts[0])]
 
-    def _timed(self, ticks: Iterable[int]) -> Iterator[int]:
-        for t in ticks:
-            began = time.perf_counter()
-            yield t
-            self._stepping += time.perf_counter() - began
+    @contextlib.contextmanager
+    def _timed(self, act: Actor, steps: Steps, noise: np.ndarray) -> Iterator[Acting]:
+        def choose(when: Any) -> bool:
+            self._stepping += time.perf_counter()
+            is_usable = acting.choose(when)
+            self._stepping -= time.perf_counter()
+            return is_usable
+
+        with act(steps, noise) as acting:
+            self._stepping -= time.perf_counter()
+            yield acting._replace(choose=choose)
+            self._stepping += time.perf_counter()
 
     def advice(self, steps: int) -> str | None:
         """After the update on a rollout of that many `steps`."""

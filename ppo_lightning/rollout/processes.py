@@ -1,5 +1,6 @@
 """The few collectives that training needs. With one process, each is a no-op."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -7,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from ppo_lightning.errors import PPOError
+from ppo_lightning.errors import DivergedError, PPOError
 
 T = TypeVar("T")
 
@@ -19,6 +20,17 @@ class Processes:
     device: torch.device | None = None
     # True when every process is raising at the same point, so that they can still meet.
     failed_together: bool = False
+    # True when that is for an error in `together`, unlike a signal.
+    has_crashed: bool = False
+
+    @classmethod
+    def launched(cls) -> "Processes":
+        """This one's place before there is a Trainer to ask, as far as a launcher has told it."""
+        names = ("RANK", "SLURM_PROCID", "LOCAL_RANK"), ("WORLD_SIZE", "SLURM_NTASKS")
+        rank, count = (
+            next((int(os.environ[n]) for n in own if n in os.environ), 0) for own in names
+        )
+        return cls(rank, max(count, rank + 1))
 
     def exchange(self, value: T) -> list[T]:
         """Every process's value, in every process."""
@@ -32,13 +44,14 @@ class Processes:
         try:
             result = work()
         except BaseException as error:
-            self.exchange((repr(error), None))
+            self.has_crashed = isinstance(error, Exception) and not isinstance(error, DivergedError)
+            self.exchange((repr(error), self.has_crashed))
             self.failed_together = True
             raise
         outcomes = self.exchange(("", result))
-        for rank, (failure, _) in enumerate(outcomes):
+        for rank, (failure, has_crashed) in enumerate(outcomes):
             if failure:
-                self.failed_together = True
+                self.failed_together, self.has_crashed = True, bool(has_crashed)
                 raise PPOError(f"Stopping, because process {rank} did: {failure}")
         return [result for _, result in outcomes]
 

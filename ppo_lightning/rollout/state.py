@@ -31,6 +31,10 @@ class SavedRun:
     trained_by: str = ""
     class_path: str | None = None
     recent_episodes: list[Episode] = field(default_factory=list)
+    # For the verdict: how many episodes have ended, the first ones' returns, and the updates' KL.
+    episodes: int = 0
+    first_returns: list[float] = field(default_factory=list)
+    total_kl: float = 0.0
     # One for each process.
     bookmarks: list[Bookmark] = field(default_factory=list)
     # What `module.envs` has done to attributes, as far as a resume needs it.
@@ -46,6 +50,18 @@ class SavedRun:
     are_rivals: bool = False
     # The numbers of the groups of agents that have had an episode terminate.
     terminated_groups: list[int] = field(default_factory=list)
+    # The environments that have been made anew, and the failures that have stopped the run.
+    restarts: int = 0
+    crashes: int = 0
+    # For the novelty bonus: sketches of what each group has seen, by its number.
+    visited: dict[int, torch.Tensor] = field(default_factory=dict)
+
+    def drop_episodes(self, rank: int, reason: str | None = None) -> None:
+        """That process is to start new ones. With a `reason`, a resume says so."""
+        for bookmark in self.bookmarks[rank : rank + 1]:
+            for key in bookmark.keys() - {"elapsed", "changes"}:
+                del bookmark[key]
+            bookmark |= {"lost_because": reason} if reason else {}
 
     def to_plain(self) -> dict[str, Any]:
         """An ndarray would save and then not load, so each becomes a tensor."""

@@ -1,5 +1,6 @@
 """A run as it stands in memory. A checkpoint holds its `state`, and the rest is made anew."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,15 +10,19 @@ from typing import Any
 
 from ppo_lightning.algorithm.seeds import Stream, one_seed
 from ppo_lightning.envs.games.roster import Roster
-from ppo_lightning.envs.layout import GameSpaces, Layout, Spaces
+from ppo_lightning.envs.layout import Layout
+from ppo_lightning.envs.making import Making, makings
+from ppo_lightning.envs.restarts import Restarts
 from ppo_lightning.envs.source import EnvSource
+from ppo_lightning.envs.spaces import GameSpaces, Spaces
 from ppo_lightning.errors import PPOError
 from ppo_lightning.files.checkpoint import content
 from ppo_lightning.files.checkpoint.migrations import SECTION
 from ppo_lightning.files.video import record
 from ppo_lightning.learning.preset import OF_THE_WEIGHTS, stored_values
 from ppo_lightning.policy.policy import Policy
-from ppo_lightning.rollout.evaluation import Evaluation, evaluate_in, play_rule
+from ppo_lightning.rollout.evaluation import MAX_ENVS, Evaluation, evaluate_in, play_rule
+from ppo_lightning.rollout.experience import Experience
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.options import DEFAULT_N_ENVS, N_EPISODES, Settings
@@ -39,6 +44,8 @@ class LiveRun:
     state: SavedRun
     # The settings that the user left to a preset.
     left_open: Sequence[str]
+    # Until a fit begins, this is what the launcher's variables say.
+    processes: Processes
     # As under a checkpoint's keys, for a fit that goes on without one.
     optimizer_states: list[dict[str, Any]] = field(default_factory=list)
     lr_schedulers: list[dict[str, Any]] = field(default_factory=list)
@@ -52,6 +59,7 @@ class LiveRun:
         # Of the latest rollout: its update's diagnostics, and then its whole row of metrics.
         self.diagnostics: dict[str, float] = {}
         self.row: dict[str, float] = {}
+        self.evaluation: Evaluation | None = None
         # True once there are weights and optimisers worth saving, and while they are whole.
         self.can_save = False
 
@@ -108,18 +116,44 @@ class LiveRun:
         n_episodes: int | None,
         seed: int | None,
         deterministic: bool | None,
-        in_training: bool,
+        experience: Experience | None,
+        max_steps: int | None = None,
     ) -> Evaluation:
-        options, source = self.settings.evaluation, self.evaluation_source(in_training)
+        """In fresh environments, unless those of the fit's `experience` are to be reused."""
+        options, in_training = self.settings.evaluation, experience is not None
         n_episodes = options.n_episodes if n_episodes is None else n_episodes
-        how = (
-            N_EPISODES.apply("n_episodes", n_episodes),
-            # Copies of a simulator may share one world, or a licence.
-            self.source.own_count or self.settings.n_envs or DEFAULT_N_ENVS,
-            integer(0).apply("seed", self._evaluation_seed(in_training) if seed is None else seed),
-            options.deterministic if deterministic is None else deterministic,
+        n_episodes = N_EPISODES.apply("n_episodes", n_episodes)
+        seed = integer(0).apply(
+            "seed", self._evaluation_seed(in_training) if seed is None else seed
         )
-        return evaluate_in(source, self.roster, policies, self.state, *how)
+        deterministic = options.deterministic if deterministic is None else deterministic
+        how = n_episodes, seed, deterministic, self.settings.env_options.episode_cutoff, max_steps
+        if experience and options.reuse_envs:
+            return evaluate_in(experience.lend(), policies, self.state, *how)
+        # Copies of a simulator may share one world, or a licence.
+        wanted = self._evaluation_makings(
+            min(n_episodes, self._n_envs, MAX_ENVS), seed, in_training
+        )
+        restarts = Restarts(self.settings.env_options.max_restarts, seed)
+        source, restarts = (
+            self.evaluation_source(in_training),
+            experience.restarts if experience else restarts,
+        )
+        envs = source.open(policies[0].layout, self.roster, wanted, None, restarts)
+        with contextlib.closing(envs):
+            return evaluate_in(envs, policies, self.state, *how)
+
+    @property
+    def _n_envs(self) -> int:
+        return self.source.own_count or self.settings.n_envs or DEFAULT_N_ENVS
+
+    def _evaluation_makings(self, count: int, seed: int, in_training: bool) -> list[Making]:
+        """In training, their indices follow those of the training environments."""
+        processes, seed = self.processes, one_seed(seed, Stream.EVALUATION, 3)
+        skip = self._n_envs * in_training
+        return makings(
+            count, seed, processes.rank * in_training, processes.count if in_training else 1, skip
+        )
 
     def record(
         self,
@@ -133,7 +167,8 @@ class LiveRun:
         n_episodes = N_EPISODES.apply("n_episodes", n_episodes)
         source, seed = self.evaluation_source(in_training), self._evaluation_seed(in_training)
         how = n_episodes, seed, self.settings.evaluation.deterministic, max_steps
-        return record(policies, self.roster, source, path, *how)
+        index = self._evaluation_makings(1, seed, in_training)[0].number
+        return record(policies, self.roster, source, path, *how, index)
 
     def returns_of_rule(self, rule: Callable[[Any], Any]) -> list[float]:
         """A function of the observation plays them, in place of the policy."""
@@ -151,7 +186,7 @@ class LiveRun:
         if in_training and self.source.is_instance and (env is None or env is self.source.env):
             raise PPOError(
                 "env is an instance, which is never copied, so evaluating during training needs an "
-                "environment of its own in evaluation.env."
+                "environment of its own in evaluation.env, or else evaluation.reuse_envs."
             )
         options, own = settings.env_options, settings.evaluation.kwargs
         if env is None and not own:
@@ -159,5 +194,8 @@ class LiveRun:
         setting, env = ("env", self.source.env) if env is None else ("evaluation.env", env)
         if own and not (isinstance(env, str) or callable(env)):
             raise PPOError(f"{setting} is an instance, so evaluation.kwargs cannot apply to it.")
-        options = options.changed({"kwargs": {**options.kwargs, **own}})
-        return EnvSource(env, options, setting, settings.agents.critic == "central")
+        if not in_training:
+            self.source.release()
+        settings = settings.changed({"env_options.kwargs": {**options.kwargs, **own}})
+        (first,) = self._evaluation_makings(1, self._evaluation_seed(in_training), in_training)
+        return EnvSource(env, settings, first, setting)

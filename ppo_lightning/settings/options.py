@@ -98,8 +98,28 @@ class EnvOptions(Options):
     vectorization: str = setting(
         "sync",
         choice("sync", "async", "native", "envpool"),
-        "sync steps the environments in this process, async in one subprocess each, native in "
-        "their own batched implementation, and envpool in EnvPool's threads.",
+        "sync steps the environments in this process, async in subprocesses, native in their "
+        "own batched implementation, and envpool in EnvPool's threads.",
+    )
+    n_workers: int | None = setting(
+        None,
+        optional(integer(1)),
+        "With async, the subprocesses that share the environments out; null is one for each.",
+    )
+    max_restarts: int = setting(
+        0,
+        integer(0),
+        "How many times in a run an environment that raises, dies or times out is made anew.",
+    )
+    step_timeout: float | None = setting(
+        None,
+        optional(number(positive=True)),
+        "With async, the seconds after which a step or a reset counts as a failure; null is never.",
+    )
+    index_key: str | None = setting(
+        None,
+        optional(TEXT),
+        "A keyword that gives the factory a number which no other live environment of the run has.",
     )
     whole_episodes: bool = setting(
         False, BOOLEAN, "Each environment finishes its episode after n_steps."
@@ -226,6 +246,23 @@ class UpdateOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExplorationOptions(Options):
+    """What helps a policy to find a rare reward."""
+
+    _prefix = "exploration."
+    noise_exponent: Schedule = setting(
+        0.0,
+        schedule(number(0, 2)),
+        "The power of the action noise falls as 1 / f to this: 0 is white, and 1 is pink.",
+    )
+    novelty: Schedule = setting(
+        0.0,
+        schedule(number(0)),
+        "The size of a bonus for seldom-visited states, relative to the spread of the rewards.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class NormalizeOptions(Options):
     """Running and per-minibatch normalisation."""
 
@@ -250,7 +287,7 @@ class NormalizeOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationOptions(Options):
-    """Episodes for a score, in environments of their own."""
+    """Episodes for a score."""
 
     _prefix = "evaluation."
 
@@ -265,6 +302,9 @@ class EvaluationOptions(Options):
     )
     kwargs: Mapping[str, Any] = setting(
         {}, KEYWORDS, "Keyword arguments for that environment alone, over env_options.kwargs."
+    )
+    reuse_envs: bool = setting(
+        False, BOOLEAN, "Evaluate in the training environments, which then start new episodes."
     )
     deterministic: bool = setting(True, BOOLEAN, "Take the most likely action instead of sampling.")
     target_return: float | None = setting(
@@ -368,6 +408,7 @@ class Settings(Options):
     env_options: EnvOptions = group(EnvOptions)
     network: NetworkOptions = group(NetworkOptions)
     update: UpdateOptions = group(UpdateOptions)
+    exploration: ExplorationOptions = group(ExplorationOptions)
     normalize: NormalizeOptions = group(NormalizeOptions)
     evaluation: EvaluationOptions = group(EvaluationOptions)
     agents: AgentOptions = group(AgentOptions)

@@ -67,14 +67,16 @@ def fail_with(kind):
         raise LockedError() if kind is LockedError else TwoPartError(1, 2)
 
     try:
-        train(lambda: Tamper(Counter(), 3, change), **ASYNC)
+        fit(small(lambda: Tamper(Counter(), 3, change), n_envs=1, **ASYNC))
     except Exception as error:
         return type(error), str(error), error.__notes__, "in change" in str(error.__cause__)
 
 
 @pytest.mark.parametrize("kind", [TwoPartError, LockedError])
 def test_an_exception_that_does_not_pickle_arrives_as_itself(kind):
-    notes = ["Raised at step 3 of environment 0."]
+    notes = [
+        "Raised at step 3 of environment 0. To go on with a new one, set env_options.max_restarts."
+    ]
     assert in_new_process(fail_with, kind) == (kind, "joint 1 broke at 2", notes, True)
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,12 +10,9 @@ from gymnasium.spaces import Space, flatdim, flatten
 
 from ppo_lightning.algorithm.randomness import OwnGenerators
 from ppo_lightning.envs.attributes import plain_attributes
-from ppo_lightning.envs.contract import Envs
-from ppo_lightning.envs.games.roster import Roster
 from ppo_lightning.envs.games.spaces import frame_spaces, own_state
-from ppo_lightning.envs.layout import GameSpaces
 from ppo_lightning.envs.making import is_game
-from ppo_lightning.envs.spaces import assemble, leaves_of
+from ppo_lightning.envs.spaces import GameSpaces, assemble, leaves_of
 from ppo_lightning.envs.values import read_frame, read_reward, unpack_reset
 from ppo_lightning.envs.wrappers import Watcher
 from ppo_lightning.errors import PPOError, no_attribute
@@ -63,8 +60,14 @@ class Game:
     """One step is one call of the environment's `step`."""
 
     def __init__(
-        self, env: Any, spaces: GameSpaces, options: EnvOptions, watch: Watcher | None = None
+        self,
+        env: Any,
+        spaces: GameSpaces,
+        options: EnvOptions,
+        watch: Watcher | None = None,
+        remake: Callable[[Any], Any] | None = None,
     ) -> None:
+        self._remake = remake
         self.env, self.options, self._spaces, self._watch = env, options, spaces, watch
         self.agents = list(env.possible_agents)
         self._places = {agent: place for place, agent in enumerate(self.agents)}
@@ -76,6 +79,10 @@ class Game:
         self._has_own_state = True
         self._latest_state: Any = None
         self.length, self._limit = 0, math.inf
+
+    def renew(self) -> None:
+        assert self._remake is not None
+        self.env, self._generators = self._remake(self.env), OwnGenerators()
 
     def reset(self, seed: int, cutoff: float = math.inf) -> Turn:
         """At the time limit, or after `cutoff` steps if that is sooner, everyone is truncated."""
@@ -251,11 +258,3 @@ class Game:
 
     def close(self) -> None:
         self.env.close()
-
-
-class Games(Envs[Game]):
-    """Those that one process plays side by side."""
-
-    def __init__(self, games: Sequence[Game], roster: Roster, owned: bool) -> None:
-        super().__init__(games, games[0].options.max_episode_steps, owned)
-        self.roster, self.agents = roster, games[0].agents

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from gymnasium.spaces import Dict, Discrete
 
-from ppo_lightning.envs.layout import AGENT, OWN, STATE, GameSpaces, Layout, Spaces
-from ppo_lightning.envs.spaces import leaves_of
+from ppo_lightning.envs.layout import AGENT, OWN, STATE, Layout
+from ppo_lightning.envs.spaces import GameSpaces, Spaces, leaves_of
 from ppo_lightning.errors import PPOError
 from ppo_lightning.settings.options import Settings
 

@@ -9,8 +9,7 @@ from gymnasium.spaces import Box, Space, flatdim
 from gymnasium.vector.utils import batch_space
 
 from ppo_lightning.algorithm.randomness import OwnGenerators
-from ppo_lightning.envs.layout import GameSpaces, Spaces
-from ppo_lightning.envs.spaces import leaves_of, without
+from ppo_lightning.envs.spaces import GameSpaces, Spaces, leaves_of, without
 from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.envs.wrappers import require_room_for_frames
 from ppo_lightning.errors import PPOError
@@ -21,11 +20,6 @@ _MAX_CENTRAL_AGENTS = 256
 
 def spaces_of(env: Any, options: EnvOptions, central: bool) -> GameSpaces:
     """For a `central` critic, finding the state's space takes a reset."""
-    if options.vectorization != "sync":
-        raise PPOError(
-            "env_options.vectorization cannot apply to a PettingZoo environment. To step it on "
-            "several cores, run several processes: --trainer.devices."
-        )
     if type(env).__name__ == "turn_based_aec_to_parallel_wrapper":
         raise PPOError(
             "turn_based_aec_to_parallel has every agent act at each turn, and ignores all but one. "

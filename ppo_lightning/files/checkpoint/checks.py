@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
-from ppo_lightning.envs.layout import GameSpaces, Spaces, require_same
+from ppo_lightning.envs.layout import require_same
+from ppo_lightning.envs.spaces import GameSpaces, Spaces
 from ppo_lightning.errors import PPOError
 from ppo_lightning.files.checkpoint.content import stored_spaces
 from ppo_lightning.files.checkpoint.migrations import SECTION, STATISTICS

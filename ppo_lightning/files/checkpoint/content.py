@@ -3,9 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ppo_lightning.envs.layout import GameSpaces, Spaces
 from ppo_lightning.envs.source import env_to_plain
-from ppo_lightning.envs.spaces import describe, rebuild
+from ppo_lightning.envs.spaces import GameSpaces, Spaces, describe, rebuild
 from ppo_lightning.files.checkpoint.migrations import FORMAT_VERSION, SECTION
 from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.options import GROUPS, Settings

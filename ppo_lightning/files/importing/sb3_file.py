@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ppo_lightning.envs.layout import Spaces
+from ppo_lightning.envs.spaces import Spaces
 from ppo_lightning.errors import PPOError
 from ppo_lightning.files.importing.sb3_schedules import read_schedule
 from ppo_lightning.files.importing.sb3_spaces import space_from

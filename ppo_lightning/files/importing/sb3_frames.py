@@ -1,17 +1,16 @@
 """A frame stack that starts each episode as `VecFrameStack` does."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
 
-from ppo_lightning.envs.layout import Spaces
+from ppo_lightning.envs.making import Making
 from ppo_lightning.envs.source import EnvSource
-from ppo_lightning.envs.spaces import Leaf, assemble, leaves_of
+from ppo_lightning.envs.spaces import Leaf, Spaces, assemble, leaves_of
 from ppo_lightning.files.importing.sb3_file import SB3Model, cannot_import
 from ppo_lightning.files.importing.sb3_statistics import Statistics
-from ppo_lightning.settings.options import EnvOptions
+from ppo_lightning.settings.options import EnvOptions, Settings
 
 
 def stacking_like(
@@ -20,8 +19,8 @@ def stacking_like(
     """The settings to change. `frame_stack` repeats the first frame where the model saw zeros."""
     if options.frame_stack == 1:
         return {}
-    unstacked = dataclasses.replace(options, frame_stack=1, ignore_keys=())
-    spaces = EnvSource(env, unstacked).spaces()
+    unstacked = Settings(env_options=options.changed({"frame_stack": 1, "ignore_keys": ()}))
+    spaces = EnvSource(env, unstacked, Making(0, 0)).spaces()
     if not isinstance(spaces, Spaces):
         return {}
     frames = leaves_of(spaces.observation, "observation")

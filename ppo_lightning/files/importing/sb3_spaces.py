@@ -6,8 +6,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
-from ppo_lightning.envs.layout import Spaces
-from ppo_lightning.envs.spaces import Leaf, leaves_of
+from ppo_lightning.envs.spaces import Leaf, Spaces, leaves_of
 from ppo_lightning.errors import PPOError
 from ppo_lightning.files.pickled import Pickled
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ppo_lightning.algorithm.losses import approximate_kl
 from ppo_lightning.envs.observations import Observations
-from ppo_lightning.envs.steps import Steps
+from ppo_lightning.envs.steps import Acting, Steps
 from ppo_lightning.learning.adam import clip_gradients
 from ppo_lightning.learning.engines import terms
 from ppo_lightning.learning.engines.base import Engine
@@ -52,10 +52,11 @@ class TorchEngine(Engine):
         numbers = sum(leaf.size for leaf in layout.inputs) + int(layout.high[layout.low == 0].sum())
         self._piece = max(_NUMBERS_PER_PIECE // numbers, settings.batch_size or 1)
 
-    def act(self, steps: Steps, noise: np.ndarray) -> Iterator[int]:
+    @contextlib.contextmanager
+    def act(self, steps: Steps, noise: np.ndarray) -> Iterator[Acting]:
         # Collection is outside the update's autocast. In another precision, no ratio would be 1.
-        with evaluating(self.policy):
-            yield from act(self.policy, steps, noise, self.host.precision)
+        with evaluating(self.policy), act(self.policy, steps, noise, self.host.precision) as acting:
+            yield acting
 
     @torch.no_grad()
     def estimate_advantages(self, batch: Batch) -> Targets:

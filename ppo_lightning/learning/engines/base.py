@@ -2,14 +2,15 @@
 
 import abc
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_lightning.envs.steps import Steps
+from ppo_lightning.envs.steps import Acting, Steps
 from ppo_lightning.learning.host import Host
 from ppo_lightning.learning.measures import PassReport, critic_score, mean_of, summarize
 from ppo_lightning.learning.objective import Batch, Targets, per_sample
@@ -28,7 +29,7 @@ class Engine(abc.ABC):
         self.policy, self.settings, self.host, self.processes = policy, settings, host, processes
 
     @abc.abstractmethod
-    def act(self, steps: Steps, noise: np.ndarray) -> Iterator[int]:
+    def act(self, steps: Steps, noise: np.ndarray) -> AbstractContextManager[Acting]:
         """As `rollout.acting.act`."""
 
     def gather(self, rollout: Rollout, rewards: Tensor) -> tuple[Rollout, Tensor]:

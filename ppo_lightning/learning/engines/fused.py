@@ -1,25 +1,27 @@
 """The `fused` engine: kernels run the networks' graph, and PPO's own mathematics."""
 
+import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ppo_lightning.algorithm.losses import MEASURES
-from ppo_lightning.envs.steps import Steps
+from ppo_lightning.envs.steps import Acting, Steps
 from ppo_lightning.graph.assembly import Assembly
 from ppo_lightning.graph.operation import Value, in_order
 from ppo_lightning.graph.tracing import Graph
-from ppo_lightning.kernels import acting, losses, program, updating
+from ppo_lightning.kernels import losses, program, updating
 from ppo_lightning.kernels.heads import Head
-from ppo_lightning.kernels.jit import bound
-from ppo_lightning.kernels.pointers import box, zeros
+from ppo_lightning.kernels.pointers import zeros
 from ppo_lightning.learning.engines.base import Engine
 from ppo_lightning.learning.engines.descent import AdamTable, Gradients
+from ppo_lightning.learning.engines.kernel_actor import KernelActor
 from ppo_lightning.learning.engines.kernel_backend import (
     KernelBackend,
     distinct,
@@ -65,12 +67,12 @@ class FusedEngine(Engine):
         self._tile = 64 if widest <= 256 else 256 if policy.layout.observations.images else 512
         self._assemblies: dict[tuple[Value, ...], Assembly] = {}
 
-    def _program(self, outputs: Sequence[Value], samples: int, learns: bool) -> program.Program:
+    def _assembly(self, outputs: Sequence[Value], samples: int, learns: bool) -> Assembly:
         known = self._assemblies.get(key := tuple(outputs))
         if known is None or known.program.capacity < samples:
             gradients = self._gradients.of if learns else {}
             known = self._assemblies[key] = Assembly(self._graph.input, outputs, samples, gradients)
-        return known.program
+        return known
 
     def _head(self, samples: int) -> Head:
         log_std = self.policy.actor.log_std
@@ -78,40 +80,12 @@ class FusedEngine(Engine):
         gradient = self._gradients.of.get(log_std, np.zeros(len(log_std), np.float32))
         return Head(starts, log_std.detach().numpy(), gradient, np.zeros((4, samples), np.float32))
 
-    def act(self, steps: Steps, noise: np.ndarray) -> Iterator[int]:
-        graph, layout, n_envs = self._graph, steps.layout, steps.n_envs
-        own = self._program([graph.outputs, *graph.states], min(n_envs, self._tile), learns=False)
-        # The kernel fills in all but the images, and the flag that each step opens a sequence.
-        inputs = np.ones((n_envs, graph.input.size), np.float32)
-        # The arrays of a tensor environment on the CPU are viewed, not copied.
-        images = [np.asarray(image).reshape(len(image), -1) for image in steps.observations.images]
-        pixels = inputs[:, inputs.shape[1] - sum(image.shape[1] for image in images) :]
-        work = acting.Work(
-            own,
-            self._head(own.capacity),
-            np.array([layout.observations.low, layout.observations.high]),
-            self.policy.observation_statistics.transform,
-            layout.actions.mapping,
-            np.asarray(steps.observations.features),
-            np.asarray(steps.masks),
-            np.asarray(steps.states),
-            steps.first,
-            steps.idle,
-            noise,
-            np.asarray(steps.actions),
-            np.asarray(steps.commands),
-            np.asarray(steps.log_probs),
-            inputs,
-            zeros(layout.actions.n_logits * own.capacity),
-            np.arange(len(steps.actions)),
-        )
-        act_once = bound(acting.act, box(work), 0)
-        for t in range(steps.capacity):
-            if images:
-                np.concatenate([image[steps.rows(t)] for image in images], 1, out=pixels)
-            if not act_once(t):
-                return
-            yield t
+    def act(self, steps: Steps, noise: np.ndarray) -> AbstractContextManager[Acting]:
+        graph, transform = self._graph, self.policy.observation_statistics.transform
+        own = self._assembly([graph.outputs, *graph.states], min(steps.n_envs, self._tile), False)
+        head = self._head(own.program.capacity)
+        actor = KernelActor(own, head, transform, noise, steps.n_envs)
+        return contextlib.nullcontext(actor.at_work_in(steps))
 
     def begin_update(self) -> Callable[[], None]:
         self._table.follow(self.host.optimizers)
@@ -159,7 +133,7 @@ class FusedEngine(Engine):
         return Targets(*map(torch.from_numpy, (values, advantages, advantages + values)))
 
     def _all_values(self, batch: Batch) -> np.ndarray:
-        critic = self._program([self._values], self._tile, learns=False)
+        critic = self._assembly([self._values], self._tile, learns=False).program
         self._stand_ins = representatives(batch)
         rows, columns = distinct(np.arange(len(batch.inputs.features)), self._stand_ins)
         values = np.zeros(len(rows), np.float32)
@@ -210,7 +184,7 @@ class FusedEngine(Engine):
             # Only sequences must stay whole.
             samples = min(samples, self._tile)
         outputs = [graph.outputs, self._values, *[graph.hidden] * self.host.overrides("loss")]
-        own = self._program(outputs, samples, learns=True)
+        own = self._assembly(outputs, samples, learns=True).program
         size = own.n_outputs * own.capacity
         return own, self._head(own.capacity), zeros(size), zeros(size)
 

@@ -3,21 +3,21 @@
 import functools
 import itertools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ppo_lightning.algorithm.seeds import Stream, generator
-from ppo_lightning.envs.games.game import Games
+from ppo_lightning.envs.games.games import Games
 from ppo_lightning.envs.layout import OWN
 from ppo_lightning.envs.single import OtherCourseError, Schedule, make_changes
 from ppo_lightning.envs.values import Episode, read_leaf, to_numpy
 from ppo_lightning.policy.policy import Policy
-from ppo_lightning.rollout.behaviours import Behaviour, at_random, noise_for
+from ppo_lightning.rollout.behaviours import Behaviour, at_random
 from ppo_lightning.rollout.collector import Actor, Collector, Played
 from ppo_lightning.rollout.games.ledger import Ledger, Moves
-from ppo_lightning.rollout.games.matches import Match, advance, play_matches
+from ppo_lightning.rollout.games.matches import Match, Table, play_matches
 from ppo_lightning.rollout.games.players import Player
 from ppo_lightning.rollout.games.pool import Pool
 from ppo_lightning.rollout.record import Rollout
@@ -26,6 +26,72 @@ from ppo_lightning.settings.options import Settings
 
 # With a pool, the other episodes are between the latest policies.
 _SHARE_AGAINST_THE_POOL = 0.5
+
+
+class _Learning(Table):
+    """Each game takes `capacity` steps, and the moves of the latest policies go into `ledgers`."""
+
+    def __init__(
+        self,
+        games: Games,
+        cutoff: float,
+        in_step: bool,
+        ledgers: Sequence[Ledger],
+        frozen: Callable[[int, int], Player],
+        seated: Callable[[Match], Match],
+        capacity: int,
+        closes_at: float,
+        replay_limit: int,
+    ) -> None:
+        super().__init__(games, cutoff, in_step)
+        self._ledgers = [ledgers[role.group] for role in games.roster.roles]
+        self._frozen, self._seated, self._roles = frozen, seated, games.roster.roles
+        self._capacity, self._closes_at, self._replay_limit = capacity, closes_at, replay_limit
+        # By game, and by the step and the game of their ends.
+        self.latest, self.episodes = dict[int, Match](), dict[tuple[int, int], Episode]()
+
+    def player_for(self, match: Match, agent: int) -> Player:
+        if match.is_ours(agent):
+            return self._ledgers[agent].player
+        return self._frozen(match.opponent, self._roles[agent].group)
+
+    def restarts(self, match: Match) -> bool:
+        return match.t < self._closes_at
+
+    def carry_out(self, match: Match, actions: dict[int, Any]) -> None:
+        first_seat, ledgers = match.env * len(self._roles), self._ledgers
+        for agent, player, row in match.moves:
+            if match.is_ours(agent):
+                ledgers[agent].move(first_seat + agent, row, agent not in match.memories)
+            if match.commands is not None:
+                match.commands += player.steps.commands[row].tolist()
+                match.checksums.append(player.checksum(row))
+        super().carry_out(match, actions)
+        turn = match.turn
+        for agent, reward in turn.rewards.items():
+            ledgers[agent].reward(first_seat + agent, reward)
+        for agent, sight in turn.gone.items():
+            place, memory = self._roles[agent].place, match.left_with[agent]
+            ledgers[agent].close(first_seat + agent, place, sight, turn.state, memory, True)
+
+    def follow(self, match: Match, broken: Match | None) -> Match | None:
+        if broken:
+            for agent, ledger in enumerate(self._ledgers):
+                ledger.lose(match.env * len(self._roles) + agent)
+            self._seated(match)
+        if match.game.length > self._replay_limit:
+            match.commands = None
+        if match.turn.is_over:
+            episode = self.episodes[match.t, match.env] = match.episode(self.games.roster.agents)
+            if match.side:
+                episode["against_pool"] = episode["return"]
+            if (t := match.t) <= self._closes_at:
+                match = self._seated(
+                    Match.start(self.games, match.env, match.next_seed, self.cutoff)
+                )
+                match.t = t
+        self.latest[match.env] = match
+        return None if match.turn.is_over or match.t == self._capacity else match
 
 
 class GameCollector(Collector[Games]):
@@ -63,20 +129,24 @@ class GameCollector(Collector[Games]):
         has_masks = [ledger.player.has_seen_masks for ledger in self._ledgers]
         return Played(rollouts, has_masks, episodes, env_steps)
 
-    def _start(self, env: int) -> Match:
-        rng = generator(self._seed, Stream.ENVIRONMENTS, self._rank, env, self.elapsed)
-        match = Match.start(self._envs, env, int(rng.integers(2**31)), self._cutoff)
+    def _seated(self, match: Match) -> Match:
         match.commands = []
-        if self._pool and rng.random() < _SHARE_AGAINST_THE_POOL:
-            match.side, match.opponent = self._sides[rng.integers(len(self._sides))], self._opponent
+        if self._pool:
+            rng = generator(self._seed, Stream.OPPONENTS, match.seed)
+            if rng.random() < _SHARE_AGAINST_THE_POOL:
+                match.side = self._sides[rng.integers(len(self._sides))]
+                match.opponent = self._opponent
         return match
 
     def _advance(
         self, acts: Sequence[Actor], place: tuple[int, ...], episodes: list[Episode]
     ) -> int:
         """Fill new ledgers, and add to `episodes`. Gives the number of environment steps."""
-        roster, n_games, env_steps = self._roster, self._envs.n_envs, 0
-        self._matches = self._matches or [self._start(env) for env in range(n_games)]
+        games = self._envs
+        self._matches = self._matches or [
+            self._seated(Match.start(games, env, seed, self._cutoff))
+            for env, seed in enumerate(self._seeds(self.elapsed))
+        ]
         self._ledgers = [
             Ledger(self._learning_player(group, act, place), self._carried[group])
             for group, act in enumerate(acts)
@@ -86,51 +156,31 @@ class GameCollector(Collector[Games]):
         def frozen(member: int, group: int) -> Player:
             assert self._pool is not None
             rng = generator(self._seed, Stream.OPPONENTS, *place, member, group)
-            return self._pool.player(member, group, n_games, rng)
+            return self._pool.player(member, group, games.n_envs, rng, self._capacity)
 
-        def player_for(match: Match, agent: int) -> Player:
-            group = roster.roles[agent].group
-            if match.is_ours(agent):
-                return self._ledgers[group].player
-            return frozen(match.opponent, group)
-
-        for t in range(self._capacity):
-            self.elapsed, env_steps = self.elapsed + 1, env_steps + len(self._matches)
-            advance(self._matches, roster, player_for, self.elapsed, self)
-            going = []
-            for match in self._matches:
-                if match.game.length > self._replay_limit:
-                    match.commands = None
-                if not match.turn.is_over:
-                    going.append(match)
-                    continue
-                episodes.append(episode := match.episode(roster.agents))
-                if match.side:
-                    episode["against_pool"] = episode["return"]
-                if t < self._closes_at:
-                    going.append(self._start(match.env))
-            self._matches = going
-            if not going:
-                break
-        return env_steps
+        in_step = self._settings.network.distribution is not None
+        limits = self._capacity, self._closes_at, self._replay_limit
+        table = _Learning(
+            games, self._cutoff, in_step, self._ledgers, frozen, self._seated, *limits
+        )
+        table.elapsed = self.elapsed
+        for match in self._matches:
+            match.t = 0
+        try:
+            table.play(self._matches)
+        finally:
+            for ledger in self._ledgers:
+                ledger.player.finish()
+        latest = [table.latest[env] for env in range(games.n_envs)]
+        self._matches = [match for match in latest if not match.turn.is_over]
+        self.elapsed += max(match.t for match in latest)
+        episodes += [table.episodes[end] for end in sorted(table.episodes)]
+        return sum(match.t for match in latest)
 
     def _learning_player(self, group: int, act: Actor, place: tuple[int, ...]) -> Player:
         policy, rng = self._policies[group], generator(self._seed, Stream.ACTIONS, *place, group)
-        behaviour = Behaviour(lambda steps: act(steps, noise_for(steps, rng)), policy.state_size)
+        behaviour = Behaviour(lambda steps: act(steps, self._noise(steps, rng)), policy.state_size)
         return Player(policy.layout, self._envs.n_envs, behaviour, self._capacity)
-
-    def before(self, match: Match, agent: int, row: int) -> None:
-        if match.is_ours(agent):
-            ledger = self._ledgers[self._roster.roles[agent].group]
-            ledger.move(match.env * self._n_agents + agent, row, agent not in match.memories)
-
-    def after(self, match: Match, memories: dict[int, np.ndarray | None]) -> None:
-        turn, roles, first_seat = match.turn, self._roster.roles, match.env * self._n_agents
-        for agent, reward in turn.rewards.items():
-            self._ledgers[roles[agent].group].reward(first_seat + agent, reward)
-        for agent, sight in turn.gone.items():
-            (group, place), memory = roles[agent], memories.get(agent)
-            self._ledgers[group].close(first_seat + agent, place, sight, turn.state, memory, True)
 
     def _settle(self) -> list[Rollout]:
         roles, n_agents = self._roster.roles, self._n_agents

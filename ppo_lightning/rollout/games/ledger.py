@@ -16,7 +16,7 @@ from ppo_lightning.rollout.record import Rollout
 
 # Arrays by name, with a row for each move. Images are `image_0`, `image_1` and so on.
 Moves = dict[str, np.ndarray]
-_OPEN = -1
+_OPEN, _LOST = -1, -2
 
 
 class _Final(NamedTuple):
@@ -67,6 +67,11 @@ class Ledger:
         if seat in self._open:
             self._rewards[self._open[seat]] += reward
 
+    def lose(self, seat: int) -> None:
+        """Its game has failed. The transition before the open one ends as at a time limit."""
+        if (move := self._open.pop(seat, None)) is not None:
+            self._next[move] = _LOST
+
     def close(
         self, seat: int, place: int, sight: Sight, state: Any, memory: Any, has_left: bool
     ) -> None:
@@ -97,7 +102,6 @@ class Ledger:
 
     def settle(self, agents: Sequence[str], seats: np.ndarray) -> tuple[Rollout, Moves]:
         """The whole transitions, and the moves to carry. `seats` are the group's, in order."""
-        self.player.finish()
         moves, finals, count = self._moves(), self._finals, len(self._seats)
         following = np.array(self._next, np.int64)
         terminated, truncated = np.zeros((2, count), bool)
@@ -114,7 +118,11 @@ class Ledger:
             env, agent = divmod(self._seats[move], len(agents))
             raise PPOError(f"In environment {env}, for {agents[agent]}, {fault[1]}.")
 
-        is_whole = np.append(following != _OPEN, np.zeros(len(finals), bool))
+        truncated |= np.isin(following, np.flatnonzero(following == _LOST))
+        is_open, is_whole = (
+            following == _OPEN,
+            np.append(following >= 0, np.zeros(len(finals), bool)),
+        )
         whole = np.flatnonzero(is_whole)
         order = whole[np.argsort(moves["seats"][whole], kind="stable")]
         last = ~is_whole[following := following[order]]
@@ -128,7 +136,7 @@ class Ledger:
             agents=torch.from_numpy(moves["seats"][order] % len(agents)),
             reward_grid=_grid(moves, order, seats),
         )
-        return rollout, {name: array[~is_whole[:count]] for name, array in moves.items()}
+        return rollout, {name: array[is_open] for name, array in moves.items()}
 
 
 def _named(observations: Observations) -> Moves:

@@ -1,15 +1,16 @@
 """Games in progress, advanced a step at a time by whoever plays each agent."""
 
+import abc
 import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from ppo_lightning.envs.games.game import Game, Games, Turn
-from ppo_lightning.envs.games.roster import Roster
+from ppo_lightning.envs.games.game import Turn
+from ppo_lightning.envs.games.games import Games, Played
 from ppo_lightning.envs.values import Episode, raise_at, read_ending
 from ppo_lightning.errors import PPOError
 from ppo_lightning.rollout.behaviours import Behaviour
@@ -23,32 +24,56 @@ Opponents = Callable[[int, int], Player]
 
 @dataclass
 class Match:
-    """One episode of `game`, which is the `env`th. Agents go by their places.
+    """One episode of the `env`th of the `games`, at step `t` of its players' buffers.
 
-    If there is a `side`, the latest policies play only its agents, against `opponent`.
+    Agents go by their places. If there is a `side`, the latest policies play only its agents,
+    against `opponent`.
     """
 
-    game: Game
+    games: Games
     env: int
     seed: int
     turn: Turn
+    t: int = 0
     side: Sequence[int] = ()
     opponent: int = 0
     returns: dict[int, float] = field(default_factory=dict)
     # Of each agent that has moved, until it leaves.
     memories: dict[int, np.ndarray | None] = field(default_factory=dict)
+    left_with: dict[int, np.ndarray | None] = field(default_factory=dict)
     reports: list[Episode] = field(default_factory=list)
     # Every command so far, one after another, while there is a wish to replay them.
     commands: list[float] | None = None
     # With them, that of the observation which each move answered.
     checksums: list[int] = field(default_factory=list)
 
+    # Each agent that is due, with its player and the row of its move there.
+    moves: list[tuple[int, Player, int]] = field(default_factory=list)
+
     @classmethod
-    def start(cls, games: Games, env: int, seed: int, cutoff: float = math.inf) -> "Match":
-        try:
-            return cls(game := games.copies[env], env, seed, game.reset(seed, cutoff))
-        except (Exception, SystemExit) as error:
-            raise_at(f"the reset of environment {env}", error)
+    def start(
+        cls, games: Games, env: int, seed: int, cutoff: float = math.inf, failure: Any = None
+    ) -> "Match":
+        """After a `failure`, which is its place and its error, the game is first made anew."""
+
+        def start(seed: int) -> Match:
+            return cls(games, env, seed, games.copies[env].reset(seed, cutoff))
+
+        if failure is None:
+            try:
+                return start(seed)
+            except (Exception, SystemExit) as error:
+                failure = f"the reset of environment {env}", error
+        return games.recover(env, *failure, start)  # type: ignore[call-arg]
+
+    @property
+    def game(self) -> Played:
+        return self.games.copies[self.env]
+
+    @property
+    def next_seed(self) -> int:
+        """Known in advance, so that a subprocess can reset as soon as the episode ends."""
+        return (1664525 * self.seed + 1013904223) % 2**31
 
     def is_ours(self, agent: int) -> bool:
         return not self.side or agent in self.side
@@ -62,9 +87,9 @@ class Match:
             if reward:
                 self.returns[agent] = self.returns.get(agent, 0.0) + reward
         for agent, sight in turn.gone.items():
-            self.memories.pop(agent, None)
+            self.left_with[agent] = self.memories.pop(agent, None)
             if self.is_ours(agent):
-                self.reports.append(read_ending(sight.info, self.game.options.info_keys))
+                self.reports.append(read_ending(sight.info, self.games.info_keys))
 
     def episode(self, names: Sequence[str]) -> Episode:
         """The return, and each number in the last infos, is a mean over our agents."""
@@ -76,61 +101,108 @@ class Match:
         return episode | {RETURN_OF + names[agent]: total for agent, total in returns.items()}
 
 
-class Witness(Protocol):
-    """Hears of each move before it is made, and then of what has followed."""
+class Table(abc.ABC):
+    """Plays matches on, each at its own pace unless they must go `in_step`."""
 
-    def before(self, match: Match, agent: int, row: int) -> None: ...
-    def after(self, match: Match, memories: dict[int, np.ndarray | None]) -> None: ...
+    def __init__(self, games: Games, cutoff: float, in_step: bool) -> None:
+        self.games, self.cutoff, self._in_step = games, cutoff, in_step
+        # For messages: the steps before `t` was 0.
+        self.elapsed = 0
 
+    @abc.abstractmethod
+    def player_for(self, match: Match, agent: int) -> Player: ...
 
-def advance(
-    matches: Sequence[Match],
-    roster: Roster,
-    player_for: Callable[[Match, int], Player],
-    step: int,
-    witness: Witness | None = None,
-) -> None:
-    """One step of each match. `step` is its number, for messages."""
-    moves: list[list[tuple[int, Player, int]]] = []
-    try:
-        for match in matches:
-            turn, own = match.turn, []
-            for agent, sight in turn.due.items():
-                player, memory = player_for(match, agent), match.memories.get(agent)
-                row = player.show(roster.roles[agent].place, sight, turn.state, memory)
-                own.append((agent, player, row))
-            moves.append(own)
-    except PPOError as error:
-        raise_at(_place(step, match, roster.agents[agent]), error)
-    for player in dict.fromkeys(player for own in moves for _, player, _ in own):
+    @abc.abstractmethod
+    def follow(self, match: Match, broken: Match | None) -> Match | None:
+        """After each step: the one to move next. `match` replaces any that is `broken`."""
+
+    def restarts(self, match: Match) -> bool:
+        """Whether a new episode is to start if its next step ends this one."""
+        return False
+
+    def carry_out(self, match: Match, actions: dict[int, Any]) -> None:
+        for agent, player, row in match.moves:
+            match.memories[agent] = player.memory_after(row)
+        match.play(actions)
+
+    def play(self, due: Sequence[Match]) -> None:
+        waiting: dict[int, tuple[Match, dict[int, Any]]] = {}
+        while due or waiting:
+            chosen = self._choose(due)
+            waiting |= chosen
+            self.games.submit(
+                {
+                    env: (actions, match.next_seed if self.restarts(match) else None)
+                    for env, (match, actions) in chosen.items()
+                }
+            )
+            ready = [self._step(*waiting.pop(env)) for env in self.games.ready(self._in_step)]
+            due = [match for match in ready if match]
+
+    def _step(self, match: Match, actions: dict[int, Any]) -> Match | None:
+        broken = None
         try:
-            player.decide()
-        except UnusableInput as error:
-            row, what = error.args
-            for match, own in zip(matches, moves, strict=True):
-                for agent in (agent for agent, *seat in own if seat == [player, row]):
-                    raise_at(_place(step, match, roster.agents[agent]), PPOError(what))
-            raise
-    for match, own in zip(matches, moves, strict=True):
-        actions = {}
-        for agent, player, row in own:
-            if witness:
-                witness.before(match, agent, row)
-            actions[agent], match.memories[agent] = player.action(row), player.memory_after(row)
-            if match.commands is not None:
-                match.commands += player.steps.commands[row].tolist()
-                match.checksums.append(player.checksum(row))
-        memories = dict(match.memories)
-        try:
-            match.play(actions)
-            if witness:
-                witness.after(match, memories)
+            self.carry_out(match, actions)
         except (Exception, SystemExit) as error:
-            raise_at(f"step {step} of environment {match.env}", error)
+            failure = f"step {self.elapsed + match.t + 1} of environment {match.env}", error
+            broken, match = match, Match.start(self.games, match.env, 0, self.cutoff, failure)
+        match.t = (broken or match).t + 1
+        return self.follow(match, broken)
+
+    def _choose(self, matches: Sequence[Match]) -> dict[int, tuple[Match, dict[int, Any]]]:
+        roles = self.games.roster.roles
+        try:
+            for match in matches:
+                turn, match.moves = match.turn, []
+                for agent, sight in turn.due.items():
+                    player, memory = self.player_for(match, agent), match.memories.get(agent)
+                    seen = roles[agent].place, sight, turn.state, memory
+                    match.moves.append((agent, player, player.show(match.t, match.env, *seen)))
+        except PPOError as error:
+            raise_at(self._place(match, agent), error)
+        for player in dict.fromkeys(player for match in matches for _, player, _ in match.moves):
+            try:
+                player.decide()
+            except UnusableInput as error:
+                row, what = error.args
+                for match in matches:
+                    for agent in (agent for agent, *seat in match.moves if seat == [player, row]):
+                        raise_at(self._place(match, agent), PPOError(what))
+                raise
+        return {
+            match.env: (match, {agent: player.action(row) for agent, player, row in match.moves})
+            for match in matches
+        }
+
+    def _place(self, match: Match, agent: int) -> str:
+        step, name = self.elapsed + match.t + 1, self.games.roster.agents[agent]
+        return f"the start of step {step} of environment {match.env}, for {name}"
 
 
-def _place(step: int, match: Match, agent: str) -> str:
-    return f"the start of step {step} of environment {match.env}, for {agent}"
+class _Scoring(Table):
+    def __init__(
+        self,
+        games: Games,
+        behaviours: Sequence[Behaviour],
+        cutoff: int,
+        opponents: Opponents | None,
+    ) -> None:
+        super().__init__(games, cutoff, in_step=True)
+        pairs = zip(games.roster.layouts, behaviours, strict=True)
+        self._ours = [Player(layout, games.n_envs, behaviour) for layout, behaviour in pairs]
+        self._opponents, self.finished = opponents, dict[int, Match]()
+
+    def player_for(self, match: Match, agent: int) -> Player:
+        group = self.games.roster.roles[agent].group
+        if self._opponents is None or match.is_ours(agent):
+            return self._ours[group]
+        return self._opponents(match.opponent, group)
+
+    def follow(self, match: Match, broken: Match | None) -> Match | None:
+        if broken:
+            match.side, match.opponent = broken.side, broken.opponent
+        self.finished[match.env] = match
+        return None if match.turn.is_over else match
 
 
 def play_matches(
@@ -141,23 +213,21 @@ def play_matches(
     opponents: Opponents | None = None,
 ) -> list[Episode]:
     """As `Collector.play_episodes`. Against `opponents`, we take each side in turn."""
-    roster, sides, episodes = games.roster, games.roster.sides, []
-    pairs = zip(roster.layouts, behaviours, strict=True)
-    ours = [Player(layout, games.n_envs, behaviour) for layout, behaviour in pairs]
-
-    def player_for(match: Match, agent: int) -> Player:
-        group = roster.roles[agent].group
-        if opponents is None or match.is_ours(agent):
-            return ours[group]
-        return opponents(match.opponent, group)
-
+    table, sides, episodes, t = (
+        _Scoring(games, behaviours, cutoff, opponents),
+        games.roster.sides,
+        [],
+        0,
+    )
     for start in range(0, len(seeds), games.n_envs):
-        matches = []
+        matches, table.elapsed = [], -t
         for env, number in enumerate(range(start, len(seeds))[: games.n_envs]):
             matches.append(match := Match.start(games, env, seeds[number], cutoff))
+            match.t = t
             if opponents:
                 match.side, match.opponent = sides[number % len(sides)], number
-        while going := [match for match in matches if not match.turn.is_over]:
-            advance(going, roster, player_for, going[0].game.length + 1)
-        episodes += [match.episode(roster.agents) for match in matches]
+        table.play(matches)
+        episodes += [table.finished[match.env].episode(games.roster.agents) for match in matches]
+        # Earlier steps would have the same noise again.
+        t = max(match.t for match in table.finished.values())
     return episodes

@@ -1,7 +1,7 @@
 """Whatever chooses moves, for all the agents that it plays in all the games at once."""
 
+import contextlib
 import zlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from ppo_lightning.errors import diverged
 from ppo_lightning.rollout.behaviours import Behaviour
 
 # A player that is not learned from reuses its buffer after this many rounds.
-_ROUNDS = 32
+ROUNDS = 32
 
 
 class UnusableInput(Exception):
@@ -24,14 +24,14 @@ class UnusableInput(Exception):
 
 
 class Player:
-    """In each round, the agents who are due are `show`n their games, and it `decide`s for all.
+    """The agents who are due are `show`n their games, and it then `decide`s for all of them.
 
-    To the behaviour, each seat is an environment. An empty seat holds some valid observation, whose
-    action is never read.
+    To the behaviour, each seat is an environment. A move's row follows from its game, its agent and
+    its step, so the order in which the games move changes none of them.
     """
 
     def __init__(
-        self, layout: Layout, n_games: int, behaviour: Behaviour, rounds: int = _ROUNDS
+        self, layout: Layout, n_games: int, behaviour: Behaviour, rounds: int = ROUNDS
     ) -> None:
         seats = n_games * layout.movers
         self.steps = steps = Steps(layout, seats, rounds, layout.finds_masks, None)
@@ -40,8 +40,7 @@ class Player:
         self.action = layout.actions.row_decoder(steps.commands)
         self.has_seen_masks = False
         self._layout, self._begin = layout, behaviour.begin
-        self._ticks: Iterator[int] | None = None
-        self._round = self._seated = 0
+        self._at_work, self._lap, self._when = contextlib.ExitStack(), -1, np.full(seats, -1)
         inputs = layout.observations.inputs
         (self._place_leaf,) = [leaf for leaf in inputs if leaf.path[0] not in (OWN, STATE)]
         self._own = [leaf for leaf in inputs if leaf.path[0] == OWN]
@@ -53,13 +52,17 @@ class Player:
         layout.write(target, row, {OWN: seen, STATE: state}, leaves=leaves)
         target.features[row, layout.columns[self._place_leaf].start] = place
 
-    def show(self, place: int, sight: Sight, state: Any, memory: np.ndarray | None) -> int:
+    def show(
+        self, t: int, game: int, place: int, sight: Sight, state: Any, memory: np.ndarray | None
+    ) -> int:
         """Gives the row of `steps` that will hold the agent's move."""
-        if self._round == self.steps.capacity:
-            self.finish()
         steps, layout = self.steps, self._layout
-        row = self._round * steps.n_envs + self._seated
-        self._seated += 1
+        lap, t = divmod(t, steps.capacity)
+        if lap != self._lap:
+            self.finish()
+            self._lap, self._acting = lap, self._at_work.enter_context(self._begin(steps))
+        seat = game * layout.movers + place % layout.movers
+        row, self._when[seat] = t * steps.n_envs + seat, t
         self.lay_out(steps.observations, row, place, sight.observation, state)
         if steps.states.shape[1]:
             steps.states[row] = 0 if memory is None else memory
@@ -75,17 +78,16 @@ class Player:
         return row
 
     def decide(self) -> None:
-        steps = self.steps
-        self._ticks = self._ticks or self._begin(steps)
-        if next(self._ticks, None) is None:
-            rows, layout = steps.rows(self._round), self._layout
+        steps, layout = self.steps, self._layout
+        if not self._acting.choose(self._when):
+            rows, _ = steps.rows_at(self._when)
             fault = layout.observations.find_fault(steps.observations.take(rows))
             if steps.masked:
                 fault = fault or find_empty_mask(steps.masks[rows], layout.actions)
             if fault:
-                raise UnusableInput(rows.start + fault[0], fault[1])
+                raise UnusableInput(rows[fault[0]], fault[1])
             raise diverged("the policy's actions are no longer finite")
-        self._round, self._seated = self._round + 1, 0
+        self._when.fill(-1)
 
     def checksum(self, row: int) -> int:
         """Of what was shown there. It is never 0."""
@@ -101,8 +103,4 @@ class Player:
 
     def finish(self) -> None:
         """An engine may work out the log-probabilities only once it has nothing left to act on."""
-        self.steps.idle[:] = True
-        if self._ticks:
-            next(self._ticks, None)
-        self.steps.idle[:] = False
-        self._ticks, self._round = None, 0
+        self._at_work.close()

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from ppo_lightning.algorithm.seeds import Stream, spawn_seeds
-from ppo_lightning.envs.games.game import Games
+from ppo_lightning.envs.games.games import Games
 from ppo_lightning.envs.values import Episode
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.behaviours import Behaviour, at_random, by_policy
 from ppo_lightning.rollout.games.matches import RETURN_OF, Opponents, play_matches
-from ppo_lightning.rollout.games.players import Player
+from ppo_lightning.rollout.games.players import ROUNDS, Player
 from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.options import Settings
 
@@ -48,10 +48,12 @@ class Pool:
             del pool[oldest]
             self._thaw.cache_clear()
 
-    def player(self, member: int, group: int, n_games: int, rng: np.random.Generator) -> Player:
+    def player(
+        self, member: int, group: int, n_games: int, rng: np.random.Generator, rounds: int = ROUNDS
+    ) -> Player:
         """It samples its moves, or it would play only one game."""
         policy = self._thaw(member if member in self._state.pool else self.members[0], group)
-        return Player(policy.layout, n_games, by_policy(policy, rng))
+        return Player(policy.layout, n_games, by_policy(policy, rng), rounds)
 
     @torch.inference_mode(False)
     def _copy(self, member: int, group: int) -> Policy:

@@ -232,7 +232,6 @@ def test_tune_scores_rivals_against_a_random_player(forked_workers):
             {"agents": {"critic": "central"}},
             "agents.critic is set, but env has a single",
         ),
-        (Shifts, {"env_options": {"vectorization": "async"}}, "run several processes"),
         (
             Shifts,
             {"evaluation": {"every": 1, "env": Nim}},

@@ -1,7 +1,7 @@
-"""A SLURM job that is requeued goes on with its own fits, and with no one else's.
+"""A job that SLURM requeues or torchrun restarts goes on with its own fits, and no one else's.
 
 Lightning would resume any `hpc_ckpt_N.ckpt` in `default_root_dir`. Here each fit of a job has a
-folder under `.slurm` there, with those files and a record of where its run is.
+folder under `.slurm` or `.torchrun` there, with those files and a record of where its run is.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import fsspec
+import psutil
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
@@ -27,7 +28,7 @@ from ppo_lightning.settings.references import to_plain
 _RECORD, _SAVES = "run.json", "hpc_ckpt_*.ckpt"
 
 
-class SlurmJob(Callback):
+class Job(Callback):
     """If an earlier start of the job began this fit: its `checkpoint`, and its `folders`."""
 
     def __init__(self) -> None:
@@ -41,18 +42,24 @@ class SlurmJob(Callback):
     on_exception = teardown
 
     def look_up(self, trainer: Trainer, module: Any, ckpt_path: Any) -> None:
-        if SLURMEnvironment.job_id() is None or private.is_fast_dev_run(trainer) or self._own:
+        if private.is_fast_dev_run(trainer) or self._own:
             return
-        stem = f"{trainer.default_root_dir}/.slurm/{_name_of_fit(trainer, module, ckpt_path)}"
+        root, fit = trainer.default_root_dir, _name_of_fit(module, ckpt_path)
+        if SLURMEnvironment.job_id() is not None:
+            stem = f"{root}/.slurm/{_slurm_job(trainer)}-{fit}"
+        elif _torchrun_restarts():
+            stem = f"{root}/.torchrun/{_torchrun_job()}-{fit}"
+        else:
+            return
         # Where nothing can be written, nothing will have been saved.
         with contextlib.suppress(OSError):
             # A job may make the same fit several times. Each start of it counts them afresh.
             folders = (f"{stem}-{number}" for number in itertools.count(1))
             self._own = own = next(folder for folder in folders if _claim(folder, trainer))
             private.save_for_requeue_in(trainer, own)
-            self._read(own)
+            self._read(own, module.settings.total_timesteps)
 
-    def _read(self, own: str) -> None:
+    def _read(self, own: str, budget: int) -> None:
         with fsspec.open(f"{own}/{_RECORD}", "rb") as file:
             record = json.load(file)
         self.checkpoint = next((f"{own}/{name}" for name in names_in(own, _SAVES)[::-1]), None)
@@ -60,6 +67,9 @@ class SlurmJob(Callback):
         if moment := Moment.of(plain_parts_of(last)):
             if moment.run != record["run"]:
                 # The folder has passed to another run.
+                return
+            is_relaunch = _torchrun_restarts() and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+            if is_relaunch and moment.env_steps >= budget and SLURMEnvironment.job_id() is None:
                 return
             saved = Moment.of(plain_parts_of(self.checkpoint))
             if saved is None or saved.env_steps <= moment.env_steps:
@@ -81,23 +91,43 @@ class SlurmJob(Callback):
             file.write(json.dumps(record).encode())
 
 
-def _name_of_fit(trainer: Trainer, module: Any, ckpt_path: Any) -> str:
+def _slurm_job(trainer: Trainer) -> str:
     variables = os.environ
     job = variables["SLURM_JOB_ID"]
     if "SLURM_ARRAY_JOB_ID" in variables:
         job = f"{variables['SLURM_ARRAY_JOB_ID']}_{variables['SLURM_ARRAY_TASK_ID']}"
     task = variables.get("SLURM_PROCID", "0") if trainer.world_size == 1 else "all"
+    return f"{job}-{task}"
+
+
+def _torchrun_restarts() -> bool:
+    return int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0
+
+
+def _torchrun_job() -> str:
+    """On one machine it is this launch. Several machines share only their `--rdzv-id`."""
+    job: object = os.environ.get("TORCHELASTIC_RUN_ID")
+    if os.environ.get("WORLD_SIZE") == os.environ.get("LOCAL_WORLD_SIZE"):
+        # Its folder of logs is new for each launch, and holds one for each attempt.
+        job = job, os.environ.get("TORCHELASTIC_ERROR_FILE", "").partition("attempt_")[0]
+    return hashlib.sha256(repr(job).encode()).hexdigest()[:12]
+
+
+def _name_of_fit(module: Any, ckpt_path: Any) -> str:
     # A seed that was drawn is another at each start.
     settings = to_plain({**module.hparams, "seed": module.settings.seed})
     source = None if ckpt_path in (None, "hpc") else str(ckpt_path)
     digest = hashlib.sha256(repr((type(module).__name__, settings, source)).encode()).hexdigest()
-    return f"{job}-{task}-{digest[:12]}"
+    return digest[:12]
 
 
 def _claim(folder: str, trainer: Trainer) -> bool:
     """It succeeds once for each start of the job and each process, which cannot confer yet."""
     strategy: Any = trainer.strategy
     start = f"{os.environ.get('SLURM_RESTART_COUNT', 0)}-{len(names_in(folder, _SAVES))}"
+    if _torchrun_restarts():
+        # It counts only the restarts that this machine has caused, but each is a new process.
+        start = f"{os.getpid()}-{psutil.Process().create_time():.0f}"
     url = f"{folder}/start-{start}-{getattr(strategy, 'node_rank', 0)}-{strategy.local_rank}"
     if (local := local_path(url)) is None:
         if is_new := not exists(url):

@@ -1,0 +1,41 @@
+"""Noise that is correlated in time, and a measure of how new a state is."""
+
+import numpy as np
+
+_NEIGHBOURS = 16
+_ROWS_PER_PIECE = 256
+
+
+def colored(white: np.ndarray, exponent: float) -> np.ndarray:
+    """Filter unit normals along the first axis, so that their power falls as 1 / f^exponent.
+
+    Each is still a unit normal, so an action keeps its probability (arXiv 2312.11091).
+    """
+    count = len(white)
+    gains = np.maximum(abs(np.fft.fftfreq(count)), 1 / count) ** (-exponent / 2)
+    gains = gains[: count // 2 + 1, None] / np.sqrt(np.mean(gains**2))
+    return np.fft.irfft(np.fft.rfft(white, axis=0) * gains, count, axis=0)
+
+
+def novelty(states: np.ndarray, visited: np.ndarray) -> np.ndarray:
+    """log(1 + the mean distance from each of `states` to its nearest neighbours in `visited`).
+
+    Both are [rows, columns], and each column is measured in its own standard deviations. Among
+    discrete states, it is 0 for those that are visited often and grows as they get rarer.
+    """
+    both = np.vstack([states, visited]).astype(np.float64)
+    both -= both.mean(0)
+    spread = both.std(0)
+    both = (both / np.where(spread > 1e-12, spread, np.inf)).astype(np.float32)
+    states, visited = np.split(both, [len(states)])
+    k, doubled, sizes = min(_NEIGHBOURS, len(visited)), -2 * visited.T, np.square(visited).sum(1)
+    distances = []
+    for start in range(0, len(states), _ROWS_PER_PIECE):
+        piece = states[start : start + _ROWS_PER_PIECE]
+        squares = piece @ doubled
+        squares += sizes
+        squares.partition(k - 1)
+        nearest = squares[:, :k] + np.square(piece).sum(1, keepdims=True)
+        # Rounding leaves equal states a little apart, which is no novelty.
+        distances.append(np.sqrt(nearest * (nearest > 1e-4)).mean(1))
+    return np.log1p(np.concatenate(distances))

@@ -1,0 +1,28 @@
+"""`ppo-lightning check`."""
+
+import sys
+from argparse import Namespace
+
+from ppo_lightning.launch.given import Given
+from ppo_lightning.launch.parser import Parser, add_module_arguments
+
+
+def add_arguments(parser: Parser) -> None:
+    add_module_arguments(parser)
+    parser.add_given("--trainer.NAME", "Taken, as by fit, and not used.")
+
+
+def run(options: Namespace, given: Given) -> None:
+    from ppo_lightning.launch.fitting import make_module
+    from ppo_lightning.launch.modules import checkpoint_of, seeding
+    from ppo_lightning.search.checking import check_module
+
+    with seeding(options):
+        checkpoint = checkpoint_of(options) if options.ckpt_path else None
+        found = check_module(make_module(options, given, checkpoint))
+    print(
+        f"Random play: mean return {found.random_return:.5g}, {found.steps_per_second:,.0f} steps/s."
+    )
+    print("\n".join(found.problems or ["No problem was found."]))
+    if found.problems:
+        sys.exit(1)

@@ -1,0 +1,70 @@
+"""The fused engine's actor, which a forked worker can take along."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ppo_lightning.envs.steps import Acting, Steps
+from ppo_lightning.graph.assembly import Assembly
+from ppo_lightning.kernels import acting
+from ppo_lightning.kernels.heads import Head
+from ppo_lightning.kernels.jit import bound
+from ppo_lightning.kernels.pointers import box
+
+
+class KernelActor(NamedTuple):
+    """Each of the run's `n_envs` keeps its column wherever it acts, and so rounds the same."""
+
+    assembly: Assembly
+    head: Head
+    transform: np.ndarray
+    noise: np.ndarray
+    n_envs: int
+
+    def at_work_in(self, steps: Steps) -> Acting:
+        layout, program = steps.layout, self.assembly.program
+        # The kernel fills in all but the images, and the flag that each step opens a sequence.
+        inputs = np.ones((self.n_envs, len(program.input) // program.capacity), np.float32)
+        # The arrays of a tensor environment on the CPU are viewed, not copied.
+        images = [np.asarray(image).reshape(len(image), -1) for image in steps.observations.images]
+        own, rows = slice(steps.first_env, steps.first_env + steps.n_envs), np.full(self.n_envs, -1)
+        pixels = inputs[own, inputs.shape[1] - sum(image.shape[1] for image in images) :]
+        work = acting.Work(
+            program,
+            self.head,
+            np.array([layout.observations.low, layout.observations.high]),
+            self.transform,
+            layout.actions.mapping,
+            np.asarray(steps.observations.features),
+            np.asarray(steps.masks),
+            np.asarray(steps.states),
+            steps.first,
+            np.asarray(steps.actions),
+            np.asarray(steps.commands),
+            np.asarray(steps.log_probs),
+            self.noise,
+            steps.first_env,
+            steps.n_envs,
+            rows,
+            inputs,
+            acting.tile_for(program.capacity, layout.actions.n_logits, layout.actions.width),
+            np.arange(self.n_envs),
+        )
+        act = bound(acting.act, box(work), 0)
+
+        def choose(when: int | np.ndarray) -> bool:
+            if images:
+                shown, _ = steps.rows_at(when)
+                np.concatenate([image[shown] for image in images], 1, out=pixels)
+            if isinstance(when, int):
+                return act(when)
+            rows[own] = np.where(when >= 0, when * steps.n_envs + np.arange(steps.n_envs), -1)
+            return act(-1)
+
+        return Acting(choose, portable=self._for_a_worker)
+
+    def _for_a_worker(self, envs: range) -> Callable[[Steps], Acting]:
+        grid = self.noise.reshape(-1, self.n_envs, self.noise.shape[1])
+        noise = np.ascontiguousarray(grid[:, envs.start : envs.stop]).reshape(-1, grid.shape[2])
+        return self._replace(noise=noise).at_work_in
