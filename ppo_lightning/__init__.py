@@ -11,6 +11,7 @@ from ppo_lightning.settings.options import (
     ExplorationOptions,
     NetworkOptions,
     NormalizeOptions,
+    SetOptions,
     UpdateOptions,
 )
 
@@ -35,6 +36,7 @@ __all__ = [
     "PPOError",
     "PPOModule",
     "Rollout",
+    "SetOptions",
     "UpdateOptions",
     "check",
     "compare",

@@ -51,6 +51,7 @@ from ppo_lightning.settings.options import (
     NetworkOptions,
     NormalizeOptions,
     Schedule,
+    SetOptions,
     Settings,
     UpdateOptions,
 )
@@ -92,6 +93,7 @@ class PPOModule(LightningModule):
         init_from: str | os.PathLike | None = Settings.init_from,
         env_options: EnvOptions | Mapping[str, Any] | None = None,
         network: NetworkOptions | Mapping[str, Any] | None = None,
+        sets: SetOptions | Mapping[str, Any] | None = None,
         update: UpdateOptions | Mapping[str, Any] | None = None,
         exploration: ExplorationOptions | Mapping[str, Any] | None = None,
         normalize: NormalizeOptions | Mapping[str, Any] | None = None,
@@ -321,6 +323,27 @@ class PPOModule(LightningModule):
         rng = None if deterministic else self._prediction_rng
         seen = as_seen_in(self._part_of(agent), observation)
         return prediction.predict(*seen, state, episode_start, action_masks, rng)
+
+    def action_probabilities(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        action_masks: Any = None,
+        *,
+        agent: Any = None,
+    ) -> Any:
+        """The probability of each category, laid out as a flat action mask is.
+
+        Args:
+            observation: One, or a batch, as the environment gives it.
+            state: With memory, what `predict` last returned.
+            episode_start: The memory is cleared where this is true.
+            action_masks: As for `predict`.
+            agent: With several agents, the one who is to act.
+        """
+        seen = as_seen_in(self._part_of(agent), observation)
+        return prediction.action_probabilities(*seen, state, episode_start, action_masks)
 
     def predict_value(self, observation: Any, *, agent: Any = None, env_state: Any = None) -> Any:
         """The critic's estimate in the environment's reward units. A memory starts out empty.

@@ -20,9 +20,8 @@ def run(options: Namespace, given: Given) -> None:
     with seeding(options):
         checkpoint = checkpoint_of(options) if options.ckpt_path else None
         found = check_module(make_module(options, given, checkpoint))
-    print(
-        f"Random play: mean return {found.random_return:.5g}, {found.steps_per_second:,.0f} steps/s."
-    )
+    speed = f"{found.steps_per_second:,.0f} steps/s"
+    print(f"Random play: mean return {found.random_return:.5g}, {speed}.")
     print("\n".join(found.problems or ["No problem was found."]))
     if found.problems:
         sys.exit(1)

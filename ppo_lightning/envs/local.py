@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Discrete
 
 from ppo_lightning.envs.contract import Copy, SingleAgentEnvs
 from ppo_lightning.envs.layout import Layout
-from ppo_lightning.envs.masks import MaskReader, find_masks, write_mask
+from ppo_lightning.envs.masks import MaskReader, find_masks, write_allowed
 from ppo_lightning.envs.single import Ending, Origin, OtherCourseError, Script
 from ppo_lightning.envs.steps import Acting, Steps, lockstep
 from ppo_lightning.envs.values import MASK_KEY, MASK_METHOD, raise_at, read_reward, require_info
@@ -57,7 +57,7 @@ class LocalEnvs(SingleAgentEnvs[Driven]):
                 is_masked = self.look_for_masks(env, outcome[1])
                 if env == 0:
                     steps = Steps(self.layout, self.n_envs, capacity, is_masked, None)
-                if steps.masked != is_masked:
+                if steps.has_own_masks != is_masked:
                     raise PPOError("only some of the environments have an action mask")
                 self._arrive(steps, env, *outcome)
             except (Exception, SystemExit) as error:
@@ -117,7 +117,7 @@ class LocalEnvs(SingleAgentEnvs[Driven]):
 
     def _end_episode(self, steps: Steps, row: int, info: dict[str, Any]) -> BaseException | None:
         """Go on with a new one, or else go idle. It gives what a reset that failed has raised."""
-        if self.layout.finds_masks and not steps.masked and MASK_KEY in info:
+        if self.layout.finds_masks and not steps.has_own_masks and MASK_KEY in info:
             raise PPOError(f"info has {MASK_KEY!r}, which the info of reset must hold too")
         t, env = divmod(row, self.n_envs)
         report, restart, failure = self.copies[env].end_episode(info, t < steps.closes_at)
@@ -175,5 +175,7 @@ class LocalEnvs(SingleAgentEnvs[Driven]):
         return write_integer if isinstance(space, Discrete) and not space.start else write_any
 
     def _write_mask(self, steps: Steps, row: int, observation: Any, info: dict[str, Any]) -> None:
-        if read := self._mask_readers[row % self.n_envs]:
-            write_mask(steps.masks[row], read(observation, info), self.layout.actions)
+        if steps.masked:
+            read = self._mask_readers[row % self.n_envs]
+            mask = read(observation, info) if read else None
+            write_allowed(self.layout, steps.masks[row], mask, steps.observations, row)

@@ -9,6 +9,7 @@ from gymnasium.spaces import Box, Dict, Tuple
 from ppo_lightning.envs.actions import ActionLayout
 from ppo_lightning.envs.arrays import Array, like
 from ppo_lightning.envs.layout import Layout
+from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.spaces import leaves_of
 from ppo_lightning.envs.values import MASK_KEY, to_numpy
 from ppo_lightning.errors import PPOError
@@ -30,6 +31,25 @@ def find_masks(
     if MASK_KEY in reset_info:
         return lambda observation, info: info[MASK_KEY]
     return None
+
+
+def write_allowed(
+    layout: Layout, target: Array, mask: Any, observations: Observations, row: int
+) -> None:
+    """Fill one row, by the environment's `mask` if it has one and by the sets to choose from."""
+    pointers, actions = layout.pointers, layout.actions
+    if mask is None:
+        target[...] = True
+    elif pointers and len(actions.segments) == 1 and np.ndim(mask) == 1 and len(mask) < len(target):
+        # It may have a flag for each element that is there.
+        places = observations.sets[pointers[0].number][row][:, 0]
+        if len(places) and len(mask) <= places[-1]:
+            raise PPOError(f"the action mask has {len(mask)} flags for {len(places)} elements")
+        target[: len(mask)], target[len(mask) :] = mask, False
+    else:
+        write_mask(target, mask, actions)
+    if pointers:
+        layout.forbid_absent(target, observations, row)
 
 
 def write_mask(target: Array, mask: Any, actions: ActionLayout) -> None:

@@ -1,14 +1,16 @@
 """Observations as one row of features, with images beside it in their own dtype."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Graph
 
 from ppo_lightning.envs.arrays import Array, like, zeros
+from ppo_lightning.envs.columns import Columns
+from ppo_lightning.envs.sets import Packed, SetLayout
 from ppo_lightning.envs.spaces import Leaf, leaves_of
 from ppo_lightning.envs.values import read_leaf, require_shape, require_storable, to_numpy
 from ppo_lightning.errors import PPOError
@@ -20,30 +22,50 @@ _FEW_COLUMNS = 256
 
 
 class Observations(NamedTuple):
-    """`features` is [rows, columns]. Each image is [rows, ...] in the environment's own layout."""
+    """`features` is [rows, columns]. Each image is [rows, ...] in the environment's own layout.
+
+    Each of `sets` is an array of objects, or once it is normalised, `Packed`.
+    """
 
     features: Array
-    images: tuple[Array, ...]
+    images: tuple[Array, ...] = ()
+    sets: tuple[Any, ...] = ()
 
     def take(self, rows: Any) -> "Observations":
         images = self.images and tuple(image[rows] for image in self.images)
-        return Observations(self.features[rows], images)
+        sets = self.sets and tuple(one[_index_for(one, rows)] for one in self.sets)
+        return Observations(self.features[rows], images, sets)
 
     def put(self, rows: Any, source: "Observations") -> None:
-        self.features[rows] = source.features
-        for image, source_image in zip(self.images, source.images, strict=True):
-            image[rows] = source_image
+        for own, other in zip(self.arrays, source.arrays, strict=True):
+            own[rows] = other
+
+    @property
+    def arrays(self) -> tuple[Array, ...]:
+        return self.features, *self.images, *self.sets
+
+    def with_arrays(self, arrays: Iterable[Array]) -> "Observations":
+        features, *rest = arrays
+        return Observations(
+            features, *map(tuple, (rest[: len(self.images)], rest[len(self.images) :]))
+        )
 
     @staticmethod
     def join(parts: Sequence["Observations"]) -> "Observations":
-        cat: Any = torch.cat if isinstance(parts[0].features, torch.Tensor) else np.concatenate
-        images = zip(*(part.images for part in parts), strict=True)
-        return Observations(cat([part.features for part in parts]), tuple(map(cat, images)))
+        return parts[0].with_arrays(
+            torch.cat(same) if torch.is_tensor(same[0]) else np.concatenate(same)
+            for same in zip(*(part.arrays for part in parts), strict=True)
+        )
 
     def to(self, device: torch.device | None) -> "Observations":
         """As tensors. With None they stay where they are, and share memory with their source."""
         images = tuple(torch.as_tensor(image, device=device) for image in self.images)
-        return Observations(torch.as_tensor(self.features, device=device), images)
+        sets = tuple(one.to(device) if isinstance(one, Packed) else one for one in self.sets)
+        return Observations(torch.as_tensor(self.features, device=device), images, sets)
+
+
+def _index_for(sets: Any, rows: Any) -> Any:
+    return to_numpy(rows) if isinstance(sets, np.ndarray) and torch.is_tensor(rows) else rows
 
 
 def is_image(leaf: Leaf) -> bool:
@@ -58,12 +80,8 @@ def is_image(leaf: Leaf) -> bool:
     return len(leaf.shape) > 2 and side >= _PICTURE_SIDE and bool(in_pixel_range)
 
 
-def is_categorical(leaf: Leaf) -> bool:
-    return isinstance(leaf.space, Discrete | MultiDiscrete)
-
-
-class ObservationLayout:
-    """Where each leaf is stored. A categorical element is one column holding its index from 0."""
+class ObservationLayout(Columns):
+    """Where each leaf is stored: among the columns, the images or the sets."""
 
     def __init__(
         self,
@@ -71,6 +89,8 @@ class ObservationLayout:
         critic_only_keys: Sequence[str],
         mask_path: tuple[str, ...] | None,
         mask_as_input: bool,
+        tables: Sequence[str],
+        max_elements: int,
     ) -> None:
         self.space = space
         self.leaves = leaves_of(space, "observation")
@@ -83,35 +103,29 @@ class ObservationLayout:
         self.inputs = self.leaves if is_alone or mask_as_input else others
         self.critic_only = self.named(critic_only_keys, "network.critic_only_keys")
         self.public = [leaf for leaf in self.inputs if leaf not in self.critic_only]
-        if not sum(leaf.size for leaf in self.public):
+        if not sum(leaf.size or leaf.varies_in_size for leaf in self.public):
             raise PPOError(
                 f"The actor would observe nothing of {space}. Check the observation space and "
                 "network.critic_only_keys."
             )
-        self.images = [leaf for leaf in self.inputs if is_image(leaf)]
-        self.columns: dict[Leaf, slice] = {}
-        self.width = 0
-        for leaf in self.inputs:
-            if leaf not in self.images:
-                self.columns[leaf] = slice(self.width, self.width + leaf.size)
-                self.width += leaf.size
-        self._starts = {leaf: leaf.start for leaf in self.columns if leaf.start.any()}
+        tabled = self.named(tables, "sets.tables")
+        for leaf in tabled:
+            if not (isinstance(leaf.space, Box) and len(leaf.shape) == 2):
+                raise PPOError(f"sets.tables names {leaf.name}, which is no 2-D Box: {leaf.space}.")
+        # A graph's edges follow its nodes.
+        self.sets = [
+            SetLayout(leaf, max_elements, are_edges)
+            for leaf in self.inputs
+            if leaf.varies_in_size or leaf in tabled
+            for are_edges in (False, True)[: 1 + isinstance(leaf.space, Graph)]
+        ]
+        self.set_of = {one.leaf: k for k, one in enumerate(self.sets) if not one.are_edges}
+        fixed = [leaf for leaf in self.inputs if leaf not in self.set_of]
+        self.images = [leaf for leaf in fixed if is_image(leaf)]
+        super().__init__([leaf for leaf in fixed if leaf not in self.images])
         # That of an observation which is a row of features as it stands.
         is_vector = isinstance(space, Box) and space.shape == (self.width,)
         self.vector_shape = (self.width,) if is_vector else None
-
-        # Every usable feature lies within these bounds, and NaN lies within none.
-        self.high = np.full(self.width, np.finfo(np.float32).max, np.float32)
-        self.low = -self.high
-        # The columns of every Box, of those of integers, and of those that float32 would round.
-        self.continuous, self.integers, self.precise = np.zeros((3, self.width), bool)
-        for leaf, columns in self.columns.items():
-            if isinstance(leaf.space, Box):
-                self.continuous[columns] = True
-                self.integers[columns] = leaf.space.dtype.kind != "f"
-                self.precise[columns] = not np.can_cast(leaf.space.dtype, np.float32)
-            if is_categorical(leaf):
-                self.low[columns], self.high[columns] = 0, leaf.categories - 1
 
     def named(self, keys: Sequence[str], setting: str) -> list[Leaf]:
         names = {leaf: leaf.key for leaf in self.inputs}
@@ -130,7 +144,7 @@ class ObservationLayout:
         images = (zeros((rows, *leaf.shape), leaf.space.dtype, device) for leaf in self.images)
         is_exact = self.precise.any() or (device is None and self.width <= _FEW_COLUMNS)
         features = zeros((rows, self.width), np.float64 if is_exact else np.float32, device)
-        return Observations(features, tuple(images))
+        return Observations(features, tuple(images), tuple(one.allocate(rows) for one in self.sets))
 
     def write(
         self,
@@ -145,6 +159,11 @@ class ObservationLayout:
             target.features[rows] = observation
             return
         for leaf in self.inputs if leaves is None else leaves:
+            if leaf in self.set_of:
+                for one, sets in zip(self.sets, target.sets, strict=True):
+                    if one.leaf is leaf:
+                        one.write(sets, rows, observation, batch)
+                continue
             value = read_leaf(leaf, observation, lambda part: like(part, target.features))
             require_shape(leaf, value, batch)
             if leaf not in self.columns:
@@ -152,30 +171,26 @@ class ObservationLayout:
                 target.images[self.images.index(leaf)][rows] = value
                 continue
             value = value.reshape(*batch, leaf.size)
-            if leaf in self._starts:
-                value = value - like(self._starts[leaf], value)
+            if leaf in self.starts:
+                value = value - like(self.starts[leaf], value)
             target.features[rows, self.columns[leaf]] = value
+
+    def batch_in(self, observation: Any) -> tuple[int, ...]:
+        """The shape of the batch that a user has given, which is () for one observation."""
+        leaf = self.public[0]
+        if leaf in self.set_of:
+            return self.sets[self.set_of[leaf]].batch_in(observation)
+        shape = read_leaf(leaf, observation).shape
+        return shape[: len(shape) > len(leaf.shape)]
 
     def is_plain(self, observation: Any, batch: tuple[int, ...]) -> bool:
         """Whether it is rows of features as it stands."""
         is_numbers = type(observation) is np.ndarray and observation.dtype.kind in "biuf"
         return is_numbers and bool(self.vector_shape) and observation.shape == (*batch, self.width)
 
-    def are_usable(self, features: Array) -> Array:
-        return (features >= like(self.low, features)) & (features <= like(self.high, features))
-
     def find_fault(self, observations: Observations) -> tuple[int, str] | None:
-        """The first row that no network can use, and what is wrong with it."""
-        features, faults = observations.features, []
-        usable = self.are_usable(features)
-        if not self.continuous.all():
-            usable &= like(self.continuous, features) | (features == features.round())
-        if not usable.all():
-            row, column = np.argwhere(~to_numpy(usable))[0]
-            leaf, columns = next(item for item in self.columns.items() if column < item[1].stop)
-            value = float(features[row, column]) + leaf.start[column - columns.start]
-            outside = f", outside {leaf.space}" if np.isfinite(value) else ""
-            faults.append((int(row), f"{leaf.name} holds {value:g}{outside}"))
+        """As `find_unusable`. A set is checked as it is written."""
+        faults = [fault] if (fault := self.find_unusable(observations.features)) else []
         for leaf, image in zip(self.images, observations.images, strict=True):
             if leaf.space.dtype.kind == "f":
                 finite = torch.as_tensor(image).isfinite().flatten(1).all(1)

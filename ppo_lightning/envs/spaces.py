@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Sequence as SequenceSpace
 
 from ppo_lightning.errors import PPOError
 
@@ -37,7 +38,7 @@ class GameSpaces(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Leaf:
-    """A Box, Discrete, MultiDiscrete or MultiBinary, and where it sits in its Dicts and Tuples."""
+    """A space that is no Dict and no Tuple, and where it sits in those."""
 
     name: str
     path: tuple[Any, ...]
@@ -52,8 +53,13 @@ class Leaf:
         return f"{self.key}.".startswith(f"{key}.")
 
     @property
+    def varies_in_size(self) -> bool:
+        return isinstance(self.space, SequenceSpace | Graph)
+
+    @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.space.shape)
+        """One that varies in size has no numbers of its own, only those of its elements."""
+        return (0,) if self.space.shape is None else tuple(self.space.shape)
 
     @property
     def size(self) -> int:
@@ -91,13 +97,15 @@ def leaves_of(space: Space, root: str, path: tuple[Any, ...] = ()) -> list[Leaf]
     if (children := _children(space)) is not None:
         return [leaf for key, child in children for leaf in leaves_of(child, root, (*path, key))]
     leaf = Leaf(".".join(map(str, (root, *path))), path, space)
+    if leaf.varies_in_size and root == "observation":
+        return [leaf]
     if not isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
         can_go = root == "observation" and path and all(isinstance(part, str) for part in path)
         raise PPOError(
             f"env: {leaf.name} is a {type(space).__name__} space, which is not supported. Use Box, "
-            f"Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them. {_ADVICE[root]}"
-            + f' Or leave it out: set env_options.ignore_keys to ["{leaf.key}"].'
-            * bool(can_go)
+            "Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them. "
+            + _ADVICE.get(root, "")
+            + f' Or leave it out: set env_options.ignore_keys to ["{leaf.key}"].' * bool(can_go)
         )
     if not isinstance(space, Box) and leaf.categories.max(initial=0) > MAX_CATEGORIES:
         raise PPOError(
@@ -144,6 +152,11 @@ def describe(space: Any) -> dict[str, Any]:
     if (children := _children(space)) is not None:
         kind = "Dict" if isinstance(space, Dict) else "Tuple"
         return {"kind": kind, "spaces": [[key, describe(child)] for key, child in children]}
+    if isinstance(space, SequenceSpace):
+        return {"kind": "Sequence", "of": describe(space.feature_space), "stack": space.stack}
+    if isinstance(space, Graph):
+        edges = None if space.edge_space is None else describe(space.edge_space)
+        return {"kind": "Graph", "nodes": describe(space.node_space), "edges": edges}
     shape = [int(side) for side in space.shape]
     if isinstance(space, MultiBinary):
         return {"kind": "MultiBinary", "shape": shape}
@@ -165,6 +178,10 @@ def rebuild(described: dict[str, Any]) -> Space:
             return Dict([(key, rebuild(child)) for key, child in children])
         case {"kind": "Tuple", "spaces": children}:
             return Tuple([rebuild(child) for _, child in children])
+        case {"kind": "Sequence", "of": element, "stack": stack}:
+            return SequenceSpace(rebuild(element), stack=stack)
+        case {"kind": "Graph", "nodes": nodes, "edges": edges}:
+            return Graph(rebuild(nodes), edges and rebuild(edges))
         case {"kind": "MultiBinary", "shape": shape}:
             return MultiBinary(shape[0] if len(shape) == 1 else shape)
         case {"kind": "Box", "low": low, "high": high, "shape": shape, "dtype": dtype}:

@@ -51,6 +51,8 @@ class Steps:
         self.layout, self.n_envs, self.capacity, self.device = layout, n_envs, capacity, device
         rows = capacity * n_envs
         self.observations = layout.observations.allocate(rows + n_envs, device)
+        # Whether the environments give masks. An action that picks an element has one anyway.
+        self.has_own_masks, masked = masked, masked or bool(layout.pointers)
         if masked:
             _require_room_for_masks(rows, layout.actions.n_logits)
         # Without masks, this has no columns.
@@ -127,7 +129,7 @@ class Steps:
 
     def part(self, envs: range, count: int) -> "Steps":
         """A buffer for `count` steps of those environments, which starts where this one does."""
-        part = Steps(self.layout, len(envs), count, self.masked, None)
+        part = Steps(self.layout, len(envs), count, self.has_own_masks, None)
         part.add_memory(self.states.shape[1])
         part.closes_at, part.elapsed = self.closes_at, self.elapsed
         part.first_env = self.first_env + envs.start
@@ -171,11 +173,12 @@ class Steps:
 
     def detach_observations(self, rows: np.ndarray) -> Observations:
         """Those `rows`, in the buffer's own memory. Until `reallocate`, it has only the latest."""
-        features, images = self.observations
+        features, images, sets = self.observations
         self.observations = self.observations.take(
             self.length * self.n_envs + np.arange(self.n_envs)
         )
-        return Observations(features[rows], tuple(gather_in_place(image, rows) for image in images))
+        images = tuple(gather_in_place(image, rows) for image in images)
+        return Observations(features[rows], images, tuple(one[rows] for one in sets))
 
     def reallocate(self) -> None:
         latest = self.observations.take(self.rows(0))

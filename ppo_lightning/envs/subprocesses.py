@@ -143,7 +143,7 @@ def _play(start: Steps, actor: Callable[[Steps], Acting], count: int, copies: li
     """In a worker."""
     steps, is_usable = start.part(range(start.n_envs), count), True
     envs = LocalEnvs(copies, steps.layout, None, owned=False)
-    for env in range(envs.n_envs if steps.masked else 0):
+    for env in range(envs.n_envs if steps.has_own_masks else 0):
         envs.look_for_masks(env, {MASK_KEY: None})
     try:
         envs.run(steps, actor(steps), count)

@@ -71,6 +71,8 @@ class VectorEnvs(SingleAgentEnvs[Any]):
             self._read_mask = find_masks(self.layout, self._mask_method, info)
             sample = self.layout.observations.inputs[0].pick(observations)
             is_near = isinstance(sample, torch.Tensor) and sample.device == device
+            # Sets are kept on the host.
+            is_near &= not self.layout.observations.sets
             self._far_tensor = sample if isinstance(sample, torch.Tensor) and not is_near else None
             masked = self._read_mask is not None
             steps = Steps(self.layout, self.n_envs, capacity, masked, device if is_near else None)
@@ -180,16 +182,20 @@ class VectorEnvs(SingleAgentEnvs[Any]):
     def _arrive(self, steps: Steps, t: int, observations: Any, info: dict[str, Any]) -> None:
         rows = steps.rows(t)
         self.layout.observations.write(steps.observations, rows, observations, (self.n_envs,))
-        if self._read_mask is None:
+        if not steps.masked:
             return
         target = steps.masks[rows]
-        if not self._resetting.all():
+        if self._read_mask is None:
+            target[...] = True
+        elif not self._resetting.all():
             masks = self._read_mask(observations, info)
             if batches.is_per_env(masks):
                 for env in np.flatnonzero(~self._resetting):
                     write_mask(target[env], masks[env], self.layout.actions)
             else:
                 write_mask(target, masks, self.layout.actions)
+        for env in np.flatnonzero(~self._resetting) if self.layout.pointers else ():
+            self.layout.forbid_absent(target[env], steps.observations, rows.start + env)
         # A finished episode may allow nothing, and the action of a reset step is ignored.
         target[like(self._resetting, target)] = True
 

@@ -49,7 +49,10 @@ def wrap(env: Any, options: EnvOptions) -> gymnasium.Env:
 
 def require_room_for_frames(space: gymnasium.Space, count: int) -> None:
     """The stacked space has bounds and flags for each number."""
-    size = sum(leaf.size for leaf in leaves_of(space, "observation"))
+    for leaf in (leaves := leaves_of(space, "observation")):
+        if leaf.varies_in_size:
+            raise PPOError(f"env_options.frame_stack cannot stack {leaf.name}. Use network.memory.")
+    size = sum(leaf.size for leaf in leaves)
     require_memory(8 * size * count, f"env_options.frame_stack {count:,}")
 
 

@@ -43,6 +43,7 @@ class Operation:
         backward: From `DY`, it overwrites `DX` and `DX2`, and adds to `D_WEIGHT` and `D_BIAS`.
             Any of those that is not wanted is empty.
         in_place: The two find `X` in `Y`, and leave `DX` in `DY`.
+        domain: The `Gather` whose elements are its samples, or None for the batch's own.
         multiple: The two need a number of samples that is a multiple of this.
         numpy: A function of the inputs, as [samples, size], and of `arguments`. Its source is
             copied into an exported file, so it uses nothing but `np`.
@@ -71,6 +72,7 @@ class Operation:
         require(all(isinstance(number, int | float) for number in constants.values()))
         self.inputs, self.weight, self.bias, self.constants = inputs, weight, bias, constants
         self.output, self.size = Value(self, shape), int(np.prod(shape))
+        self.domain: Operation | None = inputs[0].source.domain if inputs else None
 
     @classmethod
     def read(cls, *args: Any, **kwargs: Any) -> Value:

@@ -22,11 +22,16 @@ from ppo_lightning.graph.operation import (
     require,
 )
 from ppo_lightning.graph.operations.concatenation import Concatenation
+from ppo_lightning.graph.operations.gather import Gather
 from ppo_lightning.graph.operations.linear import Linear
 from ppo_lightning.graph.operations.one_hot import OneHot
+from ppo_lightning.graph.operations.place import Place
+from ppo_lightning.graph.operations.pool import Max, Mean, Size
 from ppo_lightning.graph.operations.recurrence import Recurrence
 from ppo_lightning.graph.operations.select import Select
+from ppo_lightning.graph.operations.take import Take
 from ppo_lightning.graph.purity import Guard
+from ppo_lightning.policy import sets
 from ppo_lightning.policy.distributions import ActionHead
 from ppo_lightning.policy.encoders import FlatEncoder
 from ppo_lightning.policy.images import Convolutions, Pixels
@@ -35,11 +40,13 @@ from ppo_lightning.policy.modes import evaluating
 from ppo_lightning.policy.networks import Network
 from ppo_lightning.policy.normalization import ObservationNormalizer
 from ppo_lightning.policy.policy import Policy
+from ppo_lightning.policy.reading import Padded
 
 
 class Input(Operation):
     """A sample's standardised features; with memory, its state and the flag of `Recurrence`; and
-    each of its images, flat and as the environment gave it.
+    each of its images, flat and as the environment gave it; and for each set, where it starts
+    in its `Packed` table, and its size.
     """
 
 
@@ -59,10 +66,13 @@ def trace(policy: Policy, guard: Guard, with_critic: bool = True) -> Graph:
     require_plain(policy, networks)
     if any(type(network.memory) not in (Recurrent, NoneType) for network in networks):
         raise UntraceableError("network.memory is your own")
+    if any(isinstance(one, sets.Attention | Padded) for net in networks for one in net.modules()):
+        raise UntraceableError("attention, or your own network, reads a set padded")
     guard.require_pure(networks, [*known_calls(), *_VIEWS, "shape", "size"])
     root = _Wiring(policy, with_critic)
     layout, state_size = policy.layout.observations, sum(one.state_size for one in networks)
     sizes = [layout.width, state_size + bool(state_size), *(leaf.size for leaf in layout.images)]
+    sizes += [2] * len(layout.sets)
     whole = Input((), (sum(sizes),))
     places = np.split(np.arange(whole.size), np.cumsum(sizes)[:-1])
     try:
@@ -72,7 +82,15 @@ def trace(policy: Policy, guard: Guard, with_critic: bool = True) -> Graph:
         raise UntraceableError(f"torch.fx cannot trace the networks ({error})") from error
     reader = _Reader(root, graph=traced)
     reader.extra_traceback = False
-    outputs, hidden, values, states = reader.run([Select.of(whole.output, own) for own in places])
+    given: list[Any] = [Select.of(whole.output, own) for own in places]
+    spans = given[len(given) - len(layout.sets) :]
+    for number, one in enumerate(layout.sets):
+        nodes = spans[number - 1] if one.are_edges else None
+        rows = Gather(number, one.n_links + one.width, spans[number], nodes).output
+        owners, *links = (Select.of(rows, [k]) for k in range(1 + one.n_links))
+        features = Select.of(rows, range(1 + one.n_links, rows.size))
+        given[number - len(layout.sets)] = features, owners, links
+    outputs, hidden, values, states = reader.run(given)
     if not isinstance(outputs, Value) or outputs.size != policy.head.width:
         raise UntraceableError("the actor gives the wrong number of outputs")
     if with_critic and not (isinstance(values, Value) and values.size == 1):
@@ -105,11 +123,14 @@ class _Wiring(nn.Module):
     def __init__(self, policy: Policy, with_critic: bool) -> None:
         super().__init__()
         self.actor, self.critic = policy.actor, policy.critic if with_critic else None
-        self._n_images, self._policy = len(policy.layout.observations.images), [policy]
+        self._layout, self._policy = policy.layout.observations, [policy]
+        self.pointing = policy.pointing
         self.latest_linear_input: Any = None
 
     def forward(self, given: Any) -> Any:
-        inputs = Observations(given[0], tuple(given[2 + i] for i in range(self._n_images)))
+        n_images, n_sets = len(self._layout.images), len(self._layout.sets)
+        images = tuple(given[2 + i] for i in range(n_images))
+        inputs = Observations(given[0], images, tuple(given[k - n_sets] for k in range(n_sets)))
         states: list[Any] = []
 
         def remembered(network: Network, features: Any, start: int) -> Any:
@@ -124,6 +145,8 @@ class _Wiring(nn.Module):
         self.latest_linear_input = features = remembered(self.actor, encoded, 0)
         outputs, values = self.actor(features), None
         hidden = self.latest_linear_input
+        if self.pointing is not None:
+            outputs = self.pointing(outputs, inputs, self.actor.scorers)
         if self.critic is not None:
             features = self._policy[0].critic_features(inputs, encoded)
             values = self.critic(remembered(self.critic, features, self.actor.state_size))
@@ -152,7 +175,7 @@ class _Tracer(fx.Tracer):
         return _Proxy(node, self)
 
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        return type(module) in (FlatEncoder, Pixels, Recurrent)
+        return type(module) in (FlatEncoder, Pixels, Recurrent, sets.Take, sets.Pool, sets.Place)
 
     def call_module(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(module, nn.Linear):
@@ -243,6 +266,13 @@ class _Reader(fx.Interpreter):
             return Select.of(args[0], module.places(), float(module.scale))
         if isinstance(module, Recurrent):
             return _remember(module.rnn, *args)
+        if isinstance(module, sets.Take):
+            return Take(*args).output
+        if isinstance(module, sets.Pool):
+            return {"mean": Mean, "max": Max, "size": Size}[module.kind](*args).output
+        if isinstance(module, sets.Place):
+            scores, owners, places, like = args
+            return Place(scores, Concatenation(owners, places).output, like, module.size).output
         features, dense, index = args[0][0], module.dense_columns, module.index_columns
         parts = [Select.of(features, dense.tolist())] if len(dense) else []
         if len(index):

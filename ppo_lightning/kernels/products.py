@@ -53,14 +53,22 @@ def multiply(a: np.ndarray, b: np.ndarray, offsets: np.ndarray, c: np.ndarray) -
         _dots(a, matrix(vector(b, 0, b.size), 0, 1, len(b)), c)
     elif b.shape[1] == RUN and _BLOCKS_PAY:
         clear(vector(c, 0, c.size))
-        for row in range(0, len(c), _TALL_ROWS):
-            _add_to_narrow_block(a, b, None, c, row, 0)
-    else:
+        add_product(a, b, c)
+    elif c.size:
         np.dot(a, b, c)
     for row in range(len(offsets)):
         offset = offsets[row]
         for column in range(c.shape[1]):
             c[row, column] += offset
+
+
+@helper
+def add_row_sums(a: np.ndarray, sums: np.ndarray) -> None:
+    for row in range(len(sums)):
+        total = ZERO
+        for column in range(a.shape[1]):
+            total += a[row, column]
+        sums[row] += total
 
 
 @array_helper
@@ -72,7 +80,7 @@ def multiply_transposed(a: np.ndarray, b: np.ndarray, c: np.ndarray, spare: np.n
     # The columns of a block are the costlier to waste, so a short b goes first: c^T = b a^T.
     swaps = len(b) % BLOCK_COLUMNS != 0 and len(b) < len(a)
     first, second = (b, a) if swaps else (a, b)
-    if not _suits_blocks(len(first), b.shape[1], len(second)):
+    if len(second) > _LONGEST_SIDE or not _suits_blocks(len(first), b.shape[1], len(second)):
         np.dot(a, b.T, c)
         return
     transposed = matrix(spare, 0, b.shape[1], len(second))
@@ -138,4 +146,4 @@ def transpose(source: np.ndarray, target: np.ndarray) -> None:
 
 @helper
 def _suits_blocks(rows: int, depth: int, columns: int) -> bool:
-    return _BLOCKS_PAY and max(rows, depth, columns) <= _LONGEST_SIDE and columns >= BLOCK_COLUMNS
+    return _BLOCKS_PAY and max(rows, depth) <= _LONGEST_SIDE and columns >= BLOCK_COLUMNS

@@ -63,7 +63,7 @@ def _backward(work: Work, n_distinct: int, columns: np.ndarray) -> None:
     for j in range(len(derivatives)):
         for sample in range(len(columns)):
             d_output[j, columns[sample]] += derivatives[j, sample]
-    program.backward(work.program, n)
+    program.backward(work.program)
 
 
 @kernel

@@ -52,7 +52,7 @@ def _take(tensor: Tensor | None, rows: slice) -> Tensor | None:
 
 def _depends_on_more(policy: Policy, raw: Observations, states: Tensor | None) -> bool:
     """Than each row's own observation and memory: on the other rows, or on chance."""
-    inputs, some = policy.normalize(raw), slice(1, max(len(raw.features) // 8, 3))
+    inputs, some = policy.normalize(raw).to(policy.device), slice(1, max(len(raw.features) // 8, 3))
     together = policy.step(inputs, states)[0]
     if len(together) < 4:
         return False
@@ -79,7 +79,8 @@ def is_pretrained(policy: Policy, settings: Settings) -> bool:
 
 def _shift(policy: Policy, rollout: Rollout, rows: slice) -> float:
     """The KL by which the rollout's statistics would move the policy."""
-    features, images = raw = rollout.observations.take(rows)
+    features = (raw := rollout.observations.take(rows)).features
+    inputs = policy.normalize(raw).to(features.device)
     transform = policy.observation_statistics.transform_under(moments_of(features))
     moved = torch.from_numpy(standardized(features.numpy(force=True), transform)).to(
         features.device
@@ -90,7 +91,7 @@ def _shift(policy: Policy, rollout: Rollout, rows: slice) -> float:
         rollout.actions,
     )
     before, after = (
-        policy.act(inputs, masks, states)[0].log_prob(actions[rows])
-        for inputs in (policy.normalize(raw), Observations(moved, images))
+        policy.act(one, masks, states)[0].log_prob(actions[rows])
+        for one in (inputs, inputs._replace(features=moved))
     )
     return float(approximate_kl(after - before).mean())

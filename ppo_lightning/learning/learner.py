@@ -110,7 +110,7 @@ class Learner:
         scaled = self._with_novelty(rollout, exact / self.policy.reward_scale(moments))
         rewards = torch.from_numpy(scaled).to(rollout.log_probs)
         rollout, rewards = self._engine.gather(rollout, rewards)
-        inputs = self.policy.normalize(rollout.observations)
+        inputs = self.policy.normalize(rollout.observations).to(rewards.device)
         self._batch = Batch(rollout, inputs, rewards, self._terminal(rollout))
         return self._batch
 
@@ -198,9 +198,11 @@ class Learner:
     def commit(self, seen: Sequence[Seen]) -> None:
         """Only now do the statistics change, by what each process has `seen`."""
         policy, bookmarks = self.policy, self.state.bookmarks
-        for _, moments, _ in seen:
-            if moments and not (self.settings.normalize.frozen or policy.is_frozen):
-                policy.observation_statistics.absorb(moments)
+        is_frozen = self.settings.normalize.frozen or policy.is_frozen
+        for _, own, _, of_sets in seen:
+            for statistics, moments in zip(policy.all_statistics, (own, *of_sets), strict=True):
+                if moments and not is_frozen:
+                    statistics.absorb(moments)
         learns = any(parameter.requires_grad for parameter in policy.parameters())
         for bookmark, (moments, latest) in zip(bookmarks, self._returns, strict=False):
             if learns:

@@ -37,6 +37,9 @@ class Novelty:
             codes = (np.cos(np.outer(x, rate) + phase) for x, rate, phase in columns)
             parts.append(functools.reduce(np.add, codes))
         parts += [_folded(image.flatten(1), rng) for image in observations.images]
+        for layout, sets in zip(self._layout.sets, observations.sets, strict=True):
+            sums = [[len(one), *one[:, layout.n_links :].sum(0)] for one in sets]
+            parts.append(_folded(torch.tensor(sums), rng))
         return np.hstack(parts)
 
     def bonus(

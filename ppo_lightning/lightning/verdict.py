@@ -92,8 +92,9 @@ class Verdict(Callback):
     def _cause(self, policies: Sequence[Policy], returns: set[float]) -> str:
         run, found = self._run, self._run.diagnostics
         seen = [policy.observation_statistics.moments for policy in policies]
-        has_images = any(policy.layout.observations.images for policy in policies)
-        if not has_images and all(one.samples and not varies(one, True).any() for one in seen):
+        layouts = [policy.layout.observations for policy in policies]
+        is_flat = not any(layout.images or layout.sets for layout in layouts)
+        if is_flat and all(one.samples and not varies(one, True).any() for one in seen):
             return "The observation never changed."
         if len(returns) == 1 and run.state.episodes > 1:
             return (

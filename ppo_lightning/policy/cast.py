@@ -10,7 +10,6 @@ from torch import nn
 from ppo_lightning.envs.games.roster import Roster
 from ppo_lightning.envs.layout import AGENT, OWN, STATE, Layout
 from ppo_lightning.envs.spaces import GameSpaces, Spaces
-from ppo_lightning.envs.values import read_leaf
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.settings.options import AgentOptions, Settings
@@ -65,7 +64,6 @@ def as_seen_in(part: Part, observation: Any, state: Any = None) -> tuple[Policy,
     policy, place, _ = part
     if place is None:
         return policy, observation
-    seen, first = {OWN: observation}, policy.layout.observations.inputs[0]
-    shape = read_leaf(first, seen).shape
-    seen[AGENT] = np.full(shape[: len(shape) > len(first.shape)], place)
+    seen = {OWN: observation}
+    seen[AGENT] = np.full(policy.layout.observations.batch_in(seen), place)
     return policy, seen if state is None else seen | {STATE: state}

@@ -146,6 +146,7 @@ class ActionHead(nn.Module):
     """Reads the actor's outputs, [batch, width], as a distribution. The logits come first."""
 
     logit_of: Tensor
+    cell_of: Tensor
     padding: Tensor
 
     def __init__(self, actions: ActionLayout, options: NetworkOptions) -> None:
@@ -162,6 +163,8 @@ class ActionHead(nn.Module):
         category = torch.arange(self._shape[1])
         logit_of = sizes.cumsum(0) - sizes + torch.minimum(category, sizes - 1)
         self.register_buffer("logit_of", logit_of, persistent=False)
+        cells = (category < sizes).flatten().nonzero()[:, 0]
+        self.register_buffer("cell_of", cells, persistent=False)
         self.register_buffer("padding", category >= sizes, persistent=False)
 
     @property
@@ -175,6 +178,11 @@ class ActionHead(nn.Module):
             return self._categoricals(outputs, masks)
         logits, rest = outputs.split([self._n_logits, self._n_continuous], 1)
         return Mixed(self._categoricals(logits, masks), self._continuous(rest, log_std))
+
+    def probabilities(self, distribution: Any) -> Tensor:
+        """[batch, logits], of each category within its segment."""
+        table = getattr(distribution, "categoricals", distribution).log_probs.exp().flatten(1)
+        return table.index_select(1, self.cell_of) if self._is_ragged else table
 
     def array_sampler(self, log_std: Tensor) -> Callable[[Any, Any, Any], np.ndarray] | None:
         """`sample` from arrays of outputs, masks and noise, or None if that would bypass anything.

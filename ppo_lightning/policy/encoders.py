@@ -1,15 +1,15 @@
 """From normalised observations to the features that a network starts from."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppo_lightning.envs.observations import ObservationLayout, Observations, is_categorical
-from ppo_lightning.envs.spaces import Leaf, assemble
-from ppo_lightning.policy.images import Pixels, cnn
+from ppo_lightning.envs.columns import Columns, is_categorical
+from ppo_lightning.envs.observations import ObservationLayout, Observations
+from ppo_lightning.envs.spaces import Leaf
+from ppo_lightning.policy.images import cnn
 from ppo_lightning.policy.initialization import initialize
 
 
@@ -21,8 +21,9 @@ class FlatEncoder(nn.Module):
     index_offsets: Tensor
     one: Tensor
 
-    def __init__(self, layout: ObservationLayout, leaves: Sequence[Leaf]) -> None:
+    def __init__(self, layout: Columns, leaves: Sequence[Leaf]) -> None:
         super().__init__()
+        self.leaves = list(leaves)
         dense: list[int] = []
         index: list[int] = []
         categories: list[int] = []
@@ -59,7 +60,7 @@ class FlatEncoder(nn.Module):
 class ImageEncoder(nn.Module):
     def __init__(self, layout: ObservationLayout, leaf: Leaf, width: int | None) -> None:
         super().__init__()
-        self.index = layout.images.index(leaf)
+        self.leaf, self.index = leaf, layout.images.index(leaf)
         self.cnn, self.width = cnn(leaf, width)
         initialize(self.cnn)
         self.cnn.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -68,52 +69,6 @@ class ImageEncoder(nn.Module):
         return self.cnn(inputs.images[self.index])
 
 
-class Nested(nn.Module):
-    """The observation as a user's network gets it: float tensors, nested as the space is."""
-
-    def __init__(self, layout: ObservationLayout, leaves: Sequence[Leaf]) -> None:
-        super().__init__()
-        self._layout, self._leaves = layout, list(leaves)
-        self.readers = nn.ModuleList(
-            Pixels(leaf) if leaf in layout.images else FlatEncoder(layout, [leaf])
-            for leaf in leaves
-        )
-
-    def forward(self, inputs: Observations) -> Any:
-        if self._layout.vector_shape:
-            (reader,) = self.readers
-            return reader(inputs)
-        values = {}
-        for leaf, reader in zip(self._leaves, self.readers, strict=True):
-            if leaf in self._layout.images:
-                values[leaf.name] = reader(inputs.images[self._layout.images.index(leaf)])
-            else:
-                value = reader(inputs)
-                is_flat = is_categorical(leaf) or not leaf.shape
-                values[leaf.name] = value if is_flat else value.reshape(-1, *leaf.shape)
-        return assemble(
-            self._layout.space, iter([values.get(leaf.name) for leaf in self._layout.leaves])
-        )
-
-
 class Joined(nn.ModuleList):
     def forward(self, inputs: Observations) -> Tensor:
         return torch.cat([part(inputs) for part in self], 1)
-
-
-def encoder_for(
-    layout: ObservationLayout,
-    image_features: int | None,
-    leaves: Sequence[Leaf],
-    custom: nn.Module | None = None,
-) -> nn.Module | None:
-    """The features of `custom`, beside the default ones of `leaves`. None if there is neither."""
-    parts: list[nn.Module] = []
-    if custom is not None:
-        parts.append(nn.Sequential(Nested(layout, layout.public), custom, nn.Flatten()))
-    if flat := [leaf for leaf in leaves if leaf not in layout.images]:
-        parts.append(FlatEncoder(layout, flat))
-    parts += [
-        ImageEncoder(layout, leaf, image_features) for leaf in leaves if leaf in layout.images
-    ]
-    return Joined(parts) if len(parts) > 1 else next(iter(parts), None)

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from ppo_lightning.envs.layout import Layout
+from ppo_lightning.envs.sets import Packed
 from ppo_lightning.errors import PPOError
-from ppo_lightning.policy.encoders import Nested, encoder_for
 from ppo_lightning.policy.initialization import initialize
 from ppo_lightning.policy.memory import Memory, Recurrent, UsersMemory
 from ppo_lightning.policy.modes import evaluating
-from ppo_lightning.settings.options import NetworkOptions
+from ppo_lightning.policy.reading import Nested, encoder_for
+from ppo_lightning.policy.sets import Scorer, unpack
+from ppo_lightning.settings.options import NetworkOptions, Settings
 from ppo_lightning.settings.references import resolve
 from ppo_lightning.torch_private import tree_map_only
 
@@ -29,6 +31,8 @@ class Network(nn.Module):
     """`forward` is the body alone, from features to the logits and means, or to the value."""
 
     log_std: nn.Parameter
+    # Of an actor, for each action that picks an element.
+    scorers: nn.ModuleList
 
     def __init__(self, encoder: nn.Module | None, memory: Memory | None, body: nn.Module) -> None:
         super().__init__()
@@ -39,15 +43,19 @@ class Network(nn.Module):
         return self.body(features)
 
 
-def build_networks(
-    layout: Layout, options: NetworkOptions, outputs: int
-) -> tuple[Network, Network]:
+def build_networks(layout: Layout, settings: Settings, outputs: int) -> tuple[Network, Network]:
     """Widths are found by passing a blank batch through each part, which also fills lazy layers."""
-    observations = layout.observations
-    blank = observations.allocate(2).to(None)
+    observations, options = layout.observations, settings.network
+    # Each set has an element or an edge, in case a network cannot do without.
+    ones = [
+        (torch.zeros(1, len(one.empty.T)), *torch.tensor([[0, 0], [1, 1]]))
+        for one in observations.sets
+    ]
+    blank = observations.allocate(2).to(None)._replace(sets=tuple(Packed(*one) for one in ones))
+    blank = unpack(blank, observations)
     custom = _custom(options, "encoder")
 
-    encoder_of = functools.partial(encoder_for, observations, options.image_features)
+    encoder_of = functools.partial(encoder_for, observations, settings)
 
     def encoder(role: str) -> nn.Module | None:
         leaves = observations.public if role == "actor" else observations.inputs
@@ -75,6 +83,9 @@ def build_networks(
         torch.full((n_gaussian,), options.log_std_init),
         requires_grad=options.learn_std and n_gaussian > 0,
     )
+    if layout.pointers:
+        scorers = (Scorer(observations, one.number, settings.sets) for one in layout.pointers)
+        actor.scorers = nn.ModuleList(scorers)
     critic_encoder = encoder("critic")
     if critic_encoder is not None:
         own = encode(critic_encoder)

@@ -9,14 +9,13 @@ import torch
 from gymnasium.spaces import Tuple
 from torch import Tensor
 
-from ppo_lightning.algorithm.moments import moments_of
 from ppo_lightning.envs.layout import STATE
-from ppo_lightning.envs.masks import find_empty_mask, write_mask
+from ppo_lightning.envs.masks import find_empty_mask, write_allowed, write_mask
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.spaces import Leaf
-from ppo_lightning.envs.values import read_leaf, to_numpy
+from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.errors import PPOError
-from ppo_lightning.policy.distributions import draw_noise
+from ppo_lightning.policy.distributions import Distribution, draw_noise
 from ppo_lightning.policy.memory import Sequences
 from ppo_lightning.policy.modes import evaluating
 from ppo_lightning.policy.networks import LastHiddenLayer
@@ -34,13 +33,10 @@ def predict(
     rng: np.random.Generator | None,
 ) -> tuple[Any, np.ndarray | None]:
     """The most likely action, or with `rng` a sampled one, and the next state."""
-    actions = policy.layout.actions
-    inputs, batch = _read(policy, observation, policy.layout.observations.public)
-    rows = len(inputs.features)
-    masks = _read_masks(policy, observation, action_masks, batch)
-    states = _read_states(policy, state, episode_start, rows)
-    with evaluating(policy):
-        distribution, states = policy.act(inputs, masks, states)
+    policy, distribution, states, batch = _act(
+        policy, observation, state, episode_start, action_masks
+    )
+    actions, rows = policy.layout.actions, batch[0] if batch else 1
     if rng is None:
         chosen = distribution.mode()
     else:
@@ -53,8 +49,30 @@ def predict(
 
 
 @torch.no_grad()
+def action_probabilities(
+    policy: Policy, observation: Any, state: Any, episode_start: Any, action_masks: Any
+) -> np.ndarray:
+    """Laid out as a flat mask is."""
+    if not policy.layout.actions.segments:
+        raise PPOError(f"{policy.layout.actions.space} has no categories to give probabilities of.")
+    policy, distribution, _, batch = _act(policy, observation, state, episode_start, action_masks)
+    return to_numpy(policy.head.probabilities(distribution)).reshape(*batch, -1)
+
+
+def _act(
+    policy: Policy, observation: Any, state: Any, episode_start: Any, action_masks: Any
+) -> tuple[Policy, Distribution, Tensor | None, tuple[int, ...]]:
+    raw, batch = read_raw(policy, observation, policy.layout.observations.public)
+    policy, masks = read_masks(policy, raw, observation, action_masks, batch)
+    states = _read_states(policy, state, episode_start, len(raw.features))
+    with evaluating(policy):
+        return policy, *policy.act(policy.normalize(raw).to(policy.device), masks, states), batch
+
+
+@torch.no_grad()
 def predict_value(policy: Policy, observation: Any) -> Any:
-    inputs, batch = _read(policy, observation, policy.layout.observations.inputs)
+    raw, batch = read_raw(policy, observation, policy.layout.observations.inputs)
+    inputs = policy.normalize(raw).to(policy.device)
     states = torch.zeros(len(inputs.features), policy.state_size, device=policy.device)
     with evaluating(policy):
         values = to_numpy(policy.values(inputs, states)) * policy.reward_scale()
@@ -64,9 +82,9 @@ def predict_value(policy: Policy, observation: Any) -> Any:
 def evaluate_actions(
     policy: Policy, observations: Any, actions: Any, action_masks: Any, episode_starts: Any
 ) -> Outputs:
-    inputs, batch = _read(policy, observations, policy.layout.observations.inputs)
-    rows = len(inputs.features)
-    masks = _read_masks(policy, observations, action_masks, batch)
+    raw, batch = read_raw(policy, observations, policy.layout.observations.inputs)
+    inputs, rows = policy.normalize(raw).to(policy.device), len(raw.features)
+    policy, masks = read_masks(policy, raw, observations, action_masks, batch)
     chosen = torch.from_numpy(policy.layout.actions.encode(actions, rows)).to(policy.device)
     states = sequences = None
     if policy.state_size:
@@ -84,20 +102,14 @@ def evaluate_actions(
 
 
 def fit_statistics(policy: Policy, observations: Any) -> None:
-    raw, batch = _read_raw(policy, observations, policy.layout.observations.inputs)
+    raw, batch = read_raw(policy, observations, policy.layout.observations.inputs)
     if not batch or batch[0] < 2:
         raise PPOError("fit_statistics needs a batch of two or more observations.")
-    policy.observation_statistics.assign(moments_of(torch.from_numpy(raw.features)))
+    for statistics, moments in zip(policy.all_statistics, policy.moments_of(raw), strict=True):
+        statistics.assign(moments or statistics.moments)
 
 
-def _read(
-    policy: Policy, observation: Any, leaves: Sequence[Leaf]
-) -> tuple[Observations, tuple[int, ...]]:
-    raw, batch = _read_raw(policy, observation, leaves)
-    return policy.normalize(raw).to(policy.device), batch
-
-
-def _read_raw(
+def read_raw(
     policy: Policy, observation: Any, leaves: Sequence[Leaf]
 ) -> tuple[Observations, tuple[int, ...]]:
     """Checked rows, and the shape of the batch: () for a single observation."""
@@ -106,12 +118,12 @@ def _read_raw(
         raise PPOError("A central critic also needs env_state=, the environment's state.")
     if (
         not isinstance(layout.space, Tuple)
+        and not layout.leaves[0].varies_in_size
         and isinstance(observation, tuple)
         and isinstance(observation[-1], dict)
     ):
         raise PPOError("Cannot predict: give the observation alone, without the info beside it.")
-    shape = read_leaf(leaves[0], observation).shape
-    batch = shape[:1] if len(shape) > len(leaves[0].shape) else ()
+    batch = layout.batch_in(observation)
     stored = layout.allocate(batch[0] if batch else 1)
     layout.write(stored, slice(None) if batch else 0, observation, batch, leaves)
     if fault := layout.find_fault(stored):
@@ -119,9 +131,10 @@ def _read_raw(
     return stored, batch
 
 
-def _read_masks(
-    policy: Policy, observation: Any, given: Any, batch: tuple[int, ...]
-) -> Tensor | None:
+def read_masks(
+    policy: Policy, raw: Observations, observation: Any, given: Any, batch: tuple[int, ...]
+) -> tuple[Policy, Tensor | None]:
+    """With the policy that they are for, whose actions reach every element of the `raw` sets."""
     layout = policy.layout
     if given is None and layout.observations.mask_leaf:
         with contextlib.suppress(KeyError):
@@ -131,18 +144,28 @@ def _read_masks(
             "This policy was trained with action masks, and without one it would choose illegal "
             "actions. Pass action_masks=, or action_masks=True if every action is allowed."
         )
-    if given is None or given is True:
-        return None
+    given = None if given is True else given
+    if given is None and not layout.pointers:
+        return policy, None
     if not layout.actions.segments:
         raise PPOError(
             f"action_masks cannot apply to {layout.actions.space}: it has no categories."
         )
-    masks = np.zeros((*batch, layout.actions.n_logits), bool)
-    write_mask(masks, given, layout.actions)
-    masks = masks.reshape(-1, layout.actions.n_logits)
-    if fault := find_empty_mask(masks, layout.actions):
+    if layout.pointers:
+        rows: list[Any] = (
+            [None] * len(raw.features) if given is None else list(given) if batch else [given]
+        )
+        policy = policy.with_room_for(raw, 0 if given is None else max(map(len, rows)))
+        masks = np.zeros((len(rows), policy.layout.actions.n_logits), bool)
+        for row, mask in enumerate(rows):
+            write_allowed(policy.layout, masks[row], mask, raw, row)
+    else:
+        masks = np.zeros((*batch, layout.actions.n_logits), bool)
+        write_mask(masks, given, layout.actions)
+        masks = masks.reshape(-1, layout.actions.n_logits)
+    if fault := find_empty_mask(masks, policy.layout.actions):
         raise PPOError(f"Cannot predict: {fault[1]}.")
-    return torch.from_numpy(masks).to(policy.device)
+    return policy, torch.from_numpy(masks).to(policy.device)
 
 
 def _read_states(policy: Policy, state: Any, episode_start: Any, rows: int) -> Tensor | None:

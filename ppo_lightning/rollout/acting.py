@@ -79,8 +79,7 @@ def act(
         steps.log_probs[rows] = like(log_probs.float(), steps.log_probs)
         waiting.clear()
 
-    # A user's distribution draws for the whole batch from one generator.
-    yield Acting(choose, in_step=policy.head.has_own_distribution)
+    yield Acting(choose, in_step=policy.mixes_its_batch)
     if waiting:
         score_waiting()
 

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import itertools
 import math
 import zlib
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from ppo_lightning.algorithm.moments import Moments, moments_of
+from ppo_lightning.algorithm.moments import Moments
 from ppo_lightning.algorithm.schedules import coefficients_at
 from ppo_lightning.algorithm.seeds import Stream, generator, spawn_seeds
 from ppo_lightning.envs.arrays import like
@@ -38,11 +39,12 @@ class Seen(NamedTuple):
     samples: int
     observation_moments: Moments | None
     has_masks: bool
+    set_moments: list[Moments | None]
 
     @classmethod
-    def of(cls, rollout: Rollout, has_masks: bool) -> "Seen":
-        features = rollout.observations.features[: rollout.n_samples]
-        return cls(rollout.n_samples, moments_of(features) if len(features) else None, has_masks)
+    def of(cls, rollout: Rollout, has_masks: bool, policy: Policy) -> "Seen":
+        own, *of_sets = policy.moments_of(rollout.observations.take(slice(rollout.n_samples)))
+        return cls(rollout.n_samples, own, has_masks, of_sets)
 
 
 class Summary(NamedTuple):
@@ -111,7 +113,7 @@ class Collector(abc.ABC, Generic[E]):
     def collect(self, acts: Sequence[Actor], number: int) -> tuple[list[Rollout], Summary]:
         """The run's rollout `number`, counted from 0. Each group has an actor, and gets a part."""
         played = self._play(acts, number)
-        groups = list(map(Seen.of, played.rollouts, played.has_masks))
+        groups = list(map(Seen.of, played.rollouts, played.has_masks, self._policies))
         rollouts = [
             part.narrowed(seen.observation_moments).replace(present=policy.presenter())
             for policy, part, seen in zip(self._policies, played.rollouts, groups, strict=True)
@@ -241,10 +243,10 @@ class SingleAgentCollector(Collector[SingleAgentEnvs]):
         rollout = Rollout.from_steps(steps)
         steps.rewind()
         self.elapsed = steps.elapsed
-        return Played([rollout], [steps.masked], episodes, rollout.n_samples)
+        return Played([rollout], [steps.has_own_masks], episodes, rollout.n_samples)
 
     def _extend_histories(self, steps: Steps) -> None:
-        seen = checksums(*steps.observations.take(slice(steps.length * steps.n_envs)))
+        seen = checksums(*steps.observations.take(slice(steps.length * steps.n_envs))[:2])
         moves = np.dstack([steps.grid(steps.commands), steps.grid(seen)])
         for env, length in enumerate(self._lengths()):
             count = length if length <= self._replay_limit else 0
@@ -295,5 +297,6 @@ class SingleAgentCollector(Collector[SingleAgentEnvs]):
 
 
 def _fingerprint(steps: Steps) -> int:
-    features, images = steps.observations.take(steps.rows(0))
-    return zlib.crc32(b"".join(array.tobytes() for array in (features.astype("f"), *images)))
+    features, images, sets = steps.observations.take(steps.rows(0))
+    arrays = features.astype("f"), *images, *itertools.chain(*sets)
+    return zlib.crc32(b"".join(array.tobytes() for array in arrays))

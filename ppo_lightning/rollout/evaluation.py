@@ -124,8 +124,8 @@ def evaluate_in(
 
 def play_rule(
     source: EnvSource, layout: Layout, rule: Callable[[Any], Any], n_episodes: int, seed: int
-) -> list[float]:
-    """The returns of a function from the raw observation to an action, in the same episodes."""
+) -> Evaluation:
+    """That of a function from the raw observation to an action, in the same episodes."""
     source.probe()
     if layout.root:
         raise PPOError("A rule plays one agent, so it cannot be compared in a PettingZoo game.")
@@ -137,7 +137,7 @@ def play_rule(
     envs = source.drive([source.make_one()], layout, None, lambda seen, _: latest.append(seen))
     with contextlib.closing(envs):
         behaviours = [by_rule(rule, latest.pop)]
-        return evaluate(envs, behaviours, n_episodes, seed, source.options.episode_cutoff).returns
+        return evaluate(envs, behaviours, n_episodes, seed, source.options.episode_cutoff)
 
 
 @contextlib.contextmanager

@@ -2,8 +2,8 @@
 
 import itertools
 
+from ppo_lightning.envs.columns import is_categorical
 from ppo_lightning.envs.layout import Layout
-from ppo_lightning.envs.observations import is_categorical
 from ppo_lightning.settings.memory_limit import require_memory
 from ppo_lightning.settings.options import NetworkOptions, Settings
 
@@ -37,7 +37,7 @@ def _check_networks(network: NetworkOptions, layout: Layout) -> None:
         _BYTES_PER_WEIGHT * 1000 * (network.image_features or 0), "network.image_features"
     )
     one_hots = sum(
-        int(leaf.categories.sum()) for leaf in observations.inputs if is_categorical(leaf)
+        int(leaf.categories.sum()) for leaf in observations.columns if is_categorical(leaf)
     )
     inputs = observations.width + one_hots if network.encoder is None else 1
     gates = {"gru": 3, "lstm": 4}[network.memory] if isinstance(network.memory, str) else 0

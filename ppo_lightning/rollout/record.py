@@ -11,9 +11,9 @@ from torch import Tensor
 from ppo_lightning.algorithm.moments import Moments, varies
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.steps import Steps
+from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.errors import PPOError
 from ppo_lightning.rollout.episodes import RewardGrid
-from ppo_lightning.torch_private import tree_leaves
 
 
 class Rollout(SimpleNamespace):
@@ -85,11 +85,12 @@ class Rollout(SimpleNamespace):
         # Choosing rows by a mask would wait for the device.
         ended = self.terminated[rows]
         finals = self.terminals.take((self.terminated.cumsum(0)[rows] - 1).clamp(min=0))
-        features, *images = (
-            torch.where(ended.view(-1, *[1] * (final.ndim - 1)), final, other)
-            for final, other in zip(tree_leaves(finals), tree_leaves(found), strict=True)
+        return found.with_arrays(
+            np.where(to_numpy(ended), final, other)
+            if isinstance(final, np.ndarray)
+            else torch.where(ended.view(-1, *[1] * (final.ndim - 1)), final, other)
+            for final, other in zip(finals.arrays, found.arrays, strict=True)
         )
-        return Observations(features, tuple(images))
 
     def narrowed(self, seen: Moments | None) -> "Rollout":
         """With float32 features, as networks expect, unless that would blur how those vary."""
@@ -101,8 +102,8 @@ class Rollout(SimpleNamespace):
                 if not torch.equal(suspects.float().double(), suspects):
                     return self
         observations, terminals = (
-            Observations(features.float(), images)
-            for features, images in (self.observations, self.terminals)
+            one._replace(features=one.features.float())
+            for one in (self.observations, self.terminals)
         )
         return self.replace(observations=observations, terminals=terminals)
 
@@ -213,10 +214,10 @@ def join(rollouts: Sequence[Rollout]) -> Rollout:
         if isinstance(value, np.ndarray) and value.shape[:1] == (first.n_samples,)
     }
     return first.replace(**per_sample).replace(
-        observations=Observations(cat(r.observations.features for r in rollouts)[order], ()),
+        observations=Observations.join([r.observations for r in rollouts]).take(order).to(None),
         successor=cat(rows[r.successor] for rows, r in zip(new_rows, rollouts, strict=True)),
         states=None if first.states is None else cat(r.states for r in rollouts)[order],
         lengths=np.concatenate([rollout.lengths for rollout in rollouts]),
-        terminals=Observations(cat(r.terminals.features for r in rollouts), ()),
+        terminals=Observations.join([r.terminals for r in rollouts]).to(None),
         shares=(sum(rollout.n_samples for rollout in rollouts),),
     )

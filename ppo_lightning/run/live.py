@@ -10,7 +10,7 @@ from typing import Any
 
 from ppo_lightning.algorithm.seeds import Stream, one_seed
 from ppo_lightning.envs.games.roster import Roster
-from ppo_lightning.envs.layout import Layout
+from ppo_lightning.envs.layout import Layout, require_same
 from ppo_lightning.envs.making import Making, makings
 from ppo_lightning.envs.restarts import Restarts
 from ppo_lightning.envs.source import EnvSource
@@ -20,6 +20,7 @@ from ppo_lightning.files.checkpoint import content
 from ppo_lightning.files.checkpoint.migrations import SECTION
 from ppo_lightning.files.video import record
 from ppo_lightning.learning.preset import OF_THE_WEIGHTS, stored_values
+from ppo_lightning.policy.cast import lay_out
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.evaluation import MAX_ENVS, Evaluation, evaluate_in, play_rule
 from ppo_lightning.rollout.experience import Experience
@@ -139,9 +140,21 @@ class LiveRun:
             self.evaluation_source(in_training),
             experience.restarts if experience else restarts,
         )
-        envs = source.open(policies[0].layout, self.roster, wanted, None, restarts)
+        roster, policies = self._suited_to(source, policies)
+        envs = source.open(policies[0].layout, roster, wanted, None, restarts)
         with contextlib.closing(envs):
             return evaluate_in(envs, policies, self.state, *how)
+
+    def _suited_to(
+        self, source: EnvSource, policies: Sequence[Policy]
+    ) -> tuple[Roster | None, Sequence[Policy]]:
+        """Its sets may be larger than those of training."""
+        sets = self.settings.sets
+        if not (sets.choose_from or sets.tables):
+            return self.roster, policies
+        require_same(self.spaces, spaces := source.probe().spaces, "the environment", sets)
+        roster, layouts = lay_out(spaces, self.settings)
+        return roster, [*map(Policy.resized, policies, layouts)]
 
     @property
     def _n_envs(self) -> int:
@@ -168,12 +181,14 @@ class LiveRun:
         source, seed = self.evaluation_source(in_training), self._evaluation_seed(in_training)
         how = n_episodes, seed, self.settings.evaluation.deterministic, max_steps
         index = self._evaluation_makings(1, seed, in_training)[0].number
-        return record(policies, self.roster, source, path, *how, index)
+        roster, policies = self._suited_to(source, policies)
+        return record(policies, roster, source, path, *how, index)
 
-    def returns_of_rule(self, rule: Callable[[Any], Any]) -> list[float]:
+    def score_rule(self, rule: Callable[[Any], Any]) -> Evaluation:
         """A function of the observation plays them, in place of the policy."""
         source, seed = self.evaluation_source(False), self._evaluation_seed(False)
-        return play_rule(source, self.layouts[0], rule, self.settings.evaluation.n_episodes, seed)
+        layout = lay_out(source.probe().spaces, self.settings)[1][0]
+        return play_rule(source, layout, rule, self.settings.evaluation.n_episodes, seed)
 
     def _evaluation_seed(self, in_training: bool) -> int:
         """Every evaluation of a run plays the same episodes, whatever seed a resume names."""

@@ -50,5 +50,5 @@ def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]
             raise PPOError("evaluation.reuse_envs needs resets with a seed, which EnvPool lacks.")
     elif evaluation.every:
         other = run.evaluation_source(in_training=True)
-        require_same(run.spaces, other.spaces(), "evaluation.env")
+        require_same(run.spaces, other.spaces(), "evaluation.env", settings.sets)
     return run, start

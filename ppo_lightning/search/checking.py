@@ -136,8 +136,9 @@ class _Trial:
 
 def _are_equal(ours: Sequence[Rollout], theirs: Sequence[Rollout]) -> bool:
     def outcomes(rollout: Rollout) -> list[torch.Tensor]:
-        features, images = rollout.observations
-        return [rollout.rewards, rollout.terminated, features.float(), *images]
+        features, images, sets = rollout.observations
+        elements = (torch.from_numpy(np.concatenate(one)) for one in sets)
+        return [rollout.rewards, rollout.terminated, features.float(), *images, *elements]
 
     return all(
         all(map(torch.equal, outcomes(one), outcomes(other)))

@@ -1,7 +1,6 @@
 """One seed of one config, trained and scored. This runs in a worker."""
 
 import math
-import statistics
 import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
@@ -73,8 +72,9 @@ def _score_game(module: PPOModule) -> Score:
 
 def score_rule(config: Config, seed: int, rule: Rule) -> Score:
     """On the episodes that score the config's run with that seed."""
-    returns = config.changed({"seed": seed}).build().live_run.returns_of_rule(rule)
-    return Score(_finite(statistics.fmean(returns)))
+    return Score(
+        _finite(config.changed({"seed": seed}).build().live_run.score_rule(rule).mean_return)
+    )
 
 
 def _finite(score: float | None) -> float:

@@ -26,8 +26,11 @@ class Symptoms:
         count, goes_on = rollout.n_samples, ~rollout.terminated.numpy()
         if not count:
             return
-        features, images = rollout.observations
+        features, images, sets = rollout.observations
         changed = np.zeros(count, bool)
+        for one in sets:
+            are_equal = map(np.array_equal, one[:count], one[rollout.successor.numpy()])
+            changed |= ~np.fromiter(are_equal, bool)
         for part in (features, *images):
             changed |= (part[:count] != part[rollout.successor]).flatten(1).any(1).numpy()
         self._samples, self._followed = self._samples + count, self._followed + goes_on.sum()
@@ -38,6 +41,12 @@ class Symptoms:
         self._truncated.update(depths[rollout.truncated.numpy() & goes_on].tolist())
         if self._samples - count < _KEPT_ROWS:
             totals = [image[:count].flatten(1).sum(1).numpy() for image in images]
+            totals += [[*map(len, one[:count])] for one in sets]
+            totals += [
+                [elements.sum(0)[k] for elements in one[:count]]
+                for one in sets
+                for k in range(one[0].shape[1])
+            ]
             self._clocked.append(np.column_stack([depths, features[:count].numpy(), *totals]))
 
     def _depths_in(self, rollout: Rollout) -> np.ndarray:

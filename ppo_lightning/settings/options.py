@@ -72,6 +72,12 @@ def _parse_groups(groups: Any) -> dict[str, tuple[str, ...]]:
 _GROUPS = Rule("a mapping from each group's name to a list of its agents", _parse_groups)
 
 
+_KEYS = Rule(
+    "a mapping from an action's keys to sets",
+    lambda keys: {TEXT.parse(action): TEXT.parse(key) for action, key in {**keys}.items()},
+)
+
+
 def schedule(rule: Rule) -> Rule:
     return either(points(rule), FUNCTION)
 
@@ -225,6 +231,42 @@ class NetworkOptions(Options):
         """Whether any of the networks' layers are the user's."""
         is_stock = isinstance(self.memory, str | None)
         return not (is_stock and self.encoder is self.actor is self.critic is None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SetOptions(Options):
+    """Observations that hold any number of elements: a Sequence, a Graph or a padded table."""
+
+    _prefix = "sets."
+    choose_from: str | Mapping[str, str] | None = setting(
+        None,
+        optional(either(TEXT, _KEYS)),
+        "The key of the set whose element a Discrete action picks, by its place.",
+        defines_policy=True,
+    )
+    tables: Sequence[str] = setting(
+        (),
+        list_of(TEXT),
+        "Keys of 2-D Box leaves in which a row is an element, and a row of zeros is absent.",
+        defines_policy=True,
+    )
+    hidden_size: int = setting(
+        64,
+        integer(1, 4096),
+        "The width of the layers that each element passes.",
+        defines_policy=True,
+    )
+    attention_layers: int = setting(
+        0, integer(0, 100), "Layers of attention among a set's elements.", defines_policy=True
+    )
+    message_layers: int = setting(
+        2, integer(0, 100), "Rounds of messages along a graph's edges.", defines_policy=True
+    )
+    max_elements: int = setting(
+        100_000,
+        integer(1, 2**24),
+        "A set with more elements, or a graph with more edges, is refused.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -407,6 +449,7 @@ class Settings(Options):
     )
     env_options: EnvOptions = group(EnvOptions)
     network: NetworkOptions = group(NetworkOptions)
+    sets: SetOptions = group(SetOptions)
     update: UpdateOptions = group(UpdateOptions)
     exploration: ExplorationOptions = group(ExplorationOptions)
     normalize: NormalizeOptions = group(NormalizeOptions)

@@ -230,5 +230,7 @@ def test_a_step_that_breaks_the_contract_is_named(change, message, vectorization
     module = small(
         lambda: Tamper(Counter(), 3, change), env_options={"vectorization": vectorization}
     )
-    with pytest.raises(PPOError, match=f"At step 3 of environment 0, {message}"):
+    # Of subprocesses, any may get there first.
+    first = "0" if vectorization == "sync" else r"\d"
+    with pytest.raises(PPOError, match=f"At step 3 of environment {first}, {message}"):
         fit(module)

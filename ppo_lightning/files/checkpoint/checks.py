@@ -33,7 +33,7 @@ def require_same_policy(
     also_fixed: Collection[str] = (),
 ) -> None:
     """Refuse a checkpoint whose weights would mean something else in `policies`."""
-    require_same(spaces, stored_spaces(checkpoint), "the checkpoint")
+    require_same(spaces, stored_spaces(checkpoint), "the checkpoint", settings.sets)
     for name, stored in stored_values(
         checkpoint["hyper_parameters"], [*_DEFINING, *also_fixed]
     ).items():

@@ -6,8 +6,8 @@ from typing import Any
 from gymnasium import Space
 from gymnasium.spaces import Dict, Discrete, Tuple
 
+from ppo_lightning.envs.columns import is_categorical
 from ppo_lightning.envs.layout import AGENT
-from ppo_lightning.envs.observations import is_categorical
 from ppo_lightning.envs.spaces import Leaf
 from ppo_lightning.errors import PPOError
 from ppo_lightning.graph.operation import UntraceableError, in_order

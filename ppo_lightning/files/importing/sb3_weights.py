@@ -9,7 +9,8 @@ from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor, nn
 
 from ppo_lightning.algorithm.moments import Moments
-from ppo_lightning.envs.observations import ObservationLayout, is_categorical
+from ppo_lightning.envs.columns import is_categorical
+from ppo_lightning.envs.observations import ObservationLayout
 from ppo_lightning.envs.spaces import Leaf, leaves_of
 from ppo_lightning.errors import PPOError
 from ppo_lightning.files.importing.sb3_file import SB3Model, cannot_import

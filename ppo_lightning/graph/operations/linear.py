@@ -12,7 +12,7 @@ from ppo_lightning.graph.operations.concatenation import Concatenation
 from ppo_lightning.graph.operations.one_hot import OneHot
 from ppo_lightning.kernels.jit import Routine, array_helper
 from ppo_lightning.kernels.pointers import add, copy, matrix
-from ppo_lightning.kernels.products import multiply, multiply_transposed
+from ppo_lightning.kernels.products import add_row_sums, multiply, multiply_transposed
 from ppo_lightning.kernels.program import (
     BIAS,
     D_BIAS,
@@ -28,7 +28,6 @@ from ppo_lightning.kernels.program import (
     table,
     values,
 )
-from ppo_lightning.kernels.scalars import ZERO
 
 
 class Linear(Operation):
@@ -98,11 +97,7 @@ for (int j = 0; j < $m; j++) {
             numbers(site, D_WEIGHT),
             numbers(site, D_BIAS),
         )
-        for out in range(len(d_bias)):
-            total = ZERO
-            for sample in range(n):
-                total += dy[out, sample]
-            d_bias[out] += total
+        add_row_sums(dy, d_bias)
         if len(dx):
             multiply(_rows(numbers(site, WEIGHT), len(dy)).T, dy, spare[:0], dx)
         if not len(gradient):

@@ -50,7 +50,7 @@ class TorchEngine(Engine):
         self._hidden = LastHiddenLayer()
         layout = policy.layout.observations
         numbers = sum(leaf.size for leaf in layout.inputs) + int(layout.high[layout.low == 0].sum())
-        self._piece = max(_NUMBERS_PER_PIECE // numbers, settings.batch_size or 1)
+        self._piece = max(_NUMBERS_PER_PIECE // max(numbers, 1), settings.batch_size or 1)
 
     @contextlib.contextmanager
     def act(self, steps: Steps, noise: np.ndarray) -> Iterator[Acting]:
@@ -61,9 +61,13 @@ class TorchEngine(Engine):
     @torch.no_grad()
     def estimate_advantages(self, batch: Batch) -> Targets:
         pieces, rollout = [], batch.rollout
+        elements = sum(len(one.table) for one in batch.inputs.sets) // len(batch.inputs.features)
+        size = min(
+            self._piece, _NUMBERS_PER_PIECE // (self.settings.sets.hidden_size * elements + 1) + 1
+        )
         with evaluating(self.policy):
-            for start in range(0, len(batch.inputs.features), self._piece):
-                rows = slice(start, start + self._piece)
+            for start in range(0, len(batch.inputs.features), size):
+                rows = slice(start, start + size)
                 pieces.append(
                     self.policy.values(batch.inputs.take(rows), _take(rollout.states, rows))
                 )
@@ -144,8 +148,10 @@ class _Autograd:
 def inputs_of(lesson: Lesson, k: int, minibatch: Minibatch) -> Inputs:
     """The wide fields, which wait for their minibatch."""
     batch, rows = lesson.batch, minibatch.rows
-    images = tuple(image.index_select(0, rows) for image in batch.inputs.images)
-    observations = Observations(batch.inputs.features.index_select(0, rows), images)
+    observations = batch.inputs.with_arrays(
+        one.index_select(0, rows) if isinstance(one, Tensor) else one[rows]
+        for one in batch.inputs.arrays
+    )
     sequences = lesson.minibatches.sequences_on(rows.device, k)
     return Inputs(observations, minibatch.masks, _take(batch.rollout.states, rows), sequences)
 

@@ -6,12 +6,14 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from operator import gt
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ppo_lightning.algorithm.losses import MEASURES
+from ppo_lightning.envs.sets import Packed
 from ppo_lightning.envs.steps import Acting, Steps
 from ppo_lightning.graph.assembly import Assembly
 from ppo_lightning.graph.operation import Value, in_order
@@ -19,6 +21,7 @@ from ppo_lightning.graph.tracing import Graph
 from ppo_lightning.kernels import losses, program, updating
 from ppo_lightning.kernels.heads import Head
 from ppo_lightning.kernels.pointers import zeros
+from ppo_lightning.kernels.products import RUN
 from ppo_lightning.learning.engines.base import Engine
 from ppo_lightning.learning.engines.descent import AdamTable, Gradients
 from ppo_lightning.learning.engines.kernel_actor import KernelActor
@@ -28,6 +31,7 @@ from ppo_lightning.learning.engines.kernel_backend import (
     inputs_at,
     inputs_of_pass,
     representatives,
+    spans_of,
 )
 from ppo_lightning.learning.engines.obstacles import has_own_loss
 from ppo_lightning.learning.engines.own_loss import OwnLoss
@@ -65,13 +69,27 @@ class FusedEngine(Engine):
         # Few samples keep a narrow layer in the nearest cache; many pay for reading a wide one.
         widest = max((one.size for one in operations if one.parameters), default=0)
         self._tile = 64 if widest <= 256 else 256 if policy.layout.observations.images else 512
+        # A sample with a set brings many columns.
+        self._tile = RUN if policy.layout.observations.sets else self._tile
         self._assemblies: dict[tuple[Value, ...], Assembly] = {}
 
-    def _assembly(self, outputs: Sequence[Value], samples: int, learns: bool) -> Assembly:
+    def _assembly(
+        self, outputs: Sequence[Value], samples: int, learns: bool, sets: Sequence[Packed] = ()
+    ) -> Assembly:
+        """For any `samples` of the rows of those `sets`."""
+        elements = [_room_for(np.asarray(one.counts), samples) for one in sets]
         known = self._assemblies.get(key := tuple(outputs))
-        if known is None or known.program.capacity < samples:
+        if (
+            known is None
+            or known.program.capacity < samples
+            or any(map(gt, elements, known.elements))
+        ):
             gradients = self._gradients.of if learns else {}
-            known = self._assemblies[key] = Assembly(self._graph.input, outputs, samples, gradients)
+            # With room to spare, so that it is seldom made again.
+            elements = [count * 3 // 2 for count in elements]
+            known = Assembly(self._graph.input, outputs, samples, elements, gradients)
+        self._assemblies[key] = known
+        known.read_from(sets)
         return known
 
     def _head(self, samples: int) -> Head:
@@ -81,15 +99,29 @@ class FusedEngine(Engine):
         return Head(starts, log_std.detach().numpy(), gradient, np.zeros((4, samples), np.float32))
 
     def act(self, steps: Steps, noise: np.ndarray) -> AbstractContextManager[Acting]:
-        graph, transform = self._graph, self.policy.observation_statistics.transform
-        own = self._assembly([graph.outputs, *graph.states], min(steps.n_envs, self._tile), False)
-        head = self._head(own.program.capacity)
-        actor = KernelActor(own, head, transform, noise, steps.n_envs)
-        return contextlib.nullcontext(actor.at_work_in(steps))
+        policy, outputs = self.policy, [self._graph.outputs, *self._graph.states]
+        columns, transform = min(steps.n_envs, self._tile), policy.observation_statistics.transform
+
+        @functools.lru_cache(1)
+        def at_work(assembly: Assembly) -> tuple[Acting, np.ndarray]:
+            inputs = np.ones((steps.n_envs, self._graph.input.size), np.float32)
+            head = self._head(assembly.program.capacity)
+            return KernelActor(assembly, head, transform, noise, inputs).at_work_in(steps), inputs
+
+        def choose_among_sets(when: int | np.ndarray) -> bool:
+            sets = policy.normalize(steps.observations.take(steps.rows_at(when)[0])).sets
+            acting, inputs = at_work(self._assembly(outputs, columns, False, sets))
+            inputs[:, -2 * len(sets) :] = spans_of(sets)
+            return acting.choose(when)
+
+        if steps.observations.sets:
+            return contextlib.nullcontext(Acting(choose_among_sets))
+        return contextlib.nullcontext(at_work(self._assembly(outputs, columns, False))[0])
 
     def begin_update(self) -> Callable[[], None]:
         self._table.follow(self.host.optimizers)
         self._room: Room | None = None
+        self._hashed: Batch | None = None
         self._has_own_loss = has_own_loss(self.host)
         self._is_one_kernel = not (self._has_own_loss or self.policy.layout.observations.images)
         self._waits_for_rank_0 = self._is_one_kernel and self.processes.rank > 0
@@ -133,8 +165,9 @@ class FusedEngine(Engine):
         return Targets(*map(torch.from_numpy, (values, advantages, advantages + values)))
 
     def _all_values(self, batch: Batch) -> np.ndarray:
-        critic = self._assembly([self._values], self._tile, learns=False).program
-        self._stand_ins = representatives(batch)
+        critic = self._assembly([self._values], self._tile, False, batch.inputs.sets).program
+        if self._hashed is not batch:
+            self._hashed, self._stand_ins = batch, representatives(batch)
         rows, columns = distinct(np.arange(len(batch.inputs.features)), self._stand_ins)
         values = np.zeros(len(rows), np.float32)
         # As floats, all of a rollout's images would take four times their memory.
@@ -169,7 +202,9 @@ class FusedEngine(Engine):
         limits = settings.max_grad_norm or math.inf, lesson.max_kl
         numbers = coefficients.clip_range, coefficients.ent_coef, settings.vf_coef, *limits
         if self._room is None:
-            self._room = self._make_room(int(np.diff(lesson.minibatches.bounds).max()))
+            self._room = self._make_room(
+                int(np.diff(lesson.minibatches.bounds).max()), batch.inputs.sets
+            )
         return updating.Work(
             *self._room,
             losses.Samples(masks, *(tensor.numpy() for tensor in given)),
@@ -177,14 +212,14 @@ class FusedEngine(Engine):
             self._table.adam(),
         )
 
-    def _make_room(self, samples: int) -> Room:
+    def _make_room(self, samples: int, sets: Sequence[Packed]) -> Room:
         """For minibatches of up to that many, in the passes of one update."""
         graph = self._graph
         if self._is_one_kernel and not graph.states:
             # Only sequences must stay whole.
             samples = min(samples, self._tile)
         outputs = [graph.outputs, self._values, *[graph.hidden] * self.host.overrides("loss")]
-        own = self._assembly(outputs, samples, learns=True).program
+        own = self._assembly(outputs, samples, True, sets).program
         size = own.n_outputs * own.capacity
         return own, self._head(own.capacity), zeros(size), zeros(size)
 
@@ -200,6 +235,7 @@ class FusedEngine(Engine):
     def conclude(
         self, batch: Batch, first: Targets, reports: Sequence[PassReport]
     ) -> dict[str, float]:
+        self._hashed = None
         if not self._is_one_kernel or self.processes.count == 1:
             return super().conclude(batch, first, reports)
         found = summarize(reports) | critic_score(first, Processes())
@@ -211,3 +247,8 @@ class FusedEngine(Engine):
         if self._has_own_loss:
             return super().weights_are_finite()
         return all(np.isfinite(weights).all() for weights in self._table.arrays[::4])
+
+
+def _room_for(counts: np.ndarray, samples: int) -> int:
+    """A program may repeat its last sample, to fill a multiple."""
+    return int(np.sort(counts)[-samples:].sum() + counts.max() * (-samples % RUN + RUN))

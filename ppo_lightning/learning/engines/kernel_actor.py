@@ -14,22 +14,24 @@ from ppo_lightning.kernels.pointers import box
 
 
 class KernelActor(NamedTuple):
-    """Each of the run's `n_envs` keeps its column wherever it acts, and so rounds the same."""
+    """Each of the run's environments keeps its column wherever it acts, and so rounds the same.
+
+    `inputs` has a row for each, and starts as ones: the flag that each step opens a sequence.
+    """
 
     assembly: Assembly
     head: Head
     transform: np.ndarray
     noise: np.ndarray
-    n_envs: int
+    inputs: np.ndarray
 
     def at_work_in(self, steps: Steps) -> Acting:
         layout, program = steps.layout, self.assembly.program
-        # The kernel fills in all but the images, and the flag that each step opens a sequence.
-        inputs = np.ones((self.n_envs, len(program.input) // program.capacity), np.float32)
+        inputs, stop = self.inputs, self.inputs.shape[1] - 2 * len(layout.observations.sets)
         # The arrays of a tensor environment on the CPU are viewed, not copied.
         images = [np.asarray(image).reshape(len(image), -1) for image in steps.observations.images]
-        own, rows = slice(steps.first_env, steps.first_env + steps.n_envs), np.full(self.n_envs, -1)
-        pixels = inputs[own, inputs.shape[1] - sum(image.shape[1] for image in images) :]
+        own, rows = slice(steps.first_env, steps.first_env + steps.n_envs), np.full(len(inputs), -1)
+        pixels = inputs[own, stop - sum(image.shape[1] for image in images) : stop]
         work = acting.Work(
             program,
             self.head,
@@ -49,7 +51,7 @@ class KernelActor(NamedTuple):
             rows,
             inputs,
             acting.tile_for(program.capacity, layout.actions.n_logits, layout.actions.width),
-            np.arange(self.n_envs),
+            np.arange(len(inputs)),
         )
         act = bound(acting.act, box(work), 0)
 
@@ -65,6 +67,6 @@ class KernelActor(NamedTuple):
         return Acting(choose, portable=self._for_a_worker)
 
     def _for_a_worker(self, envs: range) -> Callable[[Steps], Acting]:
-        grid = self.noise.reshape(-1, self.n_envs, self.noise.shape[1])
+        grid = self.noise.reshape(-1, len(self.inputs), self.noise.shape[1])
         noise = np.ascontiguousarray(grid[:, envs.start : envs.stop]).reshape(-1, grid.shape[2])
         return self._replace(noise=noise).at_work_in

@@ -1,11 +1,15 @@
 """The fused engine a minibatch at a time, where one kernel cannot make the whole pass."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from ppo_lightning.algorithm.losses import KL, MEASURES
+from ppo_lightning.envs.sets import Packed
+from ppo_lightning.envs.spaces import MAX_CATEGORIES
+from ppo_lightning.errors import PPOError
 from ppo_lightning.kernels import updating
 from ppo_lightning.kernels.jit import bound
 from ppo_lightning.kernels.pointers import box
@@ -25,6 +29,8 @@ def inputs_at(batch: Batch, rows: Any, opens: np.ndarray | None) -> np.ndarray:
         flags = np.ones(len(features)) if opens is None else opens
         parts += states.numpy()[rows], flags[:, None]
     parts += (image.numpy()[rows].reshape(len(features), -1) for image in batch.inputs.images)
+    if sets := batch.inputs.sets:
+        parts.append(spans_of(sets)[rows])
     return (
         np.ascontiguousarray(features)
         if len(parts) == 1
@@ -32,12 +38,22 @@ def inputs_at(batch: Batch, rows: Any, opens: np.ndarray | None) -> np.ndarray:
     )
 
 
+def spans_of(sets: Sequence[Packed]) -> np.ndarray:
+    """Where each row's sets start, and their sizes, as float32 can count."""
+    if (largest := max(len(one.table) for one in sets)) > MAX_CATEGORIES:
+        raise PPOError(
+            f"A rollout holds {largest:,} elements of one set, and the limit is "
+            f"{MAX_CATEGORIES:,}. Lower n_envs or n_steps."
+        )
+    return np.column_stack([part for one in sets for part in (one.starts, one.counts)])
+
+
 def inputs_of_pass(lesson: Lesson) -> np.ndarray:
     """Those of all the samples, in the rollout's order."""
     order, _, opens = lesson.minibatches
     inputs = inputs_at(lesson.batch, slice(len(order)), opens=None)
     if opens is not None:
-        inputs[order, -1] = opens
+        inputs[order, -1 - 2 * len(lesson.batch.inputs.sets)] = opens
     return inputs
 
 
@@ -46,8 +62,8 @@ def representatives(batch: Batch) -> np.ndarray | None:
 
     A small world shows the same image again and again, and each is worked on only once.
     """
-    features, images = batch.inputs
-    if not images or batch.rollout.states is not None:
+    features, images, sets = batch.inputs
+    if not images or sets or batch.rollout.states is not None:
         return None
     arrays = (tensor.numpy().reshape(len(features), -1) for tensor in (features, *images))
     contents = np.hstack([np.ascontiguousarray(array).view(np.uint8) for array in arrays])

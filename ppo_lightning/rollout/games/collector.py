@@ -158,7 +158,7 @@ class GameCollector(Collector[Games]):
             rng = generator(self._seed, Stream.OPPONENTS, *place, member, group)
             return self._pool.player(member, group, games.n_envs, rng, self._capacity)
 
-        in_step = self._settings.network.distribution is not None
+        in_step = any(policy.mixes_its_batch for policy in self._policies)
         limits = self._capacity, self._closes_at, self._replay_limit
         table = _Learning(
             games, self._cutoff, in_step, self._ledgers, frozen, self._seated, *limits
@@ -223,7 +223,7 @@ class GameCollector(Collector[Games]):
         parts = [repr((list(match.turn.due), sorted(match.returns.items()))).encode()]
         for agent, sight in match.turn.due.items():
             layout = self._roster.layouts[self._roster.roles[agent].group].observations
-            own = [leaf for leaf in layout.inputs if leaf.path[0] == OWN]
+            own = [leaf for leaf in layout.inputs if leaf.path[0] == OWN and leaf.size]
             parts += [read_leaf(leaf, {OWN: sight.observation}).tobytes() for leaf in own]
         return zlib.crc32(b"".join(parts))
 

@@ -39,7 +39,7 @@ class Ledger:
 
     def __init__(self, player: Player, carried: Moves | None) -> None:
         self.player = player
-        self._carried = {name: to_numpy(array) for name, array in (carried or {}).items()}
+        self._carried = {name: _revived(array) for name, array in (carried or {}).items()}
         self._seats: list[int]
         self._rewards: list[float]
         self._first: list[bool]
@@ -110,8 +110,8 @@ class Ledger:
         for row, final in enumerate(finals, count):
             following[final.move], states[row] = row, 0 if final.memory is None else final.memory
             terminated[final.move], truncated[final.move] = final.terminated, final.truncated
-        features, *images = (moves[name] for name in _named(self.player.steps.observations))
-        own = Observations(features, tuple(images))
+        like = self.player.steps.observations
+        own = like.with_arrays(moves[name] for name in _named(like))
         seen = Observations.join([own, *(final.observations for final in finals)])
         if fault := self.player.steps.layout.observations.find_fault(seen):
             move = fault[0] if fault[0] < count else finals[fault[0] - count].move
@@ -136,12 +136,22 @@ class Ledger:
             agents=torch.from_numpy(moves["seats"][order] % len(agents)),
             reward_grid=_grid(moves, order, seats),
         )
-        return rollout, {name: array[is_open] for name, array in moves.items()}
+        return rollout, {name: _storable(array[is_open]) for name, array in moves.items()}
+
+
+def _storable(array: np.ndarray) -> Any:
+    return list(array) if array.dtype == object else array
+
+
+def _revived(stored: Any) -> np.ndarray:
+    is_of_sets = isinstance(stored, list)
+    return np.fromiter(map(to_numpy, stored), object) if is_of_sets else to_numpy(stored)
 
 
 def _named(observations: Observations) -> Moves:
     images = {f"image_{number}": image for number, image in enumerate(observations.images)}
-    return {"features": observations.features} | images
+    sets = {f"set_{number}": one for number, one in enumerate(observations.sets)}
+    return {"features": observations.features} | images | sets
 
 
 def _grid(moves: Moves, order: np.ndarray, seats: np.ndarray) -> RewardGrid:

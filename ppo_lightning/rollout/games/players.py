@@ -8,7 +8,7 @@ import numpy as np
 
 from ppo_lightning.envs.games.game import Sight
 from ppo_lightning.envs.layout import OWN, STATE, Layout
-from ppo_lightning.envs.masks import find_empty_mask, write_mask
+from ppo_lightning.envs.masks import find_empty_mask, write_allowed
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.envs.values import MASK_KEY
@@ -69,12 +69,9 @@ class Player:
         if layout.observations.mask_leaf:
             mask = layout.mask_in({OWN: sight.observation})
         else:
-            mask = sight.info.get(MASK_KEY) if steps.masked else None
-        if mask is None:
-            steps.masks[row] = True
-        else:
-            write_mask(steps.masks[row], mask, layout.actions)
-            self.has_seen_masks = True
+            mask = sight.info.get(MASK_KEY) if steps.has_own_masks else None
+        write_allowed(layout, steps.masks[row], mask, steps.observations, row)
+        self.has_seen_masks |= mask is not None
         return row
 
     def decide(self) -> None:
@@ -91,7 +88,7 @@ class Player:
 
     def checksum(self, row: int) -> int:
         """Of what was shown there. It is never 0."""
-        features, images = self.steps.observations
+        features, images, _ = self.steps.observations
         checksum = zlib.crc32(features[row])
         for image in images:
             checksum = zlib.crc32(image[row], checksum)

@@ -1,0 +1,112 @@
+"""Problems as users bring them, each with the rule that they would use today."""
+
+import time
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Dispatch(gym.Env):
+    """Order jobs on one machine for the least weighted lateness. The action is a job's place."""
+
+    def __init__(self, fewest=10, most=30):
+        self.sizes = fewest, most + 1
+        self.observation_space = spaces.Sequence(spaces.Box(-np.inf, np.inf, (3,)), stack=True)
+        self.action_space = spaces.Discrete(most)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        count = self.np_random.integers(*self.sizes)
+        length, weight = self.np_random.uniform(1, 10, count), self.np_random.uniform(1, 5, count)
+        slack = self.np_random.uniform(0.1, 0.7, count) * length.sum() - length
+        self.jobs = np.stack([length, weight, slack], axis=1)
+        return self.jobs.astype(np.float32), {}
+
+    def step(self, action):
+        length, weight, slack = self.jobs.T
+        spent, due = length[action], slack + length
+        cost = weight @ (np.maximum(spent - due, 0) - np.maximum(-due, 0))
+        self.jobs = np.delete(self.jobs, action, axis=0) - [0, 0, spent]
+        return self.jobs.astype(np.float32), -cost, not len(self.jobs), False, {}
+
+
+def apparent_tardiness_cost(jobs):
+    """The best of the textbook rules for `Dispatch`."""
+    length, weight, slack = jobs.T
+    return int(np.argmax(np.log(weight / length) - np.maximum(slack, 0) / (2 * length.mean())))
+
+
+class Dock(gym.Env):
+    """Bring a puck to rest at the origin. Only arriving is rewarded, and chance never arrives."""
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (4,)), spaces.Box(-1, 1, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        angle = self.np_random.uniform(0, 2 * np.pi)
+        self.state, self.age = np.array([2 * np.cos(angle), 2 * np.sin(angle), 0, 0]), 0
+        return self.state.astype(np.float32), {}
+
+    def step(self, action):
+        self.state[2:] += 0.2 * action
+        self.state[:2] += 0.2 * self.state[2:]
+        self.age += 1
+        docked = bool(np.abs(self.state).max() < 0.03)
+        reward = docked * (10 - 0.05 * self.age) - 0.05 * float(action @ action)
+        return (
+            self.state.astype(np.float32),
+            reward,
+            docked,
+            self.age == 100,
+            {"is_success": docked},
+        )
+
+
+def damped_controller(state):
+    return np.clip(-0.3 * state[:2] - state[2:], -1, 1).astype(np.float32)
+
+
+class Battery(gym.Env):
+    """Trade energy for 96 hours. An hour outside 20% to 80% of the charge has a cost of 1."""
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (4,)), spaces.Box(-5e3, 5e3, (1,))
+
+    def observe(self):
+        angle = self.hour * np.pi / 12
+        return np.float32([self.charge, self.prices[self.hour], np.sin(angle), np.cos(angle)])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.hour, self.charge = 0, 1e4
+        self.prices = (
+            2e4 + 1e4 * np.sin(np.arange(97) * np.pi / 12) + self.np_random.normal(0, 2e3, 97)
+        )
+        return self.observe(), {}
+
+    def step(self, action):
+        bought = float(np.clip(self.charge + action[0], 0, 2e4)) - self.charge
+        reward = -bought * (self.prices[self.hour] - 2e4) / 1e3
+        self.hour, self.charge = self.hour + 1, self.charge + bought
+        cost = float(not 4e3 <= self.charge <= 1.6e4)
+        return self.observe(), reward, False, self.hour == 96, {"cost": cost}
+
+
+class Uneven(gym.Wrapper):
+    """A remote CartPole: most steps wait 5 ms, and 15% wait 50 ms. `waited` adds that up."""
+
+    def __init__(self, reset_seconds=0.0):
+        super().__init__(gym.make("CartPole-v1"))
+        self.reset_seconds, self.waited, self.delays = reset_seconds, 0.0, np.random.default_rng()
+
+    def wait(self, seconds):
+        time.sleep(seconds)
+        self.waited += seconds
+
+    def reset(self, **arguments):
+        self.wait(self.reset_seconds)
+        return self.env.reset(**arguments)
+
+    def step(self, action):
+        self.wait(0.05 if self.delays.random() < 0.15 else 0.005)
+        return self.env.step(action)
