@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
@@ -91,6 +91,8 @@ class PPOModule(LightningModule):
         target_kl: float | Default | None = DEFAULT,
         engine: str = Settings.engine,
         init_from: str | os.PathLike | None = Settings.init_from,
+        demonstrations: str | os.PathLike | Callable[[Any], Any] | None = Settings.demonstrations,
+        constraints: Mapping[str, float] | None = None,
         env_options: EnvOptions | Mapping[str, Any] | None = None,
         network: NetworkOptions | Mapping[str, Any] | None = None,
         sets: SetOptions | Mapping[str, Any] | None = None,
@@ -106,10 +108,7 @@ class PPOModule(LightningModule):
         self.live_run, start = plan_run(env, given)
         self._make_policies()
         if start:
-            checks.require_same_policy(
-                start, self.group_policies, self.live_run.spaces, self.settings
-            )
-            self.load_state_dict(start["state_dict"], strict=False)
+            checkpoints.start_from(start, self, self.live_run)
         self._prediction_rng = generator(self.live_run.state.seed, Stream.PREDICTION)
         self.register_load_state_dict_pre_hook(self.live_run.take_progress_from)
         # A subclass's own arguments are found as Lightning always finds them.
@@ -168,7 +167,7 @@ class PPOModule(LightningModule):
             values: [samples], V(s) by the critic as it stands.
             next_values: [samples], V of what followed, or 0 after a termination.
         """
-        gamma, gae_lambda = self.settings.gamma, self.settings.gae_lambda
+        gamma, gae_lambda = rollout.gamma, rollout.gae_lambda
         if rollout.is_endless:
             return differential_advantages(rewards, values, next_values, rollout.last, gae_lambda)
         return generalized_advantages(rewards, values, next_values, rollout.last, gamma, gae_lambda)
@@ -372,16 +371,27 @@ class PPOModule(LightningModule):
         experience = loop.experience if loop else None
         return self.live_run.evaluate(policies, n_episodes, seed, deterministic, experience)
 
-    def export(self, path: str | os.PathLike[str], *, agent: Any = None) -> None:
+    def export(
+        self, path: str | os.PathLike[str], *, agent: Any = None, probabilities: bool = False
+    ) -> None:
         """Write the deterministic policy, statistics and all, as one file.
 
         Args:
             path: Its ending chooses the kind: `.onnx`, `.pt2`, `.py` for NumPy alone, or `.c`.
             agent: With several agents, the one whose policy it is.
+            probabilities: Also give those of the categories. A `.py` file always can.
         """
-        export(self._part_of(agent), Path(path))
+        export(self._part_of(agent), Path(path), probabilities)
 
-    # Loading
+    # Saving and loading
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint. It can also be resumed if a Trainer has fitted this module.
+
+        Args:
+            path: The file, which is replaced only once the new one is whole.
+        """
+        checkpoints.save_module(self, path)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]

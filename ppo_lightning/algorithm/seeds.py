@@ -25,6 +25,9 @@ class Stream(enum.IntEnum):
     GLOBALS = 9
     NOVELTY = 10
     RESTARTS = 11
+    FIXED = 12
+    CLONING = 13
+    COST_CRITICS = 14
 
 
 def fresh_seed() -> int:

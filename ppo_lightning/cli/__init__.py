@@ -24,6 +24,7 @@ _COMMANDS = {
     "fit": "Train a policy, or with --ckpt_path resume a run.",
     "check": "Play an environment at random, and name what would keep a policy from learning.",
     "test": "Score a checkpoint's policy, with a confidence interval.",
+    "play": "Show a checkpoint's policy in the environment's own window.",
     "record": "Write a video or a GIF of a checkpoint's policy.",
     "export": "Write a checkpoint's policy as one file that runs without ppo-lightning.",
     "plot": "Draw learning curves, with seeds grouped by their settings, or a run's diagnostics.",

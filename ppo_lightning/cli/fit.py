@@ -18,6 +18,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(options: Namespace, given: Given) -> None:
+    from ppo_lightning.files.checkpoint.file import file_in
     from ppo_lightning.launch.fitting import prepare_fit, trainer_section
     from ppo_lightning.launch.modules import seeding, trust_in
 
@@ -28,6 +29,7 @@ def run(options: Namespace, given: Given) -> None:
         config |= {"module": given.module, "model": model_section(given), **trainer_section(given)}
         print(yaml.safe_dump(config, sort_keys=False), end="")
         sys.exit()
+    options.ckpt_path = file_in(options.ckpt_path, ["last"])
     with seeding(options):
         trainer, module = prepare_fit(options, given)
         trainer.fit(module, ckpt_path=options.ckpt_path, **trust_in(options))

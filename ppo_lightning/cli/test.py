@@ -21,7 +21,9 @@ def run(options: Namespace, given: Given) -> None:
         f"Mean return {result.mean_return:.2f} over {sample if count > 1 else 'one episode'}"
         + ("" if result.success_rate is None else f", success rate {result.success_rate:.0%}")
     )
-    scores = result.info | {str(agent): mean for agent, mean in result.by_agent.items()}
+    scores = (
+        result.info | result.costs | {str(agent): mean for agent, mean in result.by_agent.items()}
+    )
     others = {"a random player": result.against_random, "the pool": result.against_pool}
     scores |= {f"against {name}": mean for name, mean in others.items() if mean is not None}
     for name, mean in scores.items():

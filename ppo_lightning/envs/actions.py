@@ -118,8 +118,16 @@ class ActionLayout:
             if leaf in self.categorical:
                 usable &= given == given.round().clip(*self.mapping[2:, columns])
             if not usable.all():
-                raise PPOError(f"{leaf.name} holds {given[~usable][0]:g}, outside {leaf.space}.")
+                row = f" in row {np.argwhere(~usable)[0, 0]}" * (rows > 1)
+                raise PPOError(
+                    f"{leaf.name} holds {given[~usable][0]:g}{row}, outside {leaf.space}."
+                )
         return commands
+
+    def are_allowed(self, actions: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        """For each row of the policy's actions, whether its mask allows all of its categories."""
+        logits = actions[:, : len(self.segments)].astype(int) + np.cumsum([0, *self.segments])[:-1]
+        return np.asarray(np.take_along_axis(masks, logits, 1).all(1))
 
     def row_decoder(self, commands: np.ndarray) -> Callable[[int], Any]:
         """`decode` by row number, with shortcuts for the two commonest spaces."""

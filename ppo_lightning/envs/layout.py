@@ -46,6 +46,7 @@ class Layout:
         if critic_only_keys is None:
             critic_only_keys = settings.network.critic_only_keys
         self.spaces, self.movers, self._settings = spaces, movers, settings
+        self.step_keys, self.constraints = settings.step_keys, tuple(settings.constraints)
         self.actions = ActionLayout(spaces.action, settings.network.rescale_actions)
         self.finds_masks = settings.env_options.action_masks and bool(self.actions.segments)
         self.root, mask_path = root, (*root, MASK_KEY) if self.finds_masks else None
@@ -104,6 +105,14 @@ class Layout:
                 column = actions.columns[leaf := choices[action]].start
                 pointers.append(Pointer(leaf, sets[key], slice(*starts[column : column + 2])))
         return sorted(pointers, key=lambda pointer: pointer.logits.start)
+
+    @property
+    def open_mapping(self) -> np.ndarray:
+        """That of the actions, where one that picks an element may pick from a set of any size."""
+        mapping = self.actions.mapping.copy()
+        for pointer in self.pointers:
+            mapping[3, self.actions.columns[pointer.leaf]] = 2**31
+        return mapping
 
     def with_sizes(self, sizes: Mapping[Leaf, int]) -> "Layout":
         """The same, where those Discrete actions have other numbers of categories."""

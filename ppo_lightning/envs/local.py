@@ -75,6 +75,7 @@ class LocalEnvs(SingleAgentEnvs[Driven]):
 
     def run(self, steps: Steps, acting: Acting, count: int) -> None:
         n_envs, rewards, masked = self.n_envs, steps.rewards, steps.masked
+        reads_infos = bool(self.layout.step_keys)
         decode = self.layout.actions.row_decoder(steps.commands)
         write = self._observation_writer(steps)
         features, shape = steps.observations.features, self.layout.observations.vector_shape
@@ -88,6 +89,8 @@ class LocalEnvs(SingleAgentEnvs[Driven]):
                     observation, reward, terminated, truncated, info = step(decode(row))
                     if type(info) is not dict:
                         require_info(info)
+                    if reads_infos:
+                        steps.write_info(row, info)
                     try:
                         rewards[row] = reward
                     except (TypeError, ValueError, RuntimeError):

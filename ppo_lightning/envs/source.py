@@ -237,11 +237,13 @@ class EnvSource:
         )
         envs: Envs
         if options.vectorization == "async" and roster:
-            served: Any = functools.partial(ServedGame, roster.spaces, options)
+            served: Any = functools.partial(ServedGame, roster.spaces, options, layout.step_keys)
             games = start_remotes(RemoteGame, recipe, wanted, served, spare)
             envs = SubprocessGames(games, roster, options)
         elif options.vectorization == "async":
-            served = functools.partial(ServedEnv, options.info_keys, cutoff, layout.finds_masks)
+            served = functools.partial(
+                ServedEnv, options.info_keys, cutoff, layout.finds_masks, layout.step_keys
+            )
             remotes = start_remotes(RemoteEnv, recipe, wanted, served, spare)
             envs = SubprocessEnvs(remotes, layout, probe.time_limit or cutoff)
         else:
@@ -251,6 +253,17 @@ class EnvSource:
             envs = self.drive(made, layout, roster, None, bootstraps, cutoff, remakers)
         envs.restarts = restarts
         return envs
+
+    def watched(self, layout: Layout, watch: Watcher) -> Envs:
+        """One environment in this process, for a function of its raw observations to play."""
+        self.probe()
+        if layout.root:
+            raise PPOError("A rule plays one agent, so it cannot play a PettingZoo game.")
+        if self._is_made_whole:
+            raise PPOError("A rule cannot replay a batch's episodes. Set vectorization to sync.")
+        if self.is_batched:
+            raise PPOError("A rule cannot replay a VectorEnv's episodes. Give one environment.")
+        return self.drive([self.make_one(self._first.number)], layout, None, watch)
 
     def _make_here(self, wanted: Sequence[Making], spare: Any, trains: bool) -> list[Any]:
         made = [spare] if spare else []

@@ -1,7 +1,7 @@
 """The buffer through which a policy and a set of environments talk."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from ppo_lightning.envs.arrays import Array, gather_in_place, zeros
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.masks import find_empty_mask
 from ppo_lightning.envs.observations import Observations
-from ppo_lightning.envs.values import Episode
+from ppo_lightning.envs.values import Episode, read_numbers
 from ppo_lightning.errors import PPOError
 from ppo_lightning.settings.memory_limit import require_memory
 
@@ -68,6 +68,8 @@ class Steps:
         self.commands = zeros((rows, layout.actions.width), precision, device)
         self.log_probs = zeros((rows,), np.float32, device)
         self.rewards = np.zeros(rows)
+        # The layout's `step_keys`, or 0 where an info lacks one, and those that any info has had.
+        self.infos, self.keys_seen = np.zeros((rows, len(layout.step_keys))), set[str]()
         self.terminated = np.zeros(rows, bool)
         self.truncated = np.zeros(rows, bool)
         # False where nothing happened: a reset step, or an idle environment.
@@ -104,6 +106,11 @@ class Steps:
     def add_memory(self, size: int) -> None:
         self.states = zeros((len(self.first), size), np.float32, self.device)
 
+    def write_info(self, row: int, info: Mapping[str, Any]) -> None:
+        numbers = read_numbers(info, self.layout.step_keys)
+        self.keys_seen.update(numbers)
+        self.infos[row] = [numbers.get(key, 0.0) for key in self.layout.step_keys]
+
     def keep_final(self, rows: list[int], observations: Observations) -> None:
         """Keep the observations that ended episodes at `rows`, since a reset takes their place."""
         self._final_rows += rows
@@ -124,7 +131,7 @@ class Steps:
         if row >= self.n_envs and not self.first[row]:
             self.truncated[row - self.n_envs] = True
         self.real[row] = self.terminated[row] = self.truncated[row] = False
-        self.rewards[row] = 0
+        self.rewards[row] = self.infos[row] = 0
         self.endings.append((row, None))
 
     def part(self, envs: range, count: int) -> "Steps":
@@ -150,6 +157,7 @@ class Steps:
             if isinstance(array, np.ndarray):
                 getattr(self, name)[rows[: len(array)]] = array
         self.endings += [(int(rows[row]), report) for row, report in part.endings]
+        self.keys_seen |= part.keys_seen
         final_rows, finals = part.finals()
         self.keep_final(rows[final_rows].tolist(), finals)
         self.length = max(self.length, part.length)
@@ -164,6 +172,7 @@ class Steps:
         for flags in (self.first[self.n_envs :], self.terminated, self.truncated):
             flags.fill(False)
         self.rewards.fill(0)
+        self.infos.fill(0)
         self.real.fill(True)
         for env in np.flatnonzero(self.idle):
             self.retire(int(env), 0)

@@ -22,8 +22,10 @@ OLD_GYM = (
     "(observation, reward, terminated, truncated, info). Or wrap it with shimmy's "
     "GymV21CompatibilityV0."
 )
-# "return" and "length", then "info/KEY" for each number that the last info reported.
+# "return" and "length", "info/KEY" for each number that the last info reported, and "cost/KEY"
+# for the sum of each constraint's.
 Episode = dict[str, float]
+COST = "cost/"
 _LIKE_AN_INFO = dict | Mapping | list | None
 
 
@@ -97,6 +99,10 @@ def read_ending(info: Mapping[str, Any], info_keys: Sequence[str]) -> Episode:
     if isinstance(record := info.get(RECORD_KEY), Mapping) and "r" in record:
         reported["return"] = _number(RECORD_KEY, record["r"])
     return reported
+
+
+def read_numbers(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float]:
+    return {key: _number(key, info[key]) for key in keys if info.get(key) is not None}
 
 
 def _number(key: str, value: Any) -> float:

@@ -113,6 +113,10 @@ class VectorEnvs(SingleAgentEnvs[Any]):
         resets_late = self._mode in (None, AutoresetMode.NEXT_STEP)
         steps.real[rows], steps.rewards[rows] = real, np.where(real, rewards, 0)
         steps.first[steps.rows(t + 1)] = is_reset = was_resetting if resets_late else done
+        for env in np.flatnonzero(real).tolist() if self.layout.step_keys else ():
+            own = info.get("final_info", info) if done[env] else info
+            numbers = {key: batches.share_of(env, own, key) for key in self.layout.step_keys}
+            steps.write_info(rows.start + env, numbers)
         ended = []
         if resets_late:
             self._resetting = done

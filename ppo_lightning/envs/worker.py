@@ -27,6 +27,7 @@ from ppo_lightning.envs.values import (
     MASK_KEY,
     MASK_METHOD,
     RECORD_KEY,
+    read_numbers,
     read_reward,
     require_info,
 )
@@ -93,12 +94,14 @@ class ServedEnv(SingleEnv):
         info_keys: Sequence[str],
         cutoff: int | None,
         finds_masks: bool,
+        step_keys: Sequence[str],
         env: gymnasium.Env,
         pulse: Pulse,
         number: int,
     ) -> None:
         super().__init__(env, info_keys, cutoff)
         self._finds_masks, self._pulse, self._number = finds_masks, pulse, number
+        self._step_keys = step_keys
         self._mask_method = self.find(MASK_METHOD) if finds_masks else None
 
     def stepper(self) -> Callable[[Any], Any]:
@@ -130,10 +133,15 @@ class ServedEnv(SingleEnv):
         observation, reward, terminated, truncated, info = self.stepper()(action)
         require_info(info)
         outcome = read_reward(reward), bool(terminated), bool(truncated)
+        numbers = read_numbers(info, self._step_keys)
         if not (terminated or truncated):
-            return (observation, *outcome, self._slim((None, info))[1]), None
+            return (observation, *outcome, self._slim((None, info))[1] | numbers), None
         # The reset that follows may reuse the same array.
-        final = copy.deepcopy(observation), *outcome, dict.fromkeys({MASK_KEY} & info.keys())
+        final = (
+            copy.deepcopy(observation),
+            *outcome,
+            dict.fromkeys({MASK_KEY} & info.keys()) | numbers,
+        )
         report, restart, error = self.end_episode(info, goes_on)
         ending = report, restart and self._slim(restart), error and Failure.of(error)
         return final, (*ending, self.origin())
@@ -141,11 +149,17 @@ class ServedEnv(SingleEnv):
 
 class ServedGame(Game):
     def __init__(
-        self, spaces: GameSpaces, options: EnvOptions, env: Any, pulse: Pulse, number: int
+        self,
+        spaces: GameSpaces,
+        options: EnvOptions,
+        keys: Sequence[str],
+        env: Any,
+        pulse: Pulse,
+        number: int,
     ) -> None:
         super().__init__(env, spaces, options)
         self._pulse, self._cutoff = pulse, math.inf
-        self._keys = MASK_KEY, RECORD_KEY, "is_success", *options.info_keys
+        self._keys = MASK_KEY, RECORD_KEY, "is_success", *keys
 
     def possible_agents(self) -> list[Any]:
         return self.agents

@@ -26,7 +26,13 @@ from ppo_lightning.settings.rules import (
 from ppo_lightning.settings.yaml_text import Size, parse_value, read_file
 
 _TEXT_SETTINGS = ("env", "init_from", "evaluation.env")
-_MAPPINGS = ("env_options.kwargs", "evaluation.kwargs", "agents.groups", "sets.choose_from")
+_MAPPINGS: tuple[str, ...] = (
+    "env_options.kwargs",
+    "evaluation.kwargs",
+    "agents.groups",
+    "sets.choose_from",
+)
+_MAPPINGS += ("agents.fixed", "constraints")
 _RULES = {"int": integer(), "float": number(), "bool": BOOLEAN, "str": TEXT}
 
 

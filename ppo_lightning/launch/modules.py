@@ -12,7 +12,7 @@ from lightning.pytorch import seed_everything
 
 from ppo_lightning.errors import PPOError
 from ppo_lightning.files.checkpoint.checks import is_a_policys
-from ppo_lightning.files.checkpoint.file import read_checkpoint
+from ppo_lightning.files.checkpoint.file import file_in, read_checkpoint
 from ppo_lightning.files.checkpoint.migrations import SECTION
 from ppo_lightning.launch.given import Given
 from ppo_lightning.module import PPOModule
@@ -63,6 +63,8 @@ def loaded(options: Namespace, given: Given) -> Iterator[PPOModule]:
     """For a command that only plays the policy."""
     if not options.ckpt_path:
         raise PPOError("Name a checkpoint: --ckpt_path FILE.")
+    if (path := file_in(options.ckpt_path)) != options.ckpt_path:
+        print(f"Playing {path}.", file=sys.stderr)
     with seeding(options):
         yield _load(options, given)
 

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from ppo_lightning.errors import PPOError
 from ppo_lightning.files.checkpoint.subclasses import own_parameters
 from ppo_lightning.launch.given import Given
-from ppo_lightning.settings.options import Settings
+from ppo_lightning.settings.options import CHOOSABLE, Settings
 from ppo_lightning.settings.references import to_plain
 from ppo_lightning.settings.rules import BOOLEAN, TEXT, Rule, either, fields_of, integer, list_of
 from ppo_lightning.settings.yaml_text import parse_value
@@ -21,7 +21,7 @@ from ppo_lightning.settings.yaml_text import parse_value
 _ENV_HELP = "A Gymnasium id, module:Id if importing module registers it, or module:factory."
 _FOR_PLAYING = (
     *("seed", ".env", "kwargs", "max_episode_steps", "episode_cutoff"),
-    *("n_episodes", "deterministic"),
+    *("n_episodes", "deterministic", "fixed"),
 )
 _ONE_TEXT = Rule("text", lambda text: [TEXT.parse(text)])
 
@@ -134,7 +134,7 @@ def add_module_arguments(parser: Parser) -> None:
         default=False,
         help="A seed for Lightning's seed_everything, or true to draw one.",
     )
-    parser.add_argument("--ckpt_path", help="A checkpoint.")
+    parser.add_argument("--ckpt_path", help="A checkpoint, or a run's folder.")
     parser.add_argument(
         "--allow_import",
         action="extend",
@@ -157,7 +157,9 @@ def model_section(given: Given) -> dict[str, Any]:
     cls = _subclass(given)
     section = to_plain(given.arguments(cls, {}))
     # A default would count as given, and leave a preset nothing to choose.
-    for name, default, _ in () if section.get("preset") else _arguments_of(cls):
+    for name, default, _ in _arguments_of(cls):
+        if section.get("preset", "auto") and name in CHOOSABLE:
+            continue
         group, _, key = name.rpartition(".")
         (section.setdefault(group, {}) if group else section).setdefault(key, default)
     return section

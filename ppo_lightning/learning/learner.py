@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppo_lightning.algorithm.feedback import horizon, sparsity
 from ppo_lightning.algorithm.losses import ENTROPY_LOSS, POLICY_LOSS, VALUE_LOSS
 from ppo_lightning.algorithm.moments import Moments, moments_of, pool
 from ppo_lightning.algorithm.schedules import Coefficients
@@ -18,11 +19,11 @@ from ppo_lightning.envs.steps import Acting, Steps
 from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.errors import PPOError, diverged
 from ppo_lightning.learning.engines.choice import EngineChoice
-from ppo_lightning.learning.engines.obstacles import has_own_loss
+from ppo_lightning.learning.engines.obstacles import runs_own_code
+from ppo_lightning.learning.extras import Extra
 from ppo_lightning.learning.first_rollout import find_fault, is_pretrained
 from ppo_lightning.learning.host import Host
 from ppo_lightning.learning.measures import PassReport
-from ppo_lightning.learning.novelty import Novelty
 from ppo_lightning.learning.objective import Batch, Targets, per_sample
 from ppo_lightning.learning.optimizers import Membership
 from ppo_lightning.learning.passes import Lesson
@@ -33,6 +34,9 @@ from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.options import Settings
+
+# What is left, after each rollout, of the weight of the earlier ones.
+_FADING = 0.9
 
 
 class Learner:
@@ -55,7 +59,8 @@ class Learner:
         # Where a bookmark keeps the discounted returns of the episodes in progress.
         self._key = f"discounted_{number}" if number else "discounted"
         self._number, self._was_endless = number, False
-        self._novelty = Novelty(policy.layout.observations, state.seed)
+        self.extras: list[Extra] = []
+        self._is_pretrained = False
 
     def begin_rollout(self, coefficients: Coefficients, max_log_std: float) -> None:
         if math.isfinite(max_log_std) and not self.policy.is_frozen:
@@ -63,8 +68,11 @@ class Learner:
         self._coefficients, self.diagnostics = coefficients, {}
         self._reports: list[PassReport] = []
         self._batch: Batch | None = None
-        self._has_terminated = False
-        self._visited: np.ndarray | None = None
+        self._has_terminated, self._horizon, self._discounts = (
+            False,
+            list[float](),
+            dict[str, float](),
+        )
         # From each process: the moments of its discounted returns, and the latest of those.
         self._returns: list[tuple[Moments, np.ndarray]] = []
 
@@ -72,7 +80,7 @@ class Learner:
         self._is_pretrained = not self.state.rollouts and is_pretrained(self.policy, self.settings)
         return self._engines.for_acting().act(steps, noise)
 
-    def begin_update(self, undo: contextlib.ExitStack, membership: Membership) -> None:
+    def begin_update(self, undo: contextlib.ExitStack, membership: Membership | None) -> None:
         self._undo, self._membership = undo, membership
 
     @property
@@ -86,9 +94,13 @@ class Learner:
         exact = rollout.reward_grid.exact(
             to_numpy(per_sample("rewards", rewards, rollout.log_probs))
         )
+        if not np.isfinite(exact).all():
+            raise PPOError(f"rewards() returned {exact[~np.isfinite(exact)][0]} for a sample.")
+        self._listen_to(rollout, exact)
         returns = self._discounted_returns(rollout, exact)
-        self._membership.follow()
-        terminates = bool(self._terminal(rollout).any())
+        if self._membership:
+            self._membership.follow()
+        terminates = bool(self.terminal(rollout).any())
         fault = None
         if not state.rollouts:
             fault = find_fault(self.policy, self.settings, rollout, self._is_pretrained)
@@ -107,24 +119,40 @@ class Learner:
 
         moments = functools.reduce(pool, [moments for moments, _ in self._returns])
         # Before they become float32, in which a tiny reward and its scale would both be 0.
-        scaled = self._with_novelty(rollout, exact / self.policy.reward_scale(moments))
+        self.reward_scale = self.policy.reward_scale(moments)
+        scaled = exact / self.reward_scale
+        for extra in self.extras:
+            if (bonus := extra.bonus(rollout, scaled)) is not None:
+                scaled = scaled + bonus
+        if shifts := [
+            s for one in self.extras if (s := one.shift(rollout, self._undo)) is not None
+        ]:
+            rollout.advantage_shift = functools.reduce(torch.add, shifts)
         rewards = torch.from_numpy(scaled).to(rollout.log_probs)
         rollout, rewards = self._engine.gather(rollout, rewards)
         inputs = self.policy.normalize(rollout.observations).to(rewards.device)
-        self._batch = Batch(rollout, inputs, rewards, self._terminal(rollout))
+        self._batch = Batch(rollout, inputs, rewards, self.terminal(rollout))
         return self._batch
 
-    def _with_novelty(self, rollout: Rollout, rewards: np.ndarray) -> np.ndarray:
-        if not (weight := self._coefficients.novelty):
-            return rewards
-        state, processes, novelty = self.state, self._processes, self._novelty
-        sketches = novelty.sketch(rollout.observations)
-        new = novelty.newcomers(sketches, state.rollouts, processes.rank, processes.count)
-        visited = state.visited.get(self._number)
-        self._visited = novelty.joined(visited, processes.exchange(new), state.rollouts)
-        return rewards + weight * novelty.bonus(rollout, sketches, self._visited, rewards)
+    def _listen_to(self, rollout: Rollout, rewards: np.ndarray) -> None:
+        """Give the rollout its `sparsity`, its `gamma` and its `gae_lambda`."""
+        settings, count = self.settings, rollout.n_samples
+        rollout.gamma, rollout.gae_lambda = settings.gamma, settings.gae_lambda
+        if settings.update.fit_horizon or settings.exploration.only_if_sparse:
+            rollout.sparsity = sparsity(rewards, to_numpy(rollout.last))
+        if not settings.update.fit_horizon:
+            return
+        own = count, int((rollout.truncated & ~rollout.terminated).sum()), count * rollout.sparsity
+        before = np.array(self.state.horizons.get(self._number, 0.0))
+        self._horizon = (_FADING * before + np.sum(self._processes.exchange(own), 0)).tolist()
+        samples, truncations, sparse = self._horizon
+        if truncations:
+            steps = horizon(samples / truncations, sparse / samples)
+            rollout.gamma = min(rollout.gamma, 1 - 1 / steps)
+            rollout.gae_lambda = min(rollout.gae_lambda, 1 - 3 / steps)
+        self._discounts = {"gamma": rollout.gamma, "gae_lambda": rollout.gae_lambda}
 
-    def _terminal(self, rollout: Rollout) -> Tensor:
+    def terminal(self, rollout: Rollout) -> Tensor:
         terminated = rollout.terminated
         return terminated if self.settings.update.bootstrap else terminated | rollout.truncated
 
@@ -143,18 +171,20 @@ class Learner:
     def _discounted_returns(
         self, rollout: Rollout, rewards: np.ndarray
     ) -> tuple[Moments, np.ndarray]:
-        if not np.isfinite(rewards).all():
-            raise PPOError(f"rewards() returned {rewards[~np.isfinite(rewards)][0]} for a sample.")
         grid, bookmarks = rollout.reward_grid, self.state.bookmarks
         carried = np.zeros(grid.first.shape[1])
         if bookmarks and not grid.first[0].all():
             carried = to_numpy(bookmarks[self._processes.rank].get(self._key, carried))
-        returns, latest = grid.discounted_returns(rewards, carried, self.settings.gamma)
+        returns, latest = grid.discounted_returns(rewards, carried, rollout.gamma)
         return moments_of(torch.from_numpy(returns).unsqueeze(1)), latest
 
     def estimate_advantages(self, batch: Batch) -> Targets:
         """From the critic as it stands."""
         targets = self._engine.estimate_advantages(batch)
+        if (shift := batch.rollout.advantage_shift) is not None:
+            spread = targets.advantages.std(correction=0)
+            shifted = targets.advantages + torch.where(spread > 0, spread, 1) * shift
+            targets = targets._replace(advantages=shifted)
         if not self._reports:
             self._first_targets = targets
         return targets
@@ -170,7 +200,7 @@ class Learner:
         batch, self._batch = self._batch, None
         if batch is None or not self._reports:
             return
-        if has_own_loss(self._host) or self._host.overrides("advantages"):
+        if runs_own_code(self._host):
             self._engines.require_unchanged()
         found = self._engine.conclude(batch, self._first_targets, self._reports)
         clip_range, ent_coef = self._coefficients.clip_range, self._coefficients.ent_coef
@@ -181,6 +211,9 @@ class Learner:
             + self.settings.vf_coef * found[VALUE_LOSS]
             + ent_coef * found[ENTROPY_LOSS],
         )
+        found |= self._discounts
+        for extra in self.extras:
+            found |= extra.conclude()
         found["learning_rate"] = float(self._host.optimizers[0].param_groups[0]["lr"])
         if math.isfinite(clip_range):
             found["clip_range"] = clip_range
@@ -199,16 +232,18 @@ class Learner:
         """Only now do the statistics change, by what each process has `seen`."""
         policy, bookmarks = self.policy, self.state.bookmarks
         is_frozen = self.settings.normalize.frozen or policy.is_frozen
-        for _, own, _, of_sets in seen:
+        for _, own, _, of_sets, _ in seen:
             for statistics, moments in zip(policy.all_statistics, (own, *of_sets), strict=True):
-                if moments and not is_frozen:
-                    statistics.absorb(moments)
+                if moments:
+                    statistics.absorb(moments, is_frozen)
         learns = any(parameter.requires_grad for parameter in policy.parameters())
         for bookmark, (moments, latest) in zip(bookmarks, self._returns, strict=False):
             if learns:
                 policy.return_statistics.absorb(moments)
             bookmark[self._key] = latest
-        if self._visited is not None:
-            self.state.visited[self._number] = torch.from_numpy(self._visited)
+        for extra in self.extras if self.diagnostics else ():
+            extra.commit(seen)
+        if self._horizon:
+            self.state.horizons[self._number] = self._horizon
         if self._has_terminated:
             self.state.terminated_groups = sorted({*self.state.terminated_groups, self._number})

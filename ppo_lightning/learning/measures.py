@@ -14,7 +14,7 @@ from ppo_lightning.learning.objective import Targets
 from ppo_lightning.rollout.processes import Processes
 
 _TAKEN = {KL, CLIP_FRACTION, "explained_variance", "loss", "learning_rate", "clip_range", "std"}
-_TAKEN |= {"n_updates"}
+_TAKEN |= {"n_updates", "gamma", "gae_lambda"}
 Term = TypeVar("Term", Tensor, float)
 
 

@@ -8,21 +8,35 @@ import torch
 from torch import Tensor
 
 from ppo_lightning.algorithm.exploration import novelty
+from ppo_lightning.algorithm.schedules import coefficients_at
 from ppo_lightning.algorithm.seeds import Stream, generator
 from ppo_lightning.envs.observations import ObservationLayout, Observations
 from ppo_lightning.envs.values import to_numpy
+from ppo_lightning.learning.extras import Extra
+from ppo_lightning.rollout.collector import Seen
+from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
+from ppo_lightning.rollout.state import SavedRun
+from ppo_lightning.settings.options import Settings
 
 _KEPT, _COLUMNS = 1024, 64
 # Where rewards hardly vary, the bonus is sized as if they varied by this, in the critic's units.
 _LEAST_SPREAD = 0.01
 
 
-class Novelty:
+class Novelty(Extra):
     """It compares sketches of observations with an even sample of those that the run has seen."""
 
-    def __init__(self, layout: ObservationLayout, seed: int) -> None:
-        self._layout, self._seed = layout, seed
+    def __init__(
+        self,
+        layout: ObservationLayout,
+        group: int,
+        settings: Settings,
+        state: SavedRun,
+        processes: Processes,
+    ) -> None:
+        self._layout, self._group, self._settings = layout, group, settings
+        self._state, self._seed, self._processes = state, state.seed, processes
         self._categorical = np.flatnonzero(layout.low == 0)
         self._numeric = np.flatnonzero(layout.low != 0)
 
@@ -42,32 +56,40 @@ class Novelty:
             parts.append(_folded(torch.tensor(sums), rng))
         return np.hstack(parts)
 
-    def bonus(
-        self, rollout: Rollout, sketches: np.ndarray, visited: np.ndarray, rewards: np.ndarray
-    ) -> np.ndarray:
-        """For each sample, by the state that it led to. It varies as much as the scaled `rewards`.
+    def bonus(self, rollout: Rollout, rewards: np.ndarray) -> np.ndarray | None:
+        """For each sample, by the state that it led to, in units of the spread of `rewards`.
 
         Its mean is 0, and so is that of a termination: it favours neither living on nor ending.
         """
-        goes_on = ~to_numpy(rollout.terminated)
-        found = novelty(sketches, visited)[to_numpy(rollout.successor)[goes_on]]
+        self._visited = None
+        if not (weight := coefficients_at(self._settings, self._state.env_steps).novelty):
+            return None
+        if self._settings.exploration.only_if_sparse:
+            weight *= rollout.sparsity**2
+        sketches, goes_on = self.sketch(rollout.observations), ~to_numpy(rollout.terminated)
+        self._visited = self._sample_with(sketches)
+        found = novelty(sketches, self._visited)[to_numpy(rollout.successor)[goes_on]]
         bonus = np.zeros(len(rewards))
         if len(found) and (spread := _spread(found)) > 0:
             bonus[goes_on] = (found - found.mean()) / spread
-        return bonus * max(_spread(rewards), _LEAST_SPREAD)
+        return bonus * weight * max(_spread(rewards), _LEAST_SPREAD)
 
-    def newcomers(self, sketches: np.ndarray, rollouts: int, rank: int, count: int) -> np.ndarray:
-        """Those that join the sample, from one of `count` processes."""
-        rng = generator(self._seed, Stream.NOVELTY, rollouts, rank)
-        return rng.choice(sketches, -(-_KEPT // (count * (rollouts + 1))))
+    def _sample_with(self, sketches: np.ndarray) -> np.ndarray:
+        """Each rollout so far has an equal share of it, and so has each process."""
+        rollouts, processes = self._state.rollouts, self._processes
+        older = self._state.visited.get(self._group)
+        share = processes.count * (1 if older is None else rollouts + 1)
+        rng = generator(self._seed, Stream.NOVELTY, rollouts, processes.rank)
+        parts = processes.exchange(rng.choice(sketches, -(-_KEPT // share)))
+        if older is not None:
+            parts.append(
+                generator(self._seed, Stream.NOVELTY, rollouts).permutation(to_numpy(older))
+            )
+        return np.vstack(parts)[:_KEPT]
 
-    def joined(
-        self, visited: Tensor | None, new: Sequence[np.ndarray], rollouts: int
-    ) -> np.ndarray:
-        """The sample after that many earlier `rollouts`, with each process's `newcomers`."""
-        rng = generator(self._seed, Stream.NOVELTY, rollouts)
-        older = [] if visited is None else [rng.permutation(to_numpy(visited))]
-        return np.vstack([*new, *older])[:_KEPT]
+    def commit(self, seen: Sequence[Seen]) -> None:
+        if self._visited is not None:
+            self._state.visited[self._group] = torch.from_numpy(self._visited)
 
 
 def _spread(values: np.ndarray) -> float:

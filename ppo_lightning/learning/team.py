@@ -10,10 +10,13 @@ from ppo_lightning.algorithm.losses import KL
 from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.algorithm.schedules import coefficients_at, max_log_std_at
 from ppo_lightning.algorithm.seeds import Stream, one_seed
+from ppo_lightning.learning.anchor import Anchor
+from ppo_lightning.learning.constraints import CostCritic, steer
 from ppo_lightning.learning.engines.base import snapshot
 from ppo_lightning.learning.host import Host
 from ppo_lightning.learning.learner import Learner
 from ppo_lightning.learning.measures import mean_of
+from ppo_lightning.learning.novelty import Novelty
 from ppo_lightning.learning.optimizers import Membership
 from ppo_lightning.learning.rates import LearningRates
 from ppo_lightning.policy.policy import Policy
@@ -39,10 +42,12 @@ class Team:
         state: SavedRun,
         host: Host,
         processes: Processes,
+        agents: int,
     ) -> None:
+        """`agents` is how many the policies play."""
         self.policies, self.settings, self._state = dict(policies), settings, state
-        self._host, self._processes = host, processes
-        is_new = not (state.rollouts or settings.init_from)
+        self._host, self._processes, self._agents = host, processes, agents
+        is_new = not (state.rollouts or state.arrived_trained)
         for policy in policies.values():
             if is_new and not settings.was_given("network.rescale_actions"):
                 policy.layout.actions.require_meant_bounds()
@@ -51,6 +56,11 @@ class Team:
             Learner(policy, number, settings, state, host.for_group(name, policies), processes)
             for number, (name, policy) in enumerate(policies.items())
         ]
+        for group, learner in enumerate(self.learners):
+            policy, run = learner.policy, (settings, state, processes)
+            learner.extras += [Novelty(policy.layout.observations, group, *run)]
+            learner.extras += [CostCritic(key, policy, group, *run) for key in settings.constraints]
+            learner.extras += [Anchor(policy, settings, state)] * bool(state.clone)
         self._membership = Membership(
             host.model, list(policies.values()), settings, host.optimizers, processes
         )
@@ -119,8 +129,11 @@ class Team:
         share = math.ceil(EPISODE_WINDOW / len(summaries))
         episodes = [episode for summary in summaries for episode in summary.episodes[-share:]]
         state.recent_episodes = (state.recent_episodes + episodes)[-EPISODE_WINDOW:]
-        if self.learners[0].policy.layout.root and not state.are_rivals:
+        # Against a fixed player, the return is a score as it stands.
+        is_a_game = self.learners[0].policy.layout.root and not self.settings.agents.fixed
+        if is_a_game and not state.are_rivals:
             state.are_rivals = bool(state.pool) or look_like_rivals(state.recent_episodes)
+        steer(state, self.settings.constraints, summaries, self._agents)
         state.rollouts += 1
         state.passes += max(learner.passes for learner in self.learners)
         self._host.step_schedulers()

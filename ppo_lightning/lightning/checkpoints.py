@@ -4,16 +4,20 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, __version__
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 
+from ppo_lightning.envs.layout import require_same
 from ppo_lightning.envs.source import StoredEnv
 from ppo_lightning.errors import PPOError
+from ppo_lightning.files.atomic import replacing
 from ppo_lightning.files.checkpoint import checks, content, subclasses
 from ppo_lightning.files.checkpoint.file import read_checkpoint
 from ppo_lightning.files.checkpoint.migrations import SECTION
+from ppo_lightning.files.checkpoint.policies import stored_policies
 from ppo_lightning.lightning import private
+from ppo_lightning.policy.carrying import carry
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.run.live import LiveRun
 from ppo_lightning.settings.references import to_plain
@@ -49,6 +53,44 @@ def restore_run(
         checks.require_resumable(checkpoint)
         for note in checks.resume_notes(checkpoint, run.settings):
             rank_zero_info(note)
+
+
+def start_from(checkpoint: Mapping[str, Any], module: Any, run: LiveRun) -> None:
+    """`init_from`. A group takes the policy of that with its name, or with one of its agents."""
+    roster, stored = stored_policies(checkpoint, run.settings)
+    if (roster is None) != (run.roster is None):
+        require_same(run.spaces, content.stored_spaces(checkpoint), "the checkpoint")
+    changes: list[str] = []
+    for name, policy in module.group_policies.items():
+        sources = [name] if name in stored else []
+        if roster and run.roster:
+            sources += [
+                g for g, own in roster.groups.items() if {*own} & {*run.roster.groups[name]}
+            ]
+        if sources := sources or list(stored) * (len(stored) == 1):
+            checks.require_same_meaning(stored[sources[0]].settings, run.settings)
+            changes += carry(stored[sources[0]], policy)
+        else:
+            changes.append(f"the group {name} is new, and starts untrained")
+    others = {k: v for k, v in checkpoint["state_dict"].items() if not checks.is_a_policys(k)}
+    module.load_state_dict(others, strict=False)
+    run.state.arrived_trained = True
+    rank_zero_info(
+        f"init_from kept the networks and the observation statistics of {run.settings.init_from}"
+        + "".join(f"; {change}" for change in dict.fromkeys(changes))
+        + ". The scale of the rewards is estimated anew."
+    )
+
+
+def save_module(module: LightningModule, path: Any) -> None:
+    trainer = private.trainer_of(module)
+    if trainer and trainer.lightning_module is module:
+        trainer.save_checkpoint(path)
+        return
+    checkpoint = {"state_dict": module.state_dict(), "pytorch-lightning_version": __version__}
+    module.on_save_checkpoint(checkpoint)
+    with replacing(path) as file:
+        torch.save(checkpoint, file)
 
 
 def load_module(

@@ -17,6 +17,7 @@ from ppo_lightning.learning import preset
 from ppo_lightning.learning.learner import Learner
 from ppo_lightning.learning.team import Team
 from ppo_lightning.lightning import private, refusals
+from ppo_lightning.lightning.head_start import clone_demonstrations
 from ppo_lightning.lightning.optimization import TrainerHost
 from ppo_lightning.lightning.signals import StopSignals
 from ppo_lightning.rollout.collector import Summary
@@ -74,7 +75,10 @@ class TrainingLoop(Callback):
             rank_zero_info(preset.describe(settings, run.left_open))
         for logger in trainer.loggers:
             logger.log_hyperparams(to_plain(dict(module.hparams)))
-        self._team = Team(module.group_policies, settings, state, host, run.processes)
+        if settings.demonstrations is not None and not (state.clone or state.rollouts):
+            clone_demonstrations(run, module.policy, trainer)
+        agents = len(run.roster.agents) - len(run.roster.fixed) if run.roster else 1
+        self._team = Team(module.group_policies, settings, state, host, run.processes, agents)
         policies = list(self._team.policies.values())
         self._experience = Experience(
             run.source, run.roster, policies, settings, state, run.processes, host.say

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
-from ppo_lightning.envs.values import Episode
+from ppo_lightning.envs.values import COST, Episode
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.logs import flush, forgiving
 from ppo_lightning.rollout.evaluation import Evaluation
@@ -104,10 +104,11 @@ class Reporter(Callback):
 def episode_metrics(episodes: Sequence[Episode], info_keys: Sequence[str]) -> dict[str, float]:
     """Means over a window of episodes. A key that no episode has is left out, not NaN."""
     metrics, keys = {}, set[str]().union(*episodes)
-    for key in sorted(keys):
+    # A constraint's sum comes last, and so beats the last info's number under the same key.
+    for key in sorted(keys, key=lambda key: (key.startswith(COST), key)):
         found = [episode[key] for episode in episodes if key in episode]
         if values := list(filter(math.isfinite, found)):
-            name = _EPISODE_KEYS.get(key, key.removeprefix("info/"))
+            name = _EPISODE_KEYS.get(key, key.removeprefix("info/").removeprefix(COST))
             metrics[f"rollout/{name}"] = statistics.fmean(values)
     for key in info_keys if len(episodes) >= _ENOUGH_EPISODES else ():
         if f"info/{key}" not in keys:
@@ -118,7 +119,7 @@ def episode_metrics(episodes: Sequence[Episode], info_keys: Sequence[str]) -> di
 def intermittent_keys(run: LiveRun) -> set[str]:
     """The keys that the run logs, but not after every rollout."""
     settings, roster = run.settings, run.roster
-    names = [*settings.env_options.info_keys]
+    names = [*settings.step_keys]
     names += [RETURN_OF + agent for agent in roster.agents] if roster else []
     keys = {f"rollout/{name}" for name in (*_EPISODE_KEYS.values(), "against_pool", *names)}
     if settings.evaluation.every:
@@ -128,13 +129,17 @@ def intermittent_keys(run: LiveRun) -> set[str]:
 
 def evaluation_metrics(evaluation: Evaluation) -> dict[str, float]:
     values = {key: measure(evaluation) for key, measure in _EVALUATION_KEYS.items()}
-    own = evaluation.info | {f"{RETURN_OF}{agent}": r for agent, r in evaluation.by_agent.items()}
+    own = (
+        evaluation.info
+        | evaluation.costs
+        | {f"{RETURN_OF}{agent}": r for agent, r in evaluation.by_agent.items()}
+    )
     values = {f"eval/{name}": value for name, value in own.items()} | values
     return {key: value for key, value in values.items() if value is not None}
 
 
 def score_in(row: Mapping[str, float]) -> float | None:
-    """That of the evaluation in a row of metrics, as `score_of` would give it."""
+    """That of the evaluation in a row of metrics, which tells a better policy from a worse one."""
     return row.get("eval/against_random", row.get("eval/mean_reward"))
 
 

@@ -1,6 +1,7 @@
 """When `last.ckpt` and `best.ckpt` are saved."""
 
 import contextlib
+import math
 import os
 import time
 import uuid
@@ -28,6 +29,7 @@ from ppo_lightning.lightning.places import (
     saver_state,
 )
 from ppo_lightning.lightning.run_folder import SaveConfig
+from ppo_lightning.rollout.evaluation import excess_of
 from ppo_lightning.run.live import LiveRun
 
 # Holds the folder that a saver was given and the one that it was moved to, for its next fit.
@@ -97,7 +99,7 @@ class RunCheckpoints(ModelCheckpoint):
         super().__init__(save_top_k=0, save_last=True)
         self.dirpath, self._run = dirpath, run
         self._saved_at = -float("inf")
-        self._is_against_random = False
+        self._is_against_random, self._excess = False, 0.0
         self._lock = contextlib.ExitStack()
         self._failure: Exception | None = None
         self.run_id: str | None = None
@@ -143,6 +145,7 @@ class RunCheckpoints(ModelCheckpoint):
             "run": self.run_id,
             "best_score": None if self.best_model_score is None else float(self.best_model_score),
             "against_random": self._is_against_random,
+            "excess": self._excess,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -153,6 +156,9 @@ class RunCheckpoints(ModelCheckpoint):
             self.best_model_path = self._path("best")
             self.best_model_score = torch.tensor(float(score), dtype=torch.float64)
             self._is_against_random = state_dict.get("against_random", False)
+            self._excess = state_dict.get(
+                "excess", math.inf if self._run.settings.constraints else 0
+            )
 
     def _path(self, name: str) -> str:
         return f"{self.dirpath}/{name}.ckpt"
@@ -177,14 +183,21 @@ class RunCheckpoints(ModelCheckpoint):
         if (score := score_in(row)) is not None and self._is_the_best(score):
             self.best_model_path = self._path("best")
             self.best_model_score = torch.tensor(score, dtype=torch.float64)
-            self._is_against_random = "eval/against_random" in row
+            self._is_against_random, self._excess = "eval/against_random" in row, self._row_excess()
             # last.ckpt too, or a resume from an older one could replace this with a worse best.
             self._save(trainer, "best", "last")
+
+    def _row_excess(self) -> float:
+        limits = self._run.settings.constraints
+        return excess_of({key: self._run.row[f"eval/{key}"] for key in limits}, limits)
 
     def _is_the_best(self, score: float) -> bool:
         row, best = self._run.row, self.best_model_score
         if best is None or self._is_against_random != ("eval/against_random" in row):
             return True
+        # Any policy within the limits beats any outside them, and of those the nearer wins.
+        if (excess := self._row_excess()) != self._excess:
+            return excess < self._excess
         if not self._is_against_random:
             return bool(score > best)
         # A random player is soon always beaten, so a tie goes to the later policy. The pool grows

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -26,8 +26,17 @@ class Verdict(Callback):
 
     @rank_zero_only
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
-        if self._run.row:
-            rank_zero_info(self._verdict(module))
+        if "time/iterations" in self._run.row:
+            rank_zero_info(" ".join([self._verdict(module), *self._broken_limits()]))
+
+    def _broken_limits(self) -> Iterator[str]:
+        run = self._run
+        for key, limit in run.settings.constraints.items():
+            if (cost := run.row.get(f"eval/{key}", run.row.get(f"rollout/{key}", limit))) > limit:
+                yield (
+                    f"The limit of {limit:g} on {key} was not met: the final policy's mean is "
+                    f"{cost:.4g}. It may be out of reach, or need more steps."
+                )
 
     def _verdict(self, module: Any) -> str:
         state, policies = self._run.state, list(module.group_policies.values())

@@ -21,7 +21,7 @@ def lay_out(spaces: Spaces | GameSpaces, settings: Settings) -> tuple[Roster | N
     if isinstance(spaces, GameSpaces):
         return (roster := Roster(spaces, settings)), roster.layouts
     for name, value in vars(settings.agents).items():
-        if value != getattr(AgentOptions, name):
+        if value != getattr(AgentOptions(), name):
             raise PPOError(
                 f"agents.{name} is set, but env has a single agent. Leave agents out, or give one "
                 "of PettingZoo's environments."

@@ -9,6 +9,8 @@ from ppo_lightning.envs.arrays import Array
 from ppo_lightning.torch_private import FollowsDevice
 
 OBSERVATION_LIMIT = 10.0
+# The variance of a column that a trained policy has been given, and has not yet seen.
+UNSEEN = -1.0
 
 
 class RunningMoments(nn.Module):
@@ -53,6 +55,13 @@ class ObservationNormalizer(RunningMoments, FollowsDevice):
         coarse = self.transform[0].astype(np.float32)
         rows = np.vstack([coarse, self.transform[0] - coarse, self.transform[1:]])
         self._operands = torch.tensor(rows, dtype=torch.float32, device=self._device).unbind()
+
+    def absorb(self, moments: Moments, is_frozen: bool = False) -> None:
+        """A column whose variance is `UNSEEN` takes these as they are, even if it `is_frozen`."""
+        kept = self.moments if is_frozen else pool(self.moments, moments)
+        unseen = self.moments.variance == UNSEEN
+        if unseen.any() or not is_frozen:
+            self.assign(Moments(kept.samples, *np.where(unseen, moments[1:], kept[1:])))
 
     def transform_under(self, moments: Moments) -> np.ndarray:
         """Its rows are each column's shift, its scale and its two limits."""

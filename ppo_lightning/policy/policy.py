@@ -29,7 +29,7 @@ class Policy(nn.Module):
 
     def __init__(self, layout: Layout, settings: Settings) -> None:
         super().__init__()
-        self.layout, self._settings = layout, settings
+        self.layout, self.settings = layout, settings
         head = ActionHead(layout.actions, settings.network)
         pointing = Pointing(layout, head.width, settings.sets.hidden_size)
         self.actor, self.critic = build_networks(layout, settings, pointing.width)
@@ -88,7 +88,7 @@ class Policy(nn.Module):
 
     def resized(self, layout: Layout) -> "Policy":
         """With the same networks, for actions that pick from sets of other sizes."""
-        settings = self._settings
+        settings = self.settings
         # Only what has no weights is copied.
         kept = (self.actor, self.critic, self.nested, self.layout, *self.all_statistics)
         other = copy.deepcopy(self, {id(part): part for part in kept})
@@ -139,7 +139,8 @@ class Policy(nn.Module):
         return nested.flatten(1) if isinstance(nested, Tensor) and not raw.images else nested
 
     def _unpacked(self, inputs: Observations) -> Observations:
-        return unpack(inputs.to(self.device), self.layout.observations) if inputs.sets else inputs
+        is_packed = inputs.sets and isinstance(inputs.sets[0], Packed)
+        return unpack(inputs.to(self.device), self.layout.observations) if is_packed else inputs
 
     def forward(
         self,
@@ -165,22 +166,35 @@ class Policy(nn.Module):
         return self._values(inputs, self._encode(inputs) if self._shares_encoder else None, states)
 
     def act(
-        self, inputs: Observations, masks: Tensor | None, states: Tensor | None
+        self,
+        inputs: Observations,
+        masks: Tensor | None,
+        states: Tensor | None,
+        sequences: Sequences | None = None,
     ) -> tuple[Distribution, Tensor | None]:
         """pi(.|s) and the next states. Given the actor's state alone, the critic is not run."""
-        outputs, next_states = self.step(inputs, states)
+        outputs, next_states = self.step(inputs, states, sequences)
         return self.head(outputs, self.actor.log_std, masks), next_states
 
-    def step(self, inputs: Observations, states: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def step(
+        self, inputs: Observations, states: Tensor | None, sequences: Sequences | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         """The same, with the actor's outputs in place of their distribution."""
         encoded = self._encode(inputs := self._unpacked(inputs))
-        outputs, next_states = self._actor_outputs(inputs, encoded, states)
+        outputs, next_states = self._actor_outputs(inputs, encoded, states, sequences)
         if states is not None and states.shape[1] > self.actor.state_size:
             assert self.critic.memory is not None and next_states is not None
             features = self.critic_features(inputs, encoded)
             _, critic_states = self.critic.memory(features, states[:, self.actor.state_size :])
             next_states = torch.cat([next_states, critic_states], 1)
         return outputs, next_states
+
+    def queries(self, inputs: Observations, states: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """What the actor's body gives before any `pointing`, and the actor's next states."""
+        features = self._encode(inputs)
+        if self.actor.memory is not None:
+            features, states = self.actor.memory(features, states)
+        return self.actor(features).flatten(1), states
 
     def _encode(self, inputs: Observations) -> Tensor:
         encoder = self.actor.encoder

@@ -9,7 +9,6 @@ from torch.nn import functional
 
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.observations import ObservationLayout, Observations
-from ppo_lightning.envs.sets import Packed
 from ppo_lightning.policy.encoders import FlatEncoder
 from ppo_lightning.policy.initialization import initialize
 from ppo_lightning.settings.options import SetOptions
@@ -33,8 +32,6 @@ def unpack(inputs: Observations, layout: ObservationLayout) -> Observations:
     """With `Elements` in place of each set that is `Packed`."""
     found: list[Any] = []
     for number, (one, own) in enumerate(zip(inputs.sets, layout.sets, strict=True)):
-        if not isinstance(one, Packed):
-            return inputs
         owners, firsts = torch.repeat_interleave(one.counts), one.counts.cumsum(0) - one.counts
         rows = one.table[torch.arange(len(owners)).to(owners) + (one.starts - firsts)[owners]]
         links = rows[:, : own.n_links].long()
@@ -229,10 +226,10 @@ class Pointing(nn.Module):
         )
         # Where each query begins and ends, among the body's `width` outputs.
         self.queries, self.width = list[tuple[int, int]](), outputs
-        for pointer, place in zip(layout.pointers, self.places, strict=True):
+        for pointer in layout.pointers:
             start = pointer.logits.start + self.width - outputs
             self.queries.append((start, start + query))
-            self.width += query - place.size
+            self.width += query - int(pointer.leaf.space.n)
 
     def forward(self, outputs: Tensor, inputs: Observations, scorers: Any) -> Tensor:
         parts, done = [], 0

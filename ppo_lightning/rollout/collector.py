@@ -19,7 +19,7 @@ from ppo_lightning.envs.contract import Envs, SingleAgentEnvs
 from ppo_lightning.envs.single import OtherCourseError, Schedule, Script
 from ppo_lightning.envs.steps import Acting, Steps, UnusableError
 from ppo_lightning.envs.values import Episode, checksum_of, checksums, to_numpy
-from ppo_lightning.errors import diverged
+from ppo_lightning.errors import PPOError, diverged
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.behaviours import Behaviour, noise_for
 from ppo_lightning.rollout.episodes import EpisodeTracker
@@ -40,11 +40,13 @@ class Seen(NamedTuple):
     observation_moments: Moments | None
     has_masks: bool
     set_moments: list[Moments | None]
+    costs: dict[str, float]
 
     @classmethod
     def of(cls, rollout: Rollout, has_masks: bool, policy: Policy) -> "Seen":
         own, *of_sets = policy.moments_of(rollout.observations.take(slice(rollout.n_samples)))
-        return cls(rollout.n_samples, own, has_masks, of_sets)
+        costs = {key: float(rollout.infos[key].double().sum()) for key in policy.layout.constraints}
+        return cls(rollout.n_samples, own, has_masks, of_sets, costs)
 
 
 class Summary(NamedTuple):
@@ -64,6 +66,7 @@ class Played(NamedTuple):
     has_masks: list[bool]
     episodes: list[Episode]
     env_steps: int
+    keys_seen: set[str]
 
 
 class Collector(abc.ABC, Generic[E]):
@@ -113,6 +116,7 @@ class Collector(abc.ABC, Generic[E]):
     def collect(self, acts: Sequence[Actor], number: int) -> tuple[list[Rollout], Summary]:
         """The run's rollout `number`, counted from 0. Each group has an actor, and gets a part."""
         played = self._play(acts, number)
+        self._check_costs(played)
         groups = list(map(Seen.of, played.rollouts, played.has_masks, self._policies))
         rollouts = [
             part.narrowed(seen.observation_moments).replace(present=policy.presenter())
@@ -121,6 +125,16 @@ class Collector(abc.ABC, Generic[E]):
         bookmark = {"elapsed": self.elapsed} | self._bookmark()
         restarts = self._envs.restarts.new
         return rollouts, Summary(played.env_steps, groups, played.episodes, bookmark, restarts)
+
+    def _check_costs(self, played: Played) -> None:
+        for key in self._settings.constraints:
+            if not (key in played.keys_seen or self._state.rollouts):
+                raise PPOError(
+                    f"constraints names {key!r}, which no info has held in a whole rollout. Give "
+                    "it at every step, as 0 where there is no cost."
+                )
+            if not all(rollout.infos[key].isfinite().all() for rollout in played.rollouts):
+                raise PPOError(f"info[{key!r}], which constraints names, was NaN or infinite.")
 
     def _seeds(self, number: int) -> list[int]:
         """For new episodes in all the environments. After a crash, they are other ones."""
@@ -205,7 +219,10 @@ class SingleAgentCollector(Collector[SingleAgentEnvs]):
             steps.closes_at = 0
             for env in range(len(wanted), envs.n_envs):
                 steps.retire(env, 0)
-            tracker, finished = EpisodeTracker(envs.n_envs), dict[int, Episode]()
+            tracker, finished = (
+                EpisodeTracker(envs.n_envs, envs.layout.constraints),
+                dict[int, Episode](),
+            )
             while not steps.idle.all():
                 left = cutoff - int(tracker.lengths[~steps.idle].max())
                 play(envs, steps, behaviour.begin(steps), min(steps.capacity, left))
@@ -220,7 +237,7 @@ class SingleAgentCollector(Collector[SingleAgentEnvs]):
         steps = self._envs.reset(self._seeds(number), self._capacity, policy.device, scripts)
         steps.add_memory(policy.state_size)
         steps.elapsed, steps.closes_at = self.elapsed, self._closes_at
-        self._tracker = EpisodeTracker(n_envs)
+        self._tracker = EpisodeTracker(n_envs, steps.layout.constraints)
         # For each episode in progress, while it is short enough to replay: a row for each step,
         # with its command and then the checksum of the observation that it answered.
         self._histories = [np.zeros((0, steps.layout.actions.width + 1))] * n_envs
@@ -243,7 +260,9 @@ class SingleAgentCollector(Collector[SingleAgentEnvs]):
         rollout = Rollout.from_steps(steps)
         steps.rewind()
         self.elapsed = steps.elapsed
-        return Played([rollout], [steps.has_own_masks], episodes, rollout.n_samples)
+        return Played(
+            [rollout], [steps.has_own_masks], episodes, rollout.n_samples, steps.keys_seen
+        )
 
     def _extend_histories(self, steps: Steps) -> None:
         seen = checksums(*steps.observations.take(slice(steps.length * steps.n_envs))[:2])
@@ -265,7 +284,10 @@ class SingleAgentCollector(Collector[SingleAgentEnvs]):
             "origins": origins,
             "commands": history[:, :-1],
             "checksums": history[:, -1],
-            "returns": self._tracker.returns.copy(),
+            "returns": self._tracker.totals[:, 1].copy(),
+            "costs": dict(
+                zip(steps.layout.constraints, self._tracker.totals.T[2:].copy(), strict=True)
+            ),
             "states": steps.states[steps.rows(0)].copy(),
             "first": steps.first[steps.rows(0)].copy(),
             "fingerprint": _fingerprint(steps),
@@ -291,8 +313,10 @@ class SingleAgentCollector(Collector[SingleAgentEnvs]):
             raise OtherCourseError
         steps.first[steps.rows(0)] = to_numpy(bookmark.get("first", lengths == 0))
         steps.states[steps.rows(0)] = like(bookmark["states"], steps.states)
-        self._tracker.lengths = lengths.astype(float)
-        self._tracker.returns = to_numpy(bookmark["returns"]).copy()
+        costs = (bookmark.get("costs", {}).get(key, 0 * lengths) for key in layout.constraints)
+        self._tracker.totals[:] = np.column_stack(
+            [lengths, *map(to_numpy, [bookmark["returns"], *costs])]
+        )
         self._steps, self._histories = steps, histories
 
 

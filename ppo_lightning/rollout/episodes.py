@@ -1,43 +1,45 @@
 """Returns and lengths of episodes, which run on from one buffer of steps to the next."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ppo_lightning.algorithm.advantages import discounted_sum
 from ppo_lightning.envs.steps import Steps
-from ppo_lightning.envs.values import Episode
+from ppo_lightning.envs.values import COST, Episode
 
 # The logged means are over this many of the latest.
 EPISODE_WINDOW = 100
 
 
 class EpisodeTracker:
-    """The totals so far of each environment's episode in progress."""
+    """The `totals` so far of each environment's episode: its length, its return and its costs."""
 
-    def __init__(self, n_envs: int) -> None:
-        self.returns, self.lengths = np.zeros((2, n_envs))
+    def __init__(self, n_envs: int, constraints: Sequence[str]) -> None:
+        self._names = ["length", "return", *(COST + key for key in constraints)]
+        self.totals = np.zeros((n_envs, len(self._names)))
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.totals[:, 0]
 
     def finished(self, steps: Steps) -> list[tuple[int, Episode]]:
         """Count in `steps`. Gives each episode that ended there, with its environment."""
-        returns = steps.grid(steps.rewards).cumsum(0)
-        lengths = steps.grid(steps.real).cumsum(0)
+        costs = steps.grid(steps.infos)[..., : len(self._names) - 2]
+        sums = np.dstack([steps.grid(steps.real), steps.grid(steps.rewards), costs]).cumsum(0)
         episodes = []
         for row, report in sorted(steps.endings, key=lambda ending: ending[0]):
             t, env = divmod(row, steps.n_envs)
-            episode = {
-                "return": float(self.returns[env] + returns[t, env]),
-                "length": float(self.lengths[env] + lengths[t, env]),
-            }
-            self.returns[env], self.lengths[env] = -returns[t, env], -lengths[t, env]
             if report is not None:
-                episodes.append((env, episode | report))
-        self.returns = self.returns + returns[-1]
-        self.lengths = self.lengths + lengths[-1]
+                totals = (self.totals[env] + sums[t, env]).tolist()
+                episodes.append((env, dict(zip(self._names, totals, strict=True)) | report))
+            self.totals[env] = -sums[t, env]
+        self.totals = self.totals + sums[-1]
         return episodes
 
     def so_far(self, env: int) -> Episode:
-        return {"return": float(self.returns[env]), "length": float(self.lengths[env])}
+        return dict(zip(self._names, self.totals[env].tolist(), strict=True))
 
 
 class RewardGrid(NamedTuple):
@@ -46,6 +48,10 @@ class RewardGrid(NamedTuple):
     rewards: np.ndarray
     first: np.ndarray
     real: np.ndarray
+
+    def blank(self) -> "RewardGrid":
+        """The same steps, for other rewards."""
+        return self._replace(rewards=np.zeros_like(self.rewards))
 
     def exact(self, shaped: np.ndarray) -> np.ndarray:
         """In float64, where one that was left alone gets back what float32 has dropped."""

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import statistics
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,8 +19,7 @@ from ppo_lightning.envs.contract import Envs
 from ppo_lightning.envs.games.games import Games
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.source import EnvSource
-from ppo_lightning.envs.values import Episode
-from ppo_lightning.errors import PPOError
+from ppo_lightning.envs.values import COST, Episode
 from ppo_lightning.policy.modes import evaluating
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.behaviours import Behaviour, by_policy, by_rule
@@ -44,6 +43,7 @@ class Evaluation:
         by_agent: With several agents, each one's mean return.
         against_random: Where agents are rivals, the mean return against a random player.
         against_pool: The same against the pool of earlier policies, if there is one.
+        costs: For each key of `constraints`, the mean over the episodes of its sum.
     """
 
     returns: list[float]
@@ -53,9 +53,12 @@ class Evaluation:
     by_agent: dict[Any, float] = field(default_factory=dict)
     against_random: float | None = None
     against_pool: float | None = None
+    costs: dict[str, float] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, episodes: Sequence[Episode], agents: Sequence[Any] = ()) -> "Evaluation":
+    def of(
+        cls, episodes: Sequence[Episode], agents: Sequence[Any] = (), fixed: Collection[int] = ()
+    ) -> "Evaluation":
         keys = dict.fromkeys(key for one in episodes for key in one if key.startswith("info/"))
         info = {
             key.removeprefix("info/"): statistics.fmean(one[key] for one in episodes if key in one)
@@ -68,9 +71,16 @@ class Evaluation:
             for agent in agents
             if any(f"{RETURN_OF}{agent!s}" in one for one in episodes)
         }
-        returns = list(map(statistics.fmean, zip(*own.values(), strict=True))) or returns
+        ours = [own[a] for place, a in enumerate(agents) if a in own and place not in fixed]
+        returns = list(map(statistics.fmean, zip(*ours, strict=True))) or returns
         by_agent = {agent: statistics.fmean(totals) for agent, totals in own.items()}
-        return cls(returns, list(map(int, lengths)), info.pop("is_success", None), info, by_agent)
+        costs = {
+            key.removeprefix(COST): statistics.fmean(one[key] for one in episodes)
+            for key in episodes[0]
+            if key.startswith(COST)
+        }
+        success = info.pop("is_success", None)
+        return cls(returns, list(map(int, lengths)), success, info, by_agent, costs=costs)
 
     @property
     def mean_return(self) -> float:
@@ -91,10 +101,10 @@ class Evaluation:
         return self.mean_return - margin, self.mean_return + margin
 
 
-def score_of(evaluation: Evaluation) -> float:
-    """What tells a better policy from a worse one."""
-    against_random = evaluation.against_random
-    return evaluation.mean_return if against_random is None else against_random
+def excess_of(costs: Mapping[str, float], limits: Mapping[str, float]) -> float:
+    """How far the costs are over their limits, in all. It is 0 within them, and has no unit."""
+    over = ((costs[key], limit) for key, limit in limits.items() if costs[key] > limit)
+    return sum((cost - limit) / (abs(limit) or 1) for cost, limit in over)
 
 
 def evaluate_in(
@@ -114,9 +124,8 @@ def evaluate_in(
         playing(policies, seed, deterministic) as (ours, rng),
     ):
         evaluation = evaluate(envs, ours, n_episodes, seed, cutoff, max_steps)
-        if not state.are_rivals:
+        if not (state.are_rivals and isinstance(envs, Games)) or envs.roster.fixed:
             return evaluation
-        assert isinstance(envs, Games)
         pool, limit = Pool(policies, state), envs.time_limit or cutoff
         at_random, pooled = against_others(envs, ours, pool, n_episodes, seed, limit, rng)
         return dataclasses.replace(evaluation, against_random=at_random, against_pool=pooled)
@@ -126,15 +135,8 @@ def play_rule(
     source: EnvSource, layout: Layout, rule: Callable[[Any], Any], n_episodes: int, seed: int
 ) -> Evaluation:
     """That of a function from the raw observation to an action, in the same episodes."""
-    source.probe()
-    if layout.root:
-        raise PPOError("A rule plays one agent, so it cannot be compared in a PettingZoo game.")
-    if source.options.vectorization not in ("sync", "async"):
-        raise PPOError("A rule cannot replay a batch's episodes. Set vectorization to sync.")
-    if source.is_batched:
-        raise PPOError("A rule cannot replay a VectorEnv's episodes. Give one environment.")
     latest = collections.deque[Any](maxlen=1)
-    envs = source.drive([source.make_one()], layout, None, lambda seen, _: latest.append(seen))
+    envs = source.watched(layout, lambda seen, _: latest.append(seen))
     with contextlib.closing(envs):
         behaviours = [by_rule(rule, latest.pop)]
         return evaluate(envs, behaviours, n_episodes, seed, source.options.episode_cutoff)
@@ -166,7 +168,9 @@ def evaluate(
     # A time limit ends episodes by itself, but may count each life of a game anew.
     limit = max_steps or max(envs.time_limit or 0, cutoff)
     episodes = collector_for(envs).play_episodes(envs, behaviours, seeds, limit)
-    evaluation = Evaluation.of(episodes, envs.agents)
+    evaluation = Evaluation.of(
+        episodes, envs.agents, envs.roster.fixed if isinstance(envs, Games) else ()
+    )
     if not (max_steps or envs.time_limit) and cutoff in evaluation.lengths:
         warnings.warn(
             f"The environment has no time limit, so an episode was cut at {cutoff:,} steps "

@@ -28,6 +28,10 @@ class Rollout(SimpleNamespace):
         truncated: [samples], true where a time limit cut the episode.
         last: [samples], true where a trajectory ends: for either reason, or with the rollout.
         is_endless: whether `update.average_reward` is on, and no episode of the run has terminated.
+        infos: [samples] for each key of `constraints` and `env_options.info_keys`, from the info
+            of that step. It is 0 where the info lacks the key.
+        gamma: the discount in force, which `update.fit_horizon` may have lowered.
+        gae_lambda: the same for GAE's lambda.
         masks: [samples, categories], true where an action was allowed, or None.
         agents: [samples], each agent's place in `possible_agents`, or None with one agent.
         group: the name of the group of agents whose samples these are, or None with one agent.
@@ -50,7 +54,13 @@ class Rollout(SimpleNamespace):
     terminated: Tensor
     truncated: Tensor
     last: Tensor
+    infos: dict[str, Tensor]
+    gamma: float
+    gae_lambda: float
+    sparsity: float
     is_endless: bool = False
+    # What is added to the advantages, in their standard deviations.
+    advantage_shift: Tensor | None = None
     agents: Tensor | None = None
     group: str | None = None
     lengths: np.ndarray
@@ -124,7 +134,7 @@ class Rollout(SimpleNamespace):
         moved = {
             name: value.to(device) for name, value in vars(self).items() if hasattr(value, "to")
         }
-        return self.replace(**moved)
+        return self.replace(**moved, infos={k: v.to(device) for k, v in self.infos.items()})
 
     @classmethod
     def of(
@@ -135,6 +145,7 @@ class Rollout(SimpleNamespace):
         last: np.ndarray,
         finals: Observations,
         observations_at: Callable[[np.ndarray], Observations],
+        keys: Sequence[str],
         device: torch.device | None = None,
         **more: Any,
     ) -> "Rollout":
@@ -163,6 +174,13 @@ class Rollout(SimpleNamespace):
             successor=torch.as_tensor(successor, device=device),
             masks=column("masks") if moves["masks"].shape[1] else None,
             rewards=torch.as_tensor(moves["rewards"][rows].astype(np.float32), device=device),
+            infos=dict(
+                zip(
+                    keys,
+                    torch.as_tensor(moves["infos"][rows].T.astype(np.float32, "C"), device=device),
+                    strict=True,
+                )
+            ),
             last=torch.as_tensor(last, device=device),
             lengths=np.diff(np.flatnonzero(last), prepend=-1),
             terminals=finals.take(np.flatnonzero(terminated[last])).to(device),
@@ -185,7 +203,17 @@ class Rollout(SimpleNamespace):
         grids = (steps.grid(array).copy() for array in (steps.rewards, steps.first, steps.real))
         more = {"lacks_finals": steps.lacks_finals, "reward_grid": RewardGrid(*grids)}
         detach = steps.detach_observations
-        return cls.of(vars(steps), rows, following, last, finals, detach, steps.device, **more)
+        return cls.of(
+            vars(steps),
+            rows,
+            following,
+            last,
+            finals,
+            detach,
+            steps.layout.step_keys,
+            steps.device,
+            **more,
+        )
 
 
 class Rollouts(SimpleNamespace):
@@ -217,6 +245,7 @@ def join(rollouts: Sequence[Rollout]) -> Rollout:
         observations=Observations.join([r.observations for r in rollouts]).take(order).to(None),
         successor=cat(rows[r.successor] for rows, r in zip(new_rows, rollouts, strict=True)),
         states=None if first.states is None else cat(r.states for r in rollouts)[order],
+        infos={key: cat(r.infos[key] for r in rollouts) for key in first.infos},
         lengths=np.concatenate([rollout.lengths for rollout in rollouts]),
         terminals=Observations.join([r.terminals for r in rollouts]).to(None),
         shares=(sum(rollout.n_samples for rollout in rollouts),),

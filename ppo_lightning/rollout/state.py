@@ -53,6 +53,17 @@ class SavedRun:
     # The environments that have been made anew, and the failures that have stopped the run.
     restarts: int = 0
     crashes: int = 0
+    # Whether the policy was trained before this run, and whether that policy has been scored.
+    arrived_trained: bool = False
+    is_arrival_scored: bool = False
+    # The weights of the policy as it was cloned from demonstrations.
+    clone: dict[str, torch.Tensor] = field(default_factory=dict)
+    # By the constraint's key: its controller's numbers, and each group's critic and optimiser.
+    controllers: dict[str, dict[str, float]] = field(default_factory=dict)
+    cost_critics: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    # For `update.fit_horizon`, by the group's number: fading sums of its samples, of those that
+    # were truncated, and of their rewards' sparsity.
+    horizons: dict[int, list[float]] = field(default_factory=dict)
     # For the novelty bonus: sketches of what each group has seen, by its number.
     visited: dict[int, torch.Tensor] = field(default_factory=dict)
 

@@ -11,7 +11,7 @@ from typing import Any
 from ppo_lightning.algorithm.seeds import Stream, one_seed
 from ppo_lightning.envs.games.roster import Roster
 from ppo_lightning.envs.layout import Layout, require_same
-from ppo_lightning.envs.making import Making, makings
+from ppo_lightning.envs.making import Making, makings, naming
 from ppo_lightning.envs.restarts import Restarts
 from ppo_lightning.envs.source import EnvSource
 from ppo_lightning.envs.spaces import GameSpaces, Spaces
@@ -19,14 +19,21 @@ from ppo_lightning.errors import PPOError
 from ppo_lightning.files.checkpoint import content
 from ppo_lightning.files.checkpoint.migrations import SECTION
 from ppo_lightning.files.video import record
-from ppo_lightning.learning.preset import OF_THE_WEIGHTS, stored_values
+from ppo_lightning.learning.preset import stored_values
 from ppo_lightning.policy.cast import lay_out
 from ppo_lightning.policy.policy import Policy
-from ppo_lightning.rollout.evaluation import MAX_ENVS, Evaluation, evaluate_in, play_rule
+from ppo_lightning.rollout.evaluation import (
+    MAX_ENVS,
+    Evaluation,
+    evaluate,
+    evaluate_in,
+    play_rule,
+    playing,
+)
 from ppo_lightning.rollout.experience import Experience
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.state import SavedRun
-from ppo_lightning.settings.options import DEFAULT_N_ENVS, N_EPISODES, Settings
+from ppo_lightning.settings.options import DEFAULT_N_ENVS, N_EPISODES, OF_THE_WEIGHTS, Settings
 from ppo_lightning.settings.rules import integer
 
 _PROGRESS = "_progress"
@@ -89,6 +96,7 @@ class LiveRun:
         """
         before, of_the_weights = self.settings, attrgetter(*OF_THE_WEIGHTS)
         if values := stored_values(stored, self.left_open):
+            values["preset"] = stored["preset"]
             self.settings = before.changed(content.vetted(values, allow_import=()))
         return of_the_weights(self.settings) != of_the_weights(before)
 
@@ -129,7 +137,7 @@ class LiveRun:
         )
         deterministic = options.deterministic if deterministic is None else deterministic
         how = n_episodes, seed, deterministic, self.settings.env_options.episode_cutoff, max_steps
-        if experience and options.reuse_envs:
+        if experience and (options.reuse_envs or self._has_no_others):
             return evaluate_in(experience.lend(), policies, self.state, *how)
         # Copies of a simulator may share one world, or a licence.
         wanted = self._evaluation_makings(
@@ -154,7 +162,18 @@ class LiveRun:
             return self.roster, policies
         require_same(self.spaces, spaces := source.probe().spaces, "the environment", sets)
         roster, layouts = lay_out(spaces, self.settings)
+        if roster and self.roster:
+            roster.fixed = self.roster.fixed
         return roster, [*map(Policy.resized, policies, layouts)]
+
+    @property
+    def _has_no_others(self) -> bool:
+        """A policy that arrives trained is scored unasked, so that must work with any `env`."""
+        options = self.settings.evaluation
+        is_unasked = self.state.arrived_trained and not (
+            options.every or options.env or options.kwargs
+        )
+        return is_unasked and not self.source.is_plentiful
 
     @property
     def _n_envs(self) -> int:
@@ -183,6 +202,24 @@ class LiveRun:
         index = self._evaluation_makings(1, seed, in_training)[0].number
         roster, policies = self._suited_to(source, policies)
         return record(policies, roster, source, path, *how, index)
+
+    def show(self, policies: Sequence[Policy], n_episodes: int) -> Evaluation:
+        """In the environment's own window, which it draws by itself."""
+        source, seed = self.evaluation_source(False), self._evaluation_seed(False)
+        roster, policies = self._suited_to(source, policies)
+        with naming("Rendering", source.env):
+            envs = source.drive([source.make_renderable("human")], policies[0].layout, roster)
+            with (
+                contextlib.closing(envs),
+                playing(policies, seed, self.settings.evaluation.deterministic) as (ours, _),
+            ):
+                return evaluate(
+                    envs,
+                    ours,
+                    N_EPISODES.apply("n_episodes", n_episodes),
+                    seed,
+                    source.options.episode_cutoff,
+                )
 
     def score_rule(self, rule: Callable[[Any], Any]) -> Evaluation:
         """A function of the observation plays them, in place of the policy."""

@@ -1,13 +1,17 @@
 """All that is settled before a module has weights: its spaces, its agents and its settings."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from ppo_lightning.algorithm.seeds import fresh_seed
+from ppo_lightning.envs.games.roster import Roster
 from ppo_lightning.envs.layout import require_same
 from ppo_lightning.envs.making import makings
 from ppo_lightning.envs.source import EnvSource, StoredEnv
 from ppo_lightning.errors import PPOError
+from ppo_lightning.files.checkpoint.checks import DEFINING
 from ppo_lightning.files.checkpoint.file import read_checkpoint
+from ppo_lightning.files.checkpoint.policies import OWN_PARTS, FixedPlayer
 from ppo_lightning.learning import preset
 from ppo_lightning.policy.cast import lay_out
 from ppo_lightning.rollout.footprint import check_footprint
@@ -19,21 +23,25 @@ from ppo_lightning.settings.options import Settings
 
 def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]:
     """The run, whose settings have a preset's choices, and the checkpoint of any `init_from`."""
+    start = read_checkpoint(given.init_from) if given.init_from else None
+    given = _with_architecture_of(start, given) if start else given
     state = SavedRun(fresh_seed() if given.seed is None else given.seed)
     processes = Processes.launched()
     source = EnvSource(env, given, makings(1, state.seed, processes.rank, processes.count)[0])
     check_footprint(given, given.n_envs or 1)
     spaces = source.spaces()
-    implied = () if isinstance(env, StoredEnv) else source.probe().implied_settings
-    given = given.changed({name: value for name, value in implied if not given.was_given(name)})
+    implied = {} if isinstance(env, StoredEnv) else dict(source.probe().implied_settings)
+    if given.demonstrations is not None:
+        # Statistics that moved would change how the clone acts.
+        implied["normalize.frozen"] = True
+    given = given.changed(
+        {name: value for name, value in implied.items() if not given.was_given(name)}
+    )
     roster, layouts = lay_out(spaces, given)
-    start = read_checkpoint(given.init_from) if given.init_from else None
+    if roster:
+        _seat_the_fixed(roster, given, loads_now=not isinstance(env, StoredEnv))
     left_open = preset.left_open(given)
-    chosen = preset.choose(given, layouts, source.own_count, source.time_limit) if left_open else {}
-    if start:
-        # Its weights fit only its own networks.
-        networks = [name for name in left_open if name in preset.OF_THE_WEIGHTS]
-        chosen |= preset.stored_values(start["hyper_parameters"], networks)
+    chosen = preset.choose(given, layouts, source.own_count) if left_open else {}
     settings = given.changed(chosen)
     run = LiveRun(settings, source, spaces, roster, layouts, state, left_open, processes)
     if isinstance(env, StoredEnv):
@@ -52,3 +60,33 @@ def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]
         other = run.evaluation_source(in_training=True)
         require_same(run.spaces, other.spaces(), "evaluation.env", settings.sets)
     return run, start
+
+
+def _with_architecture_of(start: Mapping[str, Any], given: Settings) -> Settings:
+    """But for what the user has given, and for their own classes, which are never imported."""
+    names = [name for name in DEFINING if not given.was_given(name)]
+    names = [name for name in names if name not in ("agents.groups", "normalize.rewards")]
+    stored = preset.stored_values(start["hyper_parameters"], names)
+    for name, value in stored.items():
+        if name.removeprefix("network.") in OWN_PARTS and isinstance(value, Mapping):
+            raise PPOError(f"{given.init_from} was trained with your own {name}. Give it again.")
+    parts = start["hyper_parameters"]["network"]
+    for name in OWN_PARTS:
+        if isinstance(parts[name], Mapping) != (
+            not isinstance(getattr(given.network, name), str | None)
+        ):
+            raise PPOError(
+                f"network.{name} cannot change: the checkpoint was trained with {parts[name]!r}."
+            )
+    return given.changed(stored)
+
+
+def _seat_the_fixed(roster: Roster, settings: Settings, loads_now: bool) -> None:
+    if settings.demonstrations is not None:
+        raise PPOError(
+            "demonstrations are for a single agent. In a game, see agents.fixed and init_from."
+        )
+    for place, player in roster.given_players.items():
+        roster.fixed[place] = FixedPlayer(player, roster.agents[place], roster.spaces, settings)
+        if loads_now:
+            roster.fixed[place]()

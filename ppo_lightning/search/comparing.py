@@ -128,11 +128,13 @@ def _claim(folder: Path, config: Config, module: PPOModule, name: str) -> None:
     if any(folder.glob(f"*/{_SCORE_FILE}")) or any(folder.glob("*/checkpoints/*.ckpt")):
         stored = _read_json(path)
         # Version 0.1 stored no fingerprint, and of an object only its name.
-        is_same = stored == plain and not holds_unsaved(plain)
+        before = json.loads(json.dumps(config.as_in_version_1(), default=repr))
+        is_same = stored == before and not holds_unsaved(plain)
         if not (is_same or (isinstance(stored, dict) and stored.get("fingerprint") == fingerprint)):
             raise PPOError(
                 f"{folder} holds runs of other settings or code than {name} has now, or of some "
-                "that cannot be shown to be the same. Remove that folder, or give another out."
+                "that cannot be shown to be the same. Remove that folder, or give another out. If "
+                "they were made before the preset became the default, set preset to null."
             )
     with replacing(path) as file:
         file.write(json.dumps(plain | {"fingerprint": fingerprint}).encode())

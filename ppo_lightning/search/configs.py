@@ -78,6 +78,13 @@ class Config:
         settings, env = module.settings.changed({"seed": None}), Environment(self.model.get("env"))
         return fingerprint(self.module, env, settings, own, sorted(self.trainer.items()), *more)
 
+    def as_in_version_1(self) -> dict[str, Any]:
+        """Version 0.1 told searches apart by `plain`, where no preset was the default."""
+        plain = self.plain()
+        if (preset := plain["model"].pop("preset", "auto")) is not None:
+            plain["model"]["preset"] = f"today's {preset}"
+        return plain
+
     def plain(self) -> dict[str, Any]:
         """As a file for `fit` holds it."""
         name = importable_name(self.module) or to_plain(self.module)

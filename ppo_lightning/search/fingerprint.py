@@ -24,6 +24,9 @@ import gymnasium
 import torch
 
 from ppo_lightning.envs.making import factory_of
+from ppo_lightning.files.checkpoint.file import file_in
+from ppo_lightning.rollout.games.fixed import RANDOM
+from ppo_lightning.settings.options import Settings
 from ppo_lightning.settings.references import importable_name
 from ppo_lightning.settings.rules import Options
 
@@ -109,8 +112,8 @@ class _Reader:
         return [list(part) if isinstance(part, Iterator) else part for part in reduced]
 
     def _settings(self, options: Options) -> Iterator[tuple[str, Any]]:
-        """Without those at their defaults, which a later release may have added."""
-        defaults = type(options)()
+        """Without those at their plain defaults, which a later release may have added."""
+        defaults = Settings(preset=None) if isinstance(options, Settings) else type(options)()
         for name, value in sorted(vars(options).items()):
             if _Reader().digest(value) == _Reader().digest(getattr(defaults, name)):
                 continue
@@ -118,9 +121,13 @@ class _Reader:
                 value = sorted(value.items())
             elif name == "env":
                 value = Environment(value)
-            elif name == "init_from":
-                with fsspec.open(value) as file:
-                    value = file.read()
+            elif name == "init_from" or (name == "demonstrations" and str(value).endswith(".npz")):
+                value = _content_of(value)
+            elif name == "fixed":
+                value = [
+                    (k, _content_of(v) if isinstance(v, str) and v != RANDOM else v)
+                    for k, v in sorted(value.items())
+                ]
             yield name, value
 
     def _environment(self, env: Any) -> list[Any]:
@@ -189,3 +196,8 @@ def _global_names(code: CodeType) -> Iterator[str]:
             yield instruction.argval
         elif isinstance(instruction.argval, CodeType):
             yield from _global_names(instruction.argval)
+
+
+def _content_of(path: str) -> bytes:
+    with fsspec.open(file_in(path)) as file:
+        return file.read()

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from ppo_lightning.errors import DivergedError, PPOError
 from ppo_lightning.launch.fitting import prepare_fit
 from ppo_lightning.module import PPOModule
+from ppo_lightning.rollout.evaluation import Evaluation, excess_of
 from ppo_lightning.rollout.games.pool import look_like_rivals
 from ppo_lightning.search.configs import Config
 from ppo_lightning.search.scores import DIVERGED, Score
@@ -51,7 +52,13 @@ def score_run(config: Config, seed: int, folder: Path | None = None) -> Score:
         wandb.finish()
     if is_a_game(module):
         return _score_game(module)
-    return Score(_finite(module.evaluate().mean_return))
+    return _score(module.evaluate(), module)
+
+
+def _score(found: Evaluation, module: PPOModule, are_rivals: bool = False) -> Score:
+    against_random = found.against_random and _finite(found.against_random)
+    excess = excess_of(found.costs, module.settings.constraints)
+    return Score(_finite(found.mean_return), against_random, are_rivals, excess)
 
 
 def is_a_game(module: PPOModule) -> bool:
@@ -66,15 +73,13 @@ def _score_game(module: PPOModule) -> Score:
     are_rivals = look_like_rivals(in_self_play) if state.pool else state.are_rivals
     # Only rivals also play a random player. The run is over, and is not saved again.
     state.are_rivals = True
-    found = module.evaluate()
-    return Score(_finite(found.mean_return), _finite(found.against_random), bool(are_rivals))
+    return _score(module.evaluate(), module, bool(are_rivals))
 
 
 def score_rule(config: Config, seed: int, rule: Rule) -> Score:
     """On the episodes that score the config's run with that seed."""
-    return Score(
-        _finite(config.changed({"seed": seed}).build().live_run.score_rule(rule).mean_return)
-    )
+    module = config.changed({"seed": seed}).build()
+    return _score(module.live_run.score_rule(rule), module)
 
 
 def _finite(score: float | None) -> float:

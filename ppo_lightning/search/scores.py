@@ -19,12 +19,17 @@ _MEASURES = {
 }
 
 
+_BELOW_ANY_RETURN = 1e30
+
+
 class Score(NamedTuple):
     """A run's, by each measure. `are_rivals` is whether its agents' returns were seen to cancel."""
 
     mean_return: float
     against_random: float | None = None
     are_rivals: bool = False
+    # How far its costs are over their limits, as `excess_of` gives it.
+    excess: float = 0.0
 
     @classmethod
     def from_plain(cls, stored: Any, is_a_game: bool) -> Self | None:
@@ -32,6 +37,10 @@ class Score(NamedTuple):
         if isinstance(stored, dict):
             return cls(**stored)
         return None if is_a_game or not math.isfinite(stored) else cls(stored)
+
+    def ranking(self, measure: str) -> float:
+        """A run within its limits is above any outside them, and of those the nearer is higher."""
+        return -_BELOW_ANY_RETURN * (1 + self.excess) if self.excess else getattr(self, measure)
 
     def to_plain(self) -> dict[str, Any]:
         return self._asdict()
@@ -79,6 +88,7 @@ class Comparison:
         measure: what every score is: `mean_return`, or among rivals `against_random`.
         failures: for the name and the seed of each run that failed, the cause.
         confidence: the chance that the intervals of all the differences from one config hold.
+        excess: for each config, how far each seed's costs are over their limits, relative to those.
     """
 
     seeds: Sequence[int]
@@ -86,6 +96,7 @@ class Comparison:
     measure: str = "mean_return"
     failures: Mapping[tuple[str, int], str] = dataclasses.field(default_factory=dict)
     confidence: float = 0.95
+    excess: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(
@@ -98,7 +109,25 @@ class Comparison:
     ) -> Self:
         values = {run: getattr(score, measure) for run, score in found.items()}
         scores = {name: [values.get((name, seed), math.nan) for seed in seeds] for name in names}
-        return cls(seeds, scores, measure, failures)
+        excess = {
+            name: [found.get((name, seed), DIVERGED).excess for seed in seeds] for name in names
+        }
+        return cls(seeds, scores, measure, failures, excess=excess)
+
+    @property
+    def best(self) -> str:
+        """Of the configs with the fewest runs outside their limits, that with the best estimate."""
+
+        def rank(name: str) -> tuple[Any, ...]:
+            value, excess = self.estimate(name).value, self.excess.get(name, ())
+            return (
+                not math.isnan(value),
+                -np.count_nonzero(excess),
+                -sum(excess),
+                np.nan_to_num(value),
+            )
+
+        return max(self.scores, key=rank)
 
     def estimate(self, name: str) -> Estimate:
         """The interquartile mean of a config's scores, as (value, low, high) at 95%."""
@@ -133,6 +162,11 @@ class Comparison:
         lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
         lines += ["", f"Each score is {self.measure}, {_MEASURES[self.measure]}."]
         lines += [f"Seeds: {', '.join(map(str, self.seeds))}."]
+        outside = {name: np.count_nonzero(own) for name, own in self.excess.items() if any(own)}
+        for name, count in outside.items():
+            lines.append(_in_a_cell(f"{name} broke a limit on {count} of {len(self.seeds)} seeds."))
+        if outside:
+            lines.append(_in_a_cell(f"With the limits put first, the best is {self.best}."))
         for (name, seed), cause in sorted(self.failures.items()):
             lines.append(_in_a_cell(f"Seed {seed} of {name} failed. {cause}"))
         return "\n".join(lines + ["Run the same again to retry what failed."] * bool(self.failures))

@@ -94,7 +94,7 @@ def _judge(
             trial.set_user_attr("fault", repr(outcome))
         study.end(trial, TrialState.FAIL)
         return False
-    scores.append(getattr(outcome, study.measure(measure_of([outcome], all_have_pools))))
+    scores.append(outcome.ranking(study.measure(measure_of([outcome], all_have_pools))))
     trial.report(mean := statistics.fmean(scores), len(scores))
     if len(scores) == seeds:
         study.end(trial, TrialState.COMPLETE, mean)

@@ -4,7 +4,6 @@ import dataclasses
 import importlib.util
 import itertools
 import json
-import math
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -56,9 +55,7 @@ class Tuning:
     def of(
         cls, start: Config, entrants: Mapping[str, Mapping[str, Any]], found: Comparison
     ) -> Self:
-        means = {name: found.estimate(name).value for name in entrants}
-        winner = max(means, key=lambda name: -math.inf if math.isnan(means[name]) else means[name])
-        comparison = dataclasses.replace(found, confidence=_CONFIDENCE)
+        winner, comparison = found.best, dataclasses.replace(found, confidence=_CONFIDENCE)
         return cls(start.changed(entrants[winner]).model, entrants[winner], comparison, winner)
 
     def __str__(self) -> str:
@@ -135,7 +132,9 @@ def run_search(
     fingerprint = start.fingerprint(module, seeds, repr(dimensions), extremes)
     pools = module.settings.agents.opponents == "pool" and "agents.opponents" not in dimensions
     with studies.quietly(), workers(jobs) as pool:
-        study = studies.Study(storage, fingerprint, [start.plain(), seeds], dimensions, values)
+        study = studies.Study(
+            storage, fingerprint, [start.as_in_version_1(), seeds], dimensions, values
+        )
         trial_seeds = range(_TRIAL_SEEDS, _TRIAL_SEEDS + seeds)
         run_trials(study, start, trials, trial_seeds, pool, jobs, pools)
         finalists = {f"finalist {k}": one for k, one in enumerate(study.best(_FINALISTS), 1)}

@@ -10,7 +10,7 @@ from gymnasium import Env
 from gymnasium.vector import VectorEnv
 
 from ppo_lightning.errors import PPOError
-from ppo_lightning.settings.references import FUNCTION, REFERENCE
+from ppo_lightning.settings.references import FUNCTION, REFERENCE, path_or_function
 from ppo_lightning.settings.rules import (
     BOOLEAN,
     KEYWORDS,
@@ -51,10 +51,10 @@ DEFAULT = Default.DEFAULT
 
 
 def _parse_info_key(key: Any) -> str:
-    if TEXT.parse(key) in ("ep_rew_mean", "ep_len_mean", "success_rate"):
+    if TEXT.parse(key) in ("ep_rew_mean", "ep_len_mean", "success_rate", "restarts"):
         raise PPOError(
-            f"env_options.info_keys names {key!r}, but rollout/{key} is a metric already. Report "
-            "the number under another key."
+            f"env_options.info_keys or constraints names {key!r}, but rollout/{key} is a metric "
+            "already. Report the number under another key."
         )
     return str(key)
 
@@ -75,6 +75,18 @@ _GROUPS = Rule("a mapping from each group's name to a list of its agents", _pars
 _KEYS = Rule(
     "a mapping from an action's keys to sets",
     lambda keys: {TEXT.parse(action): TEXT.parse(key) for action, key in {**keys}.items()},
+)
+
+
+_LIMITS = Rule(
+    "a mapping from info keys to numbers",
+    lambda limits: {_parse_info_key(k): number().parse(v) for k, v in {**(limits or {})}.items()},
+)
+_DEMONSTRATIONS = path_or_function("an .npz, minari:ID, or a function from observation to action")
+_PLAYER = path_or_function('a checkpoint, a function from observation to action, or "random"')
+_PLAYERS = Rule(
+    f"a mapping from agents or groups to players, each of which is {_PLAYER.expects}",
+    lambda players: {str(k): _PLAYER.parse(v) for k, v in {**(players or {})}.items()},
 )
 
 
@@ -284,6 +296,9 @@ class UpdateOptions(Options):
     average_reward: bool = setting(
         False, BOOLEAN, "Until an episode terminates, maximise the average reward, undiscounted."
     )
+    fit_horizon: bool = setting(
+        False, BOOLEAN, "Lower gamma and gae_lambda where short episodes end only by truncation."
+    )
     compile: bool = setting(False, BOOLEAN, "Run the loss through torch.compile (torch engine).")
 
 
@@ -301,6 +316,9 @@ class ExplorationOptions(Options):
         0.0,
         schedule(number(0)),
         "The size of a bonus for seldom-visited states, relative to the spread of the rewards.",
+    )
+    only_if_sparse: bool = setting(
+        False, BOOLEAN, "Scale that bonus by how sparse the rewards of each rollout are."
     )
 
 
@@ -378,6 +396,11 @@ class AgentOptions(Options):
         choice("latest", "pool"),
         "With pool, half of the episodes are against frozen earlier policies.",
     )
+    fixed: Mapping[str, Any] = setting(
+        {},
+        _PLAYERS,
+        "Who plays an agent or a group in place of the policy, and never learns.",
+    )
     pool_size: int = setting(
         10, integer(1), "The most policies in the pool, frozen at even intervals over the budget."
     )
@@ -388,9 +411,9 @@ class Settings(Options):
     """The keyword arguments of `PPOModule`."""
 
     preset: str | None = setting(
-        None,
+        "auto",
         optional(choice("auto")),
-        "auto chooses each setting that you leave out; null keeps the defaults.",
+        "auto chooses each setting that you leave out; null gives each its plain default.",
     )
     total_timesteps: int = setting(
         1_000_000, integer(1), "The budget, in environment steps over all processes."
@@ -447,6 +470,16 @@ class Settings(Options):
         optional(Rule("a path", os.fspath)),
         "Warm-start a new run from this checkpoint's weights and statistics.",
     )
+    demonstrations: Any = setting(
+        None,
+        optional(_DEMONSTRATIONS),
+        "The run clones these, and then improves on the clone.",
+    )
+    constraints: Mapping[str, float] = setting(
+        {},
+        _LIMITS,
+        "For each of these info keys, the limit on the mean of its sum over an episode.",
+    )
     env_options: EnvOptions = group(EnvOptions)
     network: NetworkOptions = group(NetworkOptions)
     sets: SetOptions = group(SetOptions)
@@ -456,6 +489,11 @@ class Settings(Options):
     evaluation: EvaluationOptions = group(EvaluationOptions)
     agents: AgentOptions = group(AgentOptions)
 
+    @property
+    def step_keys(self) -> tuple[str, ...]:
+        """The numbers to read from each step's info, the constraints' first."""
+        return tuple(dict.fromkeys([*self.constraints, *self.env_options.info_keys]))
+
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
         """Of a module's arguments, which also hold `env` and perhaps a subclass's own."""
@@ -464,3 +502,17 @@ class Settings(Options):
 
 
 GROUPS = tuple(field.name for field in fields(Settings) if "group" in field.metadata)
+# The preset's choices that go into making the networks.
+OF_THE_WEIGHTS = (
+    *("network.hidden_sizes", "network.activation"),
+    *("network.log_std_init", "network.share_encoder"),
+)
+# Whatever this preset or an earlier one may choose. A resume takes these from its checkpoint.
+CHOOSABLE = (
+    *("n_envs", "n_steps", "batch_size", "n_epochs", "learning_rate", "gamma", "gae_lambda"),
+    *("clip_range", "ent_coef", "vf_coef", "max_grad_norm", "target_kl"),
+    *OF_THE_WEIGHTS,
+    *("network.max_std", "update.recompute_advantages", "update.average_reward"),
+    *("update.fit_horizon", "exploration.noise_exponent", "exploration.novelty"),
+    "exploration.only_if_sparse",
+)

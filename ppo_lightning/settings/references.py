@@ -61,6 +61,15 @@ REFERENCE = Rule(
 FUNCTION = Rule("a function of progress from 0 to 1", _parse_reference, names_code=True)
 
 
+def path_or_function(expects: str) -> Rule:
+    """Text is never taken for code, so in YAML a function is {class_path: package.function}."""
+
+    def parse(value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, str | os.PathLike) else _parse_reference(value)
+
+    return Rule(expects, parse)
+
+
 def resolve(reference: Any, setting: str) -> Any:
     """The callable that a `REFERENCE` stands for, with its `init_args` bound."""
     if isinstance(reference, Unusable):

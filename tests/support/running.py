@@ -10,7 +10,14 @@ from torch.utils._pytree import tree_flatten_with_path
 from ppo_lightning import PPOModule
 
 ROOT = Path(__file__).parents[2]
-SMALL = {"total_timesteps": 128, "n_steps": 32, "batch_size": 32, "n_epochs": 2, "seed": 0}
+SMALL = {
+    "total_timesteps": 128,
+    "n_steps": 32,
+    "batch_size": 32,
+    "n_epochs": 2,
+    "seed": 0,
+    "preset": None,
+}
 # Enough for a task of one or two steps.
 QUICK = {"n_envs": 16, "n_steps": 16, "batch_size": 128, "n_epochs": 4}
 QUICK |= {"learning_rate": [5e-3, 0], "gamma": 0.9}

@@ -1,7 +1,7 @@
 """Which agents share a policy, and how each one's observation becomes that policy's."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -46,6 +46,25 @@ class Roster:
                     raise PPOError(f"{setting} names {key!r}, which no agent observes.")
         if settings.agents.opponents == "pool" and len(self.agents) < 2:
             raise PPOError("agents.opponents is pool, but the environment has only one agent.")
+        self.given_players = self._players_by_agent(settings)
+        # By the agent's place: what gives its player, which a checkpoint need not load to predict.
+        self.fixed: dict[int, Callable[[], Any]] = {}
+
+    def _players_by_agent(self, settings: Settings) -> dict[int, Any]:
+        """An agent's own entry beats that of its group."""
+        given, players = settings.agents.fixed, dict[int, Any]()
+        for name in sorted(given, key=self.agents.__contains__):
+            if not (members := [name] if name in self.agents else self.groups.get(name)):
+                raise PPOError(
+                    f"agents.fixed names {name!r}, but the agents are {_listed(self.agents)}, and "
+                    f"the groups are {_listed(list(self.groups))}."
+                )
+            players |= {self.agents.index(agent): given[name] for agent in members}
+        if len(players) == len(self.agents):
+            raise PPOError("agents.fixed names every agent, which leaves none to the policy.")
+        if players and settings.agents.opponents == "pool" and len(self.agents) < len(players) + 2:
+            raise PPOError("agents.opponents is pool, but agents.fixed leaves only one agent.")
+        return players
 
     def _layout(self, members: Sequence[str], settings: Settings) -> Layout:
         own = self.spaces.agents[members[0]]
@@ -60,12 +79,11 @@ class Roster:
     @property
     def sides(self) -> list[list[int]]:
         """Who plays against whom: the groups if there are several, and else the agents."""
-        if len(self.groups) == 1:
-            return [[agent] for agent in range(len(self.agents))]
-        return [
-            [agent for agent, role in enumerate(self.roles) if role.group == group]
-            for group in range(len(self.groups))
-        ]
+        groups: dict[int, list[int]] = {group: [] for group in range(len(self.groups))}
+        for agent, role in enumerate(self.roles):
+            groups[role.group] += [agent] * (agent not in self.given_players)
+        sides = [side for side in groups.values() if side]
+        return sides if len(sides) > 1 else [[agent] for agent in sides[0]]
 
     def role_of(self, agent: Any) -> Role:
         if agent is None and len(self.agents) > 1:

@@ -17,12 +17,16 @@ from ppo_lightning.settings.rules import fields_of
 
 # The attribute of the module that holds the policy of each group of agents but the first.
 MORE_POLICIES = "more_policies"
-_DEFINING = [name for name, field in fields_of(Settings) if field.metadata["defines_policy"]]
+DEFINING = [name for name, field in fields_of(Settings) if field.metadata["defines_policy"]]
 
 
 def is_a_policys(key: str) -> bool:
     """Of a key of the module's `state_dict`."""
     return key.startswith(("policy.", f"{MORE_POLICIES}."))
+
+
+def prefixes_of(count: int) -> list[str]:
+    return ["policy.", *(f"{MORE_POLICIES}.{n}." for n in range(count - 1))]
 
 
 def require_same_policy(
@@ -35,7 +39,7 @@ def require_same_policy(
     """Refuse a checkpoint whose weights would mean something else in `policies`."""
     require_same(spaces, stored_spaces(checkpoint), "the checkpoint", settings.sets)
     for name, stored in stored_values(
-        checkpoint["hyper_parameters"], [*_DEFINING, *also_fixed]
+        checkpoint["hyper_parameters"], [*DEFINING, *also_fixed]
     ).items():
         wanted = reference_to_plain(attrgetter(name)(settings))
         # A user's class may have moved since, so only the shapes below can tell two apart.
@@ -46,9 +50,8 @@ def require_same_policy(
             raise PPOError(
                 f"{name} cannot change: the checkpoint was trained with {stored!r}, not {wanted!r}."
             )
-    prefixes = ["policy.", *(f"{MORE_POLICIES}.{n}." for n in range(len(policies) - 1))]
     weights: dict[str, Any] = {}
-    for policy, prefix in zip(policies.values(), prefixes, strict=True):
+    for policy, prefix in zip(policies.values(), prefixes_of(len(policies)), strict=True):
         weights |= policy.state_dict(prefix=prefix)
     theirs, ours = (
         {
@@ -67,6 +70,18 @@ def require_same_policy(
             raise PPOError(
                 f"The network cannot change: {name} has shape {there} in the checkpoint and {here} "
                 "here. Check network.encoder, .actor and .critic, and the class that trained it."
+            )
+
+
+def require_same_meaning(stored: Settings, wanted: Settings) -> None:
+    """For `init_from`, whose weights may grow, but must go on meaning what they did."""
+    names = ["network.activation", "network.rescale_actions", "network.share_encoder"]
+    for name in names + ["normalize.observations"] * isinstance(
+        wanted.normalize.observations, bool
+    ):
+        if (before := attrgetter(name)(stored)) != (now := attrgetter(name)(wanted)):
+            raise PPOError(
+                f"{name} cannot change: the checkpoint was trained with {before!r}, not {now!r}."
             )
 
 

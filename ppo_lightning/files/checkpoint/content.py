@@ -20,6 +20,7 @@ from ppo_lightning.settings.rules import Options, fields_of
 
 _NAMING_CODE = [name for name, field in fields_of(Settings) if field.metadata["rule"].names_code]
 _WRAPPERS, _ENVS = "env_options.wrappers", ("env", "evaluation.env")
+_PLAYERS, _DEMONSTRATIONS = "agents.fixed", "demonstrations"
 
 
 def plain_arguments(arguments: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -33,7 +34,9 @@ def plain_arguments(arguments: Mapping[str, Any], prefix: str = "") -> dict[str,
             plain[key] = env_to_plain(value)
         elif name == _WRAPPERS:
             plain[key] = [reference_to_plain(wrapper) for wrapper in value]
-        elif name in _NAMING_CODE:
+        elif name == _PLAYERS:
+            plain[key] = {agent: reference_to_plain(player) for agent, player in value.items()}
+        elif name in (*_NAMING_CODE, _DEMONSTRATIONS):
             plain[key] = reference_to_plain(value)
         else:
             plain[key] = to_plain(value)
@@ -101,7 +104,14 @@ def vetted(
             usable[key] = vetted(value, allow_import, f"{name}.")
         elif name == _WRAPPERS:
             usable[key] = [vet(wrapper, name, allow_import) for wrapper in value]
-        elif name in (*_ENVS, *_NAMING_CODE):
+        elif name == _PLAYERS:
+            usable[key] = {
+                agent: one if isinstance(one, str) else vet(one, name, allow_import)
+                for agent, one in value.items()
+            }
+        elif name in (*_ENVS, *_NAMING_CODE) or (
+            name == _DEMONSTRATIONS and not isinstance(value, str)
+        ):
             usable[key] = vet(value, name, allow_import)
     return usable
 

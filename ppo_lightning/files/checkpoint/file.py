@@ -5,6 +5,8 @@ import io
 import os
 import pickle
 import zipfile
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import fsspec
@@ -20,12 +22,12 @@ class _HoldsObjectsError(PPOError):
 
 
 def read_checkpoint(source: Any, weights_only: bool = True) -> dict[str, Any]:
-    """`source` is a path, a URL that fsspec can open, or a binary file. Tensors go to the CPU."""
+    """`source` is a path, a URL that fsspec can open, a run's folder or a binary file."""
     try:
-        content = _content_of(source)
+        content = _content_of(file_in(source))
     except IsADirectoryError as error:
         raise PPOError(
-            f"{source} is a folder. Name a file, such as checkpoints/last.ckpt."
+            f"{source} is a folder, and holds no best.ckpt or last.ckpt, as a run's folder does."
         ) from error
     except OSError as error:
         raise PPOError(
@@ -54,6 +56,16 @@ def read_checkpoint(source: Any, weights_only: bool = True) -> dict[str, Any]:
         raise PPOError(f"{source} is truncated or damaged, or is not a checkpoint.") from error
     upgrade(checkpoint, str(source))
     return checkpoint
+
+
+def file_in(source: Any, names: Sequence[str] = ("best", "last")) -> Any:
+    """For a run's folder, the first of its checkpoints with one of those names."""
+    if not (isinstance(source, str | os.PathLike) and Path(source).is_dir()):
+        return source
+    places = (
+        Path(source, inner, f"{name}.ckpt") for name in names for inner in ("checkpoints", "")
+    )
+    return next((str(place) for place in places if place.is_file()), source)
 
 
 def plain_parts_of(path: Any) -> dict[str, Any] | None:

@@ -65,7 +65,7 @@ FORMAT_VERSION = 4
 
 def _add_defaults(checkpoint: dict[str, Any], name: str) -> None:
     stored, run = checkpoint["hyper_parameters"], checkpoint[SECTION]["run"]
-    settings = asdict(Settings())
+    settings = asdict(Settings(preset=None))
     parts = [(stored.setdefault(group, {}), settings[group]) for group in GROUPS]
     for part, defaults in [*parts, (run, vars(SavedRun(run["seed"])))]:
         if unknown := part.keys() - defaults.keys():

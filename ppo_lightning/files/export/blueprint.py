@@ -3,14 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Dict, Discrete, Tuple
+from gymnasium.spaces import Dict, Discrete, Graph, Tuple
 
 from ppo_lightning.envs.columns import is_categorical
 from ppo_lightning.envs.layout import AGENT
 from ppo_lightning.envs.spaces import Leaf
 from ppo_lightning.errors import PPOError
-from ppo_lightning.graph.operation import UntraceableError, in_order
+from ppo_lightning.graph.operation import UntraceableError, Value, in_order
+from ppo_lightning.graph.operations.concatenation import Concatenation
+from ppo_lightning.graph.operations.gather import Gather
+from ppo_lightning.graph.operations.place import Place
 from ppo_lightning.graph.purity import Guard
 from ppo_lightning.graph.tracing import trace
 from ppo_lightning.policy.cast import Part
@@ -22,7 +26,10 @@ Blueprint = dict[str, Any]
 
 
 def blueprint_of(part: Part) -> Blueprint:
-    """Value 0 is the `inputs` side by side, and value k is what the kth of `operations` gives."""
+    """The values are the `inputs` side by side, each of the `sets`, and each of `operations`.
+
+    Where an action picks an element, the `outputs` are several values, since their sizes vary.
+    """
     policy, layout = part.policy, part.policy.layout
     try:
         if policy.head.has_own_distribution:
@@ -33,11 +40,18 @@ def blueprint_of(part: Part) -> Blueprint:
             f"A .py or a .c file cannot hold this policy, because {error}. Export to .onnx or .pt2 "
             "instead."
         ) from error
-    operations = in_order([graph.input.output, graph.outputs, *graph.states])
-    number = {operation: place for place, operation in enumerate(operations)}
+    outputs = _parts_of(graph.outputs) if layout.pointers else [graph.outputs]
+    found = in_order(
+        [*outputs, *graph.states], lambda one: () if isinstance(one, Gather) else one.inputs
+    )
+    sets = [one for one in found if isinstance(one, Gather)]
+    operations = [one for one in found if one is not graph.input and one not in sets]
+    number = {one: place for place, one in enumerate([graph.input, *sets, *operations])}
     actions, mask = layout.actions, layout.observations.mask_leaf
+    chosen = (actions.columns[pointer.leaf].start for pointer in layout.pointers)
     return {
         "inputs": list(_inputs(part)),
+        "sets": [_set(policy, one.number) for one in sets],
         "operations": [
             {
                 "kind": type(operation),
@@ -45,15 +59,56 @@ def blueprint_of(part: Part) -> Blueprint:
                 "size": operation.size,
                 "arguments": operation.arguments(),
             }
-            for operation in operations[1:]
+            for operation in operations
         ],
-        "outputs": number[graph.outputs.source],
+        "outputs": [number[part.source] for part in outputs],
+        # For each of those, the segment whose size it decides.
+        "pointers": [next(chosen) if isinstance(part.source, Place) else None for part in outputs],
         "state": number[graph.states[0].source] if graph.states else None,
         "segments": actions.segments,
         "mask": mask and _place(policy, mask),
         "trained_with_masks": bool(policy.trained_with_masks),
-        "mapping": actions.mapping,
+        "mapping": layout.open_mapping,
         "action": _nesting(actions.space, iter(actions.leaves), actions.columns),
+    }
+
+
+def _parts_of(value: Value) -> list[Value]:
+    if not isinstance(value.source, Concatenation):
+        return [value]
+    return [part for one in value.source.inputs for part in _parts_of(one)]
+
+
+def _set(policy: Policy, number: int) -> Step:
+    layout, transform = (
+        policy.layout.observations.sets[number],
+        policy.set_statistics[number].transform,
+    )
+    leaves = [
+        {"path": list(leaf.path), "shape": list(leaf.shape), "size": leaf.size, "start": leaf.start}
+        for leaf in layout.columns
+    ]
+    is_graph, is_stacked = (
+        isinstance(layout.leaf.space, Graph),
+        getattr(layout.leaf.space, "stack", True),
+    )
+    kind = (
+        "edges"
+        if layout.are_edges
+        else "nodes"
+        if is_graph
+        else "table"
+        if layout.is_table
+        else "sequence"
+    )
+    path, bounds = _place(policy, layout.leaf)["path"], np.array([layout.low, layout.high])
+    return {
+        "kind": kind,
+        "path": path,
+        "leaves": leaves,
+        "stacked": is_stacked,
+        "transform": transform,
+        "bounds": bounds,
     }
 
 
@@ -91,6 +146,8 @@ def _inputs(part: Part) -> Iterator[Step]:
     if size := policy.actor.state_size:
         yield from ({"kind": "state", "size": size}, {"kind": "constant", "size": 1, "value": 1})
     yield from map(step_for, layout.images)
+    if layout.sets:
+        yield {"kind": "constant", "size": 2 * len(layout.sets), "value": 0}
 
 
 def _nesting(space: Space, leaves: Iterator[Leaf], columns: dict[Leaf, slice]) -> Step:

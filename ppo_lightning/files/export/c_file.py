@@ -35,14 +35,21 @@ static int best(const float *logits, const unsigned char *mask, int start, int n
             found = i;
     return found < 0 ? 0 : found;
 }""",
+    "softmax": """
+static void softmax(const float *logits, const unsigned char *mask, int start, int n, float *p) {
+    float top = logits[start + best(logits, mask, start, n)], sum = 0;
+    for (int i = start; i < start + n; i++)
+        sum += p[i] = !mask || mask[i] ? expf(logits[i] - top) : 0;
+    for (int i = start; i < start + n; i++) p[i] /= sum;
+}""",
 }
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-def source_of(blueprint: Blueprint, agent: str | None) -> str:
+def source_of(blueprint: Blueprint, agent: str | None, probabilities: bool) -> str:
     """An agent's function has its name, so that the files of several can be linked together."""
     name = "policy_predict" if agent is None else f"policy_predict_{agent}"
-    return _Writer(blueprint).source(
+    return _Writer(blueprint, probabilities).source(
         re.sub(r"[^\w]", lambda c: f"_{ord(c[0]):x}", name, flags=re.A)
     )
 
@@ -75,7 +82,7 @@ def _leaves(part: Step) -> Iterator[Step]:
 
 
 class _Writer:
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint, probabilities: bool) -> None:
         self._tables: list[str] = []
         self._lines: list[str] = []
         self._legend: list[str] = []
@@ -91,7 +98,19 @@ class _Writer:
             self._run(step, sizes)
         if (state := blueprint["state"]) is not None:
             self._copy(f"v{state}[i]", "state[i]", sizes[state])
-        self._act(blueprint, f"v{blueprint['outputs']}")
+        self._act(blueprint, f"v{blueprint['outputs'][0]}")
+        if probabilities:
+            self._give_probabilities(blueprint["segments"], f"v{blueprint['outputs'][0]}")
+
+    def _give_probabilities(self, segments: list[int], outputs: str) -> None:
+        self._parameters.append("float *probabilities")
+        self._sizes["PROBABILITIES"], mask = (
+            sum(segments),
+            "action_mask" if self._has_masks else "0",
+        )
+        self._legend.append("probabilities: gets that of each category")
+        for start, size in zip(np.cumsum([0, *segments]), segments, strict=False):
+            self._lines.append(f"softmax({outputs}, {mask}, {start}, {size}, probabilities);")
 
     def _table(self, values: np.ndarray) -> str:
         kind, show = ("float", _number) if values.dtype.kind == "f" else ("long", str)

@@ -17,7 +17,9 @@ from ppo_lightning.envs.layout import AGENT, OWN
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.spaces import assemble
 from ppo_lightning.errors import PPOError, missing_extra
+from ppo_lightning.files.export import traced_sets
 from ppo_lightning.policy.cast import Part
+from ppo_lightning.policy.distributions import FORBIDDEN
 from ppo_lightning.torch_private import tree_leaves
 
 _CPU = torch.device("cpu")
@@ -28,35 +30,53 @@ class Standalone(nn.Module):
 
     mapping: Tensor
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: Part, probabilities: bool) -> None:
         super().__init__()
-        policy, self._place, _ = part
+        (policy, self._place, _), self._gives_probabilities = part, probabilities
         self.policy = copy.deepcopy(policy).to(_CPU, torch.float32).requires_grad_(False)
-        actions = policy.layout.actions
-        self.register_buffer("mapping", torch.from_numpy(actions.mapping.astype(actions.dtype)))
-        self.takes_mask = (
-            bool(policy.trained_with_masks) and not policy.layout.observations.mask_leaf
+        layout = policy.layout
+        if layout.pointers and policy.head.has_own_distribution:
+            raise PPOError(
+                "A policy with sets.choose_from and network.distribution cannot be exported."
+            )
+        self.register_buffer(
+            "mapping", torch.from_numpy(layout.open_mapping.astype(layout.actions.dtype))
         )
+        self.takes_mask = bool(policy.trained_with_masks) and not layout.observations.mask_leaf
 
     def forward(self, observation: Any, *rest: Tensor) -> Any:
         """`rest` is the action mask and then the state, each where it applies."""
-        layout, masks = self.policy.layout, rest[0] if self.takes_mask else None
+        policy, layout, masks = (
+            self.policy,
+            self.policy.layout,
+            rest[0] if self.takes_mask else None,
+        )
+        rows = tree_leaves(observation)[0].shape[0]
         if self._place is not None:
-            rows = layout.observations.public[0].pick({OWN: observation}).shape[0]
             observation = {OWN: observation, AGENT: torch.full((rows,), self._place)}
         if layout.observations.mask_leaf:
             masks = layout.mask_in(observation).flatten(1) != 0
-        states = rest[-1] if self.policy.state_size else None
-        inputs = self.policy.normalize(self._lay_out(observation))
-        distribution, states = self.policy.act(inputs, masks, states)
-        action = layout.actions.decode(
-            layout.actions.to_commands(distribution.mode(), self.mapping)
-        )
-        return action if states is None else (action, states)
+        states, inputs = rest[-1] if policy.state_size else None, self._lay_out(observation, rows)
+        if layout.pointers:
+            outputs, states = policy.queries(inputs, states)
+            logits, means = traced_sets.pointed_logits(policy, outputs, inputs, observation)
+            if masks is not None:
+                parts = masks.split([one.shape[1] for one in logits], 1) if logits[1:] else [masks]
+                logits = [torch.where(*pair, FORBIDDEN) for pair in zip(parts, logits, strict=True)]
+            mode = torch.cat([*(one.argmax(1, True).float() for one in logits), means], 1)
+            probabilities = [torch.cat([one.softmax(1) for one in logits], 1)]
+        else:
+            distribution, states = policy.act(inputs, masks, states)
+            mode, probabilities = distribution.mode(), []
+            if self._gives_probabilities:
+                probabilities.append(policy.head.probabilities(distribution))
+        action = layout.actions.decode(layout.actions.to_commands(mode, self.mapping))
+        more = [states] * (states is not None) + probabilities * self._gives_probabilities
+        return (action, *more) if more else action
 
-    def _lay_out(self, observation: Any) -> Observations:
+    def _lay_out(self, observation: Any, rows: int) -> Observations:
+        """Normalised."""
         layout = self.policy.layout.observations
-        rows = layout.public[0].pick(observation).shape[0]
         # Some runtimes have no float64, so it is used only where it has to be.
         needs_float64 = self.policy.observation_statistics.needs_float64.any()
         columns, dtype = [], torch.float64 if needs_float64 else torch.float32
@@ -72,42 +92,60 @@ class Standalone(nn.Module):
         images = [
             leaf.pick(observation) if leaf in layout.public else None for leaf in layout.images
         ]
-        return Observations(features, tuple(images))
+        sets = [
+            traced_sets.elements_of(self.policy, k, observation)
+            if one.leaf in layout.public
+            else None
+            for k, one in enumerate(layout.sets)
+        ]
+        features = self.policy.observation_statistics(features) if columns else features
+        return Observations(features, tuple(images), tuple(sets))
 
-    def example(self) -> tuple[tuple[Any, ...], list[str]]:
-        """A batch of inputs, and the name of each tensor in it."""
+    def example(self) -> tuple[tuple[Any, ...], list[str], list[Tensor]]:
+        """A batch of inputs, each tensor's name, and the tensors whose second size may vary."""
         layout = self.policy.layout.observations
-        needed = [
-            leaf for leaf in layout.leaves if leaf in layout.public or leaf is layout.mask_leaf
-        ]
-        values = [
-            zeros((2, *leaf.shape), leaf.space.dtype, _CPU) if leaf in needed else None
-            for leaf in layout.leaves
-        ]
+        values, names, varying = list[Any](), list[str](), list[Tensor]()
+        for leaf in layout.leaves:
+            is_needed = leaf in layout.public or leaf is layout.mask_leaf
+            if is_needed and leaf in layout.set_of:
+                value, own = traced_sets.example_of([s for s in layout.sets if s.leaf is leaf])
+                names, varying = names + own, varying + tree_leaves(value)
+            elif is_needed:
+                value = zeros((2, *leaf.shape), leaf.space.dtype, _CPU)
+                if leaf is layout.mask_leaf and self.policy.layout.pointers:
+                    varying.append(value := value.new_ones(2, self._flags))
+                names.append(leaf.name)
+            values.append(value if is_needed else None)
         rest = {}
         if self.takes_mask:
-            rest["action_mask"] = torch.ones(
-                2, self.policy.layout.actions.n_logits, dtype=torch.bool
-            )
+            rest["action_mask"] = torch.ones(2, self._flags, dtype=torch.bool)
+            varying += [rest["action_mask"]] * bool(self.policy.layout.pointers)
         if self.policy.state_size:
             rest["state"] = torch.zeros(2, self.policy.actor.state_size)
-        observation, names = assemble(layout.space, iter(values)), [leaf.name for leaf in needed]
+        observation = assemble(layout.space, iter(values))
         if self._place is not None:
             observation = observation[OWN]
             names = [name.replace(f".{OWN}", "", 1) for name in names[:-1]]
-        return (observation, *rest.values()), [*names, *rest]
+        return (observation, *rest.values()), [*names, *rest], varying
+
+    @property
+    def _flags(self) -> int:
+        """Those of the example's mask."""
+        pointers, n_logits = self.policy.layout.pointers, self.policy.layout.actions.n_logits
+        return n_logits + sum(traced_sets.EXAMPLE_SIZE - one.leaf.space.n for one in pointers)
 
 
-def content_of(part: Part, suffix: str) -> bytes:
+def content_of(part: Part, suffix: str, probabilities: bool) -> bytes:
     policy = part.policy
     if suffix == ".onnx" and not importlib.util.find_spec("onnxscript"):
         raise missing_extra("Exporting to ONNX", "export")
-    standalone = Standalone(part).eval()
-    arguments, input_names = standalone.example()
+    standalone = Standalone(part, probabilities).eval()
+    arguments, input_names, varying = standalone.example()
     # Without a bound, PyTorch 2.7 cannot trace a slice.
     batch, shapes = torch.export.Dim("batch", max=2**31), torch.export.ShapesCollection()
     for tensor in filter(torch.is_tensor, tree_leaves(arguments)):
-        shapes[tensor] = {0: batch}
+        varies = any(tensor is one for one in varying)
+        shapes[tensor] = {0: batch} | ({1: torch.export.Dim.DYNAMIC} if varies else {})
     with _quietly():
         try:
             sizes = shapes.dynamic_shapes(standalone, arguments)
@@ -126,7 +164,9 @@ def content_of(part: Part, suffix: str) -> bytes:
         converted: Any = torch.onnx.export(
             program,
             input_names=input_names,
-            output_names=output_names + ["next_state"] * bool(policy.state_size),
+            output_names=output_names
+            + ["next_state"] * bool(policy.state_size)
+            + ["probabilities"] * probabilities,
             dynamo=True,
             verbose=False,
         )

@@ -21,6 +21,7 @@ def import_model(cls: Any, path: Any, env: Any, statistics: Any, given: Mapping[
     model = read_model(path)
     module = cls(env, **_arguments_for(model, statistics, env, given))
     copy_model(model, statistics, module.policy)
+    module.live_run.state.arrived_trained = True
     return module
 
 
@@ -40,6 +41,7 @@ def _arguments_for(
             raise PPOError(f"{name} must be {value!r}, for the module to act as the model does.")
     if isinstance(env, str) or callable(env):
         found["n_envs"] = model.data["n_envs"]
+    found["preset"] = None
     settings = settings.changed(
         {k: v for k, v in (found | fixed).items() if not settings.was_given(k)}
     )

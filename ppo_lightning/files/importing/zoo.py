@@ -68,7 +68,7 @@ def convert(path: str, env: str) -> tuple[dict[str, Any], list[str]]:
         entry["policy"] = policy.replace("Policy", "LstmPolicy")
     conversion = _Conversion(entry, env)
     Settings.among(conversion.model)
-    return conversion.model, conversion.missing
+    return {"preset": None} | conversion.model, conversion.missing
 
 
 def _entry_for(env: str, path: str) -> dict[str, Any]:

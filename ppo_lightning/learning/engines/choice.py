@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ppo_lightning.errors import PPOError
 from ppo_lightning.learning.engines.autograd import TorchEngine
 from ppo_lightning.learning.engines.base import Engine
-from ppo_lightning.learning.engines.obstacles import has_own_loss, obstacles
+from ppo_lightning.learning.engines.obstacles import obstacles, runs_own_code
 from ppo_lightning.learning.host import Host
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.processes import Processes
@@ -56,7 +56,7 @@ class EngineChoice:
                 self._graph, self._untraceable = tracing.trace(policy, self._guard), None
             except tracing.UntraceableError as error:
                 self._untraceable = str(error)
-        if self._guard.reads_settings and (has_own_loss(host) or host.overrides("advantages")):
+        if self._guard.reads_settings and runs_own_code(host):
             return "the networks read an attribute that your methods could change within an update"
         return self._untraceable
 

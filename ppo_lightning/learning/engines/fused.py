@@ -33,7 +33,7 @@ from ppo_lightning.learning.engines.kernel_backend import (
     representatives,
     spans_of,
 )
-from ppo_lightning.learning.engines.obstacles import has_own_loss
+from ppo_lightning.learning.engines.obstacles import has_own_loss, runs_own_code
 from ppo_lightning.learning.engines.own_loss import OwnLoss
 from ppo_lightning.learning.host import Host
 from ppo_lightning.learning.measures import PassReport, critic_score, summarize
@@ -147,7 +147,7 @@ class FusedEngine(Engine):
         return joined.replace(present=rollout.present), rewards
 
     def estimate_advantages(self, batch: Batch) -> Targets:
-        rollout, settings = batch.rollout, self.settings
+        rollout = batch.rollout
         if self._waits_for_rank_0:
             return Targets(*torch.zeros(3, rollout.n_samples))
         values = self._all_values(batch)
@@ -158,9 +158,7 @@ class FusedEngine(Engine):
         given = (
             t.numpy() for t in (rollout.successor, batch.rewards, batch.terminal, rollout.last)
         )
-        losses.generalized_advantages(
-            values, *given, settings.gamma, settings.gae_lambda, advantages
-        )
+        losses.generalized_advantages(values, *given, rollout.gamma, rollout.gae_lambda, advantages)
         values = values[: rollout.n_samples]
         return Targets(*map(torch.from_numpy, (values, advantages, advantages + values)))
 
@@ -180,7 +178,7 @@ class FusedEngine(Engine):
     def run_pass(self, lesson: Lesson) -> PassReport:
         if self._waits_for_rank_0:
             return PassReport(dict.fromkeys(MEASURES, 0.0), False)
-        if self._has_own_loss or self.host.overrides("advantages"):
+        if runs_own_code(self.host):
             self._table.follow(self.host.optimizers)
         self._gradients.reached.fill(1)
         work = self._work(lesson)

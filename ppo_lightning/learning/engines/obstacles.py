@@ -24,6 +24,11 @@ def has_own_loss(host: Host) -> bool:
     return any(map(host.overrides, ("loss", "policy_loss", "value_loss")))
 
 
+def runs_own_code(host: Host) -> bool:
+    """Whether any of the user's runs within an update, where it could change anything."""
+    return has_own_loss(host) or host.overrides("advantages")
+
+
 def obstacles(policy: Policy, settings: Settings, host: Host) -> Iterator[str]:
     """Each as the end of a sentence that begins with "because"."""
     if settings.engine == "torch":

@@ -53,6 +53,8 @@ class _Learning(Table):
     def player_for(self, match: Match, agent: int) -> Player:
         if match.is_ours(agent):
             return self._ledgers[agent].player
+        if agent in self.fixed:
+            return self.fixed[agent]
         return self._frozen(match.opponent, self._roles[agent].group)
 
     def restarts(self, match: Match) -> bool:
@@ -65,11 +67,14 @@ class _Learning(Table):
                 ledgers[agent].move(first_seat + agent, row, agent not in match.memories)
             if match.commands is not None:
                 match.commands += player.steps.commands[row].tolist()
-                match.checksums.append(player.checksum(row))
+                # A replay lays out only what our own policies would see.
+                match.checksums.append(0 if agent in self.fixed else player.checksum(row))
         super().carry_out(match, actions)
         turn = match.turn
         for agent, reward in turn.rewards.items():
             ledgers[agent].reward(first_seat + agent, reward)
+        for agent, numbers in match.numbers.items():
+            ledgers[agent].inform(first_seat + agent, numbers)
         for agent, sight in turn.gone.items():
             place, memory = self._roles[agent].place, match.left_with[agent]
             ledgers[agent].close(first_seat + agent, place, sight, turn.state, memory, True)
@@ -126,8 +131,9 @@ class GameCollector(Collector[Games]):
             rollouts = self._settle()
             if any(rollout.n_samples for rollout in rollouts):
                 break
+        keys = {key for ledger in self._ledgers for key in ledger.keys_seen}
         has_masks = [ledger.player.has_seen_masks for ledger in self._ledgers]
-        return Played(rollouts, has_masks, episodes, env_steps)
+        return Played(rollouts, has_masks, episodes, env_steps, keys)
 
     def _seated(self, match: Match) -> Match:
         match.commands = []
@@ -158,12 +164,13 @@ class GameCollector(Collector[Games]):
             rng = generator(self._seed, Stream.OPPONENTS, *place, member, group)
             return self._pool.player(member, group, games.n_envs, rng, self._capacity)
 
-        in_step = any(policy.mixes_its_batch for policy in self._policies)
+        in_step = bool(self._roster.fixed) or any(one.mixes_its_batch for one in self._policies)
         limits = self._capacity, self._closes_at, self._replay_limit
         table = _Learning(
             games, self._cutoff, in_step, self._ledgers, frozen, self._seated, *limits
         )
         table.elapsed = self.elapsed
+        table.seat_the_fixed(generator(self._seed, Stream.FIXED, *place), self._capacity)
         for match in self._matches:
             match.t = 0
         try:

@@ -1,6 +1,6 @@
 """One group's moves, as the transitions of a `Rollout`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +47,8 @@ class Ledger:
             self._carried[name].tolist() if carried else []
             for name in ("seats", "rewards", "first")
         )
+        self._keys, self.keys_seen = player.steps.layout.step_keys, set[str]()
+        self._infos = dict(enumerate(self._carried.get("infos", [])))
         self._next = [_OPEN] * len(self._seats)
         self._open: dict[int, int] = {seat: move for move, seat in enumerate(self._seats)}
         self._rows: list[int] = []
@@ -66,6 +68,12 @@ class Ledger:
     def reward(self, seat: int, reward: float) -> None:
         if seat in self._open:
             self._rewards[self._open[seat]] += reward
+
+    def inform(self, seat: int, numbers: Mapping[str, float]) -> None:
+        """Of the info that has followed the seat's open move."""
+        if seat in self._open:
+            self.keys_seen.update(numbers)
+            self._infos[self._open[seat]] = [numbers.get(key, 0.0) for key in self._keys]
 
     def lose(self, seat: int) -> None:
         """Its game has failed. The transition before the open one ends as at a time limit."""
@@ -94,7 +102,11 @@ class Ledger:
             moves = {
                 name: np.concatenate([self._carried[name], new]) for name, new in moves.items()
             }
+        infos = np.zeros((len(self._seats), len(self._keys)))
+        for move, numbers in self._infos.items():
+            infos[move] = numbers if len(numbers) == len(self._keys) else 0
         return moves | {
+            "infos": infos,
             "seats": np.array(self._seats, np.int64),
             "rewards": np.array(self._rewards, np.float64),
             "first": np.array(self._first, bool),
@@ -133,6 +145,7 @@ class Ledger:
             last,
             seen.take(following[last]),
             seen.take,
+            self._keys,
             agents=torch.from_numpy(moves["seats"][order] % len(agents)),
             reward_grid=_grid(moves, order, seats),
         )

@@ -3,18 +3,21 @@
 import abc
 import math
 import statistics
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from ppo_lightning.algorithm.seeds import Stream, generator
 from ppo_lightning.envs.games.game import Turn
 from ppo_lightning.envs.games.games import Games, Played
-from ppo_lightning.envs.values import Episode, raise_at, read_ending
+from ppo_lightning.envs.values import COST, Episode, raise_at, read_ending, read_numbers
 from ppo_lightning.errors import PPOError
 from ppo_lightning.rollout.behaviours import Behaviour
-from ppo_lightning.rollout.games.players import Player, UnusableInput
+from ppo_lightning.rollout.games.fixed import fixed_player
+from ppo_lightning.rollout.games.players import ROUNDS, Player, UnusableInput
 
 # In an `Episode`, each agent's return is under this and the agent's name.
 RETURN_OF = "return/"
@@ -40,7 +43,11 @@ class Match:
     returns: dict[int, float] = field(default_factory=dict)
     # Of each agent that has moved, until it leaves.
     memories: dict[int, np.ndarray | None] = field(default_factory=dict)
+    movers: set[int] = field(default_factory=set)
     left_with: dict[int, np.ndarray | None] = field(default_factory=dict)
+    # The numbers that the latest step has shown to those who had moved, and the costs so far.
+    numbers: dict[int, dict[str, float]] = field(default_factory=dict)
+    costs: Counter[str] = field(default_factory=Counter)
     reports: list[Episode] = field(default_factory=list)
     # Every command so far, one after another, while there is a wish to replay them.
     commands: list[float] | None = None
@@ -76,16 +83,26 @@ class Match:
         return (1664525 * self.seed + 1013904223) % 2**31
 
     def is_ours(self, agent: int) -> bool:
-        return not self.side or agent in self.side
+        return (not self.side or agent in self.side) and agent not in self.games.roster.fixed
 
     def play(self, actions: dict[int, Any]) -> None:
         self.turn = turn = self.game.step(actions)
+        self.movers.update(actions)
         for agent in actions:
             self.returns.setdefault(agent, 0.0)
         for agent, reward in turn.rewards.items():
             # Some environments go on giving 0 to agents who have never taken part.
             if reward:
                 self.returns[agent] = self.returns.get(agent, 0.0) + reward
+        if keys := self.games.roster.layouts[0].step_keys:
+            self.numbers = {
+                agent: read_numbers(sight.info, keys)
+                for agent, sight in (turn.due | turn.gone).items()
+                if agent in self.movers and self.is_ours(agent)
+            }
+            for numbers in self.numbers.values():
+                self.costs.update(numbers)
+        self.movers.difference_update(turn.gone)
         for agent, sight in turn.gone.items():
             self.left_with[agent] = self.memories.pop(agent, None)
             if self.is_ours(agent):
@@ -98,6 +115,9 @@ class Match:
         episode = {k: statistics.fmean(r[k] for r in self.reports if k in r) for k in keys}
         episode["return"] = statistics.fmean(returns.values() or [0.0])
         episode["length"] = float(self.game.length)
+        for key in self.games.roster.layouts[0].constraints:
+            episode[COST + key] = self.costs[key] / max(len(returns), 1)
+        returns |= {a: total for a, total in self.returns.items() if a in self.games.roster.fixed}
         return episode | {RETURN_OF + names[agent]: total for agent, total in returns.items()}
 
 
@@ -107,7 +127,13 @@ class Table(abc.ABC):
     def __init__(self, games: Games, cutoff: float, in_step: bool) -> None:
         self.games, self.cutoff, self._in_step = games, cutoff, in_step
         # For messages: the steps before `t` was 0.
-        self.elapsed = 0
+        self.elapsed, self.fixed = 0, dict[int, Player]()
+
+    def seat_the_fixed(self, rng: np.random.Generator, rounds: int = ROUNDS) -> None:
+        roster, n_games = self.games.roster, self.games.n_envs
+        self.fixed = {
+            agent: fixed_player(roster, agent, n_games, rng, rounds) for agent in roster.fixed
+        }
 
     @abc.abstractmethod
     def player_for(self, match: Match, agent: int) -> Player: ...
@@ -194,6 +220,8 @@ class _Scoring(Table):
 
     def player_for(self, match: Match, agent: int) -> Player:
         group = self.games.roster.roles[agent].group
+        if agent in self.fixed:
+            return self.fixed[agent]
         if self._opponents is None or match.is_ours(agent):
             return self._ours[group]
         return self._opponents(match.opponent, group)
@@ -219,6 +247,7 @@ def play_matches(
         [],
         0,
     )
+    table.seat_the_fixed(generator(seeds[0], Stream.FIXED))
     for start in range(0, len(seeds), games.n_envs):
         matches, table.elapsed = [], -t
         for env, number in enumerate(range(start, len(seeds))[: games.n_envs]):

@@ -37,6 +37,76 @@ def apparent_tardiness_cost(jobs):
     return int(np.argmax(np.log(weight / length) - np.maximum(slack, 0) / (2 * length.mean())))
 
 
+class PaddedDispatch(gym.ObservationWrapper):
+    def __init__(self, fewest=10, most=30):
+        super().__init__(Dispatch(fewest, most))
+        self.observation_space = spaces.Box(-np.inf, np.inf, (most, 3))
+
+    def observation(self, jobs):
+        return np.pad(jobs, [(0, self.action_space.n - len(jobs)), (0, 0)])
+
+
+class Tour(gym.Env):
+    """Visit random points by the shortest round trip. Each is seen from where the traveller is."""
+
+    def __init__(self, points=20):
+        self.points, self.action_space = points, spaces.Discrete(points - 1)
+        left = spaces.Sequence(spaces.Box(-2, 2, (4,)), stack=True)
+        self.observation_space = spaces.Dict(left=left, home=spaces.Box(-2, 2, (2,)))
+
+    def observe(self):
+        away = self.left - self.here
+        lengths = np.linalg.norm([away, self.left - self.home], axis=2).T
+        return {"left": np.hstack([away, lengths]), "home": self.home - self.here}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        places = self.np_random.random((self.points, 2), np.float32)
+        self.home, self.here, self.left = places[0], places[0], places[1:]
+        return self.observe(), {}
+
+    def step(self, action):
+        length = np.linalg.norm(self.left[action] - self.here)
+        self.here, self.left = self.left[action], np.delete(self.left, action, axis=0)
+        length += 0 if len(self.left) else np.linalg.norm(self.home - self.here)
+        return self.observe(), -float(length), not len(self.left), False, {}
+
+
+def nearest_neighbour(observation):
+    return int(observation["left"][:, 2].argmin())
+
+
+class Guests(gym.Env):
+    """Invite as many as can be, of whom no two are joined by a quarrel: an independent set.
+
+    The nodes are all alike, so only the edges tell them apart.
+    """
+
+    observation_space = spaces.Graph(spaces.Box(0, 1, (1,)), None)
+
+    def __init__(self, people=20):
+        self.people, self.action_space = people, spaces.Discrete(people)
+
+    def observe(self):
+        nodes = np.ones((len(self.quarrels), 1), np.float32)
+        return spaces.GraphInstance(nodes, None, np.argwhere(self.quarrels))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        upper = np.triu(self.np_random.random((self.people,) * 2) < 4 / self.people, 1)
+        self.quarrels = upper | upper.T
+        return self.observe(), {}
+
+    def step(self, action):
+        stays = ~self.quarrels[action] & (np.arange(len(self.quarrels)) != action)
+        self.quarrels = self.quarrels[stays][:, stays]
+        return self.observe(), 1.0, not stays.any(), False, {}
+
+
+def fewest_quarrels(graph):
+    return int(np.bincount(graph.edge_links[:, 0], minlength=len(graph.nodes)).argmin())
+
+
 class Dock(gym.Env):
     """Bring a puck to rest at the origin. Only arriving is rewarded, and chance never arrives."""
 
@@ -67,6 +137,11 @@ def damped_controller(state):
     return np.clip(-0.3 * state[:2] - state[2:], -1, 1).astype(np.float32)
 
 
+def push_along(state):
+    """For MountainCar."""
+    return 2 * int(state[1] >= 0)
+
+
 class Battery(gym.Env):
     """Trade energy for 96 hours. An hour outside 20% to 80% of the charge has a cost of 1."""
 
@@ -90,6 +165,23 @@ class Battery(gym.Env):
         self.hour, self.charge = self.hour + 1, self.charge + bought
         cost = float(not 4e3 <= self.charge <= 1.6e4)
         return self.observe(), reward, False, self.hour == 96, {"cost": cost}
+
+
+class InOtherUnits(gym.Wrapper):
+    def __init__(self, env, rewards=1.0, costs=1.0):
+        super().__init__(env)
+        self.factors = rewards, costs
+
+    def step(self, action):
+        observation, reward, *ends, info = self.env.step(action)
+        cost = self.factors[1] * info.get("cost", 0)
+        return observation, self.factors[0] * reward, *ends, {"cost": cost}
+
+
+class SpeedLimit(gym.Wrapper):
+    def step(self, action):
+        *outcome, info = self.env.step(action)
+        return *outcome, {"cost": float(info["x_velocity"] > 3.2)}
 
 
 class Uneven(gym.Wrapper):

@@ -1,0 +1,30 @@
+"""What a rollout says of its task, and the horizon that suits it."""
+
+import numpy as np
+
+# Within a horizon of fewer steps than this, an action's effect may not show at all.
+_SHORTEST_HORIZON = 5
+
+
+def sparsity(rewards: np.ndarray, last: np.ndarray) -> float:
+    """From 0, where each reward says how good its state is, to 1, where few say anything.
+
+    A reward says little if it is the commonest one, or if it does not carry over to the next step,
+    as the cost of an action does not. Inputs are [samples], one trajectory after another.
+    """
+    commonest = np.unique(rewards, return_counts=True)[1].max() / len(rewards)
+    if commonest == 1 or last[:-1].all():
+        return 1.0
+    # Ranks, so that one rare large reward does not count for more than the rest.
+    ranks = np.searchsorted(np.sort(rewards), rewards)
+    change = np.mean(np.diff(ranks)[~last[:-1]] ** 2.0) / (2 * ranks.var())
+    return float(min(max(commonest, change), 1))
+
+
+def horizon(steps_per_truncation: float, sparsity: float) -> float:
+    """The most steps that it pays to look ahead, where time limits cut episodes that often.
+
+    With dense rewards, a third of an episode says enough, and a critic that looks past the limit
+    only feeds on its own errors. A sparse reward may lie at the very end.
+    """
+    return max(steps_per_truncation * (1 / 3 + 10 * sparsity**4), _SHORTEST_HORIZON)

@@ -1,0 +1,149 @@
+"""Behaviour cloning: fit the actor to demonstrations, and its noise to what it cannot explain."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo_lightning.algorithm.moments import varies
+from ppo_lightning.envs.observations import Observations
+from ppo_lightning.policy.distributions import Categoricals, Distribution, Gaussians, Mixed
+from ppo_lightning.policy.memory import Sequences
+from ppo_lightning.policy.modes import updating
+from ppo_lightning.policy.policy import Policy
+
+_HELD_OUT, _MOST_HELD_OUT, _BATCH, _RATE = 0.1, 4096, 256, 3e-3
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS, _CHECKS = 100, 300, 4000, 20
+# PPO needs noise to learn by, even after a demonstrator that has none.
+_LEAST_STD, _ENTROPY_BONUS = 0.05, 0.25
+
+
+class Demonstrations(NamedTuple):
+    """Raw observations and the policy's actions for them. `starts` flags each episode's first."""
+
+    observations: Observations
+    actions: np.ndarray
+    masks: np.ndarray | None
+    starts: np.ndarray
+
+
+def clone(
+    policy: Policy,
+    data: Demonstrations,
+    rng: np.random.Generator,
+    progress: Callable[[range], Iterator[int]],
+) -> str:
+    """It keeps the weights that do best on held-out rows, and says how well that is."""
+    fit, (trained, held_out) = _Fit(policy, data), _split(data.starts, bool(policy.state_size), rng)
+    held_out = held_out[:_MOST_HELD_OUT]
+    weights = [
+        p for p in policy.actor.parameters() if p.requires_grad and p is not policy.actor.log_std
+    ]
+    steps = int(np.clip(_EPOCHS * len(trained) / _BATCH, _FEWEST_STEPS, _MOST_STEPS))
+    optimizer, least, best = torch.optim.Adam(weights, _RATE, fused=True), math.inf, None
+    with updating(policy), torch.enable_grad():
+        for step in progress(range(1, steps + 1)):
+            optimizer.param_groups[0]["lr"] = _RATE * (1 - (step - 1) / steps)
+            fit.loss(_minibatch(trained, data.starts, bool(policy.state_size), rng)).backward()
+            optimizer.step()
+            policy.zero_grad()
+            if (steps - step) % (steps // _CHECKS) == 0:
+                with torch.no_grad():
+                    if (loss := float(fit.loss(held_out))) < least:
+                        least, best = loss, copy.deepcopy(policy.actor.state_dict())
+        policy.actor.load_state_dict(best or policy.actor.state_dict())
+        return fit.settle_noise(held_out)
+
+
+def standardize_like(policy: Policy, observations: Observations) -> None:
+    """A column that never varied in the data may vary later, and so is not shut off."""
+    for statistics, moments in zip(
+        policy.all_statistics, policy.moments_of(observations), strict=True
+    ):
+        if moments and not statistics.moments.samples:
+            variance = np.where(varies(moments, False), moments.variance, 1.0)
+            statistics.assign(moments._replace(variance=variance))
+
+
+def _split(
+    starts: np.ndarray, has_memory: bool, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """By whole episodes, whose neighbouring rows are alike, or where those are few, by stretches."""
+    units = starts.cumsum() - 1
+    if units[-1] < 4 and not (has_memory and units[-1]):
+        units = np.arange(len(starts)) * min(20, len(starts)) // len(starts)
+    count = units[-1] + 1
+    is_held = np.isin(units, rng.choice(count, math.ceil(_HELD_OUT * count), replace=False))
+    return np.flatnonzero(~is_held), np.flatnonzero(is_held)
+
+
+def _minibatch(
+    rows: np.ndarray, starts: np.ndarray, has_memory: bool, rng: np.random.Generator
+) -> np.ndarray:
+    """With memory, it is consecutive rows from an episode's start, and holds that whole episode."""
+    if not has_memory:
+        return rng.choice(rows, _BATCH)
+    openings = np.flatnonzero(starts[rows] | (np.diff(rows, prepend=-2) > 1))
+    first = rng.integers(len(openings))
+    end = max(np.append(openings, len(rows))[first + 1], openings[first] + _BATCH)
+    return rows[openings[first] : end]
+
+
+class _Fit:
+    def __init__(self, policy: Policy, data: Demonstrations) -> None:
+        self._policy, self._starts, device = policy, data.starts, policy.device
+        self._inputs = policy.normalize(data.observations).to(device)
+        self._actions = torch.from_numpy(data.actions).to(device)
+        self._masks = None if data.masks is None else torch.from_numpy(data.masks).to(device)
+        self._segments = len(policy.layout.actions.segments)
+        scale, offset, low, high = policy.layout.actions.mapping[:, self._segments :]
+        bounds = (np.stack([low, high]) - offset) / np.where(scale, scale, 1)
+        self._bounds = torch.from_numpy(bounds.astype(np.float32)).to(device)
+
+    def _distribution(self, rows: np.ndarray) -> Distribution:
+        policy, states, sequences = self._policy, None, None
+        if policy.state_size:
+            states = torch.zeros(len(rows), policy.actor.state_size, device=policy.device)
+            opens = self._starts[rows] | (np.diff(rows, prepend=-2) != 1)
+            sequences = Sequences.from_openings(opens, policy.device)
+        masks = None if self._masks is None else self._masks[rows]
+        return policy.act(self._inputs.take(rows), masks, states, sequences)[0]
+
+    def _errors(self, mean: Tensor, actions: Tensor) -> Tensor:
+        """A mean past a bound is clipped, and so is right where the action is at that bound."""
+        errors, (low, high) = mean - actions, self._bounds
+        return errors * ~(((actions >= high) & (errors > 0)) | ((actions <= low) & (errors < 0)))
+
+    def loss(self, rows: np.ndarray) -> Tensor:
+        distribution, terms = self._distribution(rows), []
+        indices, numbers = self._actions[rows].tensor_split([self._segments], 1)
+        for part in distribution if isinstance(distribution, Mixed) else [distribution]:
+            if isinstance(part, Gaussians):
+                # The mean's own error, since a likelihood would depend on the noise.
+                terms.append(self._errors(part.mean, numbers).square().sum(1).add(1e-4).sqrt())
+            elif isinstance(part, Categoricals):
+                terms.append(-part.log_prob(indices) - _ENTROPY_BONUS * part.entropy())
+            else:
+                terms.append(-part.log_prob(numbers))
+        return torch.stack(terms).sum(0).mean()
+
+    @torch.no_grad()
+    def settle_noise(self, rows: np.ndarray) -> str:
+        mode, actions, found = self._distribution(rows).mode(), self._actions[rows], []
+        if segments := self._segments:
+            share = (mode[:, :segments] == actions[:, :segments]).all(1).float().mean()
+            found.append(f"it makes the same choice in {share:.1%} of them")
+        if actions.shape[1] > segments:
+            errors = self._errors(mode[:, segments:], actions[:, segments:]).square().mean(0)
+            spread = actions[:, segments:].var(0, correction=0).sum()
+            found.append(
+                f"it explains {1 - errors.sum() / (spread + 1e-12):.1%} of the actions' variance"
+            )
+            if (log_std := self._policy.actor.log_std).requires_grad:
+                log_std.copy_(errors.sqrt().clamp(min=_LEAST_STD).log())
+        counts = f"Cloned {len(self._starts):,} steps. On {len(rows):,} held-out ones"
+        return f"{counts}, {' and '.join(found)}."
