@@ -4,6 +4,8 @@ import numpy as np
 
 # Within a horizon of fewer steps than this, an action's effect may not show at all.
 _SHORTEST_HORIZON = 5
+# In episodes of fewer steps, the horizon is shorter than they are.
+_SHORT_EPISODE = 75
 
 
 def sparsity(rewards: np.ndarray, last: np.ndarray) -> float:
@@ -24,7 +26,8 @@ def sparsity(rewards: np.ndarray, last: np.ndarray) -> float:
 def horizon(steps_per_truncation: float, sparsity: float) -> float:
     """The most steps that it pays to look ahead, where time limits cut episodes that often.
 
-    With dense rewards, a third of an episode says enough, and a critic that looks past the limit
-    only feeds on its own errors. A sparse reward may lie at the very end.
+    Past the limit a critic feeds only on its own errors, which matters the more, the shorter the
+    episodes are. But a sparse reward may lie at the very end.
     """
-    return max(steps_per_truncation * (1 / 3 + 10 * sparsity**4), _SHORTEST_HORIZON)
+    share = steps_per_truncation / _SHORT_EPISODE + 10 * sparsity**4
+    return max(share * steps_per_truncation, _SHORTEST_HORIZON)

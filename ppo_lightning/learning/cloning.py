@@ -11,7 +11,13 @@ from torch import Tensor
 
 from ppo_lightning.algorithm.moments import varies
 from ppo_lightning.envs.observations import Observations
-from ppo_lightning.policy.distributions import Categoricals, Distribution, Gaussians, Mixed
+from ppo_lightning.policy.distributions import (
+    FORBIDDEN,
+    Categoricals,
+    Distribution,
+    Gaussians,
+    Mixed,
+)
 from ppo_lightning.policy.memory import Sequences
 from ppo_lightning.policy.modes import updating
 from ppo_lightning.policy.policy import Policy
@@ -19,7 +25,7 @@ from ppo_lightning.policy.policy import Policy
 _HELD_OUT, _MOST_HELD_OUT, _BATCH, _RATE = 0.1, 4096, 256, 3e-3
 _EPOCHS, _FEWEST_STEPS, _MOST_STEPS, _CHECKS = 100, 300, 4000, 20
 # PPO needs noise to learn by, even after a demonstrator that has none.
-_LEAST_STD, _ENTROPY_BONUS = 0.05, 0.25
+_LEAST_STD, _LABEL_SMOOTHING = 0.05, 0.1
 
 
 class Demonstrations(NamedTuple):
@@ -72,7 +78,7 @@ def standardize_like(policy: Policy, observations: Observations) -> None:
 def _split(
     starts: np.ndarray, has_memory: bool, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """By whole episodes, whose neighbouring rows are alike, or where those are few, by stretches."""
+    """By whole episodes, since neighbouring rows are alike, or with few of those by stretches."""
     units = starts.cumsum() - 1
     if units[-1] < 4 and not (has_memory and units[-1]):
         units = np.arange(len(starts)) * min(20, len(starts)) // len(starts)
@@ -126,7 +132,9 @@ class _Fit:
                 # The mean's own error, since a likelihood would depend on the noise.
                 terms.append(self._errors(part.mean, numbers).square().sum(1).add(1e-4).sqrt())
             elif isinstance(part, Categoricals):
-                terms.append(-part.log_prob(indices) - _ENTROPY_BONUS * part.entropy())
+                allowed = part.log_probs > FORBIDDEN / 2
+                even = ((part.log_probs * allowed).sum(2) / allowed.sum(2)).sum(1)
+                terms.append(-torch.lerp(part.log_prob(indices), even, _LABEL_SMOOTHING))
             else:
                 terms.append(-part.log_prob(numbers))
         return torch.stack(terms).sum(0).mean()

@@ -62,7 +62,13 @@ class Novelty(Extra):
         Its mean is 0, and so is that of a termination: it favours neither living on nor ending.
         """
         self._visited = None
-        if not (weight := coefficients_at(self._settings, self._state.env_steps).novelty):
+        state = self._state
+        returns = {*state.first_returns, *(episode["return"] for episode in state.recent_episodes)}
+        # Until a return has differed from another, there is nothing else to learn from.
+        waits = (
+            self._settings.exploration.only_if_sparse and len(returns) < 2 and not np.ptp(rewards)
+        )
+        if not (weight := coefficients_at(self._settings, 0 if waits else state.env_steps).novelty):
             return None
         if self._settings.exploration.only_if_sparse:
             weight *= rollout.sparsity**2

@@ -45,7 +45,7 @@ def choose(settings: Settings, layouts: Sequence[Layout], n_envs: int | None) ->
     if settings.init_from or settings.demonstrations is not None:
         # Exploring, and large steps, would cost more than they could find.
         recipe |= {"exploration.novelty": 0.0, "exploration.noise_exponent": 0.0, "ent_coef": 0.0}
-        recipe |= {"target_kl": 0.02, "learning_rate": (3e-4, 0.0)}
+        recipe |= {"target_kl": 0.02} | ({"learning_rate": (3e-4, 0.0)} if dimensions else {})
     count = (
         (settings.n_envs or n_envs or DEFAULT_N_ENVS)
         if settings.was_given("n_envs")
@@ -59,10 +59,12 @@ def choose(settings: Settings, layouts: Sequence[Layout], n_envs: int | None) ->
 
 
 def _for_numbers(dimensions: int, millions: float) -> dict[str, Any]:
+    horizon = max(min(1000 * millions**2, 2000) * min(2 / dimensions, 1) ** 2.5, 100)
     # An advantage shares its credit among the noise of each dimension at each step that it spans,
     # and the longer the run, the better the critic can stand in for the rewards that follow.
-    span = _within(2160 / dimensions**3 / math.sqrt(min(millions, 1)), 2, 20)
-    horizon = max(min(500 * millions, 1000) * min(2 / dimensions, 1) ** 1.5, 100)
+    span = _within(
+        2160 / dimensions**3 / math.sqrt(min(millions, 1)), 2, _within(horizon / 20, 12, 30)
+    )
     rate = 1e-3 / math.sqrt(max(2 * millions, 1) * _within(dimensions / 3, 1, 2))
     return {
         "learning_rate": (float(f"{rate:.2g}"), 0.0),

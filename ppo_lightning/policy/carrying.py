@@ -171,15 +171,17 @@ def _matched(old: Sequence[Any], new: Sequence[Any]) -> tuple[Tensor, Tensor]:
 
 
 @torch.no_grad()
-def carry(old: Policy, new: Policy) -> Iterator[str]:
+def carry(old: Policy, new: Policy) -> list[str]:
     """It gives a phrase for each thing that has changed."""
-    theirs = _Axes(old).weights
+    changes, theirs = list(_changes(old, new)), _Axes(old).weights
     for name, (weight, outputs, inputs) in _Axes(new).weights.items():
         if name not in theirs:
             if isinstance(name, str):
                 raise PPOError(f"The network cannot change: the checkpoint has no {name}.")
             continue
         source, old_outputs, old_inputs = theirs.pop(name)
+        if outputs and old_outputs and outputs[0][0] == "hidden" and len(outputs) < len(source):
+            raise PPOError(f"The network cannot change to narrower layers, as {name} would.")
         if inputs and old_inputs:
             (taken, put), narrow = _matched(old_inputs, inputs), source
             source = narrow.new_zeros(len(narrow), len(inputs)).index_copy(1, put, narrow[:, taken])
@@ -196,7 +198,7 @@ def carry(old: Policy, new: Policy) -> Iterator[str]:
     new.trained_with_masks.copy_(old.trained_with_masks)
     _keep_commands(old, new)
     _carry_statistics(old, new)
-    yield from _changes(old, new)
+    return changes
 
 
 def _with_outputs(weight: Tensor, source: Tensor, old: Labels, new: Labels) -> Tensor:

@@ -318,7 +318,9 @@ class ExplorationOptions(Options):
         "The size of a bonus for seldom-visited states, relative to the spread of the rewards.",
     )
     only_if_sparse: bool = setting(
-        False, BOOLEAN, "Scale that bonus by how sparse the rewards of each rollout are."
+        False,
+        BOOLEAN,
+        "Scale that bonus by how sparse the rewards are, and hold it until one is seen.",
     )
 
 

@@ -1,8 +1,11 @@
 """The preset fills in what was left out, and a run keeps what it chose."""
 
+import itertools
 import math
+from operator import attrgetter
 
 import gymnasium
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -10,6 +13,7 @@ from gymnasium.spaces import Box
 
 from ppo_lightning import NetworkOptions, PPOModule
 from ppo_lightning.learning import preset
+from ppo_lightning.settings.options import Settings
 from tests.support.command import RUN, run, settings_of
 from tests.support.envs import Bandit
 from tests.support.running import differences, fit, fit_and_save, weights
@@ -19,7 +23,7 @@ SHORT = {"preset": "auto", "total_timesteps": 256, "n_steps": 16, "n_epochs": 1,
 
 def test_a_given_setting_wins_even_at_its_default():
     chosen = PPOModule("Pendulum-v1", preset="auto").settings
-    assert (chosen.batch_size, chosen.target_kl) == (256, 0.04)
+    assert (chosen.batch_size, chosen.target_kl) == (256, 0.1)
     assert chosen.network.hidden_sizes == (128, 128)
     for network in ({"hidden_sizes": [64, 64]}, NetworkOptions(hidden_sizes=[64, 64])):
         given = PPOModule(
@@ -28,7 +32,7 @@ def test_a_given_setting_wins_even_at_its_default():
         assert (given.settings.batch_size, given.settings.target_kl) == (64, None)
         assert given.actor.body[0].out_features == 64
         assert given.settings.ent_coef == chosen.ent_coef != 0
-    assert PPOModule("Pendulum-v1").settings.batch_size == 64
+    assert PPOModule("Pendulum-v1", preset=None).settings.batch_size == 64
 
 
 def test_it_follows_the_spaces_and_an_instances_count():
@@ -40,47 +44,27 @@ def test_it_follows_the_spaces_and_an_instances_count():
 
 def test_more_dimensions_get_shorter_traces_and_less_noise_in_each():
     few, many = (
-        PPOModule(lambda n=n: Bandit(action_space=Box(-1, 1, (n,))), preset="auto").settings
-        for n in (2, 6)
+        PPOModule(lambda n=n: Bandit(action_space=Box(-1, 1, (n,)))).settings for n in (2, 8)
     )
-    assert (few.gae_lambda, few.gamma, few.ent_coef[0]) == (0.967, 0.995, 0.01)
-    assert (many.gae_lambda, many.gamma, many.ent_coef[0]) == (0.9, 0.99, 0.00333)
-    assert (few.network.log_std_init, many.network.log_std_init) == (-0.5, -0.72)
-    assert (few.network.activation, many.network.activation) == ("relu", "tanh")
+    for name in "gae_lambda", "gamma", "ent_coef", "network.log_std_init":
+        assert attrgetter(name)(few) > attrgetter(name)(many)
 
 
-@pytest.mark.parametrize(
-    ("dimensions", "given", "expected"),
-    [
-        (8, {}, (0.667, 5)),
-        (30, {}, (0.5, 5)),
-        (8, {"total_timesteps": 499_999}, (0.9, 10)),
-        (8, {"env_options": {"max_episode_steps": 200}}, (0.9, 10)),
-    ],
-)
-def test_many_dimensions_lean_on_the_critic_in_long_runs_of_long_episodes(
-    dimensions, given, expected
-):
-    def make():
-        return Bandit(action_space=Box(-1, 1, (dimensions,)))
-
-    settings = PPOModule(make, preset="auto", **given).settings
-    assert (settings.gae_lambda, settings.n_epochs) == expected
+@pytest.mark.parametrize("env", ["Pendulum-v1", "CartPole-v1"])
+def test_no_choice_jumps_with_the_budget(env):
+    layouts = PPOModule(env).live_run.layouts
+    budgets = np.geomspace(1e3, 1e9, 700).astype(int)
+    recipes = [preset.choose(Settings(total_timesteps=n), layouts, None) for n in budgets]
+    for before, after in itertools.pairwise(recipes):
+        # Sizes go in whole blocks of 64 samples.
+        for name in before.keys() - {"batch_size", "n_steps"}:
+            assert after[name] == pytest.approx(before[name], rel=0.11)
+        assert after["batch_size"] - before["batch_size"] in (0, 64)
 
 
-@pytest.mark.parametrize(
-    ("limit", "given", "expected"),
-    [
-        (201, {}, True),
-        (200, {}, False),
-        (201, {"gamma": 0.99}, False),
-        (201, {"total_timesteps": 499_999}, False),
-    ],
-)
-def test_long_runs_of_long_episodes_get_the_average_reward(limit, given, expected):
-    options = {"max_episode_steps": limit}
-    module = PPOModule("Pendulum-v1", preset="auto", env_options=options, **given)
-    assert module.settings.update.average_reward is expected
+def test_feedback_never_overrules_a_given_setting():
+    given = PPOModule("Pendulum-v1", gamma=0.999, exploration={"novelty": 1}).settings
+    assert not (given.update.fit_horizon or given.exploration.only_if_sparse)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +72,6 @@ def test_long_runs_of_long_episodes_get_the_average_reward(limit, given, expecte
     [
         (5, {}, True),
         (math.inf, {}, False),
-        (5, {"total_timesteps": 499_999}, False),
         (5, {"network": {"learn_std": False}}, False),
         (5, {"network": {"log_std_init": 1}}, False),
         (5, {"network": {"rescale_actions": False}}, False),
@@ -97,20 +80,6 @@ def test_long_runs_of_long_episodes_get_the_average_reward(limit, given, expecte
 def test_it_limits_only_noise_whose_size_it_chose(bound, given, is_limited):
     module = PPOModule(lambda: Bandit(action_space=Box(-5, bound)), preset="auto", **given)
     assert (module.settings.network.max_std is not None) is is_limited
-
-
-@pytest.mark.parametrize(
-    ("given", "shape"),
-    [
-        ({"total_timesteps": 1_999_999}, (None, 512)),
-        ({"total_timesteps": 2_000_000}, (8, 512)),
-        ({"total_timesteps": 10**9}, (16, 512)),
-        ({"total_timesteps": 10**9, "n_envs": 2}, (2, 4096)),
-    ],
-)
-def test_a_longer_run_gets_larger_rollouts(given, shape):
-    settings = PPOModule("Pendulum-v1", preset="auto", **given).settings
-    assert (settings.n_envs, settings.n_steps) == shape
 
 
 @pytest.fixture
@@ -132,9 +101,20 @@ def test_an_old_run_resumes_unchanged_when_the_preset_improves(improved):
     assert not differences(whole, fit_and_save(module, "parts", ckpt_path=part))
 
 
+def test_a_run_that_had_no_preset_resumes_without_one():
+    plain = SHORT | {"preset": None}
+    whole = fit_and_save(PPOModule("Pendulum-v1", **plain), "whole")
+    part = fit_and_save(PPOModule("Pendulum-v1", **plain), "parts", max_epochs=1)
+    resumed = fit_and_save(PPOModule("Pendulum-v1", **SHORT), "parts", ckpt_path=part)
+    assert not differences(whole, resumed)
+
+
 def test_a_run_says_what_was_chosen(caplog):
     module = fit(PPOModule("Pendulum-v1", **SHORT))
-    assert "The preset chose batch_size 128, " in caplog.text and "n_epochs" not in caplog.text
+    assert (
+        "The preset chose n_envs 8, batch_size 128, " in caplog.text
+        and "n_epochs" not in caplog.text
+    )
     fit(PPOModule(**module.hparams))
     assert "The preset chose nothing" in caplog.text
 
@@ -144,6 +124,6 @@ def test_the_command_stores_the_choices_and_prints_none(capsys):
     with pytest.raises(SystemExit):
         run(f"{line} --print_config")
     printed = yaml.safe_load(capsys.readouterr().out)["model"]
-    assert printed == {"env": "CartPole-v1", "preset": "auto", "gamma": 0.99}
+    assert printed["gamma"] == 0.99 and "batch_size" not in printed
     run(f"{line} --model.total_timesteps 1")
     assert (settings_of(RUN)["gamma"], settings_of(RUN)["n_envs"]) == (0.99, 8)

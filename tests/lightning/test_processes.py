@@ -247,3 +247,27 @@ def test_explained_variance_is_pooled_in_a_way_that_nccl_allows():
             abs=1e-4,
         )
     )
+
+
+DYING = """
+import os, pathlib, signal, lightning
+
+class Die(lightning.Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        if trainer.global_rank == 1 and module.env_steps == 256 and not os.path.exists("died"):
+            pathlib.Path("died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_torchrun_restarts_a_killed_rank_in_the_same_folder():
+    Path("dying.py").write_text(DYING)
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
+    launch += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    flags = "--model.total_timesteps 384 --model.n_envs 2 --model.n_steps 32 --model.engine torch"
+    flags += " --model.env_options.vectorization async --trainer.callbacks+=dying.Die"
+    command = f"-m ppo_lightning fit --model.env CartPole-v1 --trainer.devices 2 {flags}"
+    output = output_of(python(*launch, *command.split()))
+    (folder,) = Path("runs").glob("CartPole*")
+    assert Path("died").exists() and "Restoring states" in output
+    assert [row["step"] for row in read_rows(folder / "metrics.csv")] == [128, 256, 384]

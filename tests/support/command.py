@@ -7,7 +7,7 @@ import yaml
 
 from ppo_lightning.cli import main
 
-SHORT = "--model.total_timesteps 256 --model.n_steps 32 --model.n_epochs 1"
+SHORT = "--model.preset null --model.total_timesteps 256 --model.n_steps 32 --model.n_epochs 1"
 CARTPOLE = f"fit --model.env CartPole-v1 {SHORT}"
 RUN = Path("runs/CartPole-v1_1")
 LAST = RUN / "checkpoints/last.ckpt"

@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+
+from ppo_lightning.algorithm.exploration import colored, novelty
+from ppo_lightning.algorithm.feedback import horizon, sparsity
+
+
+@pytest.mark.parametrize("exponent", [0.5, 1, 2])
+def test_coloured_noise_has_unit_variance_and_its_spectrum(exponent):
+    noise = colored(np.random.default_rng(0).standard_normal((64, 20_000)), exponent)
+    assert noise.var(1) == pytest.approx(1, abs=0.05)
+    power = np.square(abs(np.fft.rfft(noise, axis=0))).mean(1)[1:32]
+    slope = np.polyfit(np.log(np.arange(1, 32)), np.log(power), 1)[0]
+    assert slope == pytest.approx(-exponent, abs=0.02)
+
+
+def test_novelty_is_the_distance_to_the_nearest_states_in_any_units():
+    rng = np.random.default_rng(0)
+    states, visited = rng.standard_normal((5, 3)), rng.standard_normal((40, 3))
+    spread = np.vstack([states, visited]).std(0)
+    distances = np.linalg.norm((states[:, None] - visited) / spread, axis=2)
+    expected = np.log1p(np.sort(distances)[:, :16].mean(1))
+    for scale, shift in (1, 0), ([1e6, 1, 1e-6], [1e7, 0, 0]):
+        found = novelty(states * scale + shift, visited * scale + shift)
+        assert found == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_discrete_state_is_the_newer_the_less_it_was_visited():
+    often, seldom, never = novelty(np.eye(3), np.eye(3)[[0] * 30 + [1] * 4])
+    assert 0 == often < seldom < never
+
+
+def test_rewards_are_sparse_if_they_are_rare_or_say_nothing_of_the_state():
+    last, t = np.arange(1000) == 999, np.arange(1000)
+    assert sparsity(np.sin(t / 20), last) < 0.01
+    assert sparsity((t > 980) * 1.0, last) == pytest.approx(0.981)
+    assert sparsity(np.random.default_rng(0).random(1000), last) > 0.9
+    assert horizon(30, 0) == 12 and horizon(30, 1) == 312

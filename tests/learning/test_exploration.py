@@ -1,0 +1,61 @@
+"""Coloured noise and the novelty bonus in a run, and the horizon that follows the episodes."""
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box
+
+from benchmarks.problems import Chain
+from ppo_lightning import PPOModule
+from tests.support.envs import Bandit, Counter, Recall
+from tests.support.games import Signal
+from tests.support.running import differences, fit, fit_and_save, small, watch, weights
+
+EXPLORING = {"exploration": {"noise_exponent": 1.0, "novelty": 1.0}}
+
+
+def test_only_with_the_bonus_is_a_long_chain_solved():
+    def score(**settings):
+        return fit(PPOModule(Chain, total_timesteps=30_000, seed=0, **settings)).evaluate(1)
+
+    assert score().mean_return == pytest.approx(0.86)
+    assert score(exploration={"novelty": 0, "noise_exponent": 0}).mean_return == 0
+
+
+def test_the_logged_return_is_the_environments_own():
+    watcher = watch(small(lambda: Counter(length=5, reward=2.0), **EXPLORING))
+    assert watcher.series("rollout/ep_rew_mean") == [10]
+
+
+def test_the_noise_carries_over_between_one_environments_steps_only():
+    options = {"n_envs": 2, "n_steps": 1024, "total_timesteps": 1, "n_epochs": 1}
+    (rollout,) = watch(small(lambda: Bandit(length=10**6), **options, **EXPLORING)).rollouts
+    first, second = rollout.actions.view(2, -1).numpy()
+    assert np.corrcoef(first[1:], first[:-1])[0, 1] > 0.6
+    assert abs(np.corrcoef(np.diff(first), np.diff(second))[0, 1]) < 0.1
+
+
+def picture():
+    return Bandit(Box(0, 255, (7, 7, 3), np.uint8), length=3)
+
+
+@pytest.mark.parametrize("env", [Recall, Signal, picture])
+def test_it_changes_the_update_and_resumes_exactly(env):
+    settings = {"total_timesteps": 384, "engine": "torch", "network": {"memory": "gru"}}
+    whole = fit_and_save(module := small(env, **settings, **EXPLORING), "whole")
+    half = fit_and_save(small(env, **settings, **EXPLORING), "parts", max_epochs=2)
+    resumed = fit_and_save(small(env, **settings, **EXPLORING), "parts", ckpt_path=half)
+    assert differences(whole, resumed) == []
+    without = small(env, **settings, exploration={"noise_exponent": 1.0})
+    assert not weights(fit(without)).equal(weights(module))
+
+
+class Ramp(Counter):
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.t + self.np_random.random() / 10, *rest
+
+
+@pytest.mark.parametrize(("terminates", "gamma"), [(False, 1 - 75 / 32**2), (True, 0.99)])
+def test_the_horizon_is_short_where_only_truncation_ends_short_episodes(terminates, gamma):
+    module = small(lambda: Ramp(32, terminates, not terminates), update={"fit_horizon": True})
+    assert watch(module).series("train/gamma") == [pytest.approx(gamma, abs=1e-3)]
