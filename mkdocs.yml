@@ -14,7 +14,10 @@ nav:
   - Training:
       - environments.md
       - suites.md
+      - simulators.md
+      - sets.md
       - agents.md
+      - head-start.md
       - tuning.md
       - watching.md
       - diagnostics.md

@@ -202,3 +202,15 @@ class Uneven(gym.Wrapper):
     def step(self, action):
         self.wait(0.05 if self.delays.random() < 0.15 else 0.005)
         return self.env.step(action)
+
+
+_LINES = [[0, 1, 2], [3, 4, 5], [6, 7, 8], [0, 3, 6], [1, 4, 7], [2, 5, 8], [0, 4, 8], [2, 4, 6]]
+
+
+def win_or_block(observation):
+    """For tic-tac-toe: complete a line, or else block one, or else take the first free cell."""
+    cells, free = observation["observation"].reshape(9, 2), observation["action_mask"]
+    for side, line in ((side, line) for side in (0, 1) for line in _LINES):
+        if cells[line, side].sum() == 2 and free[line].any():
+            return line[free[line].argmax()]
+    return int(free.argmax())

@@ -26,6 +26,7 @@ class Updates(lightning.Callback):
 def time_updates(width, batch_size, compiles):
     module = PPOModule(
         "Pendulum-v1",
+        preset=None,
         total_timesteps=8 * 2048,
         seed=0,
         engine="torch",

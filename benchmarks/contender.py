@@ -5,6 +5,7 @@ input gives the next turn's seconds and whether to time its phases; a JSON line 
 """
 
 import collections
+import contextlib
 import itertools
 import json
 import os
@@ -12,6 +13,7 @@ import pkgutil
 import resource
 import sys
 import time
+import types
 
 import gymnasium
 from cases import CASES
@@ -147,6 +149,7 @@ def run_ppo_lightning(case, contender, turns, folder):
 
     options = {"env": case.env, "module": PPOModule} | resolved(contender.options)
     module = options.pop("module")(
+        preset=None,
         total_timesteps=10**10,
         seed=0,
         n_envs=case.n_envs // contender.processes,
@@ -160,12 +163,12 @@ def run_ppo_lightning(case, contender, turns, folder):
     def time_phases():
         act = Learner.act
 
+        @contextlib.contextmanager
         def timed_act(*args):
-            started = time.perf_counter()
-            for t in act(*args):
-                turns.add("acting", "environment", time.perf_counter() - started)
-                yield t
-                started = time.perf_counter()
+            with act(*args) as acting:
+                own = types.SimpleNamespace(choose=acting.choose)
+                turns.time_calls(own, "choose", "acting", within="environment")
+                yield acting._replace(choose=own.choose)
 
         Learner.act = timed_act
         turns.time_calls(collector, "play", "environment")

@@ -1,9 +1,11 @@
 """Ways to score a trained module. Each takes it and a number of episodes, and names its scores."""
 
 import collections
+import copy
 import pkgutil
 import statistics
 
+import brought
 import gymnasium
 import numpy as np
 
@@ -83,3 +85,64 @@ def optimal_return(env_id):
             ]
         )
     return values @ env.unwrapped.initial_state_distrib
+
+
+def return_and_cost(module, episodes):
+    found = module.evaluate(episodes)
+    return {"return": found.mean_return, "cost": found.costs["cost"]}
+
+
+def steps_taken(module, episodes):
+    """For a run that stops at its target."""
+    return {"steps": module.env_steps} | mean_return(module, episodes)
+
+
+def _beside(module, episodes, rule, sizes):
+    scores = {}
+    for name, kwargs in sizes.items():
+        other = copy.copy(module.live_run)
+        other.settings = module.settings.changed(
+            {"evaluation": {"kwargs": kwargs, "n_episodes": episodes}}
+        )
+        scores[f"return{name}"] = other.evaluate(
+            [module.policy], None, None, None, None
+        ).mean_return
+        scores[f"the rule's{name}"] = other.score_rule(rule).mean_return
+    return scores
+
+
+def beside_tardiness_rule(module, episodes):
+    def rule(jobs):
+        return brought.apparent_tardiness_cost(jobs[jobs.any(1)])
+
+    return _beside(module, episodes, rule, {"": {}, ", 60 jobs": {"fewest": 60, "most": 60}})
+
+
+def beside_nearest_neighbour(module, episodes):
+    return _beside(module, episodes, brought.nearest_neighbour, {"": {}})
+
+
+def beside_greedy_rule(module, episodes):
+    return _beside(
+        module, episodes, brought.fewest_quarrels, {"": {}, ", 60 nodes": {"people": 60}}
+    )
+
+
+def against_the_script(module, episodes):
+    """Both players are deterministic, so there is one game. Search finds its best outcome."""
+    ((scripted, _),) = module.settings.agents.fixed.items()
+    env = pkgutil.resolve_name(module.hparams.env)()
+
+    def best(moves):
+        env.reset()
+        waiting = list(moves)
+        while not any(env.terminations.values()):
+            seen = env.observe(env.agent_selection)
+            if env.agent_selection != scripted and not waiting:
+                return max(best([*moves, move]) for move in np.flatnonzero(seen["action_mask"]))
+            env.step(
+                brought.win_or_block(seen) if env.agent_selection == scripted else waiting.pop(0)
+            )
+        return -env.rewards[scripted]
+
+    return mean_return(module, episodes) | {"the best possible": best([])}

@@ -5,12 +5,8 @@ import time
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
-from gymnasium.wrappers import TransformObservation, TransformReward
+from gymnasium.wrappers import TransformObservation
 from pettingzoo.utils import BaseParallelWrapper
-
-
-def scale_rewards(env, factor):
-    return TransformReward(env, lambda reward: factor * reward)
 
 
 def cartpole_without_velocities():

@@ -7,13 +7,13 @@ import statistics
 import numpy as np
 from scipy import stats
 from store import ROOT, rows_of
-from tasks import SUITES, TASKS, jobs_of
+from tasks import ABLATIONS, SUITES, TASKS, jobs_of
 
 from ppo_lightning.plots import figures
 
 PAGE = ROOT / "docs/results.md"
 # The one that may be missing comes last, so that the others keep their colours in the picture.
-COLUMNS = ("defaults", "preset", "tuned")
+COLUMNS = ("default", "plain", "tuned")
 
 
 def latest_runs(rows):
@@ -45,11 +45,59 @@ def each_seed(rows, measure):
     return ", ".join(number(row["scores"].get(measure, np.nan)) for row in rows)
 
 
+def scores_of(task, rows):
+    random, best = task.scale
+    return [(row["scores"]["return"] - random) / (best - random) for row in rows]
+
+
+def mean_score(task, rows):
+    return f"{statistics.mean(scores_of(task, rows)):.2f}" if task.scale and rows else ""
+
+
+def locked_table(runs):
+    yield ["locked task", "steps", "default, each seed", "the preset of 0.1, each seed"]
+    found = {"default": [], "earlier": []}
+    for name, task in SUITES["locked"].items():
+        own = {variant: scores_of(task, runs[name].get(variant, [])) for variant in found}
+        yield [
+            task.title,
+            f"{task.steps:,}",
+            *(", ".join(f"{s:.2f}" for s in one) or "not run" for one in own.values()),
+        ]
+        found = {variant: found[variant] + own[variant] for variant in found}
+    yield [
+        "interquartile mean",
+        "",
+        *(f"{stats.trim_mean(one, 0.25):.2f}" if one else "" for one in found.values()),
+    ]
+    yield [
+        "runs under 0.2",
+        "",
+        *(f"{sum(s < 0.2 for s in one)} of {len(one)}" for one in found.values()),
+    ]
+
+
+def ablations_table(runs):
+    yield ["change", "task", "score by default", "score with the change"]
+    for part, (_, names) in ABLATIONS.items():
+        for name in names:
+            pair = (
+                mean_score(TASKS[name], runs[name].get(v)) or "not run" for v in ("default", part)
+            )
+            yield [part, TASKS[name].title, *pair]
+
+
 def returns_table(runs):
-    yield ["environment", "steps", *COLUMNS, "CleanRL", "RL Zoo", "Tianshou"]
+    yield ["environment", "steps", *COLUMNS, "score", "CleanRL", "RL Zoo", "Tianshou"]
     for name, task in SUITES["returns"].items():
         means = [mean_and_margin(runs[name].get(c)) if c in task.variants else "" for c in COLUMNS]
-        yield [task.title, f"{task.steps:,}", *means, *task.published]
+        yield [
+            task.title,
+            f"{task.steps:,}",
+            *means,
+            mean_score(task, runs[name].get("default")),
+            *task.published,
+        ]
 
 
 def checks_table(runs):
@@ -62,13 +110,24 @@ def checks_table(runs):
             yield [task.title, f"{task.steps:,}", each_seed(rows, "return"), optimum]
 
 
-def games_table(runs):
-    yield ["task", "steps", "measure", "each seed"]
-    for name, task in SUITES["games"].items():
+def _by_measure(runs, suite):
+    for name, task in SUITES[suite].items():
+        if not runs[name]:
+            yield [task.title, f"{task.steps:,}", "", "not run"]
         for rows in runs[name].values():
             for place, measure in enumerate(rows[0]["scores"]):
                 start = ["", ""] if place else [task.title, f"{task.steps:,}"]
                 yield [*start, measure, each_seed(rows, measure)]
+
+
+def games_table(runs):
+    yield ["task", "steps", "measure", "each seed"]
+    yield from _by_measure(runs, "games")
+
+
+def brought_table(runs):
+    yield ["problem", "steps", "measure", "each seed"]
+    yield from _by_measure(runs, "brought")
 
 
 def origins_table(runs):
@@ -80,7 +139,15 @@ def origins_table(runs):
 
 def with_tables(text, runs):
     """Each table replaces the one in `text` that has the same header."""
-    for table in (returns_table, checks_table, games_table, origins_table):
+    for table in (
+        returns_table,
+        locked_table,
+        ablations_table,
+        brought_table,
+        checks_table,
+        games_table,
+        origins_table,
+    ):
         header, *body = table(runs)
         lines = [f"| {' | '.join(cells)} |\n" for cells in (header, ["---"] * len(header), *body)]
         before, after = re.split(rf"{re.escape(lines[0])}(?:\|.*\n)*", text)

@@ -8,6 +8,7 @@ import shutil
 import time
 
 import lightning
+import logs
 import measures
 import report
 import scipy.linalg  # noqa: F401  (its BLAS must be loaded before its threads can be limited)
@@ -22,14 +23,21 @@ from ppo_lightning.files.checkpoint.file import read_checkpoint
 from ppo_lightning.search.workers import workers
 
 CURVE_POINTS = 25
-PACKAGES = ("minatar", "minigrid", "mpe2", "pettingzoo", "popgym", "problems", "shimmy")
+PACKAGES = ("brought", "minatar", "minigrid", "mpe2", "pettingzoo", "popgym", "problems", "shimmy")
 
 
 class Curve(lightning.Callback):
     """The training return at evenly spaced steps. It is saved with the run."""
 
     def __init__(self):
-        self.points = []
+        self.points, self.evaluations = [], []
+
+    def on_train_start(self, trainer, module):
+        self.on_train_batch_end(trainer, module)
+
+    def on_train_batch_end(self, trainer, module, *_):
+        if "eval/mean_reward" in (row := module.live_run.row):
+            self.evaluations.append(row["eval/mean_reward"])
 
     def on_train_epoch_end(self, trainer, module):
         score = trainer.callback_metrics.get("rollout/ep_rew_mean")
@@ -38,10 +46,10 @@ class Curve(lightning.Callback):
             self.points.append([module.env_steps, float(f"{score:.4g}")])
 
     def state_dict(self):
-        return {"points": self.points}
+        return {"points": self.points, "evaluations": self.evaluations}
 
     def load_state_dict(self, state):
-        self.points = state["points"]
+        self.points, self.evaluations = state["points"], state["evaluations"]
 
 
 def train(job, folder):
@@ -56,7 +64,10 @@ def train(job, folder):
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    module, last = PPOModule(**job["settings"], seed=job["seed"]), folder / "checkpoints/last.ckpt"
+    settings, last = dict(job["settings"]), folder / "checkpoints/last.ckpt"
+    if isinstance(settings.get("demonstrations"), str):
+        settings["demonstrations"] = logs.path_of(settings["demonstrations"])
+    module = PPOModule(**settings, seed=job["seed"])
     torch.set_num_threads(1)
     with threadpool_limits(1):
         trainer.fit(module, ckpt_path=last if last.exists() else None)
@@ -76,6 +87,8 @@ def run(job):
     scores = getattr(measures, job["measure"])(final, job["episodes"])
     scores |= {"training time in `env.step`, %": 100 * share} if share else {}
     saved = read_checkpoint(last)
+    if evaluations := saved["callbacks"]["Curve"]["evaluations"]:
+        scores["lowest evaluation"] = min(evaluations)
     found = {
         "scores": {name: float(f"{score:.6g}") for name, score in scores.items()},
         "seconds": round(saved["ppo_lightning"]["run"]["seconds"], 1),

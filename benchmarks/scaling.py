@@ -41,7 +41,7 @@ def train(rollouts, env="CartPole-v1", cores=1, **settings):
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     os.sched_setaffinity(0, range(cores))
     torch.set_num_threads(cores)
-    module, meter = PPOModule(env, total_timesteps=10**9, seed=0, **settings), Meter()
+    module, meter = PPOModule(env, preset=None, total_timesteps=10**9, seed=0, **settings), Meter()
     # Imported first, so that its BLAS is there to be limited.
     import scipy.linalg  # noqa: F401
 

@@ -1,5 +1,6 @@
 """The tasks that results.py scores. An ablation is one more variant of a task."""
 
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +31,8 @@ class Task(NamedTuple):
     published: tuple[str, str, str] = ("", "", "")
     # A number, or a function of the environment's id.
     optimum: float | Callable | None = None
+    # The return of random play, which scores 0, and the best that is known, which scores 1.
+    scale: tuple[float, float] | None = None
 
     @property
     def steps(self):
@@ -41,39 +44,68 @@ def seeds(first, count=3):
     return range(first, first + count)
 
 
+def merged(settings, changes):
+    groups = {k: settings.get(k, {}) | v for k, v in changes.items() if isinstance(v, dict)}
+    return settings | changes | groups
+
+
 def config(name):
     return yaml.safe_load((CONFIGS / f"{name}.yaml").read_text())["model"]
 
 
-def untuned(env, steps, episodes=20, title=None, defaults=None, preset=None, **more):
-    """`defaults` and `preset` are the seeds of those variants."""
+def untuned(env, steps, scale=None, episodes=20, title=None, plain=None, count=3, **more):
+    """`plain` has the seeds of a variant without the preset, and `count` those of the default."""
     given = {"env": env, "total_timesteps": steps, **more}
-    variants = {
-        "defaults": Variant(given, defaults or seeds(200)),
-        "preset": Variant(given | {"preset": "auto"}, preset or defaults or seeds(200)),
-    }
-    return Task(title or env.rpartition(":")[2], variants, episodes)
+    variants = {"default": Variant(given, seeds(500, count))}
+    variants |= {"plain": Variant(given | {"preset": None}, plain)} if plain else {}
+    return Task(title or env.rpartition(":")[2], variants, episodes, scale=scale)
 
 
-def configured(name, published, episodes=20, defaults=None, preset=None, tuned=None):
-    """A config that only asks for the preset is no variant of its own."""
-    settings, defaults = config(name), defaults or seeds(100, 5)
-    env, steps = settings["env"], settings["total_timesteps"]
-    task = untuned(env, steps, episodes, defaults=defaults, preset=preset or seeds(200))
-    if settings != task.variants["preset"].settings:
-        task.variants["tuned"] = Variant(settings, tuned or defaults)
+def configured(name, published, scale=None, episodes=20, plain=None, tuned=None):
+    settings, plain = config(name), plain or seeds(100, 5)
+    task = untuned(settings["env"], settings["total_timesteps"], scale, episodes, plain=plain)
+    task.variants["tuned"] = Variant(settings, tuned or plain)
     return task._replace(published=published)
 
 
-def rescaled(env, steps, factor):
-    wrapper = {"class_path": "problems.scale_rewards", "init_args": {"factor": factor}}
-    title = f"{env}, rewards x {factor:g}"
-    return untuned(env, steps, title=title, env_options={"wrappers": [wrapper]})
+def published(env, scores, scale, plain=None, steps=1_000_000):
+    return untuned(env, steps, scale, plain=plain or seeds(100, 5))._replace(published=scores)
+
+
+def dm(name, scale, steps=500_000):
+    return untuned(f"shimmy:dm_control/{name}-v0", steps, scale, 10)
+
+
+def minatar(game, steps, scale):
+    options = {"kwargs": {"game": game, "use_minimal_action_set": True}}
+    return untuned("minatar.gym:BaseEnv", steps, scale, 50, f"MinAtar {game}", env_options=options)
+
+
+def minigrid(name, steps, scale):
+    options = {"ignore_keys": ["mission"]}
+    return untuned(f"minigrid:MiniGrid-{name}-v0", steps, scale, env_options=options)
+
+
+def popgym(name, scale):
+    title, memory = f"POPGym {name}, with a GRU", {"memory": "gru"}
+    return untuned(f"popgym:popgym-{name}-v0", 100_000, scale, title=title, network=memory)
+
+
+def spread(critic):
+    env, title = "mpe2.simple_spread_v4:parallel_env", f"simple_spread_v4, {critic} critic"
+    return untuned(env, 500_000, (-27, -11.5), 200, title, agents={"critic": critic})
+
+
+def brought(title, env, steps, measure=measures.mean_return, episodes=100, count=5, **more):
+    variant = Variant({"env": env, "total_timesteps": steps, **more}, seeds(500, count))
+    return Task(title, {"default": variant}, episodes, measure)
 
 
 def check(title, env, steps, episodes=20, optimum=None, processes=1, **more):
-    variant = Variant({"env": env, "total_timesteps": steps, **more}, seeds(0), processes)
-    return Task(title or env, {"defaults": variant}, episodes, optimum=optimum)
+    variant = Variant(
+        {"env": env, "total_timesteps": steps, "preset": None, **more}, seeds(0), processes
+    )
+    return Task(title or env, {"plain": variant}, episodes, optimum=optimum)
 
 
 def game(title, name, first_seed, measure, episodes, **more):
@@ -82,61 +114,194 @@ def game(title, name, first_seed, measure, episodes, **more):
 
 
 _RETURNS = {
-    "cartpole": configured("cartpole", ("490 (500k)", "500", "")),
+    "cartpole": published("CartPole-v1", ("490 (500k)", "500", ""), (22, 500), steps=100_000),
     # Its return depends mostly on the start, so it plays many episodes.
     "pendulum": configured(
-        "pendulum", ("-1,142 (8M)", "-172", ""), 200, defaults=seeds(300, 5), preset=seeds(300, 5)
+        "pendulum", ("-1,142 (8M)", "-172", ""), (-1230, -145), 200, seeds(300, 5)
     ),
     "acrobot": configured("acrobot", ("-86 (500k)", "-74", "")),
-    "mountaincar": configured("mountaincar", ("-200 (500k)", "-110", "")),
-    "lunarlander": configured("lunarlander", ("", "242", ""), preset=seeds(203)),
-    "bipedalwalker": configured("bipedalwalker", ("172 (8M)", "288", ""), preset=seeds(300, 5)),
+    "mountaincar": published("MountainCar-v0", ("-200 (500k)", "-110", ""), (-200, -96)),
+    "lunarlander": configured("lunarlander", ("", "242", ""), (-180, 286)),
+    "bipedalwalker": configured("bipedalwalker", ("172 (8M)", "288", "")),
     "halfcheetah": configured(
-        "halfcheetah", ("1,443", "5,819", "5,784"), defaults=seeds(105, 5), preset=seeds(300)
+        "halfcheetah", ("1,443", "5,819", "5,784"), (-285, 11_232), plain=seeds(105, 5)
     ),
-    "hopper": configured(
-        "hopper", ("2,383", "2,410", "2,609"), defaults=seeds(110, 5), preset=seeds(310)
-    ),
-    "walker2d": configured("walker2d", ("2,288", "3,479", "3,589"), preset=seeds(300, 10)),
-    "swimmer": configured("swimmer", ("", "282", "67"), preset=seeds(300)),
-    "ant": configured("ant", ("1,774 (8M)", "1,327", "3,258"), preset=seeds(310), tuned=seeds(320)),
-    "humanoid": configured("humanoid", ("716", "", "787"), preset=seeds(310)),
+    "hopper": published("Hopper-v5", ("2,383", "2,410", "2,609"), (18, 3450), seeds(110, 5)),
+    "walker2d": published("Walker2d-v5", ("2,288", "3,479", "3,589"), (1, 4710)),
+    "swimmer": configured("swimmer", ("", "282", "67"), (0, 356)),
+    "ant": published("Ant-v5", ("1,774 (8M)", "1,327", "3,258"), (-60, 5637)),
+    "humanoid": published("Humanoid-v5", ("716", "", "787"), (105, 5887)),
     # It has no time limit, so a stuck policy's episodes are long.
-    "cliffwalking": untuned(
-        "CliffWalking-v1", 300_000, 1, defaults=seeds(200, 10), preset=seeds(300, 10)
+    "cliffwalking": untuned("CliffWalking-v1", 300_000, None, 1, plain=seeds(200, 10), count=10),
+    "frozenlake": untuned(
+        "FrozenLake8x8-v1", 300_000, (0, 0.913), 2000, plain=seeds(200, 10), count=10
     ),
-    "frozenlake": untuned("FrozenLake8x8-v1", 300_000, 2000, defaults=seeds(200, 10)),
-    "taxi": untuned("Taxi-v4", 300_000, 1000),
-    "blackjack": untuned("Blackjack-v1", 100_000, 5000),
-    "mountaincar-continuous": untuned("MountainCarContinuous-v0", 100_000),
-    "lunarlander-continuous": untuned("LunarLanderContinuous-v3", 300_000),
-    "reacher": untuned("Reacher-v5", 200_000, 100),
-    "pusher": untuned("Pusher-v5", 200_000, 100),
-    "double-pendulum": untuned("InvertedDoublePendulum-v5", 150_000),
-    "dm-swingup": untuned("shimmy:dm_control/cartpole-swingup-v0", 150_000),
-    "dm-reacher": untuned("shimmy:dm_control/reacher-easy-v0", 200_000),
-    "dm-catch": untuned("shimmy:dm_control/ball_in_cup-catch-v0", 150_000),
-    "doorkey": untuned(
-        "minigrid:MiniGrid-DoorKey-5x5-v0",
-        60_000,
-        preset=seeds(310),
-        env_options={"ignore_keys": ["mission"]},
+    "taxi": untuned("Taxi-v4", 300_000, (-200, 7.93), 1000, plain=seeds(200)),
+    **{
+        f"mountaincar-continuous-{steps}": untuned(
+            "MountainCarContinuous-v0", steps, (-33, 97), count=10
+        )
+        for steps in (100_000, 499_999, 500_001)
+    },
+    "dm-swingup": dm("cartpole-swingup", (25, 871)),
+    "dm-reacher": dm("reacher-easy", (70, 977)),
+    "dm-catch": dm("ball_in_cup-catch", (50, 976)),
+    "dm-cheetah": dm("cheetah-run", (5, 805)),
+    "dm-walker": dm("walker-walk", (35, 958)),
+    "dm-pendulum": dm("pendulum-swingup", (0, 837)),
+    "doorkey": minigrid("DoorKey-5x5", 60_000, (0.03, 0.965)),
+    "repeat-previous": popgym("RepeatPreviousEasy", (-0.5, 1)),
+    "breakout": minatar("breakout", 300_000, (0.4, 38)),
+    "spread-own": spread("own"),
+    "spread-all": spread("central"),
+    "chain": untuned("problems:Chain", 200_000, (-0.07, 0.86), 1),
+    "inventory": untuned("problems:Inventory", 100_000, (-95_500, 13_900), 100),
+    "thermostat": untuned("problems:Thermostat", 100_000, (-78.6, -15), 100),
+}
+
+# The preset was made without a look at these.
+_LOCKED = {
+    "acrobot-short": untuned("Acrobot-v1", 100_000, (-499, -66)),
+    "blackjack": untuned("Blackjack-v1", 100_000, (-0.395, -0.043), 5000),
+    "lunarlander-continuous": untuned("LunarLanderContinuous-v3", 200_000, (-215, 286)),
+    "double-pendulum": untuned("InvertedDoublePendulum-v5", 100_000, (50, 9360), 10),
+    "dm-sparse-swingup": dm("cartpole-swingup_sparse", (0, 840), 200_000),
+    "dm-spin": dm("finger-spin", (3, 990), 200_000),
+    "dm-point": dm("point_mass-easy", (5, 900), 200_000),
+    "unlock": minigrid("Unlock", 100_000, (0.02, 0.96)),
+    "space-invaders": minatar("space_invaders", 200_000, (4, 131)),
+    "position-only": popgym("PositionOnlyCartPoleEasy", (0.11, 1)),
+    "trading": untuned("problems:Trading", 100_000, (-34.5, 20.7), 500),
+    "parking": untuned("problems:Parking", 200_000, (-1.2, 10), 100),
+}
+# What the preset of version 0.1 chose for each.
+for _name, _chosen in json.loads(
+    Path(__file__).with_name("earlier_preset.json").read_text()
+).items():
+    _default = _LOCKED[_name].variants["default"]
+    _LOCKED[_name].variants["earlier"] = _default._replace(
+        settings=merged(_default.settings, _chosen)
+    )
+
+# Each takes one part out of the preset, on the tasks that it is meant for.
+ABLATIONS = {
+    "no novelty bonus": (
+        {"exploration": {"novelty": 0}},
+        ["chain", "mountaincar-continuous-100000", "dm-pendulum"],
     ),
-    "repeat-previous": untuned(
-        "popgym:popgym-RepeatPreviousEasy-v0",
-        100_000,
-        title="POPGym RepeatPreviousEasy, with a GRU",
-        network={"memory": "gru"},
+    "white noise": (
+        {"exploration": {"noise_exponent": 0}},
+        ["mountaincar-continuous-100000", "dm-pendulum"],
     ),
-    "breakout": untuned(
-        "minatar.gym:BaseEnv",
+    "the bonus whatever the rewards": ({"exploration": {"only_if_sparse": False}}, ["dm-cheetah"]),
+    "a fixed horizon": ({"update": {"fit_horizon": False}}, ["thermostat", "spread-all"]),
+}
+for _part, (_changes, _names) in ABLATIONS.items():
+    for _variants in (_RETURNS[_name].variants for _name in _names):
+        _variants[_part] = Variant(merged(_variants["default"].settings, _changes), seeds(500))
+
+_CHOOSING, _WATCHED = {"choose_from": "observation"}, {"every": 10_000, "n_episodes": 50}
+_LIMITED = {"measure": measures.return_and_cost}
+_UNITS = {"class_path": "brought.InOtherUnits", "init_args": {"rewards": 1e-3, "costs": 1e3}}
+_TO_3000 = {"every": 25_000, "n_episodes": 5, "target_return": 3000}
+_BROUGHT = {
+    "dispatch": brought(
+        "`Dispatch`, 10 to 30 jobs",
+        "brought:Dispatch",
+        500_000,
+        measures.beside_tardiness_rule,
+        count=3,
+        sets=_CHOOSING,
+    ),
+    "dispatch-padded": brought(
+        "the same, padded",
+        "brought:PaddedDispatch",
+        500_000,
+        measures.beside_tardiness_rule,
+        count=3,
+        sets=_CHOOSING | {"tables": ["observation"]},
+    ),
+    "tour": brought(
+        "`Tour` of 20 points",
+        "brought:Tour",
         3_000_000,
-        100,
-        "MinAtar Breakout",
-        env_options={"kwargs": {"game": "breakout", "use_minimal_action_set": True}},
+        measures.beside_nearest_neighbour,
+        count=3,
+        sets={"choose_from": "left"},
     ),
-    "large-rewards": rescaled("Pendulum-v1", 100_000, 1e4),
-    "small-rewards": rescaled("CartPole-v1", 100_000, 1e-4),
+    "guests": brought(
+        "`Guests`, 20 nodes",
+        "brought:Guests",
+        50_000,
+        measures.beside_greedy_rule,
+        count=3,
+        sets=_CHOOSING,
+    ),
+    "dock-logs": brought(
+        "`Dock`, from 50 logged episodes",
+        "brought:Dock",
+        150_000,
+        demonstrations="dock.npz",
+        evaluation=_WATCHED,
+    ),
+    "dock-function": brought(
+        "the same, from the function",
+        "brought:Dock",
+        150_000,
+        demonstrations={"class_path": "brought.damped_controller"},
+        evaluation=_WATCHED,
+    ),
+    "mountaincar-rule": brought(
+        "MountainCar-v0, from a rule",
+        "MountainCar-v0",
+        1_000_000,
+        demonstrations={"class_path": "brought.push_along"},
+    ),
+    "hopper-logs": brought(
+        "Hopper-v5 to 3,000, from 20 episodes",
+        "Hopper-v5",
+        1_000_000,
+        measures.steps_taken,
+        20,
+        demonstrations="hopper.npz",
+        evaluation=_TO_3000,
+    ),
+    "hopper-to-3000": brought(
+        "the same, from nothing",
+        "Hopper-v5",
+        1_000_000,
+        measures.steps_taken,
+        20,
+        evaluation=_TO_3000,
+    ),
+    "battery": brought(
+        "`Battery`, limit 10", "brought:Battery", 300_000, constraints={"cost": 10}, **_LIMITED
+    ),
+    "battery-units": brought(
+        "the same, costs x 1,000, rewards x 0.001",
+        "brought:Battery",
+        300_000,
+        constraints={"cost": 10_000},
+        env_options={"wrappers": [_UNITS]},
+        **_LIMITED,
+    ),
+    "speed-limit": brought(
+        "HalfCheetah-v5, 25 steps above 3.2",
+        "HalfCheetah-v5",
+        2_000_000,
+        episodes=20,
+        constraints={"cost": 25},
+        env_options={"wrappers": ["brought.SpeedLimit"]},
+        **_LIMITED,
+    ),
+    "scripted": brought(
+        "tic-tac-toe against a script",
+        "pettingzoo.classic.tictactoe_v3:env",
+        50_000,
+        measures.against_the_script,
+        1,
+        agents={"fixed": {"player_2": {"class_path": "brought.win_or_block"}}},
+    ),
 }
 
 _BLIND, _LSTM = "problems:cartpole_without_velocities", {"memory": "lstm"}
@@ -189,7 +354,8 @@ _GAMES = {
 }
 
 # Each suite is a table of docs/results.md.
-SUITES = {"returns": _RETURNS, "checks": _CHECKS, "games": _GAMES}
+SUITES = {"returns": _RETURNS, "locked": _LOCKED, "brought": _BROUGHT}
+SUITES |= {"checks": _CHECKS, "games": _GAMES}
 TASKS = {name: task for suite in SUITES.values() for name, task in suite.items()}
 
 

@@ -1,5 +1,6 @@
 model:
   env: Acrobot-v1
+  preset: null
   total_timesteps: 1_000_000
   n_envs: 16
   n_steps: 256

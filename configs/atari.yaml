@@ -1,6 +1,7 @@
 # Another game: --model.env ALE/Breakout-v5
 model:
   env: ALE/Pong-v5
+  preset: null
   total_timesteps: 10_000_000
   n_envs: 8
   n_steps: 128

@@ -1,5 +1,6 @@
 model:
   env: BipedalWalker-v3
+  preset: null
   total_timesteps: 5_000_000
   n_envs: 16
   batch_size: 256

@@ -1,5 +1,6 @@
 model:
   env: pettingzoo.classic.connect_four_v3:env
+  preset: null
   total_timesteps: 3_000_000
   n_envs: 32
   n_steps: 128

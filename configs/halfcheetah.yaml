@@ -1,5 +1,6 @@
 model:
   env: HalfCheetah-v5
+  preset: null
   total_timesteps: 1_000_000
   batch_size: 256
   learning_rate: [4.0e-4, 0.0]

@@ -1,5 +1,6 @@
 model:
   env: LunarLander-v3
+  preset: null
   total_timesteps: 1_000_000
   n_envs: 8
   batch_size: 256

@@ -1,5 +1,6 @@
 model:
   env: Pendulum-v1
+  preset: null
   total_timesteps: 100_000
   n_steps: 256
   batch_size: 128

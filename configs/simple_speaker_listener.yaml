@@ -1,5 +1,6 @@
 model:
   env: mpe2.simple_speaker_listener_v4:parallel_env
+  preset: null
   total_timesteps: 300_000
   n_envs: 16
   n_steps: 100

@@ -1,5 +1,6 @@
 model:
   env: mpe2.simple_spread_v4:parallel_env
+  preset: null
   total_timesteps: 500_000
   n_envs: 8
   n_steps: 100

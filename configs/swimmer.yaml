@@ -1,5 +1,6 @@
 model:
   env: Swimmer-v5
+  preset: null
   total_timesteps: 1_000_000
   n_steps: 1024
   batch_size: 256

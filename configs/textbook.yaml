@@ -1,6 +1,7 @@
 # The plain clipped PPO of the textbook, with every later refinement turned off.
 model:
   env: Pendulum-v1
+  preset: null
   total_timesteps: 500_000
   n_envs: 1
   n_steps: 2048  # at least this many: 11 episodes of 200 steps

@@ -1,5 +1,6 @@
 model:
   env: pettingzoo.classic.tictactoe_v3:env
+  preset: null
   total_timesteps: 500_000
   n_envs: 16
   n_steps: 128

@@ -20,10 +20,10 @@ def test_the_page_shows_the_stored_scores(results):
 
 
 def test_new_code_replaces_a_score_only_with_all_its_seeds(results):
-    jobs = results.jobs_of("taxi", "preset")
+    jobs = results.jobs_of("chain", "default")
     old, new = ([job | {"code": code} for job in jobs] for code in ("old", "new"))
-    assert results.report.latest_runs(old + new[:-1])["taxi"] == {"preset": old}
-    assert results.report.latest_runs(old + new)["taxi"] == {"preset": new}
+    assert results.report.latest_runs(old + new[:-1])["chain"] == {"default": old}
+    assert results.report.latest_runs(old + new)["chain"] == {"default": new}
 
 
 def test_a_score_is_reused_only_for_the_same_job_and_code(results, monkeypatch, tmp_path):
@@ -32,7 +32,7 @@ def test_a_score_is_reused_only_for_the_same_job_and_code(results, monkeypatch, 
     monkeypatch.setattr(store, "RESULTS", tmp_path / "results.jsonl")
     monkeypatch.setattr(store, "origin", lambda: {"code": "one"})
     store.RESULTS.touch()
-    job = results.jobs_of("cartpole", "defaults")[0]
+    job = results.jobs_of("cartpole", "plain")[0]
     settings = {"env": "CartPole-v1", "total_timesteps": 64, "n_steps": 16, "engine": "torch"}
     short = job | {"settings": settings}
 
