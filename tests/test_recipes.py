@@ -147,7 +147,16 @@ def test_a_cosine_schedule_owns_the_rate():
 
 
 def test_a_cloned_expert_survives_a_run_only_with_frozen_statistics(engine):
-    cloned = recipe("Pre-training by behaviour cloning")["module"]
+    """It is cloned by hand, as with `evaluate_actions` and `fit_statistics`."""
+    cloned = PPOModule("CartPole-v1", seed=0)
+    seen = np.random.default_rng(0).normal(0, [0.5, 0.5, 0.05, 0.5], (2000, 4))
+    actions = (seen @ [0.1, 0.5, 10, 2] > 0).astype(int)
+    cloned.fit_statistics(seen)
+    optimizer = torch.optim.Adam(cloned.actor.parameters(), 1e-2)
+    for _ in range(60):
+        optimizer.zero_grad()
+        (-cloned.evaluate_actions(seen, actions).log_probs.mean()).backward()
+        optimizer.step()
     settings = {"learning_rate": 0, "n_epochs": 1, "total_timesteps": 4096, "engine": engine}
     module = PPOModule("CartPole-v1", normalize={"frozen": True}, seed=0, **settings)
     module.load_state_dict(cloned.state_dict())

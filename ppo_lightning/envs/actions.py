@@ -57,6 +57,12 @@ class ActionLayout:
         )
 
     @property
+    def bounds(self) -> np.ndarray:
+        """The policy's lowest and highest actions that are not clipped, [2, width]."""
+        scale, offset = self.mapping[:2]
+        return ((self.mapping[2:] - offset) / np.where(scale, scale, 1)).astype(np.float32)
+
+    @property
     def is_bounded(self) -> bool:
         return bool((abs(self.mapping[2:]) < _UNBOUNDED).all())
 

@@ -16,7 +16,8 @@ import cloudpickle
 import gymnasium
 
 from ppo_lightning.algorithm.randomness import own_the_process
-from ppo_lightning.envs.games.game import Game, Sight, Turn
+from ppo_lightning.algorithm.seeds import one_seed
+from ppo_lightning.envs.games.game import Game, Sequel, Sight, Turn
 from ppo_lightning.envs.making import Recipe
 from ppo_lightning.envs.probing import Probe, examine
 from ppo_lightning.envs.restarts import BystanderError
@@ -175,12 +176,13 @@ class ServedGame(Game):
         self._pulse[1], self._cutoff = time.monotonic(), cutoff
         return self._slim(self.reset(seed, cutoff))
 
-    def advance(self, actions: Mapping[int, Any], seed: int | None) -> tuple[Turn, Any]:
-        """With a `seed`, a game that is over is reset at once."""
+    def advance(self, actions: Mapping[int, Any], sequel: Sequel | None) -> tuple[Turn, Any]:
+        """With a `sequel`, a game that is over is reset at once."""
         self._pulse[1] = time.monotonic()
         turn = self._slim(self.step(actions))
-        if seed is None or not turn.is_over:
+        if sequel is None or not turn.is_over:
             return turn, None
+        seed = one_seed(*sequel)
         return pickle.loads(pickle.dumps(turn)), (seed, _attempt(self.start, seed, self._cutoff))
 
 

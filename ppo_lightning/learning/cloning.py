@@ -106,9 +106,9 @@ class _Fit:
         self._actions = torch.from_numpy(data.actions).to(device)
         self._masks = None if data.masks is None else torch.from_numpy(data.masks).to(device)
         self._segments = len(policy.layout.actions.segments)
-        scale, offset, low, high = policy.layout.actions.mapping[:, self._segments :]
-        bounds = (np.stack([low, high]) - offset) / np.where(scale, scale, 1)
-        self._bounds = torch.from_numpy(bounds.astype(np.float32)).to(device)
+        self._bounds = torch.from_numpy(policy.layout.actions.bounds)[:, self._segments :].to(
+            device
+        )
 
     def _distribution(self, rows: np.ndarray) -> Distribution:
         policy, states, sequences = self._policy, None, None

@@ -28,39 +28,42 @@ from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.options import NetworkOptions, Settings
 
-# The integral's gain is for each rollout, and in proportion to the multiplier once that is large.
-_PROPORTIONAL, _INTEGRAL, _DERIVATIVE = 0.5, 0.05, 0.5
+# All three gains are in proportion to the multiplier once that is large.
+_PROPORTIONAL, _DERIVATIVE = 3.0, 2.0
+# The integral's gain over the whole budget, and the least and the most of it for one rollout.
+_INTEGRAL, _LEAST_GAIN, _MOST_GAIN = 25.0, 0.05, 0.5
 _LARGEST = 100.0
 # The weight of the latest rollout in the estimate of the cost.
 _SMOOTHING = 0.3
 # It aims this share of the limit below it, since the cost wanders around its aim.
 _MARGIN = 0.1
 _FEW_EPISODES = 10
+_OVERSHOOT = 0.5
 _START = {"multiplier": 0.0, "integral": 0.0, "error": 0.0, "gap": 0.0}
 
 
-def steer(
-    state: SavedRun, limits: Mapping[str, float], summaries: Sequence[Summary], agents: int
-) -> None:
+def steer(state: SavedRun, settings: Settings, summaries: Sequence[Summary], agents: int) -> None:
     """Move each multiplier by a rollout, which `state` has counted in.
 
     The cost of an episode is that of a step times the episodes' length, which is known sooner.
     """
-    if not limits:
+    if not (limits := settings.constraints):
         return
     count = max(sum(len(summary.episodes) for summary in summaries), _FEW_EPISODES)
     lengths = [episode["length"] for episode in state.recent_episodes[-count:]]
     length = statistics.fmean(lengths or [state.bookmarks[0]["elapsed"]])
     steps = agents * sum(summary.env_steps for summary in summaries)
+    gain = min(max(_INTEGRAL * steps / agents / settings.total_timesteps, _LEAST_GAIN), _MOST_GAIN)
     for key, limit in limits.items():
         cost = length * sum(seen.costs[key] for one in summaries for seen in one.groups) / steps
         before = state.controllers.get(key, _START)
         cost += (1 - _SMOOTHING) * (before.get("cost", cost) - cost)
         shipped, aim = cost + before["gap"], limit - _MARGIN * abs(limit)
         error = (shipped - aim) / (max(abs(shipped), abs(aim)) or 1)
-        integral = before["integral"] + _INTEGRAL * error * max(before["integral"], 1)
-        integral, rise = min(max(integral, 0), _LARGEST), max(error - before["error"], 0)
-        multiplier = max(_PROPORTIONAL * error + integral + _DERIVATIVE * rise, 0)
+        integral = before["integral"] + gain * error * max(before["integral"], 1)
+        integral, rise = min(max(integral, 0), _LARGEST), error - before["error"]
+        reaction = max(integral, 1) * (_PROPORTIONAL * error + _DERIVATIVE * rise)
+        multiplier = max(integral + reaction, 0)
         now = {"multiplier": multiplier, "integral": integral, "error": error, "cost": cost}
         state.controllers[key] = before | now
 
@@ -122,11 +125,13 @@ class CostCritic(Extra):
             learner.run_pass(batch, targets)
         learner.conclude()
         self._multiplier = self._state.controllers.get(self._key, _START)["multiplier"]
-        return (
-            -self._multiplier
-            * (advantages - advantages.mean())
-            / (advantages.std(correction=0) + 1e-8)
-        )
+        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+        return -self._multiplier * (advantages + _OVERSHOOT * self._overshoot(rollout.actions))
+
+    def _overshoot(self, actions: Tensor) -> Tensor:
+        """A mean far past a bound is always clipped, so no cost could ever draw it back."""
+        low, high = torch.from_numpy(self._policy.layout.actions.bounds).to(actions)
+        return (actions - actions.clamp(low, high)).abs().sum(1)
 
     @torch.no_grad()
     def _advantages(self, rollout: Rollout, costs: Tensor) -> Tensor:

@@ -133,7 +133,7 @@ class Team:
         is_a_game = self.learners[0].policy.layout.root and not self.settings.agents.fixed
         if is_a_game and not state.are_rivals:
             state.are_rivals = bool(state.pool) or look_like_rivals(state.recent_episodes)
-        steer(state, self.settings.constraints, summaries, self._agents)
+        steer(state, self.settings, summaries, self._agents)
         state.rollouts += 1
         state.passes += max(learner.passes for learner in self.learners)
         self._host.step_schedulers()

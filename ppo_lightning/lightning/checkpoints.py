@@ -1,10 +1,11 @@
 """A module's part in saving and loading its checkpoints."""
 
 from collections.abc import Collection, Mapping
+from importlib.metadata import version
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, __version__
+from lightning.pytorch import LightningModule
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 
@@ -32,7 +33,8 @@ def add_run(checkpoint: dict[str, Any], module: LightningModule, run: LiveRun) -
     trainer = private.trainer_of(module)
     section = content.section(run.state, run.spaces, trainer.precision if trainer else "32-true")
     checkpoint.setdefault(SECTION, {}).update(section)
-    private.move_to_epoch_boundary(checkpoint)
+    if "loops" in checkpoint:
+        private.move_to_epoch_boundary(checkpoint)
 
 
 def restore_run(
@@ -87,7 +89,10 @@ def save_module(module: LightningModule, path: Any) -> None:
     if trainer and trainer.lightning_module is module:
         trainer.save_checkpoint(path)
         return
-    checkpoint = {"state_dict": module.state_dict(), "pytorch-lightning_version": __version__}
+    checkpoint = {
+        "state_dict": module.state_dict(),
+        "pytorch-lightning_version": version("lightning"),
+    }
     module.on_save_checkpoint(checkpoint)
     with replacing(path) as file:
         torch.save(checkpoint, file)

@@ -26,8 +26,10 @@ class Evaluator(Callback):
         self._run, self._signals = run, signals
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        # The run may have been stopped in the middle of one.
-        self._evaluate_if_due(trainer, module.evaluate)
+        # The run may have stopped in the middle of one, whose episodes could crash it again.
+        state = self._run.state
+        seed = state.seed + state.crashes if state.crashes else None
+        self._evaluate_if_due(trainer, lambda: module.evaluate(seed=seed))
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: object) -> None:
         self._evaluate_if_due(trainer, module.evaluate)
@@ -50,8 +52,7 @@ class Evaluator(Callback):
                 try:
                     run.evaluation = evaluate()
                 except Exception:
-                    # A resumed run would play the same episodes, and meet the same failure.
-                    state.evaluated_at = state.env_steps
+                    state.crashes += 1
                     raise
             metrics = evaluation_metrics(run.evaluation)
         metrics = run.processes.broadcast(metrics)

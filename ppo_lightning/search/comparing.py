@@ -33,6 +33,7 @@ _SCORE_FILE, _SETTINGS_FILE = "score.json", "compared.json"
 _RESULT_FILES = "scores.csv", "table.md", "curves.png"
 # What a spreadsheet would take for the start of a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_FROM_VERSION_1 = "began_in_0.1"
 
 
 def compare(
@@ -81,7 +82,10 @@ def run_comparison(
     if not importlib.util.find_spec("matplotlib"):
         raise missing_extra("Drawing the curves", "plot")
     out, modules = out.expanduser(), {}
+    folders = _folders(list(configs), out)
     for name, config in configs.items():
+        if _began_in_version_1(folders[name]):
+            configs[name] = config = config.without_preset()
         try:
             modules[name] = config.build()
         except PPOError as error:
@@ -90,7 +94,6 @@ def run_comparison(
         raise PPOError("A rule plays one agent, so leave it out of a comparison in a game.")
     for file_name in _RESULT_FILES:
         require_no_input(out / file_name, list(configs.values()))
-    folders = _folders(list(configs), out)
     with sole_use_of(out):
         for name, config in configs.items():
             _claim(folders[name], config, modules[name], name)
@@ -100,7 +103,7 @@ def run_comparison(
             for seed in range(seeds)
             if (score := _stored_score(folders[name], seed, module))
         }
-        scores, faults = _score_the_rest(entrants, folders, seeds, jobs, stored)
+        scores, faults = _score_the_rest({**entrants, **configs}, folders, seeds, jobs, stored)
         if not any(name in configs for name, _ in scores):
             raise next(fault for (name, _), fault in faults.items() if name in configs)
         pools = all(module.settings.agents.opponents == "pool" for module in modules.values())
@@ -133,11 +136,17 @@ def _claim(folder: Path, config: Config, module: PPOModule, name: str) -> None:
         if not (is_same or (isinstance(stored, dict) and stored.get("fingerprint") == fingerprint)):
             raise PPOError(
                 f"{folder} holds runs of other settings or code than {name} has now, or of some "
-                "that cannot be shown to be the same. Remove that folder, or give another out. If "
-                "they were made before the preset became the default, set preset to null."
+                "that cannot be shown to be the same. Remove that folder, or give another out."
             )
+    marks = {"fingerprint": fingerprint, _FROM_VERSION_1: _began_in_version_1(folder)}
     with replacing(path) as file:
-        file.write(json.dumps(plain | {"fingerprint": fingerprint}).encode())
+        file.write(json.dumps(plain | marks).encode())
+
+
+def _began_in_version_1(folder: Path) -> bool:
+    """Then its runs had no preset, unless their config named one."""
+    stored = (path := folder / _SETTINGS_FILE).exists() and _read_json(path)
+    return isinstance(stored, dict) and stored.get(_FROM_VERSION_1, "fingerprint" not in stored)
 
 
 def _read_json(path: Path) -> Any:

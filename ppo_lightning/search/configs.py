@@ -78,6 +78,10 @@ class Config:
         settings, env = module.settings.changed({"seed": None}), Environment(self.model.get("env"))
         return fingerprint(self.module, env, settings, own, sorted(self.trainer.items()), *more)
 
+    def without_preset(self) -> Self:
+        """As version 0.1 would have run it."""
+        return self if "preset" in self.model else self.changed({"preset": None})
+
     def as_in_version_1(self) -> dict[str, Any]:
         """Version 0.1 told searches apart by `plain`, where no preset was the default."""
         plain = self.plain()

@@ -68,7 +68,7 @@ class Study:
         start: Mapping[str, Any],
     ) -> None:
         self._space, self._start = space, start
-        try:
+        with _opening():
             database = optuna.storages.get_storage(storage)
             self._study = optuna.create_study(
                 storage=database,
@@ -81,9 +81,6 @@ class Study:
                 ),
                 pruner=optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED_TRIALS),
             )
-        except (sqlalchemy.exc.SQLAlchemyError, ImportError) as error:
-            cause = getattr(error, "orig", None) or error
-            raise PPOError(f"The study's storage cannot be opened: {cause}") from error
         self._study.set_user_attr("fingerprint", fingerprint)
 
     def measure(self, proposed: str) -> str:
@@ -174,10 +171,34 @@ def _name_in(database: Any, fingerprint: str, plain: Any, space: Space) -> str:
     for name, stored in found.items():
         if stored == fingerprint:
             return str(name)
-    older = f"ppo-lightning-{_digest([plain, repr(space)])[:12]}"
+    older = older_name(plain, space)
     if older in found and found[older] is None and not holds_unsaved(plain):
         return older
     return f"ppo-lightning-{fingerprint[:12]}"
+
+
+def older_name(plain: Any, space: Space) -> str:
+    return f"ppo-lightning-{_digest([plain, repr(space)])[:12]}"
+
+
+def older_names(storage: str | None) -> list[str]:
+    """Those of the studies that version 0.1 began."""
+    with _opening():
+        found = optuna.storages.get_storage(storage).get_all_studies()
+    return [
+        one.study_name
+        for one in found
+        if not one.study_name.endswith(one.user_attrs.get("fingerprint", "none")[:12])
+    ]
+
+
+@contextlib.contextmanager
+def _opening() -> Iterator[None]:
+    try:
+        yield
+    except (sqlalchemy.exc.SQLAlchemyError, ImportError) as error:
+        cause = getattr(error, "orig", None) or error
+        raise PPOError(f"The study's storage cannot be opened: {cause}") from error
 
 
 def _digest(key: Any) -> str:

@@ -122,6 +122,12 @@ def run_search(
             require_no_input(output, [start], space)
         if database and database.resolve() == out.resolve():
             raise PPOError(f"{out} is the study's storage. Give out another name.")
+    if older := studies.older_names(storage):
+        # A search goes on as it began, and in version 0.1 no preset was the default.
+        its_module = (plain := start.without_preset()).build()
+        its_space = read_space(space, plain, its_module)
+        if studies.older_name([plain.as_in_version_1(), seeds], its_space) in older:
+            start, module, dimensions = plain, its_module, its_space
     values = {name: entry(module.hparams, name) for name in dimensions}
     # A choice may name code or a file too.
     extremes = [

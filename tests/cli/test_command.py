@@ -100,7 +100,7 @@ def test_the_printed_config_trains(capsys):
         ("--trainer.max_epochs soon", "max_epochs"),
         ("--ckpt_path nowhere.ckpt", "Cannot read the checkpoint nowhere.ckpt"),
         ("--config nowhere.yaml", "nowhere.yaml"),
-        ("--ckpt_path .", "is a folder. Name a file"),
+        ("--ckpt_path .", "is a folder, and holds no best.ckpt"),
         ("--gamma 0.9", "its flag is --model.gamma"),
         ("--trainer.default_root_dir /dev/null", "Cannot make a run's folder"),
         ("--trainer.accelerator CPU", "accelerator.*CPU"),

@@ -198,6 +198,7 @@ def test_an_update_matches_stable_baselines3(env, engine):
     shared |= {"ent_coef": 0.01, "clip_range": 0.05, "seed": 0}
     module = PPOModule(
         env,
+        preset=None,
         n_envs=1,
         total_timesteps=256,
         engine=engine,

@@ -45,7 +45,8 @@ def test_it_changes_the_update_and_resumes_exactly(env):
     half = fit_and_save(small(env, **settings, **EXPLORING), "parts", max_epochs=2)
     resumed = fit_and_save(small(env, **settings, **EXPLORING), "parts", ckpt_path=half)
     assert differences(whole, resumed) == []
-    without = small(env, **settings, exploration={"noise_exponent": 1.0})
+    # The states of the other two are all visited often, so only the noise changes those.
+    without = small(env, **settings, exploration={"noise_exponent": float(env is picture)})
     assert not weights(fit(without)).equal(weights(module))
 
 

@@ -45,7 +45,8 @@ def test_a_stored_function_is_imported_only_when_allowed():
     for module in PPOModule.load_from_checkpoint(part), by_preset:
         with pytest.raises(PPOError, match="allow_import"):
             fit(module, ckpt_path=part)
-    assert small("Pendulum-v1", preset="auto", init_from=part).settings.network.max_std is None
+    started = small("Pendulum-v1", preset="auto", init_from=part)
+    assert started.settings.network.max_std == (1.2, 1.2, 0.35, 0.08)
 
 
 @pytest.mark.parametrize("limit", [0, [0.5, 0], lambda progress: 0.0])

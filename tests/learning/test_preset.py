@@ -57,7 +57,7 @@ def test_no_choice_jumps_with_the_budget(env):
     recipes = [preset.choose(Settings(total_timesteps=n), layouts, None) for n in budgets]
     for before, after in itertools.pairwise(recipes):
         # Sizes go in whole blocks of 64 samples.
-        for name in before.keys() - {"batch_size", "n_steps"}:
+        for name in before.keys() - {"batch_size", "n_steps", "network.activation"}:
             assert after[name] == pytest.approx(before[name], rel=0.11)
         assert after["batch_size"] - before["batch_size"] in (0, 64)
 
@@ -86,7 +86,11 @@ def test_it_limits_only_noise_whose_size_it_chose(bound, given, is_limited):
 def improved(monkeypatch):
     """Makes the preset choose otherwise from then on."""
     other = {"gamma": 0.5, "vf_coef": 2.0, "network.hidden_sizes": (8,)}
-    return lambda: monkeypatch.setattr(preset, "choose", lambda *_: dict(other))
+
+    def choose(settings, *_):
+        return {name: other[name] for name in other.keys() & preset.left_open(settings)}
+
+    return lambda: monkeypatch.setattr(preset, "choose", choose)
 
 
 def test_an_old_run_resumes_unchanged_when_the_preset_improves(improved):

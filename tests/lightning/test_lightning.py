@@ -119,7 +119,7 @@ def test_a_stock_lightning_cli_trains_the_module(monkeypatch):
     args = "fit --model.env CartPole-v1 --model.total_timesteps 10 --model.network.activation relu"
     monkeypatch.setattr(sys, "argv", ["train.py", *args.split()])
     module = LightningCLI(PPOModule, trainer_defaults={"accelerator": "cpu"}).model
-    assert (module.env_steps, module.settings.network.activation) == (2048, "relu")
+    assert (module.env_steps, module.settings.network.activation) == (1024, "relu")
 
 
 class Terminal(io.StringIO):

@@ -205,7 +205,7 @@ def test_a_forked_run_comes_back_to_the_parent():
 
 
 FIT = ["-m", "ppo_lightning", "fit", "--model.env=CartPole-v1", "--model.total_timesteps=8192"]
-FIT += ["--model.seed=0", "--trainer.strategy=ddp"]
+FIT += ["--model.seed=0", "--model.preset=null", "--trainer.strategy=ddp"]
 
 
 def test_the_command_and_two_torchrun_nodes_agree():

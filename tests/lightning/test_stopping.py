@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import resource
 import signal
 import time
@@ -62,8 +63,11 @@ def test_an_environments_exception_leaves_the_same(engine):
     settings = {"total_timesteps": 512, "engine": engine}
     with pytest.raises(OSError, match="fell over") as stop:
         fit_and_save(small(lambda: Tamper(cartpole(), 70, crash), **settings), "run")
-    assert stop.value.__notes__ == ["Raised at step 70 of environment 0."]
-    assert not differences(LAST, fit_and_save(small(**settings), "two", max_epochs=2))
+    advice = "To go on with a new one, set env_options.max_restarts."
+    assert stop.value.__notes__ == [f"Raised at step 70 of environment 0. {advice}"]
+    # But for the episodes in progress, which would lead a resumed run into the same crash.
+    found = differences(LAST, fit_and_save(small(**settings), "two", max_epochs=2))
+    assert [place for place in found if not re.search("'(bookmarks|crashes)'", place)] == []
 
 
 def test_a_diverging_update_is_undone_before_it_is_saved(engine):

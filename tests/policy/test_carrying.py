@@ -38,8 +38,9 @@ ACTIONS = (
 
 
 def stirred(module):
+    fit(module)
     with torch.no_grad():
-        for parameter in fit(module).parameters():
+        for parameter in module.parameters():
             parameter += 0.02 * torch.randn_like(parameter)
     module.save("old.ckpt")
     return module

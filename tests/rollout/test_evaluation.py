@@ -190,7 +190,7 @@ def test_a_rule_sees_the_raw_observation_and_is_held_to_the_action_space():
         seen.append((observation["inner"]["words"], observation["inner"]["x"].item()))
         return 1
 
-    assert module.live_run.returns_of_rule(rule) == module.evaluate().returns
+    assert module.live_run.score_rule(rule).returns == module.evaluate().returns
     assert seen[:6] == [("hello", x) for x in (0, 1, 2, 3, 4, 0)]
     with pytest.raises(PPOError, match=r"action holds 2, outside Discrete\(2\)"):
-        module.live_run.returns_of_rule(lambda _: 2)
+        module.live_run.score_rule(lambda _: 2)

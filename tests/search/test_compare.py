@@ -116,6 +116,7 @@ def test_a_folder_of_version_0_1_resumes_unless_it_held_an_object():
 @pytest.mark.parametrize("game, measure", [(Signal, "mean_return"), (Nim, "against_random")])
 def test_runs_with_and_without_a_pool_are_judged_by_one_measure(game, measure):
     model = {"env": game, **SMALL, "total_timesteps": 256, "engine": "torch"}
+    model["evaluation"] = {"n_episodes": 41}
     configs = {name: model | {"agents": {"opponents": name}} for name in ("latest", "pool")}
     found = compare(configs, seeds=1)
 

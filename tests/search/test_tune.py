@@ -88,7 +88,7 @@ def test_poor_trials_are_pruned_and_those_that_diverge_fail(forked_workers, monk
 
 
 def test_the_default_space_keeps_the_shape_of_the_schedule(forked_workers):
-    tune(MODEL | {"learning_rate": [0, 1e-5, 0]}, trials=2, seeds=1, out="t.yaml")
+    tune(MODEL | {"learning_rate": [0, 1e-5, 0], "gamma": 0.99}, trials=2, seeds=1, out="t.yaml")
     start, other = trials_in("t.db")
     assert start.user_attrs["changes"] == {} and start.params["gamma"] == "0.99"
     assert other.user_attrs["changes"]["learning_rate"] == [0, other.params["learning_rate"], 0]
@@ -111,8 +111,10 @@ def test_a_search_of_version_0_1_resumes_without_its_doubtful_divergences(forked
     old.add_trial(optuna.trial.create_trial(value=0, user_attrs={"changes": {}}))
     for seed, score in {20_000: "7.5", 20_001: "nan"}.items():
         old.set_user_attr(hashlib.sha256(f"[{{}}, {seed}]".encode()).hexdigest(), score)
-    found = tune(MODEL, trials=1, seeds=1, space=WAGES, out="t.yaml")
-    assert found.comparison.scores == {"start": [7.5, 0, 0]} and len(trials_in("t.db")) == 1
+    for _ in range(2):
+        found = tune(MODEL, trials=1, seeds=1, space=WAGES, out="t.yaml")
+        assert found.comparison.scores == {"start": [7.5, 0, 0]} and len(trials_in("t.db")) == 1
+        assert found.arguments["preset"] is None
 
 
 class Unplugged(PPOModule):

@@ -53,7 +53,7 @@ def _forward_and_backward(own, inputs, rows, d_outputs):
     for j in range(len(outputs)):
         for sample in range(outputs.shape[1]):
             d_output[j, sample] = d_outputs[sample, j] if sample < len(rows) else 0
-    program.backward(own, outputs.shape[1])
+    program.backward(own)
     return outputs
 
 
@@ -66,7 +66,7 @@ def assert_agrees_with_autograd(module, samples, threads):
     policy, layout = module.policy, module.policy.layout.observations
     graph = trace(policy, Guard(policy), with_critic=False)
     gradients = Gradients(policy.actor.body.parameters())
-    assembly = Assembly(graph.input, [graph.outputs], samples, gradients.of)
+    assembly = Assembly(graph.input, [graph.outputs], samples, (), gradients.of)
     seen = layout.allocate(samples)
     layout.space.seed(samples)
     for row in range(samples):

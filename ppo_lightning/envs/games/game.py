@@ -20,6 +20,9 @@ from ppo_lightning.settings.options import EnvOptions
 
 _LARGEST = float(np.finfo(np.float32).max)
 
+# The arguments of `one_seed` for an episode. They are cheaper to send than the seed is to draw.
+Sequel = tuple[Any, ...]
+
 
 class Sight(NamedTuple):
     """What an agent is shown. `terminated` matters only when it leaves."""

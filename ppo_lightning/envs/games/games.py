@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from ppo_lightning.envs.contract import Copy, Envs
-from ppo_lightning.envs.games.game import Turn
+from ppo_lightning.envs.games.game import Sequel, Turn
 from ppo_lightning.envs.games.roster import Roster
 from ppo_lightning.envs.worker import unpacked
 from ppo_lightning.envs.workers import Remote, Worker, arrivals
 from ppo_lightning.settings.options import EnvOptions
 
-# By the game's number: its agents' actions, and the seed of any episode that is to follow.
-Moves = Mapping[int, tuple[Mapping[int, Any], int | None]]
+# By the game's number: its agents' actions, and any episode that is to follow.
+Moves = Mapping[int, tuple[Mapping[int, Any], Sequel | None]]
 
 
 class Played(Copy, Protocol):

@@ -104,7 +104,10 @@ class FusedEngine(Engine):
 
         @functools.lru_cache(1)
         def at_work(assembly: Assembly) -> tuple[Acting, np.ndarray]:
-            inputs = np.ones((steps.n_envs, self._graph.input.size), np.float32)
+            inputs = np.zeros((steps.n_envs, self._graph.input.size), np.float32)
+            if policy.state_size:
+                # The flag that each step opens a sequence.
+                inputs[:, steps.layout.observations.width + policy.state_size] = 1
             head = self._head(assembly.program.capacity)
             return KernelActor(assembly, head, transform, noise, inputs).at_work_in(steps), inputs
 

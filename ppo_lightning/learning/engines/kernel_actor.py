@@ -16,7 +16,7 @@ from ppo_lightning.kernels.pointers import box
 class KernelActor(NamedTuple):
     """Each of the run's environments keeps its column wherever it acts, and so rounds the same.
 
-    `inputs` has a row for each, and starts as ones: the flag that each step opens a sequence.
+    `inputs` has a row for each. One that is not due is computed too, so it must stay a valid input.
     """
 
     assembly: Assembly

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ppo_lightning.algorithm.seeds import Stream, generator
+from ppo_lightning.algorithm.seeds import Stream, generator, one_seed
+from ppo_lightning.envs.games.game import Sequel
 from ppo_lightning.envs.games.games import Games
 from ppo_lightning.envs.layout import OWN
 from ppo_lightning.envs.single import OtherCourseError, Schedule, make_changes
@@ -38,7 +39,8 @@ class _Learning(Table):
         in_step: bool,
         ledgers: Sequence[Ledger],
         frozen: Callable[[int, int], Player],
-        seated: Callable[[Match], Match],
+        place: Callable[[int, int], Sequel],
+        seated: Callable[[Match, Sequel], Match],
         capacity: int,
         closes_at: float,
         replay_limit: int,
@@ -47,6 +49,7 @@ class _Learning(Table):
         self._ledgers = [ledgers[role.group] for role in games.roster.roles]
         self._frozen, self._seated, self._roles = frozen, seated, games.roster.roles
         self._capacity, self._closes_at, self._replay_limit = capacity, closes_at, replay_limit
+        self._place_of = place
         # By game, and by the step and the game of their ends.
         self.latest, self.episodes = dict[int, Match](), dict[tuple[int, int], Episode]()
 
@@ -57,8 +60,8 @@ class _Learning(Table):
             return self.fixed[agent]
         return self._frozen(match.opponent, self._roles[agent].group)
 
-    def restarts(self, match: Match) -> bool:
-        return match.t < self._closes_at
+    def sequel(self, match: Match) -> Sequel | None:
+        return self._place_of(match.env, match.t + 1) if match.t < self._closes_at else None
 
     def carry_out(self, match: Match, actions: dict[int, Any]) -> None:
         first_seat, ledgers = match.env * len(self._roles), self._ledgers
@@ -83,7 +86,7 @@ class _Learning(Table):
         if broken:
             for agent, ledger in enumerate(self._ledgers):
                 ledger.lose(match.env * len(self._roles) + agent)
-            self._seated(match)
+            self._seated(match, self._place_of(match.env, match.t))
         if match.game.length > self._replay_limit:
             match.commands = None
         if match.turn.is_over:
@@ -91,9 +94,9 @@ class _Learning(Table):
             if match.side:
                 episode["against_pool"] = episode["return"]
             if (t := match.t) <= self._closes_at:
-                match = self._seated(
-                    Match.start(self.games, match.env, match.next_seed, self.cutoff)
-                )
+                place = self._place_of(match.env, t)
+                match = Match.start(self.games, match.env, one_seed(*place), self.cutoff)
+                self._seated(match, place)
                 match.t = t
         self.latest[match.env] = match
         return None if match.turn.is_over or match.t == self._capacity else match
@@ -135,10 +138,16 @@ class GameCollector(Collector[Games]):
         has_masks = [ledger.player.has_seen_masks for ledger in self._ledgers]
         return Played(rollouts, has_masks, episodes, env_steps, keys)
 
-    def _seated(self, match: Match) -> Match:
+    def _place(self, env: int, t: int) -> Sequel:
+        """Of the episode that starts at step `t` of this rollout. After a crash, it is another."""
+        crashes = range(1, self._state.crashes + 1)
+        return self._seed, Stream.ENVIRONMENTS, self._rank, env, self.elapsed + t, *crashes
+
+    def _seated(self, match: Match, place: Sequel) -> Match:
         match.commands = []
         if self._pool:
-            rng = generator(self._seed, Stream.OPPONENTS, match.seed)
+            # The first draw is the episode's seed.
+            (rng := generator(*place)).integers(2**31)
             if rng.random() < _SHARE_AGAINST_THE_POOL:
                 match.side = self._sides[rng.integers(len(self._sides))]
                 match.opponent = self._opponent
@@ -150,8 +159,8 @@ class GameCollector(Collector[Games]):
         """Fill new ledgers, and add to `episodes`. Gives the number of environment steps."""
         games = self._envs
         self._matches = self._matches or [
-            self._seated(Match.start(games, env, seed, self._cutoff))
-            for env, seed in enumerate(self._seeds(self.elapsed))
+            self._seated(Match.start(games, env, one_seed(*start), self._cutoff), start)
+            for env, start in enumerate(self._place(env, 0) for env in range(games.n_envs))
         ]
         self._ledgers = [
             Ledger(self._learning_player(group, act, place), self._carried[group])
@@ -167,7 +176,7 @@ class GameCollector(Collector[Games]):
         in_step = bool(self._roster.fixed) or any(one.mixes_its_batch for one in self._policies)
         limits = self._capacity, self._closes_at, self._replay_limit
         table = _Learning(
-            games, self._cutoff, in_step, self._ledgers, frozen, self._seated, *limits
+            games, self._cutoff, in_step, self._ledgers, frozen, self._place, self._seated, *limits
         )
         table.elapsed = self.elapsed
         table.seat_the_fixed(generator(self._seed, Stream.FIXED, *place), self._capacity)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ppo_lightning.algorithm.seeds import Stream, generator
-from ppo_lightning.envs.games.game import Turn
+from ppo_lightning.envs.games.game import Sequel, Turn
 from ppo_lightning.envs.games.games import Games, Played
 from ppo_lightning.envs.values import COST, Episode, raise_at, read_ending, read_numbers
 from ppo_lightning.errors import PPOError
@@ -77,11 +77,6 @@ class Match:
     def game(self) -> Played:
         return self.games.copies[self.env]
 
-    @property
-    def next_seed(self) -> int:
-        """Known in advance, so that a subprocess can reset as soon as the episode ends."""
-        return (1664525 * self.seed + 1013904223) % 2**31
-
     def is_ours(self, agent: int) -> bool:
         return (not self.side or agent in self.side) and agent not in self.games.roster.fixed
 
@@ -142,9 +137,9 @@ class Table(abc.ABC):
     def follow(self, match: Match, broken: Match | None) -> Match | None:
         """After each step: the one to move next. `match` replaces any that is `broken`."""
 
-    def restarts(self, match: Match) -> bool:
-        """Whether a new episode is to start if its next step ends this one."""
-        return False
+    def sequel(self, match: Match) -> Sequel | None:
+        """The episode that is to start if the next step ends this one."""
+        return None
 
     def carry_out(self, match: Match, actions: dict[int, Any]) -> None:
         for agent, player, row in match.moves:
@@ -157,10 +152,7 @@ class Table(abc.ABC):
             chosen = self._choose(due)
             waiting |= chosen
             self.games.submit(
-                {
-                    env: (actions, match.next_seed if self.restarts(match) else None)
-                    for env, (match, actions) in chosen.items()
-                }
+                {env: (actions, self.sequel(match)) for env, (match, actions) in chosen.items()}
             )
             ready = [self._step(*waiting.pop(env)) for env in self.games.ready(self._in_step)]
             due = [match for match in ready if match]

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map
 
 from ppo_lightning import PPOError, PPOModule
 from ppo_lightning.files.checkpoint.file import plain_parts_of
+from ppo_lightning.rollout.games.players import Player
 from tests.support.envs import Bandit
 from tests.support.processes import in_new_process
 from tests.support.running import SMALL, differences, fit, fit_and_save, save, small, trainer
@@ -191,8 +192,26 @@ def test_a_finished_module_can_be_tested_from_its_best_checkpoint():
     assert row["eval/mean_reward"] == pytest.approx(best)
 
 
+@pytest.fixture
+def noise_by_turn(monkeypatch):
+    """Before version 0.3, a game's noise went to its moves in the order that they were made."""
+    show, decide, places = Player.show, Player.decide, {}
+
+    def show_in_the_next_seat(player, t, game, place, *seen):
+        t, seat = places.get(player, (0, 0))
+        places[player] = t, seat + 1
+        return show(player, t, seat, place, *seen)
+
+    def end_the_round(player):
+        places[player] = places[player][0] + 1, 0
+        decide(player)
+
+    monkeypatch.setattr(Player, "show", show_in_the_next_seat)
+    monkeypatch.setattr(Player, "decide", end_the_round)
+
+
 @pytest.mark.parametrize("expected", sorted(FORMATS.glob("*.json")), ids=lambda path: path.stem)
-def test_every_released_format_opens_whole(expected):
+def test_every_released_format_opens_whole(expected, noise_by_turn):
     """These files are never written again: each release must pass on them as they are."""
     path, expected = expected.with_suffix(".ckpt"), json.loads(expected.read_text())
     module = PPOModule.load_from_checkpoint(path, allow_import=["mpe2"])

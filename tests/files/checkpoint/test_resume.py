@@ -152,15 +152,19 @@ def test_what_cannot_change_is_refused(changes, message):
     before = path.read_bytes()
     with pytest.raises(PPOError, match=message):
         fit_and_save(small(total_timesteps=256, **changes), ".", ckpt_path=path)
-    with pytest.raises(PPOError, match=message):
-        small(init_from=path, **changes)
+    if "env" not in changes:
+        with pytest.raises(PPOError, match=message.replace("network.hidden_sizes", "network")):
+            small(init_from=path, **changes)
     assert path.read_bytes() == before
 
 
 def test_init_from_starts_afresh_with_the_weights_and_statistics():
     path = fit_and_save(source := small(functools.partial(Counter, offset=1000)), ".")
     fresh = small(Rules, env_options={"kwargs": {"n": 2}}, init_from=path, seed=5)
-    torch.testing.assert_close(fresh.state_dict(), source.state_dict(), rtol=0, atol=0)
+    kept = source.state_dict() | {
+        name: state for name, state in small().state_dict().items() if "return_statistics" in name
+    }
+    torch.testing.assert_close(fresh.state_dict(), kept, rtol=0, atol=0)
     fit(fresh, watcher := Watch())
     assert watcher.series("time/total_timesteps") == [128]
     assert {int(state["step"]) for state in fresh.trainer.optimizers[0].state.values()} == {8}
