@@ -49,7 +49,10 @@ class SetLayout(Columns):
             return (len(value),)
         if isinstance(self.element, Dict):
             return (len(value),) * (self._is_stacked or not isinstance(value[0], Mapping))
-        is_set = self.element.shape is not None and np.ndim(value[0]) > len(self.element.shape)
+        if self.element.shape is None:
+            # A tuple of parts, where a batch can only be told by being a list.
+            return (len(value),) * isinstance(value, list)
+        is_set = np.ndim(value[0]) > len(self.element.shape)
         return (len(value),) * (is_set or np.shape(value[0]) == (0,))
 
     def write(

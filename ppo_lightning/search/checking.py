@@ -29,6 +29,11 @@ _SECONDS, _PATIENT_SECONDS = 2.0, 10.0
 _ROLLOUT_SECONDS, _FEWEST_STEPS, _MOST_STEPS = 0.3, 4, 2048
 # An action may take some steps to show.
 _ENOUGH_TO_COMPARE = 20
+_UNSEEDED = (
+    "Seeding does not repeat: the same seed and the same actions gave other observations or "
+    "rewards. Call super().reset(seed=seed), draw only from self.np_random, and let reset clear "
+    "all state."
+)
 
 
 @dataclass(frozen=True)
@@ -57,16 +62,10 @@ def check(env: Any, **settings: Any) -> Check:
 
 
 def check_module(module: PPOModule) -> Check:
-    run, trial = module.live_run, _Trial(module)
-    count = run.source.count(run.settings.n_envs)
-    if "n_envs" in run.left_open and run.settings.env_options.vectorization == "sync":
-        # With fewer, each gets further into its episodes.
-        count = run.source.own_count or 2
-    wanted = makings(count, run.state.seed, 0, 1)
-    envs = run.source.open(run.layouts[0], run.roster, wanted, None, Restarts())
-    with contextlib.closing(envs), seeded_globals(0):
+    trial = _Trial(module)
+    with seeded_globals(0):
         try:
-            problems = trial.find_problems(envs)
+            problems = trial.find_problems()
         except PPOError as error:
             problems = [str(error)]
         except Exception as error:
@@ -79,6 +78,17 @@ class _Trial:
     def __init__(self, module: PPOModule) -> None:
         self._run, self._policies = module.live_run, list(module.group_policies.values())
         self.returns, self.steps, self.seconds = list[float](), 0, 0.0
+
+    def _opened(self) -> contextlib.closing[Envs]:
+        run = self._run
+        count = run.source.count(run.settings.n_envs)
+        if "n_envs" in run.left_open and run.settings.env_options.vectorization == "sync":
+            # With fewer, each gets further into its episodes.
+            count = run.source.own_count or 2
+        wanted = makings(count, run.state.seed, 0, 1)
+        return contextlib.closing(
+            run.source.open(run.layouts[0], run.roster, wanted, None, Restarts())
+        )
 
     def _rollouts(self, envs: Envs, n_steps: int, actions: int) -> Iterator[list[Rollout]]:
         """Always from the same seeds. `actions` is the seed of the random player."""
@@ -93,12 +103,25 @@ class _Trial:
             self._took = time.perf_counter() - began
             yield rollouts
 
-    def find_problems(self, envs: Envs) -> list[str]:
-        next(self._rollouts(envs, _FEWEST_STEPS, 0))
-        n_steps = int(np.clip(_FEWEST_STEPS * _ROLLOUT_SECONDS / self._took, 32, _MOST_STEPS))
-        n_steps = n_steps if self._took < 1 else _FEWEST_STEPS
-        problems = self._compare_repeats(envs, n_steps)
-        groups = [Symptoms() for _ in self._policies]
+    def find_problems(self) -> list[str]:
+        with self._opened() as envs:
+            next(self._rollouts(envs, _FEWEST_STEPS, 0))
+            n_steps = int(np.clip(_FEWEST_STEPS * _ROLLOUT_SECONDS / self._took, 32, _MOST_STEPS))
+            n_steps = n_steps if self._took < 1 else _FEWEST_STEPS
+            found = self._compare_repeats(envs, n_steps)
+            starts = [next(self._rollouts(envs, 1, 0)) for _ in range(2)]
+            others = self._find_symptoms(envs, n_steps)
+        # A physics engine may keep caches through a reset, and drift apart only later.
+        if found == [_UNSEEDED] and _are_equal(*starts):
+            found *= not _are_equal(self._first_of_new(n_steps), self._first_of_new(n_steps))
+        return found + others
+
+    def _first_of_new(self, n_steps: int) -> list[Rollout]:
+        with self._opened() as envs:
+            return next(self._rollouts(envs, n_steps, 0))
+
+    def _find_symptoms(self, envs: Envs, n_steps: int) -> list[str]:
+        problems, groups = list[str](), [Symptoms() for _ in self._policies]
         for rollouts in self._rollouts(envs, n_steps, 2):
             self._count(self._summary)
             for symptoms, rollout in zip(groups, rollouts, strict=True):
@@ -121,11 +144,7 @@ class _Trial:
             return []
         first, again, other = (next(self._rollouts(envs, n_steps, seed)) for seed in (0, 0, 1))
         if not _are_equal(first, again):
-            return [
-                "Seeding does not repeat: the same seed and the same actions gave other "
-                "observations or rewards. Call super().reset(seed=seed), draw only from "
-                "self.np_random, and let reset clear all state."
-            ]
+            return [_UNSEEDED]
         if n_steps >= _ENOUGH_TO_COMPARE and _are_equal(first, other):
             return [
                 "The action is ignored: from the same seed, other actions gave the same "

@@ -66,7 +66,9 @@ def test_episodes_that_never_end_are_named(monkeypatch):
     assert np.isnan(found.random_return)
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", pendulum, "Taxi-v4", "Blackjack-v1", Nim])
+@pytest.mark.parametrize(
+    "env", ["CartPole-v1", pendulum, "Taxi-v4", "Blackjack-v1", "BipedalWalker-v3", Nim]
+)
 def test_a_sound_environment_has_no_problem(env):
     assert check(env, seed=0).problems == []
 
