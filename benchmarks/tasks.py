@@ -224,7 +224,7 @@ _BROUGHT = {
     "tour": brought(
         "`Tour` of 20 points",
         "brought:Tour",
-        3_000_000,
+        2_000_000,
         measures.beside_nearest_neighbour,
         count=3,
         sets={"choose_from": "left"},
