@@ -81,7 +81,7 @@ def test_an_exception_that_does_not_pickle_arrives_as_itself(kind):
 
 
 SCRIPT = """
-import multiprocessing, sys
+import multiprocessing, os, sys, time
 import gymnasium, lightning, numpy as np
 from tests.support.running import fit, small, weights
 
@@ -90,6 +90,7 @@ class Mine(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
         return np.random.random(1), {}
     def step(self, action):
+        time.sleep(os.urandom(1)[0] / 2e5)
         return np.random.random(1), float(action), np.random.random() < 0.2, False, {}
     def has_torch(self):
         return "torch" in sys.modules
@@ -102,9 +103,10 @@ if __name__ == "__main__":
     multiprocessing.set_start_method("spawn")
     gymnasium.register("Mine-v0", Mine)
     gymnasium.register("Named-v0", "__main__:Mine")
-    here = weights(fit(small("Mine-v0", n_envs=2, engine="torch")))
-    for env in ("Mine-v0", lambda: gymnasium.make("Named-v0")):
-        module = small(env, n_envs=2, engine="torch", env_options={"vectorization": "async"})
+    here = weights(fit(small("Mine-v0", n_envs=2, engine="fused")))
+    for env, workers in (("Mine-v0", None), (lambda: gymnasium.make("Named-v0"), 1)):
+        options = {"vectorization": "async", "n_workers": workers}
+        module = small(env, n_envs=2, engine="fused", env_options=options)
         print("same:", weights(fit(module, Look())).equal(here))
 """
 

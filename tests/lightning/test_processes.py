@@ -11,6 +11,7 @@ from gymnasium.spaces import Box
 from lightning import Callback
 from lightning.pytorch.loggers import CSVLogger
 
+from benchmarks.brought import Battery
 from ppo_lightning import PPOError, PPOModule
 from tests.support.envs import Bandit, Counter, Recall, Tamper, cartpole, crash
 from tests.support.processes import free_port, in_new_process, on_two_ranks, output_of, python
@@ -49,6 +50,7 @@ def train(rank, settings, folder="run", options=(), *callbacks):
         {"engine": "fused", "seed": None},
         {"engine": "torch", "env": "Pendulum-v1", "evaluation": {"every": 256, "n_episodes": 1}},
         {"env": Recall, "network": {"memory": "lstm", "share_encoder": True}},
+        {"env": Battery, "constraints": {"cost": 1}, "exploration": {"novelty": 1}},
     ],
 )
 def test_ranks_see_different_things_and_hold_the_same_weights(settings):
@@ -237,16 +239,8 @@ def without_tensor_collectives_on_the_host(rank):
 
 def test_explained_variance_is_pooled_in_a_way_that_nccl_allows():
     first, second = on_two_ranks(without_tensor_collectives_on_the_host)
-    assert (
-        first
-        == second
-        == pytest.approx(
-            on_two_ranks(train, {"engine": "fused"}, "fused")[0]["metrics"][0][
-                "train/explained_variance"
-            ],
-            abs=1e-4,
-        )
-    )
+    fused = on_two_ranks(train, {"engine": "fused"}, "fused")[0]["metrics"][0]
+    assert first == second == pytest.approx(fused["train/explained_variance"], abs=1e-4)
 
 
 DYING = """

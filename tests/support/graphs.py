@@ -89,9 +89,9 @@ def assert_agrees_with_autograd(module, samples, threads):
     policy.float().zero_grad()
 
 
-def compiled(module, name="policy"):
+def compiled(module, name="policy", **options):
     """The C file's function, which takes arrays."""
-    module.export(f"{name}.c")
+    module.export(f"{name}.c", **options)
     flags = "-std=c99 -Wall -Wextra -pedantic -Werror -shared -fPIC"
     subprocess.run(["cc", *flags.split(), f"{name}.c", "-o", f"{name}.so", "-lm"], check=True)
     function = ctypes.CDLL(str(Path(f"{name}.so").resolve())).policy_predict

@@ -119,6 +119,20 @@ def test_the_c_file_has_masks_and_memory_and_keeps_keys_as_text(memory):
     np.testing.assert_allclose(own, state, atol=1e-4)
 
 
+def test_the_files_give_the_probabilities_that_training_uses():
+    module, seen = trained(lambda: Rules("info")), np.float32([0.3])
+    mask = np.array([1, 0, 1, 1, 0, 0], bool)
+    legal = np.flatnonzero(mask)
+    outputs = module.evaluate_actions(np.stack([seen] * 3), legal, np.stack([mask] * 3))
+    expected, in_c = np.zeros(6), np.full(6, -1, np.float32)
+    expected[legal] = outputs.log_probs.detach().exp()
+    compiled(module, probabilities=True)(seen, np.zeros(1, np.float32), mask, in_c)
+    module.export("policy.py")
+    in_numpy = runpy.run_path("policy.py")["action_probabilities"](seen, action_masks=mask)
+    for found in in_c, in_numpy, module.action_probabilities(seen, action_masks=mask):
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
 @pytest.mark.parametrize("shape", [(2, 36, 40), (2, 40, 36, 3)])
 def test_pictures_go_to_numpy(shape):
     space = Box(0, 255, shape, np.uint8)
