@@ -39,6 +39,7 @@ from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.evaluation import Evaluation
 from ppo_lightning.rollout.experience import Experience, RolloutDataset, TrainingEnvs
 from ppo_lightning.rollout.record import Rollout, Rollouts
+from ppo_lightning.run.examiner import Examiner
 from ppo_lightning.run.planning import plan_run
 from ppo_lightning.settings.options import (
     DEFAULT,
@@ -369,7 +370,8 @@ class PPOModule(LightningModule):
         """
         policies, loop = list(self.group_policies.values()), TrainingLoop.running(self)
         experience = loop.experience if loop else None
-        return self.live_run.evaluate(policies, n_episodes, seed, deterministic, experience)
+        examiner = Examiner(self.live_run)
+        return examiner.evaluate(policies, n_episodes, seed, deterministic, experience)
 
     def export(
         self, path: str | os.PathLike[str], *, agent: Any = None, probabilities: bool = False

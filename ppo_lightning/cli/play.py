@@ -13,8 +13,11 @@ def add_arguments(parser: Parser) -> None:
 
 def run(options: Namespace, given: Given) -> None:
     from ppo_lightning.launch.modules import loaded
+    from ppo_lightning.run.examiner import Examiner
 
     with loaded(options, given) as module:
-        result = module.live_run.show(list(module.group_policies.values()), options.n_episodes)
+        result = Examiner(module.live_run).show(
+            list(module.group_policies.values()), options.n_episodes
+        )
     for number, (total, length) in enumerate(zip(result.returns, result.lengths, strict=True), 1):
         print(f"Episode {number}: return {total:.2f} in {length:,} steps")

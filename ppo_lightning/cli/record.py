@@ -15,9 +15,10 @@ def add_arguments(parser: Parser) -> None:
 
 def run(options: Namespace, given: Given) -> None:
     from ppo_lightning.launch.modules import loaded
+    from ppo_lightning.run.examiner import Examiner
 
     path = Path(options.output)
     with loaded(options, given) as module:
         policies = list(module.group_policies.values())
-        result = module.live_run.record(policies, path, options.n_episodes)
+        result = Examiner(module.live_run).record(policies, path, options.n_episodes)
     print(f"Wrote {path}: {sum(result.lengths):,} steps, mean return {result.mean_return:.2f}")

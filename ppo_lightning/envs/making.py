@@ -46,6 +46,10 @@ class Recipe(NamedTuple):
     options: EnvOptions
     setting: str
 
+    @property
+    def is_instance(self) -> bool:
+        return not (isinstance(self.env, str) or callable(self.env))
+
     def make(
         self, index: int, seed: int, n_envs: int = 1, trains: bool = False
     ) -> tuple[Any, bool]:

@@ -1,38 +1,28 @@
-"""From the user's `env` to running environments: probe one, make the rest, and drive them."""
+"""From the user's `env` to running environments: probe one, and make the rest."""
 
 import contextlib
 import dataclasses
-import functools
-import itertools
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
 from gymnasium.vector import SyncVectorEnv
 
 from ppo_lightning.envs.contract import Envs, require_unused
-from ppo_lightning.envs.games.game import Game
-from ppo_lightning.envs.games.games import Games, RemoteGame, SubprocessGames
+from ppo_lightning.envs.driving import drive_here, drive_in_workers
 from ppo_lightning.envs.games.roster import Roster
 from ppo_lightning.envs.layout import Layout, require_same
-from ppo_lightning.envs.local import LocalEnvs
 from ppo_lightning.envs.making import Making, Recipe, is_batch
 from ppo_lightning.envs.probing import Probe, examine
 from ppo_lightning.envs.restarts import Restarts, WorkerError
-from ppo_lightning.envs.single import SingleEnv
 from ppo_lightning.envs.spaces import GameSpaces, Spaces
-from ppo_lightning.envs.subprocesses import RemoteEnv, SubprocessEnvs
 from ppo_lightning.envs.values import raise_at
-from ppo_lightning.envs.vector import VectorEnvs
-from ppo_lightning.envs.worker import ServedEnv, ServedGame
-from ppo_lightning.envs.workers import Remote, Worker, start_remotes
+from ppo_lightning.envs.workers import Remote, Worker
 from ppo_lightning.envs.wrappers import (
-    Watched,
     Watcher,
     refuse_moving_statistics,
-    time_limit_of,
     wrap,
 )
 from ppo_lightning.errors import PPOError
@@ -80,7 +70,7 @@ class EnvSource:
         self._stored = env.spaces if isinstance(env, StoredEnv) else None
         self.env = env.env if isinstance(env, StoredEnv) else env
         self._recipe = Recipe(self.env, options, setting)
-        self.is_instance = not (isinstance(self.env, str) or callable(self.env))
+        self.is_instance = self._recipe.is_instance
         self._is_made_whole = options.vectorization in ("envpool", "native")
         self._is_costly = options.vectorization == "async" or any(
             (settings.n_envs == 1, settings.evaluation.reuse_envs, options.index_key)
@@ -88,7 +78,7 @@ class EnvSource:
         self._probe: Probe | None = None
         self._spare: _Spare | None = None
         if self._stored is None:
-            _check_options(self._recipe, self.is_instance)
+            _check_options(self._recipe)
 
     def __deepcopy__(self, memo: object) -> "EnvSource":
         """A copy of the module, such as weight averaging makes, must not copy an instance."""
@@ -231,27 +221,14 @@ class EnvSource:
         require_same((roster or layout).spaces, probe.spaces, f"{recipe.setting} {self.env!r:.80}")
         # Without a time limit, a whole episode needs an end.
         needs_an_end = update and options.whole_episodes and not probe.time_limit
-        cutoff, spare = (
-            options.episode_cutoff if needs_an_end else None,
-            self._take_spare(wanted[0]),
-        )
-        envs: Envs
-        if options.vectorization == "async" and roster:
-            served: Any = functools.partial(ServedGame, roster.spaces, options, layout.step_keys)
-            games = start_remotes(RemoteGame, recipe, wanted, served, spare)
-            envs = SubprocessGames(games, roster, options)
-        elif options.vectorization == "async":
-            served = functools.partial(
-                ServedEnv, options.info_keys, cutoff, layout.finds_masks, layout.step_keys
-            )
-            remotes = start_remotes(RemoteEnv, recipe, wanted, served, spare)
-            envs = SubprocessEnvs(remotes, layout, probe.time_limit or cutoff)
+        cutoff = options.episode_cutoff if needs_an_end else None
+        spare, bootstraps = self._take_spare(wanted[0]), bool(update and update.bootstrap)
+        if options.vectorization == "async":
+            envs = drive_in_workers(recipe, wanted, spare, layout, roster, cutoff)
         else:
             made = self._make_here(wanted, spare, trains=update is not None)
-            remakers = [functools.partial(recipe.remake, *making) for making in wanted]
-            bootstraps = bool(update and update.bootstrap)
-            envs = self.drive(made, layout, roster, None, bootstraps, cutoff, remakers)
-        envs.restarts = restarts
+            envs = drive_here(recipe, made, layout, roster, None, bootstraps, cutoff, wanted)
+        envs.restarts, envs.time_limit = restarts, envs.time_limit or probe.time_limit
         return envs
 
     def watched(self, layout: Layout, watch: Watcher) -> Envs:
@@ -263,7 +240,7 @@ class EnvSource:
             raise PPOError("A rule cannot replay a batch's episodes. Set vectorization to sync.")
         if self.is_batched:
             raise PPOError("A rule cannot replay a VectorEnv's episodes. Give one environment.")
-        return self.drive([self.make_one(self._first.number)], layout, None, watch)
+        return self.drive(self.make_one(self._first.number), layout, None, watch)
 
     def _make_here(self, wanted: Sequence[Making], spare: Any, trains: bool) -> list[Any]:
         made = [spare] if spare else []
@@ -275,40 +252,15 @@ class EnvSource:
         return made
 
     def drive(
-        self,
-        made: Sequence[Any],
-        layout: Layout,
-        roster: Roster | None,
-        watch: Watcher | None = None,
-        bootstraps: bool = False,
-        cutoff: int | None = None,
-        remakers: Sequence[Callable[[Any], Any]] = (),
+        self, env: Any, layout: Layout, roster: Roster | None, watch: Watcher | None = None
     ) -> Envs:
-        """Take charge of environments, games or one batch. Nothing can `watch` a batch."""
-        options, keys, owned = self.options, self.options.info_keys, not self.is_instance
-        pairs = list(itertools.zip_longest(made, remakers[: len(made)]))
-        envs: Envs
-        if roster:
-            games = [Game(env, roster.spaces, options, watch, remake) for env, remake in pairs]
-            envs = Games(games, games[0].agents, roster, options, owned)
-        elif is_batch(made[0]):
-            takes_seeds = options.vectorization != "envpool"
-            envs = VectorEnvs(
-                made[0], layout, keys, self.time_limit, owned, bootstraps, takes_seeds
-            )
-        else:
-            copies = [
-                SingleEnv(Watched(env, watch) if watch else env, keys, cutoff, remake)
-                for env, remake in pairs
-            ]
-            envs = LocalEnvs(copies, layout, time_limit_of(made[0]) or cutoff, owned)
-        envs.claim(made, self._recipe.setting)
-        return envs
+        """Take charge of one that `make_one` has made."""
+        return drive_here(self._recipe, [env], layout, roster, watch)
 
 
-def _check_options(recipe: Recipe, is_instance: bool) -> None:
+def _check_options(recipe: Recipe) -> None:
     env, options, setting = recipe
-    for name in ("kwargs", "vectorization", "index_key", "max_restarts") * is_instance:
+    for name in ("kwargs", "vectorization", "index_key", "max_restarts") * recipe.is_instance:
         if getattr(options, name) != getattr(EnvOptions(), name):
             raise PPOError(
                 f"{setting} is an instance, so env_options.{name} cannot apply to it. Give an id "

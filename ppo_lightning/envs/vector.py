@@ -41,12 +41,11 @@ class VectorEnvs(SingleAgentEnvs[Any]):
         env: Any,
         layout: Layout,
         info_keys: Sequence[str],
-        time_limit: int | None,
         owned: bool,
         bootstraps: bool,
         takes_seeds: bool,
     ) -> None:
-        super().__init__((), time_limit, owned)
+        super().__init__((), None, owned)
         self.layout, self.n_envs = layout, attribute(env, "num_envs")
         self._env, self._bootstraps, self._takes_seeds = env, bootstraps, takes_seeds
         self._mode = batches.autoreset_mode(env)

@@ -112,7 +112,7 @@ def record(
     env, cutoff = source.make_renderable("rgb_array", index), source.options.episode_cutoff
     with (
         _filming(env, path) as camera,
-        contextlib.closing(source.drive([env], policies[0].layout, roster, camera.watch)) as envs,
+        contextlib.closing(source.drive(env, policies[0].layout, roster, camera.watch)) as envs,
         _offscreen(env),
         naming("Rendering", source.env),
         playing(policies, seed, deterministic) as (ours, _),

@@ -12,6 +12,7 @@ from ppo_lightning.algorithm.losses import ENTROPY_LOSS
 from ppo_lightning.algorithm.moments import varies
 from ppo_lightning.lightning.loop import TrainingLoop
 from ppo_lightning.policy.policy import Policy
+from ppo_lightning.run.examiner import Examiner
 from ppo_lightning.run.live import LiveRun
 
 _FEW_UPDATES = 10
@@ -93,7 +94,7 @@ class Verdict(Callback):
             return []
         experience = TrainingLoop.of(module).experience
         try:
-            return run.evaluate(policies, count, None, True, experience, longest).returns
+            return Examiner(run).evaluate(policies, count, None, True, experience, longest).returns
         except Exception:
             # The run is saved, and no remark on it is worth an error.
             return []

@@ -17,6 +17,7 @@ from ppo_lightning.files.checkpoint.migrations import SECTION
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.averaging import averaged_weights
 from ppo_lightning.lightning.saving import RunCheckpoints
+from ppo_lightning.run.examiner import Examiner
 from ppo_lightning.run.live import LiveRun
 
 _VIDEO_STEPS = 500
@@ -89,7 +90,7 @@ class WandbExtras(Callback):
             try:
                 with seeded_globals(0), averaged_weights(trainer, private.callbacks_of(trainer)):
                     policies = list(module.group_policies.values())
-                    run.record(policies, path, 1, _VIDEO_STEPS, in_training=True)
+                    Examiner(run).record(policies, path, 1, _VIDEO_STEPS, in_training=True)
             except Exception as error:
                 # No video is worth a run.
                 self._films = False

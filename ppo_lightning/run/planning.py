@@ -17,6 +17,7 @@ from ppo_lightning.policy.cast import lay_out
 from ppo_lightning.rollout.footprint import check_footprint
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.state import SavedRun
+from ppo_lightning.run.examiner import Examiner
 from ppo_lightning.run.live import LiveRun
 from ppo_lightning.settings.options import Settings
 
@@ -57,7 +58,7 @@ def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]
         if settings.env_options.vectorization == "envpool":
             raise PPOError("evaluation.reuse_envs needs resets with a seed, which EnvPool lacks.")
     elif evaluation.every:
-        other = run.evaluation_source(in_training=True)
+        other = Examiner(run).source(in_training=True)
         require_same(run.spaces, other.spaces(), "evaluation.env", settings.sets)
     return run, start
 

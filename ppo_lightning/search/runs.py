@@ -15,6 +15,7 @@ from ppo_lightning.launch.fitting import prepare_fit
 from ppo_lightning.module import PPOModule
 from ppo_lightning.rollout.evaluation import Evaluation, excess_of
 from ppo_lightning.rollout.games.pool import look_like_rivals
+from ppo_lightning.run.examiner import Examiner
 from ppo_lightning.search.configs import Config
 from ppo_lightning.search.scores import DIVERGED, Score
 from ppo_lightning.search.workers import Workers
@@ -79,7 +80,7 @@ def _score_game(module: PPOModule) -> Score:
 def score_rule(config: Config, seed: int, rule: Rule) -> Score:
     """On the episodes that score the config's run with that seed."""
     module = config.changed({"seed": seed}).build()
-    return _score(module.live_run.score_rule(rule), module)
+    return _score(Examiner(module.live_run).score_rule(rule), module)
 
 
 def _finite(score: float | None) -> float:

@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from ppo_lightning import PPOError
+from ppo_lightning.run.examiner import Examiner
 from tests.files.export.test_export import DONE, SEEN, trained
 from tests.support.envs import Bandit, Rules
 from tests.support.graphs import compiled
@@ -232,7 +233,7 @@ def write_on_a_full_disk(name):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
     if name.endswith((".gif", ".mp4")):
-        module.live_run.record([module.policy], Path(name), 1)
+        Examiner(module.live_run).record([module.policy], Path(name), 1)
     module.export(name)
 
 
