@@ -13,6 +13,7 @@ from ppo_lightning import PPOModule
 def _good_hopper():
     module = PPOModule("Hopper-v5", seed=999)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    quiet |= {"enable_model_summary": False}
     lightning.Trainer(accelerator="cpu", **quiet).fit(module)
     return gymnasium.make("Hopper-v5"), lambda seen: module.predict(seen)[0], 20
 

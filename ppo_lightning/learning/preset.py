@@ -59,7 +59,8 @@ def choose(settings: Settings, layouts: Sequence[Layout], n_envs: int | None) ->
 
 
 def _for_numbers(dimensions: int, millions: float) -> dict[str, Any]:
-    horizon = max(min(1000 * millions**2, 2000) * min(2 / dimensions, 1) ** 2.5, 100)
+    # With many dimensions, a long horizon settles for the first safe behaviour that it finds.
+    horizon = max(min(1000 * millions**2, 2000) * min(2 / dimensions, 1) ** 4, 100)
     # An advantage shares its credit among the noise of each dimension at each step that it spans,
     # and the longer the run, the better the critic can stand in for the rewards that follow.
     span = _within(
