@@ -96,8 +96,10 @@ def spread(critic):
     return untuned(env, 500_000, (-27, -11.5), 200, title, agents={"critic": critic})
 
 
-def brought(title, env, steps, measure=measures.mean_return, episodes=100, count=5, **more):
-    variant = Variant({"env": env, "total_timesteps": steps, **more}, seeds(500, count))
+def brought(
+    title, env, steps, measure=measures.mean_return, episodes=100, count=5, first=500, **more
+):
+    variant = Variant({"env": env, "total_timesteps": steps, **more}, seeds(first, count))
     return Task(title, {"default": variant}, episodes, measure)
 
 
@@ -263,6 +265,7 @@ _BROUGHT = {
         1_000_000,
         measures.steps_taken,
         20,
+        first=510,
         demonstrations="hopper.npz",
         evaluation=_TO_3000,
     ),

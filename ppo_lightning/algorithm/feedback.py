@@ -1,4 +1,4 @@
-"""What a rollout says of its task, and the horizon that suits it."""
+"""What a rollout says of its task, and the horizon and the rate that suit it."""
 
 import numpy as np
 
@@ -6,6 +6,8 @@ import numpy as np
 _SHORTEST_HORIZON = 5
 # In episodes of fewer steps, the horizon is shorter than they are.
 _SHORT_EPISODE = 75
+# A trained actor has little noise, so that a usual step would move it very far.
+FIRST_RATE_FACTOR = 0.03
 
 
 def sparsity(rewards: np.ndarray, last: np.ndarray) -> float:
@@ -31,3 +33,9 @@ def horizon(steps_per_truncation: float, sparsity: float) -> float:
     """
     share = steps_per_truncation / _SHORT_EPISODE + 10 * sparsity**4
     return max(share * steps_per_truncation, _SHORTEST_HORIZON)
+
+
+def rate_factor(before: float, kl: float, target_kl: float, was_cut_short: bool) -> float:
+    """The next factor on the actor's rate. It aims at half of `target_kl`; KL goes as rate^2."""
+    change = 0.5 if was_cut_short else np.clip(np.sqrt(target_kl / (2 * kl + 1e-12)), 0.5, 1.5)
+    return float(min(before * change, 1))

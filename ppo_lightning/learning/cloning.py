@@ -23,7 +23,8 @@ from ppo_lightning.policy.modes import updating
 from ppo_lightning.policy.policy import Policy
 
 _HELD_OUT, _MOST_HELD_OUT, _BATCH, _RATE = 0.1, 4096, 256, 3e-3
-_EPOCHS, _FEWEST_STEPS, _MOST_STEPS, _CHECKS = 100, 300, 4000, 20
+# A clone's small errors add up along an episode, so a close fit pays. With images, a step is dear.
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS, _MOST_WITH_IMAGES, _CHECKS = 200, 300, 12_000, 3_000, 20
 # PPO needs noise to learn by, even after a demonstrator that has none.
 _LEAST_STD, _LABEL_SMOOTHING = 0.05, 0.1
 
@@ -49,7 +50,8 @@ def clone(
     weights = [
         p for p in policy.actor.parameters() if p.requires_grad and p is not policy.actor.log_std
     ]
-    steps = int(np.clip(_EPOCHS * len(trained) / _BATCH, _FEWEST_STEPS, _MOST_STEPS))
+    most = _MOST_WITH_IMAGES if data.observations.images else _MOST_STEPS
+    steps = int(np.clip(_EPOCHS * len(trained) / _BATCH, _FEWEST_STEPS, most))
     optimizer, least, best = torch.optim.Adam(weights, _RATE, fused=True), math.inf, None
     with updating(policy), torch.enable_grad():
         for step in progress(range(1, steps + 1)):

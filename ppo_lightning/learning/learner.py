@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_lightning.algorithm.feedback import horizon, sparsity
-from ppo_lightning.algorithm.losses import ENTROPY_LOSS, POLICY_LOSS, VALUE_LOSS
+from ppo_lightning.algorithm.feedback import FIRST_RATE_FACTOR, horizon, rate_factor, sparsity
+from ppo_lightning.algorithm.losses import ENTROPY_LOSS, KL, POLICY_LOSS, VALUE_LOSS
 from ppo_lightning.algorithm.moments import Moments, moments_of, pool
 from ppo_lightning.algorithm.schedules import Coefficients
 from ppo_lightning.algorithm.seeds import Stream, generator
@@ -75,6 +75,13 @@ class Learner:
         )
         # From each process: the moments of its discounted returns, and the latest of those.
         self._returns: list[tuple[Moments, np.ndarray]] = []
+
+    @property
+    def actor_rate(self) -> float:
+        """The factor on the actor's learning rate."""
+        if not (self.settings.update.fit_actor_rate and self.settings.target_kl):
+            return 1.0
+        return self.state.actor_rates.get(self._number, FIRST_RATE_FACTOR)
 
     def act(self, steps: Steps, noise: np.ndarray) -> AbstractContextManager[Acting]:
         self._is_pretrained = not self.state.rollouts and is_pretrained(self.policy, self.settings)
@@ -243,6 +250,9 @@ class Learner:
             bookmark[self._key] = latest
         for extra in self.extras if self.diagnostics else ():
             extra.commit(seen)
+        if self._reports and self.settings.update.fit_actor_rate and self.settings.target_kl:
+            how = self.diagnostics[KL], self.settings.target_kl, self._reports[-1].passed_target_kl
+            self.state.actor_rates[self._number] = rate_factor(self.actor_rate, *how)
         if self._horizon:
             self.state.horizons[self._number] = self._horizon
         if self._has_terminated:

@@ -45,7 +45,8 @@ def choose(settings: Settings, layouts: Sequence[Layout], n_envs: int | None) ->
     if settings.init_from or settings.demonstrations is not None:
         # Exploring, and large steps, would cost more than they could find.
         recipe |= {"exploration.novelty": 0.0, "exploration.noise_exponent": 0.0, "ent_coef": 0.0}
-        recipe |= {"target_kl": 0.02} | ({"learning_rate": (3e-4, 0.0)} if dimensions else {})
+        recipe |= {"target_kl": 0.02}
+        recipe |= {"update.fit_actor_rate": not settings.was_given("learning_rate")}
     count = (
         (settings.n_envs or n_envs or DEFAULT_N_ENVS)
         if settings.was_given("n_envs")

@@ -1,7 +1,9 @@
 """Who sets each learning rate: the schedule, a scheduler or the user."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+from torch import Tensor
 
 from ppo_lightning.algorithm.schedules import base_rate
 from ppo_lightning.learning.host import Host
@@ -44,7 +46,8 @@ class LearningRates:
             place: (group, float(group["lr"])) for place, group in self._groups() if self._left
         }
 
-    def begin_rollout(self, rate: float) -> None:
+    def begin_rollout(self, rate: float, factors: Mapping[Tensor, float]) -> None:
+        """A group's rate is lowered by the least of its parameters' `factors`."""
         self.notice_changes()
         self._left, self._scheduled = {}, {}
         owned = [scheduler.optimizer for scheduler in self._host.schedulers]
@@ -56,6 +59,8 @@ class LearningRates:
                 group["lr"] = rate * (made_with / self._base)
             else:
                 group["lr"] = made_with or rate
+            if factors:
+                group["lr"] *= min((factors.get(p, 1.0) for p in group["params"]), default=1.0)
             self._scheduled[place] = group["lr"]
 
     def end_rollout(self) -> None:

@@ -67,7 +67,9 @@ class Team:
 
     def begin_rollout(self) -> None:
         coefficients = coefficients_at(self.settings, self._state.env_steps)
-        self.rates.begin_rollout(coefficients.learning_rate)
+        lowered = [one for one in self.learners if one.actor_rate < 1]
+        factors = {p: one.actor_rate for one in lowered for p in one.policy.actor.parameters()}
+        self.rates.begin_rollout(coefficients.learning_rate, factors)
         max_log_std = max_log_std_at(self.settings, self._state.env_steps)
         for learner in self.learners:
             learner.begin_rollout(coefficients, max_log_std)

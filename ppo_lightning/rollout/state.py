@@ -64,6 +64,8 @@ class SavedRun:
     # For `update.fit_horizon`, by the group's number: fading sums of its samples, of those that
     # were truncated, and of their rewards' sparsity.
     horizons: dict[int, list[float]] = field(default_factory=dict)
+    # For `update.fit_actor_rate`, by the group's number: the factor on its actor's rate.
+    actor_rates: dict[int, float] = field(default_factory=dict)
     # For the novelty bonus: sketches of what each group has seen, by its number.
     visited: dict[int, torch.Tensor] = field(default_factory=dict)
 

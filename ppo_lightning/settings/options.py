@@ -299,6 +299,9 @@ class UpdateOptions(Options):
     fit_horizon: bool = setting(
         False, BOOLEAN, "Lower gamma and gae_lambda where short episodes end only by truncation."
     )
+    fit_actor_rate: bool = setting(
+        False, BOOLEAN, "Lower the actor's learning rate until all passes fit within target_kl."
+    )
     compile: bool = setting(False, BOOLEAN, "Run the loss through torch.compile (torch engine).")
 
 
@@ -516,5 +519,5 @@ CHOOSABLE = (
     *OF_THE_WEIGHTS,
     *("network.max_std", "update.recompute_advantages", "update.average_reward"),
     *("update.fit_horizon", "exploration.noise_exponent", "exploration.novelty"),
-    "exploration.only_if_sparse",
+    *("exploration.only_if_sparse", "update.fit_actor_rate"),
 )

@@ -176,3 +176,20 @@ def test_bad_data_is_refused_by_its_row(change, message):
 def test_what_cannot_be_cloned_is_named(env, given, message):
     with pytest.raises(PPOError, match=message):
         fit(small(env, demonstrations=saved(given) if isinstance(given, dict) else given))
+
+
+def test_the_actors_rate_is_steered_until_all_passes_fit_and_resumes(engine):
+    def quiet(**update):
+        sizes = {"total_timesteps": 2560, "n_epochs": 4, "learning_rate": 0.003, "target_kl": 0.02}
+        network = {"log_std_init": -3}
+        return small("Pendulum-v1", engine=engine, network=network, update=update, **sizes)
+
+    unsteered, steered = watch(plain := quiet()), watch(module := quiet(fit_actor_rate=True))
+    assert plain.live_run.state.passes < 30 and module.live_run.state.passes > 60
+    assert np.median(unsteered.series("train/approx_kl")) > 0.03
+    assert 0.005 < np.median(steered.series("train/approx_kl")[5:]) < 0.02
+    assert module.trainer.optimizers[1].param_groups[0]["lr"] == 0.003
+    whole = fit_and_save(quiet(fit_actor_rate=True), "whole", max_epochs=4)
+    half = fit_and_save(quiet(fit_actor_rate=True), "parts", max_epochs=2)
+    resumed = fit_and_save(quiet(fit_actor_rate=True), "parts", ckpt_path=half, max_epochs=4)
+    assert not differences(whole, resumed)
