@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch.nn import Parameter
 
 from ppo_lightning.algorithm.schedules import base_rate
 from ppo_lightning.learning.host import Host
@@ -46,7 +46,7 @@ class LearningRates:
             place: (group, float(group["lr"])) for place, group in self._groups() if self._left
         }
 
-    def begin_rollout(self, rate: float, factors: Mapping[Tensor, float]) -> None:
+    def begin_rollout(self, rate: float, factors: Mapping[Parameter, float]) -> None:
         """A group's rate is lowered by the least of its parameters' `factors`."""
         self.notice_changes()
         self._left, self._scheduled = {}, {}

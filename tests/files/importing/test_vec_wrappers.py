@@ -12,7 +12,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from ppo_lightning import PPOError, PPOModule
-from ppo_lightning.envs.making import make_wrapped
+from ppo_lightning.envs.making import Recipe
 from tests.files.importing.models import saved, values_of
 from tests.support.envs import Bandit
 from tests.support.running import fit, save
@@ -135,7 +135,7 @@ def test_a_stack_acts_the_same_from_an_episodes_first_step(policy, space, wrap):
         statistics=statistics and "statistics.pkl",
         env_options={"frame_stack": 3},
     )
-    ours = make_wrapped(make, module.settings.env_options, "env", cutoff=False)
+    ours, _ = Recipe(make, module.settings.env_options, "env").make(0, 0)
     theirs.seed(1)
     seen, (own, _) = theirs.reset(), ours.reset(seed=1)
     for _ in range(4):
