@@ -186,7 +186,7 @@ def test_the_actors_rate_is_steered_until_all_passes_fit_and_resumes(engine):
 
     unsteered, steered = watch(plain := quiet()), watch(module := quiet(fit_actor_rate=True))
     assert plain.live_run.state.passes < 40 and module.live_run.state.passes > 60
-    assert np.median(unsteered.series("train/approx_kl")) > 0.03
+    assert max(unsteered.series("train/approx_kl")) > 2 * max(steered.series("train/approx_kl"))
     assert 0.005 < np.median(steered.series("train/approx_kl")[5:]) < 0.02
     assert module.trainer.optimizers[1].param_groups[0]["lr"] == 0.003
     whole = fit_and_save(quiet(fit_actor_rate=True), "whole", max_epochs=4)
