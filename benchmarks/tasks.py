@@ -293,6 +293,7 @@ _BROUGHT = {
         "HalfCheetah-v5",
         2_000_000,
         episodes=20,
+        first=510,
         constraints={"cost": 25},
         env_options={"wrappers": ["brought.SpeedLimit"]},
         **_LIMITED,

@@ -1,6 +1,7 @@
 """Evaluation during training."""
 
 import math
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -15,11 +16,15 @@ from ppo_lightning.lightning.signals import StopSignals
 from ppo_lightning.rollout.evaluation import Evaluation, excess_of
 from ppo_lightning.run.live import LiveRun
 
+# Evaluations for the constraints' sake: how many at most, and their steps against the run's.
+_MOST_LOOKS, _SHARE_OF_LOOKS = 20, 0.1
+
 
 class Evaluator(Callback):
     """Evaluates each time the run passes a multiple of `evaluation.every`, and at the budget.
 
-    A policy that arrives trained is evaluated at the start and at the budget in any case.
+    In any case, a policy that arrives trained is evaluated at the start and at the budget, and one
+    with constraints now and then, since deterministic play is what must keep them.
     """
 
     def __init__(self, run: LiveRun, signals: StopSignals) -> None:
@@ -34,11 +39,21 @@ class Evaluator(Callback):
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: object) -> None:
         self._evaluate_if_due(trainer, module.evaluate)
 
+    def _limits_need_a_look(self) -> bool:
+        settings, state = self._run.settings, self._run.state
+        if not (settings.constraints and state.recent_episodes):
+            return False
+        length = statistics.fmean(episode["length"] for episode in state.recent_episodes)
+        played = settings.evaluation.n_episodes * length
+        wait = max(settings.total_timesteps / _MOST_LOOKS, played / _SHARE_OF_LOOKS)
+        return state.env_steps - state.evaluated_at >= wait
+
     def _evaluate_if_due(self, trainer: Trainer, evaluate: Callable[[], Evaluation]) -> None:
         run, state, options = self._run, self._run.state, self._run.settings.evaluation
         every = options.every or math.inf
         is_due = state.env_steps // every > state.evaluated_at // every
-        is_due |= run.budget_is_spent and bool(options.every or state.arrived_trained)
+        is_due |= run.budget_is_spent and bool(options.every or run.is_scored_unasked)
+        is_due |= not options.every and self._limits_need_a_look()
         # So that best.ckpt is never worse than the policy that the run was given.
         is_arrival = state.arrived_trained and not state.is_arrival_scored
         if not (is_due or is_arrival):

@@ -85,9 +85,9 @@ class Examiner:
 
     @property
     def _has_no_others(self) -> bool:
-        """A policy that arrives trained is scored unasked, so that must work with any `env`."""
+        """An evaluation that nobody has asked for must work with any `env`."""
         options = self.run.settings.evaluation
-        is_unasked = self.run.state.arrived_trained and not (
+        is_unasked = self.run.is_scored_unasked and not (
             options.every or options.env or options.kwargs
         )
         return is_unasked and not self.run.source.is_plentiful

@@ -60,6 +60,11 @@ class LiveRun:
     def budget_is_spent(self) -> bool:
         return self.state.env_steps >= self.settings.total_timesteps
 
+    @property
+    def is_scored_unasked(self) -> bool:
+        """Whether it is evaluated even without `evaluation.every`."""
+        return self.state.arrived_trained or bool(self.settings.constraints)
+
     def next_seed(self) -> int:
         """Another for each `seeded` block. A resumed run draws what the unbroken one would."""
         rollouts = self.state.rollouts

@@ -103,3 +103,23 @@ def test_a_limit_that_cannot_be_met_is_said_at_the_end(caplog):
 def test_a_key_that_is_never_given_is_an_error():
     with pytest.raises(PPOError, match="constraints names 'costs', which no info has held"):
         fit(small(Ticking, constraints={"costs": 10}))
+
+
+class Steady(Bandit):
+    """Only actions near the same one cost anything, as those of deterministic play do."""
+
+    def __init__(self):
+        super().__init__(length=2)
+        self._before = 0.0
+
+    def step(self, action):
+        cost, self._before = float(abs(action[0] - self._before) < 0.05), action[0]
+        return *super().step(action)[:4], {"cost": cost}
+
+
+@pytest.mark.parametrize("env", [Steady, Steady()])
+def test_deterministic_play_is_watched_without_being_asked_for(env):
+    watcher = watch(module := small(env, constraints={"cost": 1}, total_timesteps=1024))
+    assert max(watcher.series("rollout/cost")) < 0.5
+    assert module.live_run.state.controllers["cost"]["gap"] > 1
+    assert watcher.series("train/multiplier/cost")[-1] > 0
