@@ -122,7 +122,7 @@ def intermittent_keys(run: LiveRun) -> set[str]:
     names = [*settings.step_keys]
     names += [RETURN_OF + agent for agent in roster.agents] if roster else []
     keys = {f"rollout/{name}" for name in (*_EPISODE_KEYS.values(), "against_pool", *names)}
-    if settings.evaluation.every:
+    if settings.evaluation.every or run.is_scored_unasked:
         keys.update(_EVALUATION_KEYS, (f"eval/{name}" for name in names))
     return keys
 
