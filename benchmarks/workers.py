@@ -11,7 +11,6 @@ from concurrent.futures import ProcessPoolExecutor
 import lightning
 import psutil
 from brought import Uneven
-from mpe2 import simple_spread_v4
 
 from ppo_lightning import PPOModule
 
@@ -82,7 +81,7 @@ def uneven():
 
 def two_workers():
     print("| environment | sync, steps/s | two workers, times that (range) |\n| --- | --- | --- |")
-    cases = {"Walker2d-v5": 10, simple_spread_v4.parallel_env: 6, "CartPole-v1": 30}
+    cases = {"Walker2d-v5": 10, "mpe2.simple_spread_v4:parallel_env": 6, "CartPole-v1": 30}
     for env, rollouts in cases.items():
         pairs = [
             [
@@ -91,13 +90,10 @@ def two_workers():
             ]
             for _ in range(ROUNDS)
         ]
-        ratios, name = (
-            sorted(b / a for a, b in pairs),
-            env if isinstance(env, str) else "simple_spread",
-        )
+        ratios = sorted(b / a for a, b in pairs)
         alone = statistics.median(a for a, _ in pairs)
         spread = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        print(f"| {name} | {alone:,.0f} | {spread} |", flush=True)
+        print(f"| {env} | {alone:,.0f} | {spread} |", flush=True)
 
 
 def memory():
