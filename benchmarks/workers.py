@@ -79,13 +79,13 @@ def uneven():
         )
 
 
-def two_workers():
+def two_workers(preset):
     print("| environment | sync, steps/s | two workers, times that (range) |\n| --- | --- | --- |")
     cases = {"Walker2d-v5": 10, "mpe2.simple_spread_v4:parallel_env": 6, "CartPole-v1": 30}
     for env, rollouts in cases.items():
         pairs = [
             [
-                apart(train, env, rollouts, n_envs=8, env_options=options)[0]
+                apart(train, env, rollouts, n_envs=8, env_options=options, preset=preset)[0]
                 for options in ({}, {"vectorization": "async", "n_workers": 2})
             ]
             for _ in range(ROUNDS)
@@ -102,7 +102,12 @@ def memory():
         print(f"64 Walker2d, {options or 'sync'}: {mib:.0f} MiB", flush=True)
 
 
-PARTS = {"uneven": uneven, "two-workers": two_workers, "memory": memory}
+PARTS = {
+    "uneven": uneven,
+    "two-workers": functools.partial(two_workers, "auto"),
+    "two-workers-plain": functools.partial(two_workers, None),
+    "memory": memory,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
