@@ -16,6 +16,8 @@ import fsspec
 import psutil
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.strategies import DDPStrategy, Strategy
+from torch import distributed
 
 from ppo_lightning.files.atomic import local_path, replacing
 from ppo_lightning.files.checkpoint.file import plain_parts_of
@@ -49,6 +51,7 @@ class Job(Callback):
             stem = f"{root}/.slurm/{_slurm_job(trainer)}-{fit}"
         elif _torchrun_restarts():
             stem = f"{root}/.torchrun/{_torchrun_job()}-{fit}"
+            _meet_afresh(trainer.strategy)
         else:
             return
         # Where nothing can be written, nothing will have been saved.
@@ -104,10 +107,32 @@ def _torchrun_restarts() -> bool:
     return int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0
 
 
+def _is_on_one_machine() -> bool:
+    return os.environ.get("WORLD_SIZE") == os.environ.get("LOCAL_WORLD_SIZE")
+
+
+def _meet_afresh(strategy: Strategy) -> None:
+    """torchrun's store still holds the dead ranks' addresses, on which a new rank could hang.
+
+    Only on one machine do all ranks know the same number for this attempt.
+    """
+    if not isinstance(strategy, DDPStrategy) or distributed.is_initialized():
+        return
+    if _is_on_one_machine() and (attempt := int(os.environ["TORCHELASTIC_RESTART_COUNT"])):
+        store, rank, count = next(distributed.rendezvous("env://"))
+        usual = distributed.get_default_backend_for_device(strategy.root_device)
+        distributed.init_process_group(
+            strategy.process_group_backend or usual,
+            store=distributed.PrefixStore(f"attempt {attempt}", store),
+            rank=rank,
+            world_size=count,
+        )
+
+
 def _torchrun_job() -> str:
     """On one machine it is this launch. Several machines share only their `--rdzv-id`."""
     job: object = os.environ.get("TORCHELASTIC_RUN_ID")
-    if os.environ.get("WORLD_SIZE") == os.environ.get("LOCAL_WORLD_SIZE"):
+    if _is_on_one_machine():
         # Its folder of logs is new for each launch, and holds one for each attempt.
         job = job, os.environ.get("TORCHELASTIC_ERROR_FILE", "").partition("attempt_")[0]
     return hashlib.sha256(repr(job).encode()).hexdigest()[:12]

@@ -41,7 +41,8 @@ def test_a_module_past_a_limit_is_not_made(env, settings, message):
 
 def test_too_many_masks_are_refused_at_the_first_reset():
     with pytest.raises(PPOError, match="200,000 actions for 20,480 steps pass the limit"):
-        fit(PPOModule(lambda: Rules(n=200_000), n_envs=40, network={"hidden_sizes": [2]}))
+        sizes = {"n_envs": 40, "n_steps": 512, "network": {"hidden_sizes": [2]}}
+        fit(PPOModule(lambda: Rules(n=200_000), **sizes))
 
 
 def test_evaluate_has_the_same_limit():
