@@ -164,7 +164,11 @@ def _for_a_critic_alone(settings: Settings) -> Settings:
         network.hidden_sizes if network.critic_hidden_sizes is None else network.critic_hidden_sizes
     )
     plain = NetworkOptions(
-        hidden_sizes=(), critic_hidden_sizes=sizes, activation=network.activation, log_std_init=0.0
+        hidden_sizes=(),
+        critic_hidden_sizes=sizes,
+        activation=network.activation,
+        layer_norm=network.layer_norm,
+        log_std_init=0.0,
     )
     changes = {
         "network": plain,

@@ -70,7 +70,8 @@ def is_pretrained(policy: Policy, settings: Settings) -> bool:
     layers = [one for one in policy.actor.modules() if isinstance(one, nn.Linear)]
     uneven = [one for one in layers if one.bias is not None and one.bias.diff().any()]
     if not math.isclose(weight_signature(policy.actor), policy.first_signature, rel_tol=1e-4):
-        return bool(uneven)
+        # Before a LayerNorm, our first layer starts with uneven ones.
+        return len(uneven) > settings.network.layer_norm
     given = settings.network.encoder, settings.network.memory, settings.network.actor
     return any(isinstance(part, nn.Module) for part in given) and any(
         one.weight.abs().max() > 1.01 * one.in_features**-0.5 for one in uneven

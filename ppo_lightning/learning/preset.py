@@ -62,23 +62,21 @@ def choose(settings: Settings, layouts: Sequence[Layout], n_envs: int | None) ->
 def _for_numbers(dimensions: int, millions: float) -> dict[str, Any]:
     # With many dimensions, a long horizon settles for the first safe behaviour that it finds.
     horizon = max(min(1000 * millions**2, 2000) * min(2 / dimensions, 1) ** 4, 100)
-    # An advantage shares its credit among the noise of each dimension at each step that it spans,
-    # and the longer the run, the better the critic can stand in for the rewards that follow.
-    span = _within(
-        2160 / dimensions**3 / math.sqrt(min(millions, 1)), 2, _within(horizon / 20, 12, 30)
-    )
-    rate = 1e-3 / math.sqrt(max(2 * millions, 1) * _within(dimensions / 3, 1, 2))
+    # An advantage shares its credit among the noise of each dimension at each step that it spans.
+    span = _within(300 / dimensions**2, 2, _within(horizon / 20, 12, 30))
+    rate = 1e-3 / math.sqrt(max(2 * millions, 1) * min(dimensions, 6))
     return {
         "learning_rate": (float(f"{rate:.2g}"), 0.0),
         "n_epochs": round(_within(60 / dimensions, 5, 10)),
         "gamma": round(1 - 1 / horizon, 4),
         "gae_lambda": round(1 - 1 / span, 3),
         # Entropy and KL are sums over the dimensions.
-        "ent_coef": (round(0.03 / dimensions**1.5, 5), 0.0),
+        "ent_coef": (round(0.03 / dimensions**0.7, 5), 0.0),
         "target_kl": round(_within(0.02 * dimensions, 0.1, 0.2), 2),
         "exploration.noise_exponent": (round(min(0.5, 2 / dimensions**2), 2),) * 2 + (0.0,),
         "network.hidden_sizes": (128, 128),
-        "network.activation": "relu" if dimensions <= 3 else "tanh",
+        "network.activation": "relu",
+        "network.layer_norm": dimensions > 2,
     }
 
 
@@ -88,12 +86,12 @@ def _for_noise(settings: Settings, dimensions: int, layouts: Sequence[Layout]) -
     if network.distribution is not None or not network.rescale_actions:
         return {}
     recipe: dict[str, Any] = {
-        "network.log_std_init": round(max(0.4 * math.log(1 / dimensions), -0.78), 2)
+        "network.log_std_init": round(0.3 * math.log(1 / min(dimensions, 13)), 2)
     }
     is_free = network.learn_std and not settings.was_given("network.log_std_init")
     if is_free and all(layout.actions.is_bounded for layout in layouts):
         # A policy can come to rely on its noise, and then fail when it acts deterministically.
-        recipe["network.max_std"] = (1.2, 1.2, 0.35, 0.08)
+        recipe["network.max_std"] = (1.2, 1.2, 0.45, 0.08)
     return recipe
 
 

@@ -160,6 +160,9 @@ class _Axes:
                 ins if layer is not layers[0] or knows_inputs else None,
             )
             self._labels[layer.bias] = outs, None
+        for norm in (one for one in network.body.modules() if isinstance(one, nn.LayerNorm)):
+            units = _units("hidden", len(norm.weight)), None
+            self._labels |= {norm.weight: units, norm.bias: units}
 
 
 def _matched(old: Sequence[Any], new: Sequence[Any]) -> tuple[Tensor, Tensor]:
@@ -195,6 +198,9 @@ def carry(old: Policy, new: Policy) -> list[str]:
         weight.copy_(source)
     for name in (name for name in theirs if isinstance(name, str)):
         raise PPOError(f"The network cannot change: the checkpoint also has {name}.")
+    for role in ("actor", "critic"):
+        if getattr(new.settings.network, role) is None:
+            _keep_norms(getattr(old, role).body, getattr(new, role).body)
     new.trained_with_masks.copy_(old.trained_with_masks)
     _keep_commands(old, new)
     _carry_statistics(old, new)
@@ -210,6 +216,19 @@ def _with_outputs(weight: Tensor, source: Tensor, old: Labels, new: Labels) -> T
             kin = [k for k in put.tolist() if new[k][:2] == label[:2]]
             result[place] = result[kin].mean(0) if kin else result[place]
     return result
+
+
+def _keep_norms(old: Any, new: Any) -> None:
+    """New units sit at their layer's mean, and the old ones make up for the variance so lost."""
+    for before, layer, norm in zip(old, new, new[1:], strict=False):
+        if isinstance(norm, nn.LayerNorm) and (kept := len(before.bias)) < len(layer.bias):
+            stretch = (len(layer.bias) / kept) ** 0.5
+            # Otherwise the new units would stay alike for ever.
+            norm.bias[kept:] = torch.linspace(0.01, 1, len(layer.bias) - kept)
+            norm.weight[:kept] /= stretch
+            for tensor in (layer.weight, layer.bias):
+                tensor[kept:] = tensor[:kept].mean(0)
+                tensor *= stretch
 
 
 def _keep_commands(old: Policy, new: Policy) -> None:

@@ -1,7 +1,7 @@
 """The first weights of the library's own layers."""
 
 import math
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -16,3 +16,8 @@ def initialize(module: AnyModule, gain: float = math.sqrt(2)) -> AnyModule:
             assert layer.bias is not None
             nn.init.zeros_(layer.bias)
     return module
+
+
+def spread_biases(layer: Any) -> None:
+    """Without biases, a LayerNorm after the layer would erase the size of its input."""
+    nn.init.normal_(layer.bias, std=float(layer.weight.detach().norm(dim=1).mean()))

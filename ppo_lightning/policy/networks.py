@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.sets import Packed
 from ppo_lightning.errors import PPOError
-from ppo_lightning.policy.initialization import initialize
+from ppo_lightning.policy.initialization import initialize, spread_biases
 from ppo_lightning.policy.memory import Memory, Recurrent, UsersMemory
 from ppo_lightning.policy.modes import evaluating
 from ppo_lightning.policy.reading import Nested, encoder_for
@@ -112,7 +112,11 @@ def _network(
         widths = [features.shape[1], *hidden_sizes_of(role, options)]
         body = nn.Sequential()
         for inputs, width in itertools.pairwise(widths):
-            body.extend([initialize(nn.Linear(inputs, width)), ACTIVATIONS[options.activation]()])
+            body.append(initialize(nn.Linear(inputs, width)))
+            body.extend([nn.LayerNorm(width)] if options.layer_norm else [])
+            body.append(ACTIVATIONS[options.activation]())
+        if options.layer_norm and len(body):
+            spread_biases(body[0])
         body.append(initialize(nn.Linear(widths[-1], outputs), _OUTPUT_GAINS[role]))
         return Network(encoder, memory, body)
     with _trying(body, role, features):

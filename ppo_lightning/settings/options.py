@@ -178,6 +178,9 @@ class NetworkOptions(Options):
     activation: str = setting(
         "tanh", choice("tanh", "relu"), "Their activation: tanh or relu.", defines_policy=True
     )
+    layer_norm: bool = setting(
+        False, BOOLEAN, "A LayerNorm before each of those activations.", defines_policy=True
+    )
     log_std_init: float = setting(
         -0.5, number(-20, 20), "The initial log standard deviation of continuous actions."
     )
@@ -509,7 +512,7 @@ class Settings(Options):
 GROUPS = tuple(field.name for field in fields(Settings) if "group" in field.metadata)
 # The preset's choices that go into making the networks.
 OF_THE_WEIGHTS = (
-    *("network.hidden_sizes", "network.activation"),
+    *("network.hidden_sizes", "network.activation", "network.layer_norm"),
     *("network.log_std_init", "network.share_encoder"),
 )
 # Whatever this preset or an earlier one may choose. A resume takes these from its checkpoint.

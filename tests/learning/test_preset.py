@@ -131,3 +131,10 @@ def test_the_command_stores_the_choices_and_prints_none(capsys):
     assert printed["gamma"] == 0.99 and "batch_size" not in printed
     run(f"{line} --model.total_timesteps 1")
     assert (settings_of(RUN)["gamma"], settings_of(RUN)["n_envs"]) == (0.99, 8)
+
+
+def test_a_layer_norm_does_not_erase_the_size_of_an_observation():
+    module = PPOModule(lambda: Bandit(action_space=Box(-1, 1, (4,))), seed=0)
+    assert isinstance(module.critic.body[1], torch.nn.LayerNorm)
+    near, far = module.critic(torch.tensor([[1.0], [3.0]]))
+    assert abs(near - far) > 0.01

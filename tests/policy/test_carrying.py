@@ -69,6 +69,20 @@ def test_in_wider_spaces_and_layers_it_acts_exactly_as_before(network, caplog):
     assert statistics.mean[:7] == pytest.approx(100, abs=3) and statistics.variance.min() > 0
 
 
+def test_layers_with_a_norm_grow_exactly_and_their_new_units_learn():
+    def env():
+        return Bandit(numbers(2), score=lambda _, action: action[0])
+
+    old = stirred(small(env, network={"layer_norm": True, "activation": "relu"}))
+    new = small(env, init_from="old.ckpt", network={"hidden_sizes": [80, 70]})
+    seen = torch.randn(10, 2)
+    for role in ("actor", "critic"):
+        expected = getattr(old, role)(seen)
+        assert torch.allclose(getattr(new, role)(seen), expected, atol=1e-4)
+    added = fit(new).critic.body[0].weight[old.critic.body[0].out_features :]
+    assert len(added.unique(dim=0)) > 1
+
+
 def test_a_missing_key_is_dropped_and_the_architecture_is_the_checkpoints():
     old = stirred(PPOModule(lambda: Bandit(Dict(a=numbers(1), b=numbers(1))), total_timesteps=1))
     new = small(lambda: Bandit(Dict(b=numbers(1))), init_from="old.ckpt")

@@ -75,7 +75,8 @@ def require_same_policy(
 
 def require_same_meaning(stored: Settings, wanted: Settings) -> None:
     """For `init_from`, whose weights may grow, but must go on meaning what they did."""
-    names = ["network.activation", "network.rescale_actions", "network.share_encoder"]
+    names = ["network.activation", "network.layer_norm"]
+    names += ["network.rescale_actions", "network.share_encoder"]
     for name in names + ["normalize.observations"] * isinstance(
         wanted.normalize.observations, bool
     ):
