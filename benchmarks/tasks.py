@@ -152,6 +152,7 @@ _RETURNS = {
     "dm-walker": dm("walker-walk", (35, 958)),
     "dm-pendulum": dm("pendulum-swingup", (0, 837)),
     "doorkey": minigrid("DoorKey-5x5", 60_000, (0.03, 0.965)),
+    "key-corridor": minigrid("KeyCorridorS3R1", 100_000, (0.01, 0.95)),
     "repeat-previous": popgym("RepeatPreviousEasy", (-0.5, 1)),
     "breakout": minatar("breakout", 300_000, (0.4, 38)),
     "spread-own": spread("own"),
@@ -189,7 +190,7 @@ for _name, _chosen in json.loads(
 ABLATIONS = {
     "no novelty bonus": (
         {"exploration": {"novelty": 0}},
-        ["chain", "mountaincar-continuous-100000", "dm-pendulum"],
+        ["chain", "key-corridor", "mountaincar-continuous-100000", "dm-pendulum"],
     ),
     "white noise": (
         {"exploration": {"noise_exponent": 0}},

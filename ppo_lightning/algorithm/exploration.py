@@ -1,4 +1,4 @@
-"""Noise that is correlated in time, and a measure of how new a state is."""
+"""Noise that is correlated in time, and measures of how new a state is."""
 
 import numpy as np
 
@@ -39,3 +39,15 @@ def novelty(states: np.ndarray, visited: np.ndarray) -> np.ndarray:
         # Rounding leaves equal states a little apart, which is no novelty.
         distances.append(np.sqrt(nearest * (nearest > 1e-4)).mean(1))
     return np.log1p(np.concatenate(distances))
+
+
+def is_first_visit(states: np.ndarray, successors: np.ndarray, last: np.ndarray) -> np.ndarray:
+    """Whether each sample leads to a state that its trajectory has not been in. All are [samples].
+
+    States go by their numbers, and `last` marks the end of each trajectory.
+    """
+    trajectory = (np.cumsum(last) - last)[:, None]
+    visits = np.column_stack([states, successors])
+    is_first = np.zeros(visits.size, bool)
+    is_first[np.unique(visits + trajectory * (visits.max() + 1), return_index=True)[1]] = True
+    return is_first[1::2]

@@ -13,8 +13,8 @@ from ppo_lightning.rollout.record import Rollout
 class Extra:
     """Its methods are called in this order, once for each rollout, with this process's own part."""
 
-    def bonus(self, rollout: Rollout, rewards: np.ndarray) -> np.ndarray | None:
-        """What to add to the scaled `rewards`."""
+    def bonus(self, rollout: Rollout, rewards: np.ndarray, scale: float) -> np.ndarray | None:
+        """What to add to the `rewards`, which have been divided by `scale`."""
         return None
 
     def shift(self, rollout: Rollout, undo: ExitStack) -> Tensor | None:

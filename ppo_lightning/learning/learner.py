@@ -129,7 +129,7 @@ class Learner:
         self.reward_scale = self.policy.reward_scale(moments)
         scaled = exact / self.reward_scale
         for extra in self.extras:
-            if (bonus := extra.bonus(rollout, scaled)) is not None:
+            if (bonus := extra.bonus(rollout, scaled, self.reward_scale)) is not None:
                 scaled = scaled + bonus
         if shifts := [
             s for one in self.extras if (s := one.shift(rollout, self._undo)) is not None

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_lightning.algorithm.exploration import novelty
+from ppo_lightning.algorithm.exploration import is_first_visit, novelty
 from ppo_lightning.algorithm.schedules import coefficients_at
 from ppo_lightning.algorithm.seeds import Stream, generator
 from ppo_lightning.envs.observations import ObservationLayout, Observations
@@ -20,12 +20,14 @@ from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.options import Settings
 
 _KEPT, _COLUMNS = 1024, 64
+# States share this many counters. It is prime, so that all the bits of a hash count.
+_SLOTS = 65_521
 # Where rewards hardly vary, the bonus is sized as if they varied by this, in the critic's units.
 _LEAST_SPREAD = 0.01
 
 
 class Novelty(Extra):
-    """It compares sketches of observations with an even sample of those that the run has seen."""
+    """States that recur exactly are counted. Others are compared with a sample of earlier ones."""
 
     def __init__(
         self,
@@ -37,6 +39,8 @@ class Novelty(Extra):
     ) -> None:
         self._layout, self._group, self._settings = layout, group, settings
         self._state, self._seed, self._processes = state, state.seed, processes
+        self._visited: np.ndarray | None = None
+        self._visits: np.ndarray | None = None
         self._categorical = np.flatnonzero(layout.low == 0)
         self._numeric = np.flatnonzero(layout.low != 0)
 
@@ -56,29 +60,48 @@ class Novelty(Extra):
             parts.append(_folded(torch.tensor(sums), rng))
         return np.hstack(parts)
 
-    def bonus(self, rollout: Rollout, rewards: np.ndarray) -> np.ndarray | None:
+    def bonus(self, rollout: Rollout, rewards: np.ndarray, scale: float) -> np.ndarray | None:
         """For each sample, by the state that it led to, in units of the spread of `rewards`.
 
         Its mean is 0, and so is that of a termination: it favours neither living on nor ending.
         """
-        self._visited = None
-        state = self._state
+        self._visited = self._visits = None
+        state, options = self._state, self._settings.exploration
+        spreads = self._processes.exchange(_spread(rewards - rewards[:1]) * scale)
         returns = {*state.first_returns, *(episode["return"] for episode in state.recent_episodes)}
         # Until a return has differed from another, there is nothing else to learn from.
-        waits = (
-            self._settings.exploration.only_if_sparse and len(returns) < 2 and not np.ptp(rewards)
-        )
+        waits = options.only_if_sparse and len(returns) < 2 and not any(spreads)
         if not (weight := coefficients_at(self._settings, 0 if waits else state.env_steps).novelty):
             return None
-        if self._settings.exploration.only_if_sparse:
+        if options.only_if_sparse:
             weight *= rollout.sparsity**2
+        self._first_spread = state.reward_spreads.get(self._group, min(spreads))
         sketches, goes_on = self.sketch(rollout.observations), ~to_numpy(rollout.terminated)
         self._visited = self._sample_with(sketches)
-        found = novelty(sketches, self._visited)[to_numpy(rollout.successor)[goes_on]]
-        bonus = np.zeros(len(rewards))
-        if len(found) and (spread := _spread(found)) > 0:
-            bonus[goes_on] = (found - found.mean()) / spread
-        return bonus * weight * max(_spread(rewards), _LEAST_SPREAD)
+        by_distance = novelty(sketches, self._visited)[to_numpy(rollout.successor)]
+        by_count, recurring = self._counted(sketches, rollout)
+        spread = max(_spread(rewards), _LEAST_SPREAD)
+        bonus = _standardized(by_distance, goes_on) * weight * spread
+        # Otherwise a policy that learns to avoid every cost would lose its bonus with them.
+        counted = (
+            _standardized(by_count, goes_on) * weight * max(spread, self._first_spread / scale)
+        )
+        return bonus + min(2 * recurring, 1) * (counted - bonus)
+
+    def _counted(self, sketches: np.ndarray, rollout: Rollout) -> tuple[np.ndarray, float]:
+        """1 / sqrt(visits) for a state that is new to its trajectory, and the share that recur."""
+        weights = generator(self._seed, Stream.NOVELTY).standard_normal(sketches.shape[1])
+        hashes = ((sketches * weights).sum(1) + 0.0).view(np.uint64)
+        _, states, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+        slots, recurring = (hashes % _SLOTS).astype(np.int32), float(np.mean(counts[states] > 1))
+        everyones = self._processes.exchange(slots if recurring else slots[:0])
+        if not any(map(len, everyones)):
+            return np.zeros(rollout.n_samples), 0.0
+        self._visits = np.bincount(np.concatenate(everyones), minlength=_SLOTS).astype(np.float32)
+        self._visits += to_numpy(self._state.visits.get(self._group, 0))
+        following = to_numpy(rollout.successor)
+        is_new = is_first_visit(states[: len(following)], states[following], to_numpy(rollout.last))
+        return is_new / np.sqrt(self._visits[slots[following]].clip(1)), recurring
 
     def _sample_with(self, sketches: np.ndarray) -> np.ndarray:
         """Each rollout so far has an equal share of it, and so has each process."""
@@ -96,6 +119,17 @@ class Novelty(Extra):
     def commit(self, seen: Sequence[Seen]) -> None:
         if self._visited is not None:
             self._state.visited[self._group] = torch.from_numpy(self._visited)
+            self._state.reward_spreads[self._group] = self._first_spread
+        if self._visits is not None:
+            self._state.visits[self._group] = torch.from_numpy(self._visits)
+
+
+def _standardized(values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """The `chosen` get a mean of 0 and a spread of 1, and the rest are 0."""
+    result, found = np.zeros(len(values)), values[chosen]
+    if len(found) and np.ptp(found):
+        result[chosen] = (found - found.mean()) / _spread(found)
+    return result
 
 
 def _spread(values: np.ndarray) -> float:

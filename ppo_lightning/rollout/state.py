@@ -66,8 +66,11 @@ class SavedRun:
     horizons: dict[int, list[float]] = field(default_factory=dict)
     # For `update.fit_actor_rate`, by the group's number: the factor on its actor's rate.
     actor_rates: dict[int, float] = field(default_factory=dict)
-    # For the novelty bonus: sketches of what each group has seen, by its number.
+    # For the novelty bonus, by the group's number: sketches of what it has seen, the visits to
+    # states that recur, and the spread of its first rollout's rewards.
     visited: dict[int, torch.Tensor] = field(default_factory=dict)
+    visits: dict[int, torch.Tensor] = field(default_factory=dict)
+    reward_spreads: dict[int, float] = field(default_factory=dict)
 
     def drop_episodes(self, rank: int, reason: str | None = None) -> None:
         """That process is to start new ones. With a `reason`, a resume says so."""

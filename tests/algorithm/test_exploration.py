@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ppo_lightning.algorithm.exploration import colored, novelty
+from ppo_lightning.algorithm.exploration import colored, is_first_visit, novelty
 from ppo_lightning.algorithm.feedback import horizon, sparsity
 
 
@@ -36,3 +36,10 @@ def test_rewards_are_sparse_if_they_are_rare_or_say_nothing_of_the_state():
     assert sparsity((t > 980) * 1.0, last) == pytest.approx(0.981)
     assert sparsity(np.random.default_rng(0).random(1000), last) > 0.9
     assert horizon(30, 0) == 12 and horizon(30, 1) == 312
+
+
+def test_a_first_visit_is_the_first_within_its_own_trajectory():
+    # Through 0, 1, 1, 0, 2, and then anew through 2, 0, 2.
+    states, successors = np.array([[0, 1, 1, 0, 2, 0], [1, 1, 0, 2, 0, 2]])
+    last = np.array([0, 0, 0, 1, 0, 1], bool)
+    assert is_first_visit(states, successors, last).tolist() == [1, 0, 0, 1, 1, 0]

@@ -21,6 +21,16 @@ def test_only_with_the_bonus_is_a_long_chain_solved():
     assert score(exploration={"novelty": 0, "noise_exponent": 0}).mean_return == 0
 
 
+def test_states_that_recur_are_counted_and_others_are_not():
+    def visits(env):
+        return fit(small(env, total_timesteps=128, **EXPLORING)).live_run.state.visits
+
+    # It shows the step's number, and 32 episodes pass each of four.
+    (counts,) = visits(lambda: Counter(4, True, False)).values()
+    assert counts[counts > 0].tolist() == [32] * 4
+    assert not visits("Pendulum-v1")
+
+
 def test_the_logged_return_is_the_environments_own():
     watcher = watch(small(lambda: Counter(length=5, reward=2.0), **EXPLORING))
     assert watcher.series("rollout/ep_rew_mean") == [10]
@@ -45,8 +55,8 @@ def test_it_changes_the_update_and_resumes_exactly(env):
     half = fit_and_save(small(env, **settings, **EXPLORING), "parts", max_epochs=2)
     resumed = fit_and_save(small(env, **settings, **EXPLORING), "parts", ckpt_path=half)
     assert differences(whole, resumed) == []
-    # The states of the other two are all visited often, so only the noise changes those.
-    without = small(env, **settings, exploration={"noise_exponent": float(env is picture)})
+    # Recall's states are all visited equally often, so only the noise changes that one.
+    without = small(env, **settings, exploration={"noise_exponent": float(env is not Recall)})
     assert not weights(fit(without)).equal(weights(module))
 
 
