@@ -8,6 +8,7 @@ from benchmarks.problems import Chain
 from ppo_lightning import PPOModule
 from tests.support.envs import Bandit, Counter, Recall
 from tests.support.games import Signal
+from tests.support.processes import on_two_ranks
 from tests.support.running import differences, fit, fit_and_save, small, watch, weights
 
 EXPLORING = {"exploration": {"noise_exponent": 1.0, "novelty": 1.0}}
@@ -70,3 +71,16 @@ class Ramp(Counter):
 def test_the_horizon_is_short_where_only_truncation_ends_short_episodes(terminates, gamma):
     module = small(lambda: Ramp(32, terminates, not terminates), update={"fit_horizon": True})
     assert watch(module).series("train/gamma") == [pytest.approx(gamma, abs=1e-3)]
+
+
+def with_rewards_on_one_rank(rank):
+    options = {"novelty": [1, 0, 0], "only_if_sparse": True}
+    env = Ramp if rank else Counter
+    module = small(lambda: env(10**6), total_timesteps=1024, exploration=options)
+    fit(module, strategy="ddp", devices=2)
+    return weights(module).tolist(), module.live_run.state.visits[0].sum().item()
+
+
+def test_the_bonus_stops_waiting_in_all_processes_at_once():
+    first, second = on_two_ranks(with_rewards_on_one_rank)
+    assert first == second and 512 <= first[1] < 600
