@@ -9,6 +9,7 @@ import logging
 import multiprocessing
 import pickle
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 import cloudpickle
 import psutil
 import torch
+from tqdm import std
 from tqdm.auto import tqdm
 
 from ppo_lightning.envs.spawning import (
@@ -131,6 +133,8 @@ def workers(jobs: int) -> Iterator[Workers]:
 def _start(lifeline: Connection, threads: int, specs: dict[str, bytes]) -> None:
     register(specs)
     torch.set_num_threads(threads)
+    # Its own lock is a semaphore, which Python would report as leaked when this process is ended.
+    std.tqdm.set_lock(threading.RLock())
     # A logger's own level would not last: Lightning sets it when it is imported.
     logging.disable(logging.INFO)
     # Ctrl-C reaches the whole process group, and stopping is the parent's business.
