@@ -21,6 +21,7 @@ from ppo_lightning.envs.values import COST
 from ppo_lightning.learning.extras import Extra
 from ppo_lightning.learning.learner import Learner
 from ppo_lightning.learning.plain_host import PlainHost
+from ppo_lightning.policy.networks import hidden_sizes_of
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.collector import Seen, Summary
 from ppo_lightning.rollout.processes import Processes
@@ -160,12 +161,9 @@ class CostCritic(Extra):
 
 def _for_a_critic_alone(settings: Settings) -> Settings:
     network = settings.network
-    sizes = (
-        network.hidden_sizes if network.critic_hidden_sizes is None else network.critic_hidden_sizes
-    )
     plain = NetworkOptions(
         hidden_sizes=(),
-        critic_hidden_sizes=sizes,
+        critic_hidden_sizes=hidden_sizes_of("critic", network),
         activation=network.activation,
         layer_norm=network.layer_norm,
         log_std_init=0.0,

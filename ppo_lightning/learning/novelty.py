@@ -67,6 +67,8 @@ class Novelty(Extra):
         """
         self._visited = self._visits = None
         state, options = self._state, self._settings.exploration
+        if options.novelty == 0:
+            return None
         spreads = self._processes.exchange(_spread(rewards - rewards[:1]) * scale)
         returns = {*state.first_returns, *(episode["return"] for episode in state.recent_episodes)}
         # Until a return has differed from another, there is nothing else to learn from.
