@@ -186,12 +186,11 @@ class PPOModule(LightningModule):
         log_ratio = outputs.log_probs - minibatch.old_log_probs
         policy_loss = self.policy_loss(log_ratio, minibatch.advantages, minibatch.clip_range)
         value_loss = self.value_loss(outputs.values, minibatch.targets, minibatch.old_values)
-        # Without a bonus, the backward pass need not go through the entropy.
-        entropy = outputs.entropy if minibatch.ent_coef else outputs.entropy.detach()
+        entropy, ent_coef = outputs.entropy, minibatch.ent_coef
         return {
             POLICY_LOSS: policy_loss,
             VALUE_LOSS: self.settings.vf_coef * value_loss,
-            ENTROPY_LOSS: -minibatch.ent_coef * entropy.mean(),
+            ENTROPY_LOSS: -ent_coef * entropy.mean() if ent_coef else entropy.new_zeros(()),
         }
 
     def policy_loss(self, log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:

@@ -1,6 +1,7 @@
 """Every use of PyTorch's private names."""
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -135,8 +136,13 @@ def move_hooks(source: Tensor, target: Tensor) -> None:
 
 def backward(ends: Sequence[Tensor], derivatives: Sequence[Tensor] = ()) -> None:
     """`torch.autograd.backward`, without its checks, which take as long as a small loss does."""
-    roots, seeds = tuple(ends), tuple(derivatives or map(torch.ones_like, ends))
-    run_backward(roots, seeds, False, False, (), True, True)
+    seeds = derivatives or [_ones(end.shape, end.dtype, end.device) for end in ends]
+    run_backward(tuple(ends), tuple(seeds), False, False, (), True, True)
+
+
+@functools.cache
+def _ones(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.ones(shape, dtype=dtype, device=device)
 
 
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -19,7 +19,7 @@ def clipped_surrogate_loss(log_ratio: Tensor, advantage: Tensor, clip_range: flo
     gain = log_ratio.exp() * advantage
     if clip_range != math.inf:
         gain = gain.clamp(max=advantage.add(advantage.abs(), alpha=clip_range))
-    return -gain.mean()
+    return gain.sum() / -gain.numel()
 
 
 def squared_error_loss(value: Tensor, target: Tensor) -> Tensor:

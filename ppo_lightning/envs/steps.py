@@ -1,7 +1,8 @@
 """The buffer through which a policy and a set of environments talk."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -228,11 +229,13 @@ def _require_room_for_masks(rows: int, categories: int) -> None:
 
 
 def lockstep(steps: Steps, acting: Acting, count: int) -> Iterator[int]:
-    """Each of `count` steps whose commands have been written, until all environments are idle."""
-    choose, idle = acting.choose, steps.idle
-    for t in range(count):
-        if idle[0] and idle.all():
-            return
-        if not choose(t):
-            raise UnusableError
-        yield t
+    """Each of `count` steps whose commands have been written, until all environments are idle.
+
+    The caller counts each into `steps.length`.
+    """
+    times: Iterable[int] = range(count)
+    if steps.closes_at < math.inf:
+        times = takewhile(lambda _: not steps.idle.all(), times)
+    yield from takewhile(acting.choose, times)
+    if steps.length < count and not steps.idle.all():
+        raise UnusableError

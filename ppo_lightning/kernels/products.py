@@ -93,13 +93,28 @@ def multiply_transposed(a: np.ndarray, b: np.ndarray, c: np.ndarray, spare: np.n
 
 @helper
 def _dots(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> None:
-    """c = a b^T, a number at a time: where a factor has few rows, nothing else pays."""
-    for i in range(len(a)):
+    """c = a b^T, by dot products: where a factor has few rows, nothing else pays."""
+    if len(a) >= len(b):
         for j in range(len(b)):
-            total = ZERO
-            for k in range(a.shape[1]):
-                total += a[i, k] * b[j, k]
-            c[i, j] = total
+            _apply(a, b[j], c[:, j])
+    else:
+        for i in range(len(a)):
+            _apply(b, a[i], c[i])
+
+
+@helper
+def _apply(a: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
+    """y = a x. Four sums at once keep the processor busy; the last rows may be repeated."""
+    last = len(a) - 1
+    for i in range(0, len(a), 4):
+        i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
+        y0 = y1 = y2 = y3 = ZERO
+        for k in range(len(x)):
+            y0 += a[i, k] * x[k]
+            y1 += a[i1, k] * x[k]
+            y2 += a[i2, k] * x[k]
+            y3 += a[i3, k] * x[k]
+        y[i], y[i1], y[i2], y[i3] = y0, y1, y2, y3
 
 
 @helper

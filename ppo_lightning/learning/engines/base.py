@@ -20,6 +20,7 @@ from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.settings.options import Settings
+from ppo_lightning.torch_private import tree_leaves
 
 
 class Engine(abc.ABC):
@@ -76,7 +77,10 @@ class Engine(abc.ABC):
 
 def snapshot(host: Host) -> Callable[[], None]:
     owners: list[Any] = [host.model, *host.optimizers]
-    states = [copy.deepcopy(owner.state_dict()) for owner in owners]
+    states = [owner.state_dict() for owner in owners]
+    # A tensor's own deep copy takes ten times as long.
+    clones = {id(x): x.detach().clone() for x in tree_leaves(states) if type(x) is Tensor}
+    states = copy.deepcopy(states, clones)
 
     def restore() -> None:
         for owner, state in zip(owners, states, strict=True):
