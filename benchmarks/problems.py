@@ -120,6 +120,28 @@ class Thermostat(gymnasium.Env):
         return self._state.astype(np.float32), -discomfort, False, self._age == 24, {}
 
 
+class Maze(gymnasium.Env):
+    """Drive around a wall to the only rewarded place. Every push costs a little."""
+
+    observation_space, action_space = Box(-np.inf, np.inf, (4,)), Box(-1, 1, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._place, self._velocity, self._age = self.np_random.normal(0.5, 0.05, 2), np.zeros(2), 0
+        return np.float32([*self._place, *self._velocity]), {}
+
+    def step(self, action):
+        self._velocity = 0.8 * self._velocity + 0.03 * action
+        x, y = self._place + self._velocity
+        if not (0 <= x <= 3 and 0 <= y <= 3) or (x < 2.2 and 1.2 < y < 1.8):
+            self._velocity *= 0
+        self._place += self._velocity
+        self._age += 1
+        arrived = bool(np.linalg.norm(self._place - [0.5, 2.5]) < 0.3)
+        reward = 10 * arrived - 0.01 * float(action @ action)
+        return np.float32([*self._place, *self._velocity]), reward, arrived, self._age == 150, {}
+
+
 class Trading(gymnasium.Env):
     """Hold a short, a flat or a long position in a price that reverts to 100. Each trade costs."""
 

@@ -87,6 +87,19 @@ def ablations_table(runs):
             yield [part, TASKS[name].title, *pair]
 
 
+def longer_table(runs):
+    yield ["task", "steps", "score", "more steps", "score", "each seed's return", "seconds a run"]
+    for name, task in SUITES["longer"].items():
+        first, rows = name.removesuffix("-longer"), runs[name].get("default", [])
+        before = mean_score(TASKS[first], runs[first].get("default"))
+        yield [
+            *(task.title, f"{TASKS[first].steps:,}", before, f"{task.steps:,}"),
+            mean_score(task, rows) or "not run",
+            each_seed(rows, "return"),
+            number(statistics.mean(row["seconds"] for row in rows)) if rows else "",
+        ]
+
+
 def returns_table(runs):
     yield ["environment", "steps", *COLUMNS, "score", "CleanRL", "RL Zoo", "Tianshou"]
     for name, task in SUITES["returns"].items():
@@ -143,6 +156,7 @@ def with_tables(text, runs):
         returns_table,
         locked_table,
         ablations_table,
+        longer_table,
         brought_table,
         checks_table,
         games_table,

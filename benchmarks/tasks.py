@@ -160,7 +160,24 @@ _RETURNS = {
     "chain": untuned("problems:Chain", 200_000, (-0.07, 0.86), 1),
     "inventory": untuned("problems:Inventory", 100_000, (-95_500, 13_900), 100),
     "thermostat": untuned("problems:Thermostat", 100_000, (-78.6, -15), 100),
+    "maze": untuned("problems:Maze", 100_000, (-1, 9.6)),
 }
+_MUJOCO = "halfcheetah", "hopper", "walker2d", "swimmer", "ant", "humanoid"
+_DM = [name for name in _RETURNS if name.startswith("dm-")]
+# Their first seeds have led to changes of the preset.
+for _variants in (_RETURNS[_name].variants for _name in (*_MUJOCO, *_DM)):
+    _variants["default"] = _variants["default"]._replace(seeds=seeds(600))
+
+
+def longer(task, steps):
+    default = task.variants["default"]
+    variant = Variant(default.settings | {"total_timesteps": steps}, default.seeds[:3])
+    return task._replace(variants={"default": variant}, published=Task._field_defaults["published"])
+
+
+_QUICK = "cartpole", "pendulum", "frozenlake", "taxi", "doorkey", "chain", "inventory", "thermostat"
+_LONGER = {f"{n}-longer": longer(_RETURNS[n], 4 * _RETURNS[n].steps) for n in (*_QUICK, "maze")}
+_LONGER |= {f"{name}-longer": longer(_RETURNS[name], 3_000_000) for name in _DM}
 
 # The preset was made without a look at these.
 _LOCKED = {
@@ -190,18 +207,21 @@ for _name, _chosen in json.loads(
 ABLATIONS = {
     "no novelty bonus": (
         {"exploration": {"novelty": 0}},
-        ["chain", "key-corridor", "mountaincar-continuous-100000", "dm-pendulum"],
+        ["chain", "key-corridor", "mountaincar-continuous-100000", "maze"],
     ),
     "white noise": (
         {"exploration": {"noise_exponent": 0}},
-        ["mountaincar-continuous-100000", "dm-pendulum"],
+        ["mountaincar-continuous-100000", "maze", "dm-pendulum"],
     ),
+    "an uncensored Gaussian": ({"network": {"censor_actions": False}}, ["dm-pendulum"]),
+    "wide noise whatever it costs": ({"exploration": {"fit_noise": False}}, ["halfcheetah"]),
     "the bonus whatever the rewards": ({"exploration": {"only_if_sparse": False}}, ["dm-cheetah"]),
-    "a fixed horizon": ({"update": {"fit_horizon": False}}, ["thermostat", "spread-all"]),
+    "a fixed horizon": ({"update": {"fit_horizon": False}}, ["thermostat", "inventory"]),
 }
 for _part, (_changes, _names) in ABLATIONS.items():
     for _variants in (_RETURNS[_name].variants for _name in _names):
-        _variants[_part] = Variant(merged(_variants["default"].settings, _changes), seeds(500))
+        _default = _variants["default"]
+        _variants[_part] = Variant(merged(_default.settings, _changes), _default.seeds[:3])
 
 _CHOOSING, _WATCHED = {"choose_from": "observation"}, {"every": 10_000, "n_episodes": 50}
 _LIMITED = {"measure": measures.return_and_cost}
@@ -359,7 +379,7 @@ _GAMES = {
 }
 
 # Each suite is a table of docs/results.md.
-SUITES = {"returns": _RETURNS, "locked": _LOCKED, "brought": _BROUGHT}
+SUITES = {"returns": _RETURNS, "locked": _LOCKED, "longer": _LONGER, "brought": _BROUGHT}
 SUITES |= {"checks": _CHECKS, "games": _GAMES}
 TASKS = {name: task for suite in SUITES.values() for name, task in suite.items()}
 

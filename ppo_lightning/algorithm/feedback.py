@@ -1,4 +1,4 @@
-"""What a rollout says of its task, and the horizon and the rate that suit it."""
+"""What a rollout says of its task, and the horizon, the noise and the rate that suit it."""
 
 import numpy as np
 
@@ -8,6 +8,8 @@ _SHORTEST_HORIZON = 5
 _SHORT_EPISODE = 75
 # A trained actor has little noise, so that a usual step would move it very far.
 FIRST_RATE_FACTOR = 0.03
+# Noise is dear if it costs this share of the rewards' spread, or ends an episode in so many steps.
+_DEAR_LOSS, _SHORT_LIFE = 0.3, 500
 
 
 def sparsity(rewards: np.ndarray, last: np.ndarray) -> float:
@@ -25,6 +27,18 @@ def sparsity(rewards: np.ndarray, last: np.ndarray) -> float:
     return float(min(max(commonest, change), 1))
 
 
+def effort_alone(actions: np.ndarray, rewards: np.ndarray) -> float:
+    """From 1, where each reward is a cost of its own action, to 0, where that leaves 5% of their
+    variance unexplained. `actions` is [samples, dimensions].
+    """
+    if not (actions.size and np.ptp(rewards)):
+        return 0.0
+    terms = np.hstack([actions, abs(actions), actions**2], dtype=float)
+    terms, rewards = terms - terms.mean(0), (rewards - rewards.mean()) / np.ptp(rewards)
+    residuals = rewards - terms @ np.linalg.lstsq(terms.T @ terms, terms.T @ rewards, None)[0]
+    return float(np.exp(-100 * residuals.var() / rewards.var()))
+
+
 def horizon(steps_per_truncation: float, sparsity: float) -> float:
     """The most steps that it pays to look ahead, where time limits cut episodes that often.
 
@@ -39,3 +53,30 @@ def rate_factor(before: float, kl: float, target_kl: float, was_cut_short: bool)
     """The next factor on the actor's rate. It aims at half of `target_kl`; KL goes as rate^2."""
     change = 0.5 if was_cut_short else np.clip(np.sqrt(target_kl / (2 * kl + 1e-12)), 0.5, 1.5)
     return float(min(before * change, 1))
+
+
+def price_of_noise(
+    actions: np.ndarray, rewards: np.ndarray, last: np.ndarray, terminated: np.ndarray
+) -> float:
+    """From 0, where large random actions are free, to 1, where they lose reward or end episodes.
+
+    `actions` is [samples, dimensions], and the rest [samples], one trajectory after another.
+    """
+    sizes = np.square(actions, dtype=float).sum(1)
+    # Differences leave out what the state contributes, which changes slowly.
+    size_changes, reward_changes = np.diff(sizes)[~last[:-1]], np.diff(rewards)[~last[:-1]]
+    loss = 0.0
+    if size_changes.any() and reward_changes.any():
+        slope = size_changes @ (reward_changes / np.ptp(rewards)) / (size_changes @ size_changes)
+        loss = -slope * sizes.mean() / (rewards / np.ptp(rewards)).std()
+    return float(np.clip(max(loss / _DEAR_LOSS, terminated.mean() * _SHORT_LIFE), 0, 1))
+
+
+def noise_factor(dimensions: int, price: float) -> float:
+    """The factor on the standard deviation. Each dimension adds to what noise costs."""
+    return float(min(dimensions**0.7, 4) ** -price)
+
+
+def entropy_factor(noise_factor: float) -> float:
+    """The bonus falls a little less, so that a cost of effort does not take all the noise away."""
+    return float(noise_factor**0.75)

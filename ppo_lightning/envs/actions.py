@@ -66,6 +66,10 @@ class ActionLayout:
     def is_bounded(self) -> bool:
         return bool((abs(self.mapping[2:]) < _UNBOUNDED).all())
 
+    def clipped_numbers(self, actions: np.ndarray) -> np.ndarray:
+        """The continuous columns of the policy's `actions`, as far as they take effect."""
+        return actions.clip(*self.bounds)[:, len(self.segments) :]
+
     def require_meant_bounds(self) -> None:
         """Noise on the scale of a stand-in for "no bound" would never find the useful actions."""
         for leaf, columns in self.columns.items():

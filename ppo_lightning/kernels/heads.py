@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ppo_lightning.kernels.censoring import HALF_LOG_2PI, density, entropy_change, reached, tail
 from ppo_lightning.kernels.jit import helper
 from ppo_lightning.kernels.scalars import HALF, ONE, ZERO
 from ppo_lightning.policy import distributions
 
 FORBIDDEN = np.float32(distributions.FORBIDDEN)
-HALF_LOG_2PI = np.float32(distributions.HALF_LOG_2PI)
 
 
 class Head(NamedTuple):
@@ -18,6 +18,8 @@ class Head(NamedTuple):
     starts: np.ndarray
     log_std: np.ndarray
     log_std_gradient: np.ndarray
+    # The lowest and the highest of each dimension. Without censoring, it has no columns.
+    limits: np.ndarray
     # Four numbers for each sample of a tile.
     scratch: np.ndarray
 
@@ -81,7 +83,10 @@ def sample_actions(
 def log_prob(
     head: Head, outputs: np.ndarray, actions: np.ndarray, rows: np.ndarray, result: np.ndarray
 ) -> None:
-    """sum log p(category) - sum (z^2 / 2 + log std + log(2 pi) / 2), z = (a - mean) / std."""
+    """sum log p(category) - sum (z^2 / 2 + log std + log(2 pi) / 2), z = (a - mean) / std.
+
+    An action that has reached a limit has log Phi(-u) in place of its term.
+    """
     segments = len(head.starts) - 1
     for sample in range(len(rows)):
         result[sample] = ZERO
@@ -96,6 +101,13 @@ def log_prob(
                 actions[rows[sample], segments + j] - outputs[head.starts[-1] + j, sample]
             ) * precision
             result[sample] -= HALF * z * z + constant
+        for sample in range(len(rows) if head.limits.size else 0):
+            action, mean = actions[rows[sample], segments + j], outputs[head.starts[-1] + j, sample]
+            side, limit = reached(action, head.limits[0, j], head.limits[1, j])
+            if side:
+                z = (action - mean) * precision
+                result[sample] += HALF * z * z + constant
+                result[sample] += np.log(tail(side * (limit - mean) * precision))
 
 
 @helper
@@ -133,6 +145,42 @@ def categorical_backward(
 
 
 @helper
+def _censored_backward(
+    head: Head,
+    outputs: np.ndarray,
+    d_outputs: np.ndarray,
+    actions: np.ndarray,
+    rows: np.ndarray,
+    d_log_prob: np.ndarray,
+    d_entropy: np.ndarray,
+) -> np.float32:
+    """Correct the plain Gaussian's derivatives, and give the change in the summed entropy.
+
+    dlog Phi(-u)/du = -phi(u) / Phi(-u), du/dmean = -side / std, and du/dlog std = -u.
+    """
+    segments, entropy = len(head.starts) - 1, ZERO
+    for j in range(head.limits.shape[1]):
+        precision, row, d_log_std = np.exp(-head.log_std[j]), head.starts[-1] + j, ZERO
+        low, high = head.limits[0, j], head.limits[1, j]
+        for sample in range(len(rows)):
+            action, mean = actions[rows[sample], segments + j], outputs[row, sample]
+            side, limit = reached(action, low, high)
+            if side:
+                z, u = (action - mean) * precision, side * (limit - mean) * precision
+                hazard = density(u) / tail(u)
+                d_outputs[row, sample] = d_log_prob[sample] * hazard * side * precision
+                d_log_std += d_log_prob[sample] * (hazard * u - (z * z - ONE))
+            for side, limit in ((-ONE, low), (ONE, high)):
+                u = side * (limit - mean) * precision
+                change, by_u, by_log_std = entropy_change(u, head.log_std[j])
+                d_outputs[row, sample] -= d_entropy[sample] * by_u * side * precision
+                d_log_std += d_entropy[sample] * (by_log_std - by_u * u)
+                entropy += change
+        head.log_std_gradient[j] += d_log_std
+    return entropy
+
+
+@helper
 def gaussian_backward(
     head: Head,
     outputs: np.ndarray,
@@ -155,12 +203,13 @@ def gaussian_backward(
             d_log_std += d_log_prob[sample] * (z * z - ONE) + d_entropy[sample]
         head.log_std_gradient[j] += d_log_std
         entropy += head.log_std[j] + HALF + HALF_LOG_2PI
-    return entropy * np.float32(len(rows))
+    censored = _censored_backward(head, outputs, d_outputs, actions, rows, d_log_prob, d_entropy)
+    return entropy * np.float32(len(rows)) + censored
 
 
 @helper
 def entropies(head: Head, outputs: np.ndarray, probs: np.ndarray, result: np.ndarray) -> None:
-    """-sum p log p + sum (log std + (1 + log(2 pi)) / 2), after `softmax`."""
+    """-sum p log p + sum (log std + (1 + log(2 pi)) / 2) and what limits add, after `softmax`."""
     constant = ZERO
     for log_std in head.log_std:
         constant += log_std + HALF + HALF_LOG_2PI
@@ -169,3 +218,8 @@ def entropies(head: Head, outputs: np.ndarray, probs: np.ndarray, result: np.nda
     for k in range(head.starts[-1]):
         for sample in range(len(result)):
             result[sample] -= probs[k, sample] * outputs[k, sample]
+    for j in range(head.limits.shape[1]):
+        for sample in range(len(result)):
+            for side, limit in ((-ONE, head.limits[0, j]), (ONE, head.limits[1, j])):
+                u = side * (limit - outputs[head.starts[-1] + j, sample]) * np.exp(-head.log_std[j])
+                result[sample] += entropy_change(u, head.log_std[j])[0]

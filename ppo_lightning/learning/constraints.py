@@ -110,7 +110,7 @@ class CostCritic(Extra):
             own.assign(other.moments)
         coefficients = coefficients_at(settings, self._state.env_steps)
         self._host.optimizers[0].param_groups[0]["lr"] = coefficients.learning_rate
-        learner.begin_rollout(coefficients, float("inf"))
+        learner.begin_rollout(coefficients)
         learner.begin_update(undo, None)
         # With these, the dummy's probability ratio stays finite.
         blank = {
@@ -171,6 +171,7 @@ def _for_a_critic_alone(settings: Settings) -> Settings:
     changes = {
         "network": plain,
         "target_kl": None,
+        "exploration.fit_noise": False,
         "engine": "torch" if settings.engine == "torch" else "auto",
     }
     return settings.changed(

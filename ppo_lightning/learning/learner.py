@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_lightning.algorithm.feedback import FIRST_RATE_FACTOR, horizon, rate_factor, sparsity
 from ppo_lightning.algorithm.losses import ENTROPY_LOSS, KL, POLICY_LOSS, VALUE_LOSS
 from ppo_lightning.algorithm.moments import Moments, moments_of, pool
 from ppo_lightning.algorithm.schedules import Coefficients
@@ -21,6 +20,7 @@ from ppo_lightning.errors import PPOError, diverged
 from ppo_lightning.learning.engines.choice import EngineChoice
 from ppo_lightning.learning.engines.obstacles import runs_own_code
 from ppo_lightning.learning.extras import Extra
+from ppo_lightning.learning.feedback import Feedback
 from ppo_lightning.learning.first_rollout import find_fault, is_pretrained
 from ppo_lightning.learning.host import Host
 from ppo_lightning.learning.measures import PassReport
@@ -34,9 +34,6 @@ from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.options import Settings
-
-# What is left, after each rollout, of the weight of the earlier ones.
-_FADING = 0.9
 
 
 class Learner:
@@ -59,29 +56,17 @@ class Learner:
         # Where a bookmark keeps the discounted returns of the episodes in progress.
         self._key = f"discounted_{number}" if number else "discounted"
         self._number, self._was_endless = number, False
+        self.feedback = Feedback(policy, number, settings, state, processes)
         self.extras: list[Extra] = []
         self._is_pretrained = False
 
-    def begin_rollout(self, coefficients: Coefficients, max_log_std: float) -> None:
-        if math.isfinite(max_log_std) and not self.policy.is_frozen:
-            self.policy.actor.log_std.detach().clamp_(max=max_log_std)
-        self._coefficients, self.diagnostics = coefficients, {}
+    def begin_rollout(self, coefficients: Coefficients) -> None:
+        self._coefficients, self.diagnostics = self.feedback.begin_rollout(coefficients), {}
         self._reports: list[PassReport] = []
         self._batch: Batch | None = None
-        self._has_terminated, self._horizon, self._discounts = (
-            False,
-            list[float](),
-            dict[str, float](),
-        )
+        self._has_terminated = False
         # From each process: the moments of its discounted returns, and the latest of those.
         self._returns: list[tuple[Moments, np.ndarray]] = []
-
-    @property
-    def actor_rate(self) -> float:
-        """The factor on the actor's learning rate."""
-        if not (self.settings.update.fit_actor_rate and self.settings.target_kl):
-            return 1.0
-        return self.state.actor_rates.get(self._number, FIRST_RATE_FACTOR)
 
     def act(self, steps: Steps, noise: np.ndarray) -> AbstractContextManager[Acting]:
         self._is_pretrained = not self.state.rollouts and is_pretrained(self.policy, self.settings)
@@ -103,7 +88,7 @@ class Learner:
         )
         if not np.isfinite(exact).all():
             raise PPOError(f"rewards() returned {exact[~np.isfinite(exact)][0]} for a sample.")
-        self._listen_to(rollout, exact)
+        self.feedback.listen_to(rollout, exact)
         returns = self._discounted_returns(rollout, exact)
         if self._membership:
             self._membership.follow()
@@ -140,24 +125,6 @@ class Learner:
         inputs = self.policy.normalize(rollout.observations).to(rewards.device)
         self._batch = Batch(rollout, inputs, rewards, self.terminal(rollout))
         return self._batch
-
-    def _listen_to(self, rollout: Rollout, rewards: np.ndarray) -> None:
-        """Give the rollout its `sparsity`, its `gamma` and its `gae_lambda`."""
-        settings, count = self.settings, rollout.n_samples
-        rollout.gamma, rollout.gae_lambda = settings.gamma, settings.gae_lambda
-        if settings.update.fit_horizon or settings.exploration.only_if_sparse:
-            rollout.sparsity = sparsity(rewards, to_numpy(rollout.last))
-        if not settings.update.fit_horizon:
-            return
-        own = count, int((rollout.truncated & ~rollout.terminated).sum()), count * rollout.sparsity
-        before = np.array(self.state.horizons.get(self._number, 0.0))
-        self._horizon = (_FADING * before + np.sum(self._processes.exchange(own), 0)).tolist()
-        samples, truncations, sparse = self._horizon
-        if truncations:
-            steps = horizon(samples / truncations, sparse / samples)
-            rollout.gamma = min(rollout.gamma, 1 - 1 / steps)
-            rollout.gae_lambda = min(rollout.gae_lambda, 1 - 3 / steps)
-        self._discounts = {"gamma": rollout.gamma, "gae_lambda": rollout.gae_lambda}
 
     def terminal(self, rollout: Rollout) -> Tensor:
         terminated = rollout.terminated
@@ -218,7 +185,7 @@ class Learner:
             + self.settings.vf_coef * found[VALUE_LOSS]
             + ent_coef * found[ENTROPY_LOSS],
         )
-        found |= self._discounts
+        found |= self.feedback.diagnostics
         for extra in self.extras:
             found |= extra.conclude()
         found["learning_rate"] = float(self._host.optimizers[0].param_groups[0]["lr"])
@@ -250,10 +217,7 @@ class Learner:
             bookmark[self._key] = latest
         for extra in self.extras if self.diagnostics else ():
             extra.commit(seen)
-        if self._reports and self.settings.update.fit_actor_rate and self.settings.target_kl:
-            how = self.diagnostics[KL], self.settings.target_kl, self._reports[-1].passed_target_kl
-            self.state.actor_rates[self._number] = rate_factor(self.actor_rate, *how)
-        if self._horizon:
-            self.state.horizons[self._number] = self._horizon
+        if self._reports:
+            self.feedback.commit(self.diagnostics[KL], self._reports[-1].passed_target_kl)
         if self._has_terminated:
             self.state.terminated_groups = sorted({*self.state.terminated_groups, self._number})

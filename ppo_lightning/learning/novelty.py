@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from ppo_lightning.algorithm.exploration import is_first_visit, novelty
+from ppo_lightning.algorithm.feedback import effort_alone
 from ppo_lightning.algorithm.schedules import coefficients_at
 from ppo_lightning.algorithm.seeds import Stream, generator
-from ppo_lightning.envs.observations import ObservationLayout, Observations
+from ppo_lightning.envs.layout import Layout
+from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.learning.extras import Extra
 from ppo_lightning.rollout.collector import Seen
@@ -24,6 +26,8 @@ _KEPT, _COLUMNS = 1024, 64
 _SLOTS = 65_521
 # Where rewards hardly vary, the bonus is sized as if they varied by this, in the critic's units.
 _LEAST_SPREAD = 0.01
+# Where effort is all that counts so far, the bonus must outweigh it, or the policy learns to idle.
+_OVER_EFFORT = 6
 
 
 class Novelty(Extra):
@@ -31,18 +35,19 @@ class Novelty(Extra):
 
     def __init__(
         self,
-        layout: ObservationLayout,
+        layout: Layout,
         group: int,
         settings: Settings,
         state: SavedRun,
         processes: Processes,
     ) -> None:
-        self._layout, self._group, self._settings = layout, group, settings
+        self._layout, self._actions = layout.observations, layout.actions
+        self._group, self._settings = group, settings
         self._state, self._seed, self._processes = state, state.seed, processes
         self._visited: np.ndarray | None = None
         self._visits: np.ndarray | None = None
-        self._categorical = np.flatnonzero(layout.low == 0)
-        self._numeric = np.flatnonzero(layout.low != 0)
+        self._categorical = np.flatnonzero(self._layout.low == 0)
+        self._numeric = np.flatnonzero(self._layout.low != 0)
 
     def sketch(self, observations: Observations) -> np.ndarray:
         """At most `_COLUMNS` numbers for each row, however wide it is."""
@@ -76,19 +81,19 @@ class Novelty(Extra):
         if not (weight := coefficients_at(self._settings, 0 if waits else state.env_steps).novelty):
             return None
         if options.only_if_sparse:
-            weight *= rollout.sparsity**2
+            numbers = self._actions.clipped_numbers(to_numpy(rollout.actions))
+            weight *= rollout.sparsity**2 + _OVER_EFFORT * effort_alone(numbers, rewards)
         self._first_spread = state.reward_spreads.get(self._group, min(spreads))
         sketches, goes_on = self.sketch(rollout.observations), ~to_numpy(rollout.terminated)
         self._visited = self._sample_with(sketches)
-        by_distance = novelty(sketches, self._visited)[to_numpy(rollout.successor)]
         by_count, recurring = self._counted(sketches, rollout)
-        spread = max(_spread(rewards), _LEAST_SPREAD)
-        bonus = _standardized(by_distance, goes_on) * weight * spread
+        spread, share = max(_spread(rewards), _LEAST_SPREAD), min(2 * recurring, 1)
         # Otherwise a policy that learns to avoid every cost would lose its bonus with them.
-        counted = (
-            _standardized(by_count, goes_on) * weight * max(spread, self._first_spread / scale)
-        )
-        return bonus + min(2 * recurring, 1) * (counted - bonus)
+        bonus = share * _standardized(by_count, goes_on) * max(spread, self._first_spread / scale)
+        if share < 1:
+            by_distance = novelty(sketches, self._visited)[to_numpy(rollout.successor)]
+            bonus += (1 - share) * _standardized(by_distance, goes_on) * spread
+        return weight * bonus
 
     def _counted(self, sketches: np.ndarray, rollout: Rollout) -> tuple[np.ndarray, float]:
         """1 / sqrt(visits) for a state that is new to its trajectory, and the share that recur."""

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
+from ppo_lightning.algorithm.feedback import entropy_factor, noise_factor
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.policy.images import is_grid
 from ppo_lightning.settings.options import CHOOSABLE, DEFAULT_N_ENVS, Settings
@@ -37,12 +38,12 @@ def choose(settings: Settings, layouts: Sequence[Layout], n_envs: int | None) ->
     if dimensions:
         recipe |= _for_numbers(dimensions, millions) | _for_noise(settings, dimensions, layouts)
     else:
-        recipe |= _for_categories(layouts, millions)
+        recipe |= _for_categories(layouts)
     if images:
         recipe |= _for_images(settings, all(map(is_grid, images)), millions)
     if any(layout.observations.sets for layout in layouts):
         recipe |= {"n_epochs": 4, "exploration.novelty": 0.0, "ent_coef": (0.01, 0.0)}
-    if settings.init_from or settings.demonstrations is not None:
+    if _has_head_start(settings):
         # Exploring, and large steps, would cost more than they could find.
         recipe |= {"exploration.novelty": 0.0, "exploration.noise_exponent": 0.0, "ent_coef": 0.0}
         recipe |= {"target_kl": 0.02}
@@ -62,16 +63,13 @@ def choose(settings: Settings, layouts: Sequence[Layout], n_envs: int | None) ->
 def _for_numbers(dimensions: int, millions: float) -> dict[str, Any]:
     # With many dimensions, a long horizon settles for the first safe behaviour that it finds.
     horizon = max(min(1000 * millions**2, 2000) * min(2 / dimensions, 1) ** 4, 100)
-    # An advantage shares its credit among the noise of each dimension at each step that it spans.
-    span = _within(300 / dimensions**2, 2, _within(horizon / 20, 12, 30))
     rate = 1e-3 / math.sqrt(max(2 * millions, 1) * min(dimensions, 6))
     return {
         "learning_rate": (float(f"{rate:.2g}"), 0.0),
         "n_epochs": round(_within(60 / dimensions, 5, 10)),
         "gamma": round(1 - 1 / horizon, 4),
-        "gae_lambda": round(1 - 1 / span, 3),
-        # Entropy and KL are sums over the dimensions.
-        "ent_coef": (round(0.03 / dimensions**0.7, 5), 0.0),
+        "gae_lambda": _gae_lambda(dimensions, longest=_within(horizon / 20, 12, 30)),
+        # KL is a sum over the dimensions.
         "target_kl": round(_within(0.02 * dimensions, 0.1, 0.2), 2),
         "exploration.noise_exponent": (round(min(0.5, 2 / dimensions**2), 2),) * 2 + (0.0,),
         "network.hidden_sizes": (128, 128),
@@ -80,28 +78,41 @@ def _for_numbers(dimensions: int, millions: float) -> dict[str, Any]:
     }
 
 
+def _gae_lambda(dimensions: int, longest: float) -> float:
+    """The variance of an advantage grows with the action's dimensions and the trace's length."""
+    return round(1 - 1 / _within(300 / dimensions**2, 2, longest), 3)
+
+
 def _for_noise(settings: Settings, dimensions: int, layouts: Sequence[Layout]) -> dict[str, Any]:
     """Its size is known only for the built-in Gaussian, in units of the bounds."""
     network = settings.network
-    if network.distribution is not None or not network.rescale_actions:
-        return {}
-    recipe: dict[str, Any] = {
-        "network.log_std_init": round(0.3 * math.log(1 / min(dimensions, 13)), 2)
-    }
-    is_free = network.learn_std and not settings.was_given("network.log_std_init")
-    if is_free and all(layout.actions.is_bounded for layout in layouts):
+    is_known = network.distribution is None and network.rescale_actions
+    is_bounded = is_known and all(layout.actions.is_bounded for layout in layouts)
+    is_free = is_bounded and network.learn_std and not settings.was_given("network.log_std_init")
+    fits = is_free and not (settings.was_given("ent_coef") or _has_head_start(settings))
+    # Noise starts wide if the run may narrow it, and otherwise halfway.
+    factor = 1.0 if fits else noise_factor(dimensions, 0.5)
+    return {
+        "exploration.fit_noise": fits,
+        "ent_coef": (round(0.03 / dimensions**0.25 * entropy_factor(factor), 5), 0.0),
+        "network.censor_actions": is_bounded and not _has_head_start(settings),
+        **({"network.log_std_init": round(math.log(1.2 * factor), 2)} if is_known else {}),
         # A policy can come to rely on its noise, and then fail when it acts deterministically.
-        recipe["network.max_std"] = (1.2, 1.2, 0.45, 0.08)
-    return recipe
+        **({"network.max_std": (1.6, 1.6, 0.8, 0.08)} if is_free else {}),
+    }
 
 
-def _for_categories(layouts: Sequence[Layout], millions: float) -> dict[str, Any]:
+def _has_head_start(settings: Settings) -> bool:
+    return bool(settings.init_from) or settings.demonstrations is not None
+
+
+def _for_categories(layouts: Sequence[Layout]) -> dict[str, Any]:
     choices = max(len(layout.actions.segments) for layout in layouts)
     columns = max(layout.observations.width for layout in layouts)
     return {
         "learning_rate": (1e-3, 0.0),
         "gamma": 0.997,
-        "gae_lambda": 0.9,
+        "gae_lambda": _gae_lambda(choices, longest=10),
         "target_kl": 0.04,
         "ent_coef": tuple(round(point / choices, 5) for point in (0.07, 0.02, 0.01, 0)),
         "network.hidden_sizes": (32 * round(_within(math.sqrt(columns), 2, 4)),) * 2,

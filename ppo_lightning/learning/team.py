@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ppo_lightning.algorithm.losses import KL
 from ppo_lightning.algorithm.randomness import seeded_globals
-from ppo_lightning.algorithm.schedules import coefficients_at, max_log_std_at
+from ppo_lightning.algorithm.schedules import coefficients_at
 from ppo_lightning.algorithm.seeds import Stream, one_seed
 from ppo_lightning.learning.anchor import Anchor
 from ppo_lightning.learning.constraints import CostCritic, steer
@@ -58,7 +58,7 @@ class Team:
         ]
         for group, learner in enumerate(self.learners):
             policy, run = learner.policy, (settings, state, processes)
-            learner.extras += [Novelty(policy.layout.observations, group, *run)]
+            learner.extras += [Novelty(policy.layout, group, *run)]
             learner.extras += [CostCritic(key, policy, group, *run) for key in settings.constraints]
             learner.extras += [Anchor(policy, settings, state)] * bool(state.clone)
         self._membership = Membership(
@@ -67,12 +67,15 @@ class Team:
 
     def begin_rollout(self) -> None:
         coefficients = coefficients_at(self.settings, self._state.env_steps)
-        lowered = [one for one in self.learners if one.actor_rate < 1]
-        factors = {p: one.actor_rate for one in lowered for p in one.policy.actor.parameters()}
+        factors = {
+            parameter: rate
+            for one in self.learners
+            if (rate := one.feedback.actor_rate) < 1
+            for parameter in one.policy.actor.parameters()
+        }
         self.rates.begin_rollout(coefficients.learning_rate, factors)
-        max_log_std = max_log_std_at(self.settings, self._state.env_steps)
         for learner in self.learners:
-            learner.begin_rollout(coefficients, max_log_std)
+            learner.begin_rollout(coefficients)
 
     @contextlib.contextmanager
     def updating(self, rollouts: Sequence[Rollout]) -> Iterator[list[tuple[Learner, Rollout]]]:

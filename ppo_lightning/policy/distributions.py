@@ -23,6 +23,8 @@ from ppo_lightning.torch_private import has_own_forward, kind_of_hooks
 # The logit of a forbidden action. It is finite so that p log p is 0, and not NaN.
 FORBIDDEN = -1e30
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+# No sample lies this many deviations out. An absent limit is finite too, so that gradients are.
+_NEVER, _NO_LIMIT = 12.0, 1e15
 
 
 def draw_noise(
@@ -69,10 +71,15 @@ class Categoricals(NamedTuple):
 
 
 class Gaussians(NamedTuple):
-    """`mean` is [batch, dimensions]; `log_std` is [dimensions], the same in every state."""
+    """`mean` is [batch, dimensions]; `log_std` is [dimensions], the same in every state.
+
+    With `limits`, [2, dimensions], it is censored: all the samples past a limit count as one
+    outcome, since they give the environment the same action.
+    """
 
     mean: Tensor
     log_std: Tensor
+    limits: Tensor | None = None
 
     def mode(self) -> Tensor:
         return self.mean.float()
@@ -81,12 +88,31 @@ class Gaussians(NamedTuple):
         return (self.mean + self.log_std.exp() * normal).float()
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        """-sum(z^2 / 2 + log std + log(2 pi) / 2), z = (a - mean) / std."""
+        """-sum(z^2 / 2 + log std + log(2 pi) / 2), z = (a - mean) / std.
+
+        An action that has reached a limit has log Phi(-u) in place of its term.
+        """
         z = (actions - self.mean) / self.log_std.exp()
-        return -(0.5 * z.square() + (self.log_std + HALF_LOG_2PI)).sum(-1)
+        terms = -(0.5 * z.square() + (self.log_std + HALF_LOG_2PI))
+        if self.limits is not None:
+            (low, high), u = self.limits, self._distances(self.limits)
+            tails = torch.special.log_ndtr(-torch.where(actions >= high, u[1], u[0]))
+            terms = torch.where((actions >= high) | (actions <= low), tails, terms)
+        return terms.sum(-1)
 
     def entropy(self) -> Tensor:
-        return (self.log_std + (0.5 + HALF_LOG_2PI)).sum().expand(len(self.mean))
+        """H = log std + (1 + log(2 pi)) / 2. A limit adds -p (H + log p) - u phi(u) / 2."""
+        terms = self.log_std + (0.5 + HALF_LOG_2PI)
+        if self.limits is None:
+            return terms.sum().expand(len(self.mean))
+        u = self._distances(self.limits)
+        log_p, phi = torch.special.log_ndtr(-u), (-0.5 * u.square() - HALF_LOG_2PI).exp()
+        return (terms - (log_p.exp() * (terms + log_p) + 0.5 * u * phi).sum(0)).sum(-1)
+
+    def _distances(self, limits: Tensor) -> Tensor:
+        """u, [2, batch, dimensions]: by how many deviations each limit lies beyond the mean."""
+        gaps = torch.stack([self.mean - limits[0], limits[1] - self.mean])
+        return (gaps / self.log_std.exp()).clamp(-_NEVER, _NEVER)
 
 
 class UsersDistribution(NamedTuple):
@@ -148,6 +174,7 @@ class ActionHead(nn.Module):
     logit_of: Tensor
     cell_of: Tensor
     padding: Tensor
+    limits: Tensor | None
 
     def __init__(self, actions: ActionLayout, options: NetworkOptions) -> None:
         super().__init__()
@@ -166,6 +193,10 @@ class ActionHead(nn.Module):
         cells = (category < sizes).flatten().nonzero()[:, 0]
         self.register_buffer("cell_of", cells, persistent=False)
         self.register_buffer("padding", category >= sizes, persistent=False)
+        limits = torch.tensor(actions.bounds[:, len(actions.segments) :]).clamp(
+            -_NO_LIMIT, _NO_LIMIT
+        )
+        self.register_buffer("limits", limits if options.censor_actions else None, persistent=False)
 
     @property
     def has_own_distribution(self) -> bool:
@@ -213,7 +244,9 @@ class ActionHead(nn.Module):
         return sample
 
     def _continuous(self, outputs: Tensor, log_std: Tensor) -> Gaussians | UsersDistribution:
-        return UsersDistribution(self._make(outputs)) if self._make else Gaussians(outputs, log_std)
+        if self._make:
+            return UsersDistribution(self._make(outputs))
+        return Gaussians(outputs, log_std, self.limits)
 
     def _categoricals(self, logits: Tensor, masks: Tensor | None) -> Categoricals:
         if masks is not None:
@@ -228,11 +261,11 @@ def _try_distribution(make: Any, actions: ActionLayout, options: NetworkOptions)
     rows, dimensions = 3, actions.n_gaussian
     if not dimensions:
         raise PPOError(f"network.distribution is for continuous actions; {actions.space} has none.")
-    noise = options.log_std_init, options.learn_std, options.max_std
-    if noise != (NetworkOptions.log_std_init, True, None):
+    noise = options.log_std_init, options.learn_std, options.max_std, options.censor_actions
+    if noise != (NetworkOptions.log_std_init, True, None, False):
         raise PPOError(
-            "network.log_std_init, network.learn_std and network.max_std describe the built-in "
-            "Gaussian, which network.distribution replaces. Leave them out."
+            "network.log_std_init, network.learn_std, network.max_std and network.censor_actions "
+            "describe the built-in Gaussian, which network.distribution replaces. Leave them out."
         )
     try:
         width = getattr(make, "func", make).outputs_per_dimension * dimensions

@@ -17,9 +17,9 @@ class Outputs:
         entropy: [batch], of pi(.|s).
         values: [batch], V(s), in units of scaled reward.
         distribution: pi(.|s), with `log_prob(actions)`, `entropy()` and `mode()`. For categories
-            it has `log_probs`, [batch, choices, categories]. For continuous actions it has `mean`
-            and `log_std`, or is an instance of your `network.distribution`. For both kinds at once
-            it has `categoricals` and `continuous`.
+            it has `log_probs`, [batch, choices, categories]. For continuous actions it has `mean`,
+            `log_std` and `limits`, or is an instance of your `network.distribution`. For both kinds
+            at once it has `categoricals` and `continuous`.
         features: [batch, width], the actor's last hidden layer: what enters its last `nn.Linear`.
     """
 

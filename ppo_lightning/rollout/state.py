@@ -66,6 +66,8 @@ class SavedRun:
     horizons: dict[int, list[float]] = field(default_factory=dict)
     # For `update.fit_actor_rate`, by the group's number: the factor on its actor's rate.
     actor_rates: dict[int, float] = field(default_factory=dict)
+    # For `exploration.fit_noise`, by the group's number: the factor by which its noise was lowered.
+    noise_factors: dict[int, float] = field(default_factory=dict)
     # For the novelty bonus, by the group's number: sketches of what it has seen, the visits to
     # states that recur, and the spread of its first rollout's rewards.
     visited: dict[int, torch.Tensor] = field(default_factory=dict)

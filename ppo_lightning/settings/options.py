@@ -190,6 +190,11 @@ class NetworkOptions(Options):
         optional(either(points(number(positive=True), may_touch_0=False), FUNCTION)),
         "Before each rollout, that standard deviation is lowered to at most this; null is off.",
     )
+    censor_actions: bool = setting(
+        False,
+        BOOLEAN,
+        "In log-probabilities and the entropy, count a sample past a bound as that bound.",
+    )
     rescale_actions: bool = setting(
         True,
         BOOLEAN,
@@ -317,6 +322,11 @@ class ExplorationOptions(Options):
         0.0,
         schedule(number(0, 2)),
         "The power of the action noise falls as 1 / f to this: 0 is white, and 1 is pink.",
+    )
+    fit_noise: bool = setting(
+        False,
+        BOOLEAN,
+        "Lower the noise and ent_coef if in the first rollout noise costs reward or ends episodes.",
     )
     novelty: Schedule = setting(
         0.0,
@@ -513,7 +523,7 @@ GROUPS = tuple(field.name for field in fields(Settings) if "group" in field.meta
 # The preset's choices that go into making the networks.
 OF_THE_WEIGHTS = (
     *("network.hidden_sizes", "network.activation", "network.layer_norm"),
-    *("network.log_std_init", "network.share_encoder"),
+    *("network.log_std_init", "network.censor_actions", "network.share_encoder"),
 )
 # Whatever this preset or an earlier one may choose. A resume takes these from its checkpoint.
 CHOOSABLE = (
@@ -522,5 +532,5 @@ CHOOSABLE = (
     *OF_THE_WEIGHTS,
     *("network.max_std", "update.recompute_advantages", "update.average_reward"),
     *("update.fit_horizon", "exploration.noise_exponent", "exploration.novelty"),
-    *("exploration.only_if_sparse", "update.fit_actor_rate"),
+    *("exploration.only_if_sparse", "exploration.fit_noise", "update.fit_actor_rate"),
 )

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ppo_lightning.algorithm.exploration import colored, is_first_visit, novelty
-from ppo_lightning.algorithm.feedback import horizon, sparsity
+from ppo_lightning.algorithm.feedback import effort_alone, horizon, price_of_noise, sparsity
 
 
 @pytest.mark.parametrize("exponent", [0.5, 1, 2])
@@ -43,3 +43,22 @@ def test_a_first_visit_is_the_first_within_its_own_trajectory():
     states, successors = np.array([[0, 1, 1, 0, 2, 0], [1, 1, 0, 2, 0, 2]])
     last = np.array([0, 0, 0, 1, 0, 1], bool)
     assert is_first_visit(states, successors, last).tolist() == [1, 0, 0, 1, 1, 0]
+
+
+@pytest.mark.parametrize("unit", [1e-200, 1, 1e30])
+def test_the_price_of_noise_is_its_cost_over_the_spread_of_the_rewards(unit):
+    t, actions = np.arange(5000), np.random.default_rng(0).choice([0.0, 1.0], (5000, 4))
+    last, never = t % 1000 == 999, t < 0
+    # The state's part has a spread of 1, and the actions cost 0.15 on average.
+    state, cost = 2**0.5 * np.sin(t / 50), 0.075 * actions.sum(1)
+    assert price_of_noise(actions, unit * (state - cost), last, never) == pytest.approx(0.5, 0.02)
+    assert price_of_noise(actions, unit * (state + cost), last, never) == 0
+    assert price_of_noise(actions, np.zeros(5000), last, last) == 0.5
+
+
+def test_effort_is_alone_until_anything_else_moves_the_reward():
+    actions = np.random.default_rng(0).uniform(-1, 1, (2000, 3))
+    cost, goal = -0.01 * abs(actions).sum(1) - 5, np.arange(2000) == 7
+    assert effort_alone(actions, cost) == pytest.approx(1)
+    assert effort_alone(actions, cost + goal) < 1e-6
+    assert effort_alone(actions, np.ones(2000)) == effort_alone(actions[:, :0], cost) == 0

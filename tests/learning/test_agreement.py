@@ -59,6 +59,7 @@ def random_problem(seed):
             "hidden_sizes": rng.integers(1, 90 if seed % 5 else 400, rng.integers(4)).tolist(),
             "activation": rng.choice(["tanh", "relu"]),
             "learn_std": bool(rng.integers(3)),
+            "censor_actions": seed % 4 > 1,
             "critic_only_keys": [*seen][1:2] * int(rng.integers(2)),
         },
     }

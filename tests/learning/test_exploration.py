@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box
 
-from benchmarks.problems import Chain
+from benchmarks.problems import Chain, Maze
 from ppo_lightning import PPOModule
 from tests.support.envs import Bandit, Counter, Recall
 from tests.support.games import Signal
@@ -20,6 +20,11 @@ def test_only_with_the_bonus_is_a_long_chain_solved():
 
     assert score().mean_return == pytest.approx(0.86)
     assert score(exploration={"novelty": 0, "noise_exponent": 0}).mean_return == 0
+
+
+def test_a_cost_of_effort_does_not_teach_it_to_idle_before_it_finds_the_goal():
+    module = fit(PPOModule(Maze, total_timesteps=60_000, seed=0))
+    assert module.evaluate(3).mean_return > 9
 
 
 def test_states_that_recur_are_counted_and_others_are_not():
@@ -84,3 +89,26 @@ def with_rewards_on_one_rank(rank):
 def test_the_bonus_stops_waiting_in_all_processes_at_once():
     first, second = on_two_ranks(with_rewards_on_one_rank)
     assert first == second and 512 <= first[1] < 600
+
+
+def pushing(price, **settings):
+    def make():
+        space = Box(-1, 1, (3,))
+        return Bandit(action_space=space, score=lambda _, a: -price * a @ a, length=10**6)
+
+    noise = {"exploration": {"fit_noise": True}, "network": {"log_std_init": 0}, "ent_coef": 0.5}
+    return small(make, total_timesteps=384, **noise | settings)
+
+
+@pytest.mark.parametrize(("price", "factor"), [(0, 1), (1, 3**-0.7)])
+def test_noise_and_its_bonus_are_lowered_only_where_it_costs_reward(price, factor):
+    row = watch(module := pushing(price, learning_rate=1e-9)).metrics[-1]
+    assert module.actor.log_std.exp().tolist() == pytest.approx([factor] * 3, 1e-4)
+    bonus = row["train/loss"] - row["train/policy_gradient_loss"]
+    bonus -= module.settings.vf_coef * row["train/value_loss"]
+    assert bonus / row["train/entropy_loss"] == pytest.approx(0.5 * factor**0.75, 1e-3)
+
+
+def test_lowered_noise_resumes_exactly():
+    whole, half = fit_and_save(pushing(1), "whole"), fit_and_save(pushing(1), "parts", max_epochs=2)
+    assert differences(whole, fit_and_save(pushing(1), "parts", ckpt_path=half)) == []

@@ -42,11 +42,11 @@ def test_it_follows_the_spaces_and_an_instances_count():
     assert alone.n_envs is None and alone.n_steps == by_id.n_envs * by_id.n_steps
 
 
-def test_more_dimensions_get_shorter_traces_and_less_noise_in_each():
+def test_more_dimensions_get_shorter_traces_and_less_entropy_in_each():
     few, many = (
         PPOModule(lambda n=n: Bandit(action_space=Box(-1, 1, (n,)))).settings for n in (2, 8)
     )
-    for name in "gae_lambda", "gamma", "ent_coef", "network.log_std_init":
+    for name in "gae_lambda", "gamma", "ent_coef":
         assert attrgetter(name)(few) > attrgetter(name)(many)
 
 
@@ -65,6 +65,9 @@ def test_no_choice_jumps_with_the_budget(env):
 def test_feedback_never_overrules_a_given_setting():
     given = PPOModule("Pendulum-v1", gamma=0.999, exploration={"novelty": 1}).settings
     assert not (given.update.fit_horizon or given.exploration.only_if_sparse)
+    assert given.exploration.fit_noise
+    for own in {"ent_coef": 0.1}, {"network": {"log_std_init": 0}}:
+        assert not PPOModule("Pendulum-v1", **own).settings.exploration.fit_noise
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,11 @@ class FusedEngine(Engine):
         log_std = self.policy.actor.log_std
         starts = np.array([0, *itertools.accumulate(self.policy.layout.actions.segments)])
         gradient = self._gradients.of.get(log_std, np.zeros(len(log_std), np.float32))
-        return Head(starts, log_std.detach().numpy(), gradient, np.zeros((4, samples), np.float32))
+        limits = self.policy.head.limits
+        rows = np.zeros((2, 0), np.float32) if limits is None else limits.numpy()
+        return Head(
+            starts, log_std.detach().numpy(), gradient, rows, np.zeros((4, samples), np.float32)
+        )
 
     def act(self, steps: Steps, noise: np.ndarray) -> AbstractContextManager[Acting]:
         policy, outputs = self.policy, [self._graph.outputs, *self._graph.states]

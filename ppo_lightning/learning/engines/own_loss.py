@@ -195,7 +195,8 @@ def _reached_by(policy: Policy, graph: Graph, gradients: Gradients, *names: str)
     """A flag for each trained parameter: whether autograd would reach it from those outputs."""
     ends = {"values": graph.values, "features": graph.hidden}
     ends |= dict.fromkeys(["log_probs", "categories", "mean"], graph.outputs)
-    ends["entropy"] = graph.outputs if policy.layout.actions.n_logits else None
+    follows_outputs = policy.layout.actions.n_logits or policy.head.limits is not None
+    ends["entropy"] = graph.outputs if follows_outputs else None
     operations = in_order(end for name in names if (end := ends[name]))
     reached = {parameter for operation in operations for parameter in operation.parameters}
     if {"log_probs", "entropy"} & {*names}:
