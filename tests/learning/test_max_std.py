@@ -46,7 +46,7 @@ def test_a_stored_function_is_imported_only_when_allowed():
         with pytest.raises(PPOError, match="allow_import"):
             fit(module, ckpt_path=part)
     started = small("Pendulum-v1", preset="auto", init_from=part)
-    assert started.settings.network.max_std == (1.2, 1.2, 0.45, 0.08)
+    assert started.settings.network.max_std == (1.6, 1.6, 0.8, 0.08)
 
 
 @pytest.mark.parametrize("limit", [0, [0.5, 0], lambda progress: 0.0])
