@@ -50,11 +50,6 @@ def trainer_of(module: LightningModule) -> Trainer | None:
     return module._trainer
 
 
-def is_in_training(module: LightningModule) -> bool:
-    trainer = trainer_of(module)
-    return trainer is not None and trainer.training and not trainer.interrupted
-
-
 def callbacks_of(trainer: Any) -> list[Callback]:
     """The list itself, which the Trainer does not declare."""
     return trainer.callbacks
