@@ -107,18 +107,22 @@ def _choose(work: Work, outputs: np.ndarray, start: int, n: int) -> bool:
     return usable
 
 
-@kernel
-def act(boxed: Box, t: int) -> bool:
-    """Write the commands of step `t`, or with -1 those of `rows`. False if any is unusable."""
-    work = boxed.contents
-    for env in range(work.n_envs if t >= 0 else 0):
+@helper
+def _act(work: Work, t: int, start: int) -> bool:
+    for env in range(work.n_envs if t >= 0 and not start else 0):
         work.rows[work.first_column + env] = t * work.n_envs + env
-    for start in range(0, len(work.rows), work.program.capacity):
-        columns = work.places[start : start + work.program.capacity]
-        is_wanted, usable = _read(work, start, len(columns))
-        if is_wanted and usable:
-            outputs = forward(work.program, work.inputs, columns)
-            usable = _choose(work, outputs, start, len(columns))
-        if not usable:
-            return False
-    return True
+    columns = work.places[start : start + work.program.capacity]
+    is_wanted, usable = _read(work, start, len(columns))
+    if not (is_wanted and usable):
+        return usable
+    return _choose(work, forward(work.program, work.inputs, columns), start, len(columns))
+
+
+@kernel
+def act(boxed: Box, t: int, start: int) -> bool:
+    """Write the commands of step `t`, or with -1 those of `rows`. False if any is unusable.
+
+    It does the one tile that begins at column `start`. With a loop over tiles, or outside a helper,
+    acting for one environment takes half as long again.
+    """
+    return _act(boxed.contents, t, start)

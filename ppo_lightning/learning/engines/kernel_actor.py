@@ -1,6 +1,7 @@
 """The fused engine's actor, which a forked worker can take along."""
 
 from collections.abc import Callable
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -53,16 +54,16 @@ class KernelActor(NamedTuple):
             acting.tile_for(program.capacity, layout.actions.n_logits, layout.actions.width),
             np.arange(len(inputs)),
         )
-        act = bound(acting.act, box(work), 0)
+        act, tiles = bound(acting.act, box(work), 0, 0), range(0, len(inputs), program.capacity)
 
         def choose(when: int | np.ndarray) -> bool:
             if images:
                 shown, _ = steps.rows_at(when)
                 np.concatenate([image[shown] for image in images], 1, out=pixels)
-            if isinstance(when, int):
-                return act(when)
-            rows[own] = np.where(when >= 0, when * steps.n_envs + np.arange(steps.n_envs), -1)
-            return act(-1)
+            if not isinstance(when, int):
+                rows[own] = np.where(when >= 0, when * steps.n_envs + np.arange(steps.n_envs), -1)
+                when = -1
+            return act(when, 0) if len(tiles) == 1 else all(map(act, repeat(when), tiles))
 
         return Acting(choose, portable=self._for_a_worker)
 
