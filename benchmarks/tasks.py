@@ -160,12 +160,13 @@ _RETURNS = {
     "chain": untuned("problems:Chain", 200_000, (-0.07, 0.86), 1),
     "inventory": untuned("problems:Inventory", 100_000, (-95_500, 13_900), 100),
     "thermostat": untuned("problems:Thermostat", 100_000, (-78.6, -15), 100),
-    "maze": untuned("problems:Maze", 100_000, (-1, 9.6)),
+    "maze": untuned("problems:Maze", 200_000, (-1, 9.6)),
+    "parking-unlocked": untuned("problems:Parking", 200_000, (-1.2, 10), 100),
 }
 _MUJOCO = "halfcheetah", "hopper", "walker2d", "swimmer", "ant", "humanoid"
 _DM = [name for name in _RETURNS if name.startswith("dm-")]
 # Their first seeds have led to changes of the preset.
-for _variants in (_RETURNS[_name].variants for _name in (*_MUJOCO, *_DM)):
+for _variants in (_RETURNS[_name].variants for _name in (*_MUJOCO, *_DM, "parking-unlocked")):
     _variants["default"] = _variants["default"]._replace(seeds=seeds(600))
 
 
@@ -179,7 +180,7 @@ _QUICK = "cartpole", "pendulum", "frozenlake", "taxi", "doorkey", "chain", "inve
 _LONGER = {f"{n}-longer": longer(_RETURNS[n], 4 * _RETURNS[n].steps) for n in (*_QUICK, "maze")}
 _LONGER |= {f"{name}-longer": longer(_RETURNS[name], 3_000_000) for name in _DM}
 
-# The preset was made without a look at these.
+# These were scored once, with no look at them before.
 _LOCKED = {
     "acrobot-short": untuned("Acrobot-v1", 100_000, (-499, -66)),
     "blackjack": untuned("Blackjack-v1", 100_000, (-0.395, -0.043), 5000),

@@ -28,8 +28,9 @@ def sparsity(rewards: np.ndarray, last: np.ndarray) -> float:
 
 
 def effort_alone(actions: np.ndarray, rewards: np.ndarray) -> float:
-    """From 1, where each reward is a cost of its own action, to 0, where that leaves 5% of their
-    variance unexplained. `actions` is [samples, dimensions].
+    """1 where each reward is a cost of its own action, and 0 once 5% of their variance is not.
+
+    `actions` is [samples, dimensions].
     """
     if not (actions.size and np.ptp(rewards)):
         return 0.0

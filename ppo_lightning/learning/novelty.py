@@ -28,6 +28,7 @@ _SLOTS = 65_521
 _LEAST_SPREAD = 0.01
 # Where effort is all that counts so far, the bonus must outweigh it, or the policy learns to idle.
 _OVER_EFFORT = 6
+_UNAIDED_ROLLOUTS = 16
 
 
 class Novelty(Extra):
@@ -71,6 +72,7 @@ class Novelty(Extra):
         Its mean is 0, and so is that of a termination: it favours neither living on nor ending.
         """
         self._visited = self._visits = None
+        self._efforts: list[float] = []
         state, options = self._state, self._settings.exploration
         if options.novelty == 0:
             return None
@@ -82,7 +84,10 @@ class Novelty(Extra):
             return None
         if options.only_if_sparse:
             numbers = self._actions.clipped_numbers(to_numpy(rollout.actions))
-            weight *= rollout.sparsity**2 + _OVER_EFFORT * effort_alone(numbers, rewards)
+            effort = min(self._processes.exchange(effort_alone(numbers, rewards)))
+            if self._is_left_to_the_noise(effort):
+                return None
+            weight *= rollout.sparsity**2 + _OVER_EFFORT * effort
         self._first_spread = state.reward_spreads.get(self._group, min(spreads))
         sketches, goes_on = self.sketch(rollout.observations), ~to_numpy(rollout.terminated)
         self._visited = self._sample_with(sketches)
@@ -94,6 +99,16 @@ class Novelty(Extra):
             by_distance = novelty(sketches, self._visited)[to_numpy(rollout.successor)]
             bonus += (1 - share) * _standardized(by_distance, goes_on) * spread
         return weight * bonus
+
+    def _is_left_to_the_noise(self, effort: float) -> bool:
+        """In open space the bonus leads away from a near goal, so the noise has the first try.
+
+        Where effort is all that has counted, the bonus starts only if that try finds nothing else.
+        """
+        earlier = self._state.first_efforts.get(self._group, [])
+        self._efforts = [*earlier, effort][:_UNAIDED_ROLLOUTS]
+        is_trying = len(self._efforts) < _UNAIDED_ROLLOUTS
+        return max(self._efforts) > 0.9 and (is_trying or min(self._efforts) < 0.5)
 
     def _counted(self, sketches: np.ndarray, rollout: Rollout) -> tuple[np.ndarray, float]:
         """1 / sqrt(visits) for a state that is new to its trajectory, and the share that recur."""
@@ -127,6 +142,8 @@ class Novelty(Extra):
         if self._visited is not None:
             self._state.visited[self._group] = torch.from_numpy(self._visited)
             self._state.reward_spreads[self._group] = self._first_spread
+        if self._efforts:
+            self._state.first_efforts[self._group] = self._efforts
         if self._visits is not None:
             self._state.visits[self._group] = torch.from_numpy(self._visits)
 

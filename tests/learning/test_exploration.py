@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box
 
-from benchmarks.problems import Chain, Maze
+from benchmarks.problems import Chain, Maze, Parking
 from ppo_lightning import PPOModule
 from tests.support.envs import Bandit, Counter, Recall
 from tests.support.games import Signal
@@ -22,8 +22,9 @@ def test_only_with_the_bonus_is_a_long_chain_solved():
     assert score(exploration={"novelty": 0, "noise_exponent": 0}).mean_return == 0
 
 
-def test_a_cost_of_effort_does_not_teach_it_to_idle_before_it_finds_the_goal():
-    module = fit(PPOModule(Maze, total_timesteps=60_000, seed=0))
+@pytest.mark.parametrize(("env", "rollouts"), [(Maze, 100), (Parking, 50)])
+def test_a_goal_is_found_despite_a_cost_of_effort_whether_it_is_far_or_near(env, rollouts):
+    module = fit(PPOModule(env, total_timesteps=200_000, seed=0), max_epochs=rollouts)
     assert module.evaluate(3).mean_return > 9
 
 
