@@ -63,12 +63,17 @@ class ActionLayout:
         return ((self.mapping[2:] - offset) / np.where(scale, scale, 1)).astype(np.float32)
 
     @property
+    def gaussian_bounds(self) -> np.ndarray:
+        """Those of the continuous columns alone."""
+        return self.bounds[:, len(self.segments) :]
+
+    @property
     def is_bounded(self) -> bool:
         return bool((abs(self.mapping[2:]) < _UNBOUNDED).all())
 
     def clipped_numbers(self, actions: np.ndarray) -> np.ndarray:
         """The continuous columns of the policy's `actions`, as far as they take effect."""
-        return actions.clip(*self.bounds)[:, len(self.segments) :]
+        return actions[:, len(self.segments) :].clip(*self.gaussian_bounds)
 
     def require_meant_bounds(self) -> None:
         """Noise on the scale of a stand-in for "no bound" would never find the useful actions."""

@@ -108,9 +108,7 @@ class _Fit:
         self._actions = torch.from_numpy(data.actions).to(device)
         self._masks = None if data.masks is None else torch.from_numpy(data.masks).to(device)
         self._segments = len(policy.layout.actions.segments)
-        self._bounds = torch.from_numpy(policy.layout.actions.bounds)[:, self._segments :].to(
-            device
-        )
+        self._bounds = torch.from_numpy(policy.layout.actions.gaussian_bounds).to(device)
 
     def _distribution(self, rows: np.ndarray) -> Distribution:
         policy, states, sequences = self._policy, None, None

@@ -85,7 +85,8 @@ class Novelty(Extra):
         if options.only_if_sparse:
             numbers = self._actions.clipped_numbers(to_numpy(rollout.actions))
             effort = min(self._processes.exchange(effort_alone(numbers, rewards)))
-            if self._is_left_to_the_noise(effort):
+            self._efforts = [*state.first_efforts.get(self._group, []), effort][:_UNAIDED_ROLLOUTS]
+            if _is_left_to_the_noise(self._efforts):
                 return None
             weight *= rollout.sparsity**2 + _OVER_EFFORT * effort
         self._first_spread = state.reward_spreads.get(self._group, min(spreads))
@@ -99,16 +100,6 @@ class Novelty(Extra):
             by_distance = novelty(sketches, self._visited)[to_numpy(rollout.successor)]
             bonus += (1 - share) * _standardized(by_distance, goes_on) * spread
         return weight * bonus
-
-    def _is_left_to_the_noise(self, effort: float) -> bool:
-        """In open space the bonus leads away from a near goal, so the noise has the first try.
-
-        Where effort is all that has counted, the bonus starts only if that try finds nothing else.
-        """
-        earlier = self._state.first_efforts.get(self._group, [])
-        self._efforts = [*earlier, effort][:_UNAIDED_ROLLOUTS]
-        is_trying = len(self._efforts) < _UNAIDED_ROLLOUTS
-        return max(self._efforts) > 0.9 and (is_trying or min(self._efforts) < 0.5)
 
     def _counted(self, sketches: np.ndarray, rollout: Rollout) -> tuple[np.ndarray, float]:
         """1 / sqrt(visits) for a state that is new to its trajectory, and the share that recur."""
@@ -146,6 +137,15 @@ class Novelty(Extra):
             self._state.first_efforts[self._group] = self._efforts
         if self._visits is not None:
             self._state.visits[self._group] = torch.from_numpy(self._visits)
+
+
+def _is_left_to_the_noise(first_efforts: Sequence[float]) -> bool:
+    """In open space the bonus leads away from a near goal, so the noise has the first try.
+
+    Where effort is all that has counted, the bonus starts only if that try finds nothing else.
+    """
+    is_trying = len(first_efforts) < _UNAIDED_ROLLOUTS
+    return max(first_efforts) > 0.9 and (is_trying or min(first_efforts) < 0.5)
 
 
 def _standardized(values: np.ndarray, chosen: np.ndarray) -> np.ndarray:

@@ -193,9 +193,7 @@ class ActionHead(nn.Module):
         cells = (category < sizes).flatten().nonzero()[:, 0]
         self.register_buffer("cell_of", cells, persistent=False)
         self.register_buffer("padding", category >= sizes, persistent=False)
-        limits = torch.tensor(actions.bounds[:, len(actions.segments) :]).clamp(
-            -_NO_LIMIT, _NO_LIMIT
-        )
+        limits = torch.tensor(actions.gaussian_bounds).clamp(-_NO_LIMIT, _NO_LIMIT)
         self.register_buffer("limits", limits if options.censor_actions else None, persistent=False)
 
     @property
