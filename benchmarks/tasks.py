@@ -121,7 +121,7 @@ _RETURNS = {
     "pendulum": configured(
         "pendulum", ("-1,142 (8M)", "-172", ""), (-1230, -145), 200, seeds(300, 5)
     ),
-    "acrobot": configured("acrobot", ("-86 (500k)", "-74", "")),
+    "acrobot": configured("acrobot", ("-86 (500k)", "-74", ""), (-499, -66)),
     "mountaincar": published("MountainCar-v0", ("-200 (500k)", "-110", ""), (-200, -96)),
     "lunarlander": configured("lunarlander", ("", "242", ""), (-180, 286)),
     "bipedalwalker": configured("bipedalwalker", ("172 (8M)", "288", "")),
@@ -162,12 +162,17 @@ _RETURNS = {
     "thermostat": untuned("problems:Thermostat", 100_000, (-78.6, -15), 100),
     "maze": untuned("problems:Maze", 200_000, (-1, 9.6)),
     "parking-unlocked": untuned("problems:Parking", 200_000, (-1.2, 10), 100),
+    "dock": untuned("brought:Dock", 200_000, (-3.3, 8.78), 100, count=5),
 }
 _MUJOCO = "halfcheetah", "hopper", "walker2d", "swimmer", "ant", "humanoid"
 _DM = [name for name in _RETURNS if name.startswith("dm-")]
 # Their first seeds have led to changes of the preset.
-for _variants in (_RETURNS[_name].variants for _name in (*_MUJOCO, *_DM, "parking-unlocked")):
-    _variants["default"] = _variants["default"]._replace(seeds=seeds(600))
+_NEW_SEEDS = dict.fromkeys([*_MUJOCO, *_DM], seeds(600))
+for _name, _seeds in (
+    _NEW_SEEDS | dict.fromkeys(["maze", "parking-unlocked"], seeds(700, 5))
+).items():
+    _variants = _RETURNS[_name].variants
+    _variants["default"] = _variants["default"]._replace(seeds=_seeds)
 
 
 def longer(task, steps):
@@ -210,13 +215,16 @@ ABLATIONS = {
         {"exploration": {"novelty": 0}},
         ["chain", "key-corridor", "mountaincar-continuous-100000", "maze"],
     ),
+    "novelty without homing, whatever the rewards": (
+        {"exploration": {"only_if_sparse": False}},
+        ["dock", "dm-cheetah"],
+    ),
     "white noise": (
         {"exploration": {"noise_exponent": 0}},
         ["mountaincar-continuous-100000", "maze", "dm-pendulum"],
     ),
     "an uncensored Gaussian": ({"network": {"censor_actions": False}}, ["dm-pendulum"]),
     "wide noise whatever it costs": ({"exploration": {"fit_noise": False}}, ["halfcheetah"]),
-    "the bonus whatever the rewards": ({"exploration": {"only_if_sparse": False}}, ["dm-cheetah"]),
     "a fixed horizon": ({"update": {"fit_horizon": False}}, ["thermostat", "inventory"]),
 }
 for _part, (_changes, _names) in ABLATIONS.items():

@@ -41,6 +41,16 @@ def novelty(states: np.ndarray, visited: np.ndarray) -> np.ndarray:
     return np.log1p(np.concatenate(distances))
 
 
+def nearness(states: np.ndarray, goals: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """-log(0.1 + the distance from each of `states` to the nearest of `goals`).
+
+    Both are [rows, columns]. The distance is the root mean square in units of `spread`, [columns].
+    """
+    scale = 1 / np.where(spread > 1e-12, spread, np.inf)
+    squares = [np.square((states - goal) * scale).mean(1) for goal in goals]
+    return -np.log(0.1 + np.sqrt(np.min(squares, axis=0)))
+
+
 def is_first_visit(states: np.ndarray, successors: np.ndarray, last: np.ndarray) -> np.ndarray:
     """Whether each sample leads to a state that its trajectory has not been in. All are [samples].
 

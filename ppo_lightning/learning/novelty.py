@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from ppo_lightning.algorithm.exploration import is_first_visit, novelty
-from ppo_lightning.algorithm.feedback import effort_alone
+from ppo_lightning.algorithm.feedback import effort_alone, length_counts
 from ppo_lightning.algorithm.schedules import coefficients_at
 from ppo_lightning.algorithm.seeds import Stream, generator
-from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.learning.extras import Extra
+from ppo_lightning.learning.homing import Homing
+from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.collector import Seen
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
@@ -28,23 +29,22 @@ _SLOTS = 65_521
 _LEAST_SPREAD = 0.01
 # Where effort is all that counts so far, the bonus must outweigh it, or the policy learns to idle.
 _OVER_EFFORT = 6
-_UNAIDED_ROLLOUTS = 16
+# The straight way to a goal may be blocked, so novelty keeps this weight beside the pull.
+_BESIDE_HOMING = 0.7
 
 
 class Novelty(Extra):
     """States that recur exactly are counted. Others are compared with a sample of earlier ones."""
 
     def __init__(
-        self,
-        layout: Layout,
-        group: int,
-        settings: Settings,
-        state: SavedRun,
-        processes: Processes,
+        self, policy: Policy, group: int, settings: Settings, state: SavedRun, processes: Processes
     ) -> None:
-        self._layout, self._actions = layout.observations, layout.actions
+        self._layout, self._actions = policy.layout.observations, policy.layout.actions
         self._group, self._settings = group, settings
         self._state, self._seed, self._processes = state, state.seed, processes
+        options = settings.exploration
+        homes = options.only_if_sparse and options.novelty != 0 and self._actions.n_gaussian
+        self._homing = Homing(policy, group, settings, state, processes) if homes else None
         self._visited: np.ndarray | None = None
         self._visits: np.ndarray | None = None
         self._categorical = np.flatnonzero(self._layout.low == 0)
@@ -72,23 +72,18 @@ class Novelty(Extra):
         Its mean is 0, and so is that of a termination: it favours neither living on nor ending.
         """
         self._visited = self._visits = None
-        self._efforts: list[float] = []
-        state, options = self._state, self._settings.exploration
-        if options.novelty == 0:
+        state, numbers = self._state, self._actions.clipped_numbers(to_numpy(rollout.actions))
+        if self._settings.exploration.novelty == 0:
             return None
+        is_timed = length_counts(rewards, to_numpy(rollout.terminated))
+        if self._homing:
+            self._homing.listen_to(numbers, rewards, is_timed)
         spreads = self._processes.exchange(_spread(rewards - rewards[:1]) * scale)
-        returns = {*state.first_returns, *(episode["return"] for episode in state.recent_episodes)}
-        # Until a return has differed from another, there is nothing else to learn from.
-        waits = options.only_if_sparse and len(returns) < 2 and not any(spreads)
-        if not (weight := coefficients_at(self._settings, 0 if waits else state.env_steps).novelty):
+        if not (weight := self._scheduled_weight(any(spreads))):
             return None
-        if options.only_if_sparse:
-            numbers = self._actions.clipped_numbers(to_numpy(rollout.actions))
-            effort = min(self._processes.exchange(effort_alone(numbers, rewards)))
-            self._efforts = [*state.first_efforts.get(self._group, []), effort][:_UNAIDED_ROLLOUTS]
-            if _is_left_to_the_noise(self._efforts):
-                return None
-            weight *= rollout.sparsity**2 + _OVER_EFFORT * effort
+        if self._settings.exploration.only_if_sparse:
+            efforts = self._processes.exchange(0 if is_timed else effort_alone(numbers, rewards))
+            weight *= rollout.sparsity**2 + _OVER_EFFORT * min(efforts)
         self._first_spread = state.reward_spreads.get(self._group, min(spreads))
         sketches, goes_on = self.sketch(rollout.observations), ~to_numpy(rollout.terminated)
         self._visited = self._sample_with(sketches)
@@ -96,10 +91,26 @@ class Novelty(Extra):
         spread, share = max(_spread(rewards), _LEAST_SPREAD), min(2 * recurring, 1)
         # Otherwise a policy that learns to avoid every cost would lose its bonus with them.
         bonus = share * _standardized(by_count, goes_on) * max(spread, self._first_spread / scale)
+        following = to_numpy(rollout.successor)
+        # A terminal state is not kept, so the one before it stands in.
+        reached = sketches[np.where(goes_on, following, np.arange(len(following)))]
+        pull = self._homing.pull(reached, self._visited) if self._homing else None
         if share < 1:
-            by_distance = novelty(sketches, self._visited)[to_numpy(rollout.successor)]
+            by_distance = novelty(sketches, self._visited)[following]
+            if self._homing and pull is not None:
+                wander = 0 if self._homing.stage == "inward" else _BESIDE_HOMING
+                by_distance = wander * _standardized(by_distance, goes_on)
+                by_distance += _standardized(pull, goes_on)
             bonus += (1 - share) * _standardized(by_distance, goes_on) * spread
         return weight * bonus
+
+    def _scheduled_weight(self, rewards_vary: bool) -> float:
+        state = self._state
+        returns = {*state.first_returns, *(episode["return"] for episode in state.recent_episodes)}
+        # Until a return has differed from another, there is nothing else to learn from.
+        waits = self._settings.exploration.only_if_sparse and len(returns) < 2 and not rewards_vary
+        slowing = 2 if self._homing and self._homing.is_needed else 1
+        return coefficients_at(self._settings, 0 if waits else state.env_steps // slowing).novelty
 
     def _counted(self, sketches: np.ndarray, rollout: Rollout) -> tuple[np.ndarray, float]:
         """1 / sqrt(visits) for a state that is new to its trajectory, and the share that recur."""
@@ -133,19 +144,10 @@ class Novelty(Extra):
         if self._visited is not None:
             self._state.visited[self._group] = torch.from_numpy(self._visited)
             self._state.reward_spreads[self._group] = self._first_spread
-        if self._efforts:
-            self._state.first_efforts[self._group] = self._efforts
+        if self._homing:
+            self._homing.commit()
         if self._visits is not None:
             self._state.visits[self._group] = torch.from_numpy(self._visits)
-
-
-def _is_left_to_the_noise(first_efforts: Sequence[float]) -> bool:
-    """In open space the bonus leads away from a near goal, so the noise has the first try.
-
-    Where effort is all that has counted, the bonus starts only if that try finds nothing else.
-    """
-    is_trying = len(first_efforts) < _UNAIDED_ROLLOUTS
-    return max(first_efforts) > 0.9 and (is_trying or min(first_efforts) < 0.5)
 
 
 def _standardized(values: np.ndarray, chosen: np.ndarray) -> np.ndarray:

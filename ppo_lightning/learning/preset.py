@@ -62,13 +62,14 @@ def choose(settings: Settings, layouts: Sequence[Layout], n_envs: int | None) ->
 
 def _for_numbers(dimensions: int, millions: float) -> dict[str, Any]:
     # With many dimensions, a long horizon settles for the first safe behaviour that it finds.
-    horizon = max(min(1000 * millions**2, 2000) * min(2 / dimensions, 1) ** 4, 100)
+    # Past 250 steps, the critic's errors drown a reward that comes at once.
+    horizon = _within(1000 * millions**2 * min(2 / dimensions, 1) ** 4, 100, 250)
     rate = 1e-3 / math.sqrt(max(2 * millions, 1) * min(dimensions, 6))
     return {
         "learning_rate": (float(f"{rate:.2g}"), 0.0),
         "n_epochs": round(_within(60 / dimensions, 5, 10)),
         "gamma": round(1 - 1 / horizon, 4),
-        "gae_lambda": _gae_lambda(dimensions, longest=_within(horizon / 20, 12, 30)),
+        "gae_lambda": _gae_lambda(dimensions, longest=12),
         # KL is a sum over the dimensions.
         "target_kl": round(_within(0.02 * dimensions, 0.1, 0.2), 2),
         "exploration.noise_exponent": (round(min(0.5, 2 / dimensions**2), 2),) * 2 + (0.0,),

@@ -58,7 +58,7 @@ class Team:
         ]
         for group, learner in enumerate(self.learners):
             policy, run = learner.policy, (settings, state, processes)
-            learner.extras += [Novelty(policy.layout, group, *run)]
+            learner.extras += [Novelty(policy, group, *run)]
             learner.extras += [CostCritic(key, policy, group, *run) for key in settings.constraints]
             learner.extras += [Anchor(policy, settings, state)] * bool(state.clone)
         self._membership = Membership(

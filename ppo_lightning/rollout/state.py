@@ -73,8 +73,9 @@ class SavedRun:
     visited: dict[int, torch.Tensor] = field(default_factory=dict)
     visits: dict[int, torch.Tensor] = field(default_factory=dict)
     reward_spreads: dict[int, float] = field(default_factory=dict)
-    # How nearly the rewards of each of its first rollouts were a cost of effort alone.
-    first_efforts: dict[int, list[float]] = field(default_factory=dict)
+    # For homing, by the group's number: its stage, and sketches of the latest rewarded states.
+    homing_stages: dict[int, str] = field(default_factory=dict)
+    goals: dict[int, torch.Tensor] = field(default_factory=dict)
 
     def drop_episodes(self, rank: int, reason: str | None = None) -> None:
         """That process is to start new ones. With a `reason`, a resume says so."""

@@ -336,7 +336,7 @@ class ExplorationOptions(Options):
     only_if_sparse: bool = setting(
         False,
         BOOLEAN,
-        "Scale that bonus by how sparse the rewards are, and hold it until one is seen.",
+        "Scale that bonus by how sparse the rewards are, and steer it toward a rare one.",
     )
 
 

@@ -1,8 +1,14 @@
 import numpy as np
 import pytest
 
-from ppo_lightning.algorithm.exploration import colored, is_first_visit, novelty
-from ppo_lightning.algorithm.feedback import effort_alone, horizon, price_of_noise, sparsity
+from ppo_lightning.algorithm.exploration import colored, is_first_visit, nearness, novelty
+from ppo_lightning.algorithm.feedback import (
+    effort_alone,
+    horizon,
+    is_prize,
+    price_of_noise,
+    sparsity,
+)
 
 
 @pytest.mark.parametrize("exponent", [0.5, 1, 2])
@@ -62,3 +68,20 @@ def test_effort_is_alone_until_anything_else_moves_the_reward():
     assert effort_alone(actions, cost) == pytest.approx(1)
     assert effort_alone(actions, cost + goal) < 1e-6
     assert effort_alone(actions, np.ones(2000)) == effort_alone(actions[:, :0], cost) == 0
+
+
+@pytest.mark.parametrize("price", [0, 0.05])
+def test_a_prize_stands_above_rewards_that_are_otherwise_blank(price):
+    actions, t = np.random.default_rng(0).uniform(-1, 1, (1000, 2)), np.arange(1000)
+    cost = -1 - price * np.square(actions).sum(1)
+    rare = 10 * (t == 7) + 6 * (t == 500) - 10 * (t == 900)
+    assert t[is_prize(actions, cost + rare)].tolist() == [7, 500]
+    for other in 0, rare + np.sin(t / 20), 10 * (t < 900):
+        assert not is_prize(actions, cost + other).any()
+
+
+def test_nearness_is_to_the_nearest_goal_and_skips_a_column_that_never_varied():
+    states, goals = np.array([[0.0, 0, 5], [9, 4, 5]]), np.array([[0.0, 0, 1], [3, 0, 1]])
+    # The second is 3 and 4 spreads from the second goal.
+    expected = -np.log([0.1, 0.1 + 5 / 3**0.5])
+    assert nearness(states, goals, np.array([2, 1, 0])) == pytest.approx(expected)

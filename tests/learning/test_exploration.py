@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box
 
+from benchmarks.brought import Dock
 from benchmarks.problems import Chain, Maze, Parking
 from ppo_lightning import PPOModule
 from tests.support.envs import Bandit, Counter, Recall
@@ -22,10 +23,51 @@ def test_only_with_the_bonus_is_a_long_chain_solved():
     assert score(exploration={"novelty": 0, "noise_exponent": 0}).mean_return == 0
 
 
-@pytest.mark.parametrize(("env", "rollouts"), [(Maze, 100), (Parking, 50)])
-def test_a_goal_is_found_despite_a_cost_of_effort_whether_it_is_far_or_near(env, rollouts):
+@pytest.mark.parametrize(("env", "rollouts", "least"), [(Maze, 100, 9), (Dock, 50, 6)])
+def test_a_goal_is_found_despite_a_cost_of_effort_whether_it_is_far_or_near(env, rollouts, least):
     module = fit(PPOModule(env, total_timesteps=200_000, seed=0), max_epochs=rollouts)
-    assert module.evaluate(3).mean_return > 9
+    assert module.evaluate(3).mean_return > least
+
+
+def test_a_search_that_finds_nothing_at_the_centre_gets_its_noise_back():
+    def noise(rollouts):
+        module = fit(PPOModule(Maze, total_timesteps=12 * 1024, seed=0), max_epochs=rollouts)
+        return module.live_run.state.homing_stages[0], module.actor.log_std.exp().tolist()
+
+    (before, narrow), (after, wide) = noise(4), noise(5)
+    assert (before, after) == ("inward", "outward")
+    assert max(narrow) < 0.8 and wide == pytest.approx([1.2, 1.2], 0.01)
+
+
+@pytest.mark.parametrize(("pay", "stage"), [(0, "inward"), (1, "rewarded"), (-1, "rewarded")])
+def test_there_is_no_homing_where_the_length_of_an_episode_is_its_reward(pay, stage):
+    def make():
+        return Bandit(score=lambda _, a: pay - 0.1 * a @ a, length=5)
+
+    module = fit(PPOModule(make, seed=0), max_epochs=1)
+    assert module.live_run.state.homing_stages == {0: stage}
+
+
+def parking():
+    return PPOModule(Parking, total_timesteps=200_000, seed=0)
+
+
+def test_homing_resumes_exactly():
+    whole = fit_and_save(parking(), "whole", max_epochs=12)
+    half = fit_and_save(part := parking(), "parts", max_epochs=9)
+    # One step before it parked, the puck was near the origin and slow.
+    assert abs(part.live_run.state.goals[0]).max() < 0.5
+    assert differences(whole, fit_and_save(parking(), "parts", ckpt_path=half, max_epochs=12)) == []
+
+
+def parked_on_two_ranks(rank):
+    module = fit(parking(), strategy="ddp", devices=2, max_epochs=9)
+    return weights(module).tolist(), module.live_run.state.goals[0].tolist()
+
+
+def test_processes_share_the_goals_that_they_find():
+    first, second = on_two_ranks(parked_on_two_ranks)
+    assert first == second
 
 
 def test_states_that_recur_are_counted_and_others_are_not():
