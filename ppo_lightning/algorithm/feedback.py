@@ -34,7 +34,7 @@ def effort_alone(actions: np.ndarray, rewards: np.ndarray) -> float:
 
     `actions` is [samples, dimensions].
     """
-    if not (actions.size and np.ptp(rewards)):
+    if not (actions.size and np.ptp(rewards)) or rewards.max() > 0:
         return 0.0
     return float(np.exp(-100 * _beyond_effort(actions, rewards).var()))
 

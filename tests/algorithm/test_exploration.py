@@ -67,6 +67,8 @@ def test_effort_is_alone_until_anything_else_moves_the_reward():
     cost, goal = -0.01 * abs(actions).sum(1) - 5, np.arange(2000) == 7
     assert effort_alone(actions, cost) == pytest.approx(1)
     assert effort_alone(actions, cost + goal) < 1e-6
+    # What an action earns is no cost, however well the action explains it.
+    assert effort_alone(actions, actions[:, 0]) == 0
     assert effort_alone(actions, np.ones(2000)) == effort_alone(actions[:, :0], cost) == 0
 
 
