@@ -59,8 +59,8 @@ class Observations(NamedTuple):
 
     def to(self, device: torch.device | None) -> "Observations":
         """As tensors. With None they stay where they are, and share memory with their source."""
-        images = tuple(torch.as_tensor(image, device=device) for image in self.images)
-        sets = tuple(one.to(device) if isinstance(one, Packed) else one for one in self.sets)
+        images = self.images and tuple(torch.as_tensor(one, device=device) for one in self.images)
+        sets = self.sets and tuple(s.to(device) if isinstance(s, Packed) else s for s in self.sets)
         return Observations(torch.as_tensor(self.features, device=device), images, sets)
 
 

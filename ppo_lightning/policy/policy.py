@@ -119,6 +119,10 @@ class Policy(nn.Module):
     def normalize(self, observations: Observations) -> Observations:
         return self._normalize(self.all_statistics, observations)
 
+    def normalizer(self) -> Callable[[Observations], Observations]:
+        """`normalize` for a loop, which then looks the submodules up only once."""
+        return functools.partial(self._normalize, self.all_statistics)
+
     def _normalize(self, statistics: list[Any], raw: Observations) -> Observations:
         packed = []
         for sets, one, own in zip(
@@ -127,7 +131,7 @@ class Policy(nn.Module):
             table, *places = vars(Packed.of(sets, one)).values()
             links, features = np.split(table, [one.n_links], 1)
             packed.append(Packed(np.hstack([links, own(features)], dtype=np.float32), *places))
-        return Observations(statistics[0](raw.features), raw.images, tuple(packed))
+        return Observations(statistics[0].forward(raw.features), raw.images, tuple(packed))
 
     def presenter(self) -> Callable[[Observations], Any]:
         """From raw observations to a user's code, under the statistics as they are now."""

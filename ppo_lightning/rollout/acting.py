@@ -32,7 +32,7 @@ def act(
         like(exact.astype(layout.actions.dtype) if steps.device else exact, steps.actions)
     )
     has_categories, has_memory = not layout.observations.continuous.all(), steps.states.shape[1] > 0
-    numbers = np.arange(len(steps.first))
+    numbers, normalize = np.arange(len(steps.first)), policy.normalizer()
     waiting: list[tuple[np.ndarray, Tensor]] = []
 
     def choose(when: int | np.ndarray) -> bool:
@@ -51,18 +51,19 @@ def act(
             states = _tensor(steps.states[rows] * kept, device)
         with inference, precision():
             observations = observations.to(device) if steps.device else observations
-            outputs, states = policy.step(policy.normalize(observations).to(device), states)
+            outputs, states = policy.step(normalize(observations).to(device), states)
             actions = sample(outputs, masks, rows)
         if actions is None:
             return False
-        rows = rows if isinstance(when, int) else rows[meant]
+        if not isinstance(when, int):
+            rows, actions, outputs = rows[meant], actions[meant], outputs[meant]
         if states is not None:
             steps.states[steps.n_envs :][rows] = like(states, steps.states)[meant]
-        steps.actions[rows] = actions[meant]
+        steps.actions[rows] = actions
         steps.commands[rows] = layout.actions.to_commands(steps.actions[rows], mapping)
         if noise is not None:
             # A network may reuse the tensor that it gives.
-            waiting.append((numbers[rows], outputs[meant].clone()))
+            waiting.append((numbers[rows], outputs.clone()))
             if len(waiting) * outputs.numel() > _NUMBERS_PER_PIECE:
                 score_waiting()
         return True
