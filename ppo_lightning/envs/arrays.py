@@ -1,5 +1,6 @@
 """The little that differs between NumPy environments and tensor environments."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,6 +29,16 @@ def like(values: Any, other: Array) -> Array:
     if isinstance(other, torch.Tensor):
         return torch.as_tensor(values, device=other.device).detach()
     return to_numpy(values)
+
+
+def as_tensor(array: Array, device: torch.device | None) -> torch.Tensor:
+    """In half the time of `torch.as_tensor`, which counts at each step of acting."""
+    tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+    return tensor if device in (None, tensor.device) else tensor.to(device)
+
+
+def concatenate(arrays: Sequence[Array]) -> Array:
+    return torch.cat(tuple(arrays)) if torch.is_tensor(arrays[0]) else np.concatenate(arrays)
 
 
 def send(array: np.ndarray, device: torch.device) -> torch.Tensor:

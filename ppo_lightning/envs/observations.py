@@ -8,7 +8,7 @@ import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Graph
 
-from ppo_lightning.envs.arrays import Array, like, zeros
+from ppo_lightning.envs.arrays import Array, as_tensor, concatenate, like, zeros
 from ppo_lightning.envs.columns import Columns
 from ppo_lightning.envs.sets import Packed, SetLayout
 from ppo_lightning.envs.spaces import Leaf, leaves_of
@@ -52,16 +52,14 @@ class Observations(NamedTuple):
 
     @staticmethod
     def join(parts: Sequence["Observations"]) -> "Observations":
-        return parts[0].with_arrays(
-            torch.cat(same) if torch.is_tensor(same[0]) else np.concatenate(same)
-            for same in zip(*(part.arrays for part in parts), strict=True)
-        )
+        same = zip(*(part.arrays for part in parts), strict=True)
+        return parts[0].with_arrays(map(concatenate, same))
 
     def to(self, device: torch.device | None) -> "Observations":
         """As tensors. With None they stay where they are, and share memory with their source."""
-        images = self.images and tuple(torch.as_tensor(one, device=device) for one in self.images)
+        images = self.images and tuple(as_tensor(one, device) for one in self.images)
         sets = self.sets and tuple(s.to(device) if isinstance(s, Packed) else s for s in self.sets)
-        return Observations(torch.as_tensor(self.features, device=device), images, sets)
+        return Observations(as_tensor(self.features, device), images, sets)
 
 
 def _index_for(sets: Any, rows: Any) -> Any:

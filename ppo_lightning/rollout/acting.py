@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_lightning.envs.arrays import Array, like
+from ppo_lightning.envs.arrays import Array, as_tensor, concatenate, like
 from ppo_lightning.envs.masks import find_empty_mask
 from ppo_lightning.envs.steps import Acting, Steps
 from ppo_lightning.policy.policy import Policy
 
 # Outputs wait to be scored together until there are this many numbers.
 _NUMBERS_PER_PIECE = 2**20
+# From the actor's outputs, masks and rows to their actions, or to None if any is not finite.
+Sampler = Callable[[Array, Array, Any], Array]
 
 
 @contextlib.contextmanager
@@ -27,13 +29,14 @@ def act(
 ) -> Iterator[Acting]:
     """Without `noise`, the most likely action is taken. Log-probabilities are whole at the end."""
     layout, device, inference = steps.layout, policy.device, torch.inference_mode()
-    sample, exact = _sampler(policy, steps, noise), layout.actions.mapping
+    on_arrays = _array_sampler(policy, steps, noise)
+    sample, exact = on_arrays or _tensor_sampler(policy, steps, noise), layout.actions.mapping
     mapping = tuple(
         like(exact.astype(layout.actions.dtype) if steps.device else exact, steps.actions)
     )
     has_categories, has_memory = not layout.observations.continuous.all(), steps.states.shape[1] > 0
     numbers, normalize = np.arange(len(steps.first)), policy.normalizer()
-    waiting: list[tuple[np.ndarray, Tensor]] = []
+    waiting: list[tuple[np.ndarray, Array]] = []
 
     def choose(when: int | np.ndarray) -> bool:
         # The batch is always whole, since its size decides how the products round.
@@ -48,10 +51,12 @@ def act(
         states = None
         if has_memory:
             kept = like(~steps.first[rows, None], steps.states)
-            states = _tensor(steps.states[rows] * kept, device)
+            states = as_tensor(steps.states[rows] * kept, device)
         with inference, precision():
             observations = observations.to(device) if steps.device else observations
             outputs, states = policy.step(normalize(observations).to(device), states)
+            # A network may reuse the tensor that it gives. NumPy copies it the quicker.
+            outputs = outputs.numpy().copy() if on_arrays else outputs.clone()
             actions = sample(outputs, masks, rows)
         if actions is None:
             return False
@@ -62,21 +67,21 @@ def act(
         steps.actions[rows] = actions
         steps.commands[rows] = layout.actions.to_commands(steps.actions[rows], mapping)
         if noise is not None:
-            # A network may reuse the tensor that it gives.
-            waiting.append((numbers[rows], outputs.clone()))
-            if len(waiting) * outputs.numel() > _NUMBERS_PER_PIECE:
+            waiting.append((numbers[rows], outputs))
+            if len(waiting) * math.prod(outputs.shape) > _NUMBERS_PER_PIECE:
                 score_waiting()
         return True
 
     def score_waiting() -> None:
-        rows, outputs = zip(*waiting, strict=True)
+        rows, pieces = zip(*waiting, strict=True)
         order = np.argsort(rows := np.concatenate(rows))
         rows, masks = rows[order], None
         if steps.masked:
-            masks = _tensor(steps.masks[rows], device)
+            masks = as_tensor(steps.masks[rows], device)
         with inference, precision():
-            distribution = policy.head(torch.cat(outputs)[order], policy.actor.log_std, masks)
-            log_probs = distribution.log_prob(_tensor(steps.actions[rows], device))
+            outputs = as_tensor(concatenate(pieces), device)[order]
+            distribution = policy.head(outputs, policy.actor.log_std, masks)
+            log_probs = distribution.log_prob(as_tensor(steps.actions[rows], device))
         steps.log_probs[rows] = like(log_probs.float(), steps.log_probs)
         waiting.clear()
 
@@ -85,35 +90,30 @@ def act(
         score_waiting()
 
 
-def _tensor(array: Array, device: torch.device) -> Tensor:
-    return torch.as_tensor(array, device=device)
+def _array_sampler(policy: Policy, steps: Steps, noise: np.ndarray | None) -> Sampler | None:
+    on_the_host = steps.device is None and policy.device.type == "cpu"
+    draw = policy.head.array_sampler(policy.actor.log_std) if on_the_host else None
+    if noise is None or draw is None:
+        return None
+
+    def sample(outputs: np.ndarray, masks: Array, rows: Any) -> Array:
+        if not math.isfinite(np.vdot(outputs, outputs)):
+            return None
+        actions = draw(outputs, masks, noise[rows])
+        return actions if math.isfinite(np.vdot(actions, actions)) else None
+
+    return sample
 
 
-def _sampler(
-    policy: Policy, steps: Steps, noise: np.ndarray | None
-) -> Callable[[Tensor, Array, Any], Array]:
-    """From the actor's outputs for some rows to their actions, or to None if any is not finite."""
+def _tensor_sampler(policy: Policy, steps: Steps, noise: np.ndarray | None) -> Sampler:
     device, log_std = policy.device, policy.actor.log_std
-    on_the_host = steps.device is None and device.type == "cpu"
-    if noise is not None and on_the_host and (sample := policy.head.array_sampler(log_std)):
+    draws = None if noise is None else as_tensor(noise, device)
 
-        def on_arrays(outputs: Tensor, masks: Array, rows: Any) -> Array:
-            numbers = outputs.numpy()
-            if not math.isfinite(np.vdot(numbers, numbers)):
-                return None
-            actions = sample(numbers, masks, noise[rows])
-            return actions if math.isfinite(np.vdot(actions, actions)) else None
-
-        return on_arrays
-    draws = None if noise is None else _tensor(noise, device)
-
-    def on_tensors(outputs: Tensor, masks: Array, rows: Any) -> Array:
-        distribution = policy.head(
-            outputs, log_std, None if masks is None else _tensor(masks, device)
-        )
+    def sample(outputs: Tensor, masks: Array, rows: Any) -> Array:
+        masks = None if masks is None else as_tensor(masks, device)
+        distribution = policy.head(outputs, log_std, masks)
         actions = distribution.mode() if draws is None else distribution.sample(draws[rows])
-        return (
-            like(actions, steps.actions) if math.isfinite(outputs.sum() + actions.sum()) else None
-        )
+        is_finite = math.isfinite(outputs.sum() + actions.sum())
+        return like(actions, steps.actions) if is_finite else None
 
-    return on_tensors
+    return sample
