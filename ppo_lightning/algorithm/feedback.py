@@ -12,6 +12,8 @@ FIRST_RATE_FACTOR = 0.03
 _DEAR_LOSS, _SHORT_LIFE = 0.3, 500
 # A reward that this share of the steps get needs no help to be found again.
 _RARE = 0.02
+# A regression with too few samples for its terms explains anything, and a wide one is slow.
+_SAMPLES_PER_GROUP, _MOST_GROUPS = 32, 32
 
 
 def sparsity(rewards: np.ndarray, last: np.ndarray) -> float:
@@ -60,8 +62,15 @@ def is_prize(actions: np.ndarray, rewards: np.ndarray) -> np.ndarray:
 
 
 def _beyond_effort(actions: np.ndarray, rewards: np.ndarray) -> np.ndarray:
-    """What a regression on the actions' sizes leaves of the rewards, in their deviations."""
-    terms = np.hstack([actions, abs(actions), actions**2], dtype=float)
+    """What a regression on the actions' sizes leaves of the rewards, in their deviations.
+
+    Where the dimensions are many, neighbouring ones form a group, which shares its terms.
+    """
+    samples, dimensions = actions.shape
+    groups = min(dimensions, _MOST_GROUPS, samples // _SAMPLES_PER_GROUP + 1)
+    starts = np.arange(groups) * dimensions // groups
+    sizes = actions, abs(actions), actions**2
+    terms = np.hstack([np.add.reduceat(one, starts, 1, float) for one in sizes])
     terms, rewards = terms - terms.mean(0), (rewards - rewards.mean()) / np.ptp(rewards)
     explained = terms @ np.linalg.lstsq(terms.T @ terms, terms.T @ rewards, None)[0]
     return (rewards - explained) / rewards.std()

@@ -72,9 +72,9 @@ class Novelty(Extra):
         Its mean is 0, and so is that of a termination: it favours neither living on nor ending.
         """
         self._visited = self._visits = None
-        state, numbers = self._state, self._actions.clipped_numbers(to_numpy(rollout.actions))
         if self._settings.exploration.novelty == 0:
             return None
+        state, numbers = self._state, self._actions.clipped_numbers(to_numpy(rollout.actions))
         is_timed = length_counts(rewards, to_numpy(rollout.terminated))
         if self._homing:
             self._homing.listen_to(numbers, rewards, is_timed)

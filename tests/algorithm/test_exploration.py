@@ -72,6 +72,14 @@ def test_effort_is_alone_until_anything_else_moves_the_reward():
     assert effort_alone(actions, np.ones(2000)) == effort_alone(actions[:, :0], cost) == 0
 
 
+@pytest.mark.parametrize("shape", [(1024, 2000), (32, 17)])
+def test_more_dimensions_than_the_samples_can_fit_do_not_explain_everything(shape):
+    rng = np.random.default_rng(0)
+    actions = rng.uniform(-1, 1, shape)
+    assert effort_alone(actions, -np.square(actions).sum(1)) == pytest.approx(1)
+    assert effort_alone(actions, -rng.random(len(actions))) < 1e-6
+
+
 @pytest.mark.parametrize("price", [0, 0.05])
 def test_a_prize_stands_above_rewards_that_are_otherwise_blank(price):
     actions, t = np.random.default_rng(0).uniform(-1, 1, (1000, 2)), np.arange(1000)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict, Discrete
 
 from benchmarks.brought import Dock
 from benchmarks.problems import Chain, Maze, Parking
@@ -58,6 +58,21 @@ def test_homing_resumes_exactly():
     # One step before it parked, the puck was near the origin and slow.
     assert abs(part.live_run.state.goals[0]).max() < 0.5
     assert differences(whole, fit_and_save(parking(), "parts", ckpt_path=half, max_epochs=12)) == []
+
+
+def test_homing_resumes_exactly_with_images_categories_and_memory():
+    space = Dict(at=Box(-1, 1, (1,)), kind=Discrete(3), view=Box(0, 255, (7, 7, 3), np.uint8))
+
+    def make():
+        return Bandit(space, score=lambda o, a: 10 * (o["at"][0] > 0.97) - 0.1 * a @ a, length=9)
+
+    def module():
+        homing = {"exploration": {"novelty": 0.5, "only_if_sparse": True}, "engine": "torch"}
+        return small(make, total_timesteps=384, network={"memory": "gru"}, **homing)
+
+    whole, half = fit_and_save(module(), "whole"), fit_and_save(part := module(), "p", max_epochs=2)
+    assert len(part.live_run.state.goals[0])
+    assert differences(whole, fit_and_save(module(), "p", ckpt_path=half)) == []
 
 
 def parked_on_two_ranks(rank):
