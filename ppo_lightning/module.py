@@ -129,13 +129,13 @@ class PPOModule(LightningModule):
             rollout: What it collected. With several groups of agents, it has a part for each.
             batch_idx: Always 0, since an epoch is one rollout.
         """
-        # Collect: `train_dataloader`, above, has done so. The `Learner` is in learning/learner.py.
+        # Collect: `train_dataloader`, above, has done so, by `_play` in rollout/collector.py.
         with TrainingLoop.of(self).updating(self, rollout) as groups:
-            for learner, own in groups:  # only one, unless agents form several groups
-                batch = learner.prepare(own, self.rewards(own))
-                for k in range(self.settings.n_epochs):
-                    # Advantages: `advantages`, below, from the critic's values.
-                    if k == 0 or self.settings.update.recompute_advantages:
+            for learner, collected in groups:  # learning/learner.py; one for each group of agents
+                batch = learner.prepare(collected, self.rewards(collected))
+                for epoch in range(self.settings.n_epochs):
+                    # Advantages: `advantages`, below, or its kernel, from the critic's values.
+                    if epoch == 0 or self.settings.update.recompute_advantages:
                         targets = learner.estimate_advantages(batch)
                     # For each minibatch, `loss`, below, and a gradient step: learning/passes.py,
                     # or the same loop as one kernel, `run_pass` in kernels/updating.py.

@@ -36,7 +36,7 @@ class Samples(NamedTuple):
     returns: np.ndarray
 
 
-class Objective(NamedTuple):
+class Hyperparameters(NamedTuple):
     """A limit that is turned off is infinite."""
 
     clip_range: np.float32
@@ -68,10 +68,10 @@ def generalized_advantages(
 
 @helper
 def mean_and_spread(
-    advantages: np.ndarray, rows: np.ndarray, objective: Objective
+    advantages: np.ndarray, rows: np.ndarray, hyperparameters: Hyperparameters
 ) -> tuple[np.float32, np.float32]:
     """By which a minibatch's advantages are standardised."""
-    if not objective.standardize or len(rows) < 2:
+    if not hyperparameters.standardize or len(rows) < 2:
         return ZERO, ONE
     mean, squares = 0.0, 0.0
     for row in rows:
@@ -119,7 +119,7 @@ def loss_backward(
     rows: np.ndarray,
     mean: np.float32,
     spread: np.float32,
-    objective: Objective,
+    hyperparameters: Hyperparameters,
     weight: np.float32,
     measured: np.ndarray,
 ) -> None:
@@ -129,11 +129,11 @@ def loss_backward(
     """
     log_probs, d_entropy, actions = head.scratch[2], head.scratch[3], samples.actions
     for sample in range(len(rows)):
-        d_entropy[sample] = -objective.ent_coef * weight
+        d_entropy[sample] = -hyperparameters.ent_coef * weight
     softmax(head, outputs, d_outputs, samples.masks, rows)
     log_prob(head, outputs, actions, rows, log_probs)
     surrogate_backward(
-        log_probs, samples, rows, mean, spread, objective.clip_range, weight, measured
+        log_probs, samples, rows, mean, spread, hyperparameters.clip_range, weight, measured
     )
     entropy = categorical_backward(head, outputs, d_outputs, actions, rows, log_probs, d_entropy)
     entropy += gaussian_backward(head, outputs, d_outputs, actions, rows, log_probs, d_entropy)
@@ -141,6 +141,6 @@ def loss_backward(
     value, squares = head.starts[-1] + len(head.log_std), ZERO
     for sample in range(len(rows)):
         error = outputs[value, sample] - samples.returns[rows[sample]]
-        d_outputs[value, sample] = (error + error) * objective.vf_coef * weight
+        d_outputs[value, sample] = (error + error) * hyperparameters.vf_coef * weight
         squares += error * error
     measured[_VALUE_LOSS] += squares * weight

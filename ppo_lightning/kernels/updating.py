@@ -19,7 +19,7 @@ from ppo_lightning.kernels.heads import (
     softmax,
 )
 from ppo_lightning.kernels.jit import array_helper, helper, kernel
-from ppo_lightning.kernels.losses import Objective, Samples, loss_backward, mean_and_spread
+from ppo_lightning.kernels.losses import Hyperparameters, Samples, loss_backward, mean_and_spread
 from ppo_lightning.kernels.pointers import Box, add, clear, copy, matrix, vector
 from ppo_lightning.kernels.scalars import ONE, ZERO
 
@@ -34,7 +34,7 @@ class Work(NamedTuple):
     outputs: np.ndarray
     derivatives: np.ndarray
     samples: Samples
-    objective: Objective
+    hyperparameters: Hyperparameters
     adam: Adam
 
 
@@ -79,10 +79,10 @@ def run_pass(
 
     Returns the number of minibatches measured, and whether the last one passed the KL limit.
     """
-    samples, objective, tile = work.samples, work.objective, work.program.capacity
+    samples, hyperparameters, tile = work.samples, work.hyperparameters, work.program.capacity
     for k in range(len(bounds) - 1):
         minibatch = order[bounds[k] : bounds[k + 1]]
-        mean, spread = mean_and_spread(samples.advantages, minibatch, objective)
+        mean, spread = mean_and_spread(samples.advantages, minibatch, hyperparameters)
         weight = ONE / np.float32(len(minibatch))
         clear(work.adam.gradients)
         for start in range(0, len(minibatch), tile):
@@ -97,14 +97,14 @@ def run_pass(
                 rows,
                 mean,
                 spread,
-                objective,
+                hyperparameters,
                 weight,
                 measures[k],
             )
             _backward(work, len(rows), columns[: len(rows)])
-        if measures[k, _KL] > objective.max_kl:
+        if measures[k, _KL] > hyperparameters.max_kl:
             return k + 1, True
-        clip_and_step(work.adam, objective.max_grad_norm, ZERO)
+        clip_and_step(work.adam, hyperparameters.max_grad_norm, ZERO)
     return len(bounds) - 1, False
 
 
@@ -128,10 +128,19 @@ def forward(
     _forward(work, inputs, distinct, columns)
     if len(shown):
         copy(work.outputs, vector(shown, 2 * len(rows), outputs.size))
-    mean, spread = mean_and_spread(samples.advantages, rows, work.objective)
+    mean, spread = mean_and_spread(samples.advantages, rows, work.hyperparameters)
     weight = ONE / np.float32(len(rows))
     loss_backward(
-        head, outputs, derivatives, samples, rows, mean, spread, work.objective, weight, measured
+        head,
+        outputs,
+        derivatives,
+        samples,
+        rows,
+        mean,
+        spread,
+        work.hyperparameters,
+        weight,
+        measured,
     )
     if len(shown):
         copy(vector(shown, 2 * len(rows), outputs.size), work.outputs[: outputs.size])
@@ -161,4 +170,4 @@ def backward(
 def step(boxed: Box, other_squares: float) -> float:
     """Gives the factor by which any further gradients are to be clipped too."""
     work = boxed.contents
-    return clip_and_step(work.adam, work.objective.max_grad_norm, np.float32(other_squares))
+    return clip_and_step(work.adam, work.hyperparameters.max_grad_norm, np.float32(other_squares))

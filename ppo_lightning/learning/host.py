@@ -25,7 +25,8 @@ class Host(Protocol):
         """The policy, with whatever a subclass has put beside it."""
 
     @property
-    def objective(self) -> Objective: ...
+    def objective(self) -> Objective:
+        """The `PPOModule`, for its `advantages` and its `loss`."""
 
     @property
     def optimizers(self) -> Sequence[Optimizer]: ...

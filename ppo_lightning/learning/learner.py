@@ -37,7 +37,10 @@ from ppo_lightning.settings.options import Settings
 
 
 class Learner:
-    """That of the run's group `number`. Its `Team` calls all but the steps of `training_step`."""
+    """That of the run's group `number`. Its `Team` calls all but the steps of `training_step`.
+
+    The arithmetic is an engine's: engines/autograd.py, or engines/fused.py.
+    """
 
     def __init__(
         self,
@@ -81,7 +84,6 @@ class Learner:
 
     def prepare(self, rollout: Rollout, rewards: Tensor) -> Batch:
         """The rollout as the networks see it, with the statistics frozen and `rewards` scaled."""
-        state, processes = self.state, self._processes
         rollout.present = self.policy.presenter()
         exact = rollout.reward_grid.exact(
             to_numpy(per_sample("rewards", rewards, rollout.log_probs))
@@ -89,7 +91,28 @@ class Learner:
         if not np.isfinite(exact).all():
             raise PPOError(f"rewards() returned {exact[~np.isfinite(exact)][0]} for a sample.")
         self.feedback.listen_to(rollout, exact)
-        returns = self._discounted_returns(rollout, exact)
+        self._agree_on_update(rollout, self._discounted_returns(rollout, exact))
+
+        moments = functools.reduce(pool, [moments for moments, _ in self._returns])
+        # Before they become float32, in which a tiny reward and its scale would both be 0.
+        self.reward_scale = self.policy.reward_scale(moments)
+        scaled = exact / self.reward_scale
+        for extra in self.extras:
+            if (bonus := extra.bonus(rollout, scaled, self.reward_scale)) is not None:
+                scaled = scaled + bonus
+        if shifts := [
+            s for one in self.extras if (s := one.shift(rollout, self._undo)) is not None
+        ]:
+            rollout.advantage_shift = functools.reduce(torch.add, shifts)
+        rewards = torch.from_numpy(scaled).to(rollout.log_probs)
+        rollout, rewards = self._engine.gather(rollout, rewards)
+        inputs = self.policy.normalize(rollout.observations).to(rewards.device)
+        self._batch = Batch(rollout, inputs, rewards, self.terminal(rollout))
+        return self._batch
+
+    def _agree_on_update(self, rollout: Rollout, returns: tuple[Moments, np.ndarray]) -> None:
+        """The processes share their returns and faults, and start the same engine."""
+        state, processes = self.state, self._processes
         if self._membership:
             self._membership.follow()
         terminates = bool(self.terminal(rollout).any())
@@ -108,23 +131,6 @@ class Learner:
         self._engine = self._engines.for_updating(obstacles)
         self._undo.callback(self._engine.begin_update())
         self._rng = generator(state.seed, Stream.MINIBATCHES, processes.rank, state.rollouts)
-
-        moments = functools.reduce(pool, [moments for moments, _ in self._returns])
-        # Before they become float32, in which a tiny reward and its scale would both be 0.
-        self.reward_scale = self.policy.reward_scale(moments)
-        scaled = exact / self.reward_scale
-        for extra in self.extras:
-            if (bonus := extra.bonus(rollout, scaled, self.reward_scale)) is not None:
-                scaled = scaled + bonus
-        if shifts := [
-            s for one in self.extras if (s := one.shift(rollout, self._undo)) is not None
-        ]:
-            rollout.advantage_shift = functools.reduce(torch.add, shifts)
-        rewards = torch.from_numpy(scaled).to(rollout.log_probs)
-        rollout, rewards = self._engine.gather(rollout, rewards)
-        inputs = self.policy.normalize(rollout.observations).to(rewards.device)
-        self._batch = Batch(rollout, inputs, rewards, self.terminal(rollout))
-        return self._batch
 
     def terminal(self, rollout: Rollout) -> Tensor:
         terminated = rollout.terminated

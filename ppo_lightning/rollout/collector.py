@@ -30,7 +30,8 @@ from ppo_lightning.settings.options import REPLAY_LIMIT, Settings
 _EVALUATION_STEPS = 100
 _NO_REPLAY = "these environments cannot be replayed"
 E = TypeVar("E", bound=Envs)
-Actor = Callable[[Steps, np.ndarray], AbstractContextManager[Acting]]
+# An engine's `act`: it sets a policy to work in those steps, with that noise.
+Act = Callable[[Steps, np.ndarray], AbstractContextManager[Acting]]
 
 
 class Seen(NamedTuple):
@@ -98,7 +99,7 @@ class Collector(abc.ABC, Generic[E]):
         """
 
     @abc.abstractmethod
-    def _play(self, acts: Sequence[Actor], number: int) -> Played:
+    def _play(self, acts: Sequence[Act], number: int) -> Played:
         """Go on until some group has a sample, and count the steps into `elapsed`."""
 
     @abc.abstractmethod
@@ -113,7 +114,7 @@ class Collector(abc.ABC, Generic[E]):
     def _replay(self, bookmark: Bookmark, changes: Sequence[Schedule]) -> str | None:
         """As `restore`, with each environment's `changes`. It may raise `OtherCourseError`."""
 
-    def collect(self, acts: Sequence[Actor], number: int) -> tuple[list[Rollout], Summary]:
+    def collect(self, acts: Sequence[Act], number: int) -> tuple[list[Rollout], Summary]:
         """The run's rollout `number`, counted from 0. Each group has an actor, and gets a part."""
         played = self._play(acts, number)
         self._check_costs(played)
@@ -243,7 +244,7 @@ class SingleAgentCollector(Collector[SingleAgentEnvs]):
         self._histories = [np.zeros((0, steps.layout.actions.width + 1))] * n_envs
         return steps
 
-    def _play(self, acts: Sequence[Actor], number: int) -> Played:
+    def _play(self, acts: Sequence[Act], number: int) -> Played:
         (act,) = acts
         if self._steps is None or self._options.whole_episodes:
             self._steps = self._reset(number)

@@ -17,7 +17,7 @@ from ppo_lightning.envs.source import EnvSource
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.changes import Changes
-from ppo_lightning.rollout.collector import Actor, Collector, SingleAgentCollector, Summary
+from ppo_lightning.rollout.collector import Act, Collector, SingleAgentCollector, Summary
 from ppo_lightning.rollout.games.collector import GameCollector
 from ppo_lightning.rollout.pace import Pace
 from ppo_lightning.rollout.processes import Processes
@@ -85,7 +85,7 @@ class Experience:
             return self._collector.elapsed
         return self._state.bookmarks[0]["elapsed"] if self._state.bookmarks else -1
 
-    def collect(self, acts: Sequence[Actor]) -> tuple[list[Rollout], Summary]:
+    def collect(self, acts: Sequence[Act]) -> tuple[list[Rollout], Summary]:
         """`acts` has one for each group, as the result has a rollout for each."""
         if self._collector is None:
             self._collector = self._start()

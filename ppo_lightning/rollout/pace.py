@@ -11,7 +11,7 @@ import numpy as np
 from ppo_lightning.envs.source import EnvSource
 from ppo_lightning.envs.spaces import Spaces
 from ppo_lightning.envs.steps import Acting, Steps
-from ppo_lightning.rollout.collector import Actor
+from ppo_lightning.rollout.collector import Act
 
 _MOST = 2 / 3
 # The first rollout compiles kernels and makes environments, so the second is the one to time.
@@ -28,14 +28,14 @@ class Pace:
     def begin_rollout(self) -> None:
         self._rollouts, self._began = self._rollouts + 1, time.perf_counter()
 
-    def timing(self, acts: Sequence[Actor]) -> Sequence[Actor]:
+    def timing(self, acts: Sequence[Act]) -> Sequence[Act]:
         """The environments step while the actor waits. In a game, the other players act too."""
         if self._rollouts != _TIMED_ROLLOUT or not isinstance(self._source.spaces(), Spaces):
             return acts
         return [functools.partial(self._timed, acts[0])]
 
     @contextlib.contextmanager
-    def _timed(self, act: Actor, steps: Steps, noise: np.ndarray) -> Iterator[Acting]:
+    def _timed(self, act: Act, steps: Steps, noise: np.ndarray) -> Iterator[Acting]:
         def choose(when: Any) -> bool:
             self._stepping += time.perf_counter()
             is_usable = acting.choose(when)

@@ -46,7 +46,7 @@ class TorchEngine(Engine):
         self, policy: Policy, settings: Settings, host: Host, processes: Processes
     ) -> None:
         super().__init__(policy, settings, host, processes)
-        self._loss = torch.compile(self.loss) if settings.update.compile else self.loss
+        self._compute_loss = torch.compile(self.loss) if settings.update.compile else self.loss
         self._hidden = LastHiddenLayer()
         layout = policy.layout.observations
         numbers = sum(leaf.size for leaf in layout.inputs) + int(layout.high[layout.low == 0].sum())
@@ -86,7 +86,8 @@ class TorchEngine(Engine):
             self._hidden.watching(self.policy.actor) if watched else contextlib.nullcontext(),
             updating(self.policy),
         ):
-            return run_minibatches(_Autograd(self, self._loss, lesson), lesson, self.processes)
+            backend = _Autograd(self, self._compute_loss, lesson)
+            return run_minibatches(backend, lesson, self.processes)
 
     def conclude(
         self, batch: Batch, first: Targets, reports: Sequence[PassReport]

@@ -78,7 +78,7 @@ class Engine(abc.ABC):
 def snapshot(host: Host) -> Callable[[], None]:
     owners: list[Any] = [host.model, *host.optimizers]
     states = [owner.state_dict() for owner in owners]
-    # A tensor's own deep copy takes ten times as long.
+    # A tensor's own deep copy is far slower.
     clones = {id(x): x.detach().clone() for x in tree_leaves(states) if type(x) is Tensor}
     states = copy.deepcopy(states, clones)
 

@@ -213,7 +213,7 @@ class FusedEngine(Engine):
         return updating.Work(
             *self._room,
             losses.Samples(masks, *(tensor.numpy() for tensor in given)),
-            losses.Objective(*map(np.float32, numbers), settings.normalize.advantages),  # type: ignore[call-arg,arg-type]
+            losses.Hyperparameters(*map(np.float32, numbers), settings.normalize.advantages),  # type: ignore[call-arg,arg-type]
             self._table.adam(),
         )
 

@@ -16,7 +16,7 @@ from ppo_lightning.envs.single import OtherCourseError, Schedule, make_changes
 from ppo_lightning.envs.values import Episode, read_leaf, to_numpy
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.behaviours import Behaviour, at_random
-from ppo_lightning.rollout.collector import Actor, Collector, Played
+from ppo_lightning.rollout.collector import Act, Collector, Played
 from ppo_lightning.rollout.games.ledger import Ledger, Moves
 from ppo_lightning.rollout.games.matches import Match, Table, play_matches
 from ppo_lightning.rollout.games.players import Player
@@ -121,7 +121,7 @@ class GameCollector(Collector[Games]):
         self._matches: list[Match] = []
         self._carried: list[Moves | None] = [None] * len(policies)
 
-    def _play(self, acts: Sequence[Actor], number: int) -> Played:
+    def _play(self, acts: Sequence[Act], number: int) -> Played:
         if self._pool:
             self._pool.grow(self._settings)
             # One opponent for the episodes that begin now, so that its moves come in batches.
@@ -153,9 +153,7 @@ class GameCollector(Collector[Games]):
                 match.opponent = self._opponent
         return match
 
-    def _advance(
-        self, acts: Sequence[Actor], place: tuple[int, ...], episodes: list[Episode]
-    ) -> int:
+    def _advance(self, acts: Sequence[Act], place: tuple[int, ...], episodes: list[Episode]) -> int:
         """Fill new ledgers, and add to `episodes`. Gives the number of environment steps."""
         games = self._envs
         self._matches = self._matches or [
@@ -193,7 +191,7 @@ class GameCollector(Collector[Games]):
         episodes += [table.episodes[end] for end in sorted(table.episodes)]
         return sum(match.t for match in latest)
 
-    def _learning_player(self, group: int, act: Actor, place: tuple[int, ...]) -> Player:
+    def _learning_player(self, group: int, act: Act, place: tuple[int, ...]) -> Player:
         policy, rng = self._policies[group], generator(self._seed, Stream.ACTIONS, *place, group)
         behaviour = Behaviour(lambda steps: act(steps, self._noise(steps, rng)), policy.state_size)
         return Player(policy.layout, self._envs.n_envs, behaviour, self._capacity)
