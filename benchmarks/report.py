@@ -54,6 +54,10 @@ def mean_score(task, rows):
     return f"{statistics.mean(scores_of(task, rows)):.2f}" if task.scale and rows else ""
 
 
+def each_score(task, rows):
+    return ", ".join(f"{score:.2f}" for score in scores_of(task, rows)) or "not run"
+
+
 def locked_table(runs):
     yield ["locked task", "steps", "default, each seed", "the preset of 0.1, each seed"]
     found = {"default": [], "earlier": []}
@@ -62,7 +66,7 @@ def locked_table(runs):
         yield [
             task.title,
             f"{task.steps:,}",
-            *(", ".join(f"{s:.2f}" for s in one) or "not run" for one in own.values()),
+            *(each_score(task, runs[name].get(variant, [])) for variant in found),
         ]
         found = {variant: found[variant] + own[variant] for variant in found}
     yield [
@@ -78,20 +82,20 @@ def locked_table(runs):
 
 
 def ablations_table(runs):
-    yield ["change", "task", "score by default", "score with the change"]
+    yield ["change", "task", "each seed's score by default", "with the change"]
     for part, (_, names) in ABLATIONS.items():
         for name in names:
-            pair = (
-                mean_score(TASKS[name], runs[name].get(v)) or "not run" for v in ("default", part)
-            )
-            yield [part, TASKS[name].title, *pair]
+            task, seeds = TASKS[name], len(TASKS[name].variants[part].seeds)
+            pair = (runs[name].get(variant, [])[:seeds] for variant in ("default", part))
+            yield [part, task.title, *(each_score(task, rows) for rows in pair)]
 
 
 def longer_table(runs):
     yield ["task", "steps", "score", "more steps", "score", "each seed's return", "seconds a run"]
     for name, task in SUITES["longer"].items():
         first, rows = name.removesuffix("-longer"), runs[name].get("default", [])
-        before = mean_score(TASKS[first], runs[first].get("default"))
+        seeds = len(task.variants["default"].seeds)
+        before = mean_score(TASKS[first], runs[first].get("default", [])[:seeds])
         yield [
             *(task.title, f"{TASKS[first].steps:,}", before, f"{task.steps:,}"),
             mean_score(task, rows) or "not run",
