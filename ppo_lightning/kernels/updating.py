@@ -128,19 +128,10 @@ def forward(
     _forward(work, inputs, distinct, columns)
     if len(shown):
         copy(work.outputs, vector(shown, 2 * len(rows), outputs.size))
-    mean, spread = mean_and_spread(samples.advantages, rows, work.hyperparameters)
-    weight = ONE / np.float32(len(rows))
+    weight, hyperparameters = ONE / np.float32(len(rows)), work.hyperparameters
+    mean, spread = mean_and_spread(samples.advantages, rows, hyperparameters)
     loss_backward(
-        head,
-        outputs,
-        derivatives,
-        samples,
-        rows,
-        mean,
-        spread,
-        work.hyperparameters,
-        weight,
-        measured,
+        head, outputs, derivatives, samples, rows, mean, spread, hyperparameters, weight, measured
     )
     if len(shown):
         copy(vector(shown, 2 * len(rows), outputs.size), work.outputs[: outputs.size])
