@@ -54,9 +54,9 @@ def act(
             states = as_tensor(steps.states[rows] * kept, device)
         with inference, precision():
             observations = observations.to(device) if steps.device else observations
-            outputs, states = policy.step(normalize(observations).to(device), states)
+            given, states = policy.step(normalize(observations).to(device), states)
             # A network may reuse the tensor that it gives. NumPy copies it the quicker.
-            outputs = outputs.numpy().copy() if on_arrays else outputs.clone()
+            outputs: Array = given.numpy().copy() if on_arrays else given.clone()
             actions = sample(outputs, masks, rows)
         if actions is None:
             return False
