@@ -221,11 +221,14 @@ ABLATIONS = {
     ),
     "white noise": (
         {"exploration": {"noise_exponent": 0}},
-        ["mountaincar-continuous-100000", "maze", "dm-pendulum"],
+        ["mountaincar-continuous-100000", "maze", "dm-pendulum", "dm-swingup"],
     ),
     "an uncensored Gaussian": ({"network": {"censor_actions": False}}, ["dm-pendulum"]),
     "wide noise whatever it costs": ({"exploration": {"fit_noise": False}}, ["halfcheetah"]),
-    "a fixed horizon": ({"update": {"fit_horizon": False}}, ["thermostat", "inventory"]),
+    "a fixed horizon": (
+        {"update": {"fit_horizon": False}},
+        ["thermostat", "inventory", "spread-all"],
+    ),
 }
 for _part, (_changes, _names) in ABLATIONS.items():
     for _variants in (_RETURNS[_name].variants for _name in _names):
