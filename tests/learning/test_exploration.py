@@ -23,7 +23,9 @@ def test_only_with_the_bonus_is_a_long_chain_solved():
     assert score(exploration={"novelty": 0, "noise_exponent": 0}).mean_return == 0
 
 
-@pytest.mark.parametrize(("env", "rollouts", "least"), [(Maze, 100, 9), (Dock, 70, 6)])
+@pytest.mark.parametrize(
+    ("env", "rollouts", "least"), [(Maze, 100, 9), (Parking, 50, 9), (Dock, 70, 6)]
+)
 def test_a_goal_is_found_despite_a_cost_of_effort_whether_it_is_far_or_near(env, rollouts, least):
     # One search in five fails, and which one depends on how the processor rounds.
     modules = (PPOModule(env, total_timesteps=200_000, seed=seed) for seed in range(3))
