@@ -61,3 +61,16 @@ def is_first_visit(states: np.ndarray, successors: np.ndarray, last: np.ndarray)
     is_first = np.zeros(visits.size, bool)
     is_first[np.unique(visits + trajectory * (visits.max() + 1), return_index=True)[1]] = True
     return is_first[1::2]
+
+
+def centered(values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """The `chosen` get a mean of 0 and a spread of 1, and the rest are 0."""
+    result, found = np.zeros(len(values)), values[chosen]
+    if len(found) and np.ptp(found):
+        result[chosen] = (found - found.mean()) / deviation(found)
+    return result
+
+
+def deviation(values: np.ndarray) -> float:
+    """The mean absolute deviation, which one rare large reward does not blow up."""
+    return float(abs(values - values.mean()).mean())

@@ -10,10 +10,6 @@ _SHORT_EPISODE = 75
 FIRST_RATE_FACTOR = 0.03
 # Noise is dear if it costs this share of the rewards' spread, or ends an episode in so many steps.
 _DEAR_LOSS, _SHORT_LIFE = 0.3, 500
-# A reward that this share of the steps get needs no help to be found again.
-_RARE = 0.02
-# A regression with too few samples for its terms explains anything, and a wide one is slow.
-_SAMPLES_PER_GROUP, _MOST_GROUPS = 32, 32
 
 
 def sparsity(rewards: np.ndarray, last: np.ndarray) -> float:
@@ -31,49 +27,9 @@ def sparsity(rewards: np.ndarray, last: np.ndarray) -> float:
     return float(min(max(commonest, change), 1))
 
 
-def effort_alone(actions: np.ndarray, rewards: np.ndarray) -> float:
-    """1 where each reward is a cost of its own action, and 0 once 5% of their variance is not.
-
-    `actions` is [samples, dimensions].
-    """
-    if not (actions.size and np.ptp(rewards)) or rewards.max() > 0:
-        return 0.0
-    return float(np.exp(-100 * _beyond_effort(actions, rewards).var()))
-
-
-def is_blank(actions: np.ndarray, rewards: np.ndarray) -> bool:
-    """Whether the rewards say nothing of the states: they are constant, or a cost of effort."""
-    return not np.ptp(rewards) or effort_alone(actions, rewards) > 0.9
-
-
 def length_counts(rewards: np.ndarray, terminated: np.ndarray) -> bool:
     """Whether each step pays or costs about the same, so that a termination is itself a reward."""
     return bool(terminated.any() and abs(rewards).min() > np.ptp(rewards))
-
-
-def is_prize(actions: np.ndarray, rewards: np.ndarray) -> np.ndarray:
-    """Which rewards stand far above the rest, where nearly all are blank."""
-    if is_blank(actions, rewards):
-        return np.zeros(len(rewards), bool)
-    surplus = _beyond_effort(actions, rewards)
-    rare = abs(surplus) > abs(surplus).max() / 4
-    stands_alone = rare.mean() < _RARE and is_blank(actions[~rare], rewards[~rare])
-    return rare & (surplus > 0) & stands_alone
-
-
-def _beyond_effort(actions: np.ndarray, rewards: np.ndarray) -> np.ndarray:
-    """What a regression on the actions' sizes leaves of the rewards, in their deviations.
-
-    Where the dimensions are many, neighbouring ones form a group, which shares its terms.
-    """
-    samples, dimensions = actions.shape
-    groups = min(dimensions, _MOST_GROUPS, samples // _SAMPLES_PER_GROUP + 1)
-    starts = np.arange(groups) * dimensions // groups
-    sizes = actions, abs(actions), actions**2
-    terms = np.hstack([np.add.reduceat(one, starts, 1, float) for one in sizes])
-    terms, rewards = terms - terms.mean(0), (rewards - rewards.mean()) / np.ptp(rewards)
-    explained = terms @ np.linalg.lstsq(terms.T @ terms, terms.T @ rewards, None)[0]
-    return (rewards - explained) / rewards.std()
 
 
 def horizon(steps_per_truncation: float, sparsity: float) -> float:

@@ -13,7 +13,7 @@ from ppo_lightning.envs.values import read_leaf
 from ppo_lightning.errors import PPOError
 
 # Environments write "no bound" as the largest number of their dtype as often as they write inf.
-_UNBOUNDED = 1e15
+UNBOUNDED = 1e15
 # From here up to that, a range is as likely to mean "no bound" as to be meant.
 _DOUBTFUL_RANGE = 199_998
 # The number of choices times the categories of the largest.
@@ -69,7 +69,7 @@ class ActionLayout:
 
     @property
     def is_bounded(self) -> bool:
-        return bool((abs(self.mapping[2:]) < _UNBOUNDED).all())
+        return bool((abs(self.mapping[2:]) < UNBOUNDED).all())
 
     def clipped_numbers(self, actions: np.ndarray) -> np.ndarray:
         """The continuous columns of the policy's `actions`, as far as they take effect."""
@@ -164,11 +164,11 @@ def _mapping(leaf: Leaf, rescale: bool) -> np.ndarray:
             [np.ones(leaf.size), leaf.start, leaf.start, leaf.start + leaf.categories - 1]
         )
     bounds = np.stack([leaf.space.low.ravel(), leaf.space.high.ravel()]).astype(np.float64)
-    low, high = bounds.clip(-_UNBOUNDED, _UNBOUNDED)
+    low, high = bounds.clip(-UNBOUNDED, UNBOUNDED)
     scale, offset = np.ones(leaf.size), np.zeros(leaf.size)
     if rescale:
-        bounded = (low > -_UNBOUNDED) & (high < _UNBOUNDED)
+        bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
         scale = np.where(bounded, (high - low) / 2, scale)
         offset = np.where(bounded, (high + low) / 2, offset.clip(low, high))
-    largest = np.finfo(leaf.space.dtype).max if leaf.space.dtype.kind == "f" else _UNBOUNDED
+    largest = np.finfo(leaf.space.dtype).max if leaf.space.dtype.kind == "f" else UNBOUNDED
     return np.stack([scale, offset, *bounds.clip(-float(largest), float(largest))])

@@ -32,18 +32,15 @@ def like(values: Any, other: Array) -> Array:
 
 
 def as_tensor(array: Array, device: torch.device | None) -> torch.Tensor:
-    """In half the time of `torch.as_tensor`, which counts at each step of acting."""
+    """In half the time of `torch.as_tensor`, and without waiting for a GPU."""
     tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
-    return tensor if device in (None, tensor.device) else tensor.to(device)
+    if device is None or device == tensor.device:
+        return tensor
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def concatenate(arrays: Sequence[Array]) -> Array:
     return torch.cat(tuple(arrays)) if torch.is_tensor(arrays[0]) else np.concatenate(arrays)
-
-
-def send(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """To `device`, without waiting for it."""
-    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
 
 
 def cast(values: Array, dtype: Any) -> Array:

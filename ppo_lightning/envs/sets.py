@@ -14,7 +14,7 @@ import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Graph
 
-from ppo_lightning.envs.arrays import Array
+from ppo_lightning.envs.arrays import Array, as_tensor
 from ppo_lightning.envs.columns import Columns
 from ppo_lightning.envs.spaces import Leaf, leaves_of
 from ppo_lightning.envs.values import read_leaf, require_shape, to_numpy
@@ -153,4 +153,4 @@ class Packed:
         return Packed(self.table, self.starts[rows], self.counts[rows])
 
     def to(self, device: torch.device | None) -> "Packed":
-        return Packed(*(torch.as_tensor(array, device=device) for array in vars(self).values()))
+        return Packed(*(as_tensor(array, device) for array in vars(self).values()))

@@ -6,20 +6,23 @@ Novelty alone leads outward, and so away from a goal that is a set point, or tha
 import numpy as np
 import torch
 
-from ppo_lightning.algorithm.exploration import nearness
-from ppo_lightning.algorithm.feedback import is_blank, is_prize
+from ppo_lightning.algorithm.effort import Effort
+from ppo_lightning.algorithm.exploration import centered, nearness
 from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.processes import Processes
+from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.options import Settings
 
 _INWARD_ROLLOUTS, _INWARD_SHARE = 30, 1 / 3
 _GOALS_KEPT, _GOALS_PER_ROLLOUT = 32, 8
+# The straight way to a goal may be blocked, so novelty keeps this weight beside the pull.
+_NOVELTY_KEPT = 0.7
 
 
 class Homing:
-    """One group's. For each rollout: `listen_to`, perhaps `pull`, and `commit`.
+    """One group's. For each rollout: `listen_to`, perhaps `steer`, and `commit`.
 
     While every rollout is blank, the stage is "inward" and then "outward". After that, "rewarded".
     """
@@ -30,43 +33,49 @@ class Homing:
         self._policy, self._group, self._settings = policy, group, settings
         self._state, self._processes = state, processes
 
-    def listen_to(self, actions: np.ndarray, rewards: np.ndarray, length_counts: bool) -> None:
-        state = self._state
-        self._actions, self._rewards = actions, rewards
+    def listen_to(self, effort: Effort, length_counts: bool) -> None:
+        state, self._effort = self._state, effort
         self._before = state.homing_stages.get(self._group, "inward")
         self._goals = list(to_numpy(state.goals.get(self._group, torch.empty(0))))
         is_open = self._before != "rewarded"
         self._is_blank = (is_open or bool(self._goals)) and all(
-            self._processes.exchange(not length_counts and is_blank(actions, rewards))
+            self._processes.exchange(not length_counts and effort.is_blank)
         )
-        # Whether the bonus is all that there is to learn from.
-        self.is_needed = is_open or self._is_blank
+        # The bonus fades more slowly while it is all that there is to learn from.
+        self.slowing = 2 if is_open or self._is_blank else 1
         is_early = state.env_steps < _INWARD_SHARE * self._settings.total_timesteps
         if not (is_open and self._is_blank):
-            self.stage = "rewarded"
+            self._stage = "rewarded"
         else:
-            self.stage = "inward" if is_early and state.rollouts < _INWARD_ROLLOUTS else "outward"
+            self._stage = "inward" if is_early and state.rollouts < _INWARD_ROLLOUTS else "outward"
 
-    def pull(self, sketches: np.ndarray, visited: np.ndarray) -> np.ndarray | None:
-        """How near each sample is to a rewarded state, or to the centre of the `visited`."""
-        paid = is_prize(self._actions, self._rewards)
-        some = sketches[paid][:: paid.sum() // _GOALS_PER_ROLLOUT + 1]
+    def steer(
+        self, novelty: np.ndarray, rollout: Rollout, sketches: np.ndarray, visited: np.ndarray
+    ) -> np.ndarray:
+        """Mix in how near each sample led to a rewarded state, or to the `visited` ones' centre."""
+        paid, goes_on = self._effort.is_prize, ~to_numpy(rollout.terminated)
+        # A terminal state is not kept, so the one before it stands in.
+        reached = np.where(goes_on, to_numpy(rollout.successor), np.arange(len(goes_on)))
+        some = sketches[reached[paid][:: paid.sum() // _GOALS_PER_ROLLOUT + 1]]
         self._goals = [*self._goals, *np.vstack(self._processes.exchange(some))][-_GOALS_KEPT:]
         mean, spread = visited.mean(0), visited.std(0)
         # Such a column is often an error from a set point, which its mean would miss.
         straddles_zero = abs(mean) <= spread
-        aims = [np.where(straddles_zero, 0, mean)] if self.stage == "inward" else self._goals
+        aims = [np.where(straddles_zero, 0, mean)] if self._stage == "inward" else self._goals
         # Where moving is free and no set point shows, a pull would hold back a swing or a run-up.
-        helps = np.ptp(self._rewards[~paid]) or straddles_zero.all()
+        helps = np.ptp(self._effort.rewards[~paid]) or straddles_zero.all()
         if not (aims and helps and (self._is_blank or paid.any())):
-            return None
-        return nearness(sketches, np.array(aims), spread)
+            return novelty
+        pull = centered(nearness(sketches[reached], np.array(aims), spread), goes_on)
+        return (
+            pull if self._stage == "inward" else _NOVELTY_KEPT * centered(novelty, goes_on) + pull
+        )
 
     def commit(self) -> None:
-        self._state.homing_stages[self._group] = self.stage
+        self._state.homing_stages[self._group] = self._stage
         if self._goals:
             self._state.goals[self._group] = torch.from_numpy(np.array(self._goals))
-        turns = (self._before, self.stage) == ("inward", "outward")
+        turns = (self._before, self._stage) == ("inward", "outward")
         if turns and self._settings.exploration.fit_noise and not self._policy.is_frozen:
             # Keeping still has narrowed the noise.
             self._policy.actor.log_std.detach().fill_(self._settings.network.log_std_init)

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_lightning.algorithm.exploration import is_first_visit, novelty
-from ppo_lightning.algorithm.feedback import effort_alone, length_counts
+from ppo_lightning.algorithm.effort import Effort
+from ppo_lightning.algorithm.exploration import centered, deviation, is_first_visit, novelty
+from ppo_lightning.algorithm.feedback import length_counts
 from ppo_lightning.algorithm.schedules import coefficients_at
 from ppo_lightning.algorithm.seeds import Stream, generator
 from ppo_lightning.envs.observations import Observations
@@ -29,8 +30,6 @@ _SLOTS = 65_521
 _LEAST_SPREAD = 0.01
 # Where effort is all that counts so far, the bonus must outweigh it, or the policy learns to idle.
 _OVER_EFFORT = 6
-# The straight way to a goal may be blocked, so novelty keeps this weight beside the pull.
-_BESIDE_HOMING = 0.7
 
 
 class Novelty(Extra):
@@ -74,34 +73,29 @@ class Novelty(Extra):
         self._visited = self._visits = None
         if self._settings.exploration.novelty == 0:
             return None
-        state, numbers = self._state, self._actions.clipped_numbers(to_numpy(rollout.actions))
+        effort = Effort(self._actions.clipped_numbers(to_numpy(rollout.actions)), rewards)
         is_timed = length_counts(rewards, to_numpy(rollout.terminated))
         if self._homing:
-            self._homing.listen_to(numbers, rewards, is_timed)
-        spreads = self._processes.exchange(_spread(rewards - rewards[:1]) * scale)
+            self._homing.listen_to(effort, is_timed)
+        spreads = self._processes.exchange(deviation(rewards - rewards[:1]) * scale)
         if not (weight := self._scheduled_weight(any(spreads))):
             return None
         if self._settings.exploration.only_if_sparse:
-            efforts = self._processes.exchange(0 if is_timed else effort_alone(numbers, rewards))
+            efforts = self._processes.exchange(0 if is_timed else effort.alone)
             weight *= rollout.sparsity**2 + _OVER_EFFORT * min(efforts)
-        self._first_spread = state.reward_spreads.get(self._group, min(spreads))
+        self._first_spread = self._state.reward_spreads.get(self._group, min(spreads))
         sketches, goes_on = self.sketch(rollout.observations), ~to_numpy(rollout.terminated)
         self._visited = self._sample_with(sketches)
         by_count, recurring = self._counted(sketches, rollout)
-        spread, share = max(_spread(rewards), _LEAST_SPREAD), min(2 * recurring, 1)
+        spread, share = max(deviation(rewards), _LEAST_SPREAD), min(2 * recurring, 1)
         # Otherwise a policy that learns to avoid every cost would lose its bonus with them.
-        bonus = share * _standardized(by_count, goes_on) * max(spread, self._first_spread / scale)
-        following = to_numpy(rollout.successor)
-        # A terminal state is not kept, so the one before it stands in.
-        reached = sketches[np.where(goes_on, following, np.arange(len(following)))]
-        pull = self._homing.pull(reached, self._visited) if self._homing else None
+        bonus = share * centered(by_count, goes_on) * max(spread, self._first_spread / scale)
+        by_distance = np.zeros(rollout.n_samples)
         if share < 1:
-            by_distance = novelty(sketches, self._visited)[following]
-            if self._homing and pull is not None:
-                wander = 0 if self._homing.stage == "inward" else _BESIDE_HOMING
-                by_distance = wander * _standardized(by_distance, goes_on)
-                by_distance += _standardized(pull, goes_on)
-            bonus += (1 - share) * _standardized(by_distance, goes_on) * spread
+            by_distance = novelty(sketches, self._visited)[to_numpy(rollout.successor)]
+        if self._homing:
+            by_distance = self._homing.steer(by_distance, rollout, sketches, self._visited)
+        bonus += (1 - share) * centered(by_distance, goes_on) * spread
         return weight * bonus
 
     def _scheduled_weight(self, rewards_vary: bool) -> float:
@@ -109,7 +103,7 @@ class Novelty(Extra):
         returns = {*state.first_returns, *(episode["return"] for episode in state.recent_episodes)}
         # Until a return has differed from another, there is nothing else to learn from.
         waits = self._settings.exploration.only_if_sparse and len(returns) < 2 and not rewards_vary
-        slowing = 2 if self._homing and self._homing.is_needed else 1
+        slowing = self._homing.slowing if self._homing else 1
         return coefficients_at(self._settings, 0 if waits else state.env_steps // slowing).novelty
 
     def _counted(self, sketches: np.ndarray, rollout: Rollout) -> tuple[np.ndarray, float]:
@@ -148,19 +142,6 @@ class Novelty(Extra):
             self._homing.commit()
         if self._visits is not None:
             self._state.visits[self._group] = torch.from_numpy(self._visits)
-
-
-def _standardized(values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """The `chosen` get a mean of 0 and a spread of 1, and the rest are 0."""
-    result, found = np.zeros(len(values)), values[chosen]
-    if len(found) and np.ptp(found):
-        result[chosen] = (found - found.mean()) / _spread(found)
-    return result
-
-
-def _spread(values: np.ndarray) -> float:
-    """The mean absolute deviation, which one rare large reward does not blow up."""
-    return float(abs(values - values.mean()).mean())
 
 
 def _folded(rows: Tensor, rng: np.random.Generator) -> np.ndarray:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ppo_lightning.algorithm.exploration import colored
 from ppo_lightning.algorithm.randomness import seeded_torch
-from ppo_lightning.envs.actions import ActionLayout
+from ppo_lightning.envs.actions import UNBOUNDED, ActionLayout
 from ppo_lightning.errors import PPOError
 from ppo_lightning.settings.options import NetworkOptions
 from ppo_lightning.settings.references import resolve
@@ -23,8 +23,8 @@ from ppo_lightning.torch_private import has_own_forward, kind_of_hooks
 # The logit of a forbidden action. It is finite so that p log p is 0, and not NaN.
 FORBIDDEN = -1e30
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
-# No sample lies this many deviations out. An absent limit is finite too, so that gradients are.
-_NEVER, _NO_LIMIT = 12.0, 1e15
+# No sample lies this many deviations out.
+_NEVER = 12.0
 
 
 def draw_noise(
@@ -193,7 +193,8 @@ class ActionHead(nn.Module):
         cells = (category < sizes).flatten().nonzero()[:, 0]
         self.register_buffer("cell_of", cells, persistent=False)
         self.register_buffer("padding", category >= sizes, persistent=False)
-        limits = torch.tensor(actions.gaussian_bounds).clamp(-_NO_LIMIT, _NO_LIMIT)
+        # An absent limit is finite too, so that gradients are.
+        limits = torch.tensor(actions.gaussian_bounds).clamp(-UNBOUNDED, UNBOUNDED)
         self.register_buffer("limits", limits if options.censor_actions else None, persistent=False)
 
     @property

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppo_lightning.envs.arrays import send
+from ppo_lightning.envs.arrays import as_tensor
 
 
 class Sequences(NamedTuple):
@@ -26,7 +26,7 @@ class Sequences(NamedTuple):
         heads, sequence = np.flatnonzero(opens), np.cumsum(opens) - 1
         depth = np.arange(len(opens)) - heads[sequence]
         slots = depth * len(heads) + sequence
-        return cls(send(heads, device), send(slots, device), int(depth.max()) + 1)
+        return cls(as_tensor(heads, device), as_tensor(slots, device), int(depth.max()) + 1)
 
 
 class Memory(nn.Module):

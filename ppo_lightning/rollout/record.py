@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ppo_lightning.algorithm.moments import Moments, varies
+from ppo_lightning.envs.arrays import as_tensor
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.steps import Steps
 from ppo_lightning.envs.values import to_numpy
@@ -156,7 +157,7 @@ class Rollout(SimpleNamespace):
         """
 
         def column(name: str, rows: np.ndarray = rows) -> Tensor:
-            return torch.as_tensor(moves[name][rows], device=device)
+            return as_tensor(moves[name][rows], device)
 
         terminated = moves["terminated"][rows]
         cut_short = last & ~terminated
@@ -171,17 +172,17 @@ class Rollout(SimpleNamespace):
         return cls(
             observations=observations.to(device),
             states=states,
-            successor=torch.as_tensor(successor, device=device),
+            successor=as_tensor(successor, device),
             masks=column("masks") if moves["masks"].shape[1] else None,
-            rewards=torch.as_tensor(moves["rewards"][rows].astype(np.float32), device=device),
+            rewards=as_tensor(moves["rewards"][rows].astype(np.float32), device),
             infos=dict(
                 zip(
                     keys,
-                    torch.as_tensor(moves["infos"][rows].T.astype(np.float32, "C"), device=device),
+                    as_tensor(moves["infos"][rows].T.astype(np.float32, "C"), device),
                     strict=True,
                 )
             ),
-            last=torch.as_tensor(last, device=device),
+            last=as_tensor(last, device),
             lengths=np.diff(np.flatnonzero(last), prepend=-1),
             terminals=finals.take(np.flatnonzero(terminated[last])).to(device),
             **{name: column(name) for name in ("actions", "log_probs", "terminated", "truncated")},

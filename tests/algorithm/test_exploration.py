@@ -1,14 +1,9 @@
 import numpy as np
 import pytest
 
+from ppo_lightning.algorithm.effort import Effort
 from ppo_lightning.algorithm.exploration import colored, is_first_visit, nearness, novelty
-from ppo_lightning.algorithm.feedback import (
-    effort_alone,
-    horizon,
-    is_prize,
-    price_of_noise,
-    sparsity,
-)
+from ppo_lightning.algorithm.feedback import horizon, price_of_noise, sparsity
 
 
 @pytest.mark.parametrize("exponent", [0.5, 1, 2])
@@ -65,19 +60,19 @@ def test_the_price_of_noise_is_its_cost_over_the_spread_of_the_rewards(unit):
 def test_effort_is_alone_until_anything_else_moves_the_reward():
     actions = np.random.default_rng(0).uniform(-1, 1, (2000, 3))
     cost, goal = -0.01 * abs(actions).sum(1) - 5, np.arange(2000) == 7
-    assert effort_alone(actions, cost) == pytest.approx(1)
-    assert effort_alone(actions, cost + goal) < 1e-6
+    assert Effort(actions, cost).alone == pytest.approx(1)
+    assert Effort(actions, cost + goal).alone < 1e-6
     # What an action earns is no cost, however well the action explains it.
-    assert effort_alone(actions, actions[:, 0]) == 0
-    assert effort_alone(actions, np.ones(2000)) == effort_alone(actions[:, :0], cost) == 0
+    assert Effort(actions, actions[:, 0]).alone == 0
+    assert Effort(actions, np.ones(2000)).alone == Effort(actions[:, :0], cost).alone == 0
 
 
 @pytest.mark.parametrize("shape", [(1024, 2000), (32, 17)])
 def test_more_dimensions_than_the_samples_can_fit_do_not_explain_everything(shape):
     rng = np.random.default_rng(0)
     actions = rng.uniform(-1, 1, shape)
-    assert effort_alone(actions, -np.square(actions).sum(1)) == pytest.approx(1)
-    assert effort_alone(actions, -rng.random(len(actions))) < 1e-6
+    assert Effort(actions, -np.square(actions).sum(1)).alone == pytest.approx(1)
+    assert Effort(actions, -rng.random(len(actions))).alone < 1e-6
 
 
 @pytest.mark.parametrize("price", [0, 0.05])
@@ -85,9 +80,9 @@ def test_a_prize_stands_above_rewards_that_are_otherwise_blank(price):
     actions, t = np.random.default_rng(0).uniform(-1, 1, (1000, 2)), np.arange(1000)
     cost = -1 - price * np.square(actions).sum(1)
     rare = 10 * (t == 7) + 6 * (t == 500) - 10 * (t == 900)
-    assert t[is_prize(actions, cost + rare)].tolist() == [7, 500]
+    assert t[Effort(actions, cost + rare).is_prize].tolist() == [7, 500]
     for other in 0, rare + np.sin(t / 20), 10 * (t < 900):
-        assert not is_prize(actions, cost + other).any()
+        assert not Effort(actions, cost + other).is_prize.any()
 
 
 def test_nearness_is_to_the_nearest_goal_and_skips_a_column_that_never_varied():

@@ -20,7 +20,7 @@ from ppo_lightning.algorithm.losses import (
     is_clipped,
     squared_error_loss,
 )
-from ppo_lightning.envs.arrays import send
+from ppo_lightning.envs.arrays import as_tensor
 from ppo_lightning.errors import PPOError
 from ppo_lightning.learning import measures
 from ppo_lightning.learning.objective import Minibatch, Objective, require_scalars
@@ -40,7 +40,7 @@ def split(lesson: Lesson) -> Iterator[Minibatch]:
     """The narrow fields are gathered once for the pass."""
     batch, targets, minibatches, coefficients, settings = lesson
     rollout, sizes = batch.rollout, np.diff(minibatches.bounds).tolist()
-    order = send(minibatches.order, rollout.actions.device)
+    order = as_tensor(minibatches.order, rollout.actions.device)
     values, advantages, returns = (tensor[order] for tensor in targets)
     if not settings.normalize.advantages:
         standardized = advantages.split(sizes)
@@ -93,7 +93,7 @@ def means(traces: Sequence[Trace], clip_range: float) -> dict[str, Tensor]:
     """Over a pass's minibatches, in a few operations for the whole pass."""
     log_ratio = torch.cat([trace.log_ratio for trace in traces])
     sizes = np.array([len(trace.log_ratio) for trace in traces])
-    weights = send(np.repeat(1 / sizes, sizes).astype(np.float32), log_ratio.device)
+    weights = as_tensor(np.repeat(1 / sizes, sizes).astype(np.float32), log_ratio.device)
     sums = {
         ENTROPY_LOSS: -(torch.cat([trace.entropy for trace in traces]) * weights).sum(),
         KL: (approximate_kl(log_ratio) * weights).sum(),
