@@ -38,8 +38,10 @@ class Homing:
         self._before = state.homing_stages.get(self._group, "inward")
         self._goals = list(to_numpy(state.goals.get(self._group, torch.empty(0))))
         is_open = self._before != "rewarded"
-        self._is_blank = (is_open or bool(self._goals)) and all(
-            self._processes.exchange(not length_counts and effort.is_blank)
+        # A policy that has lost its reward must search again, unlike one paid at every step.
+        may_search = is_open or bool(self._goals) or effort.rewards.max() <= 0
+        self._is_blank = all(
+            self._processes.exchange(may_search and not length_counts and effort.is_blank)
         )
         # The bonus fades more slowly while it is all that there is to learn from.
         self.slowing = 2 if is_open or self._is_blank else 1

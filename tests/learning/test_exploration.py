@@ -1,5 +1,7 @@
 """Coloured noise and the novelty bonus in a run, and the horizon that follows the episodes."""
 
+import itertools
+
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
@@ -49,6 +51,21 @@ def test_there_is_no_homing_where_the_length_of_an_episode_is_its_reward(pay, st
 
     module = fit(PPOModule(make, seed=0), max_epochs=1)
     assert module.live_run.state.homing_stages == {0: stage}
+
+
+@pytest.mark.parametrize(("later", "has_bonus"), [(0, True), (1, False)])
+def test_the_bonus_outlasts_its_schedule_only_where_the_reward_has_been_lost(later, has_bonus):
+    def visited(rollouts):
+        calls = itertools.count()
+
+        def make():
+            return Bandit(score=lambda o, _: o[0] if next(calls) < 128 else later, length=10**6)
+
+        module = PPOModule(make, total_timesteps=1280, n_steps=16, n_epochs=1, seed=0)
+        return fit(module, max_epochs=rollouts).live_run.state.visited[0]
+
+    # The schedule ends halfway, and the sample of states changes only while there is a bonus.
+    assert visited(7).equal(visited(8)) != has_bonus
 
 
 def parking():
