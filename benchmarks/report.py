@@ -58,6 +58,13 @@ def each_score(task, rows):
     return ", ".join(f"{score:.2f}" for score in scores_of(task, rows)) or "not run"
 
 
+def training_score(task, rows):
+    """The mean over the whole run, which shows how soon it learned."""
+    random, best = task.scale
+    mean = statistics.mean(point for row in rows for _, point in row["curve"])
+    return f"{(mean - random) / (best - random):.2f}"
+
+
 def locked_table(runs):
     yield ["locked task", "steps", "default, each seed", "the preset of 0.1, each seed"]
     found = {"default": [], "earlier": []}
@@ -82,12 +89,13 @@ def locked_table(runs):
 
 
 def ablations_table(runs):
-    yield ["change", "task", "each seed's score by default", "with the change"]
+    yield ["change", "task", "each seed's score by default", "with the change", "during training"]
     for part, (_, names) in ABLATIONS.items():
         for name in names:
             task, seeds = TASKS[name], len(TASKS[name].variants[part].seeds)
-            pair = (runs[name].get(variant, [])[:seeds] for variant in ("default", part))
-            yield [part, task.title, *(each_score(task, rows) for rows in pair)]
+            pair = [runs[name].get(variant, [])[:seeds] for variant in ("default", part)]
+            during = " to ".join(training_score(task, rows) for rows in pair) if all(pair) else ""
+            yield [part, task.title, *(each_score(task, rows) for rows in pair), during]
 
 
 def longer_table(runs):

@@ -167,23 +167,22 @@ _RETURNS = {
 _MUJOCO = "halfcheetah", "hopper", "walker2d", "swimmer", "ant", "humanoid"
 _DM = [name for name in _RETURNS if name.startswith("dm-")]
 # Their first seeds have led to changes of the preset.
-_NEW_SEEDS = dict.fromkeys([*_MUJOCO, *_DM], seeds(600))
-for _name, _seeds in (
-    _NEW_SEEDS | dict.fromkeys(["maze", "parking-unlocked"], seeds(700, 5))
-).items():
+_NEW_SEEDS = dict.fromkeys(_MUJOCO, seeds(600)) | dict.fromkeys(_DM, seeds(800))
+_NEW_SEEDS |= dict.fromkeys(["maze", "parking-unlocked"], seeds(700, 5))
+for _name, _seeds in _NEW_SEEDS.items():
     _variants = _RETURNS[_name].variants
     _variants["default"] = _variants["default"]._replace(seeds=_seeds)
 
 
-def longer(task, steps):
+def longer(task, steps, own_seeds=None):
     default = task.variants["default"]
-    variant = Variant(default.settings | {"total_timesteps": steps}, default.seeds[:3])
+    variant = Variant(default.settings | {"total_timesteps": steps}, own_seeds or default.seeds[:3])
     return task._replace(variants={"default": variant}, published=Task._field_defaults["published"])
 
 
 _QUICK = "cartpole", "pendulum", "frozenlake", "taxi", "doorkey", "chain", "inventory", "thermostat"
 _LONGER = {f"{n}-longer": longer(_RETURNS[n], 4 * _RETURNS[n].steps) for n in (*_QUICK, "maze")}
-_LONGER |= {f"{name}-longer": longer(_RETURNS[name], 3_000_000) for name in _DM}
+_LONGER |= {f"{name}-longer": longer(_RETURNS[name], 3_000_000, seeds(600)) for name in _DM}
 
 # These were scored once, with no look at them before.
 _LOCKED = {
@@ -221,8 +220,9 @@ ABLATIONS = {
     ),
     "white noise": (
         {"exploration": {"noise_exponent": 0}},
-        ["mountaincar-continuous-100000", "maze", "dm-pendulum", "dm-swingup"],
+        ["mountaincar-continuous-100000", "maze", "dock"],
     ),
+    "copies in phase": ({"env_options": {"stagger": False}}, ["dm-swingup", "dm-reacher"]),
     "an uncensored Gaussian": ({"network": {"censor_actions": False}}, ["dm-pendulum"]),
     "wide noise whatever it costs": ({"exploration": {"fit_noise": False}}, ["halfcheetah"]),
     "a fixed horizon": (

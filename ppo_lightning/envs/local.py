@@ -136,17 +136,24 @@ class LocalEnvs(SingleAgentEnvs[Driven]):
         return failure
 
     def _restart(self, steps: Steps, row: int, error: BaseException) -> None:
-        env, following = row % self.n_envs, row + self.n_envs
+        start = functools.partial(self._start, steps, row + self.n_envs)
+        self.recover(row % self.n_envs, steps.where(row), error, start)
 
-        def start(seed: int) -> None:
-            outcome = self.copies[env].start(seed, None)
-            assert outcome is not None
-            self.look_for_masks(env, outcome[1])
-            if not steps.idle[env]:
-                steps.first[following] = True
-                self._arrive(steps, following, *outcome)
+    def start_over(self, steps: Steps, env: int, seed: int) -> None:
+        """Between rollouts, drop one environment's episode for a new one."""
+        try:
+            self._start(steps, env, seed)
+        except (Exception, SystemExit) as error:
+            self._restart(steps, env - self.n_envs, error)
 
-        self.recover(env, steps.where(row), error, start)
+    def _start(self, steps: Steps, row: int, seed: int) -> None:
+        env = row % self.n_envs
+        outcome = self.copies[env].start(seed, None)
+        assert outcome is not None
+        self.look_for_masks(env, outcome[1])
+        if not steps.idle[env]:
+            steps.first[row] = True
+            self._arrive(steps, row, *outcome)
 
     def _arrive(self, steps: Steps, row: int, observation: Any, info: dict[str, Any]) -> None:
         self.layout.observations.write(steps.observations, row, observation)

@@ -21,7 +21,9 @@ def left_open(settings: Settings) -> list[str]:
     return [name for name in CHOOSABLE if settings.preset and not settings.was_given(name)]
 
 
-def choose(settings: Settings, layouts: Sequence[Layout], n_envs: int | None) -> dict[str, Any]:
+def choose(
+    settings: Settings, layouts: Sequence[Layout], n_envs: int | None, can_stagger: bool = True
+) -> dict[str, Any]:
     """By their dotted names. `n_envs` is that of an instance, which has its own number."""
     millions = settings.total_timesteps / 1e6
     images = [leaf for layout in layouts for leaf in layout.observations.images]
@@ -37,6 +39,7 @@ def choose(settings: Settings, layouts: Sequence[Layout], n_envs: int | None) ->
     }
     if dimensions:
         recipe |= _for_numbers(dimensions, millions) | _for_noise(settings, dimensions, layouts)
+        recipe["env_options.stagger"] = can_stagger and not _has_head_start(settings)
     else:
         recipe |= _for_categories(layouts)
     if images:

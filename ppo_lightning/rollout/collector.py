@@ -16,6 +16,7 @@ from ppo_lightning.algorithm.schedules import coefficients_at
 from ppo_lightning.algorithm.seeds import Stream, generator, spawn_seeds
 from ppo_lightning.envs.arrays import like
 from ppo_lightning.envs.contract import Envs, SingleAgentEnvs
+from ppo_lightning.envs.local import LocalEnvs
 from ppo_lightning.envs.single import OtherCourseError, Schedule, Script
 from ppo_lightning.envs.steps import Acting, Steps, UnusableError
 from ppo_lightning.envs.values import Episode, checksum_of, checksums, to_numpy
@@ -80,6 +81,11 @@ class Collector(abc.ABC, Generic[E]):
         self._state, self._seed, self._rank = state, state.seed, rank
         options = self._options = settings.env_options
         self._replay_limit = REPLAY_LIMIT if options.replay_limit is None else options.replay_limit
+        if options.stagger and not isinstance(envs, LocalEnvs):
+            raise PPOError(
+                "env_options.stagger needs separate copies of an environment with one agent, and "
+                "not a batch or a game. Set it to false."
+            )
         # An environment whose episode ends at step `closes_at` of a rollout or later goes idle.
         self._capacity, self._closes_at, self._cutoff = settings.n_steps, math.inf, math.inf
         if options.whole_episodes:
@@ -261,9 +267,22 @@ class SingleAgentCollector(Collector[SingleAgentEnvs]):
         rollout = Rollout.from_steps(steps)
         steps.rewind()
         self.elapsed = steps.elapsed
+        if self._options.stagger:
+            self._stagger(steps, number + 1)
         return Played(
             [rollout], [steps.has_own_masks], episodes, rollout.n_samples, steps.keys_seen
         )
+
+    def _stagger(self, steps: Steps, env: int) -> None:
+        """After rollout k, copy k starts over if it is in phase with copy 0 in a long episode.
+
+        Otherwise each rollout would show one part of the episode, and the rest be forgotten.
+        """
+        envs, lengths = self._envs, self._lengths()
+        if env < envs.n_envs and lengths[env] == lengths[0] >= self._capacity:
+            assert isinstance(envs, LocalEnvs)
+            envs.start_over(steps, env, self._seeds(env)[env])
+            self._tracker.totals[env], self._histories[env] = 0, self._histories[env][:0]
 
     def _extend_histories(self, steps: Steps) -> None:
         seen = checksums(*steps.observations.take(slice(steps.length * steps.n_envs))[:2])

@@ -42,7 +42,8 @@ def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]
     if roster:
         _seat_the_fixed(roster, given, loads_now=not isinstance(env, StoredEnv))
     left_open = preset.left_open(given)
-    chosen = preset.choose(given, layouts, source.own_count) if left_open else {}
+    can_stagger = not (roster or source.is_batched)
+    chosen = preset.choose(given, layouts, source.own_count, can_stagger) if left_open else {}
     settings = given.changed(chosen)
     run = LiveRun(settings, source, spaces, roster, layouts, state, left_open, processes)
     if isinstance(env, StoredEnv):

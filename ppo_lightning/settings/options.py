@@ -139,6 +139,11 @@ class EnvOptions(Options):
         optional(TEXT),
         "A keyword that gives the factory a number which no other live environment of the run has.",
     )
+    stagger: bool = setting(
+        False,
+        BOOLEAN,
+        "Reset one copy after each of the first rollouts, so that long episodes run out of phase.",
+    )
     whole_episodes: bool = setting(
         False, BOOLEAN, "Each environment finishes its episode after n_steps."
     )
@@ -533,4 +538,5 @@ CHOOSABLE = (
     *("network.max_std", "update.recompute_advantages", "update.average_reward"),
     *("update.fit_horizon", "exploration.noise_exponent", "exploration.novelty"),
     *("exploration.only_if_sparse", "exploration.fit_noise", "update.fit_actor_rate"),
+    "env_options.stagger",
 )
