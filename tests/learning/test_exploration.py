@@ -61,7 +61,8 @@ def test_the_bonus_outlasts_its_schedule_only_where_the_reward_has_been_lost(lat
         def make():
             return Bandit(score=lambda o, _: o[0] if next(calls) < 128 else later, length=10**6)
 
-        module = PPOModule(make, total_timesteps=1280, n_steps=16, n_epochs=1, seed=0)
+        options = {"env_options": {"max_episode_steps": 8}, "n_steps": 16, "n_epochs": 1}
+        module = PPOModule(make, total_timesteps=1280, seed=0, **options)
         return fit(module, max_epochs=rollouts).live_run.state.visited[0]
 
     # The schedule ends halfway, and the sample of states changes only while there is a bonus.
