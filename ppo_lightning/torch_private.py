@@ -17,7 +17,7 @@ from ppo_lightning.errors import unknown_version
 
 __all__ = ["tree_leaves", "tree_map_only"]
 _OF_TORCH = (
-    *("_foreach_norm", "_foreach_mul_", "_foreach_add_", "_fused_adam_"),
+    *("_foreach_norm", "_foreach_mul_", "_foreach_add_", "_fused_adam_", "_C._nn.mse_loss"),
     *("autograd.Variable._execution_engine", "autograd._engine_run_backward"),
     *(f"nn.modules.module._global_{kind}_hooks" for kind in ("forward", "backward")),
     *(f"nn.modules.module._global_{kind}_pre_hooks" for kind in ("forward", "backward")),
@@ -25,6 +25,8 @@ _OF_TORCH = (
 # `torch.optim` hides the name of this module.
 _OPTIMIZERS: Any = sys.modules[Optimizer.__module__]
 _ROUTING = threading.RLock()
+# ATen's number for that reduction.
+_MEAN = 1
 
 
 def require_known_names() -> None:
@@ -143,6 +145,11 @@ def backward(ends: Sequence[Tensor], derivatives: Sequence[Tensor] = ()) -> None
 @functools.cache
 def _ones(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.ones(shape, dtype=dtype, device=device)
+
+
+def mse_loss(values: Tensor, targets: Tensor) -> Tensor:
+    """`F.mse_loss`, without its Python, which takes longer than a small minibatch's arithmetic."""
+    return torch._C._nn.mse_loss(values, targets, _MEAN)
 
 
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -2,8 +2,9 @@
 
 import math
 
-import torch
 from torch import Tensor
+
+from ppo_lightning.torch_private import mse_loss
 
 # What a pass measures, each as a mean over its minibatches. The first three are the default loss's
 # terms, without their coefficients.
@@ -14,17 +15,19 @@ POLICY_LOSS, VALUE_LOSS, ENTROPY_LOSS, KL, CLIP_FRACTION = MEASURES
 def clipped_surrogate_loss(log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
     """-mean(min(r A, clip(r, 1 - eps, 1 + eps) A)): moving r further than eps earns nothing.
 
-    For either sign of A, that minimum is r A capped at A + eps |A|, which has the cheaper backward.
+    With W = -A / batch, each sample's loss is r W, and for either sign at least W - eps |W|. That
+    form has the cheapest backward.
     """
-    gain = log_ratio.exp() * advantage
+    weight = advantage / -log_ratio.numel()
+    losses = log_ratio.exp() * weight
     if clip_range != math.inf:
-        gain = gain.clamp(max=advantage.add(advantage.abs(), alpha=clip_range))
-    return gain.sum() / -gain.numel()
+        losses = losses.clamp(min=weight.sub(weight.abs(), alpha=clip_range))
+    return losses.sum()
 
 
 def squared_error_loss(value: Tensor, target: Tensor) -> Tensor:
     """mean((V(s) - R)^2)."""
-    return torch.nn.functional.mse_loss(value, target)
+    return mse_loss(value, target)
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:

@@ -144,7 +144,10 @@ def forward(
 def backward(
     boxed: Box, n_distinct: int, columns: np.ndarray, rows: np.ndarray, d_shown: np.ndarray
 ) -> None:
-    """The gradients of the default loss, or of one whose derivatives for `shown` are given."""
+    """The gradients of the default loss, or of one whose derivatives for `shown` are given.
+
+    Those of its last rows may be left out where they are 0.
+    """
     work = boxed.contents
     if len(d_shown):
         head, actions = work.head, work.samples.actions
@@ -153,7 +156,8 @@ def backward(
         clear(work.derivatives[head.starts[-1] * len(rows) : derivatives.size])
         categorical_backward(head, outputs, derivatives, actions, rows, d_shown[0], d_shown[1])
         gaussian_backward(head, outputs, derivatives, actions, rows, d_shown[0], d_shown[1])
-        add(vector(d_shown, 2 * len(rows), outputs.size), work.derivatives[: outputs.size])
+        size = d_shown.size - 2 * len(rows)
+        add(vector(d_shown, 2 * len(rows), size), work.derivatives[:size])
     _backward(work, n_distinct, columns)
 
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -37,6 +37,14 @@ def _leaf(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array).requires_grad_()
 
 
+class _Rows(NamedTuple):
+    """What is shown has the `policy`'s outputs, then a row for the `value`, and then `hidden`."""
+
+    policy: Policy
+    value: int
+    hidden: Value
+
+
 class _LateOutputs(Outputs):
     """Few losses read `distribution` or `features`, so those are made when they are read.
 
@@ -45,28 +53,28 @@ class _LateOutputs(Outputs):
 
     leaves: dict[str, Tensor]
     _shown: np.ndarray
-    _policy: Policy
     _masks: Tensor | None
-    _hidden: Value
+    _rows: _Rows
 
     @classmethod
-    def late(cls, shown: np.ndarray, policy: Policy, masks: Tensor | None, hidden: Value) -> Self:
-        values = shown[_OUTPUTS + policy.head.width]
+    def late(cls, shown: np.ndarray, masks: Tensor | None, rows: _Rows) -> Self:
+        values = shown[rows.value]
         leaves = {"log_probs": _leaf(shown[0]), "entropy": _leaf(shown[1]), "values": _leaf(values)}
         vars(outputs := cls.__new__(cls)).update(
-            leaves, leaves=leaves, _shown=shown, _policy=policy, _masks=masks, _hidden=hidden
+            leaves, leaves=leaves, _shown=shown, _masks=masks, _rows=rows
         )
         return outputs
 
     @functools.cached_property
     def features(self) -> Tensor:
-        rows = self._shown[-self._hidden.size :].T.copy()
-        return self.leaves.setdefault("features", _leaf(rows.reshape(-1, *self._hidden.shape)))
+        hidden = self._rows.hidden
+        rows = self._shown[-hidden.size :].T.copy()
+        return self.leaves.setdefault("features", _leaf(rows.reshape(-1, *hidden.shape)))
 
     @functools.cached_property
     def _head(self) -> tuple[Tensor, Distribution]:
-        policy = self._policy
-        raw = _leaf(self._shown[_OUTPUTS : _OUTPUTS + policy.head.width].T.copy())
+        policy, value, _ = self._rows
+        raw = _leaf(self._shown[_OUTPUTS:value].T.copy())
         # It may first be read where gradients are off.
         with torch.enable_grad():
             return raw, policy.head(raw, policy.actor.log_std, self._masks)
@@ -79,8 +87,9 @@ class _LateOutputs(Outputs):
         return torch_private.tree_map_only(Tensor, lambda t: swaps.get(t, t), self._head[1])
 
     def derivatives(self, found: Mapping[str, Tensor]) -> np.ndarray:
-        """Laid out as what was shown, from those that were `found` for the leaves."""
-        result, value = np.zeros(self._shown.shape, np.float32), _OUTPUTS + self._policy.head.width
+        """Of the rows that were shown, as far as any were `found` for the leaves."""
+        value, (height, samples) = self._rows.value, self._shown.shape
+        result = np.zeros((height if "features" in found else value + 1, samples), np.float32)
         for name, row in ("log_probs", 0), ("entropy", 1), ("values", value):
             if name in found:
                 result[row] = found[name].numpy()
@@ -108,7 +117,8 @@ class OwnLoss(KernelBackend):
         graph: Graph,
     ) -> None:
         super().__init__(work, lesson, stand_ins, gradients, processes)
-        self._policy, self._objective, self._hidden = policy, host.objective, graph.hidden
+        self._policy, self._objective = policy, host.objective
+        self._shown_rows = _Rows(policy, _OUTPUTS + policy.head.width, graph.hidden)
         self._minibatches, self._height = terms.split(lesson), _OUTPUTS + work.program.n_outputs
         self._everything = [*dict.fromkeys([*host.model.parameters(), *held_by(host.optimizers)])]
         self._others = [
@@ -135,7 +145,7 @@ class OwnLoss(KernelBackend):
         minibatch, policy = next(self._minibatches), self._policy
         shown = np.empty((self._height, self._bounds[k + 1] - self._bounds[k]), np.float32)
         super().forward(k, shown)
-        self._outputs = _LateOutputs.late(shown, policy, minibatch.masks, self._hidden)
+        self._outputs = _LateOutputs.late(shown, minibatch.masks, self._shown_rows)
         again = functools.partial(outputs_by_autograd, policy, self._lesson, k, minibatch)
         self._whole, self._took_derivatives = WholeGraph(self._outputs.leaves, again), False
         self._terms = self._objective.loss(minibatch, self._outputs)
