@@ -7,6 +7,8 @@ from gymnasium.spaces import Box, MultiDiscrete
 from torch import nn
 from torch.nn import functional
 
+from ppo_lightning.graph.operation import Operation, Value
+from ppo_lightning.graph.operations.convolution import Convolution
 from tests.support.graphs import Through, check, check_function, check_layer, module_with
 
 ACTIVATIONS = [nn.Tanh(), nn.ReLU(), nn.Sigmoid(), nn.LeakyReLU(0.2), nn.ELU(0.7), nn.SiLU()]
@@ -77,6 +79,23 @@ def test_convolutions_and_group_norm(channels_last):
         )
         shape = [(5, 6, 3), (2, 7, 5), (2, 5, 5, 3)][rng.integers(3)]
         module = module_with(layers, Box(0, 9, shape, np.uint8))
+        return module.to(memory_format=torch.channels_last) if channels_last else module
+
+    check(make)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_wide_convolutions_by_winograds_method(channels_last):
+    def make(rng):
+        middle, last = int(rng.integers(16, 20)), int(rng.choice([16, 48]))
+        wide = nn.Conv2d(middle, last, 3, padding=1, bias=bool(rng.integers(2)))
+        height, width = int(rng.choice([4, 5, 9, 13])), int(rng.integers(3, 6))
+        direct = Convolution(
+            Value(Operation((), ()), (middle, height, width)), wide.weight, None, 1, 1
+        )
+        assert direct.suits_winograd()
+        layers = nn.Sequential(nn.LazyConv2d(middle, 1), nn.Tanh(), wide, nn.Flatten())
+        module = module_with(layers, Box(0, 9, (2, height, width), np.uint8))
         return module.to(memory_format=torch.channels_last) if channels_last else module
 
     check(make)

@@ -5,7 +5,7 @@ covers. A table lists those, so that no patch is copied and no padding is multip
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ppo_lightning.graph.operation import Operation, Value, as_array, require
+from ppo_lightning.kernels import winograd
 from ppo_lightning.kernels.jit import Routine, array_helper, helper
 from ppo_lightning.kernels.pointers import clear, copy, room
 from ppo_lightning.kernels.products import RUN, Scattered, add_product, transpose
@@ -34,7 +35,7 @@ from ppo_lightning.kernels.scalars import ZERO
 
 
 class Convolution(Operation):
-    calls = (functional.conv2d,)
+    calls: ClassVar[tuple[Any, ...]] = (functional.conv2d,)
     multiple = RUN
     c = """
 for (int i = 0; i < $m; i++) {
@@ -72,6 +73,18 @@ for (int i = 0; i < $m; i++) {
         self._strides = weight.stride()[1:]
         places = ((n + 2 * self._padding - side) // self._stride + 1 for n in input.shape[1:])
         super().__init__((input,), (outputs, *places), weight, bias)
+
+    @classmethod
+    def read(cls, *args: Any, **kwargs: Any) -> Value:
+        direct = cls(*args, **kwargs)
+        return (Winograd(*args, **kwargs) if direct.suits_winograd() else direct).output
+
+    def suits_winograd(self) -> bool:
+        """Whether that saves enough products to pay for its mixing."""
+        (channels, height, _), outputs = self.inputs[0].shape, self.output.shape[0]
+        is_wide = channels >= RUN and outputs % RUN == 0
+        saves = winograd.PLANES * -(-height // winograd.BAND) <= 0.7 * (3 * height - 2)
+        return (self._side, self._stride, self._padding) == (3, 1, 1) and is_wide and saves
 
     def table(self) -> Iterable[int]:
         """The outputs; the bounds of each place's terms; each term's weight; and its row of x."""
@@ -164,6 +177,20 @@ for (int i = 0; i < $m; i++) {
         windows = np.lib.stride_tricks.sliding_window_view(padded, weight.shape[2:], (2, 3))
         products = np.tensordot(windows[:, :, ::stride, ::stride], weight, ((1, 4, 5), (1, 2, 3)))
         return (products + bias).transpose(0, 3, 1, 2).reshape(len(x), -1)
+
+
+class Winograd(Convolution):
+    """The same operation, by other kernels."""
+
+    calls = ()
+    forward, backward = winograd.forward, winograd.backward
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.constants = {str(k): number for k, number in enumerate(winograd.mixers())}
+
+    def table(self) -> Iterable[int]:
+        return *self.inputs[0].shape, self.output.shape[0], *self._strides
 
 
 @helper
