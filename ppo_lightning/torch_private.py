@@ -149,7 +149,7 @@ def _ones(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor
 
 def mse_loss(values: Tensor, targets: Tensor) -> Tensor:
     """`F.mse_loss`, without its Python, which takes longer than a small minibatch's arithmetic."""
-    return torch._C._nn.mse_loss(values, targets, _MEAN)
+    return torch._C._nn.mse_loss(values, targets, _MEAN)  # type: ignore[arg-type]
 
 
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

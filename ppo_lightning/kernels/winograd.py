@@ -1,7 +1,7 @@
 """A 3x3 convolution with a stride and a padding of 1, in half as many multiplications.
 
 This is Winograd's F(5, 3), down the image. A band of 7 rows of x, and the 3 rows of W, are each
-mixed into 7 planes. Each plane is convolved across the image, and the results are mixed into 5 rows:
+mixed into 7 planes. Each is convolved across the image, and the results are mixed into 5 rows:
 
     y = A^T [(B^T x) * (G W)]
 
