@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,8 @@ class Acting(NamedTuple):
     in_step: bool = False
     # Given a range of environments, it makes what a worker needs to act for those by itself.
     portable: Callable[[range], "Callable[[Steps], Acting]"] | None = None
+    # `choose` for one step of them all, with no Python between the caller and a kernel.
+    shortcut: Callable[[int], bool] | None = None
 
 
 class Steps:
@@ -236,6 +238,10 @@ def lockstep(steps: Steps, acting: Acting, count: int) -> Iterator[int]:
     times: Iterable[int] = range(count)
     if steps.closes_at < math.inf:
         times = takewhile(lambda _: not steps.idle.all(), times)
-    yield from takewhile(acting.choose, times)
+    return chain(takewhile(acting.shortcut or acting.choose, times), _at_the_end(steps, count))
+
+
+def _at_the_end(steps: Steps, count: int) -> Iterator[int]:
     if steps.length < count and not steps.idle.all():
         raise UnusableError
+    yield from ()

@@ -119,7 +119,7 @@ def _act(work: Work, t: int, start: int) -> bool:
 
 
 @kernel
-def act(boxed: Box, t: int, start: int) -> bool:
+def act(boxed: Box, start: int, t: int) -> bool:
     """Write the commands of step `t`, or with -1 those of `rows`. False if any is unusable.
 
     It does the one tile that begins at column `start`. With a loop over tiles, or outside a helper,

@@ -24,9 +24,9 @@ _FEATURES = binding.get_host_cpu_features()
 _BLOCKS_PAY = bool(_FEATURES.get("avx2"))
 # Past this, repacking pays.
 _LONGEST_SIDE = 256
-_SHALLOW = 32
-# A block's sums take eight registers, enough to keep the processor busy.
-_ROWS, BLOCK_COLUMNS = 4, 32 if _FEATURES.get("avx512f") else 16
+_SHALLOW, _FEW_ROWS = 32, 4
+# A block's sums take eight or twelve registers, enough to keep the processor busy.
+_ROWS, BLOCK_COLUMNS = (4, 32) if _FEATURES.get("avx512f") else (6, 16)
 _fill_block = block_product(_ROWS, BLOCK_COLUMNS, adds=False)
 # Blocks that add: a narrow one, and where there are registers for it, one twice as wide.
 RUN, _HAS_WIDE = 16, bool(_FEATURES.get("avx512f"))
@@ -74,7 +74,7 @@ def add_row_sums(a: np.ndarray, sums: np.ndarray) -> None:
 @array_helper
 def multiply_transposed(a: np.ndarray, b: np.ndarray, c: np.ndarray, spare: np.ndarray) -> None:
     """c = a b^T. `spare` has room for the larger factor, and for the product."""
-    if min(len(a), len(b)) <= _ROWS:
+    if min(len(a), len(b)) <= _FEW_ROWS:
         _dots(a, b, c)
         return
     # The columns of a block are the costlier to waste, so a short b goes first: c^T = b a^T.
@@ -89,6 +89,22 @@ def multiply_transposed(a: np.ndarray, b: np.ndarray, c: np.ndarray, spare: np.n
     multiply_in_blocks(first, transposed, spare[:0], product)
     if swaps:
         transpose(product, c)
+
+
+@helper
+def suits_panels(b: np.ndarray) -> bool:
+    """For `add_by_panels`, which has been timed against BLAS only with AVX2."""
+    return _BLOCKS_PAY and not _HAS_WIDE and len(b) > 4 * _LONGEST_SIDE and len(b) % RUN == 0
+
+
+@array_helper
+def add_by_panels(a: np.ndarray, b: np.ndarray, c: np.ndarray, spare: np.ndarray) -> None:
+    """c += a b^T for a flat c, which is passed only once. b is transposed a `RUN` at a time."""
+    panel = matrix(spare, 0, b.shape[1], RUN)
+    rows, columns = np.arange(0, len(c), len(b)), np.arange(RUN)
+    for start in range(0, len(b), RUN):
+        transpose(b[start : start + RUN], panel)
+        add_product(a, panel, Scattered(c[start:], rows, columns))
 
 
 @helper

@@ -125,16 +125,19 @@ def _exchange(site: int, weights: np.ndarray, u: np.ndarray, into_planes: bool) 
     """u += G W, or else W += G^T u. A plane of u is [3 columns, channels, outputs]."""
     channels, _, _, outputs, of_channel, of_row, of_column = table(site)
     g = matrix(numbers(site, slots.CONSTANTS), PLANES * (BAND + PLANES), PLANES, 3)
+    own, planes = room(1, outputs)[0], u.reshape(PLANES, 3 * channels, outputs)
     for term in range(3 * channels):
-        start = term % channels * of_channel + term // channels * of_column
-        for out in range(outputs):
-            for row in range(3):
-                at = out * 9 * channels + start + row * of_row
-                for p in range(PLANES):
-                    if into_planes:
-                        u[p, term * outputs + out] += g[p, row] * weights[at]
-                    else:
-                        weights[at] += g[p, row] * u[p, term * outputs + out]
+        for row in range(3):
+            start = term % channels * of_channel + term // channels * of_column + row * of_row
+            for out in range(outputs):
+                own[out] = weights[start + out * 9 * channels]
+            for p in range(PLANES):
+                source, target = (own, planes[p, term]) if into_planes else (planes[p, term], own)
+                factor = g[p, row]
+                for out in range(outputs):
+                    target[out] += factor * source[out]
+            for out in range(0 if into_planes else outputs):
+                weights[start + out * 9 * channels] = own[out]
 
 
 @array_helper

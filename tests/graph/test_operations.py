@@ -25,6 +25,10 @@ def test_linear(bias):
     check_layer(lambda width: nn.Linear(width, width + 30, bias))
 
 
+def test_linear_on_a_long_input():
+    check_layer(lambda width: nn.Sequential(nn.Linear(width, 1040), nn.Linear(1040, 9)))
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"bias": False}, {"elementwise_affine": False, "eps": 0.1}]
 )

@@ -12,7 +12,13 @@ from ppo_lightning.graph.operations.concatenation import Concatenation
 from ppo_lightning.graph.operations.one_hot import OneHot
 from ppo_lightning.kernels.jit import Routine, array_helper
 from ppo_lightning.kernels.pointers import add, copy, matrix
-from ppo_lightning.kernels.products import add_row_sums, multiply, multiply_transposed
+from ppo_lightning.kernels.products import (
+    add_by_panels,
+    add_row_sums,
+    multiply,
+    multiply_transposed,
+    suits_panels,
+)
 from ppo_lightning.kernels.program import (
     BIAS,
     D_BIAS,
@@ -102,9 +108,12 @@ for (int j = 0; j < $m; j++) {
             multiply(_rows(numbers(site, WEIGHT), len(dy)).T, dy, spare[:0], dx)
         if not len(gradient):
             return
+        indices, starts, d_weights = values(site, X2, n), table(site), _rows(gradient, len(dy))
+        if suits_panels(x) and not len(indices):
+            add_by_panels(dy, x, gradient, spare)
+            return
         product = matrix(spare, 0, len(dy), len(x))
         multiply_transposed(dy, x, product, spare[product.size :])
-        indices, starts, d_weights = values(site, X2, n), table(site), _rows(gradient, len(dy))
         if not len(indices):
             add(spare, gradient)
             return

@@ -1,6 +1,7 @@
 """The fused engine's actor, which a forked worker can take along."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import repeat
 from typing import NamedTuple
 
@@ -63,9 +64,10 @@ class KernelActor(NamedTuple):
             if not isinstance(when, int):
                 rows[own] = np.where(when >= 0, when * steps.n_envs + np.arange(steps.n_envs), -1)
                 when = -1
-            return act(when, 0) if len(tiles) == 1 else all(map(act, repeat(when), tiles))
+            return all(map(act, tiles, repeat(when)))
 
-        return Acting(choose, portable=self._for_a_worker)
+        shortcut = partial(act, 0) if len(tiles) == 1 and not images else None
+        return Acting(choose, portable=self._for_a_worker, shortcut=shortcut)
 
     def _for_a_worker(self, envs: range) -> Callable[[Steps], Acting]:
         grid = self.noise.reshape(-1, len(self.inputs), self.noise.shape[1])
