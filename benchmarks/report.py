@@ -45,9 +45,13 @@ def each_seed(rows, measure):
     return ", ".join(number(row["scores"].get(measure, np.nan)) for row in rows)
 
 
-def scores_of(task, rows):
+def score_of(task, mean_return):
     random, best = task.scale
-    return [(row["scores"]["return"] - random) / (best - random) for row in rows]
+    return (mean_return - random) / (best - random)
+
+
+def scores_of(task, rows):
+    return [score_of(task, row["scores"]["return"]) for row in rows]
 
 
 def mean_score(task, rows):
@@ -60,9 +64,8 @@ def each_score(task, rows):
 
 def training_score(task, rows):
     """The mean over the whole run, which shows how soon it learned."""
-    random, best = task.scale
     mean = statistics.mean(point for row in rows for _, point in row["curve"])
-    return f"{(mean - random) / (best - random):.2f}"
+    return f"{score_of(task, mean):.2f}"
 
 
 def locked_table(runs):

@@ -149,6 +149,9 @@ def _ones(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor
 
 def mse_loss(values: Tensor, targets: Tensor) -> Tensor:
     """`F.mse_loss`, without its Python, which takes longer than a small minibatch's arithmetic."""
+    if values.shape != targets.shape:
+        # It warns of what is nearly always a mistake.
+        return nn.functional.mse_loss(values, targets)
     return torch._C._nn.mse_loss(values, targets, _MEAN)  # type: ignore[arg-type]
 
 

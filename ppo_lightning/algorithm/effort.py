@@ -33,11 +33,11 @@ class Effort:
     @property
     def is_prize(self) -> np.ndarray:
         """Which rewards stand far above the rest, where nearly all are blank."""
-        if self.is_blank:
-            return np.zeros(len(self.rewards), bool)
-        rare = abs(self._surplus) > abs(self._surplus).max() / 4
-        rest = Effort(self.actions[~rare], self.rewards[~rare])
-        return rare & (self._surplus > 0) & (rare.mean() < _RARE and rest.is_blank)
+        if not self.is_blank:
+            rare = abs(self._surplus) > abs(self._surplus).max() / 4
+            if rare.mean() < _RARE and Effort(self.actions[~rare], self.rewards[~rare]).is_blank:
+                return rare & (self._surplus > 0)
+        return np.zeros(len(self.rewards), bool)
 
     @cached_property
     def _surplus(self) -> np.ndarray:

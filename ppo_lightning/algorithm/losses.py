@@ -15,14 +15,14 @@ POLICY_LOSS, VALUE_LOSS, ENTROPY_LOSS, KL, CLIP_FRACTION = MEASURES
 def clipped_surrogate_loss(log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
     """-mean(min(r A, clip(r, 1 - eps, 1 + eps) A)): moving r further than eps earns nothing.
 
-    With W = -A / batch, each sample's loss is r W, and for either sign at least W - eps |W|. That
-    form has the cheapest backward.
+    Each sample's loss is -r A, and for either sign at least -A - eps |A|. That form has the
+    cheapest backward.
     """
-    weight = advantage / -log_ratio.numel()
-    losses = log_ratio.exp() * weight
+    cost = -advantage
+    losses = log_ratio.exp() * cost
     if clip_range != math.inf:
-        losses = losses.clamp(min=weight.sub(weight.abs(), alpha=clip_range))
-    return losses.sum()
+        losses = losses.clamp(min=cost.sub(cost.abs(), alpha=clip_range))
+    return losses.mean()
 
 
 def squared_error_loss(value: Tensor, target: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Discrete
 
 from ppo_lightning.envs.contract import Copy, SingleAgentEnvs
 from ppo_lightning.envs.layout import Layout
-from ppo_lightning.envs.masks import MaskReader, find_masks, write_allowed, write_mask
+from ppo_lightning.envs.masks import MaskReader, find_masks, write_allowed
 from ppo_lightning.envs.single import Ending, Origin, OtherCourseError, Script
 from ppo_lightning.envs.steps import Acting, Steps, lockstep
 from ppo_lightning.envs.values import MASK_KEY, MASK_METHOD, raise_at, read_reward, require_info
@@ -188,7 +188,4 @@ class LocalEnvs(SingleAgentEnvs[Driven]):
         if steps.masked:
             read = self._mask_readers[row % self.n_envs]
             mask = read(observation, info) if read else None
-            if mask is None or self.layout.pointers:
-                write_allowed(self.layout, steps.masks[row], mask, steps.observations, row)
-            else:
-                write_mask(steps.masks[row], mask, self.layout.actions)
+            write_allowed(self.layout, steps.masks[row], mask, steps.observations, row)

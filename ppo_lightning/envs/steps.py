@@ -1,8 +1,7 @@
 """The buffer through which a policy and a set of environments talk."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain, takewhile
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +37,10 @@ class Acting(NamedTuple):
     portable: Callable[[range], "Callable[[Steps], Acting]"] | None = None
     # `choose` for one step of them all, with no Python between the caller and a kernel.
     shortcut: Callable[[int], bool] | None = None
+
+    def through(self, choose: Callable[[Any], bool]) -> "Acting":
+        """With `choose`, a wrapper of this one's, called at every step in this process."""
+        return self._replace(choose=choose, shortcut=None)
 
 
 class Steps:
@@ -235,13 +238,10 @@ def lockstep(steps: Steps, acting: Acting, count: int) -> Iterator[int]:
 
     The caller counts each into `steps.length`.
     """
-    times: Iterable[int] = range(count)
-    if steps.closes_at < math.inf:
-        times = takewhile(lambda _: not steps.idle.all(), times)
-    return chain(takewhile(acting.shortcut or acting.choose, times), _at_the_end(steps, count))
-
-
-def _at_the_end(steps: Steps, count: int) -> Iterator[int]:
-    if steps.length < count and not steps.idle.all():
-        raise UnusableError
-    yield from ()
+    choose, may_go_idle = acting.shortcut or acting.choose, steps.closes_at < math.inf
+    for t in range(count):
+        if may_go_idle and steps.idle.all():
+            return
+        if not choose(t):
+            raise UnusableError
+        yield t

@@ -43,10 +43,8 @@ def forward(site: int, n: int) -> None:
     channels, height, width, outputs = table(site)[:4]
     x, y, bias = flat(site, slots.X, n), flat(site, slots.Y, n), numbers(site, slots.BIAS)
     a, b = _mixers(site)
-    u, indices = _mixed_weights(site), np.arange(_CHUNK)
-    v, z = room(1, PLANES * width * channels * _CHUNK)[0], room(1, PLANES * outputs * _CHUNK)[0]
-    down, of_v = indices[:PLANES] * (width * n), indices[:PLANES] * (width * channels * _CHUNK)
-    of_z = indices[:PLANES] * (outputs * _CHUNK)
+    u, indices, down = _mixed_weights(site), np.arange(_CHUNK), np.arange(PLANES) * (width * n)
+    (v, of_v), (z, of_z) = _planes(width * channels), _planes(outputs)
     for out in range(outputs):
         y[out * height * width * n :][: height * width * n] = bias[out] if len(bias) else ZERO
     for start in range(0, n, _CHUNK):
@@ -70,19 +68,20 @@ def backward(site: int, n: int) -> None:
     channels, height, width, outputs = table(site)[:4]
     x, dx, dy = flat(site, slots.X, n), flat(site, slots.DX, n), flat(site, slots.DY, n)
     a, b = _mixers(site)
-    u, indices, learns = _mixed_weights(site), np.arange(_CHUNK), len(numbers(site, slots.D_WEIGHT))
-    size, du, transposed = PLANES * width * channels * _CHUNK, room(*u.shape), room(_CHUNK, outputs)
-    v, dv, dz = room(1, size)[0], room(1, size)[0], room(1, PLANES * outputs * _CHUNK)[0]
-    down, of_v = indices[:PLANES] * (width * n), indices[:PLANES] * (width * channels * _CHUNK)
-    of_z = indices[:PLANES] * (outputs * _CHUNK)
+    u, indices, down = _mixed_weights(site), np.arange(_CHUNK), np.arange(PLANES) * (width * n)
+    (v, of_v), (dv, _) = _planes(width * channels), _planes(width * channels)
+    (dz, of_z), du, transposed = _planes(outputs), room(*u.shape), room(_CHUNK, outputs)
+    learns = len(numbers(site, slots.D_WEIGHT))
     add_row_sums(matrix(dy, 0, outputs, height * width * n), numbers(site, slots.D_BIAS))
     du[:] = ZERO
     clear(dx)
     for start in range(0, n, _CHUNK):
         m = min(_CHUNK, n - start)
         for top in range(0, height, BAND):
-            _mix_band(site, b, x[start:], top, n, v, down, of_v, indices[:m])
-            clear(dv)
+            if learns:
+                _mix_band(site, b, x[start:], top, n, v, down, of_v, indices[:m])
+            if len(dx):
+                clear(dv)
             rows = min(BAND, height - top)
             for column in range(width):
                 clear(dz)
@@ -104,6 +103,12 @@ def backward(site: int, n: int) -> None:
                 _mix(inside.T, dv[k * m :], of_v, target, down, indices[:m])
     if learns:
         _exchange(site, numbers(site, slots.D_WEIGHT), du, False)
+
+
+@array_helper
+def _planes(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Room for a chunk's planes, each of that many `rows`, and where each plane starts."""
+    return room(1, PLANES * rows * _CHUNK)[0], np.arange(PLANES) * (rows * _CHUNK)
 
 
 @array_helper

@@ -9,7 +9,6 @@ import torch
 from ppo_lightning.algorithm.effort import Effort
 from ppo_lightning.algorithm.exploration import centered, nearness
 from ppo_lightning.envs.values import to_numpy
-from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.rollout.state import SavedRun
@@ -28,16 +27,15 @@ class Homing:
     """
 
     def __init__(
-        self, policy: Policy, group: int, settings: Settings, state: SavedRun, processes: Processes
+        self, group: int, settings: Settings, state: SavedRun, processes: Processes
     ) -> None:
-        self._policy, self._group, self._settings = policy, group, settings
+        self._group, self._settings = group, settings
         self._state, self._processes = state, processes
 
     def listen_to(self, effort: Effort, length_counts: bool) -> None:
         state, self._effort = self._state, effort
-        self._before = state.homing_stages.get(self._group, "inward")
         self._goals = list(to_numpy(state.goals.get(self._group, torch.empty(0))))
-        is_open = self._before != "rewarded"
+        is_open = state.homing_stages.get(self._group) != "rewarded"
         # A policy that has lost its reward must search again, unlike one paid at every step.
         may_search = is_open or bool(self._goals) or effort.rewards.max() <= 0
         self._is_blank = all(
@@ -77,7 +75,3 @@ class Homing:
         self._state.homing_stages[self._group] = self._stage
         if self._goals:
             self._state.goals[self._group] = torch.from_numpy(np.array(self._goals))
-        turns = (self._before, self._stage) == ("inward", "outward")
-        if turns and self._settings.exploration.fit_noise and not self._policy.is_frozen:
-            # Keeping still has narrowed the noise.
-            self._policy.actor.log_std.detach().fill_(self._settings.network.log_std_init)

@@ -43,7 +43,7 @@ class Novelty(Extra):
         self._state, self._seed, self._processes = state, state.seed, processes
         options = settings.exploration
         homes = options.only_if_sparse and options.novelty != 0 and self._actions.n_gaussian
-        self._homing = Homing(policy, group, settings, state, processes) if homes else None
+        self._homing = Homing(group, settings, state, processes) if homes else None
         self._visited: np.ndarray | None = None
         self._visits: np.ndarray | None = None
         self._categorical = np.flatnonzero(self._layout.low == 0)

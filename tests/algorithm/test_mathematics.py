@@ -82,6 +82,13 @@ def test_clipped_surrogate(ratio, advantage, clip_range, loss, slope):
     assert (found.item(), log_ratio.grad.item()) == pytest.approx((loss, slope))
 
 
+def test_losses_are_means_over_all_that_their_inputs_broadcast_to():
+    advantages = tensor([[1.0, 2], [3, 6]])
+    assert losses.clipped_surrogate_loss(torch.zeros(2, 1), advantages, 0.2) == -3
+    with pytest.warns(UserWarning, match="target size"):
+        assert losses.squared_error_loss(torch.zeros(2, 1), advantages) == 12.5
+
+
 def test_value_loss_and_diagnostics():
     assert losses.squared_error_loss(tensor([1.0, 2]), tensor([2.0, 5])) == 5
     log_ratio = torch.log(tensor([2, 0.5, 1.1, 1]))

@@ -1,7 +1,8 @@
 """`nn.Conv2d`, on [channels, height, width].
 
 Each place of the output is one product, of the weights and of the input's rows that its patch
-covers. A table lists those, so that no patch is copied and no padding is multiplied.
+covers. A table lists those, so that no patch is copied and no padding is multiplied. Wide 3x3
+layers take kernels/winograd.py instead.
 """
 
 from collections.abc import Iterable

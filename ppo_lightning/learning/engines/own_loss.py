@@ -117,7 +117,7 @@ class OwnLoss(KernelBackend):
         graph: Graph,
     ) -> None:
         super().__init__(work, lesson, stand_ins, gradients, processes)
-        self._policy, self._objective = policy, host.objective
+        self._objective = host.objective
         self._shown_rows = _Rows(policy, _OUTPUTS + policy.head.width, graph.hidden)
         self._minibatches, self._height = terms.split(lesson), _OUTPUTS + work.program.n_outputs
         self._everything = [*dict.fromkeys([*host.model.parameters(), *held_by(host.optimizers)])]
@@ -142,7 +142,7 @@ class OwnLoss(KernelBackend):
         return torch_private.running_backward_by(follow)
 
     def forward(self, k: int) -> None:  # type: ignore[override]
-        minibatch, policy = next(self._minibatches), self._policy
+        minibatch, policy = next(self._minibatches), self._shown_rows.policy
         shown = np.empty((self._height, self._bounds[k + 1] - self._bounds[k]), np.float32)
         super().forward(k, shown)
         self._outputs = _LateOutputs.late(shown, minibatch.masks, self._shown_rows)
