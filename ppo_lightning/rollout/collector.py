@@ -243,7 +243,7 @@ class SingleAgentCollector(Collector[SingleAgentEnvs]):
         n_envs, (policy,) = self._envs.n_envs, self._policies
         steps = self._envs.reset(self._seeds(number), self._capacity, policy.device, scripts)
         steps.add_memory(policy.state_size)
-        steps.elapsed, steps.closes_at = self.elapsed, self._closes_at
+        steps.elapsed, steps.closes_at, self._reset_at = self.elapsed, self._closes_at, number
         self._tracker = EpisodeTracker(n_envs, steps.layout.constraints)
         # For each episode in progress, while it is short enough to replay: a row for each step,
         # with its command and then the checksum of the observation that it answered.
@@ -273,15 +273,15 @@ class SingleAgentCollector(Collector[SingleAgentEnvs]):
             [rollout], [steps.has_own_masks], episodes, rollout.n_samples, steps.keys_seen
         )
 
-    def _stagger(self, steps: Steps, env: int) -> None:
-        """After rollout k, copy k starts over if it is in phase with copy 0 in a long episode.
+    def _stagger(self, steps: Steps, rollouts: int) -> None:
+        """k rollouts after all were reset, copy k starts over if it is in phase in a long episode.
 
         Otherwise each rollout would show one part of the episode, and the rest be forgotten.
         """
-        envs, lengths = self._envs, self._lengths()
+        envs, env, lengths = self._envs, rollouts - self._reset_at, self._lengths()
         if env < envs.n_envs and lengths[env] == lengths[0] >= self._capacity:
             assert isinstance(envs, LocalEnvs)
-            envs.start_over(steps, env, self._seeds(env)[env])
+            envs.start_over(steps, env, self._seeds(rollouts)[env])
             self._tracker.totals[env], self._histories[env] = 0, self._histories[env][:0]
 
     def _extend_histories(self, steps: Steps) -> None:
@@ -302,6 +302,7 @@ class SingleAgentCollector(Collector[SingleAgentEnvs]):
         assert steps is not None
         return {
             "origins": origins,
+            "reset_at": self._reset_at,
             "commands": history[:, :-1],
             "checksums": history[:, -1],
             "returns": self._tracker.totals[:, 1].copy(),
@@ -329,6 +330,7 @@ class SingleAgentCollector(Collector[SingleAgentEnvs]):
             for origin, history, own in zip(bookmark["origins"], histories, changes, strict=True)
         ]
         steps = self._reset(0, scripts)
+        self._reset_at = bookmark.get("reset_at", 0)
         if _fingerprint(steps) != bookmark["fingerprint"]:
             raise OtherCourseError
         steps.first[steps.rows(0)] = to_numpy(bookmark.get("first", lengths == 0))

@@ -86,6 +86,17 @@ def test_it_resumes_exactly_with_memory(engine, rollouts):
     assert not differences(whole, fit_and_save(module(), "parts", ckpt_path=half))
 
 
+def test_copies_are_staggered_again_after_a_resume_that_resets_them_all():
+    def module(**options):
+        settings = FOUR | {"total_timesteps": 128, "env_options": {"stagger": True, **options}}
+        return small(lambda: Counter(100), **settings)
+
+    first = fit_and_save(module(replay_limit=0), "first", max_epochs=4)
+    second = fit_and_save(module(), "second", watcher := Clocks(), ckpt_path=first, max_epochs=6)
+    fit(module(), watcher, ckpt_path=second)
+    assert watcher.starts == [[0, 0, 0, 0], [4, 0, 4, 4], [8, 4, 0, 8], [12, 8, 4, 0]]
+
+
 def pendulums():
     return gymnasium.make_vec("Pendulum-v1", 2, "sync")
 
