@@ -1,5 +1,8 @@
 """The torch engine's path for accelerators, as far as a CPU can show it."""
 
+import contextlib
+import functools
+
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
@@ -7,9 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ppo_lightning import PPOModule
+from ppo_lightning.learning import cloning
 from tests.support.device import CUDA, on_a_stand_in
 from tests.support.envs import Bandit, Recall
+from tests.support.games import Nim, Signal
 from tests.support.running import fit, fit_and_save, small, watch, weights
+from tests.support.sets import SETS, Everything
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -19,7 +25,10 @@ def pictures():
 
 
 class Predictive(PPOModule):
+    devices = frozenset()
+
     def loss(self, minibatch, outputs):
+        self.devices |= {minibatch.actions.device.type}
         following = tree_leaves(minibatch.next_observations)[0]
         return super().loss(minibatch, outputs) | {
             "own": (outputs.features.mean() - following.mean()) ** 2
@@ -70,19 +79,56 @@ def test_the_stand_in_has_cudas_rules():
                 mistake()
 
 
-@pytest.mark.parametrize(
-    ("env", "network"), [("Pendulum-v1", {}), (pictures, {}), (Recall, {"memory": "lstm"})]
-)
-def test_no_step_mixes_devices(env, network):
-    settings = {"network": network, "n_steps": 8, "total_timesteps": 64, "n_epochs": 1}
-    settings |= {"engine": "torch", "evaluation": {"every": 32, "n_episodes": 1}}
-    settings |= {"env_options": {"max_episode_steps": 5}}
-    far = small(env, Predictive, **settings)
-    with on_a_stand_in() as options:
-        assert watch(far, **options).rollouts[0].actions.device == CUDA
-    torch.testing.assert_close(
-        weights(far), weights(fit(small(env, Predictive, **settings))), rtol=0, atol=1e-4
-    )
+def costly():
+    env = Bandit(length=5)
+    step = env.step
+    env.step = lambda action: (*step(action)[:4], {"cost": 1 + float(action[0])})
+    return env
+
+
+FEATURES = {
+    "numbers": ("Pendulum-v1", {}),
+    "images": (pictures, {}),
+    "memory and masks": (Recall, {"network": {"memory": "lstm"}}),
+    "the preset, homing": ("MountainCarContinuous-v0", {"preset": "auto"}),
+    "the preset, counts": ("FrozenLake-v1", {"preset": "auto"}),
+    "the preset, images": (pictures, {"preset": "auto"}),
+    "sets": (Everything, {"sets": SETS, "preset": "auto"}),
+    "attention": (Everything, {"sets": SETS | {"attention_layers": 1}}),
+    "a limit": (costly, {"constraints": {"cost": 1}}),
+    "demonstrations": (Bandit, {"demonstrations": lambda seen: seen / 2}),
+    "two groups": (Signal, {"agents": {"critic": "central"}, "network": {"memory": "gru"}}),
+    "self-play": (Nim, {"agents": {"opponents": "pool"}}),
+}
+
+
+@pytest.fixture(params=["stand-in", pytest.param("gpu", marks=needs_gpu)])
+def device(request, monkeypatch):
+    """Within it, the Trainer's options."""
+    monkeypatch.setattr(cloning, "_FEWEST_STEPS", 40)
+    monkeypatch.setattr(cloning, "_MOST_STEPS", 40)
+    # It rounds convolutions by far more than the CPU does.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    on_a_gpu = functools.partial(contextlib.nullcontext, {"accelerator": "cuda", "devices": 1})
+    return on_a_gpu if request.param == "gpu" else on_a_stand_in
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_run_on_a_device_resumes_and_learns_what_it_would_on_the_cpu(feature, device):
+    env, own = FEATURES[feature]
+
+    def module():
+        settings = {"n_envs": 4, "n_steps": 8, "total_timesteps": 64, "n_epochs": 1}
+        settings |= {"engine": "torch", "evaluation": {"every": 64, "n_episodes": 1}}
+        settings |= {"env_options": {"max_episode_steps": 12}}
+        return small(env, Predictive, **settings | own)
+
+    first, far = module(), module()
+    with device() as options:
+        half = fit_and_save(first, "run", max_epochs=1, **options)
+        fit(far, ckpt_path=half, **options)
+    assert far.devices == {"cuda"}
+    torch.testing.assert_close(weights(far), weights(fit(module())), rtol=0, atol=1e-4)
 
 
 def test_cudnn_neither_rounds_the_built_in_memory_nor_meets_an_rnn_in_evaluation_mode(monkeypatch):
