@@ -1,6 +1,6 @@
 """What is timed. Within a case, every contender does the same work."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import gymnasium
@@ -30,6 +30,12 @@ def pong():
     return gymnasium.wrappers.FrameStackObservation(gymnasium.wrappers.AtariPreprocessing(env), 4)
 
 
+def pendulums(device):
+    from simulator import Pendulums
+
+    return Pendulums(4096, device)
+
+
 @dataclass(frozen=True)
 class Contender:
     """`options` go to the library's constructor. `target` is the least ratio to the baseline.
@@ -41,6 +47,7 @@ class Contender:
     options: dict = field(default_factory=dict)
     target: float | None = None
     processes: int = 1
+    device: str = "cpu"
 
 
 @dataclass(frozen=True)
@@ -56,8 +63,8 @@ class Case:
     cores: int = 1
 
 
-def ours(target=None, processes=1, **options):
-    return Contender("ppo_lightning", options, target, processes)
+def ours(target=None, processes=1, device="cpu", **options):
+    return Contender("ppo_lightning", options, target, processes, device)
 
 
 def grid_case(game, target):
@@ -150,3 +157,35 @@ CASES = {
         cores=2,
     ),
 }
+
+
+def on_a_gpu(case, **options):
+    """Its peer and ours there, and ours on the CPU. The driver and autograd have threads too."""
+    name, peer = next(iter(case.contenders.items()))
+    contenders = {
+        f"{name} on the GPU": replace(peer, device="cuda"),
+        "on the GPU": ours(device="cuda", **options),
+        "on the CPU": ours(**options),
+    }
+    return replace(case, contenders=contenders, cores=3)
+
+
+_WIDE = {"network": {"hidden_sizes": [512, 256, 128]}}
+GPU_CASES = {
+    "gpu-cartpole": on_a_gpu(CASES["cartpole"]),
+    "gpu-memory": on_a_gpu(CASES["memory"], network={"memory": "lstm"}),
+    "gpu-pong": on_a_gpu(CASES["pong"], **CASES["pong"].contenders["torch"].options),
+    "gpu-simulator": Case(
+        partial(pendulums, "cuda"),
+        {
+            "on the CPU": ours(env=partial(pendulums, "cpu"), **_WIDE),
+            "on the GPU": ours(device="cuda", **_WIDE),
+        },
+        n_envs=4096,
+        n_steps=24,
+        batch_size=24_576,
+        n_epochs=5,
+        cores=3,
+    ),
+}
+CASES |= GPU_CASES

@@ -117,7 +117,7 @@ def run_stable_baselines(case, contender, turns):
         batch_size=case.batch_size,
         n_epochs=case.n_epochs,
         seed=0,
-        device="cpu",
+        device=contender.device,
         **resolved(contender.options),
     )
 
@@ -168,7 +168,7 @@ def run_ppo_lightning(case, contender, turns, folder):
             with act(*args) as acting:
                 own = types.SimpleNamespace(choose=acting.choose)
                 turns.time_calls(own, "choose", "acting", within="environment")
-                yield acting._replace(choose=own.choose, shortcut=None)
+                yield acting.through(own.choose)
 
         Learner.act = timed_act
         turns.time_calls(collector, "play", "environment")
@@ -182,7 +182,7 @@ def run_ppo_lightning(case, contender, turns, folder):
 
     turns.on_phases_wanted = time_phases
     lightning.Trainer(
-        accelerator="cpu",
+        accelerator=contender.device,
         devices=contender.processes,
         strategy="ddp" if contender.processes > 1 else "auto",
         logger=CSVLogger(folder),

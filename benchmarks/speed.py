@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from cases import CASES
+from cases import CASES, GPU_CASES
 
 ROOT = Path(__file__).resolve().parents[1]
 PHASES = ("environment", "acting", "update")
@@ -119,7 +119,9 @@ def measure(case_name, rounds, seconds, only, against):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; all by default")
+    parser.add_argument(
+        "cases", nargs="*", help=f"any of {', '.join(CASES)}; by default, those of the CPU"
+    )
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=1.5, help="the least length of a turn")
     parser.add_argument(
@@ -132,5 +134,6 @@ if __name__ == "__main__":
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
     has_rl_tools = "RL_TOOLS_PYTHON" in os.environ or importlib.util.find_spec("rltools")
-    for case in arguments.cases or [c for c in CASES if has_rl_tools or "rltools" not in c]:
+    usual = [c for c in CASES if c not in GPU_CASES and (has_rl_tools or "rltools" not in c)]
+    for case in arguments.cases or usual:
         measure(case, arguments.rounds, arguments.seconds, arguments.only, arguments.against)
