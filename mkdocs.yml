@@ -18,6 +18,7 @@ nav:
       - sets.md
       - agents.md
       - head-start.md
+      - constraints.md
       - tuning.md
       - watching.md
       - diagnostics.md

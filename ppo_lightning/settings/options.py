@@ -235,6 +235,12 @@ class NetworkOptions(Options):
         "The size of a CNN's output; null is 512 for a picture and 128 for a small grid.",
         defines_policy=True,
     )
+    channels: str | None = setting(
+        None,
+        optional(choice("first", "last")),
+        "Whether an image's channels come first or last; null reads that from its shape.",
+        defines_policy=True,
+    )
     share_encoder: bool = setting(
         False, BOOLEAN, "The critic uses the actor's encoder or CNN.", defines_policy=True
     )
@@ -273,6 +279,13 @@ class SetOptions(Options):
         (),
         list_of(TEXT),
         "Keys of 2-D Box leaves in which a row is an element, and a row of zeros is absent.",
+        defines_policy=True,
+    )
+    ordered: Sequence[str] | None = setting(
+        None,
+        optional(list_of(TEXT)),
+        "Keys of Sequence leaves whose elements also get their position; null is every Sequence "
+        "that no action chooses from.",
         defines_policy=True,
     )
     hidden_size: int = setting(
