@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, Graph
+from gymnasium.spaces import Sequence as SequenceSpace
 
 from ppo_lightning.envs.actions import ActionLayout
-from ppo_lightning.envs.observations import ObservationLayout, Observations, is_image
+from ppo_lightning.envs.images import is_image
+from ppo_lightning.envs.observations import ObservationLayout, Observations
 from ppo_lightning.envs.sets import element_space
 from ppo_lightning.envs.spaces import GameSpaces, Leaf, Spaces, leaves_of
 from ppo_lightning.envs.values import MASK_KEY
@@ -50,15 +52,10 @@ class Layout:
         self.actions = ActionLayout(spaces.action, settings.network.rescale_actions)
         self.finds_masks = settings.env_options.action_masks and bool(self.actions.segments)
         self.root, mask_path = root, (*root, MASK_KEY) if self.finds_masks else None
-        sets, network = settings.sets, settings.network
-        tables = self._own_keys(sets.tables)
+        sets = settings.sets
+        tables, ordered = self._own_keys(sets.tables), self._ordered_keys(sets)
         self.observations = ObservationLayout(
-            spaces.observation,
-            critic_only_keys,
-            mask_path,
-            network.mask_as_input,
-            tables,
-            sets.max_elements,
+            spaces.observation, settings, root, critic_only_keys, mask_path, tables, ordered
         )
         if tables and settings.env_options.frame_stack > 1:
             raise PPOError("env_options.frame_stack cannot stack sets.tables. Use network.memory.")
@@ -79,6 +76,18 @@ class Layout:
         leaves = leaves_of(self.spaces.observation, "observation")
         keys = [OWN if key == "observation" else f"{OWN}.{key}" for key in keys]
         return [key for key in keys if any(leaf.is_under(key) for leaf in leaves)]
+
+    def _ordered_keys(self, sets: SetOptions) -> list[str]:
+        """Return the keys of the sequences whose elements get their positions."""
+        leaves = leaves_of(self.spaces.observation, "observation")
+        sequences = [leaf for leaf in leaves if isinstance(leaf.space, SequenceSpace)]
+        if sets.ordered is None:
+            wish = sets.choose_from or {}
+            chosen = self._own_keys([wish] if isinstance(wish, str) else list(wish.values()))
+            return [leaf.key for leaf in sequences if leaf.key not in chosen]
+        # A central critic's state has no key, so it keeps its order unless nothing does.
+        of_state = [leaf.key for leaf in sequences if self.root and leaf.is_under(STATE)]
+        return self._own_keys(sets.ordered) + of_state * bool(sets.ordered)
 
     def find_pointers(self, wish: str | Mapping[str, str] | None) -> list[Pointer]:
         actions, observations = self.actions, self.observations
@@ -155,11 +164,18 @@ def require_same(
     theirs: Spaces | GameSpaces,
     owner: str,
     sets: SetOptions | None = None,
+    for_weights: bool = False,
 ) -> None:
-    """Refuse spaces that the same weights could not serve. Those `sets` may be of any size."""
+    """Refuse spaces that the same weights could not serve. Those `sets` may be of any size.
+
+    With `for_weights`, networks made for `ours` are to load weights trained for `theirs`. The upper
+    bound of an image must then be equal too, because the networks divide by it.
+    """
     if isinstance(ours, Spaces) and isinstance(theirs, Spaces):
         for root, own, other in zip(("observation", "action"), ours, theirs, strict=True):
-            if _signature(own, root, sets) != _signature(other, root, sets):
+            if _signature(own, root, sets, for_weights) != _signature(
+                other, root, sets, for_weights
+            ):
                 raise PPOError(
                     f"The {root} space of {owner} is {other}, but the policy's is {own}."
                 )
@@ -168,9 +184,11 @@ def require_same(
     if isinstance(ours, Spaces) or isinstance(theirs, Spaces) or here != there:
         raise PPOError(f"The policy is for {here}, but {owner} has {there}.")
     for agent, spaces in ours.agents.items():
-        require_same(spaces, theirs.agents[agent], f"{agent} in {owner}", sets)
+        require_same(spaces, theirs.agents[agent], f"{agent} in {owner}", sets, for_weights)
     states = [
-        _signature(one, "observation") for one in (ours.state, theirs.state) if one is not None
+        _signature(one, "observation", None, for_weights)
+        for one in (ours.state, theirs.state)
+        if one is not None
     ]
     if states and states[0] != states[-1]:
         raise PPOError(
@@ -184,7 +202,9 @@ def _describe_agents(spaces: Spaces | GameSpaces) -> str:
     return f"{list(spaces.agents)}, who move {'in turns' if spaces.takes_turns else 'at once'}"
 
 
-def _signature(space: Space, root: str, sets: SetOptions | None = None) -> list[Any]:
+def _signature(
+    space: Space, root: str, sets: SetOptions | None = None, with_scales: bool = False
+) -> list[Any]:
     """All that a policy depends on. The bounds of a Box of observations are no part of it."""
     signature: list[Any] = []
     detail: list[Any]
@@ -206,6 +226,6 @@ def _signature(space: Space, root: str, sets: SetOptions | None = None) -> list[
         elif root == "action":
             detail = np.array([leaf.space.low, leaf.space.high], np.float64).round(6).tolist()
         else:
-            detail = [is_image(leaf)]
+            detail = [is_image(leaf), with_scales and is_image(leaf) and leaf.space.high.max()]
         signature.append((leaf.path, shape, detail))
     return signature

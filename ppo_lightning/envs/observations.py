@@ -1,22 +1,24 @@
 """Observations as one row of features, with images beside it in their own dtype."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Graph
+from gymnasium.spaces import Sequence as SequenceSpace
 
 from ppo_lightning.envs.arrays import Array, as_tensor, concatenate, like, zeros
 from ppo_lightning.envs.columns import Columns
+from ppo_lightning.envs.images import is_image, with_channels
 from ppo_lightning.envs.sets import Packed, SetLayout
 from ppo_lightning.envs.spaces import Leaf, leaves_of
 from ppo_lightning.envs.values import read_leaf, require_shape, require_storable, to_numpy
 from ppo_lightning.errors import PPOError
+from ppo_lightning.settings.options import Settings
 
-# A picture is told from a table of numbers by sides of at least this.
-_PICTURE_SIDE = 16
 # Environments often return float64 under a float32 space, and so few columns cost nothing.
 _FEW_COLUMNS = 256
 
@@ -66,39 +68,42 @@ def _index_for(sets: Any, rows: Any) -> Any:
     return to_numpy(rows) if isinstance(sets, np.ndarray) and torch.is_tensor(rows) else rows
 
 
-def is_image(leaf: Leaf) -> bool:
-    """Bytes in a grid with channels, or a picture of bytes or of floats within [0, 255]."""
-    space = leaf.space
-    if not isinstance(space, Box) or not 2 <= len(leaf.shape) <= 4:
-        return False
-    side = sorted(leaf.shape)[-2]
-    if space.dtype in (np.uint8, np.bool_):
-        return side >= (_PICTURE_SIDE if len(leaf.shape) == 2 else 3)
-    in_pixel_range = space.low.min() >= 0 and space.high.max() <= 255
-    return len(leaf.shape) > 2 and side >= _PICTURE_SIDE and bool(in_pixel_range)
+def observed_leaves(space: Space, root: tuple[str, ...], frame_stack: int) -> list[Leaf]:
+    """Return an observation's leaves, of which those under `root` hold `frame_stack` frames."""
+    return [
+        replace(leaf, is_frame_stack=frame_stack > 1 and leaf.path[: len(root)] == root)
+        for leaf in leaves_of(space, "observation")
+    ]
 
 
 class ObservationLayout(Columns):
-    """Where each leaf is stored: among the columns, the images or the sets."""
+    """Where each leaf is stored: among the columns, the images or the sets.
+
+    What the environment gives is at the path `root`. In a game, the agent's place and a central
+    critic's state lie beside it.
+    """
 
     def __init__(
         self,
         space: Space,
+        settings: Settings,
+        root: tuple[str, ...],
         critic_only_keys: Sequence[str],
         mask_path: tuple[str, ...] | None,
-        mask_as_input: bool,
         tables: Sequence[str],
-        max_elements: int,
+        ordered: Sequence[str],
     ) -> None:
         self.space = space
-        self.leaves = leaves_of(space, "observation")
+        self.leaves = [
+            with_channels(leaf, settings.network.channels) if is_image(leaf) else leaf
+            for leaf in observed_leaves(space, root, settings.env_options.frame_stack)
+        ]
         masks = [leaf for leaf in self.leaves if leaf.path == mask_path]
         self.mask_leaf = masks[0] if masks else None
         # A mask is not also an input, unless that is asked for or there is no other.
         others = [leaf for leaf in self.leaves if leaf not in masks]
-        root = mask_path[:-1] if mask_path else ()
         is_alone = not any(leaf.path[: len(root)] == root for leaf in others)
-        self.inputs = self.leaves if is_alone or mask_as_input else others
+        self.inputs = self.leaves if is_alone or settings.network.mask_as_input else others
         self.critic_only = self.named(critic_only_keys, "network.critic_only_keys")
         self.public = [leaf for leaf in self.inputs if leaf not in self.critic_only]
         if not sum(leaf.size or leaf.varies_in_size for leaf in self.public):
@@ -110,9 +115,15 @@ class ObservationLayout(Columns):
         for leaf in tabled:
             if not (isinstance(leaf.space, Box) and len(leaf.shape) == 2):
                 raise PPOError(f"sets.tables names {leaf.name}, which is no 2-D Box: {leaf.space}.")
+        in_order = self.named(ordered, "sets.ordered")
+        for leaf in in_order:
+            if not isinstance(leaf.space, SequenceSpace):
+                raise PPOError(
+                    f"sets.ordered names {leaf.name}, which is no Sequence: {leaf.space}."
+                )
         # A graph's edges follow its nodes.
         self.sets = [
-            SetLayout(leaf, max_elements, are_edges)
+            SetLayout(leaf, settings.sets, are_edges, leaf in in_order)
             for leaf in self.inputs
             if leaf.varies_in_size or leaf in tabled
             for are_edges in (False, True)[: 1 + isinstance(leaf.space, Graph)]

@@ -16,22 +16,54 @@ from gymnasium.spaces import Box, Dict, Graph
 
 from ppo_lightning.envs.arrays import Array, as_tensor
 from ppo_lightning.envs.columns import Columns
-from ppo_lightning.envs.spaces import Leaf, leaves_of
+from ppo_lightning.envs.spaces import Leaf, holds_sets, leaves_of
 from ppo_lightning.envs.values import read_leaf, require_shape, to_numpy
 from ppo_lightning.errors import PPOError
+from ppo_lightning.settings.memory_limit import require_memory
+from ppo_lightning.settings.options import SetOptions
+
+# Up to this many elements, nothing is worth the time that it takes to look at the memory.
+FEW_ELEMENTS = 2**16
+# Storing a rollout's sets, joining them and standardising them takes this many copies at once.
+_COPIES = 4
+SMALLER_SETS = "Lower n_envs, n_steps, batch_size or sets.hidden_size, or give smaller sets."
 
 
 class SetLayout(Columns):
-    """The elements of a `leaf`, or with `are_edges` the edges between those."""
+    """The elements of a `leaf`, or with `are_edges` the edges between those.
 
-    def __init__(self, leaf: Leaf, limit: int, are_edges: bool = False) -> None:
-        self.leaf, self.are_edges, self._limit, space = leaf, are_edges, limit, leaf.space
+    `parts` are the leaves of an element. If the set `is_ordered`, their columns are followed by
+    two for the element's position.
+    """
+
+    def __init__(
+        self, leaf: Leaf, options: SetOptions, are_edges: bool = False, is_ordered: bool = False
+    ) -> None:
+        self.leaf, self.options, self.are_edges, self.is_ordered = (
+            leaf,
+            options,
+            are_edges,
+            is_ordered,
+        )
+        space = leaf.space
         self.n_links, self.is_table = 1 + are_edges, isinstance(space, Box)
         self.name, self.element = leaf.name, element_space(space, are_edges)
         if isinstance(space, Graph):
             self.name += ".edges" if are_edges else ".nodes"
-        super().__init__([] if self.element is None else leaves_of(self.element, self.name))
-        self._is_stacked = getattr(space, "stack", True)
+        if holds_sets(self.element):
+            raise PPOError(
+                f"The elements of {self.name} are {self.element}, but a set cannot hold sets. Pad "
+                "the inner one to a Box, or join them into one set with a feature for the group."
+            )
+        self.parts = [] if self.element is None else leaves_of(self.element, self.name)
+        # An edge's links count nodes, so `counted` is a part of a node there too.
+        own = leaves_of(space.node_space, self.name) if are_edges else self.parts
+        if not any(part.size for part in own):
+            raise PPOError(f"The elements of {self.name} hold no numbers: {self.element}.")
+        self.counted = own[0]
+        self.position = Leaf(f"{self.name}[position]", (), Box(0, 1, (2,)))
+        super().__init__(self.parts + [self.position] * is_ordered)
+        self._is_stacked, self._unweighed = getattr(space, "stack", True), 0
         self.empty = np.zeros((0, self.n_links + self.width))
 
     def _part_of(self, observation: Any) -> Any:
@@ -60,38 +92,60 @@ class SetLayout(Columns):
     ) -> None:
         value = self._part_of(observation)
         if not batch:
-            target[rows] = self.read(value)
+            self._store(target, rows, value)
             return
-        if _length(self.name, value) != batch[0]:
+        if isinstance(value, Mapping) or _length(self.name, value) != batch[0]:
             raise PPOError(f"{self.name} must hold a set for each of {batch[0]} observations")
         for row, one in zip(range(len(target))[rows], value, strict=True):
-            target[row] = self.read(one)
+            self._store(target, row, one)
+
+    def _store(self, target: np.ndarray, row: int, value: Any) -> None:
+        """Keep one set. No space tells how large sets are, so memory is checked as they come."""
+        target[row] = elements = self.read(value)
+        self._unweighed += len(elements)
+        if self._unweighed > FEW_ELEMENTS:
+            self._unweighed, count = 0, sum(map(len, target))
+            needed = (_COPIES - 1) * count * self.empty.itemsize * self.empty.shape[1]
+            detail = f" for its first {count:,} elements"
+            require_memory(needed, f"A rollout of {self.name}", detail, SMALLER_SETS)
 
     def read(self, value: Any) -> np.ndarray:
         """A checked copy of one set."""
         links: Any = None
         if isinstance(self.leaf.space, Graph):
             value, links = self._of_graph(value)
-        count = _length(self.name, value) if links is None else len(links)
-        if count > self._limit:
-            raise PPOError(
-                f"{self.name} has {count:,} elements, past sets.max_elements, {self._limit:,}"
-            )
+        count = self._count(value, self.parts) if links is None else len(links)
+        if count > (limit := self.options.max_elements):
+            raise PPOError(f"{self.name} has {count:,} elements, past sets.max_elements, {limit:,}")
         if not count:
             return self.empty
         rows = np.empty((count, self.n_links + self.width))
         rows[:, : self.n_links] = np.arange(count)[:, None] if links is None else links
         features = rows[:, self.n_links :]
-        for leaf, columns in self.columns.items():
+        for leaf in self.parts:
             if self._is_stacked:
                 require_shape(leaf, found := read_leaf(leaf, value), (count,))
             else:
                 for part in (found := [read_leaf(leaf, element) for element in value]):
                     require_shape(leaf, part)
-            features[:, columns] = np.reshape(found, (count, -1)) - self.starts.get(leaf, 0)
+            found = np.reshape(found, (count, leaf.size))
+            features[:, self.columns[leaf]] = found - self.starts.get(leaf, 0)
+        if self.is_ordered:
+            # From both ends. The reciprocal sets an end apart in a sequence of any length.
+            features[:, -2] = 1 / (1 + rows[:, 0])
+            features[:, -1] = features[::-1, -2]
         if fault := self.find_unusable(features):
             raise PPOError(f"{fault[1]} in element {fault[0]}")
         return rows[features.any(1)] if self.is_table else rows
+
+    def _count(self, value: Any, parts: list[Leaf]) -> int:
+        """Return how many elements there are. Stacked, each of their `parts` is an array."""
+        if not (length := _length(self.name, value)) or not self._is_stacked:
+            return length
+        try:
+            return max(_length(part.name, part.pick(value)) for part in parts)
+        except (LookupError, TypeError) as error:
+            raise PPOError(f"{self.name} lacks a part of its elements ({error!r})") from None
 
     def _of_graph(self, graph: Any) -> tuple[Any, np.ndarray | None]:
         if not (isinstance(graph, tuple) and len(graph) == 3):
@@ -99,8 +153,10 @@ class SetLayout(Columns):
         nodes, edges, links = graph
         if not self.are_edges:
             return nodes, None
-        links, count = to_numpy([] if links is None else links), _length(self.name, nodes)
+        links, count = to_numpy([] if links is None else links), self._count(nodes, [self.counted])
         if not links.size:
+            if self.parts and edges is not None and self._count(edges, self.parts):
+                raise PPOError(f"{self.leaf.name} has edges, and no edge_links for them")
             return edges, np.zeros((0, 2))
         if links.shape[1:] != (2,):
             raise PPOError(f"{self.leaf.name}.edge_links has shape {links.shape}, not (edges, 2)")
@@ -127,9 +183,6 @@ def element_space(space: Any, of_edges: bool = False) -> Any:
 
 
 def _length(name: str, value: Any) -> int:
-    """Stacked elements of a Dict space are a dict of arrays."""
-    while isinstance(value, Mapping) and value:
-        value = next(iter(value.values()))
     try:
         return len(value)
     except TypeError:

@@ -43,6 +43,9 @@ class Leaf:
     name: str
     path: tuple[Any, ...]
     space: Any
+    # These two are of an observation's leaves, once those are laid out.
+    is_frame_stack: bool = False
+    channels_first: bool = True
 
     @property
     def key(self) -> str:
@@ -113,6 +116,12 @@ def leaves_of(space: Space, root: str, path: tuple[Any, ...] = ()) -> list[Leaf]
             "MultiDiscrete, or use a Box."
         )
     return [leaf]
+
+
+def holds_sets(space: Space) -> bool:
+    """Whether a Sequence or a Graph is anywhere in the space."""
+    children = _children(space) or ()
+    return isinstance(space, SequenceSpace | Graph) or any(holds_sets(c) for _, c in children)
 
 
 def without(space: Space, keys: Sequence[str]) -> Space:

@@ -17,14 +17,13 @@ _NUMBERS_PER_PIECE = 2**20
 def _geometry(leaf: Leaf) -> tuple[tuple[int, ...], bool, tuple[int, ...]]:
     """Its shape with frames first, whether the channels come next, and its height and width."""
     shape = (1,) * (4 - len(leaf.shape)) + leaf.shape
-    channels_first = shape[1] < shape[3]
-    return shape, channels_first, shape[2:] if channels_first else shape[1:3]
+    return shape, leaf.channels_first, shape[2:] if leaf.channels_first else shape[1:3]
 
 
 class Pixels(nn.Module):
     """From the environment's layout to floats, as [batch, channels, height, width].
 
-    The channels are at the shorter end of the shape. A frame stack's frames become channels too.
+    The leaf says where the channels are. A frame stack's frames become channels too.
     Values are divided by the space's upper bound, or with `by_root` by its square root.
     """
 

@@ -22,7 +22,9 @@ class Padded(nn.Module):
         super().__init__()
         self._numbers = [k for k, one in enumerate(layout.sets) if one.leaf is leaf]
         sets = [layout.sets[number] for number in self._numbers]
-        self.readers = nn.ModuleList(FlatEncoder(one, list(one.columns)) for one in sets)
+        self.readers = nn.ModuleList(FlatEncoder(one, one.parts) for one in sets)
+        # Apart from the elements, whose width a user's layers are made for.
+        self.positions = FlatEncoder(sets[0], [sets[0].position]) if sets[0].is_ordered else None
 
     def forward(self, inputs: Observations) -> dict[str, torch.Tensor]:
         found, rows = {}, inputs.features.shape[0]
@@ -30,6 +32,8 @@ class Padded(nn.Module):
         for number, read, (name, flags) in zip(self._numbers, self.readers, names, strict=False):
             features, owners, links = inputs.sets[number]
             found[name], found[flags] = padded(read(Observations(features)), owners, rows)
+            if self.positions is not None:
+                found["positions"], _ = padded(self.positions(Observations(features)), owners, rows)
         if "edges" in found:
             places = inputs.sets[self._numbers[0]].links[0]
             found["edge_links"] = padded(places[torch.stack(links, 1)], owners, rows)[0]

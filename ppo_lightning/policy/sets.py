@@ -1,4 +1,4 @@
-"""Networks over sets and graphs. None of them depends on the order of the elements."""
+"""Networks over sets and graphs. They know an element's position only if it is a feature."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,11 +9,15 @@ from torch.nn import functional
 
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.observations import ObservationLayout, Observations
+from ppo_lightning.envs.sets import FEW_ELEMENTS, SMALLER_SETS
 from ppo_lightning.policy.encoders import FlatEncoder
 from ppo_lightning.policy.initialization import initialize
+from ppo_lightning.settings.memory_limit import require_memory
 from ppo_lightning.settings.options import SetOptions
 
 _HEAD_SIZE = 16
+# An `ElementEncoder` holds at least this many float32 layers at once.
+_LIVE_LAYERS = 3
 
 
 class Elements(NamedTuple):
@@ -33,6 +37,12 @@ def unpack(inputs: Observations, layout: ObservationLayout) -> Observations:
     found: list[Any] = []
     for number, (one, own) in enumerate(zip(inputs.sets, layout.sets, strict=True)):
         owners, firsts = torch.repeat_interleave(one.counts), one.counts.cumsum(0) - one.counts
+        if len(owners) > FEW_ELEMENTS and owners.is_cpu and not own.are_edges:
+            needed = len(owners) * own.options.hidden_size * 4 * _LIVE_LAYERS
+            # A backward pass needs the layers of both networks kept.
+            needed *= 1 + torch.is_grad_enabled()
+            cause = f"A batch of {len(owners):,} elements of {own.name}"
+            require_memory(needed, cause, advice=SMALLER_SETS)
         rows = one.table[torch.arange(len(owners)).to(owners) + (one.starts - firsts)[owners]]
         links = rows[:, : own.n_links].long()
         if own.are_edges:

@@ -1,6 +1,7 @@
 """How much memory this process may have."""
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -25,9 +26,24 @@ def memory_limit() -> int:
     return min(limits)
 
 
-def require_memory(needed: float, cause: str, detail: str = "") -> None:
+def require_memory(needed: float, cause: str, detail: str = "", advice: str = "") -> None:
     if needed > (limit := memory_limit()):
         raise PPOError(
             f"{cause} needs at least {needed / 2**30:,.1f} GiB of memory{detail}, and this process "
-            f"may have {limit / 2**30:,.1f} GiB."
+            f"may have {limit / 2**30:,.1f} GiB. {advice}".rstrip()
         )
+
+
+@contextlib.contextmanager
+def within_memory(cause: str) -> Iterator[None]:
+    """Turn a failed allocation into a refusal, since `require_memory` knows only lower bounds."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # PyTorch has no class of error for the CPU's memory.
+        if not (isinstance(error, MemoryError) or "can't allocate memory" in str(error)):
+            raise
+        raise PPOError(
+            f"{cause} needs more memory than this process may have. Lower n_envs, n_steps, "
+            "batch_size or the networks' sizes, or give smaller observations."
+        ) from error

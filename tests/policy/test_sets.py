@@ -2,18 +2,20 @@
 
 import runpy
 
+import gymnasium
 import numpy as np
 import onnxruntime
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, GraphInstance, Sequence
+from gymnasium.spaces import Box, Dict, Discrete, Graph, GraphInstance, Sequence, Tuple
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
 from gymnasium.wrappers import TransformObservation
 from torch import nn
+from torch.utils._pytree import tree_map
 
 from benchmarks.brought import Dispatch, Guests, PaddedDispatch, apparent_tardiness_cost
 from ppo_lightning import PPOError, PPOModule
-from tests.support.envs import Bandit, Tamper
+from tests.support.envs import UNIT, Bandit, Tamper
 from tests.support.games import Signal
 from tests.support.running import differences, fit, fit_and_save, learn, small, watch, weights
 from tests.support.sets import SETS, Everything, shuffled
@@ -41,7 +43,7 @@ def test_the_kernels_agree_with_autograd(memory):
 
 @pytest.mark.parametrize("attention", [0, 1])
 def test_the_order_of_the_elements_changes_neither_the_choice_nor_the_value(attention):
-    sets, rng = SETS | {"attention_layers": attention}, np.random.default_rng(0)
+    sets, rng = SETS | {"attention_layers": attention, "ordered": []}, np.random.default_rng(0)
     module = stirred(fit(small(Everything, sets=sets, engine="torch")))
     for seed in range(20):
         other, sources = shuffled(seen := Everything(most=3 + seed).reset(seed=seed)[0], rng)
@@ -206,6 +208,20 @@ def showing(make, change):
             CHOOSING,
             "edge to node 99",
         ),
+        (lambda: Bandit(Sequence(Sequence(UNIT))), {}, "a set cannot hold sets"),
+        (lambda: Bandit(Dict(a=Sequence(Dict(b=Graph(UNIT, None))))), {}, "cannot hold sets"),
+        (lambda: Bandit(Sequence(Box(0, 1, (0,)))), {}, "hold no numbers"),
+        (
+            lambda: TransformObservation(
+                Bandit(), lambda x: GraphInstance(x[None], x[None], None), Graph(UNIT, UNIT)
+            ),
+            {},
+            "has edges, and no edge_links",
+        ),
+        (Everything, {"ordered": ["table"]}, "names observation.table, which is no Sequence"),
+        (Everything, {"ordered": ["nots"]}, "sets.ordered names 'nots'"),
+        (Crowd, {"ordered": ["crow"]}, "sets.ordered names 'crow'"),
+        (Crowd, {"tables": ["crow"]}, "sets.tables names 'crow'"),
         (PaddedDispatch, CHOOSING, "only if sets.tables names it"),
         (Dispatch, {"choose_from": "jobs"}, "choose from 'jobs'"),
         (Everything, {"choose_from": "jobs"}, "give a mapping"),
@@ -228,3 +244,93 @@ def test_a_set_that_nothing_is_chosen_from_may_always_be_empty(engine):
 
     module = learn(env, 1500, engine=engine)
     assert module.predict(np.zeros((0, 2), np.float32))[0] == 1
+
+
+class Series(gymnasium.Env):
+    """It pays for the sign of the element at `place`, in a series of 2 to 12."""
+
+    observation_space, action_space = Sequence(UNIT, stack=True), Discrete(2)
+
+    def __init__(self, place):
+        self._place = place
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._seen = self.np_random.uniform(-1, 1, (self.np_random.integers(2, 13), 1)).astype("f")
+        return self._seen, {}
+
+    def step(self, action):
+        return self._seen, float(action == (self._seen[self._place, 0] > 0)), True, False, {}
+
+
+@pytest.mark.parametrize(("place", "engine"), [(-1, "fused"), (0, "torch")])
+def test_an_end_of_a_time_series_is_learned(place, engine):
+    module = learn(lambda: Series(place), 4000, engine=engine, sets={"hidden_size": 16})
+    assert module.evaluate(200).mean_return > 0.9
+
+
+@pytest.mark.parametrize(
+    ("ordered", "matters"), [(None, {"notes"}), ([], set()), (["jobs"], {"jobs"})]
+)
+def test_order_matters_where_nothing_is_chosen_unless_told_otherwise(ordered, matters):
+    module = small(Everything, sets=SETS | ({} if ordered is None else {"ordered": ordered}))
+    numbers = np.random.default_rng(0).normal(size=(3, 2))
+    seen = Everything().reset(seed=0)[0]
+    seen |= {"notes": tuple(numbers), "jobs": {"kind": np.ones(3), "size": numbers}}
+    backward = {"notes": seen["notes"][::-1], "jobs": {"kind": np.ones(3), "size": numbers[::-1]}}
+    values = {key: module.predict_value(seen | {key: backward[key]}) for key in backward}
+    assert {k for k in values if abs(values[k] - module.predict_value(seen)) > 1e-5} == matters
+
+
+def test_a_users_encoder_gets_positions_apart_from_the_elements():
+    class Encoder(nn.Module):
+        def forward(self, series):
+            shown.append(series)
+            return series["elements"].sum(1)
+
+    shown = []
+    small(lambda: Series(0), network={"encoder": Encoder()}).predict(np.ones((3, 1)))
+    assert shown[-1]["elements"].shape == (1, 3, 1)
+    np.testing.assert_allclose(shown[-1]["positions"], [[[1, 1 / 3], [1 / 2, 1 / 2], [1 / 3, 1]]])
+
+
+PAIR = Tuple([Box(-1, 1, (2,)), Discrete(3)])
+
+
+def tuple_graph():
+    try:
+        return Graph(PAIR, PAIR)
+    except (AssertionError, TypeError):
+        pytest.skip("this Gymnasium has no graphs of tuples")
+
+
+@pytest.mark.parametrize("kind", ["sequence", "graph"])
+def test_stacked_tuples_are_read_as_stacked_dicts_are(kind):
+    def as_dict(parts):
+        return parts and dict(zip("ab", parts, strict=True))
+
+    named = Dict(as_dict(PAIR.spaces))
+    if kind == "graph":
+        space, twin = tuple_graph(), Graph(named, named)
+    else:
+        space, twin = Sequence(PAIR, stack=True), Sequence(named, stack=True)
+
+    def rename(seen):
+        if kind == "graph":
+            return seen._replace(nodes=as_dict(seen.nodes), edges=as_dict(seen.edges))
+        return as_dict(seen)
+
+    module = fit(small(lambda: Bandit(space), engine="torch"))
+    other = fit(small(lambda: TransformObservation(Bandit(space), rename, twin), engine="torch"))
+    assert weights(module).equal(weights(other))
+    module.export("policy.py")
+    module.export("policy.pt2")
+    space.seed(0)
+    batch = [space.sample() for _ in range(4)]
+    expected = np.array([other.predict(rename(seen))[0] for seen in batch])
+    for predict in module.predict, runpy.run_path("policy.py")["predict"]:
+        np.testing.assert_allclose(predict(batch)[0], expected, atol=1e-5)
+        np.testing.assert_allclose(predict(batch[0])[0], expected[0], atol=1e-5)
+    given = tree_map(lambda x: torch.as_tensor(x)[None], batch[0])
+    found = torch.export.load("policy.pt2").module()(given._asdict() if kind == "graph" else given)
+    np.testing.assert_allclose(found[0], expected[0], atol=1e-5)

@@ -22,23 +22,23 @@ def example_of(layouts: list[SetLayout]) -> tuple[Any, list[str]]:
 
     def stacked(layout: SetLayout) -> Any:
         count = EXAMPLE_SIZE + layout.are_edges
-        ones = (zeros((2, count, *leaf.shape), leaf.space.dtype, _CPU) for leaf in layout.columns)
+        ones = (zeros((2, count, *leaf.shape), leaf.space.dtype, _CPU) for leaf in layout.parts)
         return assemble(layout.element, (map(torch.ones_like, ones) if layout.is_table else ones))
 
-    names = [leaf.name for layout in layouts for leaf in layout.columns]
+    names = [leaf.name for layout in layouts for leaf in layout.parts]
     if not isinstance(layouts[0].leaf.space, Graph):
         return stacked(layouts[0]), names
     nodes, edges = layouts
-    graph = {"nodes": stacked(nodes)} | ({"edges": stacked(edges)} if edges.columns else {})
+    graph = {"nodes": stacked(nodes)} | ({"edges": stacked(edges)} if edges.parts else {})
     links = torch.zeros(2, EXAMPLE_SIZE + 1, 2, dtype=torch.long)
     return graph | {"edge_links": links}, [*names, f"{nodes.leaf.name}.edge_links"]
 
 
 def _leaves(layout: SetLayout, observation: Any) -> list[Tensor]:
     value = layout.leaf.pick(observation)
-    if isinstance(layout.leaf.space, Graph) and layout.columns:
+    if isinstance(layout.leaf.space, Graph) and layout.parts:
         value = value["edges" if layout.are_edges else "nodes"]
-    return [leaf.pick(value) for leaf in layout.columns]
+    return [leaf.pick(value) for leaf in layout.parts]
 
 
 def size_of(layout: SetLayout, observation: Any) -> tuple[int, int]:
@@ -55,8 +55,11 @@ def elements_of(policy: Policy, number: int, observation: Any) -> Elements:
     rows, count = size_of(layout, observation) if links is None else links.shape[:2]
     columns = [
         value.reshape(rows * count, leaf.size).float() - torch.from_numpy(leaf.start).float()
-        for leaf, value in zip(layout.columns, _leaves(layout, observation), strict=True)
+        for leaf, value in zip(layout.parts, _leaves(layout, observation), strict=True)
     ]
+    if layout.is_ordered:
+        places = torch.arange(count).repeat(rows).float()
+        columns.append(torch.stack([places + 1, count - places], 1).reciprocal())
     raw = torch.cat(columns, 1) if columns else torch.zeros(rows * count, 0)
     owners = torch.arange(rows).unsqueeze(1).expand(rows, count).flatten()
     if links is None:

@@ -4,6 +4,11 @@ from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any
 
+from ppo_lightning.envs.images import channels_setting
+from ppo_lightning.envs.making import Making
+from ppo_lightning.envs.observations import observed_leaves
+from ppo_lightning.envs.source import EnvSource
+from ppo_lightning.envs.spaces import Spaces, leaves_of
 from ppo_lightning.errors import PPOError
 from ppo_lightning.files.importing.sb3_file import (
     SB3Model,
@@ -12,6 +17,7 @@ from ppo_lightning.files.importing.sb3_file import (
     training_settings,
 )
 from ppo_lightning.files.importing.sb3_frames import stacking_like
+from ppo_lightning.files.importing.sb3_spaces import channels_first_in
 from ppo_lightning.files.importing.sb3_statistics import read_statistics
 from ppo_lightning.files.importing.sb3_weights import copy_model
 from ppo_lightning.settings.options import GROUPS, Settings
@@ -46,5 +52,19 @@ def _arguments_for(
         {k: v for k, v in (found | fixed).items() if not settings.was_given(k)}
     )
     settings = settings.changed(stacking_like(model, normalized, env, settings.env_options))
+    if settings.network.channels is None and (channels := _channels_like(model, env, settings)):
+        settings = settings.changed({"network.channels": channels})
     values = settings.given_values()
     return {**given, **{k: v.given_values() if k in GROUPS else v for k, v in values.items()}}
+
+
+def _channels_like(model: SB3Model, env: Any, settings: Settings) -> str | None:
+    """Return the `network.channels` under which images are read as the model reads them."""
+    theirs, options = model.spaces.observation, settings.env_options
+    if all(len(leaf.shape) != 3 for leaf in leaves_of(theirs, "observation")):
+        return None
+    spaces = EnvSource(env, Settings(env_options=options), Making(0, 0)).spaces()
+    if not isinstance(spaces, Spaces):
+        return None
+    leaves = observed_leaves(spaces.observation, (), options.frame_stack)
+    return channels_setting(channels_first_in(theirs, leaves))

@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
+from ppo_lightning.envs.images import is_image
 from ppo_lightning.envs.spaces import Leaf, Spaces, leaves_of
 from ppo_lightning.errors import PPOError
 from ppo_lightning.files.pickled import Pickled
@@ -46,6 +47,18 @@ def match_spaces(theirs: Spaces, leaves: list[Leaf], actions: Space) -> Places:
         leaf: _places(stored, leaf)
         for stored, leaf in _pairs(theirs.observation, leaves, "observation")
     }
+
+
+def channels_first_in(theirs: Space, leaves: list[Leaf]) -> dict[Leaf, bool]:
+    """Return whether the model takes the channels of each image among `leaves` to come first."""
+    stored = {leaf.path: leaf for leaf in leaves_of(theirs, "observation") if len(leaf.shape) == 3}
+    found = {}
+    for leaf in filter(is_image, leaves):
+        if own := stored.get(leaf.path):
+            # Its CNN gets [channels, height, width], so only then do the numbers keep their order.
+            keeps_order = (np.diff(_places(own, leaf).ravel()) > 0).all()
+            found[leaf] = bool(keeps_order) and own.shape[1:] == leaf.shape[-2:]
+    return found
 
 
 def _pairs(space: Space, leaves: list[Leaf], root: str) -> list[tuple[Leaf, Leaf]]:

@@ -82,22 +82,14 @@ def _require_same_images(model: SB3Model, layout: ObservationLayout, places: Pla
                 f"it has a CNN for {leaf.name}, and here only an image within [0, 255] gets one, "
                 f"which {leaf.space} is not"
             )
-        if has_cnn and not np.array_equal(_planes(leaf), places[leaf]):
+        if has_cnn and not np.array_equal(Pixels(leaf).places(), places[leaf]):
             channels, height, width = stored.shape
             raise cannot_import(
                 f"it takes another axis of {leaf.name}, {leaf.shape}, for the channels than is "
                 "taken here",
-                "With a wrapper, give the channels first, as frames of the shape "
+                "Leave network.channels out, or with a wrapper give frames of the shape "
                 f"{(channels, 1, height, width)}",
             )
-
-
-def _planes(leaf: Leaf) -> np.ndarray:
-    """Its flat indices as our CNN gets them: [channels, height, width]."""
-    pixels = Pixels(leaf)
-    frames = np.arange(leaf.size).reshape(pixels.shape)
-    planes = frames if pixels.channels_first else np.moveaxis(frames, 3, 1)
-    return planes.reshape(-1, pixels.height, pixels.width)
 
 
 def _take(model: SB3Model, unread: set[str], name: str) -> Layer:

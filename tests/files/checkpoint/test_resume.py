@@ -27,7 +27,7 @@ def with_dropout():
 
 
 def grid():
-    return Bandit(gymnasium.spaces.Box(0, 9, (4, 5, 2), np.uint8), length=5)
+    return Bandit(gymnasium.spaces.Box(0, 9, (4, 4, 2), np.uint8), length=5)
 
 
 class OwnLoss(PPOModule):

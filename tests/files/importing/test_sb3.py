@@ -199,14 +199,21 @@ def test_observations_that_would_mean_something_else_are_refused(theirs, ours, m
         PPOModule.from_sb3("model.zip", lambda: Bandit(ours or theirs))
 
 
-def test_an_image_with_unclear_channels_is_refused_until_they_are_clear():
-    cube, frames = (Box(0, 255, shape, np.uint8) for shape in [(36, 36, 36), (36, 1, 36, 36)])
-    model, seen = saved(Bandit(cube), "CnnPolicy", n_steps=64), stack(cube, samples(cube, 4))
-    with pytest.raises(PPOError, match=r"for the channels.*\(36, 1, 36, 36\)"):
-        PPOModule.from_sb3("model.zip", lambda: Bandit(cube))
-    module = PPOModule.from_sb3("model.zip", lambda: Bandit(frames))
-    values = module.predict_value(seen[:, :, None])
-    np.testing.assert_allclose(values, values_of(model, seen), atol=1e-4)
+@pytest.mark.parametrize(
+    "shapes", [[(36, 36, 36)], [(36, 36, 38)], [(37, 36, 38)], [(36, 36, 38), (3, 36, 36)]]
+)
+def test_channels_are_where_the_model_took_them_to_be(shapes):
+    space = Dict({f"view{k}": Box(0, 255, shape, np.uint8) for k, shape in enumerate(shapes)})
+    model = saved(Bandit(space), "MultiInputPolicy", n_steps=64)
+    seen = stack(space, samples(space, 4))
+    module = PPOModule.from_sb3("model.zip", lambda: Bandit(space))
+    np.testing.assert_allclose(module.predict_value(seen), values_of(model, seen), atol=1e-4)
+
+
+def test_other_channels_than_the_models_are_refused():
+    saved(Bandit(cube := Box(0, 255, (36, 36, 36), np.uint8)), "CnnPolicy", n_steps=64)
+    with pytest.raises(PPOError, match=r"for the channels.*network\.channels"):
+        PPOModule.from_sb3("model.zip", lambda: Bandit(cube), network={"channels": "last"})
 
 
 def test_a_cnn_over_what_is_no_image_here_is_named():
