@@ -14,6 +14,7 @@ from ppo_lightning.envs.spaces import GameSpaces, Spaces
 from ppo_lightning.files.checkpoint import content
 from ppo_lightning.files.checkpoint.migrations import SECTION
 from ppo_lightning.learning.preset import stored_values
+from ppo_lightning.policy.cast import lay_out
 from ppo_lightning.rollout.evaluation import (
     Evaluation,
 )
@@ -22,6 +23,13 @@ from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.options import OF_THE_WEIGHTS, Settings
 
 _PROGRESS = "_progress"
+# Left at None, these follow from the spaces.
+FROM_THE_SPACES = ("network.channels", "sets.ordered")
+
+
+def _reading_of(layout: Layout) -> list[bool]:
+    images, sets = layout.observations.images, layout.observations.sets
+    return [leaf.channels_first for leaf in images] + [one.is_ordered for one in sets]
 
 
 @dataclass
@@ -80,7 +88,7 @@ class LiveRun:
         return content.plain_arguments(arguments)
 
     def keep_presets_choices(self, stored: Mapping[str, Any]) -> bool:
-        """Go on as the run began, whatever the preset would choose today.
+        """Go on as the run began, whatever the preset would choose today, or the spaces suggest.
 
         Returns whether that calls for other networks.
         """
@@ -88,7 +96,26 @@ class LiveRun:
         if values := stored_values(stored, self.left_open):
             values["preset"] = stored["preset"]
             self.settings = before.changed(content.vetted(values, allow_import=()))
-        return of_the_weights(self.settings) != of_the_weights(before)
+        reads_otherwise = self._keep_reading(stored)
+        return reads_otherwise or of_the_weights(self.settings) != of_the_weights(before)
+
+    def _keep_reading(self, stored: Mapping[str, Any]) -> bool:
+        """Read images and sequences as the checkpoint does, unless the user has said how.
+
+        Returns whether that has changed the layouts.
+        """
+        names = [name for name in FROM_THE_SPACES if attrgetter(name)(self.settings) is None]
+        values = {k: v for k, v in stored_values(stored, names).items() if v is not None}
+        if not values:
+            return False
+        self.settings = self.settings.changed(values)
+        roster, layouts = lay_out(self.spaces, self.settings)
+        if [*map(_reading_of, layouts)] == [*map(_reading_of, self.layouts)]:
+            return False
+        if roster and self.roster:
+            roster.fixed = self.roster.fixed
+        self.roster, self.layouts = roster, layouts
+        return True
 
     def restore(self, checkpoint: Mapping[str, Any]) -> None:
         self.state = SavedRun.from_plain(checkpoint[SECTION]["run"])

@@ -4,14 +4,19 @@ A setting or an entry of `SavedRun` that a file lacks gets its default, so a new
 format. A format, with its migration here, is for a change in what stored values mean.
 """
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from operator import itemgetter
 from typing import Any
 
 import torch
+from gymnasium.spaces import Sequence
 from torch.optim import Optimizer
 
 from ppo_lightning.algorithm.moments import Moments, varies
+from ppo_lightning.envs.images import channels_setting, is_image, is_shorter_first
+from ppo_lightning.envs.observations import observed_leaves
+from ppo_lightning.envs.spaces import leaves_of, rebuild
 from ppo_lightning.errors import PPOError
 from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.options import GROUPS, Settings
@@ -58,9 +63,30 @@ def _from_format_3(checkpoint: dict[str, Any]) -> None:
             variance += 1e-8 * varies(Moments(0, mean, variance), is_float64=True)
 
 
+def _from_format_4(checkpoint: dict[str, Any]) -> None:
+    """Name the settings under which its policy reads observations as it was trained to.
+
+    It took an image's shorter end for the channels, and every Sequence for a set.
+    """
+    stored, spaces = checkpoint["hyper_parameters"], checkpoint[SECTION]["spaces"]
+    is_game, frames = isinstance(spaces, Mapping), stored["env_options"]["frame_stack"]
+    agents = spaces["agents"].values() if is_game else [spaces]
+    leaves = [leaf for own, _ in agents for leaf in observed_leaves(rebuild(own), (), frames)]
+    state = (
+        leaves_of(rebuild(spaces["state"]), "observation") if is_game and spaces["state"] else []
+    )
+    images = {leaf: is_shorter_first(leaf) for leaf in leaves + state if is_image(leaf)}
+    stored["network"]["channels"] = channels_setting(images)
+    wish = stored["sets"]["choose_from"]
+    chosen = wish.values() if isinstance(wish, Mapping) else [wish]
+    unchosen = [leaf for leaf in leaves if leaf.key not in chosen] + state
+    if any(isinstance(leaf.space, Sequence) for leaf in unchosen):
+        stored["sets"]["ordered"] = ()
+
+
 # Format 2 only lacks a setting.
-_MIGRATIONS = {1: _from_format_1, 3: _from_format_3}
-FORMAT_VERSION = 4
+_MIGRATIONS = {1: _from_format_1, 3: _from_format_3, 4: _from_format_4}
+FORMAT_VERSION = 5
 
 
 def _add_defaults(checkpoint: dict[str, Any], name: str) -> None:

@@ -41,7 +41,7 @@ def test_any_settings_load_with_weights_only():
     settings = {"gamma": np.float64(0.9), "n_steps": np.int64(8), "learning_rate": (1e-3, 0)}
     options = {"kwargs": {"folder": Path("a"), "table": np.eye(2)}, "wrappers": [lambda env: env]}
     path = fit_and_save(small(lambda folder, table: Bandit(), env_options=options, **settings), ".")
-    assert torch.load(path, weights_only=True)["ppo_lightning"]["format_version"] == 4
+    assert torch.load(path, weights_only=True)["ppo_lightning"]["format_version"] == 5
     assert PPOModule.load_from_checkpoint(path).settings.gamma == 0.9
 
 
