@@ -114,7 +114,7 @@ def test_outputs_are_those_of_the_networks(compiled, monkeypatch):
 
 def test_observations_are_nested_like_the_space():
     space = Dict(cue=Discrete(3), image=Box(0, 255, (5, 6, 3), np.uint8))
-    minibatch, _ = minibatches_of(lambda: Bandit(space))[1][0]
+    minibatch, _ = minibatches_of(lambda: Bandit(space), network={"channels": "last"})[1][0]
     shapes = {key: tuple(value.shape) for key, value in minibatch.next_observations.items()}
     assert shapes == {"cue": (32, 3), "image": (32, 3, 5, 6)}
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ppo_lightning.envs.sets import Packed
+from ppo_lightning.envs.sets import FEW_ELEMENTS, SMALLER_SETS, Packed
 from ppo_lightning.graph.operation import Operation, Value, in_order
 from ppo_lightning.graph.operations.concatenation import Concatenation
 from ppo_lightning.graph.operations.gather import MULTIPLE, Gather
@@ -17,6 +17,7 @@ from ppo_lightning.kernels import program as slots
 from ppo_lightning.kernels.jit import Routine
 from ppo_lightning.kernels.pointers import add, copy, zeros
 from ppo_lightning.kernels.program import DX, DY, Program, X, Y, flat
+from ppo_lightning.settings.memory_limit import require_memory
 
 
 @Routine
@@ -63,6 +64,12 @@ class Assembly:
         self._sets = {one.number: one for one in operations if isinstance(one, Gather)}
         self._capacities: dict[Operation | None, int] = {None: capacity}
         self._capacities |= {one: elements[k] + MULTIPLE for k, one in self._sets.items()}
+        if self._sets and max(elements) > FEW_ELEMENTS:
+            # Zeros take no memory until they are used, and then it is too late to refuse.
+            own = [one for one in operations if not one.in_place]
+            numbers = sum(one.size * self._capacities[one.domain] for one in own)
+            cause = f"A batch of sets with room for {max(elements):,} elements"
+            require_memory(4 * numbers * (1 + bool(gradients)), cause, advice=SMALLER_SETS)
         self._domains = {domain: np.zeros(2, np.int64) for domain in self._capacities}
         self._gradients = gradients
         self._readers = Counter(x.source for one in operations for x in one.kernel_inputs() if x)

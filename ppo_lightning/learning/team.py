@@ -10,6 +10,7 @@ from ppo_lightning.algorithm.losses import KL
 from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.algorithm.schedules import coefficients_at
 from ppo_lightning.algorithm.seeds import Stream, one_seed
+from ppo_lightning.envs.images import require_known_channels
 from ppo_lightning.learning.anchor import Anchor
 from ppo_lightning.learning.constraints import CostCritic, steer
 from ppo_lightning.learning.engines.base import snapshot
@@ -51,6 +52,7 @@ class Team:
         for policy in policies.values():
             if is_new and not settings.was_given("network.rescale_actions"):
                 policy.layout.actions.require_meant_bounds()
+            require_known_channels(policy.layout.observations.images, settings.network.channels)
         self.rates = LearningRates(host, settings.learning_rate, state)
         self.learners = [
             Learner(policy, number, settings, state, host.for_group(name, policies), processes)

@@ -25,6 +25,7 @@ from ppo_lightning.rollout.experience import Experience
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout, Rollouts
 from ppo_lightning.run.live import LiveRun
+from ppo_lightning.settings.memory_limit import within_memory
 from ppo_lightning.settings.references import importable_name, to_plain
 
 
@@ -102,7 +103,7 @@ class TrainingLoop(Callback):
         run, policies, rollouts = self._run, self._team.policies, list[Rollout]()
 
         def collect_here() -> tuple[Summary, list[str]]:
-            with self._signals.allowed():
+            with self._signals.allowed(), within_memory("A rollout"):
                 parts, summary = self.experience.collect([one.act for one in self._team.learners])
             rollouts.extend(parts)
             return summary, self.experience.notes if self._is_first else []
@@ -149,6 +150,7 @@ class TrainingLoop(Callback):
         try:
             # A process that left in the middle would leave the others waiting for it.
             with (
+                within_memory("An update"),
                 self._team.updating(_parts(batch)) as lessons,
                 self._signals.allowed(run.processes.count == 1),
             ):

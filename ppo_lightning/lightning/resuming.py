@@ -12,6 +12,7 @@ from ppo_lightning.lightning.places import Moment, last_of_closest_run
 from ppo_lightning.lightning.saving import RunCheckpoints
 from ppo_lightning.lightning.weights_and_biases import WandbExtras
 from ppo_lightning.rollout.state import SavedRun
+from ppo_lightning.run.live import FROM_THE_SPACES
 from ppo_lightning.settings.references import to_plain
 
 
@@ -57,6 +58,9 @@ def _is_like(checkpoint: dict[str, Any], module: Any) -> bool:
     """Whether the program that made `module` may have written it. A budget may have grown."""
     own, stored = to_plain(dict(module.hparams)), checkpoint["hyper_parameters"]
     free = {"total_timesteps", *(["seed"] if module.settings.seed is None else [])}
+    for group, key in (name.split(".") for name in FROM_THE_SPACES):
+        if own[group][key] is None:
+            own[group][key] = stored[group][key]
     return all(stored.get(name) == own[name] for name in own.keys() - free)
 
 

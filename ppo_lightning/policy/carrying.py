@@ -285,6 +285,13 @@ def _carry_statistics(old: Policy, new: Policy) -> None:
 
 
 def _changes(old: Policy, new: Policy) -> Iterator[str]:
+    were_first = {leaf.name: leaf.channels_first for leaf in old.layout.observations.images}
+    for leaf in new.layout.observations.images:
+        if len(leaf.shape) > 2 and were_first.get(leaf.name) is (not leaf.channels_first):
+            raise PPOError(
+                f"network.channels cannot change: the checkpoint has those of {leaf.name} "
+                f"{'last' if leaf.channels_first else 'first'}."
+            )
     for part in ("observations", "actions"):
         before, after = (
             {leaf.name: leaf.space for leaf in getattr(policy.layout, part).leaves}

@@ -237,8 +237,9 @@ class NetworkOptions(Options):
     )
     channels: str | None = setting(
         None,
-        optional(choice("first", "last")),
-        "Whether an image's channels come first or last; null reads that from its shape.",
+        optional(choice("first", "last", "shorter")),
+        "Whether an image's channels come first, last or at its shorter end; null reads that from "
+        "its shape.",
         defines_policy=True,
     )
     share_encoder: bool = setting(

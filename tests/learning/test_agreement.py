@@ -118,6 +118,7 @@ def layered_problem(seed):
         "memory_size": int(rng.integers(1, 40)),
         "sequence_length": int(rng.integers(1, 9)),
         "share_encoder": seed % 7 < 3,
+        "channels": "first" if seed % 4 == 1 else "last",
         "critic_only_keys": [*seen][-1:] * (len(seen) > 1 and seed % 2),
     }
     acts = make().action_space
@@ -164,7 +165,7 @@ def test_an_image_that_recurs_counts_each_time(shared):
         return gymnasium.wrappers.TransformObservation(env, scenes.__getitem__, space)
 
     settings = {"batch_size": None, "n_epochs": 1, "n_steps": 30, "total_timesteps": 1}
-    settings |= {"network": {"share_encoder": shared}}
+    settings |= {"network": {"share_encoder": shared, "channels": "last"}}
     fused, autograd = (fit(small(make, engine=e, **settings), Shake()) for e in ("fused", "torch"))
     assert gradients(autograd).abs().max() > 0.01
     torch.testing.assert_close(gradients(fused), gradients(autograd), rtol=1e-3, atol=1e-4)

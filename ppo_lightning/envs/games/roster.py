@@ -12,6 +12,8 @@ from ppo_lightning.envs.spaces import GameSpaces, Spaces, leaves_of
 from ppo_lightning.errors import PPOError
 from ppo_lightning.settings.options import Settings
 
+_NAMING_KEYS = ("network.critic_only_keys", "normalize.observations", "sets.tables", "sets.ordered")
+
 
 class Role(NamedTuple):
     """The number of an agent's group, and the agent's place within it."""
@@ -39,8 +41,8 @@ class Roster:
         self.roles = [roles[agent] for agent in self.agents]
         self._role_of = roles
         self.layouts = [self._layout(members, settings) for members in self.groups.values()]
-        for setting in ("network.critic_only_keys", "normalize.observations"):
-            keys = attrgetter(setting)(settings)
+        for setting in _NAMING_KEYS:
+            keys = attrgetter(setting)(settings) or ()
             for key in () if isinstance(keys, bool) else keys:
                 if not any(_has_key(own, key) for own in spaces.agents.values()):
                     raise PPOError(f"{setting} names {key!r}, which no agent observes.")

@@ -37,7 +37,9 @@ def require_same_policy(
     also_fixed: Collection[str] = (),
 ) -> None:
     """Refuse a checkpoint whose weights would mean something else in `policies`."""
-    require_same(spaces, stored_spaces(checkpoint), "the checkpoint", settings.sets)
+    require_same(
+        spaces, stored_spaces(checkpoint), "the checkpoint", settings.sets, for_weights=True
+    )
     for name, stored in stored_values(
         checkpoint["hyper_parameters"], [*DEFINING, *also_fixed]
     ).items():

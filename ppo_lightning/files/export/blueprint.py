@@ -86,7 +86,7 @@ def _set(policy: Policy, number: int) -> Step:
     )
     leaves = [
         {"path": list(leaf.path), "shape": list(leaf.shape), "size": leaf.size, "start": leaf.start}
-        for leaf in layout.columns
+        for leaf in layout.parts
     ]
     is_graph, is_stacked = (
         isinstance(layout.leaf.space, Graph),
@@ -107,6 +107,8 @@ def _set(policy: Policy, number: int) -> Step:
         "path": path,
         "leaves": leaves,
         "stacked": is_stacked,
+        "counted": {"path": list(layout.counted.path) * is_stacked},
+        "ordered": layout.is_ordered,
         "transform": transform,
         "bounds": bounds,
     }

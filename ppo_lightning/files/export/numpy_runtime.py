@@ -81,11 +81,11 @@ def _elements(step: dict[str, Any], value: Any, batch: tuple[int, ...]) -> np.nd
         if step["kind"] == "edges":
             nodes, one, links = one
             links = np.reshape([] if links is None else links, (-1, 2))
-            if ((links < 0) | (links >= _count(nodes))).any():
+            if ((links < 0) | (links >= _count(nodes, step))).any():
                 raise ValueError(f"{name} has an edge to a node that is not there.")
-            links, first_node = links + first_node, first_node + _count(nodes)
+            links, first_node = links + first_node, first_node + _count(nodes, step)
         one = one[0] if step["kind"] == "nodes" else one
-        links = np.arange(_count(one))[:, None] if links is None else links
+        links = np.arange(_count(one, step))[:, None] if links is None else links
         columns = [np.zeros((len(links), 0))]
         for leaf in step["leaves"]:
             found = (
@@ -96,6 +96,8 @@ def _elements(step: dict[str, Any], value: Any, batch: tuple[int, ...]) -> np.nd
                 else [_pick(e, leaf) for e in one]
             )
             columns.append(np.reshape(found, (len(links), leaf["size"])) - leaf["start"])
+        if step["ordered"]:
+            columns.append(1 / (1 + np.hstack([links, links[::-1]])))
         raw, (shift, scale, low, high) = np.hstack(columns), step["transform"]
         if not ((raw >= step["bounds"][0]) & (raw <= step["bounds"][1])).all():
             raise ValueError(f"{name} holds a value that is not finite, or is outside its space.")
@@ -104,8 +106,8 @@ def _elements(step: dict[str, Any], value: Any, batch: tuple[int, ...]) -> np.nd
     return np.vstack(parts).astype(np.float32)
 
 
-def _count(elements: Any) -> int:
-    return _count(next(iter(elements.values()))) if isinstance(elements, dict) else len(elements)
+def _count(elements: Any, step: dict[str, Any]) -> int:
+    return len(elements) and len(_pick(elements, step["counted"]))
 
 
 def _pick(observation: Any, step: dict[str, Any]) -> Any:
