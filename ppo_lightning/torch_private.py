@@ -11,11 +11,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ppo_lightning.errors import unknown_version
 
-__all__ = ["tree_leaves", "tree_map_only"]
+__all__ = ["tree_leaves", "tree_map", "tree_map_only"]
 _OF_TORCH = (
     *("_foreach_norm", "_foreach_mul_", "_foreach_add_", "_fused_adam_", "_C._nn.mse_loss"),
     *("autograd.Variable._execution_engine", "autograd._engine_run_backward"),

@@ -91,6 +91,8 @@ def trace(policy: Policy, guard: Guard, with_critic: bool = True) -> Graph:
         features = Select.of(rows, range(1 + one.n_links, rows.size))
         given[number - len(layout.sets)] = features, owners, links
     outputs, hidden, values, states = reader.run(given)
+    _require_unseen_overwrites(traced, root)
+    guard.require_no_state()
     if not isinstance(outputs, Value) or outputs.size != policy.head.width:
         raise UntraceableError("the actor gives the wrong number of outputs")
     if with_critic and not (isinstance(values, Value) and values.size == 1):
@@ -211,31 +213,24 @@ def _dropout(input: Value, p: float = 0.5, training: bool = True) -> Value:
     return input
 
 
-# These give their input's numbers as they are.
+# These give their input's numbers as they are, and all but `clone` may share its memory.
 _VIEWS: dict[Any, Any] = {
     **dict.fromkeys(["reshape", "view", torch.reshape], _reshape),
     **dict.fromkeys(["flatten", torch.flatten], _flatten),
     **dict.fromkeys(["squeeze", torch.squeeze], _squeeze),
-    **dict.fromkeys(["contiguous", "float"], lambda input: input),
+    **dict.fromkeys(["clone", "contiguous", "float"], lambda input: input),
     functional.dropout: _dropout,
 }
 
 
 class _Reader(fx.Interpreter):
-    """Runs a trace on `Value`s."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._overwritten: set[Operation] = set()
+    """Runs a trace on `Value`s, and so turns it into operations."""
 
     def run_node(self, node: fx.Node) -> Any:
-        name = getattr(node.target, "__name__", node.target)
-        for given in node.all_input_nodes:
-            if isinstance(value := self.env[given], Value) and _storage(value) in self._overwritten:
-                raise UntraceableError("the networks use a tensor again after changing it in place")
         try:
             return super().run_node(node)
         except (TypeError, ValueError, AttributeError, LookupError) as error:
+            name = getattr(node.target, "__name__", node.target)
             raise UntraceableError(f"the kernels do not know {name} as it is used") from error
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -249,14 +244,17 @@ class _Reader(fx.Interpreter):
             require(isinstance(first, Value) and not options)
             shape = (_BATCH, *first.shape)
             return shape[args[1]] if target == "size" and args[1:] else shape
-        is_in_place = options.pop("inplace", False)
-        if target in _VIEWS:
-            return _VIEWS[target](*args, **options)
-        if target not in known_calls():
+        options.pop("inplace", None)
+        if target not in _VIEWS and target not in known_calls():
             raise UntraceableError(f"the kernels do not know {getattr(target, '__name__', target)}")
-        if is_in_place:
-            self._overwritten.add(_storage(args[0]))
-        return known_calls()[target].read(*args, **options)
+        result = (_VIEWS.get(target) or known_calls()[target].read)(*args, **options)
+        # The kernels follow only weights. A tensor that is read as a number would be frozen.
+        weights = [*map(id, result.source.parameters if isinstance(result, Value) else [result])]
+        for one in torch_private.tree_leaves((args, options)):
+            require(
+                not isinstance(one, Tensor) or (type(one) is nn.Parameter and id(one) in weights)
+            )
+        return result
 
     call_method = call_function
 
@@ -281,9 +279,32 @@ class _Reader(fx.Interpreter):
         return Concatenation.read(parts, 1)
 
 
-def _storage(value: Value) -> Operation:
-    """In PyTorch, a slice shares that of the tensor that it is taken from."""
-    return value.source.inputs[0].source if isinstance(value.source, Select) else value.source
+def _require_unseen_overwrites(traced: fx.Graph, root: nn.Module) -> None:
+    """Refuse a change in place, unless only its own result can show it.
+
+    The graph makes a new value for each operation, so an older tensor in the same memory would
+    miss the change. A result is taken to share its inputs' memory unless it is known to be new.
+    """
+    # For each node, the nodes that allocated the memory which it may lie in.
+    owners: dict[fx.Node, set[fx.Node]] = {}
+    overwritten: set[fx.Node] = set()
+    for node in traced.nodes:
+        shared = set[fx.Node]().union(*(owners[given] for given in node.all_input_nodes))
+        if shared & overwritten:
+            raise UntraceableError("the networks use a tensor again after changing it in place")
+        if node.kwargs.get("inplace"):
+            target, *others = node.all_input_nodes
+            if any(owner.op in ("placeholder", "get_attr") for owner in owners[target]):
+                raise UntraceableError("the networks change their input or a weight in place")
+            if any(owners[other] & owners[target] for other in others):
+                raise UntraceableError("the networks change a tensor in place by a view of itself")
+            overwritten |= owners[target]
+        is_new = node.op in ("placeholder", "get_attr") or node.kwargs.get("inplace")
+        if node.op == "call_module":
+            is_new = type(root.get_submodule(str(node.target))) is not FlatEncoder
+        elif node.target is not operator.getitem:
+            is_new = is_new or node.target in (*known_calls(), "clone", "size", getattr)
+        owners[node] = {node} if is_new else shared
 
 
 def _remember(rnn: Any, features: Value, states: Value, start: int) -> tuple[Value, Value]:

@@ -40,7 +40,13 @@ class Network(nn.Module):
         self.state_size = memory.state_size if memory else 0
 
     def forward(self, features: Any) -> Tensor:
-        return self.body(features)
+        body = self.body
+        # The features may be the rollout's own, or the other network's too. So a body gets a copy
+        # to change in place, unless it surely does not. Nested ones are copies already.
+        only_reads = type(body) is nn.Sequential and type(next(iter(body), None)) is nn.Linear
+        return body(
+            features if only_reads or isinstance(features, dict | tuple) else features.clone()
+        )
 
 
 def build_networks(layout: Layout, settings: Settings, outputs: int) -> tuple[Network, Network]:

@@ -21,10 +21,10 @@ static float clip(float x, float low, float high) {
     return x < low ? low : x > high ? high : x;
 }""",
     "standardize": """
-/* The rows of t are the shift, the scale, and the two limits. */
+/* The rows of t are the shift, what float rounds off it, the scale, and the two limits. */
 static void standardize(const float *x, int n, const float *t, float *y) {
     for (int i = 0; i < n; i++)
-        y[i] = clip((x[i] - t[i]) * t[n + i], t[2 * n + i], t[3 * n + i]);
+        y[i] = clip((x[i] - t[i] - t[n + i]) * t[2 * n + i], t[3 * n + i], t[4 * n + i]);
 }""",
     "best": """
 /* The likeliest of the n categories from `start` on that the mask, if there is one, allows. */
@@ -47,11 +47,13 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 def source_of(blueprint: Blueprint, agent: str | None, probabilities: bool) -> str:
-    """An agent's function has its name, so that the files of several can be linked together."""
+    return _Writer(blueprint, probabilities).source(function_name(agent))
+
+
+def function_name(agent: str | None) -> str:
+    """Return the name of the C function. It holds the agent's, so that several can be linked."""
     name = "policy_predict" if agent is None else f"policy_predict_{agent}"
-    return _Writer(blueprint, probabilities).source(
-        re.sub(r"[^\w]", lambda c: f"_{ord(c[0]):x}", name, flags=re.A)
-    )
+    return re.sub(r"[^\w]", lambda c: f"_{ord(c[0]):x}", name, flags=re.A)
 
 
 def _too_fine(what: str, step: Step) -> PPOError:
@@ -152,7 +154,8 @@ class _Writer:
         ):
             raise _too_fine("observation", step)
         if step["kind"] == "numbers":
-            table = self._table(step["transform"])
+            shift, *rest = step["transform"]
+            table = self._table(np.stack([shift, shift - shift.astype(np.float32), *rest]))
             self._lines.append(
                 f"standardize(observation + {read}, {size}, {table}, v0 + {filled});"
             )

@@ -135,7 +135,10 @@ class Standalone(nn.Module):
         return n_logits + sum(traced_sets.EXAMPLE_SIZE - one.leaf.space.n for one in pointers)
 
 
-def content_of(part: Part, suffix: str, probabilities: bool) -> bytes:
+def content_of(
+    part: Part, suffix: str, probabilities: bool
+) -> tuple[bytes, torch.export.ExportedProgram, list[str]]:
+    """Return the file's bytes, the program that they were made from, and its inputs' names."""
     policy = part.policy
     if suffix == ".onnx" and not importlib.util.find_spec("onnxscript"):
         raise missing_extra("Exporting to ONNX", "export")
@@ -146,7 +149,7 @@ def content_of(part: Part, suffix: str, probabilities: bool) -> bytes:
     for tensor in filter(torch.is_tensor, tree_leaves(arguments)):
         varies = any(tensor is one for one in varying)
         shapes[tensor] = {0: batch} | ({1: torch.export.Dim.DYNAMIC} if varies else {})
-    with _quietly():
+    with quietly():
         try:
             sizes = shapes.dynamic_shapes(standalone, arguments)
             program = torch.export.export(standalone, arguments, dynamic_shapes=sizes, strict=False)
@@ -159,7 +162,7 @@ def content_of(part: Part, suffix: str, probabilities: bool) -> bytes:
         if suffix == ".pt2":
             # On a full disk, PyTorch's own writer would abort the process.
             torch.export.save(program, file := io.BytesIO())
-            return file.getvalue()
+            return file.getvalue(), program, input_names
         output_names = [leaf.name for leaf in policy.layout.actions.leaves]
         converted: Any = torch.onnx.export(
             program,
@@ -170,11 +173,11 @@ def content_of(part: Part, suffix: str, probabilities: bool) -> bytes:
             dynamo=True,
             verbose=False,
         )
-        return converted.model_proto.SerializeToString()
+        return converted.model_proto.SerializeToString(), program, input_names
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """The exporters report their own deprecations and absent packages, which no user can mend."""
     disabled = logging.root.manager.disable
     logging.disable(max(disabled, logging.WARNING))

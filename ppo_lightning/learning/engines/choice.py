@@ -11,6 +11,7 @@ from ppo_lightning.learning.engines.obstacles import obstacles, runs_own_code
 from ppo_lightning.learning.host import Host
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.processes import Processes
+from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.settings.options import Settings
 
 if TYPE_CHECKING:
@@ -35,10 +36,23 @@ class EngineChoice:
         self._guard: Guard | None = None
         self._untraceable: str | None = None
         self._served_graph: Graph | None = None
+        self._checked_graph: Graph | None = None
 
-    def obstacle(self) -> str | None:
+    def obstacle(self, rollout: Rollout | None = None) -> str | None:
+        """Return why the fused engine cannot serve, or None if it can.
+
+        Given the rollout that is about to be learned from, a new trace is also tried on it.
+        """
         found = next(obstacles(self._policy, self._settings, self._host), None)
-        return found or _obstacle_in_numba() or self._obstacle_in_networks()
+        found = found or _obstacle_in_numba() or self._obstacle_in_networks()
+        if found or rollout is None or self._graph is self._checked_graph:
+            return found
+        from ppo_lightning.learning.engines.trace_check import find_mismatch
+
+        assert self._graph is not None
+        self._checked_graph = self._graph
+        self._untraceable = find_mismatch(self._policy, self._graph, rollout)
+        return self._untraceable
 
     def _obstacle_in_networks(self) -> str | None:
         """They are traced anew whenever they have changed."""

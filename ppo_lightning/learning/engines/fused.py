@@ -77,7 +77,7 @@ class FusedEngine(Engine):
         self, outputs: Sequence[Value], samples: int, learns: bool, sets: Sequence[Packed] = ()
     ) -> Assembly:
         """For any `samples` of the rows of those `sets`."""
-        elements = [_room_for(np.asarray(one.counts), samples) for one in sets]
+        elements = [room_for(np.asarray(one.counts), samples) for one in sets]
         known = self._assemblies.get(key := tuple(outputs))
         if (
             known is None
@@ -254,6 +254,6 @@ class FusedEngine(Engine):
         return all(np.isfinite(weights).all() for weights in self._table.arrays[::4])
 
 
-def _room_for(counts: np.ndarray, samples: int) -> int:
+def room_for(counts: np.ndarray, samples: int) -> int:
     """A program may repeat its last sample, to fill a multiple."""
     return int(np.sort(counts)[-samples:].sum() + counts.max() * (-samples % RUN + RUN))
