@@ -31,7 +31,12 @@ COPIES = {
     "a product": lambda h: h * 1,
     "a lone concatenation": lambda h: torch.cat([h], 1),
 }
-SOURCES = (lambda x: x, lambda x: x[:, :6] * 2, lambda x: -x, lambda x: torch.cat([x], 1)[:, :6])
+SOURCES = (
+    lambda x: x[:, :6],
+    lambda x: x[:, :6] * 2,
+    lambda x: -x[:, 2:],
+    lambda x: x[:, 1:7] + 1,
+)
 
 
 def add(p):
@@ -53,7 +58,7 @@ def changing(source, alias, change, returns_the_old):
         changed = change(alias(h))
         return h if returns_the_old else changed
 
-    return module_with(Through(function, 6))
+    return module_with(Through(function, 8))
 
 
 @pytest.mark.parametrize("view", VIEWS)

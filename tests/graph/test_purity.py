@@ -279,7 +279,7 @@ class Ordinary(Mixin, nn.Linear, abc.ABC, Generic[TypeVar("T")]):
         start, stop = self.cuts
         found = [self.bound(self.norm(parts[key])) * self.factor for key in sorted(parts)]
         found.append(
-            self.act(self.negate(functional.linear(x, self.weight.float())))[:, start:stop]
+            self.act(self.negate(functional.linear(x, self.weight.contiguous())))[:, start:stop]
         )
         return torch.cat(found, 1)
 

@@ -92,8 +92,9 @@ class ExampleMaker:
         space, elements = layouts[number].leaf.space, self._elements(number, size)
         if isinstance(space, Graph):
             edges = self._elements(number + 1, size + 1) if layouts[number + 1].columns else None
-            graph = GraphInstance(elements, edges, self._rng.integers(size, size=(size + 1, 2)))
-            return graph, {key: part for key, part in graph._asdict().items() if part is not None}
+            links = self._rng.integers(size, size=(size + 1, 2))
+            stacked = {"nodes": elements} | ({} if edges is None else {"edges": edges})
+            return GraphInstance(elements, edges, links), stacked | {"edge_links": links}
         if getattr(space, "stack", True):
             return elements, elements
         return tuple(_unstacked(elements, size)), elements
