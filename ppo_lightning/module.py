@@ -377,6 +377,8 @@ class PPOModule(LightningModule):
     ) -> None:
         """Write the deterministic policy, statistics and all, as one file.
 
+        The file is run first, and is refused if its actions differ from those of `predict`.
+
         Args:
             path: Its ending chooses the kind: `.onnx`, `.pt2`, `.py` for NumPy alone, or `.c`.
             agent: With several agents, the one whose policy it is.

@@ -119,7 +119,7 @@ class Learner:
         fault = None
         if not state.rollouts:
             fault = find_fault(self.policy, self.settings, rollout, self._is_pretrained)
-        own = returns, terminates, self._engines.obstacle(), fault
+        own = returns, terminates, self._engines.obstacle(rollout), fault
         self._returns, terminations, obstacles, faults = map(
             list, zip(*processes.exchange(own), strict=True)
         )

@@ -74,7 +74,8 @@ class UsersMemory(Memory):
         self.cell, self.state_size = cell, state_size
 
     def _step(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        return self.cell(features, state)
+        # Copies, since the cell may change them in place.
+        return self.cell(features.clone(), state.clone())
 
 
 class Recurrent(Memory):

@@ -58,13 +58,14 @@ class Nested(nn.Module):
     def forward(self, inputs: Observations) -> Any:
         if self._layout.vector_shape:
             (reader,) = self.readers
-            return reader(inputs)
+            # A copy, since the user's network may change it in place.
+            return reader(inputs).clone()
         values = {}
         for leaf, reader in zip(self._leaves, self.readers, strict=True):
             if leaf in self._layout.images:
                 values[leaf.name] = reader(inputs.images[self._layout.images.index(leaf)])
             else:
-                value = reader(inputs)
+                value = reader(inputs) if leaf in self._layout.set_of else reader(inputs).clone()
                 is_flat = is_categorical(leaf) or not leaf.shape or leaf in self._layout.set_of
                 values[leaf.name] = value if is_flat else value.reshape(-1, *leaf.shape)
         return assemble(
