@@ -12,6 +12,7 @@ import pickle
 import time
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -46,7 +47,7 @@ class Worker:
             except (pickle.PicklingError, TypeError) as error:
                 raise PPOError(f"env cannot be sent to a subprocess: {error}.") from error
         self._seed, self._timeout, self._parent = seed, recipe.options.step_timeout, os.getpid()
-        self._process: multiprocessing.Process | None = None
+        self._process: BaseProcess | None = None
         self._pulse = multiprocessing.RawArray("d", 3)
         self._checked = self._since = self._named = self._longest = self._usual = 0.0
         # The environments whose answers are still to come, and those that wait to be taken.
@@ -59,9 +60,11 @@ class Worker:
         if self._process is None:
             self.connection, theirs = multiprocessing.Pipe()
             arguments, self._pulse[:] = (theirs, self._pulse, self._job, self._seed), [0.0] * 3
-            self._process = multiprocessing.Process(target=serve, args=arguments, daemon=True)
+            # A fork server would hand on the environment variables that it was started with.
+            context: Any = multiprocessing.get_context("fork" if forks() else "spawn")
+            self._process = process = context.Process(target=serve, args=arguments, daemon=True)
             with starting_a_process(spawns=not forks()):
-                self._process.start()
+                process.start()
             theirs.close()
         request = (pickle if method in ("advance", "play") else cloudpickle).dumps((method, calls))
         self.owed, self._checked = list(calls), time.monotonic()

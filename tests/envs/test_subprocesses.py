@@ -144,3 +144,37 @@ def test_hung_workers_die_with_their_parent():
     for worker in alive:
         worker.kill()
     assert not alive
+
+
+FORK_SERVER = """
+import multiprocessing, os, sys
+from ppo_lightning import PPOModule
+
+multiprocessing.set_start_method("forkserver")
+for number in "12":
+    os.mkdir(number)
+    os.chdir(number)
+    sys.path.insert(0, os.getcwd())
+    os.environ["REWARD"] = number
+    with open(f"paid{number}.py", "w") as file:
+        file.write(SOURCE)
+    module = PPOModule(f"paid{number}:Paid", env_options={"vectorization": "async"})
+    print("return:", module.evaluate(1).mean_return)
+"""
+PAID = """
+import os, gymnasium
+
+REWARD = int(os.environ["REWARD"])
+
+class Paid(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+    def step(self, action):
+        return 0, REWARD + 10 * int(os.getcwd()[-1]), True, False, {}
+"""
+
+
+def test_under_a_fork_server_workers_get_the_current_variables_folder_and_path():
+    output = output_of(python("-c", FORK_SERVER.replace("SOURCE", repr(PAID))))
+    assert "return: 11.0" in output and "return: 22.0" in output
