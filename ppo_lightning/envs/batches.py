@@ -10,7 +10,7 @@ from gymnasium.spaces import Dict
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from ppo_lightning.envs.spaces import Spaces
-from ppo_lightning.envs.values import RECORD_KEY, Episode, read_ending, to_numpy
+from ppo_lightning.envs.values import RECORD_KEY, SUCCESS_KEYS, Episode, read_ending, to_numpy
 from ppo_lightning.envs.wrappers import attribute, time_limit_of
 from ppo_lightning.errors import PPOError
 
@@ -114,7 +114,7 @@ class Endings:
         reports = {}
         for env in ended:
             last = info.get("final_info", info)
-            own = {key: share_of(env, last, key) for key in ("is_success", *self._info_keys)}
+            own = {key: share_of(env, last, key) for key in (*SUCCESS_KEYS, *self._info_keys)}
             # A recorder around the whole batch writes beside the final info, not into it.
             own[RECORD_KEY] = share_of(env, last, RECORD_KEY) or share_of(env, info, RECORD_KEY)
             report = read_ending(own, self._info_keys)

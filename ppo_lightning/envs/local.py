@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Discrete
 
 from ppo_lightning.envs.contract import Copy, SingleAgentEnvs
 from ppo_lightning.envs.layout import Layout
-from ppo_lightning.envs.masks import MaskReader, find_masks, write_allowed
+from ppo_lightning.envs.masks import LATE_MASK, MaskReader, find_masks, write_allowed
 from ppo_lightning.envs.single import Ending, Origin, OtherCourseError, Script
 from ppo_lightning.envs.steps import Acting, Steps, lockstep
 from ppo_lightning.envs.values import MASK_KEY, MASK_METHOD, raise_at, read_reward, require_info
@@ -76,6 +76,7 @@ class LocalEnvs(SingleAgentEnvs[Driven]):
     def run(self, steps: Steps, acting: Acting, count: int) -> None:
         n_envs, rewards, masked = self.n_envs, steps.rewards, steps.masked
         reads_infos = bool(self.layout.step_keys)
+        found_no_masks = self.layout.finds_masks and not steps.has_own_masks
         decode = self.layout.actions.row_decoder(steps.commands)
         write = self._observation_writer(steps)
         features, shape = steps.observations.features, self.layout.observations.vector_shape
@@ -89,6 +90,8 @@ class LocalEnvs(SingleAgentEnvs[Driven]):
                     observation, reward, terminated, truncated, info = step(decode(row))
                     if type(info) is not dict:
                         require_info(info)
+                    if found_no_masks and MASK_KEY in info:
+                        raise PPOError(LATE_MASK)
                     if reads_infos:
                         steps.write_info(row, info)
                     try:
@@ -120,8 +123,6 @@ class LocalEnvs(SingleAgentEnvs[Driven]):
 
     def _end_episode(self, steps: Steps, row: int, info: dict[str, Any]) -> BaseException | None:
         """Go on with a new one, or else go idle. It gives what a reset that failed has raised."""
-        if self.layout.finds_masks and not steps.has_own_masks and MASK_KEY in info:
-            raise PPOError(f"info has {MASK_KEY!r}, which the info of reset must hold too")
         t, env = divmod(row, self.n_envs)
         report, restart, failure = self.copies[env].end_episode(info, t < steps.closes_at)
         if report is not None:

@@ -11,11 +11,12 @@ from ppo_lightning.envs.arrays import Array, like
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.spaces import leaves_of
-from ppo_lightning.envs.values import MASK_KEY, to_numpy
+from ppo_lightning.envs.values import MASK_KEY, MASK_METHOD, to_numpy
 from ppo_lightning.errors import PPOError
 
 # From an observation and its info to their mask.
 MaskReader = Callable[[Any, Mapping[str, Any]], Any]
+LATE_MASK = f"info has {MASK_KEY!r}, which the info of reset must hold too"
 
 
 def find_masks(
@@ -26,11 +27,31 @@ def find_masks(
         return None
     if layout.observations.mask_leaf:
         return lambda observation, info: layout.mask_in(observation)
-    if method := find_method():
+    if (method := find_method()) is not None:
+        if not callable(method):
+            raise PPOError(f"{MASK_METHOD} must be a method that returns the mask")
         return lambda observation, info: method()
     if MASK_KEY in reset_info:
-        return lambda observation, info: info[MASK_KEY]
+        return _mask_in_info
     return None
+
+
+def _mask_in_info(observation: Any, info: Mapping[str, Any]) -> Any:
+    if MASK_KEY not in info:
+        raise PPOError(f"info lacks {MASK_KEY!r}, which every info must hold if the first does")
+    return info[MASK_KEY]
+
+
+def _as_flags(mask: Array) -> Array:
+    """Return `mask` as booleans. Indices and additive masks would be misread, so are refused."""
+    flags = mask != 0
+    if mask.dtype != flags.dtype and (others := mask[flags != mask]).shape[0]:
+        raise PPOError(
+            f"the action mask holds {others[:1].tolist()[0]!r:.40}, but a mask holds only 0 and 1: "
+            "a flag for each action, 1 where it is allowed. For the indices of the legal actions, "
+            "give np.isin(np.arange(n), indices). For an additive mask, give mask == 0"
+        )
+    return flags
 
 
 def write_allowed(
@@ -45,7 +66,7 @@ def write_allowed(
         places = observations.sets[pointers[0].number][row][:, 0]
         if len(places) and len(mask) <= places[-1]:
             raise PPOError(f"the action mask has {len(mask)} flags for {len(places)} elements")
-        target[: len(mask)], target[len(mask) :] = mask, False
+        target[: len(mask)], target[len(mask) :] = _as_flags(to_numpy(mask)), False
     else:
         write_mask(target, mask, actions)
     if pointers:
@@ -56,14 +77,20 @@ def write_mask(target: Array, mask: Any, actions: ActionLayout) -> None:
     """Fill `target`, [logits] or [batch, logits], from a flat mask or one nested like the space."""
     if type(mask) is type(target) and mask.shape == target.shape:
         target[...] = mask
+        # Booleans, and Gymnasium's int8 flags, are checked without making another array.
+        if mask.dtype != target.dtype and not (
+            type(mask) is np.ndarray and mask.tobytes() == target.tobytes()
+        ):
+            _as_flags(mask)
         return
     batch = tuple(target.shape[:-1])
     try:
         parts = [
             like(part, target).reshape(*batch, -1) for part in _parts(mask, actions.space, batch)
         ]
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError, IndexError):
         raise PPOError(f"the action mask {mask!r:.80} is no array of flags") from None
+    parts = [_as_flags(part) for part in parts]
     flags = sum(part.shape[-1] for part in parts)
     if flags != actions.n_logits:
         raise PPOError(
@@ -72,7 +99,7 @@ def write_mask(target: Array, mask: Any, actions: ActionLayout) -> None:
         )
     filled = 0
     for part in parts:
-        target[..., filled : filled + part.shape[-1]] = part != 0
+        target[..., filled : filled + part.shape[-1]] = part
         filled += part.shape[-1]
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NoReturn, TypeVar
 
 from ppo_lightning.algorithm.seeds import Stream, one_seed
-from ppo_lightning.envs.values import raise_at
+from ppo_lightning.envs.values import explain_unpacking, raise_at
 from ppo_lightning.errors import PPOError, SignalExit
 
 T = TypeVar("T")
@@ -60,6 +60,7 @@ class Restarts:
         raise_at(place, error, "To go on with a new one, set env_options.max_restarts.")
 
     def _count(self, place: str, error: BaseException) -> None:
+        error = explain_unpacking(error)
         # Another copy would return the same wrong thing.
         is_ours = isinstance(error, PPOError) and not isinstance(error, WorkerError)
         if is_ours or isinstance(error, SignalExit):

@@ -10,8 +10,15 @@ from gymnasium.wrappers import TimeLimit
 
 from ppo_lightning.algorithm.randomness import OwnGenerators
 from ppo_lightning.envs.attributes import plain_attributes
-from ppo_lightning.envs.values import RECORD_KEY, Episode, read_ending, unpack_reset
-from ppo_lightning.envs.wrappers import layers_of
+from ppo_lightning.envs.fixed_spaces import FixedSpaces
+from ppo_lightning.envs.values import (
+    RECORD_KEY,
+    Episode,
+    read_ending,
+    unpack_reset,
+    with_cost_in_info,
+)
+from ppo_lightning.envs.wrappers import accept_costs, layers_of
 from ppo_lightning.errors import no_attribute
 
 # The seed of an episode's reset, or the generators' states just before it.
@@ -73,6 +80,11 @@ class SingleEnv:
 
     def _take(self, env: gymnasium.Env) -> None:
         self.env = TimeLimit(env, self._cutoff) if self._cutoff else env
+        accept_costs(self.env)
+        self._has_costs = False
+        self._spaces = FixedSpaces(
+            lambda: (("action", env.action_space), ("observation", env.observation_space))
+        )
         self._origin: Origin | None = None
         self._generators = OwnGenerators()
         self._recorders = [
@@ -87,16 +99,30 @@ class SingleEnv:
         self._take(self._remake(self.env))
 
     def stepper(self) -> Callable[[Any], Any]:
-        """The environment's `step`, bare unless it draws from the global generators."""
+        """Return the function that takes a step, until the episode or the rollout ends.
+
+        For speed it is the environment's own, once the first steps have shown that to be enough.
+        """
+        self._spaces.check()
+        if self._spaces.checks_steps or self._has_costs:
+            return self._checked_step
         if self._generators.are_needed:
             return functools.partial(self._generators.call, self.env.step)
         return self.env.step
+
+    def _checked_step(self, action: Any) -> Any:
+        outcome = self._generators.call(self.env.step, action)
+        self._spaces.after_step()
+        five = with_cost_in_info(outcome)
+        self._has_costs |= five is not outcome
+        return five
 
     def start(self, seed: int, script: Script | None) -> tuple[Any, dict[str, Any]] | None:
         """Where `script` leads, or None if it takes another course. Without one, a new episode."""
         return self._play(script) if script else self._reset(seed)[0]
 
     def end_episode(self, info: dict[str, Any], goes_on: bool) -> Ending:
+        self._spaces.check()
         report = read_ending(info, self._info_keys)
         may_be_a_life = self._recorders and RECORD_KEY not in info
         if not (goes_on or may_be_a_life):

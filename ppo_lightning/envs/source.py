@@ -1,6 +1,7 @@
 """From the user's `env` to running environments: probe one, and make the rest."""
 
 import contextlib
+import copy
 import dataclasses
 import os
 import weakref
@@ -14,7 +15,7 @@ from ppo_lightning.envs.contract import Envs, require_unused
 from ppo_lightning.envs.driving import drive_here, drive_in_workers
 from ppo_lightning.envs.games.roster import Roster
 from ppo_lightning.envs.layout import Layout, require_same
-from ppo_lightning.envs.making import Making, Recipe, is_batch
+from ppo_lightning.envs.making import Making, Recipe, is_batch, makings
 from ppo_lightning.envs.probing import Probe, examine
 from ppo_lightning.envs.restarts import Restarts, WorkerError
 from ppo_lightning.envs.spaces import GameSpaces, Spaces
@@ -23,6 +24,7 @@ from ppo_lightning.envs.workers import Remote, Worker
 from ppo_lightning.envs.wrappers import (
     Watcher,
     refuse_moving_statistics,
+    repeatable,
     wrap,
 )
 from ppo_lightning.errors import PPOError
@@ -229,6 +231,40 @@ class EnvSource:
             made = self._make_here(wanted, spare, trains=update is not None)
             envs = drive_here(recipe, made, layout, roster, None, bootstraps, cutoff, wanted)
         envs.restarts, envs.time_limit = restarts, envs.time_limit or probe.time_limit
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(envs.close)
+            # A constructor may choose its spaces at random, or by its index.
+            for number, one in enumerate(() if roster else envs.copies):
+                own = Spaces(*(one.call(f"{kind}_space", (), {}) for kind in Spaces._fields))
+                require_same(layout.spaces, own, f"environment {number}")
+            on_failure.pop_all()
+        return envs
+
+    def shares_a_process(self, count: int) -> bool:
+        """Return whether any two of `count` environments that are made one by one would."""
+        options = self.options
+        processes = (options.n_workers or count) if options.vectorization == "async" else 1
+        return processes < count and not (self._is_made_whole or self.own_count)
+
+    def open_pair(self, layout: Layout, roster: Roster | None) -> Envs:
+        """Make two environments in one process, to test whether they are independent."""
+        changes = {"wrappers": [*self.options.wrappers, repeatable], "n_workers": 1}
+        recipe = self._recipe._replace(options=self.options.changed(changes))
+        wanted = makings(2, 0, 0, 1)
+        if roster:
+            # A fixed player may have a state of its own.
+            roster = copy.copy(roster)
+            roster.fixed = {}
+        if self.options.vectorization == "async":
+            return drive_in_workers(recipe, wanted, None, layout, roster, None)
+        with contextlib.ExitStack() as on_failure:
+            made = []
+            for making in wanted:
+                made.append(env := recipe.make(*making)[0])
+                require_unused([env], recipe.setting)
+                on_failure.callback(env.close)
+            envs = drive_here(recipe, made, layout, roster)
+            on_failure.pop_all()
         return envs
 
     def watched(self, layout: Layout, watch: Watcher) -> Envs:

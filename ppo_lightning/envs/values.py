@@ -3,11 +3,15 @@
 A subprocess runs this too, so it imports no PyTorch.
 """
 
+import contextlib
 import functools
+import re
+import traceback
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
+import gymnasium
 import numpy as np
 
 from ppo_lightning.envs.spaces import Leaf
@@ -22,6 +26,14 @@ OLD_GYM = (
     "(observation, reward, terminated, truncated, info). Or wrap it with shimmy's "
     "GymV21CompatibilityV0."
 )
+# Gymnasium-Robotics and ManiSkill use the second.
+SUCCESS_KEYS = "is_success", "success"
+_STEP_VALUES = (
+    "step must return (observation, reward, terminated, truncated, info), where terminated and "
+    "truncated are booleans. A cost may come third, as in Safety-Gymnasium, if no wrapper of your "
+    "own expects five values"
+)
+_UNPACKING = re.compile(r"to unpack \(expected 5\b|unpack non-iterable|truth value of an array")
 # "return" and "length", "info/KEY" for each number that the last info reported, and "cost/KEY"
 # for the sum of each constraint's.
 Episode = dict[str, float]
@@ -90,12 +102,56 @@ def unpack_reset(outcome: Any) -> tuple[Any, dict[str, Any]]:
     return outcome
 
 
+def with_cost_in_info(outcome: Any) -> Any:
+    """Turn a step of six values, with the cost third, into Gymnasium's five. Others stay as is."""
+    if not (isinstance(outcome, tuple | list) and len(outcome) == 6):
+        return outcome
+    observation, reward, cost, terminated, truncated, info = outcome
+    # Six values in another order would be misread.
+    if any(to_numpy(flag).dtype != bool for flag in (terminated, truncated)):
+        raise PPOError(f"{_STEP_VALUES}. It returned {[type(one).__name__ for one in outcome]}")
+    require_info(info)
+    return observation, reward, terminated, truncated, _with_cost(info, cost)
+
+
+def _with_cost(info: Mapping[str, Any], cost: Any) -> dict[str, Any]:
+    merged = {key: value for key, value in info.items() if key != "_cost"} | {"cost": cost}
+    # In a batch, the last step of an episode is read from there.
+    if isinstance(final := info.get("final_info"), Mapping):
+        merged["final_info"] = _with_cost(final, cost)
+    return merged
+
+
+def explain_unpacking(error: BaseException) -> BaseException:
+    """Return a `PPOError` if `error` came from unpacking a step of the wrong shape, or else itself.
+
+    Any wrapper may be the first to unpack a step, so this is known only by Python's words.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if type(error) not in (ValueError, TypeError) or not (frames and _UNPACKING.search(str(error))):
+        return error
+    module, owner = frames[-1].f_globals.get("__name__", ""), frames[-1].f_locals.get("self")
+    is_reader = module.startswith(("ppo_lightning.", "gymnasium.vector.", "gymnasium.wrappers."))
+    is_wrapper = isinstance(owner, gymnasium.Wrapper) and "expected 5" in str(error)
+    if not (is_reader or is_wrapper):
+        # The environment's own code has failed, perhaps on a simulator's garbled reply.
+        return error
+    if "got 4)" in str(error):
+        return PPOError(f"step returned four values. {OLD_GYM}")
+    return PPOError(f"{_STEP_VALUES}. Reading its result gave: {error}")
+
+
 def read_ending(info: Mapping[str, Any], info_keys: Sequence[str]) -> Episode:
     """The numbers in an episode's last info, taken before a reset can overwrite them."""
     if not info:
         return {}
     keys = [key for key in ("is_success", *info_keys) if info.get(key) is not None]
     reported = {f"info/{key}": _number(key, info[key]) for key in keys}
+    if "info/is_success" not in reported and not isinstance(info.get("success"), str | None):
+        # So common a word may hold something else, such as a count, and that is no error.
+        with contextlib.suppress(PPOError):
+            if 0 <= (success := _number("success", info["success"])) <= 1:
+                reported["info/is_success"] = success
     if isinstance(record := info.get(RECORD_KEY), Mapping) and "r" in record:
         reported["return"] = _number(RECORD_KEY, record["r"])
     return reported
@@ -152,10 +208,7 @@ def raise_at(place: str, error: BaseException, advice: str = "") -> NoReturn:
         # Left alone, it would end the program as if the run had finished.
         called = f"At {place}, the environment called sys.exit({error.code!r})."
         raise PPOError(f"{called} {advice}".rstrip()) from error
-    # Any wrapper may be the first to unpack the step, so this is known only by Python's words.
-    if isinstance(error, ValueError) and "(expected 5, got 4)" in str(error):
-        raise PPOError(f"step returned four values. {OLD_GYM}") from None
-    if isinstance(error, PPOError):
+    if isinstance(error := explain_unpacking(error), PPOError):
         raise PPOError(f"At {place}, {str(error).rstrip('.')}. {advice}".rstrip()) from None
     error.add_note(f"Raised at {place}. {advice}".rstrip())
     raise error

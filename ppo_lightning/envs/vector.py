@@ -12,8 +12,9 @@ from ppo_lightning.algorithm.randomness import OwnGenerators
 from ppo_lightning.envs import batches
 from ppo_lightning.envs.arrays import like, torch_dtype
 from ppo_lightning.envs.contract import SingleAgentEnvs
+from ppo_lightning.envs.fixed_spaces import FixedSpaces
 from ppo_lightning.envs.layout import Layout
-from ppo_lightning.envs.masks import MaskReader, find_masks, write_mask
+from ppo_lightning.envs.masks import LATE_MASK, MaskReader, find_masks, write_mask
 from ppo_lightning.envs.single import Script
 from ppo_lightning.envs.steps import Acting, Steps, lockstep
 from ppo_lightning.envs.values import (
@@ -24,8 +25,9 @@ from ppo_lightning.envs.values import (
     require_info,
     to_numpy,
     unpack_reset,
+    with_cost_in_info,
 )
-from ppo_lightning.envs.wrappers import attribute, layers_of
+from ppo_lightning.envs.wrappers import accept_costs, attribute, layers_of
 from ppo_lightning.errors import PPOError, no_attribute
 from ppo_lightning.torch_private import tree_map_only
 
@@ -50,6 +52,8 @@ class VectorEnvs(SingleAgentEnvs[Any]):
         self._env, self._bootstraps, self._takes_seeds = env, bootstraps, takes_seeds
         self._mode = batches.autoreset_mode(env)
         self._generators = OwnGenerators()
+        accept_costs(env)
+        self._spaces = FixedSpaces(self._read_spaces)
         recorders = self._with_attribute_inside("episode_start_time")
         self._endings = batches.Endings(env, info_keys, recorders)
         self._read_mask: MaskReader | None = None
@@ -57,6 +61,13 @@ class VectorEnvs(SingleAgentEnvs[Any]):
         self._resetting = np.zeros(self.n_envs, bool)
         # One of a tensor simulator's own, where the policy is on another device.
         self._far_tensor: torch.Tensor | None = None
+
+    def _read_spaces(self) -> list[tuple[str, Any]]:
+        observation, action = batches.spaces_of(self._env)
+        # Gymnasium's vector environments keep the space that their first one had at the start.
+        holds_envs = isinstance(bare := self._env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        actions = [action, *(bare.call("action_space") if holds_envs else ())]
+        return [*(("action", one) for one in actions), ("observation", observation)]
 
     def reset(
         self, seeds: list[int], capacity: int, device: torch.device, scripts: Sequence[Script] = ()
@@ -98,10 +109,13 @@ class VectorEnvs(SingleAgentEnvs[Any]):
     def _step(self, steps: Steps, t: int) -> None:
         rows, was_resetting = steps.rows(t), self._resetting
         actions = self._for_the_simulator(self.layout.actions.decode(steps.commands[rows]))
-        observations, rewards, terminated, truncated, info = self._generators.call(
-            self._env.step, actions
+        observations, rewards, terminated, truncated, info = with_cost_in_info(
+            self._generators.call(self._env.step, actions)
         )
+        self._spaces.after_step()
         require_info(info)
+        if self._read_mask is None and self.layout.finds_masks and MASK_KEY in info:
+            raise PPOError(LATE_MASK)
         rewards = self._per_env("reward", rewards)
         terminated = self._per_env("terminated", terminated).astype(bool)
         truncated = self._per_env("truncated", truncated).astype(bool)

@@ -28,6 +28,8 @@ from ppo_lightning.envs.values import (
     MASK_KEY,
     MASK_METHOD,
     RECORD_KEY,
+    SUCCESS_KEYS,
+    explain_unpacking,
     read_numbers,
     read_reward,
     require_info,
@@ -77,7 +79,7 @@ def _attempt(function: Callable[..., Any], *args: Any) -> Any:
     try:
         return function(*args)
     except BaseException as error:
-        return Failure.of(error)
+        return Failure.of(explain_unpacking(error))
 
 
 def unpacked(answer: Any) -> Any:
@@ -160,7 +162,7 @@ class ServedGame(Game):
     ) -> None:
         super().__init__(env, spaces, options)
         self._pulse, self._cutoff = pulse, math.inf
-        self._keys = MASK_KEY, RECORD_KEY, "is_success", *keys
+        self._keys = MASK_KEY, RECORD_KEY, *SUCCESS_KEYS, *keys
 
     def possible_agents(self) -> list[Any]:
         return self.agents

@@ -5,15 +5,18 @@ A subprocess runs this too, so it imports no PyTorch.
 
 import copy
 import inspect
+import random
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
-from gymnasium.wrappers import DelayObservation, FrameStackObservation, TimeLimit
+from gymnasium.wrappers import DelayObservation, FrameStackObservation, OrderEnforcing, TimeLimit
 
 from ppo_lightning.envs.spaces import assemble, leaves_of, without
-from ppo_lightning.envs.values import OLD_GYM, read_frame, unpack_reset
+from ppo_lightning.envs.values import OLD_GYM, read_frame, unpack_reset, with_cost_in_info
 from ppo_lightning.errors import PPOError
 from ppo_lightning.settings.memory_limit import require_memory
 from ppo_lightning.settings.options import EnvOptions
@@ -21,6 +24,8 @@ from ppo_lightning.settings.references import resolve
 
 # It is shown what each reset and each step has led to, and told whether that was a step.
 Watcher = Callable[[Any, bool], None]
+# These hand a step on unread, perhaps to a wrapper that expects six values.
+_PASSING_STEPS = gymnasium.Wrapper.step, gymnasium.ActionWrapper.step, OrderEnforcing.step
 
 
 def wrap(env: Any, options: EnvOptions) -> gymnasium.Env:
@@ -86,6 +91,70 @@ class Watched(gymnasium.Wrapper):
     def step(self, action: Any) -> Any:
         self._watch((outcome := self.env.step(action))[0], True)
         return outcome
+
+
+class _FiveValues:
+    """Stands in for an environment's `step`, and moves a sixth value, the cost, into the info.
+
+    At a step of five values it removes itself, so that other environments lose no speed.
+    """
+
+    def __init__(self, env: Any) -> None:
+        self._env, self._step, self._was_own = env, env.step, "step" in vars(env)
+
+    def __call__(self, action: Any) -> Any:
+        outcome = self._step(action)
+        if (five := with_cost_in_info(outcome)) is outcome and self._env.step is self:
+            del self._env.step
+            if self._was_own:
+                self._env.step = self._step
+        return five
+
+
+def accept_costs(env: Any) -> None:
+    """Let Gymnasium's wrappers in `env`, which unpack five values, hold a step of six."""
+    for layer in layers_of(env):
+        inside = layer.envs if isinstance(layer, SyncVectorEnv) else []
+        for one in inside:
+            accept_costs(one)
+        if (
+            isinstance(layer, gymnasium.Wrapper)
+            and (step := type(layer).step) not in _PASSING_STEPS
+        ):
+            inside = [layer.env] if str(step.__module__).startswith("gymnasium.") else []
+        for one in inside:
+            if not isinstance(one.step, _FiveValues):
+                one.step = _FiveValues(one)
+
+
+class _Repeatable(gymnasium.Wrapper):
+    """At a seeded reset, replaces the generators that the environment holds with seeded ones."""
+
+    _seed = 0
+
+    def step(self, action: Any) -> Any:
+        # Neighbours share these if the environment seeds them in `reset` but seldom draws.
+        self._seed += 1
+        random.seed(self._seed)
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(self._seed)
+        return self.env.step(action)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        if seed is not None:
+            bare, self._seed = self.unwrapped, seed
+            bare.np_random = np.random.default_rng(seed)
+            for name, value in list(vars(bare).items()):
+                if type(value) is np.random.Generator:
+                    setattr(bare, name, np.random.default_rng(seed))
+                elif type(value) in (np.random.RandomState, random.Random):
+                    setattr(bare, name, type(value)(seed))
+        return self.env.reset(seed=seed, options=options)
+
+
+def repeatable(env: Any) -> Any:
+    """Wrap an environment that is only tested, so that it repeats even if it ignores its seed."""
+    return _Repeatable(env) if isinstance(env, gymnasium.Env) else env
 
 
 def layers_of(env: Any) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """A run's training environments: made when first needed, and taken up where the run stopped."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,11 +20,15 @@ from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.changes import Changes
 from ppo_lightning.rollout.collector import Act, Collector, SingleAgentCollector, Summary
 from ppo_lightning.rollout.games.collector import GameCollector
+from ppo_lightning.rollout.independence import SHARED_STATE, share_state
 from ppo_lightning.rollout.pace import Pace
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout, Rollouts
 from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.options import Settings
+
+# The test of independence takes about three times its steps, or 1.5% of a small budget.
+_TESTED_STEPS, _BUDGET_PER_TESTED_STEP = 64, 200
 
 
 def collector_for(envs: Envs) -> type[Collector]:
@@ -66,12 +71,33 @@ class Experience:
         seed = one_seed(state.seed, Stream.ENVIRONMENTS, *place) if place else state.seed
         wanted = makings(source.count(settings.n_envs), seed, rank, self._processes.count)
         envs = source.open(layout, self._roster, wanted, settings.update, self.restarts)
+        if self._shares_state(envs.n_envs):
+            envs.close()
+            raise PPOError(SHARED_STATE)
         if options.whole_episodes and self._source.time_limit is None:
             self.notes.append(
                 "The environment has no time limit, so whole_episodes cuts an episode at "
                 f"{options.episode_cutoff:,} steps (env_options.episode_cutoff)."
             )
         return envs
+
+    def _shares_state(self, count: int) -> bool:
+        """Test two further environments, so that those of training start untouched."""
+        source, settings = self._source, self._settings
+        n_steps = min(settings.total_timesteps // _BUDGET_PER_TESTED_STEP, _TESTED_STEPS)
+        # These settings say that the simulator has only so many ports or licences.
+        is_scarce = settings.env_options.index_key or settings.evaluation.reuse_envs
+        if self._state.rollouts or is_scarce or not (n_steps and source.shares_a_process(count)):
+            return False
+        try:
+            pair = source.open_pair(self._policies[0].layout, self._roster)
+        except Exception:
+            # There is room for no more than the run has asked for.
+            return False
+        with contextlib.closing(pair):
+            return share_state(
+                pair, collector_for(pair).play_episodes, len(self._policies), n_steps
+            )
 
     @functools.cached_property
     def _changes(self) -> Changes:

@@ -20,6 +20,7 @@ from ppo_lightning.module import PPOModule
 from ppo_lightning.rollout.behaviours import at_random
 from ppo_lightning.rollout.collector import Summary
 from ppo_lightning.rollout.experience import collector_for
+from ppo_lightning.rollout.independence import SHARED_STATE, share_state
 from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.search.symptoms import Symptoms
@@ -29,6 +30,7 @@ _SECONDS, _PATIENT_SECONDS = 2.0, 10.0
 _ROLLOUT_SECONDS, _FEWEST_STEPS, _MOST_STEPS = 0.3, 4, 2048
 # An action may take some steps to show.
 _ENOUGH_TO_COMPARE = 20
+_MOST_STEPS_SIDE_BY_SIDE = 512
 _UNSEEDED = (
     "Seeding does not repeat: the same seed and the same actions gave other observations or "
     "rewards. Call super().reset(seed=seed), draw only from self.np_random, and let reset clear "
@@ -78,6 +80,7 @@ class _Trial:
     def __init__(self, module: PPOModule) -> None:
         self._run, self._policies = module.live_run, list(module.group_policies.values())
         self.returns, self.steps, self.seconds = list[float](), 0, 0.0
+        self._n_copies, self._n_steps = 0, _FEWEST_STEPS
 
     def _opened(self) -> contextlib.closing[Envs]:
         run = self._run
@@ -104,10 +107,35 @@ class _Trial:
             yield rollouts
 
     def find_problems(self) -> list[str]:
+        try:
+            problems = self._find_in_random_play()
+        except Exception:
+            # Shared state may be the cause.
+            if self._shares_state():
+                return [SHARED_STATE]
+            raise
+        return [SHARED_STATE] if self._shares_state() else problems
+
+    def _shares_state(self) -> bool:
+        run, source = self._run, self._run.source
+        if source.shares_a_process(source.count(run.settings.n_envs)):
+            opened = contextlib.closing(source.open_pair(run.layouts[0], run.roster))
+        elif self._n_copies > 1 and source.own_count:
+            opened = self._opened()
+        else:
+            return False
+        with opened as envs:
+            n_steps = min(self._n_steps, _MOST_STEPS_SIDE_BY_SIDE)
+            return share_state(
+                envs, collector_for(envs).play_episodes, len(self._policies), n_steps
+            )
+
+    def _find_in_random_play(self) -> list[str]:
         with self._opened() as envs:
+            self._n_copies = len(envs.copies)
             next(self._rollouts(envs, _FEWEST_STEPS, 0))
             n_steps = int(np.clip(_FEWEST_STEPS * _ROLLOUT_SECONDS / self._took, 32, _MOST_STEPS))
-            n_steps = n_steps if self._took < 1 else _FEWEST_STEPS
+            self._n_steps = n_steps = n_steps if self._took < 1 else _FEWEST_STEPS
             found = self._compare_repeats(envs, n_steps)
             starts = [next(self._rollouts(envs, 1, 0)) for _ in range(2)]
             others = self._find_symptoms(envs, n_steps)

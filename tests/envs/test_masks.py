@@ -6,11 +6,12 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Dict, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 
 from ppo_lightning import PPOError, PPOModule
-from tests.support.envs import UNIT, Bandit, Rules, Tamper
+from tests.support.envs import UNIT, Bandit, Counter, Rules, Tamper
+from tests.support.games import Signal
 from tests.support.running import fit, save, small, watch, weights
 
 CONVENTIONS = ["method", "info", "observation"]
@@ -59,6 +60,80 @@ def test_an_unusable_mask_is_named(mask, message, engine):
         fit(module := small(env, engine=engine))
     with pytest.raises(PPOError, match=message):
         module.predict([0], action_masks=mask)
+
+
+NOT_FLAGS = {"indices": [0, 1, 2, 3], "additive": np.array([0, 0, -np.inf, 0], np.float32)}
+NOT_FLAGS |= {"bytes": np.int8([0, 1, 2, 3]), "weights": np.full(4, 0.25)}
+ONLY_FLAGS = "a mask holds only 0 and 1"
+
+
+class Masked(gymnasium.Env):
+    observation_space, action_space = UNIT, Discrete(4)
+
+    def __init__(self, mask, convention="info"):
+        self._outcome = (
+            np.zeros(1, np.float32),
+            {"action_mask": mask} if convention == "info" else {},
+        )
+        if convention == "method":
+            self.action_masks = lambda: mask
+        if convention == "observation":
+            self.observation_space = Dict(x=UNIT, action_mask=Box(-np.inf, np.inf, (4,)))
+            self._outcome = {"x": self._outcome[0], "action_mask": np.float32(mask)}, {}
+
+    def reset(self, *, seed=None, options=None):
+        return self._outcome
+
+    def step(self, action):
+        return self._outcome[0], float(action), True, False, self._outcome[1]
+
+
+@pytest.mark.parametrize("kind", NOT_FLAGS)
+@pytest.mark.parametrize("convention", CONVENTIONS)
+@pytest.mark.parametrize("place", ["sync", "async", "batch"])
+def test_a_mask_that_is_not_flags_is_refused(place, convention, kind):
+    env, options = functools.partial(Masked, NOT_FLAGS[kind], convention), {"vectorization": place}
+    if place == "batch":
+        env, options = VectorWrapper(SyncVectorEnv([env] * 2)), {}
+    with pytest.raises(PPOError, match=ONLY_FLAGS):
+        fit(small(env, n_envs=2, env_options=options))
+
+
+@pytest.mark.parametrize("kind", NOT_FLAGS)
+def test_predict_refuses_a_mask_that_is_not_flags(kind):
+    module, mask = small(lambda: Masked([1] * 4)), NOT_FLAGS[kind]
+    for seen, given in ([0], mask), ([[0], [0]], np.stack([np.ones(4), mask])):
+        with pytest.raises(PPOError, match=ONLY_FLAGS):
+            module.predict(seen, action_masks=given)
+    for dtype in bool, np.int8, np.int64, np.float32:
+        assert module.predict([0], action_masks=np.array([0, 0, 1, 0], dtype))[0] == 2
+
+
+def test_a_games_mask_holds_only_flags():
+    class Indices(Signal):
+        def _show(self, heard):
+            return super()._show(heard)[0], {"teller": {}, "guesser": {"action_mask": [0, 1, 2]}}
+
+    with pytest.raises(PPOError, match=f"for guesser.*{ONLY_FLAGS}"):
+        fit(small(Indices))
+
+
+def test_a_mask_over_a_sets_elements_holds_only_flags():
+    env = Bandit(gymnasium.spaces.Sequence(UNIT, stack=True), Discrete(8))
+    module = small(env, sets={"choose_from": "observation"})
+    with pytest.raises(PPOError, match=ONLY_FLAGS):
+        module.predict(np.zeros((3, 1), np.float32), action_masks=[0, 1, 2])
+
+
+def test_a_mask_that_only_some_infos_hold_is_refused():
+    def late():
+        return Tamper(Counter(), 2, lambda step: (*step[:4], {"action_mask": [1, 0]}))
+
+    for env in late, VectorWrapper(SyncVectorEnv([late])):
+        with pytest.raises(PPOError, match="which the info of reset must hold too"):
+            fit(small(env))
+    with pytest.raises(PPOError, match="info lacks 'action_mask'"):
+        fit(small(Tamper(Rules(), 2, lambda step: (*step[:4], {}))))
 
 
 def test_a_mask_may_be_nested_like_its_space(engine):

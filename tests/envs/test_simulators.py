@@ -57,8 +57,16 @@ def episodes_are_whole(module):
 
 class ManiSkill(Plain):
     def info(self, final, over):
-        last = {"success": over, "episode": {"return": 3.0 * over}, "is_success": over}
+        last = {"success": over, "episode": {"return": 3.0 * over}}
         return {"final_observation": final, "_final_observation": over, "final_info": last}
+
+
+def test_maniskills_success_gives_the_success_rate():
+    class HalfSucceed(ManiSkill):
+        def info(self, final, over):
+            return super().info(final, over) | {"final_info": {"success": torch.arange(2) == 0}}
+
+    assert small(HalfSucceed()).evaluate(4).success_rate == 0.5
 
 
 def test_maniskill_bootstraps_from_its_final_observation(engine):

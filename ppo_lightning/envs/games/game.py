@@ -10,6 +10,7 @@ from gymnasium.spaces import Space, flatdim, flatten
 
 from ppo_lightning.algorithm.randomness import OwnGenerators
 from ppo_lightning.envs.attributes import plain_attributes
+from ppo_lightning.envs.fixed_spaces import FixedSpaces
 from ppo_lightning.envs.games.spaces import frame_spaces, own_state
 from ppo_lightning.envs.making import is_game
 from ppo_lightning.envs.spaces import GameSpaces, assemble, leaves_of
@@ -82,6 +83,12 @@ class Game:
         self._has_own_state = True
         self._latest_state: Any = None
         self.length, self._limit = 0, math.inf
+        self._fixed_spaces = FixedSpaces(self._read_spaces)
+
+    def _read_spaces(self) -> Iterator[tuple[str, Space]]:
+        for agent in self.agents:
+            yield "action", self.env.action_space(agent)
+            yield "observation", self.env.observation_space(agent)
 
     def renew(self) -> None:
         assert self._remake is not None
@@ -93,6 +100,7 @@ class Game:
         self.length, self._stacks, self._moving = 0, {}, set()
         self._limit = min(self.options.max_episode_steps or math.inf, cutoff)
         turn = self._generators.call(self._reset, seed)
+        self._fixed_spaces.check()
         if turn.is_over:
             raise PPOError("there is no agent in env.agents after the reset")
         return self._shown(turn)
@@ -102,6 +110,9 @@ class Game:
         self.length += 1
         play = self._take_turn if self._spaces.takes_turns else self._move_at_once
         turn = self._generators.call(play, actions)
+        self._fixed_spaces.after_step()
+        if turn.is_over:
+            self._fixed_spaces.check()
         self._moving = self._moving.union(actions).difference(turn.gone)
         # In a game of turns, only the end shows who is missing.
         if turn.is_over or not self._spaces.takes_turns:
@@ -143,6 +154,7 @@ class Game:
     def _move_at_once(self, actions: Mapping[int, Any]) -> Turn:
         named = {self.agents[place]: action for place, action in actions.items()}
         outcome = self.env.step(named)
+        outcome = outcome if isinstance(outcome, tuple | list) else [outcome]
         if len(outcome) != 5 or not all(isinstance(part, Mapping) for part in outcome):
             raise PPOError(
                 "step must return five dicts by agent: observations, rewards, terminations, "
