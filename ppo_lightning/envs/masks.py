@@ -77,9 +77,9 @@ def write_mask(target: Array, mask: Any, actions: ActionLayout) -> None:
     """Fill `target`, [logits] or [batch, logits], from a flat mask or one nested like the space."""
     if type(mask) is type(target) and mask.shape == target.shape:
         target[...] = mask
-        # Booleans, and Gymnasium's int8 flags, are checked without making another array.
+        # Comparing bytes clears a sound mask in a fraction of the time of `_as_flags`.
         if mask.dtype != target.dtype and not (
-            type(mask) is np.ndarray and mask.tobytes() == target.tobytes()
+            type(mask) is np.ndarray and mask.tobytes() == target.astype(mask.dtype).tobytes()
         ):
             _as_flags(mask)
         return

@@ -235,7 +235,9 @@ class EnvSource:
             on_failure.callback(envs.close)
             # A constructor may choose its spaces at random, or by its index.
             for number, one in enumerate(() if roster else envs.copies):
-                own = Spaces(*(one.call(f"{kind}_space", (), {}) for kind in Spaces._fields))
+                own = Spaces(
+                    *(one.call(f"{kind}_space", (), {}) for kind in ("observation", "action"))
+                )
                 require_same(layout.spaces, own, f"environment {number}")
             on_failure.pop_all()
         return envs

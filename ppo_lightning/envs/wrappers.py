@@ -114,7 +114,7 @@ class _FiveValues:
 def accept_costs(env: Any) -> None:
     """Let Gymnasium's wrappers in `env`, which unpack five values, hold a step of six."""
     for layer in layers_of(env):
-        inside = layer.envs if isinstance(layer, SyncVectorEnv) else []
+        inside: list[Any] = layer.envs if isinstance(layer, SyncVectorEnv) else []
         for one in inside:
             accept_costs(one)
         if (

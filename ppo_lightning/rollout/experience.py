@@ -89,6 +89,9 @@ class Experience:
         is_scarce = settings.env_options.index_key or settings.evaluation.reuse_envs
         if self._state.rollouts or is_scarce or not (n_steps and source.shares_a_process(count)):
             return False
+        # The test would move at random for agents that the user has given to a fixed player.
+        if settings.agents.fixed:
+            return False
         try:
             pair = source.open_pair(self._policies[0].layout, self._roster)
         except Exception:
