@@ -38,7 +38,8 @@ class Evaluation:
     Attributes:
         returns: Each episode's return. With several agents, it is the mean over them.
         lengths: Each episode's number of steps.
-        success_rate: The mean of `is_success` in the episodes' last info, or None without it.
+        success_rate: The mean of `is_success`, or else `success`, in the episodes' last info.
+            It is None without either.
         info: The mean of each of `env_options.info_keys` that the last infos held.
         by_agent: With several agents, each one's mean return.
         against_random: Where agents are rivals, the mean return against a random player.

@@ -155,6 +155,8 @@ def _masks(observation: Any, given: Any, rows: int, sizes: list[int]) -> np.ndar
         given = np.pad(np.reshape(given, (rows, -1)), [(0, 0), (0, n_logits)])[:, :n_logits]
     if np.size(given) != rows * n_logits:
         raise ValueError(f"action_masks needs a flat row of {n_logits} flags for each observation.")
+    if not np.isin(given, (0, 1)).all():
+        raise ValueError("An action mask holds only 0 and 1: 1 where the action is allowed.")
     return np.reshape(given, (rows, n_logits)) != 0
 
 
