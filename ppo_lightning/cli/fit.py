@@ -2,11 +2,13 @@
 
 import sys
 from argparse import Namespace
+from typing import Any
 
 import yaml
 
 from ppo_lightning.launch.given import Given
 from ppo_lightning.launch.parser import Parser, add_module_arguments, model_section
+from ppo_lightning.settings.references import to_plain
 
 
 def add_arguments(parser: Parser) -> None:
@@ -27,9 +29,26 @@ def run(options: Namespace, given: Given) -> None:
             key: vars(options)[key] for key in ("seed_everything", "ckpt_path", "allow_import")
         }
         config |= {"module": given.module, "model": model_section(given), **trainer_section(given)}
+        if options.ckpt_path:
+            config |= _as_resumed(options, given, config["trainer"])
         print(yaml.safe_dump(config, sort_keys=False), end="")
         sys.exit()
     options.ckpt_path = file_in(options.ckpt_path, ["last"])
     with seeding(options):
         trainer, module = prepare_fit(options, given)
         trainer.fit(module, ckpt_path=options.ckpt_path, **trust_in(options))
+
+
+def _as_resumed(options: Namespace, given: Given, trainer: dict[str, Any]) -> dict[str, Any]:
+    """Return the sections of a config in which a checkpoint's values replace the defaults."""
+    from ppo_lightning.files.checkpoint.file import file_in
+    from ppo_lightning.files.checkpoint.migrations import SECTION
+    from ppo_lightning.launch.fitting import make_module
+    from ppo_lightning.launch.modules import checkpoint_of
+
+    options.ckpt_path = file_in(options.ckpt_path, ["last"])
+    checkpoint = checkpoint_of(options)
+    if "precision" not in given.trainer.section:
+        trainer = trainer | {"precision": checkpoint[SECTION]["precision"]}
+    module = make_module(options, given, checkpoint)
+    return {"model": to_plain(dict(module.hparams)), "trainer": trainer}

@@ -10,6 +10,7 @@ from jsonargparse import ArgumentParser, Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger, WandbLogger
 from lightning.pytorch.plugins.environments import ClusterEnvironment, SLURMEnvironment
+from lightning.pytorch.utilities import LightningEnum
 
 from ppo_lightning.errors import PPOError
 from ppo_lightning.files.atomic import local_path
@@ -58,7 +59,16 @@ def trainer_section(given: Given) -> dict[str, Any]:
 
 
 def _plain(options: Namespace) -> dict[str, Any]:
-    return parse_value(_trainer_parser().dump(Namespace(trainer=options)))
+    return parse_value(_trainer_parser().dump(Namespace(trainer=_without_enums(options))))
+
+
+def _without_enums(value: Any) -> Any:
+    """Replace each enum that stands for text, as `Timer`'s default does. YAML cannot hold it."""
+    if isinstance(value, Namespace):
+        return Namespace(**{name: _without_enums(item) for name, item in vars(value).items()})
+    if isinstance(value, list):
+        return [_without_enums(item) for item in value]
+    return value.value if isinstance(value, LightningEnum) else value
 
 
 def prepare_fit(
@@ -84,10 +94,34 @@ def make_module(
         return subclasses.construct(cls, arguments, arguments)
     cls = class_of_run(checkpoint, options, given)
     changes = given.arguments(cls, checkpoint["hyper_parameters"])
+    _refuse_another_start(checkpoint, changes)
     arguments = stored_arguments(checkpoint, changes, options.allow_import)
     module = subclasses.construct(cls, subclasses.taken_by(cls, arguments, changes), changes)
     require_same_start(checkpoint, module.group_policies, module.live_run.spaces, module.settings)
     return module
+
+
+def _refuse_another_start(checkpoint: dict[str, Any], changes: dict[str, Any]) -> None:
+    """Refuse settings that only a new run reads. A resume may repeat those that it began with."""
+    stored, run = checkpoint["hyper_parameters"], checkpoint[SECTION]["run"]
+    if changes.get("preset", stored["preset"]) != stored["preset"]:
+        raise PPOError(
+            "preset cannot change: the checkpoint holds a value for every setting. Give those that "
+            "you want changed, or start a new run from its weights with init_from."
+        )
+    # A run forgets the name of its `init_from` at its first resume.
+    if (start := changes.get("init_from")) and not (
+        run["arrived_trained"] and (stored["init_from"] or start) == start
+    ):
+        raise PPOError(
+            "init_from starts a new run, and --ckpt_path resumes one that did not start from "
+            f"{start}. Leave one of them out."
+        )
+    if changes.get("demonstrations") and not stored["demonstrations"] and run["rollouts"]:
+        raise PPOError(
+            "demonstrations are cloned at the start of a run, and this one began without them. "
+            "Start a new run, with init_from in place of --ckpt_path."
+        )
 
 
 def _make_trainer(

@@ -5,6 +5,7 @@ Each is a list of assignments, made in order over a checkpoint's settings. A gro
 and a dotted name such as `env_options.kwargs.length` changes one entry of it.
 """
 
+import itertools
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -37,11 +38,15 @@ _RULES = {"int": integer(), "float": number(), "bool": BOOLEAN, "str": TEXT}
 
 
 class Assignment(NamedTuple):
-    """`text` is the value as it was typed, if it came from a flag."""
+    """One setting's value. `text` is the value as it was typed, if it came from a flag.
+
+    `source` tells the assignments of one config from those of another, and is None for a flag.
+    """
 
     name: str
     value: Any
     text: str | None = None
+    source: int | None = None
 
 
 @dataclass
@@ -73,20 +78,54 @@ class Given:
             self.files += [] if _is_inline(source) else [source]
         else:
             config, label = dict(source), "the config"
-        config |= config.get("fit" if command == "tune" else command) or {}
-        others = {}
-        for key, value in config.items():
+        own = config.get("fit" if command == "tune" else command) or {}
+        if not isinstance(own, Mapping):
+            raise PPOError(f"A command's section in {label:.80} must hold sections such as model.")
+        others = self._add_sections(config, label, commands)
+        others |= self._add_sections(own, label, commands)
+        self.others |= others
+        return others
+
+    def _add_sections(
+        self, sections: Mapping[str, Any], label: str, commands: Sequence[str]
+    ) -> dict[str, Any]:
+        """Add `model`, `module` and `trainer`, and return the other entries."""
+        others, source = {}, len(self.model)
+        for key, value in sections.items():
             section, _, name = str(key).partition(".")
             if section == "model":
-                self.model += assignments(f".{name}" * bool(name), value)
+                found = assignments(f".{name}" * bool(name), value)
+                self.model += [one._replace(source=source) for one in found]
             elif key == "module":
                 self.module = value if value is None or isinstance(value, type) else str(value)
             elif section == "trainer":
                 self.trainer.add_section({name: value} if name else value, label, self.files)
             elif key not in commands:
                 others[key] = value
-        self.others |= others
         return others
+
+    def has_flag(self, name: str) -> bool:
+        """Return whether a flag gave this setting, as opposed to a config that serves many uses."""
+        return any(one.name == name and one.source is None for one in self.model)
+
+    def drop_seed_of_configs(self) -> None:
+        """Leave `model.seed` to `--seed_everything`, unless a flag gave that too."""
+        self.model = [one for one in self.model if one.name != "seed" or one.source is None]
+
+    def arguments_to_play(self, cls: type, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the `arguments` of a command that plays a checkpoint and does not train.
+
+        Such a command makes only the evaluation's environment. So `env` and `env_options` replace
+        what the checkpoint, or an earlier config, says of it under `evaluation`. Within one config,
+        or one row of flags, `evaluation` still wins, as it does in a fit.
+        """
+        so_far = Given()
+        for _, group in itertools.groupby(self.model, lambda one: one.source):
+            for one in (together := list(group)):
+                earlier = so_far.arguments(cls, stored).get("evaluation", {})
+                so_far.model += _in_evaluation(one, {**stored["evaluation"], **earlier})
+            so_far.model += together
+        return so_far.arguments(cls, stored)
 
     def check_settings(self) -> None:
         """What can be refused before PyTorch is imported."""
@@ -98,7 +137,7 @@ class Given:
         own = own_parameters(cls) if cls else {}
         known = ["env", *(name for name, _ in fields_of(Settings)), *own]
         values: dict[str, Any] = {}
-        for name, value, text in self.model:
+        for name, value, text, _ in self.model:
             setting = next((one for one in known if f"{name}.".startswith(f"{one}.")), None)
             if setting is None or (setting != name and setting not in (*_MAPPINGS, *own)):
                 raise unknown_setting(f"model.{name}", [f"model.{one}" for one in known])
@@ -117,6 +156,24 @@ class Given:
         for name, value in values.items():
             arguments = _with_entry(arguments, name.split("."), value)
         return arguments
+
+
+def _in_evaluation(given: Assignment, evaluation: Mapping[str, Any]) -> Iterator[Assignment]:
+    """Yield the changes to the `evaluation` settings that keep them from hiding `given`."""
+    name, value, hiding = given.name, given.value, evaluation["kwargs"]
+    hiding = hiding if isinstance(hiding, Mapping) else {}
+    if name == "env" and evaluation["env"] is not None:
+        yield Assignment("evaluation.env", None)
+    elif name == "env_options.max_episode_steps" and value and "max_episode_steps" in hiding:
+        yield Assignment("evaluation.kwargs.max_episode_steps", value)
+    elif name == "env_options.kwargs" and isinstance(value, Mapping) and hiding:
+        yield Assignment("evaluation.kwargs", {k: v for k, v in hiding.items() if k not in value})
+    elif name.startswith("env_options.kwargs.") and hiding:
+        path = name.split(".")[2:]
+        # Named even where nothing is hidden, because the loader gets `env_options.kwargs` whole,
+        # and would take its stored entries for new ones.
+        changed = _with_entry(hiding, path, value) if path[0] in hiding else hiding
+        yield Assignment("evaluation.kwargs", changed)
 
 
 def entry(mapping: Any, name: str) -> Any:

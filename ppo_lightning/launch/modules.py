@@ -63,6 +63,10 @@ def loaded(options: Namespace, given: Given) -> Iterator[PPOModule]:
     """For a command that only plays the policy."""
     if not options.ckpt_path:
         raise PPOError("Name a checkpoint: --ckpt_path FILE.")
+    if given.trainer.flags:
+        raise PPOError(f"{given.trainer.flags[0]} is for fit. This command has no Trainer.")
+    if "n_episodes" in options and given.has_flag("evaluation.n_episodes"):
+        raise PPOError("--model.evaluation.n_episodes is for scores. Here, give --n_episodes.")
     if (path := file_in(options.ckpt_path)) != options.ckpt_path:
         print(f"Playing {path}.", file=sys.stderr)
     with seeding(options):
@@ -79,7 +83,12 @@ def _load(options: Namespace, given: Given) -> PPOModule:
             raise
         trained_by, cls = checkpoint[SECTION]["run"]["trained_by"], PPOModule
         print(f"Playing as PPOModule. For {trained_by}'s methods, add --module.", file=sys.stderr)
-    arguments = given.arguments(cls, checkpoint["hyper_parameters"]) | trust_in(options)
+    arguments = given.arguments_to_play(cls, checkpoint["hyper_parameters"]) | trust_in(options)
+    seed = options.seed_everything
+    is_new = seed is not False and seed != checkpoint["hyper_parameters"]["seed"]
+    if is_new and arguments.get("seed") is None:
+        # Otherwise the stored seed would choose the episodes.
+        arguments["seed"] = seed
     return cls.load_from_checkpoint(
         options.ckpt_path, allow_import=options.allow_import, **arguments
     )

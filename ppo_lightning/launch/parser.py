@@ -88,10 +88,12 @@ class Parser(argparse.ArgumentParser):
     def read(self, args: Sequence[str]) -> argparse.Namespace:
         # A dotted name may go to any depth, so only those that were typed can be declared.
         sections = ("--model.", "--trainer.") if self.takes_trainer else "--model."
-        for flag in (word.partition("=")[0] for word in args):
+        for flag in (flags := [word.partition("=")[0] for word in args]):
             if f"{flag}.".startswith(sections):
                 self.add_given(flag)
         self.parse_args(args, self._options)
+        if "--seed_everything" in flags and self._options.seed_everything is not False:
+            self.given.drop_seed_of_configs()
         if self.given.trainer.args and not self.takes_trainer:
             self.error(f"{self._command} has no option 'trainer', which a config holds.")
         return self._options

@@ -25,10 +25,13 @@ class TrainerOptions:
         self.args: list[str] = []
         # The same as a config's section.
         self.section: dict[str, Any] = {}
+        # The names of those that were typed as flags.
+        self.flags: list[str] = []
 
     def add_flag(self, flag: str, text: str) -> None:
         _check_limits(text, Size(flag), Path(), flag)
         self.args.append(f"{flag}={text}")
+        self.flags.append(flag)
         if flag.startswith("--trainer.logger") and text.endswith(_NEED_A_FOLDER):
             self.args.append(f"--trainer.logger.save_dir={RUNS_FOLDER}")
         name, value = flag.partition(".")[2], parse_value(text)

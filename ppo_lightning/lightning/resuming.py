@@ -5,8 +5,10 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
+from ppo_lightning.errors import PPOError
 from ppo_lightning.files.checkpoint.file import plain_parts_of
 from ppo_lightning.lightning import private
+from ppo_lightning.lightning.averaging import averages_weights
 from ppo_lightning.lightning.jobs import Job
 from ppo_lightning.lightning.places import Moment, last_of_closest_run
 from ppo_lightning.lightning.saving import RunCheckpoints
@@ -33,6 +35,8 @@ def choose_for_fit(
         checkpoint = plain_parts_of(path)
         if checkpoint and not (given or job.checkpoint) and not _is_like(checkpoint, module):
             path = checkpoint = None
+        if checkpoint:
+            _require_averaging(checkpoint, trainer)
         if saver:
             start = Moment.of(checkpoint) if path else _moment_of(state)
             saver.start_from(start, path and str(path), job.folders.get("checkpoints"))
@@ -52,6 +56,17 @@ def choose_for_test(trainer: Trainer, module: Any, state: SavedRun) -> None:
         return _closest_last(path, module, state) if path and given == "last" else path
 
     private.choose_checkpoint(trainer, choose)
+
+
+def _require_averaging(checkpoint: dict[str, Any], trainer: Trainer) -> None:
+    """Refuse to resume a run that averaged its weights without the callback that did so."""
+    is_averaged = any(map(averages_weights, private.callbacks_of(trainer)))
+    if "current_model_state" in checkpoint and not is_averaged:
+        raise PPOError(
+            "This run averages its weights. Without that callback, it would train on from the "
+            "average and lose its own weights. Give the Trainer the callback again: with the "
+            "command, add the run's --config config.yaml. To start from the average, use init_from."
+        )
 
 
 def _is_like(checkpoint: dict[str, Any], module: Any) -> bool:

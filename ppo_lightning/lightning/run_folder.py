@@ -118,11 +118,20 @@ class SaveConfig(Callback):
             # It has no folder of its own.
             return
         config = {**self._config, "model": to_plain(dict(module.hparams))}
+        text = yaml.safe_dump(config, sort_keys=False, encoding="utf-8")
+        self._keep_earlier(text)
         with replacing(self._path) as file:
-            yaml.safe_dump(config, file, sort_keys=False, encoding="utf-8")
+            file.write(text)
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger):
                 logger.log_hyperparams({"trainer": config["trainer"]})
+
+    def _keep_earlier(self, text: bytes) -> None:
+        """Copy a config that is about to change. No checkpoint holds its Trainer's options."""
+        if self._path.exists() and (earlier := self._path.read_bytes()) != text:
+            copies = (self._path.with_suffix(f".{number}.yaml") for number in itertools.count(1))
+            with replacing(next(path for path in copies if not path.exists())) as file:
+                file.write(earlier)
 
     def resume_command(self, checkpoint: str) -> str:
         flags = ["--config", str(self._path.resolve()), "--ckpt_path", checkpoint]

@@ -4,17 +4,20 @@ import json
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning import Callback
+from lightning.pytorch import callbacks as stock
 
 from ppo_lightning import PPOModule
 from ppo_lightning.cli import main
 from tests.support.command import CARTPOLE, RUN, SHORT, run, settings_of
 from tests.support.envs import Counter
-from tests.support.running import differences
+from tests.support.running import differences, read_rows, small
+from tests.support.wages import Paid
 
 MADE_WITH = []
 
@@ -36,6 +39,139 @@ def test_one_keyword_over_a_checkpoint_keeps_the_others(command):
     assert MADE_WITH[-1] == {"mean": 40, "lead": 5}
     lead = {"fit": 5, "test": 3}[command]
     assert settings_of(Path("runs/shop_1"))["env_options"]["kwargs"] == {"mean": 40, "lead": lead}
+
+
+class Priced(Paid):
+    """Its return spells out its keywords. It can be filmed and shown."""
+
+    def __init__(self, split=0, fee=0, road=None, render_mode=None):
+        self.render_mode = render_mode
+        super().__init__(100 * split + 10 * fee + sum((road or {}).values()))
+
+    def render(self):
+        return np.zeros((8, 8, 3), np.uint8)
+
+
+def dearer(**kwargs):
+    return Priced(**kwargs | {"fee": 9})
+
+
+def save_priced(**evaluation):
+    options = {"kwargs": {"split": 1, "fee": 1, "road": {"lanes": 1, "cars": 1}}}
+    evaluation = {"kwargs": {"split": 2, "road": {"lanes": 2, "cars": 3}}} | evaluation
+    small(Priced, env_options=options, evaluation=evaluation).save("priced.ckpt")
+    return f"--ckpt_path priced.ckpt --allow_import {__name__}"
+
+
+@pytest.mark.parametrize(
+    "flags, expected",
+    [
+        ("", 215),
+        (f"{KWARGS}.split 3", 315),
+        (f"{KWARGS}.split 1", 115),
+        (f"{KWARGS}.fee 4", 245),
+        (f"{KWARGS}.road.lanes 5", 218),
+        (f"{KWARGS} '{{split: 3}}'", 305),
+        (f"--model.evaluation.kwargs.split 4 {KWARGS}.split 3", 415),
+        (f"--model.evaluation.kwargs.fee 4 {KWARGS}.split 3", 345),
+        ("--config '{model: {env_options: {kwargs: {split: 3}}}}'", 305),
+        ("--config '{model: {evaluation.kwargs.split: 4, env_options.kwargs.split: 3}}'", 415),
+        (f"--config '{{model: {{evaluation.kwargs.split: 4}}}}' {KWARGS}.split 3", 315),
+        ("--config '{model.env_options.kwargs.fee: 4, test: {model: {seed: 1}}}'", 245),
+        ("--config '{model: {env_options.kwargs.fee: 4}, test: {model: {seed: 1}}}'", 245),
+    ],
+)
+def test_the_keywords_that_are_given_now_win_over_those_of_the_evaluation(flags, expected, capsys):
+    run(f"test {save_priced()} {flags}")
+    assert f"eturn {expected}.00" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", ["test", "play", "record --output film.gif"])
+def test_the_environment_that_is_given_now_wins_over_that_of_the_evaluation(command, capsys):
+    line = f"{command} {save_priced(env=dearer)}"
+    for flags, expected in {
+        "": 295,
+        f"--model.env {__name__}:Priced {KWARGS}.split 3": 315,
+    }.items():
+        run(f"{line} {flags}")
+        assert f"eturn {expected}.00" in capsys.readouterr().out
+
+
+def test_a_time_limit_that_is_given_now_wins(capsys):
+    small("MountainCar-v0", evaluation={"kwargs": {"max_episode_steps": 5}}).save("car.ckpt")
+    run("test --ckpt_path car.ckpt --model.env_options.max_episode_steps 9")
+    assert "eturn -9.00" in capsys.readouterr().out
+
+
+def test_a_resume_on_other_data_keeps_its_evaluation_held_out():
+    held_out = "--model.evaluation.every 128 --model.evaluation.kwargs.split 2"
+    run(f"fit --model.env {__name__}:Priced {SHORT} {held_out} --trainer.max_epochs 1")
+    run(f"fit --ckpt_path runs/Priced_1 --allow_import {__name__} {KWARGS}.split 3")
+    rows = read_rows("runs/Priced_1/metrics.csv")
+    assert [row["rollout/ep_rew_mean"] for row in rows if "time/fps" in row] == [0, 300]
+    assert [row["eval/mean_reward"] for row in rows if "eval/mean_reward" in row] == [200, 200]
+
+
+def test_seed_everything_wins_over_a_stored_seed(capsys):
+    def printed(flags):
+        capsys.readouterr()
+        run(f"test --ckpt_path {RUN} {flags}")
+        return capsys.readouterr().out
+
+    run(f"{CARTPOLE} --model.seed 1")
+    assert printed("--seed_everything 2") == printed("--model.seed 2") != printed("")
+    run(f"fit --config {RUN}/config.yaml --seed_everything 2")
+    run(f"fit --config {RUN}/config.yaml --model.seed 4 --seed_everything 2")
+    assert [settings_of(Path(f"runs/CartPole-v1_{k}"))["seed"] for k in (2, 3)] == [2, 4]
+
+
+@pytest.mark.parametrize(
+    "line, cause",
+    [
+        ("test --trainer.precision 64", "--trainer.precision is for fit"),
+        ("record --model.evaluation.n_episodes 5", "give --n_episodes"),
+        ("fit --model.preset auto", "preset cannot change"),
+        ("fit --model.init_from other.ckpt", "init_from starts a new run"),
+        ("fit --model.demonstrations logs.npz", "began without them"),
+    ],
+)
+def test_a_flag_that_would_have_no_effect_on_a_checkpoint_is_refused(line, cause, refusal):
+    run(f"{CARTPOLE} --trainer.max_epochs 1")
+    assert cause in refusal(f"{line} --ckpt_path {RUN}")
+
+
+def test_a_warm_start_resumes_with_the_flags_that_began_it():
+    small().save("start.ckpt")
+    line = f"{CARTPOLE} --model.init_from start.ckpt --model.total_timesteps 384"
+    run(f"{line} --trainer.max_epochs 1")
+    run(f"{line} --trainer.max_epochs 2 --ckpt_path {RUN}")
+    run(f"{line} --ckpt_path {RUN}")
+    assert PPOModule.load_from_checkpoint(RUN / "checkpoints/last.ckpt").env_steps == 384
+
+
+def test_the_printed_config_of_a_resume_has_the_stored_settings(capsys):
+    run(f"{CARTPOLE} --model.gamma 0.5 --trainer.precision 64-true")
+    capsys.readouterr()
+    with pytest.raises(SystemExit):
+        run(f"fit --ckpt_path {RUN} --model.n_epochs 3 --print_config")
+    config = yaml.safe_load(capsys.readouterr().out)
+    assert config["model"] == settings_of(RUN) | {"n_epochs": 3}
+    assert config["trainer"]["precision"] == "64-true"
+
+
+def test_a_resume_keeps_the_config_that_it_replaces():
+    run(f"{CARTPOLE} --trainer.max_epochs 1 --trainer.callbacks Timer")
+    before = (RUN / "config.yaml").read_text()
+    run(f"fit --ckpt_path {RUN}")
+    assert "Timer" in before and (RUN / "config.1.yaml").read_text() == before
+
+
+@pytest.mark.skipif(not hasattr(stock, "WeightAveraging"), reason="it came with Lightning 2.6")
+def test_a_run_that_averages_its_weights_does_not_resume_from_the_average(refusal):
+    run(f"{CARTPOLE} --trainer.max_epochs 1 --trainer.callbacks WeightAveraging")
+    assert "averages its weights" in refusal(f"fit --ckpt_path {RUN}")
+    run(f"fit --ckpt_path {RUN} --config {RUN}/config.yaml --trainer.max_epochs 2")
+    assert PPOModule.load_from_checkpoint(RUN).env_steps == 256
 
 
 def test_a_dotted_keyword_is_a_nested_value():
