@@ -6,9 +6,16 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_warn
 
+from ppo_lightning.errors import PPOError
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.metrics import intermittent_keys
 from ppo_lightning.run.live import LiveRun
+
+# The metrics in which higher is better.
+_SCORES = (
+    *("rollout/ep_rew_mean", "rollout/success_rate", "rollout/against_pool"),
+    *("eval/mean_reward", "eval/success_rate", "eval/against_random", "eval/against_pool"),
+)
 
 
 class Monitors(Callback):
@@ -22,6 +29,18 @@ class Monitors(Callback):
         self._run = run
         self._waiting: set[ModelCheckpoint] = set()
         self._due_at: dict[ModelCheckpoint, float] = {}
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        scores = intermittent_keys(self._run).intersection(_SCORES)
+        for one in private.callbacks_of(trainer):
+            if not isinstance(one, EarlyStopping | ModelCheckpoint):
+                continue
+            ranks = isinstance(one, EarlyStopping) or one.save_top_k > 0
+            if ranks and one.monitor in scores and one.mode == "min":
+                raise PPOError(
+                    f'{type(one).__name__} has mode="min", which is its default, so it would take '
+                    f'the lowest {one.monitor} for the best. Give it mode="max".'
+                )
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._started = time.monotonic()
