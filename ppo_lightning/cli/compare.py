@@ -20,6 +20,10 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(options: Namespace, given: Given) -> None:
+    if given.has_flag("seed"):
+        raise PPOError(
+            "compare chooses each run's seed. Leave --model.seed out; --seeds counts them."
+        )
     seeds, jobs = read_counts(seeds=options.seeds, jobs=options.jobs)
     from ppo_lightning.search.comparing import names_of, run_comparison
     from ppo_lightning.search.configs import Config

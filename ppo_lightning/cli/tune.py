@@ -25,6 +25,8 @@ def add_arguments(parser: Parser) -> None:
 def run(options: Namespace, given: Given) -> None:
     if not given.model:
         raise PPOError("Name the config to start from: --config FILE.")
+    if given.has_flag("seed"):
+        raise PPOError("tune chooses each run's seed. Leave --model.seed out; --seeds counts them.")
     trials, seeds, jobs = read_counts(trials=options.trials, seeds=options.seeds, jobs=options.jobs)
     from ppo_lightning.search.configs import Config
     from ppo_lightning.search.tuning import run_search

@@ -11,7 +11,7 @@ import numpy as np
 
 from ppo_lightning.errors import PPOError, missing_extra
 from ppo_lightning.files.atomic import replacing
-from ppo_lightning.plots.runs import LoggedRun, group_runs
+from ppo_lightning.plots.runs import LoggedRun, group_runs, without_repeats
 from ppo_lightning.plots.summary import summarize
 
 Curves = Sequence[tuple[np.ndarray, np.ndarray]]
@@ -39,8 +39,11 @@ def learning_curves(runs: Sequence[LoggedRun], metric: str, over_time: bool) -> 
                 print(f"Left out {run.folder}, which has no {metric}.", file=sys.stderr)
         runs = having
     panels = {
-        env: {label: [r.curve(metric, over_time) for r in seeds] for label, seeds in groups.items()}
-        for env, groups in group_runs(runs).items()
+        env: {
+            label: [run.curve(metric, over_time) for run in without_repeats(seeds, metric)]
+            for label, seeds in groups.items()
+        }
+        for env, groups in group_runs(runs, metric).items()
     }
     return draw_bands(panels, metric, over_time)
 

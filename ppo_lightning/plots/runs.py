@@ -1,5 +1,6 @@
 """Runs read back from their folders, and grouped by their settings."""
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,8 +14,8 @@ from ppo_lightning.settings.options import Settings
 from ppo_lightning.settings.yaml_text import read_file
 
 SECONDS = "time/time_elapsed"
-# Runs that differ only in these learn in the same way.
-_INCIDENTAL = ("seed", "evaluation.")
+# What an evaluation measures depends on these settings of it, and on no others.
+_OF_THE_SCORE = ("evaluation.env", "evaluation.kwargs", "evaluation.deterministic")
 
 
 @dataclass(frozen=True)
@@ -78,20 +79,44 @@ def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
     for name, value in settings.items():
         if isinstance(value, Mapping):
             yield from _flatten(value, f"{prefix}{name}.")
-        elif not f"{prefix}{name}".startswith(_INCIDENTAL):
+        else:
             yield f"{prefix}{name}", str(list(value) if isinstance(value, tuple) else value)
 
 
-def group_runs(runs: Iterable[LoggedRun]) -> dict[str, dict[str, list[LoggedRun]]]:
-    """By environment, and then by a label that names the settings in which its runs differ."""
+def group_runs(runs: Iterable[LoggedRun], metric: str) -> dict[str, dict[str, list[LoggedRun]]]:
+    """Group runs by environment, and then by a label that names the settings in which they differ.
+
+    Only the settings that bear on `metric` count.
+    """
     by_env: dict[str, list[LoggedRun]] = {}
     for run in runs:
         by_env.setdefault(run.settings.get("env", ""), []).append(run)
     groups: dict[str, dict[str, list[LoggedRun]]] = {env: {} for env in by_env}
     for env, alike in by_env.items():
-        names = sorted({name for run in alike for name in run.settings})
+        names = sorted({name for run in alike for name in run.settings if _bears_on(name, metric)})
         differing = [name for name in names if len({r.settings.get(name) for r in alike}) > 1]
         for run in alike:
             label = ", ".join(f"{name}={run.settings.get(name)}" for name in differing)
             groups[env].setdefault(label, []).append(run)
     return groups
+
+
+def _bears_on(setting: str, metric: str) -> bool:
+    if setting.startswith("evaluation."):
+        return metric.startswith("eval/") and setting.startswith(_OF_THE_SCORE)
+    return setting != "seed"
+
+
+def without_repeats(runs: Iterable[LoggedRun], metric: str) -> list[LoggedRun]:
+    """Leave out each run that repeats a longer one's seed and curve, and so is no new sample."""
+    kept: list[LoggedRun] = []
+    for run in sorted(runs, key=lambda run: -len(run.curve(metric)[0])):
+        seed, points = run.settings["seed"], run.metrics[metric]
+        alike = (one for one in kept if one.settings["seed"] == seed != "None")
+        for other in alike:
+            if np.array_equal(other.metrics[metric][:, : points.shape[1]], points):
+                print(f"Left out {run.folder}, which repeats {other.folder}.", file=sys.stderr)
+                break
+        else:
+            kept.append(run)
+    return kept

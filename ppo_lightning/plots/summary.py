@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 _POINTS = 200
+_ROUND_OFF = 1e-12
 
 
 class Band(NamedTuple):
@@ -23,17 +24,19 @@ def interquartile_mean(scores: np.ndarray) -> np.ndarray:
 
 
 def margin_of_mean(scores: np.ndarray, confidence: float = 0.95, cut: int = 0) -> np.ndarray:
-    """Half of Student's interval, along the first axis. One score bounds nothing.
+    """Half of Student's interval, along the first axis.
 
-    For a mean without the `cut` lowest and highest, it is Yuen's. A bootstrap would be far too
-    narrow for a few seeds.
+    It is infinite for one score, and for scores that all tie: those may be repeats of one episode,
+    and say nothing of how far another could fall. For a mean without the `cut` lowest and highest,
+    it is Yuen's. A bootstrap would be far too narrow for a few seeds.
     """
     count, kept = len(scores), len(scores) - 2 * cut
     if kept < 2:
         return np.full(scores.shape[1:], np.inf)
     ordered = np.sort(scores, axis=0)
     variance = np.clip(scores, ordered[cut], ordered[-1 - cut]).var(0) * count / kept / (kept - 1)
-    return stdtrit(kept - 1, (1 + confidence) / 2) * np.sqrt(variance)
+    margin = stdtrit(kept - 1, (1 + confidence) / 2) * np.sqrt(variance)
+    return np.where(np.isclose(ordered[0], ordered[-1], rtol=_ROUND_OFF, atol=0), np.inf, margin)
 
 
 def margin_of_interquartile_mean(scores: np.ndarray) -> np.ndarray:

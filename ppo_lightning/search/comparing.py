@@ -16,8 +16,10 @@ import numpy as np
 
 from ppo_lightning.errors import PPOError, missing_extra
 from ppo_lightning.files.atomic import replacing
+from ppo_lightning.files.checkpoint.file import plain_parts_of
 from ppo_lightning.files.lock import sole_use_of
 from ppo_lightning.files.metrics_file import metrics_in
+from ppo_lightning.learning.preset import stored_values
 from ppo_lightning.module import PPOModule
 from ppo_lightning.plots import figures
 from ppo_lightning.plots.runs import find_runs
@@ -83,11 +85,17 @@ def run_comparison(
         raise missing_extra("Drawing the curves", "plot")
     out, modules = out.expanduser(), {}
     folders = _folders(list(configs), out)
+    written = {}
     for name, config in configs.items():
         if _began_in_version_1(folders[name]):
             configs[name] = config = config.without_preset()
+        written[name] = config
         try:
             modules[name] = config.build()
+            if choices := _earlier_choices(config, modules[name], folders[name]):
+                modules.pop(name).live_run.source.release()
+                configs[name] = config.changed(choices)
+                modules[name] = configs[name].build()
         except PPOError as error:
             raise PPOError(f"In {name}: {error}") from error
     if len(entrants) > len(configs) and is_a_game(next(iter(modules.values()))):
@@ -95,7 +103,7 @@ def run_comparison(
     for file_name in _RESULT_FILES:
         require_no_input(out / file_name, list(configs.values()))
     with sole_use_of(out):
-        for name, config in configs.items():
+        for name, config in written.items():
             _claim(folders[name], config, modules[name], name)
         stored = {
             (name, seed): score
@@ -124,14 +132,36 @@ def _folders(names: Sequence[str], out: Path) -> dict[str, Path]:
     }
 
 
+def _earlier_choices(config: Config, module: PPOModule, folder: Path) -> dict[str, Any]:
+    """Return what the preset chose for the config's runs in `folder`, unless it would again.
+
+    So a comparison goes on as it began, like a run, even under a later release's preset.
+    """
+    last, path = next(folder.glob("*/checkpoints/last.ckpt"), None), folder / _SETTINGS_FILE
+    if not (last and path.exists() and (checkpoint := plain_parts_of(last))):
+        return {}
+    stored = _read_json(path)
+    if not isinstance(stored, dict) or stored.get("model") != _as_json(config.plain()).get("model"):
+        return {}
+    before, now = (
+        stored_values(settings, module.live_run.left_open)
+        for settings in (checkpoint["hyper_parameters"], module.hparams)
+    )
+    return {} if _as_json(before) == _as_json(now) else before
+
+
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=repr))
+
+
 def _claim(folder: Path, config: Config, module: PPOModule, name: str) -> None:
     """Runs of other settings must not pass for this config's."""
-    path, plain = folder / _SETTINGS_FILE, json.loads(json.dumps(config.plain(), default=repr))
+    path, plain = folder / _SETTINGS_FILE, _as_json(config.plain())
     fingerprint = config.fingerprint(module)
     if any(folder.glob(f"*/{_SCORE_FILE}")) or any(folder.glob("*/checkpoints/*.ckpt")):
         stored = _read_json(path)
         # Version 0.1 stored no fingerprint, and of an object only its name.
-        before = json.loads(json.dumps(config.as_in_version_1(), default=repr))
+        before = _as_json(config.as_in_version_1())
         is_same = stored == before and not holds_unsaved(plain)
         if not (is_same or (isinstance(stored, dict) and stored.get("fingerprint") == fingerprint)):
             raise PPOError(
@@ -216,5 +246,6 @@ def _write_results(comparison: Comparison, folders: Mapping[str, Path], out: Pat
     span = np.array([0, max((x[-1] for curves in bands.values() for x, _ in curves), default=1)])
     for name, scores in comparison.scores.items():
         if name not in folders and np.isfinite(scores).all():
-            bands[name] = [(span, np.full(2, score)) for score in scores]
+            # A rule has no training episodes, and the evaluation's may be of another task.
+            bands[f"{name}, in evaluation"] = [(span, np.full(2, score)) for score in scores]
     figures.save(figures.draw_bands({"": bands}, _CURVE, False), out / "curves.png")

@@ -21,6 +21,8 @@ from ppo_lightning.search.scores import DIVERGED, Score
 from ppo_lightning.search.workers import Workers
 
 Rule = Callable[[Any], Any]
+# Added to a run's seed. It is past every seed of a search or a comparison.
+_UNSEEN_EPISODES = 1_000_000
 
 
 def score_each(
@@ -53,7 +55,18 @@ def score_run(config: Config, seed: int, folder: Path | None = None) -> Score:
         wandb.finish()
     if is_a_game(module):
         return _score_game(module)
-    return _score(module.evaluate(), module)
+    return _score(module.evaluate(seed=_seed_of_episodes(module)), module)
+
+
+def _seed_of_episodes(module: PPOModule) -> int | None:
+    """Return the seed of the episodes that score a run, or None for the run's own.
+
+    A run that evaluates as it trains may have stopped, or steered its costs, by its own episodes.
+    """
+    settings = module.settings
+    if not (settings.evaluation.every or settings.constraints):
+        return None
+    return module.live_run.state.seed + _UNSEEN_EPISODES
 
 
 def _score(found: Evaluation, module: PPOModule, are_rivals: bool = False) -> Score:
@@ -74,12 +87,15 @@ def _score_game(module: PPOModule) -> Score:
     are_rivals = look_like_rivals(in_self_play) if state.pool else state.are_rivals
     # Only rivals also play a random player. The run is over, and is not saved again.
     state.are_rivals = True
-    return _score(module.evaluate(), module, bool(are_rivals))
+    return _score(module.evaluate(seed=_seed_of_episodes(module)), module, bool(are_rivals))
 
 
 def score_rule(config: Config, seed: int, rule: Rule) -> Score:
     """On the episodes that score the config's run with that seed."""
     module = config.changed({"seed": seed}).build()
+    if (other := _seed_of_episodes(module)) is not None:
+        module.live_run.source.release()
+        module = config.changed({"seed": other}).build()
     return _score(Examiner(module.live_run).score_rule(rule), module)
 
 

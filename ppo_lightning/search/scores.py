@@ -57,7 +57,7 @@ def measure_of(scores: Collection[Score], all_have_pools: bool) -> str:
 
 
 class Estimate(NamedTuple):
-    """With its interval. One seed bounds nothing."""
+    """A value with its interval, which is unbounded for one seed, or for seeds that all tie."""
 
     value: float
     low: float
@@ -147,14 +147,18 @@ class Comparison:
         failed = sum(one == name for one, _ in self.failures)
         counts = {"diverged": sum(map(math.isnan, self.scores[name])) - failed, "failed": failed}
         missing = [f"{count} of {len(self.seeds)} {how}" for how, count in counts.items() if count]
-        return ", ".join(missing) or str(self.estimate(name))
+        return ", ".join(missing) or self._worded(self.estimate(name))
+
+    def _worded(self, estimate: Estimate) -> str:
+        is_a_tie = len(self.seeds) > 1 and estimate.low == -math.inf
+        return str(estimate) + " (the same on every seed)" * is_a_tie
 
     def __str__(self) -> str:
         first, *others = self.scores
         lead = f"mean difference from {first} ({self.confidence:.0%} interval)"
         rows = [["config", "interquartile mean (95% interval)", lead]]
         for name in self.scores:
-            difference = str(self.difference(name, first)) * (name != first)
+            difference = self._worded(self.difference(name, first)) * (name != first)
             rows.append([name, self._summary(name), difference])
         rows = [[_in_a_cell(text) for text in row[: 3 if others else 2]] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import itertools
 import json
+import math
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -42,7 +43,8 @@ class Tuning:
         arguments: those of the module, for the best config.
         changes: how they differ from the starting config's, by dotted name. It is empty if no
             finalist scored better than the start.
-        comparison: the scores of the start and of the finalists, on fresh seeds.
+        comparison: the scores of the start and of the finalists, on seeds that no trial used.
+            They chose the winner, so its own is biased upwards. `compare` gives an estimate.
         winner: the best config's name in `comparison`.
     """
 
@@ -59,14 +61,29 @@ class Tuning:
         return cls(start.changed(entrants[winner]).model, entrants[winner], comparison, winner)
 
     def __str__(self) -> str:
+        lines = [str(self.comparison), self._verdict()]
+        if len(self.comparison.scores) > 1:
+            lines.append(
+                f"These are selection scores: they chose {self.winner}, so its own is biased "
+                "upwards. For an estimate, run compare, whose seeds the search has not used."
+            )
+        return "\n".join(lines)
+
+    def _verdict(self) -> str:
+        found = self.comparison
+        scored = [name for name in found.scores if not math.isnan(found.estimate(name).value)]
         if not self.changes:
-            verdict = "No trial was better than the starting config on fresh seeds, so it stands."
-        else:
-            listed = ", ".join(f"{name}: {json.dumps(v)}" for name, v in self.changes.items())
-            verdict = f"The best on fresh seeds is {self.winner}, with {listed}."
-            if not self.comparison.difference(self.winner, _START).low > 0:
-                verdict += " Its lead over the start may be chance."
-        return f"{self.comparison}\n{verdict}"
+            if set(scored) <= {_START}:
+                return "No other trial has a score on every fresh seed, so the start stands."
+            return "No trial was better than the starting config on fresh seeds, so it stands."
+        listed = ", ".join(f"{name}: {json.dumps(v)}" for name, v in self.changes.items())
+        verdict = f"The best on fresh seeds is {self.winner}, with {listed}."
+        lead = found.difference(self.winner, _START)
+        if _START not in scored:
+            return f"{verdict} The start diverged, so no lead over it was measured."
+        if lead.value <= 0:
+            return f"{verdict} Its mean score is no higher than the start's."
+        return verdict + " Its lead over the start may be chance." * (not lead.low > 0)
 
 
 def tune(

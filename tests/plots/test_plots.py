@@ -78,6 +78,25 @@ def test_seeds_are_grouped_by_their_settings(over_time, start, end):
     figures.save(figure, Path("titles.svg"))
 
 
+def test_scores_of_different_evaluations_are_not_averaged():
+    for split, score in {"train": 9, "test": 1}.items():
+        write_run(split, [], evaluation={"every": score, "kwargs": {"split": split}})
+        Path("runs", split, "metrics.csv").write_text(f"step,eval/mean_reward\n1,{score}\n")
+    (axis,) = figures.learning_curves(find_runs(["runs"]), "eval/mean_reward", False).axes
+    assert {label: ends[0][1] for label, ends in lines(axis).items()} == {
+        "evaluation.kwargs.split=test (1 run)": 1,
+        "evaluation.kwargs.split=train (1 run)": 9,
+    }
+
+
+def test_a_repeat_of_a_run_is_no_further_seed():
+    write_run("a", [0, 2], seed=0)
+    write_run("again", [0, 2, 4], seed=0)
+    write_run("b", [2, 4, 6], seed=1)
+    (axis,) = figures.learning_curves(find_runs(["runs"]), "score", False).axes
+    assert lines(axis) == {"2 runs": [[100, 1], [300, 5]]}
+
+
 def test_the_command_draws_its_own_runs_and_pythons():
     main(["fit", "--model.env=CartPole-v1", "--model.total_timesteps=5000"])
     fit(small(total_timesteps=512), logger=CSVLogger("runs"))

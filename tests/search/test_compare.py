@@ -11,10 +11,11 @@ from scipy import stats
 
 from ppo_lightning import PPOError, PPOModule, compare
 from ppo_lightning.algorithm.seeds import Stream, spawn_seeds
+from ppo_lightning.learning import preset
 from ppo_lightning.search.scores import Comparison
-from tests.support.command import run
+from tests.support.command import run, settings_of
 from tests.support.games import Nim, Signal
-from tests.support.running import SMALL, fit
+from tests.support.running import SMALL, fit, read_rows
 from tests.support.wages import MODEL, Paid, Troubled
 
 CARTPOLE = {"env": "CartPole-v1", **SMALL, "evaluation": {"n_episodes": 3}}
@@ -75,7 +76,34 @@ def test_the_estimates_are_interquartile_means_with_paired_intervals():
     found = Comparison(range(12), {"a": scores, "b": scores + 1})
     value, low, high = found.estimate("a")
     assert value == pytest.approx(stats.trim_mean(scores, 0.25)) and low + 10 < value < high - 10
-    assert found.difference("b", "a") == pytest.approx((1, 1, 1))
+    other = scores + np.random.default_rng(1).normal(1, 0.1, 12)
+    paired = Comparison(range(12), {"a": scores, "b": other}).difference("b", "a")
+    assert paired[1:] == pytest.approx(stats.ttest_rel(other, scores).confidence_interval())
+    assert found.difference("b", "a") == pytest.approx((1, -np.inf, np.inf))
+
+
+def test_repeats_of_one_episode_give_no_interval():
+    paid = MODEL | {"env_options": {"kwargs": {"wage": 121.65}}}
+    found = compare({"ppo": paid, "rule": lambda seen: 0}, seeds=2)
+    assert found.estimate("rule") == (121.65, -np.inf, np.inf)
+    assert " to " not in str(found) and str(found).count("(the same on every seed)") == 3
+
+
+class Lottery(Paid):
+    """The episode's seed decides its return."""
+
+    def reset(self, *, seed=None, options=None):
+        self.wage = np.random.default_rng(seed).normal()
+        return super().reset()
+
+
+def test_a_run_is_not_scored_on_the_episodes_that_stopped_it():
+    evaluation = {"every": 1, "n_episodes": 1, "target_return": -9}
+    config = MODEL | {"env": Lottery, "evaluation": evaluation}
+    found = compare({"ppo": config, "rule": lambda seen: 0}, seeds=1)
+    rows = read_rows("comparison/ppo/seed_0/metrics.csv")
+    (stopped_by,) = (row["eval/mean_reward"] for row in rows if "eval/mean_reward" in row)
+    assert found.scores["ppo"] == found.scores["rule"] != [pytest.approx(stopped_by)]
 
 
 @pytest.mark.parametrize("seeds, configs", [(3, 2), (5, 2), (5, 4)])
@@ -111,6 +139,18 @@ def test_a_folder_of_version_0_1_resumes_unless_it_held_an_object():
     stored_with({"not_saved": "partial"})
     with pytest.raises(PPOError, match="cannot be shown to be the same"):
         compare({"a": MODEL | {"env": partial(Paid, wage=1)}}, seeds=1)
+
+
+def test_a_comparison_goes_on_as_it_began_under_another_preset(monkeypatch):
+    compare({"a": MODEL}, seeds=1)
+    choose = preset.choose
+    monkeypatch.setattr(preset, "choose", lambda *given: choose(*given) | {"gamma": 0.5})
+    for seeds in (2, 3):
+        assert compare({"a": MODEL}, seeds=seeds).scores == {"a": [0] * seeds}
+    first, last = (settings_of(Path(f"comparison/a/seed_{seed}")) for seed in (0, 2))
+    assert last == first | {"seed": 2}
+    with pytest.raises(PPOError, match="other settings"):
+        compare({"a": MODEL | {"gamma": 0.7}}, seeds=1)
 
 
 @pytest.mark.parametrize("game, measure", [(Signal, "mean_return"), (Nim, "against_random")])
@@ -152,6 +192,7 @@ def test_what_no_run_can_do_is_refused():
         ("a.yaml bad.yaml", "In bad: gamma must be"),
         ("a.yaml missing.yaml", "Cannot read missing.yaml"),
         ("a.yaml a.yaml", "given twice"),
+        ("a.yaml --model.seed 3", "chooses each run's seed"),
         ("a.yaml --seeds 0", "seeds must be"),
         ("a.yaml --out a.yaml/in", "a.yaml/in: Not a directory"),
         ("a.yaml --seeds 1e12", "seeds is 1,000,000,000,000, and the limit is 1,000"),

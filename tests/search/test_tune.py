@@ -185,6 +185,22 @@ def test_equal_configs_give_a_sure_winner_in_one_search_of_twenty():
     assert 0.02 < np.mean([is_sure(scores) for scores in draws]) < 0.07
 
 
+@pytest.mark.parametrize(
+    "start, finalist, excess, said",
+    [
+        ([0, 1, 2], [9, 10.1, 11], {}, "selection scores: they chose finalist 1"),
+        ([5, 5, 5], [6, 6, 6], {}, "may be chance"),
+        ([0, 1, 2], [9, np.nan, 9], {}, "No other trial has a score on every fresh seed"),
+        ([0, np.nan, 2], [0, 1, 2], {}, "no lead over it was measured"),
+        ([7, 8, 9], [0, 1, 3], {"start": [1, 1, 1]}, "no higher than the start's"),
+    ],
+)
+def test_the_report_says_only_what_the_fresh_seeds_showed(start, finalist, excess, said):
+    found = Comparison(range(3), {"start": start, "finalist 1": finalist}, excess=excess)
+    entrants = {"start": {}, "finalist 1": {"n_epochs": 1}}
+    assert said in str(Tuning.of(Config.read(MODEL), entrants, found))
+
+
 def test_a_trial_is_given_only_what_the_user_and_the_space_gave():
     start = Config.read(MODEL | {"network": {"activation": "relu"}})
     network = start.changed({"network.hidden_sizes": [8]}).build().settings.network
@@ -218,6 +234,7 @@ def test_no_input_is_overwritten(out, monkeypatch):
         (WAGES, "--out start.yaml", "what the search starts from"),
         (WAGES, "--storage nonsense", "storage cannot be opened"),
         (WAGES, "--storage sqlite:///tuned.yaml", "is the study's storage"),
+        (WAGES, "--model.seed 3", "chooses each run's seed"),
         (WAGES, "--trials 0", "trials must be"),
         (WAGES, "--trials 1e12", "the limit is 10,000"),
     ],
