@@ -61,7 +61,7 @@ def choose_for_test(trainer: Trainer, module: Any, state: SavedRun) -> None:
 def _require_averaging(checkpoint: dict[str, Any], trainer: Trainer) -> None:
     """Refuse to resume a run that averaged its weights without the callback that did so."""
     is_averaged = any(map(averages_weights, private.callbacks_of(trainer)))
-    if "current_model_state" in checkpoint and not is_averaged:
+    if "averaging_state" in checkpoint and not is_averaged:
         raise PPOError(
             "This run averages its weights. Without that callback, it would train on from the "
             "average and lose its own weights. Give the Trainer the callback again: with the "
