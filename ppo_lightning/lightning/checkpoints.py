@@ -114,6 +114,7 @@ def load_module(
         cls, subclasses.taken_by(cls, arguments, overrides), overrides
     )
     module.on_load_checkpoint(checkpoint)
+    module.live_run.as_loaded = content.evaluation_under(checkpoint, overrides, allow_import)
     extra = checkpoint["state_dict"].keys() - module.state_dict().keys()
     if extra and strict is not False:
         raise PPOError(

@@ -146,7 +146,8 @@ class Examiner:
 
     def source(self, in_training: bool) -> EnvSource:
         settings = self.run.settings
-        env = settings.evaluation.env
+        evaluation = self.run.as_loaded or settings.evaluation
+        env = evaluation.env
         if (
             in_training
             and self.run.source.is_instance
@@ -156,7 +157,7 @@ class Examiner:
                 "env is an instance, which is never copied, so evaluating during training needs an "
                 "environment of its own in evaluation.env, or else evaluation.reuse_envs."
             )
-        options, own = settings.env_options, settings.evaluation.kwargs
+        options, own = settings.env_options, evaluation.kwargs
         if env is None and not own:
             return self.run.source
         setting, env = ("env", self.run.source.env) if env is None else ("evaluation.env", env)

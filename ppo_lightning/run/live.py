@@ -20,7 +20,7 @@ from ppo_lightning.rollout.evaluation import (
 )
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.state import SavedRun
-from ppo_lightning.settings.options import OF_THE_WEIGHTS, Settings
+from ppo_lightning.settings.options import OF_THE_WEIGHTS, EvaluationOptions, Settings
 
 _PROGRESS = "_progress"
 # Left at None, these follow from the spaces.
@@ -50,11 +50,13 @@ class LiveRun:
     # As under a checkpoint's keys, for a fit that goes on without one.
     optimizer_states: list[dict[str, Any]] = field(default_factory=list)
     lr_schedulers: list[dict[str, Any]] = field(default_factory=list)
+    # Where a loaded policy is scored until a fit, which keeps the stored evaluation held out.
+    as_loaded: EvaluationOptions | None = None
     _seeds_drawn: Counter[int] = field(default_factory=Counter)
 
     def begin_fit(self) -> None:
         """These attributes are those of one fit."""
-        self.processes = Processes()
+        self.processes, self.as_loaded = Processes(), None
         # The environment steps of the rollout that has been collected, and is not yet committed.
         self.incoming_steps = 0
         # Of the latest rollout: its update's diagnostics, and then its whole row of metrics.

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from lightning import Callback
 from lightning.pytorch import callbacks as stock
 
-from ppo_lightning import PPOModule
+from ppo_lightning import EvaluationOptions, PPOModule
 from ppo_lightning.cli import main
 from tests.support.command import CARTPOLE, RUN, SHORT, run, settings_of
 from tests.support.envs import Counter
-from tests.support.running import differences, read_rows, small
+from tests.support.running import differences, fit, read_rows, small
 from tests.support.wages import Paid
 
 MADE_WITH = []
@@ -95,6 +95,31 @@ def test_the_environment_that_is_given_now_wins_over_that_of_the_evaluation(comm
     }.items():
         run(f"{line} {flags}")
         assert f"eturn {expected}.00" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "stored, given, expected",
+    [
+        ({}, {"env_options": {"kwargs": {"split": 3}}}, 305),
+        ({}, {"env_options": {"kwargs": {"fee": 4}}}, 245),
+        ({}, {"env": dearer}, 295),
+        ({}, {"env": Priced(7)}, 700),
+        ({"env": dearer}, {"env": Priced}, 215),
+        ({"kwargs": {"split": object()}}, {"env_options": {"kwargs": {"split": 3}}}, 300),
+        ({}, {"env": Priced, "evaluation": {"env": dearer}}, 295),
+        ({}, {"evaluation": EvaluationOptions(n_episodes=3)}, 215),
+    ],
+)
+def test_what_is_given_to_the_loader_wins_and_the_rest_stays(stored, given, expected):
+    save_priced(**stored)
+    module = PPOModule.load_from_checkpoint("priced.ckpt", allow_import=[__name__], **given)
+    assert module.evaluate().mean_return == expected
+
+
+def test_a_module_that_is_loaded_to_train_on_keeps_its_evaluation_held_out():
+    save_priced()
+    given = {"env_options": {"kwargs": {"split": 3}}, "allow_import": [__name__]}
+    assert fit(PPOModule.load_from_checkpoint("priced.ckpt", **given)).evaluate().mean_return == 205
 
 
 def test_a_time_limit_that_is_given_now_wins(capsys):

@@ -7,7 +7,7 @@ from ppo_lightning.envs.source import env_to_plain
 from ppo_lightning.envs.spaces import GameSpaces, Spaces, describe, rebuild
 from ppo_lightning.files.checkpoint.migrations import FORMAT_VERSION, SECTION
 from ppo_lightning.rollout.state import SavedRun
-from ppo_lightning.settings.options import GROUPS, Settings
+from ppo_lightning.settings.options import GROUPS, EvaluationOptions, Settings
 from ppo_lightning.settings.references import (
     Unusable,
     holds_unsaved,
@@ -79,7 +79,7 @@ def stored_arguments(
     allowed = [allow_import] if isinstance(allow_import, str) else allow_import
     stored = vetted(checkpoint["hyper_parameters"], allowed)
     for name, value in given.items():
-        stored[name] = stored[name] | _fields(value) if name in GROUPS else value
+        stored[name] = stored[name] | _given_fields(value) if name in GROUPS else value
     lost = [key for key, value in stored["env_options"]["kwargs"].items() if holds_unsaved(value)]
     if lost and "env" not in given:
         error = not_saved(f"env_options.kwargs.{lost[0]}")
@@ -91,6 +91,32 @@ def stored_arguments(
         )
     # The checkpoint's own weights are the ones that count.
     return stored | {"init_from": None}
+
+
+def evaluation_under(
+    checkpoint: Mapping[str, Any], given: Mapping[str, Any], allow_import: Collection[str]
+) -> EvaluationOptions | None:
+    """Return the stored evaluation without whatever would hide the `given` env and env_options.
+
+    It is None if nothing would.
+    """
+    stored = checkpoint["hyper_parameters"]["evaluation"]
+    options = _given_fields(given.get("env_options"))
+    named = set(options.get("kwargs", ()))
+    if options.get("max_episode_steps"):
+        named.add("max_episode_steps")
+    changes: dict[str, Any] = {
+        "kwargs": {k: v for k, v in stored["kwargs"].items() if k not in named}
+    }
+    if (env := given.get("env")) is not None:
+        # An instance takes no keywords.
+        is_made = isinstance(env, str) or callable(env)
+        changes = {"env": None, "kwargs": changes["kwargs"] if is_made else {}}
+    own = _given_fields(given.get("evaluation"))
+    if all(name in own or value == stored[name] for name, value in changes.items()):
+        return None
+    arguments = stored_arguments(checkpoint, {"evaluation": changes | own}, allow_import)
+    return EvaluationOptions.parse(arguments["evaluation"])
 
 
 def vetted(
@@ -118,3 +144,8 @@ def vetted(
 
 def _fields(group: Any) -> dict[str, Any]:
     return vars(group) if isinstance(group, Options) else dict(group or {})
+
+
+def _given_fields(group: Any) -> dict[str, Any]:
+    """Return the fields that the user named. A dataclass's defaults override nothing."""
+    return group.given_values() if isinstance(group, Options) else dict(group or {})
