@@ -1,10 +1,11 @@
 """Carry a trained policy's weights over to a policy with other spaces, or wider layers.
 
 Every input and output has a label that says what it means. Weights follow their labels, and a new
-input starts with weights of 0, so the policy acts as it did until it trains.
+input starts with weights of 0, so the policy acts as it did until it trains. That is then checked.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,30 +14,17 @@ from torch import Tensor, nn
 
 from ppo_lightning.algorithm.moments import Moments
 from ppo_lightning.envs.columns import Columns, is_categorical
-from ppo_lightning.envs.spaces import Leaf
 from ppo_lightning.errors import PPOError
+from ppo_lightning.policy.comparison import SAMPLES, count_differences
 from ppo_lightning.policy.encoders import FlatEncoder, ImageEncoder, Joined
+from ppo_lightning.policy.labels import LabelledPolicy, Labels, matched
 from ppo_lightning.policy.memory import Recurrent
 from ppo_lightning.policy.networks import Network
 from ppo_lightning.policy.normalization import UNSEEN
-from ppo_lightning.policy.policy import Policy
+from ppo_lightning.policy.saturation import Saturation, match_saturations
 from ppo_lightning.policy.sets import ElementEncoder, Messages, SetEncoder
-
-Labels = list[Any]
-
-
-def _numbers(leaf: Leaf) -> Labels:
-    return [(leaf.name, place) for place in np.ndindex(leaf.shape)]
-
-
-def _categories(leaf: Leaf) -> Labels:
-    ranges = (
-        range(start, start + count)
-        for start, count in zip(leaf.start, leaf.categories, strict=True)
-    )
-    return [
-        (*label, value) for label, own in zip(_numbers(leaf), ranges, strict=True) for value in own
-    ]
+from ppo_lightning.settings.options import Settings
+from ppo_lightning.settings.rules import fields_of
 
 
 def _units(name: Hashable, count: int) -> Labels:
@@ -48,7 +36,12 @@ class _Axes:
     the labels of its outputs and its inputs. Where those are None, they go by their places.
     """
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, labelled: LabelledPolicy) -> None:
+        policy, self._numbers, self._categories = (
+            labelled.policy,
+            labelled.numbers,
+            labelled.categories,
+        )
         self._policy, self._layout = policy, policy.layout.observations
         self._labels: dict[Tensor, tuple[Labels | None, Labels | None]] = {}
         self._names: dict[Tensor, Hashable] = {}
@@ -80,16 +73,13 @@ class _Axes:
             [pointer.leaf for pointer in pointers],
             self._policy.settings.sets.hidden_size,
         )
-        means = [
-            label
-            for leaf in actions.columns
-            if leaf not in actions.categorical
-            for label in _numbers(leaf)
-        ]
+        means = self._numbers(
+            *(leaf for leaf in actions.columns if leaf not in actions.categorical)
+        )
         if not self._policy.head.has_own_distribution:
             self._labels[self._policy.actor.log_std] = means, None
         logits = (
-            _units((leaf.name, "query"), query) if leaf in chosen else _categories(leaf)
+            _units((leaf.name, "query"), query) if leaf in chosen else self._categories(leaf)
             for leaf in actions.categorical
         )
         return [label for own in logits for label in own] + means
@@ -99,17 +89,8 @@ class _Axes:
         if encoder is None:
             return []
         if isinstance(encoder, FlatEncoder):
-            dense = [
-                label
-                for leaf in encoder.leaves
-                if not is_categorical(leaf)
-                for label in _numbers(leaf)
-            ]
-            return dense + [
-                label
-                for leaf in filter(is_categorical, encoder.leaves)
-                for label in _categories(leaf)
-            ]
+            dense = self._numbers(*(leaf for leaf in encoder.leaves if not is_categorical(leaf)))
+            return dense + self._categories(*filter(is_categorical, encoder.leaves))
         if isinstance(encoder, ImageEncoder):
             self._name(encoder, (role, encoder.leaf.name))
             return _units((encoder.leaf.name, role), encoder.width)
@@ -149,35 +130,56 @@ class _Axes:
         role = "actor" if network is self._policy.actor else "critic"
         if getattr(self._policy.settings.network, role) is not None:
             return
-        layers = [layer for layer in network.body.modules() if isinstance(layer, nn.Linear)]
-        knows_inputs = inputs is not None and len(inputs) == layers[0].in_features
-        for layer in layers:
-            ins = inputs if layer is layers[0] else _units("hidden", layer.in_features)
-            outs = outputs if layer is layers[-1] else _units("hidden", layer.out_features)
+        body: Any = network.body
+        first, last = _linears(body[0]), _linears(body[-1])
+        if inputs is not None and len(inputs) != first[0].in_features:
+            inputs = None
+        for layer in _linears(body):
+            ins = inputs if layer in first else _units("hidden", layer.in_features)
+            outs = outputs if layer in last else _units("hidden", layer.out_features)
             outs = outs if outs and len(outs) == layer.out_features else None
-            self._labels[layer.weight] = (
-                outs,
-                ins if layer is not layers[0] or knows_inputs else None,
-            )
-            self._labels[layer.bias] = outs, None
+            self._labels[layer.weight], self._labels[layer.bias] = (outs, ins), (outs, None)
         for norm in (one for one in network.body.modules() if isinstance(one, nn.LayerNorm)):
             units = _units("hidden", len(norm.weight)), None
             self._labels |= {norm.weight: units, norm.bias: units}
 
 
-def _matched(old: Sequence[Any], new: Sequence[Any]) -> tuple[Tensor, Tensor]:
-    """The places, in each, of the labels that both have."""
-    place_of = {label: place for place, label in enumerate(old)}
-    pairs = [(place_of[label], place) for place, label in enumerate(new) if label in place_of]
-    sources, targets = torch.tensor(pairs, dtype=torch.long).reshape(-1, 2).T
-    return sources, targets
+def _linears(module: nn.Module) -> list[nn.Linear]:
+    return [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
 
 
 @torch.no_grad()
-def carry(old: Policy, new: Policy) -> list[str]:
-    """It gives a phrase for each thing that has changed."""
-    changes, theirs = list(_changes(old, new)), _Axes(old).weights
-    for name, (weight, outputs, inputs) in _Axes(new).weights.items():
+def carry(old: LabelledPolicy, new: LabelledPolicy) -> list[str]:
+    """Give `new` the weights and statistics of `old`, and return a phrase for each change.
+
+    The two are then compared. A difference is refused, unless the actor has lost an input.
+    """
+    changes, lost = list(_changes(old, new)), list(_lost_inputs(old, new))
+    _carry_weights(old, new)
+    _keep_commands(old, new)
+    _carry_statistics(old, new)
+    count = count_differences(old, new)
+    measured = f"its actions differ on {count} of {SAMPLES} sampled observations"
+    if count and not lost:
+        changes += [
+            f"{name} has gone from {before!r} to {after!r}"
+            for name, field in fields_of(Settings)
+            if field.metadata["defines_policy"] and not field.metadata["rule"].names_code
+            for before, after in [[attrgetter(name)(one.policy.settings) for one in (old, new)]]
+            if before != after
+        ]
+        raise PPOError(
+            f"init_from cannot keep the checkpoint's policy: {'; '.join([*changes, measured])}. "
+            "Give the spaces, settings and networks that it was trained with."
+        )
+    return [*changes, *lost, *[measured] * bool(lost)]
+
+
+def _carry_weights(source_policy: LabelledPolicy, target_policy: LabelledPolicy) -> None:
+    old, new = source_policy.policy, target_policy.policy
+    match_saturations(new, old.state_dict())
+    theirs = _Axes(source_policy).weights
+    for name, (weight, outputs, inputs) in _Axes(target_policy).weights.items():
         if name not in theirs:
             if isinstance(name, str):
                 raise PPOError(f"The network cannot change: the checkpoint has no {name}.")
@@ -186,7 +188,7 @@ def carry(old: Policy, new: Policy) -> list[str]:
         if outputs and old_outputs and outputs[0][0] == "hidden" and len(outputs) < len(source):
             raise PPOError(f"The network cannot change to narrower layers, as {name} would.")
         if inputs and old_inputs:
-            (taken, put), narrow = _matched(old_inputs, inputs), source
+            (taken, put), narrow = map(torch.tensor, matched(old_inputs, inputs)), source
             source = narrow.new_zeros(len(narrow), len(inputs)).index_copy(1, put, narrow[:, taken])
         if outputs is not None and old_outputs is not None and source.shape[1:] == weight.shape[1:]:
             source = _with_outputs(weight, source, old_outputs, outputs)
@@ -202,14 +204,11 @@ def carry(old: Policy, new: Policy) -> list[str]:
         if getattr(new.settings.network, role) is None:
             _keep_norms(getattr(old, role).body, getattr(new, role).body)
     new.trained_with_masks.copy_(old.trained_with_masks)
-    _keep_commands(old, new)
-    _carry_statistics(old, new)
-    return changes
 
 
 def _with_outputs(weight: Tensor, source: Tensor, old: Labels, new: Labels) -> Tensor:
     """A new category gets the mean of the others, so it is tried, and is never the likeliest."""
-    (taken, put), result, known = _matched(old, new), weight.clone(), set(old)
+    (taken, put), result, known = matched(old, new), weight.clone(), set(old)
     result[put] = source[taken]
     for place, label in enumerate(new):
         if len(label) == 3 and label not in known:
@@ -231,43 +230,42 @@ def _keep_norms(old: Any, new: Any) -> None:
                 tensor *= stretch
 
 
-def _keep_commands(old: Policy, new: Policy) -> None:
-    """Within other bounds, the same command is another action."""
-    before = {
-        label: old.layout.actions.mapping[:2, column]
-        for leaf, columns in old.layout.actions.columns.items()
-        for label, column in zip(_numbers(leaf), range(columns.start, columns.stop), strict=True)
-    }
-    actions = new.layout.actions
-    labels = [label for leaf in actions.columns for label in _numbers(leaf)]
-    for k in range(-actions.n_gaussian, 0):
-        (scale, offset), (old_scale, old_offset) = (
-            actions.mapping[:2, k],
-            before.get(labels[k], actions.mapping[:2, k]),
-        )
-        if (scale, offset) == (old_scale, old_offset) or not (scale and old_scale):
-            continue
-        if new.settings.network.actor is not None or new.head.has_own_distribution:
+def _keep_commands(old: LabelledPolicy, new: LabelledPolicy) -> None:
+    """Make the actor give the environment the same values as before, under other bounds."""
+    before, after, policy = old.policy.layout.actions, new.policy.layout.actions, new.policy
+    taken, put = matched(old.numbers(*before.columns), new.numbers(*after.columns))
+    is_gaussian = (put >= len(after.segments)) & (after.mapping[0, put] > 0)
+    theirs, ours = before.mapping[:, taken[is_gaussian]], after.mapping[:, put[is_gaussian]]
+    if policy.settings.network.actor is not None or policy.head.has_own_distribution:
+        if (theirs[:2] != ours[:2]).any():
             raise PPOError(
                 "The action's bounds cannot change under your own actor or distribution."
             )
-        last: Any = new.actor.body[-1]  # type: ignore[index]
-        last.weight[k] *= old_scale / scale
-        last.bias[k] = (last.bias[k] * old_scale + old_offset - offset) / scale
-        new.actor.log_std[k] += np.log(old_scale / scale)
+        return
+    # The means are the last of the outputs.
+    rows, body = put[is_gaussian] - after.width, policy.actor.body
+    assert isinstance(body, nn.Sequential)
+    ratio, shift = torch.tensor(np.stack([theirs[0], theirs[1] - ours[1]]) / ours[0]).float()
+    additions = [one.beyond for one in body.modules() if isinstance(one, Saturation)]
+    for layer in _linears(body[-1]):
+        layer.weight[rows] *= ratio[:, None]
+        layer.bias[rows] = layer.bias[rows] * ratio + shift * (layer not in additions)
+    policy.actor.log_std[rows] += torch.where(ratio > 0, ratio, 1).log()
+    if (ours[2] < theirs[2]).any() or (ours[3] > theirs[3]).any():
+        body[-1] = last = Saturation(body[-1])
+        limits = torch.tensor((theirs[2:] - ours[1]) / ours[0]).float()
+        last.low.bias[rows], last.high.bias[rows] = limits
 
 
-def _carry_statistics(old: Policy, new: Policy) -> None:
+def _carry_statistics(old: LabelledPolicy, new: LabelledPolicy) -> None:
     """The scale of the rewards is not carried, since those may be in other units now."""
 
-    def by_name(policy: Policy) -> dict[str, tuple[Any, Labels]]:
-        layouts: list[Columns] = [policy.layout.observations, *policy.layout.observations.sets]
+    def by_name(one: LabelledPolicy) -> dict[str, tuple[Any, Labels]]:
+        observations = one.policy.layout.observations
+        layouts: list[Columns] = [observations, *observations.sets]
         return {
-            getattr(layout, "name", ""): (
-                own,
-                [x for leaf in layout.columns for x in _numbers(leaf)],
-            )
-            for layout, own in zip(layouts, policy.all_statistics, strict=True)
+            getattr(layout, "name", ""): (own, one.numbers(*layout.columns))
+            for layout, own in zip(layouts, one.policy.all_statistics, strict=True)
         }
 
     theirs = by_name(old)
@@ -278,24 +276,53 @@ def _carry_statistics(old: Policy, new: Policy) -> None:
         if labels == old_labels:
             statistics.load_state_dict(source.state_dict())
         elif source.moments.samples:
-            taken, put = (places.numpy() for places in _matched(old_labels, labels))
+            taken, put = matched(old_labels, labels)
             mean, variance = np.zeros(len(labels)), np.full(len(labels), UNSEEN)
             mean[put], variance[put] = source.moments.mean[taken], source.moments.variance[taken]
             statistics.assign(Moments(source.moments.samples, mean, variance))
 
 
-def _changes(old: Policy, new: Policy) -> Iterator[str]:
-    were_first = {leaf.name: leaf.channels_first for leaf in old.layout.observations.images}
-    for leaf in new.layout.observations.images:
+def _lost_inputs(old: LabelledPolicy, new: LabelledPolicy) -> Iterator[str]:
+    """Yield a phrase for each leaf of which the new actor sees less than the old one did."""
+
+    def seen_by_actor(one: LabelledPolicy) -> dict[str, set[Any]]:
+        layout = one.policy.layout.observations
+        seen = {
+            leaf.name: set(one.numbers(leaf)) for leaf in layout.public if leaf in layout.columns
+        }
+        seen |= {leaf.name: {"image"} for leaf in layout.public if leaf in layout.images}
+        for own in layout.sets:
+            if own.leaf in layout.public:
+                seen[own.name] = {("element", label) for label in one.numbers(*own.columns)}
+        return seen
+
+    kept = seen_by_actor(new)
+    for name, labels in seen_by_actor(old).items():
+        if lost := labels - kept.get(name, set()):
+            part = f"{len(lost)} of the {len(labels)} numbers of " * (lost != labels)
+            yield f"the actor no longer sees {part}{name}"
+
+
+def _changes(old: LabelledPolicy, new: LabelledPolicy) -> Iterator[str]:
+    """Yield a phrase for each leaf whose space has changed, or refuse the change."""
+    were_first = {leaf.name: leaf.channels_first for leaf in old.policy.layout.observations.images}
+    for leaf in new.policy.layout.observations.images:
         if len(leaf.shape) > 2 and were_first.get(leaf.name) is (not leaf.channels_first):
             raise PPOError(
                 f"network.channels cannot change: the checkpoint has those of {leaf.name} "
                 f"{'last' if leaf.channels_first else 'first'}."
             )
+    axes = [
+        {
+            leaf.name: len(leaf.shape) - one.has_frames(leaf)
+            for leaf in one.policy.layout.observations.leaves + one.policy.layout.actions.leaves
+        }
+        for one in (old, new)
+    ]
     for part in ("observations", "actions"):
         before, after = (
-            {leaf.name: leaf.space for leaf in getattr(policy.layout, part).leaves}
-            for policy in (old, new)
+            {leaf.name: leaf.space for leaf in getattr(one.policy.layout, part).leaves}
+            for one in (old, new)
         )
         # A group's policy always has the agent's place in common.
         shared = [name for name in before.keys() & after.keys() if name != "observation.agent"]
@@ -310,9 +337,7 @@ def _changes(old: Policy, new: Policy) -> Iterator[str]:
             elif name not in after:
                 yield f"{name} is dropped"
             elif before[name] != after[name]:
-                if type(before[name]) is not type(after[name]) or len(
-                    before[name].shape or ()
-                ) != len(after[name].shape or ()):
+                if type(before[name]) is not type(after[name]) or axes[0][name] != axes[1][name]:
                     raise PPOError(
                         f"The {name} space cannot go from {before[name]} to {after[name]}."
                     )

@@ -11,6 +11,7 @@ from ppo_lightning.files.checkpoint.content import stored_spaces
 from ppo_lightning.files.checkpoint.migrations import SECTION, STATISTICS
 from ppo_lightning.learning.preset import stored_values
 from ppo_lightning.policy.policy import Policy
+from ppo_lightning.policy.saturation import match_saturations
 from ppo_lightning.settings.options import Settings
 from ppo_lightning.settings.references import reference_to_plain
 from ppo_lightning.settings.rules import fields_of
@@ -36,7 +37,10 @@ def require_same_policy(
     settings: Settings,
     also_fixed: Collection[str] = (),
 ) -> None:
-    """Refuse a checkpoint whose weights would mean something else in `policies`."""
+    """Refuse a checkpoint whose weights would mean something else in `policies`.
+
+    Each policy gets any `Saturation` that the checkpoint's has, since no setting describes those.
+    """
     require_same(
         spaces, stored_spaces(checkpoint), "the checkpoint", settings.sets, for_weights=True
     )
@@ -54,6 +58,7 @@ def require_same_policy(
             )
     weights: dict[str, Any] = {}
     for policy, prefix in zip(policies.values(), prefixes_of(len(policies)), strict=True):
+        match_saturations(policy, checkpoint["state_dict"], prefix)
         weights |= policy.state_dict(prefix=prefix)
     theirs, ours = (
         {

@@ -18,6 +18,7 @@ from ppo_lightning.files.checkpoint.content import stored_arguments, stored_spac
 from ppo_lightning.files.checkpoint.file import read_checkpoint
 from ppo_lightning.policy.cast import LONE_AGENT, Part, lay_out, make_policies, part_of
 from ppo_lightning.policy.policy import Policy
+from ppo_lightning.policy.saturation import match_saturations
 from ppo_lightning.rollout.games.fixed import RANDOM
 from ppo_lightning.settings.options import Settings
 from ppo_lightning.settings.references import resolve
@@ -42,6 +43,7 @@ def stored_policies(
         policies = make_policies(layouts, settings)
     for policy, prefix in zip(policies, prefixes_of(len(policies)), strict=True):
         weights = checkpoint["state_dict"].items()
+        match_saturations(policy, checkpoint["state_dict"], prefix)
         try:
             policy.load_state_dict(
                 {k[len(prefix) :]: v for k, v in weights if k.startswith(prefix)}
