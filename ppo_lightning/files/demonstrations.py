@@ -1,9 +1,9 @@
-"""Demonstrations from an `.npz` file, from a local Minari dataset, or from a function."""
+"""Demonstrations from an `.npz` file, a mapping of arrays, a local Minari dataset or a function."""
 
 import contextlib
 import importlib.util
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,14 @@ import numpy as np
 
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.masks import write_allowed
+from ppo_lightning.envs.restarts import Restarts
 from ppo_lightning.envs.source import EnvSource
 from ppo_lightning.envs.spaces import Leaf, assemble
 from ppo_lightning.envs.values import MASK_KEY
 from ppo_lightning.errors import PPOError, missing_extra
 from ppo_lightning.learning.cloning import Demonstrations
 from ppo_lightning.rollout.demonstrating import demonstrate
+from ppo_lightning.settings.logged_steps import ENDS, LoggedSteps, is_used
 from ppo_lightning.settings.references import resolve
 from ppo_lightning.torch_private import tree_leaves, tree_map_only
 
@@ -25,66 +27,98 @@ _MINARI = "minari:"
 
 
 def read_demonstrations(
-    given: Any, layout: Layout, source: EnvSource, seed: int, budget: int
+    given: Any, layout: Layout, source: EnvSource, restarts: Restarts, seed: int, budget: int
 ) -> Demonstrations:
-    if not isinstance(given, str):
+    """Return the checked steps of the `demonstrations` setting. A function is run to get them."""
+    if not isinstance(given, str | LoggedSteps):
         rule: Callable[[Any], Any] = resolve(given, "demonstrations")
-        return Demonstrations(*demonstrate(rule, layout, source, seed, budget))
+        return Demonstrations(*demonstrate(rule, layout, source, restarts, seed, budget))
     try:
-        fields = (
-            _from_minari(given, layout) if given.startswith(_MINARI) else _from_npz(given, layout)
-        )
-        return _checked(layout, *fields)
+        if isinstance(given, LoggedSteps):
+            return _checked(layout, *_from_arrays(given.arrays, layout))
+        if given.startswith(_MINARI):
+            return _checked(layout, *_from_minari(given, layout))
+        return _checked(layout, *_from_arrays(_read_npz(given), layout))
     except PPOError as error:
-        raise PPOError(f"In the demonstrations {given}: {str(error).rstrip('.')}.") from error
+        place = f" {given}" * isinstance(given, str)
+        raise PPOError(f"In the demonstrations{place}: {str(error).rstrip('.')}.") from error
 
 
-def _from_npz(path: str, layout: Layout) -> tuple[Any, Any, Any, Any]:
-    """A leaf of a Dict or a Tuple is under a name such as `observations.a.b`."""
+def _read_npz(path: str) -> dict[str, Any]:
+    """Return the file's arrays by name. One that has no use is not read, and is None."""
     try:
         with Path(path).expanduser().open("rb") as file:
             if not zipfile.is_zipfile(file):
-                raise PPOError("it is no .npz file, such as numpy.savez writes")
-            arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
-    except PPOError:
-        raise
+                raise PPOError(
+                    "it is no .npz file, such as numpy.savez writes. Read any other format "
+                    "yourself, and give a mapping of its columns"
+                )
+            archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
+            return {name: _read_array(archive, name) if is_used(name) else None for name in archive}
     except (OSError, zipfile.BadZipFile) as error:
-        raise PPOError(f"it cannot be read ({getattr(error, 'strerror', error)})") from error
-    except ValueError as error:
         raise PPOError(
-            "it holds Python objects, which are never unpickled. Save arrays of numbers, and a "
-            "Dict's leaves under names such as observations.position"
+            f"it cannot be read ({getattr(error, 'strerror', None) or error})"
         ) from error
+
+
+def _read_array(archive: Any, name: str) -> np.ndarray:
+    try:
+        return np.asarray(archive[name])
+    except Exception as error:
+        # What a damaged archive raises depends on its compression, and on where the damage is.
+        if "allow_pickle" not in str(error):
+            raise PPOError(f"the array {name!r} is damaged ({error}). Save it again") from error
+        raise PPOError(
+            f"{name!r} holds Python objects, which are never unpickled. Save arrays of numbers, "
+            "and a Dict's leaves under names such as observations.position"
+        ) from error
+
+
+def _from_arrays(arrays: Mapping[str, Any], layout: Layout) -> tuple[Any, Any, Any, Any]:
+    """A leaf of a Dict or a Tuple is under a name such as `observations.a.b`."""
 
     def leaf_of(root: str, leaf: Leaf) -> Any:
         if (name := ".".join(map(str, (root, *leaf.path)))) in arrays:
-            return arrays[name]
+            # A single number may come with an axis of its own, or without.
+            is_column = leaf.size == 1 and arrays[name].shape[1:] in ((), (1,))
+            return arrays[name].reshape(-1, *leaf.shape) if is_column else arrays[name]
         if leaf is layout.observations.mask_leaf and "action_masks" in arrays:
             return arrays["action_masks"]
         raise PPOError(f"there is no array {name!r}, only {', '.join(arrays) or 'none'}")
 
     if any(leaf.varies_in_size for leaf in layout.observations.leaves):
         raise PPOError(
-            "an .npz cannot hold a Sequence or a Graph. Give a function, or use sets.tables"
+            "arrays cannot hold a Sequence or a Graph. Give a function, or use sets.tables"
         )
     observations, actions = (
         assemble(part.space, (leaf_of(root, leaf) for leaf in part.leaves))
         for root, part in (("observations", layout.observations), ("actions", layout.actions))
     )
-    return observations, actions, arrays.get("episode_starts"), arrays.get("action_masks")
+    flags = {name: arrays[name] for name in ("episode_starts", *ENDS) if name in arrays}
+    return observations, actions, flags, arrays.get("action_masks")
 
 
 def _from_minari(name: str, layout: Layout) -> tuple[Any, Any, Any, Any]:
     if not importlib.util.find_spec("minari"):
         raise missing_extra("Reading a Minari dataset", "minari")
-    import minari
-
+    name = name.removeprefix(_MINARI)
     try:
-        episodes = list(
-            minari.load_dataset(name.removeprefix(_MINARI), download=False).iterate_episodes()
+        import minari
+        from minari.dataset.minari_storage import MinariStorage
+        from minari.storage.datasets_root_dir import get_dataset_path
+
+        metadata = MinariStorage.read_raw_metadata(get_dataset_path(name) / "data")
+        has_spaces = all(metadata.get(key) for key in ("observation_space", "action_space"))
+        episodes = list(minari.load_dataset(name).iterate_episodes()) if has_spaces else None
+    except ImportError as error:
+        raise PPOError(f"Minari lacks a package that its format needs: {error}") from error
+    except (OSError, ValueError, TypeError, LookupError, AssertionError) as error:
+        raise PPOError(f"Minari cannot load it, and it is never downloaded ({error})") from error
+    if episodes is None:
+        raise PPOError(
+            "it stores no spaces, so Minari would import and run the environment that it names. "
+            "If you trust it, load it with minari.load_dataset and give its arrays as a mapping"
         )
-    except (OSError, ValueError, TypeError) as error:
-        raise PPOError(f"Minari cannot load it ({error})") from error
     if not episodes:
         raise PPOError("it holds no episode")
 
@@ -104,7 +138,8 @@ def _from_minari(name: str, layout: Layout) -> tuple[Any, Any, Any, Any]:
         masks = np.concatenate([one.infos[MASK_KEY][: len(one)] for one in episodes])
     observations = joined(layout.observations, [episode.observations for episode in episodes])
     starts = np.concatenate([np.arange(len(episode)) == 0 for episode in episodes])
-    return observations, joined(layout.actions, [one.actions for one in episodes]), starts, masks
+    actions = joined(layout.actions, [episode.actions for episode in episodes])
+    return observations, actions, {"episode_starts": starts}, masks
 
 
 @contextlib.contextmanager
@@ -116,12 +151,12 @@ def _in_row(row: int) -> Iterator[None]:
 
 
 def _checked(
-    layout: Layout, observations: Any, actions: Any, starts: Any, masks: Any
+    layout: Layout, observations: Any, actions: Any, flags: Mapping[str, np.ndarray], masks: Any
 ) -> Demonstrations:
     parts = {
         "observations": observations,
         "actions": actions,
-        "episode_starts": starts,
+        **flags,
         "action_masks": masks,
     }
     lengths = {
@@ -165,8 +200,16 @@ def _checked(
     encoded = layout.actions.encode(actions, count)
     if allowed is not None and not (legal := layout.actions.are_allowed(encoded, allowed)).all():
         raise PPOError(f"in row {legal.argmin()}, the action is one that the action mask forbids")
-    starts = np.zeros(count) if starts is None else starts
-    if starts.ndim != 1 or not (is_flag := np.isin(starts, (0, 1))).all():
-        row = int(is_flag.argmin()) if starts.ndim == 1 else 0
-        raise PPOError(f"in row {row}, episode_starts holds {starts[row]}, which is no flag")
-    return Demonstrations(seen, encoded, allowed, (starts != 0) | (np.arange(count) == 0))
+    return Demonstrations(seen, encoded, allowed, _starts(flags, count) if flags else None)
+
+
+def _starts(flags: Mapping[str, np.ndarray], count: int) -> np.ndarray:
+    """Return which steps begin an episode, from flags on first steps or on last ones."""
+    starts = np.arange(count) == 0
+    for name, given in flags.items():
+        values = given.reshape(count, -1)
+        if not (is_flag := np.isin(values, (0, 1)).all(1) & (values.shape[1] == 1)).all():
+            row = int(is_flag.argmin())
+            raise PPOError(f"in row {row}, {name} holds {given[row]}, which is no flag")
+        starts |= np.roll(values[:, 0] != 0, int(name in ENDS))
+    return starts

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_lightning.algorithm.moments import varies
+from ppo_lightning.algorithm.moments import Moments, varies
 from ppo_lightning.envs.observations import Observations
+from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.distributions import (
     FORBIDDEN,
     Categoricals,
@@ -30,12 +31,15 @@ _LEAST_STD, _LABEL_SMOOTHING = 0.05, 0.1
 
 
 class Demonstrations(NamedTuple):
-    """Raw observations and the policy's actions for them. `starts` flags each episode's first."""
+    """Raw observations and the policy's actions for them.
+
+    `starts` flags each episode's first step, and is None if the data does not say.
+    """
 
     observations: Observations
     actions: np.ndarray
     masks: np.ndarray | None
-    starts: np.ndarray
+    starts: np.ndarray | None
 
 
 def clone(
@@ -45,18 +49,27 @@ def clone(
     progress: Callable[[range], Iterator[int]],
 ) -> str:
     """It keeps the weights that do best on held-out rows, and says how well that is."""
-    fit, (trained, held_out) = _Fit(policy, data), _split(data.starts, bool(policy.state_size), rng)
+    has_memory = bool(policy.state_size)
+    if has_memory and data.starts is None:
+        raise PPOError(
+            "With network.memory, the demonstrations must say where their episodes begin. Add "
+            "episode_starts, or dones, or terminations and truncations."
+        )
+    starts = np.arange(len(data.actions)) == 0 if data.starts is None else data.starts
+    fit, (trained, held_out) = _Fit(policy, data, starts), _split(starts, has_memory, rng)
     held_out = held_out[:_MOST_HELD_OUT]
     weights = [
         p for p in policy.actor.parameters() if p.requires_grad and p is not policy.actor.log_std
     ]
     most = _MOST_WITH_IMAGES if data.observations.images else _MOST_STEPS
-    steps = int(np.clip(_EPOCHS * len(trained) / _BATCH, _FEWEST_STEPS, most))
+    # With memory, a minibatch holds a whole episode.
+    size = max(_BATCH, has_memory * len(starts) / starts.sum())
+    steps = int(np.clip(_EPOCHS * len(trained) / size, _FEWEST_STEPS, most))
     optimizer, least, best = torch.optim.Adam(weights, _RATE, fused=True), math.inf, None
     with updating(policy), torch.enable_grad():
         for step in progress(range(1, steps + 1)):
             optimizer.param_groups[0]["lr"] = _RATE * (1 - (step - 1) / steps)
-            fit.loss(_minibatch(trained, data.starts, bool(policy.state_size), rng)).backward()
+            fit.loss(_minibatch(trained, starts, has_memory, rng)).backward()
             optimizer.step()
             policy.zero_grad()
             if (steps - step) % (steps // _CHECKS) == 0:
@@ -67,14 +80,17 @@ def clone(
         return fit.settle_noise(held_out)
 
 
-def standardize_like(policy: Policy, observations: Observations) -> None:
-    """A column that never varied in the data may vary later, and so is not shut off."""
+def standardize_like(policy: Policy, observations: Observations, least_weight: float) -> None:
+    """Start the statistics from the data, which counts for at least `least_weight` samples.
+
+    A column that never varied in the data may vary later, and so is not shut off.
+    """
     for statistics, moments in zip(
         policy.all_statistics, policy.moments_of(observations), strict=True
     ):
         if moments and not statistics.moments.samples:
             variance = np.where(varies(moments, False), moments.variance, 1.0)
-            statistics.assign(moments._replace(variance=variance))
+            statistics.assign(Moments(max(moments.samples, least_weight), moments.mean, variance))
 
 
 def _split(
@@ -102,8 +118,8 @@ def _minibatch(
 
 
 class _Fit:
-    def __init__(self, policy: Policy, data: Demonstrations) -> None:
-        self._policy, self._starts, device = policy, data.starts, policy.device
+    def __init__(self, policy: Policy, data: Demonstrations, starts: np.ndarray) -> None:
+        self._policy, self._starts, device = policy, starts, policy.device
         self._inputs = policy.normalize(data.observations).to(device)
         self._actions = torch.from_numpy(data.actions).to(device)
         self._masks = None if data.masks is None else torch.from_numpy(data.masks).to(device)

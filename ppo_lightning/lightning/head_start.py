@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
@@ -12,32 +12,113 @@ from tqdm import tqdm
 from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.algorithm.seeds import Stream, generator, one_seed
 from ppo_lightning.files.demonstrations import read_demonstrations
+from ppo_lightning.learning.clone_trial import EPISODES, Trial
 from ppo_lightning.learning.cloning import clone, standardize_like
+from ppo_lightning.policy.distributions import ActionHead
 from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.experience import Experience
 from ppo_lightning.run.live import LiveRun
 from ppo_lightning.torch_private import tree_map_only
 
+# The demonstrations' statistics weigh at least this share of the budget, so that the environment's
+# take over no faster than the actor can follow.
+_WEIGHT_OF_STATISTICS = 0.1
+# A clone clearly helps if it gains this many standard deviations of the earlier policy's returns.
+_CLEAR_GAIN = 0.5
+# It can bear the initial noise if this share of its gain is left when both policies have that.
+_LEFT_UNDER_NOISE = 0.25
 
-def clone_demonstrations(run: LiveRun, policy: Policy, trainer: Trainer) -> None:
-    """The first process clones for all."""
-    settings, state = run.settings, run.state
+
+class _Start(NamedTuple):
+    """A clone's weights, or None if it is set aside, and whether the run explores as without it."""
+
+    weights: dict[str, Any] | None
+    explores: bool
+
+
+def clone_demonstrations(
+    run: LiveRun, policy: Policy, trainer: Trainer, experience: Experience
+) -> None:
+    """Clone the demonstrations, and rely on the clone as far as trials of it bear out."""
+
+    def work() -> _Start | None:
+        # The first process clones for all.
+        if not trainer.is_global_zero:
+            return None
+        with seeded_globals(one_seed(run.state.seed, Stream.CLONING), policy.device):
+            return _clone_and_try(run, copy.deepcopy(policy), trainer, experience)
+
+    start = run.processes.together(work)[0]
+    assert start is not None
+    if start.weights:
+        policy.load_state_dict(start.weights)
+    if start.explores:
+        _explore_as_from_scratch(run, policy)
+    if start.weights:
+        run.state.clone = tree_map_only(
+            Tensor, Tensor.cpu, dict(copy.deepcopy(policy.state_dict()))
+        )
+        run.state.arrived_trained = True
+
+
+def _explore_as_from_scratch(run: LiveRun, policy: Policy) -> None:
+    """Take back the cautious choices that the preset made for the demonstrations' sake."""
+    run.settings = policy.settings = run.settings.changed(run.choices_from_scratch)
+    network = run.settings.network
+    if "network.censor_actions" in run.choices_from_scratch:
+        policy.head = ActionHead(policy.layout.actions, network).to(policy.device)
+    if "network.log_std_init" in run.choices_from_scratch:
+        policy.actor.log_std.detach().fill_(network.log_std_init)
+
+
+def _clone_and_try(
+    run: LiveRun, policy: Policy, trainer: Trainer, experience: Experience
+) -> _Start:
+    settings, seed, budget = run.settings, run.state.seed, run.settings.total_timesteps
+    how = policy.layout, run.source, experience.restarts, seed, budget
+    data, original = read_demonstrations(settings.demonstrations, *how), copy.deepcopy(policy)
+    noise, first_noise = policy.actor.log_std.detach(), original.actor.log_std.detach()
 
     def progress(steps: range) -> Iterator[int]:
         return iter(
             tqdm(steps, "Cloning", disable=not trainer.progress_bar_callback, mininterval=1)
         )
 
-    def work() -> dict[str, Any] | None:
-        if not trainer.is_global_zero:
-            return None
-        how = policy.layout, run.source, state.seed, settings.total_timesteps
-        data = read_demonstrations(settings.demonstrations, *how)
-        if settings.normalize.observations:
-            standardize_like(policy, data.observations)
-        with seeded_globals(one_seed(state.seed, Stream.CLONING), policy.device):
-            rank_zero_info(clone(policy, data, generator(state.seed, Stream.CLONING, 0), progress))
-        return tree_map_only(Tensor, Tensor.cpu, copy.deepcopy(policy.state_dict()))
+    def tried(player: Policy, log_std: Tensor) -> Trial:
+        return Trial(player, log_std, experience.lend(), one_seed(seed, Stream.CLONING, 3), budget)
 
-    state.clone = dict(run.processes.together(work)[0] or {})
-    policy.load_state_dict(state.clone)
-    state.arrived_trained = True
+    def cloned() -> Trial:
+        policy.actor.load_state_dict(original.actor.state_dict())
+        rank_zero_info(clone(policy, data, generator(seed, Stream.CLONING, 0), progress))
+        return tried(policy, noise)
+
+    sets_statistics = not policy.observation_statistics.moments.samples
+    if settings.normalize.observations:
+        standardize_like(policy, data.observations, _WEIGHT_OF_STATISTICS * budget)
+    trial = cloned()
+    if is_narrow := sets_statistics and trial.widen_statistics():
+        rank_zero_info(
+            "The environment's observations range far wider than the demonstrations', so they are "
+            "cloned again under its statistics."
+        )
+        trial = cloned()
+    # Without whole episodes to compare, or with constraints, the return cannot judge a clone.
+    explores = is_narrow
+    ours = None if settings.constraints else trial.returns
+    if ours is not None and (theirs := tried(original, noise).returns) is not None:
+        gain = (ours - theirs).mean()
+        rank_zero_info(
+            f"In {EPISODES} episodes, the clone's mean return is {ours.mean():.4g}, against "
+            f"{theirs.mean():.4g} before cloning." + " The run starts without it." * bool(gain <= 0)
+        )
+        if gain <= 0:
+            return _Start(None, explores=True)
+        explores = bool(gain < _CLEAR_GAIN * theirs.std())
+        if not explores and len(noise):
+            # Little noise makes for slow learning, so it is only for a clone that needs it.
+            ours, theirs = (tried(one, first_noise).returns for one in (policy, original))
+            if ours is not None and theirs is not None:
+                explores = (ours - theirs).mean() > _LEFT_UNDER_NOISE * gain
+    if explores:
+        noise.copy_(first_noise)
+    return _Start(tree_map_only(Tensor, Tensor.cpu, dict(policy.state_dict())), explores)

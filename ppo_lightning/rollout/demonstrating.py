@@ -13,6 +13,7 @@ from ppo_lightning.algorithm.seeds import Stream, generator, one_seed
 from ppo_lightning.envs.contract import SingleAgentEnvs
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.observations import Observations
+from ppo_lightning.envs.restarts import Restarts
 from ppo_lightning.envs.source import EnvSource
 from ppo_lightning.envs.steps import Acting
 from ppo_lightning.errors import PPOError
@@ -25,13 +26,19 @@ _SLIPS = 0.1
 
 
 def demonstrate(
-    rule: Callable[[Any], Any], layout: Layout, source: EnvSource, seed: int, budget: int
+    rule: Callable[[Any], Any],
+    layout: Layout,
+    source: EnvSource,
+    restarts: Restarts,
+    seed: int,
+    budget: int,
 ) -> tuple[Observations, np.ndarray, np.ndarray | None, np.ndarray]:
     """The fields of `Demonstrations`."""
     count = int(np.clip(_SHARE_OF_BUDGET * budget, _FEWEST_STEPS, _MOST_STEPS))
     latest, rng = collections.deque[Any](maxlen=1), generator(seed, Stream.CLONING, 1)
     envs, actions = source.watched(layout, lambda seen, _: latest.append(seen)), layout.actions
     assert isinstance(envs, SingleAgentEnvs)
+    envs.restarts = restarts
 
     def choose(t: int) -> bool:
         action = rule(latest.pop())

@@ -1,6 +1,7 @@
 """All that is settled before a module has weights: its spaces, its agents and its settings."""
 
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 from ppo_lightning.algorithm.seeds import fresh_seed
@@ -32,9 +33,6 @@ def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]
     check_footprint(given, given.n_envs or 1)
     spaces = source.spaces()
     implied = {} if isinstance(env, StoredEnv) else dict(source.probe().implied_settings)
-    if given.demonstrations is not None:
-        # Statistics that moved would change how the clone acts.
-        implied["normalize.frozen"] = True
     given = given.changed(
         {name: value for name, value in implied.items() if not given.was_given(name)}
     )
@@ -46,6 +44,13 @@ def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]
     chosen = preset.choose(given, layouts, source.own_count, can_stagger) if left_open else {}
     settings = given.changed(chosen)
     run = LiveRun(settings, source, spaces, roster, layouts, state, left_open, processes)
+    if given.demonstrations is not None and left_open:
+        alone = given.changed({"demonstrations": None})
+        alone = alone.changed(preset.choose(alone, layouts, source.own_count, can_stagger))
+        values = {name: attrgetter(name)(alone) for name in left_open}
+        run.choices_from_scratch = {
+            name: value for name, value in values.items() if value != attrgetter(name)(settings)
+        }
     if isinstance(env, StoredEnv):
         return run, start
 

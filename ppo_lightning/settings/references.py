@@ -112,7 +112,12 @@ def to_plain(value: Any) -> Any:
         return {to_plain(key): to_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return (tuple if isinstance(value, tuple) else list)(to_plain(item) for item in value)
-    return {_UNSAVED: getattr(value, "__qualname__", type(value).__qualname__)}
+    return unsaved(getattr(value, "__qualname__", type(value).__qualname__))
+
+
+def unsaved(description: str) -> dict[str, str]:
+    """Return what stands in a checkpoint for a value that it does not hold."""
+    return {_UNSAVED: description}
 
 
 def reference_to_plain(reference: Any) -> Any:

@@ -1,18 +1,24 @@
 """A run that starts from demonstrations clones them, and never does worse than the clone."""
 
+import json
 import logging
+import sys
+import warnings
+from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Discrete
+import torch
+from gymnasium.spaces import Box, Dict, Discrete
 
 from benchmarks.brought import Dispatch, Dock, apparent_tardiness_cost, damped_controller
 from ppo_lightning import PPOError, PPOModule
 from ppo_lightning.learning import cloning
+from ppo_lightning.search.configs import Config
 from tests.support.command import LAST, SHORT, run
 from tests.support.envs import Bandit, Recall, Rules
-from tests.support.running import differences, fit, fit_and_save, small, watch
+from tests.support.running import differences, fit, fit_and_save, small, watch, weights
 
 
 @pytest.fixture(autouse=True)
@@ -110,8 +116,9 @@ def test_a_rule_over_a_set():
     assert (module.predict(jobs)[0] == [*map(apparent_tardiness_cost, jobs)]).mean() > 0.8
 
 
-@pytest.mark.filterwarnings("ignore:.*is set to None", "ignore:.*env_spec")
-def test_the_command_reads_a_minari_dataset(tmp_path, monkeypatch):
+@pytest.fixture
+def dataset(tmp_path, monkeypatch):
+    """The folder of a Minari dataset's files."""
     minari = pytest.importorskip("minari")
     from minari.data_collector import EpisodeBuffer
 
@@ -126,9 +133,172 @@ def test_the_command_reads_a_minari_dataset(tmp_path, monkeypatch):
         episodes.append(
             EpisodeBuffer(observations=seen, actions=actions, rewards=[1.0] * 100, **ends)
         )
-    minari.create_dataset_from_buffers("cartpole/rule-v0", episodes, env=env)
+    with warnings.catch_warnings(action="ignore"):
+        minari.create_dataset_from_buffers("cartpole/rule-v0", episodes, env=env)
+    return tmp_path / "cartpole/rule-v0/data"
+
+
+def test_a_minari_dataset_without_spaces_imports_nothing(dataset, monkeypatch):
+    metadata = json.loads((dataset / "metadata.json").read_text())
+    del metadata["observation_space"]
+    spec = json.loads(metadata["env_spec"]) | {"entry_point": "named_by_data:Env"}
+    (dataset / "metadata.json").write_text(json.dumps(metadata | {"env_spec": json.dumps(spec)}))
+    (dataset / "named_by_data.py").write_text("from tests.support.envs import Bandit as Env")
+    monkeypatch.syspath_prepend(dataset)
+    with pytest.raises(PPOError, match="stores no spaces"):
+        fit(small(demonstrations="minari:cartpole/rule-v0"))
+    assert "named_by_data" not in sys.modules
+
+
+def test_minari_without_h5py_says_what_to_install(dataset, monkeypatch):
+    monkeypatch.setitem(sys.modules, "h5py", None)
+    monkeypatch.delitem(sys.modules, "minari.dataset._storages.hdf5_storage")
+    with pytest.raises(PPOError, match=r"pip install .minari\[hdf5"):
+        fit(small(demonstrations="minari:cartpole/rule-v0"))
+
+
+def test_the_command_reads_a_minari_dataset(dataset):
     run(f"fit --model.env CartPole-v1 {SHORT} --model.demonstrations minari:cartpole/rule-v0")
     assert PPOModule.load_from_checkpoint(LAST).evaluate(2).mean_return > 400
+
+
+class Hold(gymnasium.Env):
+    """Bring a level to 0 and keep it there."""
+
+    observation_space, action_space = Box(-np.inf, np.inf, (1,)), Box(-1, 1, (1,))
+
+    def __init__(self, spread=5):
+        self.spread = spread
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.level, self.age = self.np_random.uniform(-self.spread, self.spread, 1), 0
+        return self.level.astype(np.float32), {}
+
+    def step(self, action):
+        self.level = self.level + action + self.np_random.normal(0, 5e-4)
+        self.age += 1
+        return self.level.astype(np.float32), -abs(self.level[0]), False, self.age == 20, {}
+
+
+def held(**settings):
+    return PPOModule(Hold, **{"total_timesteps": 16_384, "seed": 0} | settings)
+
+
+@pytest.mark.parametrize(("spread", "gain"), [(0.002, 0.5), (5, 0.05)], ids=["narrow", "weak"])
+def test_poor_logs_leave_a_run_no_worse_than_none(spread, gain):
+    logs = saved(logged(Hold(spread), lambda seen: -gain * seen, 50))
+    with_logs, without = (fit(held(demonstrations=one)).evaluate(30) for one in (logs, None))
+    assert with_logs.mean_return > 1.15 * without.mean_return
+
+
+def test_a_harmful_clone_is_set_aside_and_the_run_is_that_without_it():
+    logs = saved(logged(Hold(), lambda seen: seen.clip(-1, 1), 20))
+    without = fit_and_save(held(), "without", max_epochs=2)
+    half = fit_and_save(held(demonstrations=logs), "parts", max_epochs=1)
+    resumed = fit_and_save(held(demonstrations=logs), "parts", ckpt_path=half, max_epochs=2)
+    assert differences(without, resumed) == []
+
+
+def test_a_clone_that_needs_little_noise_keeps_it():
+    module = PPOModule(Dock, demonstrations=damped_controller, total_timesteps=50_000, seed=0)
+    assert fit(module, max_epochs=1).actor.log_std.exp().max() < 0.1
+
+
+def test_the_statistics_are_the_environments_even_if_frozen():
+    logs = saved(logged(Hold(0.002), lambda seen: -seen, 20))
+    module = fit(small(Hold, demonstrations=logs, normalize={"frozen": True}))
+    assert 1 < module.policy.observation_statistics.moments.variance[0] < 25
+
+
+def clone_of(demonstrations, env=Hold, **settings):
+    return weights(fit(small(env, demonstrations=demonstrations, engine="torch", **settings)))
+
+
+def test_episodes_may_be_marked_at_their_ends(monkeypatch):
+    monkeypatch.setattr(cloning, "_MOST_STEPS", 20)
+    arrays, memory = logged(Hold(), lambda seen: -seen / 9, 6), {"memory": "lstm"}
+    expected = clone_of(saved(arrays), network=memory)
+    ends, early = np.roll(arrays.pop("episode_starts"), -1), np.arange(120) < 60
+    for flags in (
+        {"dones": ends[:, None].astype(float)},
+        {"terminations": ends & early, "truncations": ends & ~early},
+    ):
+        assert clone_of(saved(arrays | flags), network=memory).equal(expected)
+    with pytest.raises(PPOError, match="must say where their episodes begin"):
+        clone_of(saved(arrays), network=memory)
+
+
+def test_an_unused_array_of_objects_is_ignored():
+    arrays = logged(Hold(), lambda seen: -seen / 9, 2)
+    assert clone_of(saved(arrays | {"infos": [{}] * 40})).equal(clone_of(saved(arrays)))
+
+
+def test_a_damaged_array_is_named():
+    np.savez_compressed("logs.npz", **logged(Hold(), lambda seen: -seen / 9, 9))
+    data = Path("logs.npz").read_bytes()
+    Path("logs.npz").write_bytes(data[:66] + b"\xff" * 20 + data[86:])
+    with pytest.raises(PPOError, match="logs.npz: the array 'observations' is damaged"):
+        clone_of("logs.npz")
+
+
+def test_a_function_is_restarted_with_its_environment():
+    class Flaky(Hold):
+        def step(self, action):
+            if self.np_random.random() < 0.02:
+                raise ConnectionError
+            return super().step(action)
+
+    options = {"max_restarts": 100}
+    module = fit(small(Flaky, demonstrations=lambda seen: -seen / 9, env_options=options))
+    assert module.predict([3.0])[0] == pytest.approx([-1 / 3], abs=0.05)
+    assert module.live_run.state.restarts > 3
+
+
+def test_a_mapping_or_a_data_frame_is_read_as_the_file_is():
+    pandas = pytest.importorskip("pandas")
+    arrays = logged(Hold(), lambda seen: -seen / 9, 3)
+    frame = pandas.DataFrame({name: array.ravel() for name, array in arrays.items()})
+    frame = frame.set_axis(range(100, 160)).assign(operator="Kim")
+    cells = {**frame, "observations": frame[["observations"]], "actions": list(arrays["actions"])}
+    tensors = {name: torch.tensor(array) for name, array in arrays.items()}
+    expected = clone_of(saved(arrays))
+    assert all(clone_of(one).equal(expected) for one in (frame, cells, tensors))
+    with pytest.raises(PPOError, match="in row 4, observation holds nan"):
+        clone_of(frame.assign(observations=frame["observations"].drop(104)))
+
+
+def test_a_mapping_may_be_nested_like_the_space():
+    def env():
+        return Bandit(Dict(a=Box(-1, 1, (1,)), b=Discrete(2)))
+
+    a, b = np.linspace(-1, 1, 40), [0, 1] * 20
+    flat = saved({"observations.a": a[:, None], "observations.b": b, "actions": a[:, None]})
+    assert clone_of({"observations": {"a": a, "b": b}, "actions": a}, env).equal(
+        clone_of(flat, env)
+    )
+
+
+def test_a_mapping_is_stored_as_a_digest_and_a_resume_does_not_need_it():
+    arrays = logged(Hold(), lambda seen: -seen / 9, 3)
+
+    def module(given):
+        return small(Hold, demonstrations=given, total_timesteps=512)
+
+    whole = fit_and_save(module(arrays), "whole")
+    half = fit_and_save(module(arrays), "parts", max_epochs=1)
+    loaded = PPOModule.load_from_checkpoint(half, env=Hold)
+    stored = loaded.hparams["demonstrations"]
+    assert stored == module(arrays).hparams["demonstrations"] and len(str(stored)) < 80
+    assert differences(whole, fit_and_save(loaded, "parts", ckpt_path=half)) == []
+
+    def identity(given):
+        config = Config.read({"env": Hold, "demonstrations": given})
+        return config.fingerprint(config.build()), json.dumps(config.plain())
+
+    assert identity(arrays) == identity({name: x.copy() for name, x in reversed(arrays.items())})
+    other = identity(arrays | {"actions": arrays["actions"] / 2})
+    assert not {*other} & {*identity(arrays)}
 
 
 def spoiled(name, row, value):

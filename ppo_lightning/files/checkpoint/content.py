@@ -7,6 +7,7 @@ from ppo_lightning.envs.source import env_to_plain
 from ppo_lightning.envs.spaces import GameSpaces, Spaces, describe, rebuild
 from ppo_lightning.files.checkpoint.migrations import FORMAT_VERSION, SECTION
 from ppo_lightning.rollout.state import SavedRun
+from ppo_lightning.settings.logged_steps import LoggedSteps, with_arrays_copied
 from ppo_lightning.settings.options import GROUPS, EvaluationOptions, Settings
 from ppo_lightning.settings.references import (
     Unusable,
@@ -36,6 +37,8 @@ def plain_arguments(arguments: Mapping[str, Any], prefix: str = "") -> dict[str,
             plain[key] = [reference_to_plain(wrapper) for wrapper in value]
         elif name == _PLAYERS:
             plain[key] = {agent: reference_to_plain(player) for agent, player in value.items()}
+        elif name == _DEMONSTRATIONS and isinstance(data := with_arrays_copied(value), LoggedSteps):
+            plain[key] = data.to_plain()
         elif name in (*_NAMING_CODE, _DEMONSTRATIONS):
             plain[key] = reference_to_plain(value)
         else:

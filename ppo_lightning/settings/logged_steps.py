@@ -1,0 +1,81 @@
+"""Demonstrations that are given as arrays in memory, and the names that their arrays have."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ppo_lightning.errors import PPOError
+from ppo_lightning.settings.references import path_or_function, unsaved
+from ppo_lightning.settings.rules import Rule
+
+# Flags on an episode's last step, as Stable-Baselines3, Minari, Gymnasium and D4RL name them.
+ENDS = ("dones", "terminations", "truncations", "terminated", "truncated", "terminals", "timeouts")
+_USED = ("observations", "actions", "action_masks", "episode_starts", *ENDS)
+
+
+def is_used(name: str) -> bool:
+    """Return whether demonstrations have a use for an array of that name."""
+    return name.partition(".")[0] in _USED
+
+
+class LoggedSteps:
+    """A copy of the arrays in a mapping, under the names that an `.npz` would give them.
+
+    Logs and checkpoints hold only a digest of them, since a resume does not clone again.
+    """
+
+    def __init__(self, given: Any) -> None:
+        columns = dict(_flattened(given))
+        self.arrays = {
+            name: _array(name, columns[name]) for name in sorted(filter(is_used, columns))
+        }
+        if not any(name.startswith("observations") for name in self.arrays):
+            raise PPOError(
+                "demonstrations needs the keys observations and actions, or else class_path for a "
+                f"function, but has only {', '.join(columns) or 'none'}."
+            )
+
+    def to_plain(self) -> dict[str, str]:
+        digest = hashlib.sha256()
+        for name, array in self.arrays.items():
+            digest.update(f"{name} {array.dtype} {array.shape}".encode())
+            digest.update(array.data)
+        return unsaved(f"arrays with SHA-256 {digest.hexdigest()[:16]}")
+
+
+def _flattened(given: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in given.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _array(name: str, value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value.numpy(force=True) if hasattr(value, "detach") else value)
+        # A DataFrame's column may hold an array in each cell, and its columns may differ in dtype.
+        array = np.array(array.tolist() if array.dtype == object else array, order="C")
+    except (TypeError, ValueError) as error:
+        raise PPOError(f"demonstrations: {name} is no array with rows of one shape.") from error
+    if array.dtype.kind not in "biuf":
+        raise PPOError(f"demonstrations: {name} must hold only numbers, with none missing.")
+    return array
+
+
+def with_arrays_copied(given: Any) -> Any:
+    """Return a mapping or a DataFrame of demonstrations as `LoggedSteps`, and all else as it is."""
+    is_table = hasattr(given, "items") and not callable(given)
+    return LoggedSteps(given) if is_table and "class_path" not in given else given
+
+
+def _parse(value: Any) -> Any:
+    value = with_arrays_copied(value)
+    return value if isinstance(value, LoggedSteps) else path_or_function("").parse(value)
+
+
+DEMONSTRATIONS = Rule(
+    "an .npz, a mapping with its keys, minari:ID, or a function from observation to action", _parse
+)
