@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_lightning.algorithm.moments import Moments, varies
+from ppo_lightning.algorithm.moments import varies
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.distributions import (
@@ -80,8 +80,8 @@ def clone(
         return fit.settle_noise(held_out)
 
 
-def standardize_like(policy: Policy, observations: Observations, least_weight: float) -> None:
-    """Start the statistics from the data, which counts for at least `least_weight` samples.
+def standardize_like(policy: Policy, observations: Observations) -> None:
+    """Start the statistics from the data.
 
     A column that never varied in the data may vary later, and so is not shut off.
     """
@@ -90,7 +90,7 @@ def standardize_like(policy: Policy, observations: Observations, least_weight: f
     ):
         if moments and not statistics.moments.samples:
             variance = np.where(varies(moments, False), moments.variance, 1.0)
-            statistics.assign(Moments(max(moments.samples, least_weight), moments.mean, variance))
+            statistics.assign(moments._replace(variance=variance))
 
 
 def _split(

@@ -20,9 +20,9 @@ from ppo_lightning.rollout.experience import Experience
 from ppo_lightning.run.live import LiveRun
 from ppo_lightning.torch_private import tree_map_only
 
-# The demonstrations' statistics weigh at least this share of the budget, so that the environment's
-# take over no faster than the actor can follow.
-_WEIGHT_OF_STATISTICS = 0.1
+# The statistics of a clone that the run relies on weigh this many budgets, so that the
+# environment's take over no faster than the actor can follow.
+_WEIGHT_OF_STATISTICS = 4
 # A clone clearly helps if it gains this many standard deviations of the earlier policy's returns.
 _CLEAR_GAIN = 0.5
 # It can bear the initial noise if this share of its gain is left when both policies have that.
@@ -52,13 +52,11 @@ def clone_demonstrations(
     assert start is not None
     if start.weights:
         policy.load_state_dict(start.weights)
+        run.state.arrived_trained = True
     if start.explores:
         _explore_as_from_scratch(run, policy)
-    if start.weights:
-        run.state.clone = tree_map_only(
-            Tensor, Tensor.cpu, dict(copy.deepcopy(policy.state_dict()))
-        )
-        run.state.arrived_trained = True
+    elif start.weights:
+        run.state.clone = start.weights
 
 
 def _explore_as_from_scratch(run: LiveRun, policy: Policy) -> None:
@@ -94,7 +92,7 @@ def _clone_and_try(
 
     sets_statistics = not policy.observation_statistics.moments.samples
     if settings.normalize.observations:
-        standardize_like(policy, data.observations, _WEIGHT_OF_STATISTICS * budget)
+        standardize_like(policy, data.observations)
     trial = cloned()
     if is_narrow := sets_statistics and trial.widen_statistics():
         rank_zero_info(
@@ -121,4 +119,8 @@ def _clone_and_try(
                 explores = (ours - theirs).mean() > _LEFT_UNDER_NOISE * gain
     if explores:
         noise.copy_(first_noise)
+    elif sets_statistics:
+        for one in policy.all_statistics:
+            if one.moments.samples:
+                one.assign(one.moments._replace(samples=_WEIGHT_OF_STATISTICS * budget))
     return _Start(tree_map_only(Tensor, Tensor.cpu, dict(policy.state_dict())), explores)
