@@ -92,7 +92,11 @@ class PPOModule(LightningModule):
         target_kl: float | Default | None = DEFAULT,
         engine: str = Settings.engine,
         init_from: str | os.PathLike | None = Settings.init_from,
-        demonstrations: str | os.PathLike | Callable[[Any], Any] | None = Settings.demonstrations,
+        demonstrations: str
+        | os.PathLike
+        | Mapping[str, Any]
+        | Callable[[Any], Any]
+        | None = Settings.demonstrations,
         constraints: Mapping[str, float] | None = None,
         env_options: EnvOptions | Mapping[str, Any] | None = None,
         network: NetworkOptions | Mapping[str, Any] | None = None,

@@ -17,11 +17,7 @@ from ppo_lightning.envs.subprocesses import RemoteEnv, SubprocessEnvs
 from ppo_lightning.envs.vector import VectorEnvs
 from ppo_lightning.envs.worker import ServedEnv, ServedGame
 from ppo_lightning.envs.workers import Remote, start_remotes
-from ppo_lightning.envs.wrappers import (
-    Watched,
-    Watcher,
-    time_limit_of,
-)
+from ppo_lightning.envs.wrappers import Watcher, time_limit_of
 
 
 def drive_here(
@@ -46,10 +42,7 @@ def drive_here(
         takes_seeds = options.vectorization != "envpool"
         envs = VectorEnvs(made[0], layout, keys, owned, bootstraps, takes_seeds)
     else:
-        copies = [
-            SingleEnv(Watched(env, watch) if watch else env, keys, cutoff, remake)
-            for env, remake in pairs
-        ]
+        copies = [SingleEnv(env, keys, cutoff, remake, watch) for env, remake in pairs]
         envs = LocalEnvs(copies, layout, time_limit_of(made[0]) or cutoff, owned)
     envs.claim(made, recipe.setting)
     return envs

@@ -18,7 +18,7 @@ from ppo_lightning.envs.values import (
     unpack_reset,
     with_cost_in_info,
 )
-from ppo_lightning.envs.wrappers import accept_costs, layers_of
+from ppo_lightning.envs.wrappers import Watched, Watcher, accept_costs, layers_of
 from ppo_lightning.errors import no_attribute
 
 # The seed of an episode's reset, or the generators' states just before it.
@@ -73,12 +73,15 @@ class SingleEnv:
         info_keys: Sequence[str],
         cutoff: int | None = None,
         remake: Callable[[Any], Any] | None = None,
+        watch: Watcher | None = None,
     ) -> None:
         """`cutoff` is a time limit to add. `remake` closes the environment, and gives a new one."""
         self._info_keys, self._cutoff, self._remake = info_keys, cutoff, remake
+        self._watch = watch
         self._take(env)
 
     def _take(self, env: gymnasium.Env) -> None:
+        env = Watched(env, self._watch) if self._watch else env
         self.env = TimeLimit(env, self._cutoff) if self._cutoff else env
         accept_costs(self.env)
         self._has_costs = False

@@ -278,7 +278,8 @@ class EnvSource:
             raise PPOError("A rule cannot replay a batch's episodes. Set vectorization to sync.")
         if self.is_batched:
             raise PPOError("A rule cannot replay a VectorEnv's episodes. Give one environment.")
-        return self.drive(self.make_one(self._first.number), layout, None, watch)
+        env = self.make_one(self._first.number)
+        return drive_here(self._recipe, [env], layout, None, watch, makings=[self._first])
 
     def _make_here(self, wanted: Sequence[Making], spare: Any, trains: bool) -> list[Any]:
         made = [spare] if spare else []

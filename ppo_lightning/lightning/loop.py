@@ -71,19 +71,21 @@ class TrainingLoop(Callback):
         state.trained_by, state.class_path = type(module).__name__, importable_name(type(module))
         run.processes = Processes(trainer.global_rank, trainer.world_size, module.device)
         state.seed = run.processes.broadcast(state.seed)
+        policies = list(module.group_policies.values())
+        self._experience = Experience(
+            run.source, run.roster, policies, settings, state, run.processes, host.say
+        )
+        has_begun = state.clone or state.is_arrival_scored or state.rollouts
+        if settings.demonstrations is not None and not has_begun:
+            clone_demonstrations(run, module.policy, trainer, self._experience)
+            self._experience.adopt(settings := run.settings)
         module.hparams.update(run.plain_settings())
         if settings.preset:
             rank_zero_info(preset.describe(settings, run.left_open))
         for logger in trainer.loggers:
             logger.log_hyperparams(to_plain(dict(module.hparams)))
-        if settings.demonstrations is not None and not (state.clone or state.rollouts):
-            clone_demonstrations(run, module.policy, trainer)
         agents = len(run.roster.agents) - len(run.roster.fixed) if run.roster else 1
         self._team = Team(module.group_policies, settings, state, host, run.processes, agents)
-        policies = list(self._team.policies.values())
-        self._experience = Experience(
-            run.source, run.roster, policies, settings, state, run.processes, host.say
-        )
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.ckpt_path is None:

@@ -135,6 +135,10 @@ class Experience:
             self._changes.forget_times()
         return collector
 
+    def adopt(self, settings: Settings) -> None:
+        """Collect under these settings. It is for use before the first rollout."""
+        self._settings = settings
+
     def lend(self) -> Envs:
         """For an evaluation, which ends the episodes in progress."""
         envs, self._collector = self.envs, None

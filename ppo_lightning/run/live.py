@@ -52,6 +52,8 @@ class LiveRun:
     lr_schedulers: list[dict[str, Any]] = field(default_factory=list)
     # Where a loaded policy is scored until a fit, which keeps the stored evaluation held out.
     as_loaded: EvaluationOptions | None = None
+    # The preset's choices that would be otherwise without demonstrations.
+    choices_from_scratch: dict[str, Any] = field(default_factory=dict)
     _seeds_drawn: Counter[int] = field(default_factory=Counter)
 
     def begin_fit(self) -> None:

@@ -10,6 +10,7 @@ from gymnasium import Env
 from gymnasium.vector import VectorEnv
 
 from ppo_lightning.errors import PPOError
+from ppo_lightning.settings.logged_steps import DEMONSTRATIONS
 from ppo_lightning.settings.references import FUNCTION, REFERENCE, path_or_function
 from ppo_lightning.settings.rules import (
     BOOLEAN,
@@ -82,7 +83,6 @@ _LIMITS = Rule(
     "a mapping from info keys to numbers",
     lambda limits: {_parse_info_key(k): number().parse(v) for k, v in {**(limits or {})}.items()},
 )
-_DEMONSTRATIONS = path_or_function("an .npz, minari:ID, or a function from observation to action")
 _PLAYER = path_or_function('a checkpoint, a function from observation to action, or "random"')
 _PLAYERS = Rule(
     f"a mapping from agents or groups to players, each of which is {_PLAYER.expects}",
@@ -509,7 +509,7 @@ class Settings(Options):
     )
     demonstrations: Any = setting(
         None,
-        optional(_DEMONSTRATIONS),
+        optional(DEMONSTRATIONS),
         "The run clones these, and then improves on the clone.",
     )
     constraints: Mapping[str, float] = setting(
