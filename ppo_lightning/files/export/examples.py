@@ -103,7 +103,7 @@ class ExampleMaker:
         policy = self._part.policy
         layout: SetLayout = policy.layout.observations.sets[number]
         moments = policy.all_statistics[1 + number].moments
-        leaves = (self._draw(leaf, (size,), layout, moments) for leaf in layout.columns)
+        leaves = (self._draw(leaf, (size,), layout, moments) for leaf in layout.parts)
         return assemble(layout.element, leaves)
 
     def _draw(self, leaf: Leaf, batch: tuple[int, ...], layout: Columns, moments: Moments) -> Any:
