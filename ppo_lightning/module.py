@@ -25,6 +25,7 @@ from ppo_lightning.files.checkpoint import checks
 from ppo_lightning.files.checkpoint.migrations import upgrade
 from ppo_lightning.files.export import export
 from ppo_lightning.files.importing.sb3 import import_model
+from ppo_lightning.learning.horizon import value_scale_at
 from ppo_lightning.learning.objective import Minibatch
 from ppo_lightning.learning.optimizers import make_optimizers
 from ppo_lightning.lightning import checkpoints, private
@@ -162,15 +163,16 @@ class PPOModule(LightningModule):
     def advantages(
         self, rollout: Rollout, rewards: Tensor, values: Tensor, next_values: Tensor
     ) -> Tensor:
-        """Generalised advantage estimation. The critic's targets are the result plus `values`.
+        """Generalised advantage estimation. The critic's targets are the result plus its outputs.
 
         Until this is overridden, the fused engine's kernels stand in for it.
 
         Args:
             rollout: The transitions, whose `last` marks the end of each trajectory.
             rewards: [samples], scaled. The values and the result are in the same units.
-            values: [samples], V(s) by the critic as it stands.
-            next_values: [samples], V of what followed, or 0 after a termination.
+            values: [samples], V(s) by the critic as it stands, which `update.time_aware` has scaled
+                by the time that is left.
+            next_values: [samples], V of what followed, or 0 where the return ends.
         """
         gamma, gae_lambda = rollout.gamma, rollout.gae_lambda
         if rollout.is_endless:
@@ -348,15 +350,22 @@ class PPOModule(LightningModule):
         seen = as_seen_in(self._part_of(agent), observation)
         return prediction.action_probabilities(*seen, state, episode_start, action_masks)
 
-    def predict_value(self, observation: Any, *, agent: Any = None, env_state: Any = None) -> Any:
+    def predict_value(
+        self, observation: Any, *, step: int = 0, agent: Any = None, env_state: Any = None
+    ) -> Any:
         """The critic's estimate in the environment's reward units. A memory starts out empty.
 
         Args:
             observation: One, or a batch, as the environment gives it.
+            step: The steps that the episode has taken. With `update.time_aware`, the estimate is of
+                the return from there to the time limit.
             agent: With several agents, the one whose return is meant.
             env_state: With a central critic, the state that goes with the observation.
         """
-        return prediction.predict_value(*as_seen_in(self._part_of(agent), observation, env_state))
+        part = self._part_of(agent)
+        group = list(self.group_policies.values()).index(part.policy)
+        scale = value_scale_at(step, self.live_run.state, group, self.settings)
+        return scale * prediction.predict_value(*as_seen_in(part, observation, env_state))
 
     def evaluate(
         self,
@@ -449,7 +458,8 @@ class PPOModule(LightningModule):
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
         private.set_logging_step(self.trainer, self.env_steps)
-        self.log_dict(evaluation_metrics(self.evaluate()), batch_size=1)
+        evaluation = self.evaluate(seed=Examiner(self.live_run).test_seed())
+        self.log_dict(evaluation_metrics(evaluation), batch_size=1)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.add_run(checkpoint, self, self.live_run)

@@ -1,11 +1,7 @@
-"""What a rollout says of its task, and the horizon, the noise and the rate that suit it."""
+"""What a rollout says of its task, and the noise and the rate that suit it."""
 
 import numpy as np
 
-# Within a horizon of fewer steps than this, an action's effect may not show at all.
-_SHORTEST_HORIZON = 5
-# In episodes of fewer steps, the horizon is shorter than they are.
-_SHORT_EPISODE = 75
 # A trained actor has little noise, so that a usual step would move it very far.
 FIRST_RATE_FACTOR = 0.03
 # Noise is dear if it costs this share of the rewards' spread, or ends an episode in so many steps.
@@ -30,16 +26,6 @@ def sparsity(rewards: np.ndarray, last: np.ndarray) -> float:
 def length_counts(rewards: np.ndarray, terminated: np.ndarray) -> bool:
     """Whether each step pays or costs about the same, so that a termination is itself a reward."""
     return bool(terminated.any() and abs(rewards).min() > np.ptp(rewards))
-
-
-def horizon(steps_per_truncation: float, sparsity: float) -> float:
-    """The most steps that it pays to look ahead, where time limits cut episodes that often.
-
-    Past the limit a critic feeds only on its own errors, which matters the more, the shorter the
-    episodes are. But a sparse reward may lie at the very end.
-    """
-    share = steps_per_truncation / _SHORT_EPISODE + 10 * sparsity**4
-    return max(share * steps_per_truncation, _SHORTEST_HORIZON)
 
 
 def rate_factor(before: float, kl: float, target_kl: float, was_cut_short: bool) -> float:

@@ -28,6 +28,9 @@ class Stream(enum.IntEnum):
     FIXED = 12
     CLONING = 13
     COST_CRITICS = 14
+    # Episodes that are played once, during a fit, and those of a test.
+    FRESH_EPISODES = 15
+    TEST = 16
 
 
 def fresh_seed() -> int:

@@ -12,13 +12,12 @@ def add_arguments(parser: Parser) -> None:
 
 def run(options: Namespace, given: Given) -> None:
     from ppo_lightning.launch.modules import loaded
+    from ppo_lightning.run.examiner import Examiner
 
     with loaded(options, given) as module:
-        result = module.evaluate()
-    count, (low, high) = len(result.returns), result.confidence_interval
-    sample = f"{count} episodes (95% confidence interval {low:.2f} to {high:.2f})"
+        result = module.evaluate(seed=Examiner(module.live_run).test_seed())
     print(
-        f"Mean return {result.mean_return:.2f} over {sample if count > 1 else 'one episode'}"
+        f"Mean return {result.describe()}"
         + ("" if result.success_rate is None else f", success rate {result.success_rate:.0%}")
     )
     scores = (

@@ -11,7 +11,7 @@ from ppo_lightning.envs.arrays import Array, gather_in_place, zeros
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.masks import find_empty_mask
 from ppo_lightning.envs.observations import Observations
-from ppo_lightning.envs.values import Episode, read_numbers
+from ppo_lightning.envs.values import Episode, KeysSeen, read_numbers
 from ppo_lightning.errors import PPOError
 from ppo_lightning.settings.memory_limit import require_memory
 
@@ -74,8 +74,8 @@ class Steps:
         self.commands = zeros((rows, layout.actions.width), precision, device)
         self.log_probs = zeros((rows,), np.float32, device)
         self.rewards = np.zeros(rows)
-        # The layout's `step_keys`, or 0 where an info lacks one, and those that any info has had.
-        self.infos, self.keys_seen = np.zeros((rows, len(layout.step_keys))), set[str]()
+        # The layout's `step_keys`, or 0 where an info lacks one.
+        self.infos, self.keys = np.zeros((rows, len(layout.step_keys))), KeysSeen()
         self.terminated = np.zeros(rows, bool)
         self.truncated = np.zeros(rows, bool)
         # False where nothing happened: a reset step, or an idle environment.
@@ -114,7 +114,7 @@ class Steps:
 
     def write_info(self, row: int, info: Mapping[str, Any]) -> None:
         numbers = read_numbers(info, self.layout.step_keys)
-        self.keys_seen.update(numbers)
+        self.keys.note(self.layout.step_keys, numbers)
         self.infos[row] = [numbers.get(key, 0.0) for key in self.layout.step_keys]
 
     def keep_final(self, rows: list[int], observations: Observations) -> None:
@@ -133,9 +133,7 @@ class Steps:
         self.masks[t * self.n_envs + env :: self.n_envs] = True
 
     def cut(self, row: int) -> None:
-        """The step at `row` has failed. Its episode ends before it, as at a time limit."""
-        if row >= self.n_envs and not self.first[row]:
-            self.truncated[row - self.n_envs] = True
+        """The step at `row` has failed. Its trajectory stops before it, as at a rollout's end."""
         self.real[row] = self.terminated[row] = self.truncated[row] = False
         self.rewards[row] = self.infos[row] = 0
         self.endings.append((row, None))
@@ -163,7 +161,7 @@ class Steps:
             if isinstance(array, np.ndarray):
                 getattr(self, name)[rows[: len(array)]] = array
         self.endings += [(int(rows[row]), report) for row, report in part.endings]
-        self.keys_seen |= part.keys_seen
+        self.keys.absorb(part.keys)
         final_rows, finals = part.finals()
         self.keep_final(rows[final_rows].tolist(), finals)
         self.length = max(self.length, part.length)

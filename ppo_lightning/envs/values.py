@@ -37,6 +37,8 @@ _UNPACKING = re.compile(r"to unpack \(expected 5\b|unpack non-iterable|truth val
 # "return" and "length", "info/KEY" for each number that the last info reported, and "cost/KEY"
 # for the sum of each constraint's.
 Episode = dict[str, float]
+# In an evaluation's episodes: a constraint's key that no info held, and the observations' checksum.
+UNREPORTED, CHECKSUM = "unreported/", "checksum"
 COST = "cost/"
 _LIKE_AN_INFO = dict | Mapping | list | None
 
@@ -155,6 +157,22 @@ def read_ending(info: Mapping[str, Any], info_keys: Sequence[str]) -> Episode:
     if isinstance(record := info.get(RECORD_KEY), Mapping) and "r" in record:
         reported["return"] = _number(RECORD_KEY, record["r"])
     return reported
+
+
+class KeysSeen:
+    """Records which of the wanted keys some info has `held`, and which some info has `lacked`."""
+
+    def __init__(self) -> None:
+        self.held, self.lacked = set[str](), set[str]()
+
+    def note(self, wanted: Sequence[str], numbers: Mapping[str, float]) -> None:
+        self.held.update(numbers)
+        if len(numbers) < len(wanted):
+            self.lacked.update(key for key in wanted if key not in numbers)
+
+    def absorb(self, other: "KeysSeen") -> None:
+        self.held |= other.held
+        self.lacked |= other.lacked
 
 
 def read_numbers(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float]:

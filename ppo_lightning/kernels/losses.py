@@ -50,6 +50,7 @@ class Hyperparameters(NamedTuple):
 @kernel
 def generalized_advantages(
     values: np.ndarray,
+    scales: np.ndarray,
     successor: np.ndarray,
     rewards: np.ndarray,
     terminal: np.ndarray,
@@ -58,10 +59,16 @@ def generalized_advantages(
     gae_lambda: float,
     advantages: np.ndarray,
 ) -> None:
-    """As its namesake in `algorithm`, from the `values` of all the rollout's rows."""
+    """As its namesake in `algorithm`, from the `values` of all the rollout's rows.
+
+    `scales` is `Rollout.value_scales`, or has no rows.
+    """
     advantage = 0.0
     for i in range(len(rewards) - 1, -1, -1):
-        error = rewards[i] + (0.0 if terminal[i] else gamma * values[successor[i]]) - values[i]
+        value, next_value = values[i], values[successor[i]]
+        if len(scales):
+            value, next_value = value * scales[i, 0], next_value * scales[i, 1]
+        error = rewards[i] + (0.0 if terminal[i] else gamma * next_value) - value
         advantage = error + (0.0 if last[i] else gamma * gae_lambda * advantage)
         advantages[i] = advantage
 

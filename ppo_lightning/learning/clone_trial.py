@@ -28,6 +28,7 @@ class Trial:
 
     Attributes:
         returns: Each episode's, or None if the budget is too small to finish them.
+        steps: The environment steps that it took.
     """
 
     def __init__(self, policy: Policy, log_std: Tensor, envs: Envs, seed: int, budget: int) -> None:
@@ -50,6 +51,7 @@ class Trial:
                 )
         finally:
             own.copy_(kept)
+        self.steps = sum(played.lengths)
         is_whole = limit >= _FEWEST_STEPS and max(played.lengths) < limit
         self.returns = np.array(played.returns) if is_whole else None
 

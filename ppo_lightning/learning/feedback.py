@@ -1,4 +1,4 @@
-"""The settings that follow what a run measures: its horizon, its noise and its actor's rate."""
+"""The settings that follow what a run measures: its noise and its actor's rate."""
 
 import math
 
@@ -7,7 +7,6 @@ import numpy as np
 from ppo_lightning.algorithm.feedback import (
     FIRST_RATE_FACTOR,
     entropy_factor,
-    horizon,
     noise_factor,
     price_of_noise,
     rate_factor,
@@ -20,9 +19,6 @@ from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.options import Settings
-
-# What is left, after each rollout, of the weight of the earlier ones.
-_FADING = 0.9
 
 
 class Feedback:
@@ -43,8 +39,6 @@ class Feedback:
 
     def begin_rollout(self, coefficients: Coefficients) -> Coefficients:
         """Limit the noise, and give the group's own coefficients."""
-        self.diagnostics: dict[str, float] = {}
-        self._horizon: list[float] = []
         self._noise_factor: float | None = None
         self._was_inward = self._state.homing_stages.get(self._group, "inward") == "inward"
         self._limit_noise(max_log_std_at(self._settings, self._state.env_steps))
@@ -57,28 +51,13 @@ class Feedback:
             self._policy.actor.log_std.detach().clamp_(max=max_log_std)
 
     def listen_to(self, rollout: Rollout, rewards: np.ndarray) -> None:
-        """Give the rollout its `sparsity`, its `gamma` and its `gae_lambda`."""
+        """Give the rollout its `sparsity`, and measure what noise costs in the first one."""
         settings = self._settings
-        rollout.gamma, rollout.gae_lambda = settings.gamma, settings.gae_lambda
         if settings.update.fit_horizon or settings.exploration.only_if_sparse:
             rollout.sparsity = sparsity(rewards, to_numpy(rollout.last))
-        if settings.update.fit_horizon:
-            self._fit_horizon(rollout)
         is_open = settings.exploration.fit_noise and self._group not in self._state.noise_factors
         if is_open and len(self._policy.actor.log_std):
             self._fit_noise(rollout, rewards)
-
-    def _fit_horizon(self, rollout: Rollout) -> None:
-        count = rollout.n_samples
-        own = count, int((rollout.truncated & ~rollout.terminated).sum()), count * rollout.sparsity
-        before = np.array(self._state.horizons.get(self._group, 0.0))
-        self._horizon = (_FADING * before + np.sum(self._processes.exchange(own), 0)).tolist()
-        samples, truncations, sparse = self._horizon
-        if truncations:
-            steps = horizon(samples / truncations, sparse / samples)
-            rollout.gamma = min(rollout.gamma, 1 - 1 / steps)
-            rollout.gae_lambda = min(rollout.gae_lambda, 1 - 3 / steps)
-        self.diagnostics = {"gamma": rollout.gamma, "gae_lambda": rollout.gae_lambda}
 
     def _fit_noise(self, rollout: Rollout, rewards: np.ndarray) -> None:
         actions = self._policy.layout.actions
@@ -94,8 +73,6 @@ class Feedback:
         if settings.update.fit_actor_rate and settings.target_kl:
             how = kl, settings.target_kl, was_cut_short
             state.actor_rates[group] = rate_factor(self.actor_rate, *how)
-        if self._horizon:
-            state.horizons[group] = self._horizon
         turned = self._was_inward and state.homing_stages.get(group) == "outward"
         if turned and settings.exploration.fit_noise and not self._policy.is_frozen:
             # Keeping still has narrowed the noise.

@@ -22,6 +22,7 @@ from ppo_lightning.learning.engines.obstacles import runs_own_code
 from ppo_lightning.learning.extras import Extra
 from ppo_lightning.learning.feedback import Feedback
 from ppo_lightning.learning.first_rollout import find_fault, is_pretrained
+from ppo_lightning.learning.horizon import FiniteHorizon
 from ppo_lightning.learning.host import Host
 from ppo_lightning.learning.measures import PassReport
 from ppo_lightning.learning.objective import Batch, Targets, per_sample
@@ -50,7 +51,9 @@ class Learner:
         state: SavedRun,
         host: Host,
         processes: Processes,
+        is_auxiliary: bool = False,
     ) -> None:
+        """An auxiliary learner takes the horizon that the policy's own has given each rollout."""
         self.policy, self.state, self._host, self._processes = policy, state, host, processes
         self.settings = settings
         # The latest update's, by name.
@@ -60,6 +63,7 @@ class Learner:
         self._key = f"discounted_{number}" if number else "discounted"
         self._number, self._was_endless = number, False
         self.feedback = Feedback(policy, number, settings, state, processes)
+        self._horizon = None if is_auxiliary else FiniteHorizon(number, settings, state, processes)
         self.extras: list[Extra] = []
         self._is_pretrained = False
 
@@ -91,6 +95,8 @@ class Learner:
         if not np.isfinite(exact).all():
             raise PPOError(f"rewards() returned {exact[~np.isfinite(exact)][0]} for a sample.")
         self.feedback.listen_to(rollout, exact)
+        if self._horizon:
+            self._horizon.annotate(rollout)
         self._agree_on_update(rollout, self._discounted_returns(rollout, exact))
 
         moments = functools.reduce(pool, [moments for moments, _ in self._returns])
@@ -155,7 +161,7 @@ class Learner:
         carried = np.zeros(grid.first.shape[1])
         if bookmarks and not grid.first[0].all():
             carried = to_numpy(bookmarks[self._processes.rank].get(self._key, carried))
-        returns, latest = grid.discounted_returns(rewards, carried, rollout.gamma)
+        returns, latest = grid.discounted_returns(rewards, carried, self.settings.gamma)
         return moments_of(torch.from_numpy(returns).unsqueeze(1)), latest
 
     def estimate_advantages(self, batch: Batch) -> Targets:
@@ -191,7 +197,8 @@ class Learner:
             + self.settings.vf_coef * found[VALUE_LOSS]
             + ent_coef * found[ENTROPY_LOSS],
         )
-        found |= self.feedback.diagnostics
+        if self.settings.update.fit_horizon:
+            found |= {"gamma": batch.rollout.gamma, "gae_lambda": batch.rollout.gae_lambda}
         for extra in self.extras:
             found |= extra.conclude()
         found["learning_rate"] = float(self._host.optimizers[0].param_groups[0]["lr"])
@@ -221,6 +228,8 @@ class Learner:
             if learns:
                 policy.return_statistics.absorb(moments)
             bookmark[self._key] = latest
+        if self._horizon and self._returns:
+            self._horizon.commit()
         for extra in self.extras if self.diagnostics else ():
             extra.commit(seen)
         if self._reports:

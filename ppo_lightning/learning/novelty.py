@@ -16,6 +16,7 @@ from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.learning.extras import Extra
 from ppo_lightning.learning.homing import Homing
+from ppo_lightning.learning.multipliers import multiplier_of
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.collector import Seen
 from ppo_lightning.rollout.processes import Processes
@@ -42,7 +43,10 @@ class Novelty(Extra):
         self._group, self._settings = group, settings
         self._state, self._seed, self._processes = state, state.seed, processes
         options = settings.exploration
-        homes = options.only_if_sparse and options.novelty != 0 and self._actions.n_gaussian
+        # Without constraints, rewards that only charge for effort must hide a prize, or the task
+        # would be to do nothing. With them, the least effort is a task in itself.
+        self._expects_prize = options.only_if_sparse and not settings.constraints
+        homes = self._expects_prize and options.novelty != 0 and self._actions.n_gaussian
         self._homing = Homing(group, settings, state, processes) if homes else None
         self._visited: np.ndarray | None = None
         self._visits: np.ndarray | None = None
@@ -81,7 +85,9 @@ class Novelty(Extra):
         if not (weight := self._scheduled_weight(any(spreads))):
             return None
         if self._settings.exploration.only_if_sparse:
-            efforts = self._processes.exchange(0 if is_timed else effort.alone)
+            efforts = self._processes.exchange(
+                effort.alone if self._expects_prize and not is_timed else 0
+            )
             weight *= rollout.sparsity**2 + _OVER_EFFORT * min(efforts)
         self._first_spread = self._state.reward_spreads.get(self._group, min(spreads))
         sketches, goes_on = self.sketch(rollout.observations), ~to_numpy(rollout.terminated)
@@ -100,7 +106,12 @@ class Novelty(Extra):
 
     def _scheduled_weight(self, rewards_vary: bool) -> float:
         state = self._state
-        returns = {*state.first_returns, *(episode["return"] for episode in state.recent_episodes)}
+        # A bonus would hold the policy away from the edge of a constraint that binds.
+        if any(multiplier_of(state, key) for key in self._settings.constraints):
+            return 0.0
+        returns = {episode["return"] for episode in state.recent_episodes}.union(
+            *state.first_returns
+        )
         # Until a return has differed from another, there is nothing else to learn from.
         waits = self._settings.exploration.only_if_sparse and len(returns) < 2 and not rewards_vary
         slowing = self._homing.slowing if self._homing else 1

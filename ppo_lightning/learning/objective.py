@@ -21,13 +21,17 @@ class Batch(NamedTuple):
     rewards: Tensor
     terminal: Tensor
 
-    def next_values(self, values: Tensor) -> Tensor:
-        """For each sample, from the `values` of all the rows."""
-        return values[self.rollout.successor] * ~self.terminal
+    def value_pairs(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each sample's V(s) and V(s'), from the critic's `outputs` for all the rows."""
+        rollout = self.rollout
+        values, next_values = outputs[: rollout.n_samples], outputs[rollout.successor]
+        if (scales := rollout.value_scales) is None:
+            return values.clone(), next_values * ~self.terminal
+        return values * scales[:, 0], next_values * scales[:, 1] * ~self.terminal
 
 
 class Targets(NamedTuple):
-    """For each sample: V(s), the advantage A, and the critic's target A + V(s)."""
+    """For each sample: the critic's output, the advantage, and their sum, the critic's target."""
 
     values: Tensor
     advantages: Tensor

@@ -33,7 +33,7 @@ def choose(
     recipe: dict[str, Any] = {
         "n_envs": n_envs or (16 if images else 8),
         "batch_size": batch,
-        "update.fit_horizon": not (settings.was_given("gamma") or settings.was_given("gae_lambda")),
+        **_for_time_limits(settings),
         "exploration.novelty": (0.5, 0.0, 0.0),
         "exploration.only_if_sparse": not settings.was_given("exploration.novelty"),
     }
@@ -57,10 +57,26 @@ def choose(
         else recipe["n_envs"]
     )
     movers = max(layout.movers for layout in layouts)
+    if settings.was_given("batch_size"):
+        # A smaller minibatch means more of them, not a rollout too small to learn from.
+        batch = max(batch, settings.batch_size or 0)
     recipe["n_steps"] = max(_MINIBATCHES * batch // (count * min(movers, 2)), _LEAST_STEPS)
     if n_envs:
         del recipe["n_envs"]
     return {name: recipe[name] for name in left_open(settings) if name in recipe}
+
+
+def _for_time_limits(settings: Settings) -> dict[str, Any]:
+    """Optimise the return up to the time limit, unless the user has asked for a steady state."""
+    update = settings.update
+    if update.bootstrap if settings.was_given("update.bootstrap") else update.average_reward:
+        return {}
+    has_own_horizon = settings.was_given("gamma") or settings.was_given("gae_lambda")
+    return {
+        "update.bootstrap": False,
+        "update.time_aware": True,
+        "update.fit_horizon": not has_own_horizon,
+    }
 
 
 def _for_numbers(dimensions: int, millions: float) -> dict[str, Any]:

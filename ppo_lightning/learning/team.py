@@ -12,17 +12,18 @@ from ppo_lightning.algorithm.schedules import coefficients_at
 from ppo_lightning.algorithm.seeds import Stream, one_seed
 from ppo_lightning.envs.images import require_known_channels
 from ppo_lightning.learning.anchor import Anchor
-from ppo_lightning.learning.constraints import CostCritic, steer
+from ppo_lightning.learning.constraints import CostCritic
 from ppo_lightning.learning.engines.base import snapshot
 from ppo_lightning.learning.host import Host
 from ppo_lightning.learning.learner import Learner
 from ppo_lightning.learning.measures import mean_of
+from ppo_lightning.learning.multipliers import update_multipliers
 from ppo_lightning.learning.novelty import Novelty
 from ppo_lightning.learning.optimizers import Membership
 from ppo_lightning.learning.rates import LearningRates
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.collector import Summary
-from ppo_lightning.rollout.episodes import EPISODE_WINDOW
+from ppo_lightning.rollout.episodes import EPISODE_WINDOW, with_first_returns
 from ppo_lightning.rollout.games.pool import look_like_rivals
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
@@ -126,11 +127,13 @@ class Team:
             learner.commit([summary.groups[number] for summary in summaries])
         state.env_steps += sum(summary.env_steps for summary in summaries)
         state.restarts += sum(summary.restarts for summary in summaries)
-        returns = [episode["return"] for summary in summaries for episode in summary.episodes]
-        # An older checkpoint has not kept them.
-        if state.episodes or not state.recent_episodes:
-            state.first_returns = (state.first_returns + returns)[:EPISODE_WINDOW]
-            state.episodes += len(returns)
+        # A checkpoint of an earlier release has not kept them.
+        if state.first_returns or not state.rollouts:
+            returns = [one for summary in summaries for one in summary.returns_by_env]
+            state.first_returns = with_first_returns(state.first_returns, returns)
+        state.episodes += sum(len(summary.episodes) for summary in summaries)
+        lacked = set[str]().union(state.sparse_costs, *(one.sparse_keys for one in summaries))
+        state.sparse_costs = sorted(lacked & self.settings.constraints.keys())
         state.total_kl += self.diagnostics.get(KL, 0.0)
         # Each process's latest episodes, so that none crowds the others out of the window.
         share = math.ceil(EPISODE_WINDOW / len(summaries))
@@ -140,7 +143,7 @@ class Team:
         is_a_game = self.learners[0].policy.layout.root and not self.settings.agents.fixed
         if is_a_game and not state.are_rivals:
             state.are_rivals = bool(state.pool) or look_like_rivals(state.recent_episodes)
-        steer(state, self.settings, summaries, self._agents)
+        update_multipliers(state, self.settings, summaries, self._agents)
         state.rollouts += 1
         state.passes += max(learner.passes for learner in self.learners)
         self._host.step_schedulers()

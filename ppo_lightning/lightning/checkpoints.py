@@ -58,6 +58,7 @@ def restore_run(
         checks.require_resumable(checkpoint)
         for note in checks.resume_notes(checkpoint, run.settings):
             rank_zero_info(note)
+        run.state.dropped_rules = []
 
 
 def start_from(checkpoint: Mapping[str, Any], module: Any, run: LiveRun) -> None:

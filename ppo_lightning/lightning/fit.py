@@ -79,7 +79,7 @@ def _prepare_to_fit(trainer: Trainer, module: LightningModule, run: LiveRun, bas
         Reporter(run),
         *averagers,
         *map(AveragedPolicy, averagers),
-        Evaluator(run, signals),
+        Evaluator(run, signals, saver),
         *(over_the_budget(one, run) for one in users if one not in averagers + savers),
         Monitors(run),
         *savers,

@@ -50,6 +50,7 @@ def clone_demonstrations(
 
     start = run.processes.together(work)[0]
     assert start is not None
+    run.state.unasked_steps = run.processes.broadcast(run.state.unasked_steps)
     if start.weights:
         policy.load_state_dict(start.weights)
         run.state.arrived_trained = True
@@ -83,7 +84,9 @@ def _clone_and_try(
         )
 
     def tried(player: Policy, log_std: Tensor) -> Trial:
-        return Trial(player, log_std, experience.lend(), one_seed(seed, Stream.CLONING, 3), budget)
+        trial = Trial(player, log_std, experience.lend(), one_seed(seed, Stream.CLONING, 3), budget)
+        run.state.unasked_steps["trials"] = run.state.unasked_steps.get("trials", 0) + trial.steps
+        return trial
 
     def cloned() -> Trial:
         policy.actor.load_state_dict(original.actor.state_dict())

@@ -5,7 +5,7 @@ import math
 import os
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +29,13 @@ from ppo_lightning.lightning.places import (
     saver_state,
 )
 from ppo_lightning.lightning.run_folder import SaveConfig
-from ppo_lightning.rollout.evaluation import excess_of
 from ppo_lightning.run.live import LiveRun
+from ppo_lightning.settings.references import to_plain
 
 # Holds the folder that a saver was given and the one that it was moved to, for its next fit.
 _MOVE = "ppo_lightning_move"
 SAVE_SECONDS = 60.0
+_OF_THE_TASK = "kwargs", "max_episode_steps", "wrappers", "episode_cutoff"
 
 
 def is_default_saver(callback: Callback) -> bool:
@@ -146,12 +147,15 @@ class RunCheckpoints(ModelCheckpoint):
             "best_score": None if self.best_model_score is None else float(self.best_model_score),
             "against_random": self._is_against_random,
             "excess": self._excess,
+            "scored_under": self._scoring(),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         score = state_dict.get("best_score")
         # In a new folder there is no best file yet, so any score earns one.
         is_open = self.best_model_score is None and exists(self._path("best"))
+        # A score from other episodes, or under other constraints, is none to compare with.
+        is_open &= state_dict.get("scored_under", self._scoring()) == self._scoring()
         if is_open and isinstance(score, float | torch.Tensor):
             self.best_model_path = self._path("best")
             self.best_model_score = torch.tensor(float(score), dtype=torch.float64)
@@ -159,6 +163,16 @@ class RunCheckpoints(ModelCheckpoint):
             self._excess = state_dict.get(
                 "excess", math.inf if self._run.settings.constraints else 0
             )
+
+    def _scoring(self) -> dict[str, Any]:
+        """Return the settings that decide an evaluation's score, as plain values."""
+        stored = to_plain(self._run.plain_settings())
+        names = "n_episodes", "env", "kwargs", "deterministic"
+        return {
+            "evaluation": {name: stored["evaluation"][name] for name in names},
+            "env": [stored["env"], *map(stored["env_options"].get, _OF_THE_TASK)],
+            "constraints": stored["constraints"],
+        }
 
     def _path(self, name: str) -> str:
         return f"{self.dirpath}/{name}.ckpt"
@@ -172,6 +186,9 @@ class RunCheckpoints(ModelCheckpoint):
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         super().on_train_start(trainer, module)
         self._save_if_best(trainer)
+        if self._run.state.arrived_trained and not self._run.state.rollouts:
+            # If the budget cannot afford to score it, no later policy is shown to be better.
+            self._save_best_unscored(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._save_if_best(trainer)
@@ -179,24 +196,29 @@ class RunCheckpoints(ModelCheckpoint):
             self._save(trainer, "last")
 
     def _save_if_best(self, trainer: Trainer) -> None:
-        row = self._run.row
-        if (score := score_in(row)) is not None and self._is_the_best(score):
+        row, excess = self._run.row, self._run.excess
+        if (score := score_in(row)) is not None and self.is_the_best(row, excess):
             self.best_model_path = self._path("best")
             self.best_model_score = torch.tensor(score, dtype=torch.float64)
-            self._is_against_random, self._excess = "eval/against_random" in row, self._row_excess()
+            self._is_against_random, self._excess = "eval/against_random" in row, excess
             # last.ckpt too, or a resume from an older one could replace this with a worse best.
             self._save(trainer, "best", "last")
 
-    def _row_excess(self) -> float:
-        limits = self._run.settings.constraints
-        return excess_of({key: self._run.row[f"eval/{key}"] for key in limits}, limits)
+    def _save_best_unscored(self, trainer: Trainer) -> None:
+        if self.best_model_score is None:
+            is_new = not exists(self._path("best"))
+            self.best_model_path = self._path("best")
+            if is_new or not self._run.state.arrived_trained:
+                self._save(trainer, "best", "last")
 
-    def _is_the_best(self, score: float) -> bool:
-        row, best = self._run.row, self.best_model_score
+    def is_the_best(self, row: Mapping[str, float], excess: float) -> bool:
+        """Return whether an evaluation's metrics beat the best so far, given `LiveRun.excess`."""
+        score, best = score_in(row), self.best_model_score
+        assert score is not None
         if best is None or self._is_against_random != ("eval/against_random" in row):
             return True
-        # Any policy within the limits beats any outside them, and of those the nearer wins.
-        if (excess := self._row_excess()) != self._excess:
+        # A policy that is shown to keep the constraints beats any other, and then the nearer wins.
+        if excess != self._excess:
             return excess < self._excess
         if not self._is_against_random:
             return bool(score > best)
@@ -206,6 +228,8 @@ class RunCheckpoints(ModelCheckpoint):
         return bool(score >= best) and row.get("eval/against_pool", par) >= par
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._run.is_scored_unasked and self._run.budget_is_spent:
+            self._save_best_unscored(trainer)
         self._save(trainer, "last")
         rank_zero_info(f"Saved {self.last_model_path}")
         trainer.strategy.barrier()

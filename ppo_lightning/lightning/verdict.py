@@ -1,5 +1,6 @@
-"""The line that ends a fit: whether the return has risen, and if not, the likely cause."""
+"""The line that ends a fit. It gives what was measured, the held-out score first."""
 
+import contextlib
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -8,127 +9,158 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
-from ppo_lightning.algorithm.losses import ENTROPY_LOSS
 from ppo_lightning.algorithm.moments import varies
+from ppo_lightning.lightning import private
+from ppo_lightning.lightning.averaging import averaged_weights
 from ppo_lightning.lightning.loop import TrainingLoop
 from ppo_lightning.policy.policy import Policy
-from ppo_lightning.run.examiner import Examiner
+from ppo_lightning.rollout.episodes import opening_returns
+from ppo_lightning.rollout.evaluation import Evaluation
+from ppo_lightning.run.assessor import Assessor
 from ppo_lightning.run.live import LiveRun
 
-_FEW_UPDATES = 10
-# Episodes are played only to check a policy that is still random, for a small share of the run.
-_EPISODES, _SHARE, _LEAST_STEPS, _QUICK_SECONDS = 10, 0.05, 10_000, 1e-3
-_RANDOM_ENTROPY, _RANDOM_STD = 0.2, 0.2
+# A run is scored for this line alone only if it is this long, and its steps are this quick.
+_LEAST_STEPS, _QUICK_SECONDS = 10_000, 1e-3
 
 
 class Verdict(Callback):
+    """Prints the final policy's score, whether it keeps its constraints, and how training went."""
+
     def __init__(self, run: LiveRun) -> None:
         self._run = run
 
     @rank_zero_only
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
-        if "time/iterations" in self._run.row:
-            rank_zero_info(" ".join([self._verdict(module), *self._broken_limits()]))
+        if "time/iterations" not in self._run.row:
+            return
+        policies, final = list(module.group_policies.values()), self._held_out(trainer, module)
+        sentences = [*self._score(final), *self._constraints(), *self._training(policies, final)]
+        rank_zero_info(" ".join(sentences))
 
-    def _broken_limits(self) -> Iterator[str]:
+    @property
+    def _is_evaluated(self) -> bool:
+        """Whether the run's latest evaluation is of the final policy."""
+        run = self._run
+        return run.evaluation is not None and run.state.evaluated_at == run.state.env_steps
+
+    @property
+    def _has_own_evaluation_env(self) -> bool:
+        options = self._run.settings.evaluation
+        return options.env is not None or bool(options.kwargs)
+
+    def _held_out(self, trainer: Trainer, module: Any) -> Evaluation | None:
+        """Return an evaluation of the final policy that had no say in when the run stopped."""
+        run, state = self._run, self._run.state
+        if self._is_evaluated and run.budget_is_spent:
+            return run.evaluation
+        is_quick = state.seconds < _QUICK_SECONDS * state.env_steps
+        is_cheap = is_quick and state.env_steps >= _LEAST_STEPS and run.source.is_plentiful
+        is_worth_it = self._has_own_evaluation_env or is_cheap
+        if not (self._is_evaluated or (run.budget_is_spent and is_worth_it)):
+            return None
+        policies = list(module.group_policies.values())
+        assessor = Assessor(run, policies, TrainingLoop.of(module).experience)
+        if assessor.would_end_training_episodes:
+            return None
+        # The run is saved, and no remark on it is worth an error.
+        with (
+            contextlib.suppress(Exception),
+            averaged_weights(trainer, private.callbacks_of(trainer)),
+        ):
+            return assessor.estimate()
+        return None
+
+    def _score(self, final: Evaluation | None) -> Iterator[str]:
+        state = self._run.state
+        if final is None:
+            if self._has_own_evaluation_env:
+                yield "The final policy has no held-out score: run ppo-lightning test."
+            return
+        if final.against_random is not None:
+            yield f"The final policy scores {final.against_random:.5g} against a random player."
+            return
+        where = " in the evaluation environment" * self._has_own_evaluation_env
+        yield f"The final policy scores {final.describe('.5g')}{where}."
+        if state.first_score and state.first_score[0] < state.env_steps:
+            step, score = state.first_score
+            yield f"The first evaluation, at step {step:,}, scored {score:.5g}."
+
+    def _constraints(self) -> Iterator[str]:
         run = self._run
         for key, limit in run.settings.constraints.items():
-            if (cost := run.row.get(f"eval/{key}", run.row.get(f"rollout/{key}", limit))) > limit:
+            subject = f"limit of {limit:g} on {key}"
+            if not self._is_evaluated:
+                sampled = run.row.get(f"rollout/{key}")
                 yield (
-                    f"The limit of {limit:g} on {key} was not met: the final policy's mean is "
-                    f"{cost:.4g}. It may be out of reach, or need more steps."
+                    f"It is not known whether the {subject} is kept, since the final policy was not "
+                    "evaluated"
+                    + ("." if sampled is None else f"; in training it cost {sampled:.4g}.")
                 )
+                continue
+            found = run.cost_estimates[key]
+            mean = f"the final policy's mean is {found.mean:.4g} in {len(found.costs):,} episode(s)"
+            if found.is_broken:
+                yield f"The {subject} was not met: {mean}."
+            elif found.is_kept:
+                yield f"The {subject} is kept: {mean}."
+            else:
+                yield f"It is not known whether the {subject} is kept: {mean}, too few to tell."
 
-    def _verdict(self, module: Any) -> str:
-        state, policies = self._run.state, list(module.group_policies.values())
+    def _training(self, policies: Sequence[Policy], final: Evaluation | None) -> Iterator[str]:
+        state = self._run.state
         if not state.recent_episodes:
-            return (
-                f"No episode has ended in {state.env_steps:,} steps, so there is no return to "
-                "judge by. If none ever does, set env_options.max_episode_steps."
+            yield (
+                f"No episode has ended in {state.env_steps:,} steps of training. If none ever "
+                "does, set env_options.max_episode_steps."
             )
+            return
         if state.are_rivals:
-            return "The agents are rivals, so their return says nothing: see eval/against_random."
-        latest = [episode["return"] for episode in state.recent_episodes]
-        # A tenth of the episodes at either end, or where they are few, a half.
-        count = max(state.episodes // 10, min(state.episodes // 2, 10), 1)
-        earliest, latest = state.first_returns[:count], latest[-count:]
-        if not earliest:
-            return f"The return is {statistics.fmean(latest):.5g} at the end."
-        start, end = statistics.fmean(earliest), statistics.fmean(latest)
-        span = f"{start:.5g} at the start to {end:.5g} at the end"
+            yield "The agents are rivals, so their return says nothing: see eval/against_random."
+            return
+        earliest = opening_returns(state.first_returns)
+        # The latest tenth of the episodes, and none of the earliest.
+        count = min(max(state.episodes // 10, 10), state.episodes - len(earliest))
+        latest = [one["return"] for one in state.recent_episodes[-count:]]
+        end = statistics.fmean(latest)
+        if len(earliest) < 2 or count < 2:
+            yield f"The training return is {end:.5g}; too few episodes have ended to show a trend."
+            yield from self._facts(policies, set(latest))
+            return
+        start = statistics.fmean(earliest)
         has_risen = _is_clearly_above(latest, earliest)
-        line = (
-            f"The return rose from {span}."
-            if has_risen
-            else f"The return did not clearly rise, from {span}."
-        )
-        played = self._deterministic_returns(module, policies)
-        if played and _is_clearly_above(latest, played):
-            mean = statistics.fmean(played)
-            if end - mean > 0.25 * max(abs(end - start), abs(end) / 2):
-                return (
-                    f"{line} Deterministic play scores only {mean:.5g}, far below sampled play, so "
-                    "the policy relies on its noise. Act with deterministic=False, or if the "
-                    "observation hides part of the state, set network.memory."
+        change = "rose" if has_risen else "did not clearly rise,"
+        yield f"The training return {change} from {start:.5g} at the start to {end:.5g} at the end."
+        is_alike = self._run.settings.evaluation.deterministic and not self._has_own_evaluation_env
+        if final and is_alike and _is_clearly_above(latest, final.returns):
+            if end - final.mean_return > 0.25 * max(abs(end - start), abs(end) / 2):
+                yield (
+                    "Deterministic play scores far below sampled play, which deterministic=False "
+                    "gives."
                 )
-        return line if has_risen else f"{line} {self._cause(policies, {*earliest, *latest})}"
+        if not has_risen:
+            yield from self._facts(policies, {*earliest, *latest})
 
-    def _deterministic_returns(self, module: Any, policies: Sequence[Policy]) -> list[float]:
-        run, state, found = self._run, self._run.state, self._run.diagnostics
-        if run.evaluation and state.evaluated_at == state.env_steps:
-            options = run.settings.evaluation
-            is_alike = options.deterministic and options.env is None and not options.kwargs
-            return run.evaluation.returns if is_alike else []
-        if "std" in found:
-            is_random = found["std"] > _RANDOM_STD
-        else:
-            is_random = -found.get(ENTROPY_LOSS, 0) > _RANDOM_ENTROPY
-        longest = 2 * int(max(episode["length"] for episode in state.recent_episodes))
-        count = min(int(_SHARE * state.env_steps) // longest, _EPISODES)
-        is_cheap = (
-            state.env_steps >= _LEAST_STEPS and state.seconds < _QUICK_SECONDS * state.env_steps
-        )
-        if not (
-            is_random and is_cheap and count > 1 and run.budget_is_spent and run.source.is_plentiful
-        ):
-            return []
-        experience = TrainingLoop.of(module).experience
-        try:
-            return Examiner(run).evaluate(policies, count, None, True, experience, longest).returns
-        except Exception:
-            # The run is saved, and no remark on it is worth an error.
-            return []
-
-    def _cause(self, policies: Sequence[Policy], returns: set[float]) -> str:
-        run, found = self._run, self._run.diagnostics
+    def _facts(self, policies: Sequence[Policy], returns: set[float]) -> Iterator[str]:
+        """Yield what was measured of a run whose return has not risen. None is called its cause."""
+        state = self._run.state
         seen = [policy.observation_statistics.moments for policy in policies]
         layouts = [policy.layout.observations for policy in policies]
         is_flat = not any(layout.images or layout.sets for layout in layouts)
         if is_flat and all(one.samples and not varies(one, True).any() for one in seen):
-            return "The observation never changed."
-        if len(returns) == 1 and run.state.episodes > 1:
-            return (
-                "Every episode had the same return, so the reward never varies, or is too rare "
-                "for this budget, or the policy was at its best already."
-            )
-        if run.state.rollouts < _FEW_UPDATES:
-            return f"It had only {run.state.rollouts} update(s): raise total_timesteps."
-        if run.state.total_kl < 1e-4 * run.state.rollouts:
-            return "The policy hardly moved: raise learning_rate."
-        if run.state.total_kl > 0.5 * run.state.rollouts:
-            return "The updates were too large: lower learning_rate, or set target_kl."
-        if found.get("explained_variance", 1) < 0.1:
-            return (
-                "The critic cannot predict the return, so the observation may lack what decides "
-                "it: try network.memory, or run ppo-lightning check."
-            )
-        return (
-            "The action may have no effect, which ppo-lightning check would show, or the task "
-            "needs more steps."
+            yield "The observation never changed."
+        if len(returns) == 1 and state.episodes > 1:
+            yield "Those episodes all had the same return."
+        yield (
+            f"The run made {state.rollouts:,} update(s), with a mean KL of "
+            f"{state.total_kl / state.rollouts:.2g}."
         )
 
 
 def _is_clearly_above(higher: Sequence[float], lower: Sequence[float]) -> bool:
-    """By over two standard errors."""
-    error = math.sqrt(sum(statistics.pvariance(one) / len(one) for one in (higher, lower)))
-    return statistics.fmean(higher) - statistics.fmean(lower) > 2 * error
+    """Return whether a one-sided t-test finds the first mean higher, at a level of 0.5%."""
+    from scipy.special import stdtrit
+
+    if (fewest := min(len(higher), len(lower))) < 2:
+        return False
+    error = math.sqrt(sum(statistics.variance(one) / len(one) for one in (higher, lower)))
+    return statistics.fmean(higher) - statistics.fmean(lower) > stdtrit(fewest - 1, 0.995) * error

@@ -19,11 +19,19 @@ from ppo_lightning.envs.contract import Envs, SingleAgentEnvs
 from ppo_lightning.envs.local import LocalEnvs
 from ppo_lightning.envs.single import OtherCourseError, Schedule, Script
 from ppo_lightning.envs.steps import Acting, Steps, UnusableError
-from ppo_lightning.envs.values import Episode, checksum_of, checksums, to_numpy
+from ppo_lightning.envs.values import (
+    CHECKSUM,
+    UNREPORTED,
+    Episode,
+    KeysSeen,
+    checksum_of,
+    checksums,
+    to_numpy,
+)
 from ppo_lightning.errors import PPOError, diverged
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.behaviours import Behaviour, noise_for
-from ppo_lightning.rollout.episodes import EpisodeTracker
+from ppo_lightning.rollout.episodes import EPISODE_WINDOW, EpisodeTracker
 from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.rollout.state import Bookmark, Change, SavedRun
 from ppo_lightning.settings.options import REPLAY_LIMIT, Settings
@@ -59,16 +67,20 @@ class Summary(NamedTuple):
     episodes: list[Episode]
     bookmark: Bookmark
     restarts: int
+    # The returns of those episodes, for each of the first environments.
+    returns_by_env: list[list[float]]
+    # The keys that some info has lacked.
+    sparse_keys: set[str]
 
 
 class Played(NamedTuple):
-    """`rollouts` and `has_masks` have an entry for each group."""
+    """`rollouts` and `has_masks` have an entry for each group. Each episode is with its env."""
 
     rollouts: list[Rollout]
     has_masks: list[bool]
-    episodes: list[Episode]
+    episodes: list[tuple[int, Episode]]
     env_steps: int
-    keys_seen: set[str]
+    keys_seen: KeysSeen
 
 
 class Collector(abc.ABC, Generic[E]):
@@ -131,11 +143,18 @@ class Collector(abc.ABC, Generic[E]):
         ]
         bookmark = {"elapsed": self.elapsed} | self._bookmark()
         restarts = self._envs.restarts.new
-        return rollouts, Summary(played.env_steps, groups, played.episodes, bookmark, restarts)
+        episodes = [episode for _, episode in played.episodes]
+        returns = [list[float]() for _ in range(min(self._envs.n_envs, EPISODE_WINDOW))]
+        for env, episode in played.episodes:
+            if env < len(returns):
+                returns[env].append(episode["return"])
+        return rollouts, Summary(
+            played.env_steps, groups, episodes, bookmark, restarts, returns, played.keys_seen.lacked
+        )
 
     def _check_costs(self, played: Played) -> None:
         for key in self._settings.constraints:
-            if not (key in played.keys_seen or self._state.rollouts):
+            if not (key in played.keys_seen.held or key in self._state.sparse_costs):
                 raise PPOError(
                     f"constraints names {key!r}, which no info has held in a whole rollout. Give "
                     "it at every step, as 0 where there is no cost."
@@ -230,13 +249,21 @@ class SingleAgentCollector(Collector[SingleAgentEnvs]):
                 EpisodeTracker(envs.n_envs, envs.layout.constraints),
                 dict[int, Episode](),
             )
+            sums = np.zeros(envs.n_envs, np.int64)
             while not steps.idle.all():
                 left = cutoff - int(tracker.lengths[~steps.idle].max())
                 play(envs, steps, behaviour.begin(steps), min(steps.capacity, left))
                 finished.update(tracker.finished(steps))
+                sums += _checksum_of_each_env(steps)
                 steps.idle |= tracker.lengths >= cutoff
                 steps.rewind()
-            episodes += [finished.get(env) or tracker.so_far(env) for env in range(len(wanted))]
+            unreported = {*envs.layout.constraints} - steps.keys.held
+            episodes += [
+                (finished.get(env) or tracker.so_far(env))
+                | {CHECKSUM: int(sums[env])}
+                | {UNREPORTED + key: 1 for key in unreported}
+                for env in range(len(wanted))
+            ]
         return episodes
 
     def _reset(self, number: int, scripts: Sequence[Script] = ()) -> Steps:
@@ -261,7 +288,7 @@ class SingleAgentCollector(Collector[SingleAgentEnvs]):
             if steps.length:
                 steps.rewind()
             play(self._envs, steps, act(steps, self._noise(steps, rng)), steps.capacity)
-        episodes = [episode for _, episode in self._tracker.finished(steps)]
+        episodes = self._tracker.finished(steps)
         if self._envs.copies and not self._options.whole_episodes:
             self._extend_histories(steps)
         rollout = Rollout.from_steps(steps)
@@ -269,9 +296,7 @@ class SingleAgentCollector(Collector[SingleAgentEnvs]):
         self.elapsed = steps.elapsed
         if self._options.stagger:
             self._stagger(steps, number + 1)
-        return Played(
-            [rollout], [steps.has_own_masks], episodes, rollout.n_samples, steps.keys_seen
-        )
+        return Played([rollout], [steps.has_own_masks], episodes, rollout.n_samples, steps.keys)
 
     def _stagger(self, steps: Steps, rollouts: int) -> None:
         """k rollouts after all were reset, copy k starts over if it is in phase in a long episode.
@@ -340,6 +365,14 @@ class SingleAgentCollector(Collector[SingleAgentEnvs]):
             [lengths, *map(to_numpy, [bookmark["returns"], *costs])]
         )
         self._steps, self._histories = steps, histories
+
+
+def _checksum_of_each_env(steps: Steps) -> np.ndarray:
+    """Return the sum of the checksums of the observations that each environment has acted on."""
+    features, images, _ = steps.observations.take(slice(steps.length * steps.n_envs))
+    # Images on a device are not worth fetching for this.
+    rows = checksums(to_numpy(features), images if steps.device is None else ())
+    return (steps.grid(rows) * steps.grid(steps.real)).sum(0)
 
 
 def _fingerprint(steps: Steps) -> int:

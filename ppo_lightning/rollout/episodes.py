@@ -1,5 +1,6 @@
 """Returns and lengths of episodes, which run on from one buffer of steps to the next."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,24 @@ from ppo_lightning.envs.values import COST, Episode
 
 # The logged means are over this many of the latest.
 EPISODE_WINDOW = 100
+# The return at the start of a run is a mean over about this many episodes.
+_OPENING_EPISODES = 20
+
+
+def with_first_returns(
+    kept: Sequence[list[float]], new: Sequence[list[float]]
+) -> list[list[float]]:
+    """Return the first few returns of each environment, given those `kept` and the `new` ones."""
+    if kept and len(kept) != len(new):
+        return list(kept)
+    count = math.ceil(_OPENING_EPISODES / len(new))
+    return [(old + more)[:count] for old, more in zip(kept or [[]] * len(new), new, strict=True)]
+
+
+def opening_returns(first_returns: Sequence[list[float]]) -> list[float]:
+    """Return equally many from each environment, since the episodes that end first are short."""
+    count = min(map(len, first_returns), default=0)
+    return [one for returns in first_returns for one in returns[:count]]
 
 
 class EpisodeTracker:
@@ -67,6 +86,14 @@ class RewardGrid(NamedTuple):
         """
         rewards = self.rewards.copy()
         rewards.T[self.real.T] = shaped
+        returns = self._running_sums(rewards, carried, gamma)
+        return returns[self.real], returns[-1].copy()
+
+    def ages(self, carried: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the length of each sample's episode up to it, and each environment's latest."""
+        ages = self._running_sums(self.real, carried, 1.0)
+        return ages.T[self.real.T], ages[-1].copy()
+
+    def _running_sums(self, terms: np.ndarray, carried: np.ndarray, gamma: float) -> np.ndarray:
         discounts = np.vstack([np.zeros(len(carried)), np.where(self.real, gamma, 1) * ~self.first])
-        returns = discounted_sum(np.vstack([carried, rewards])[::-1], discounts[::-1])[::-1]
-        return returns[1:][self.real], returns[-1].copy()
+        return discounted_sum(np.vstack([carried, terms])[::-1], discounts[::-1])[-2::-1]

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import math
 import statistics
+import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +20,8 @@ from ppo_lightning.envs.contract import Envs
 from ppo_lightning.envs.games.games import Games
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.source import EnvSource
-from ppo_lightning.envs.values import COST, Episode
+from ppo_lightning.envs.values import CHECKSUM, COST, UNREPORTED, Episode
+from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.modes import evaluating
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.behaviours import Behaviour, by_policy, by_rule
@@ -45,6 +47,9 @@ class Evaluation:
         against_random: Where agents are rivals, the mean return against a random player.
         against_pool: The same against the pool of earlier policies, if there is one.
         costs: For each key of `constraints`, the mean over the episodes of its sum.
+        episode_costs: For each key of `constraints`, its sum over each episode.
+        n_cut: How many episodes were cut before their end, at `env_options.episode_cutoff`.
+        is_one_episode: Whether all the episodes were the same, as in a backtest on fixed data.
     """
 
     returns: list[float]
@@ -55,6 +60,10 @@ class Evaluation:
     against_random: float | None = None
     against_pool: float | None = None
     costs: dict[str, float] = field(default_factory=dict)
+    episode_costs: dict[str, list[float]] = field(default_factory=dict)
+    n_cut: int = 0
+    is_one_episode: bool = False
+    _unreported: frozenset[str] = field(default=frozenset(), repr=False)
 
     @classmethod
     def of(
@@ -76,12 +85,22 @@ class Evaluation:
         returns = list(map(statistics.fmean, zip(*ours, strict=True))) or returns
         by_agent = {agent: statistics.fmean(totals) for agent, totals in own.items()}
         costs = {
-            key.removeprefix(COST): statistics.fmean(one[key] for one in episodes)
+            key.removeprefix(COST): [one[key] for one in episodes]
             for key in episodes[0]
             if key.startswith(COST)
         }
-        success = info.pop("is_success", None)
-        return cls(returns, list(map(int, lengths)), success, info, by_agent, costs=costs)
+        unreported = [key for key in costs if all(UNREPORTED + key in one for one in episodes)]
+        return cls(
+            returns,
+            list(map(int, lengths)),
+            info.pop("is_success", None),
+            info,
+            by_agent,
+            costs={key: statistics.fmean(values) for key, values in costs.items()},
+            episode_costs=costs,
+            is_one_episode=CHECKSUM in episodes[0] and all(one == episodes[0] for one in episodes),
+            _unreported=frozenset(unreported),
+        )
 
     @property
     def mean_return(self) -> float:
@@ -94,12 +113,28 @@ class Evaluation:
         from scipy.special import stdtrit
 
         count = len(self.returns)
-        if count < 2:
+        if count < 2 or self.is_one_episode:
             return -math.inf, math.inf
         margin = (
             float(stdtrit(count - 1, 0.975)) * statistics.stdev(self.returns) / math.sqrt(count)
         )
         return self.mean_return - margin, self.mean_return + margin
+
+    def describe(self, spec: str = ".2f") -> str:
+        """Return the mean return in words, with what it rests on. `spec` formats the numbers."""
+        count, (low, high) = len(self.returns), self.confidence_interval
+        if count == 1:
+            sample, notes = "one episode", []
+        elif self.is_one_episode:
+            sample, notes = "one episode", [f"all {count} were the same"]
+        elif len(set(self.returns)) == 1:
+            sample, notes = f"{count} episodes", ["each had that return"]
+        else:
+            sample = f"{count} episodes"
+            notes = [f"95% confidence interval {low:{spec}} to {high:{spec}}"]
+        if self.n_cut:
+            notes.append(f"{self.n_cut} cut at {max(self.lengths):,} steps")
+        return f"{self.mean_return:{spec}} over {sample}" + f" ({'; '.join(notes)})" * bool(notes)
 
 
 def excess_of(costs: Mapping[str, float], limits: Mapping[str, float]) -> float:
@@ -125,6 +160,11 @@ def evaluate_in(
         playing(policies, seed, deterministic) as (ours, rng),
     ):
         evaluation = evaluate(envs, ours, n_episodes, seed, cutoff, max_steps)
+        for key in sorted(evaluation._unreported - {*state.sparse_costs}):
+            raise PPOError(
+                f"constraints names {key!r}, which no info has held in an evaluation, so its cost "
+                "is not known. Give it at every step, as 0 where there is no cost."
+            )
         if not (state.are_rivals and isinstance(envs, Games)) or envs.roster.fixed:
             return evaluation
         pool, limit = Pool(policies, state), envs.time_limit or cutoff
@@ -163,11 +203,11 @@ def evaluate(
 ) -> Evaluation:
     """Episode k always has the same seed, however many environments there are.
 
-    An episode ends at `max_steps` if that is given, or else at `cutoff` if it has no time limit.
+    An episode is cut at `cutoff` if it has no time limit, and in any case at `max_steps`.
     """
     seeds = spawn_seeds(n_episodes, seed, Stream.EVALUATION)
     # A time limit ends episodes by itself, but may count each life of a game anew.
-    limit = max_steps or max(envs.time_limit or 0, cutoff)
+    limit = min(max(envs.time_limit or 0, cutoff), max_steps or sys.maxsize)
     episodes = collector_for(envs).play_episodes(envs, behaviours, seeds, limit)
     evaluation = Evaluation.of(
         episodes, envs.agents, envs.roster.fixed if isinstance(envs, Games) else ()
@@ -178,4 +218,5 @@ def evaluate(
             "(env_options.episode_cutoff).",
             stacklevel=4,
         )
-    return evaluation
+    n_cut = 0 if limit == envs.time_limit else evaluation.lengths.count(limit)
+    return dataclasses.replace(evaluation, n_cut=n_cut)

@@ -27,12 +27,13 @@ class Rollout(SimpleNamespace):
         log_probs: [samples], of `actions` under the policy that drew them.
         terminated: [samples], true where nothing can follow.
         truncated: [samples], true where a time limit cut the episode.
-        last: [samples], true where a trajectory ends: for either reason, or with the rollout.
+        last: [samples], true where a trajectory ends: for either reason, with the rollout, or
+            because its environment failed.
         is_endless: whether `update.average_reward` is on, and no episode of the run has terminated.
         infos: [samples] for each key of `constraints` and `env_options.info_keys`, from the info
             of that step. It is 0 where the info lacks the key.
-        gamma: the discount in force, which `update.fit_horizon` may have lowered.
-        gae_lambda: the same for GAE's lambda.
+        gamma: the discount in force, which `update.fit_horizon` may have raised.
+        gae_lambda: GAE's lambda in force, which `update.fit_horizon` may have lowered.
         masks: [samples, categories], true where an action was allowed, or None.
         agents: [samples], each agent's place in `possible_agents`, or None with one agent.
         group: the name of the group of agents whose samples these are, or None with one agent.
@@ -62,6 +63,9 @@ class Rollout(SimpleNamespace):
     is_endless: bool = False
     # What is added to the advantages, in their standard deviations.
     advantage_shift: Tensor | None = None
+    # [samples, 2]: with `update.time_aware`, the factors on the critic's output for a sample's
+    # observation and for the next one.
+    value_scales: Tensor | None = None
     agents: Tensor | None = None
     group: str | None = None
     lengths: np.ndarray
@@ -194,8 +198,10 @@ class Rollout(SimpleNamespace):
         """Where each environment's real steps are its trajectories."""
         env, t = np.nonzero(steps.grid(steps.real).T)
         rows = t * steps.n_envs + env
-        last = steps.terminated[rows] | steps.truncated[rows] | (t == steps.length - 1)
         following = rows + steps.n_envs
+        # A step that is not real follows the rollout's end, or a failure of the environment.
+        is_real = np.append(steps.grid(steps.real), np.zeros(steps.n_envs, bool))
+        last = steps.terminated[rows] | steps.truncated[rows] | ~is_real[following]
         finals = steps.observations.take(following[last])
         # Where a reset has overwritten an episode's final observation, put the kept one back.
         place, (kept_rows, kept) = np.zeros(len(steps.real), np.int64), steps.finals()

@@ -27,13 +27,19 @@ class SavedRun:
     passes: int = 0
     seconds: float = 0.0
     evaluated_at: int = 0
+    # The step of the first evaluation, and its score.
+    first_score: list[Any] = field(default_factory=list)
+    # The steps of the evaluations that nobody asked for, by purpose, and the episodes in a score.
+    unasked_steps: dict[str, int] = field(default_factory=dict)
+    unasked_episodes: int | None = None
     # The class that has trained it so far, and the path that imports it if there is one.
     trained_by: str = ""
     class_path: str | None = None
     recent_episodes: list[Episode] = field(default_factory=list)
-    # For the verdict: how many episodes have ended, the first ones' returns, and the updates' KL.
+    # For the verdict: how many episodes have ended, the returns of each environment's first ones,
+    # and the updates' KL.
     episodes: int = 0
-    first_returns: list[float] = field(default_factory=list)
+    first_returns: list[list[float]] = field(default_factory=list)
     total_kl: float = 0.0
     # One for each process.
     bookmarks: list[Bookmark] = field(default_factory=list)
@@ -61,9 +67,18 @@ class SavedRun:
     # By the constraint's key: its controller's numbers, and each group's critic and optimiser.
     controllers: dict[str, dict[str, float]] = field(default_factory=dict)
     cost_critics: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
-    # For `update.fit_horizon`, by the group's number: fading sums of its samples, of those that
-    # were truncated, and of their rewards' sparsity.
-    horizons: dict[int, list[float]] = field(default_factory=dict)
+    # The step of the latest probe of the costs, and their means in the latest evaluation.
+    probed_at: int = 0
+    judged_costs: dict[str, float] = field(default_factory=dict)
+    # The constraints' keys that the training environment leaves out of some infos.
+    sparse_costs: list[str] = field(default_factory=list)
+    # By the group's number: the length that some episode has reached or will reach, and that of
+    # the longest truncated one. If they are equal, that is the time limit.
+    episode_lengths: dict[int, list[int]] = field(default_factory=dict)
+    # By the group's number: the time limit and the discount that last scaled its critic's values.
+    value_horizons: dict[int, list[float]] = field(default_factory=dict)
+    # The rules that an earlier release trained it with and that are gone, until a resume says so.
+    dropped_rules: list[str] = field(default_factory=list)
     # For `update.fit_actor_rate`, by the group's number: the factor on its actor's rate.
     actor_rates: dict[int, float] = field(default_factory=dict)
     # For `exploration.fit_noise`, by the group's number: the factor by which its noise was lowered.

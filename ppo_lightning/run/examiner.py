@@ -42,8 +42,12 @@ class Examiner:
         deterministic: bool | None,
         experience: Experience | None,
         max_steps: int | None = None,
+        as_in_training: bool = False,
     ) -> Evaluation:
-        """In fresh environments, unless those of the fit's `experience` are to be reused."""
+        """Play in fresh environments, unless those of the fit's `experience` are to be reused.
+
+        With `as_in_training`, they are made as for training, whatever `evaluation` says.
+        """
         options, in_training = self.run.settings.evaluation, experience is not None
         n_episodes = options.n_episodes if n_episodes is None else n_episodes
         n_episodes = N_EPISODES.apply("n_episodes", n_episodes)
@@ -56,13 +60,13 @@ class Examiner:
             self.run.settings.env_options.episode_cutoff,
             max_steps,
         )
-        if experience and (options.reuse_envs or self._has_no_others):
+        if experience and self.borrows_training_envs(as_in_training):
             return evaluate_in(experience.lend(), policies, self.run.state, *how)
         # Copies of a simulator may share one world, or a licence.
         wanted = self._makings(min(n_episodes, self._n_envs, MAX_ENVS), seed, in_training)
         restarts = Restarts(self.run.settings.env_options.max_restarts, seed)
         source, restarts = (
-            self.source(in_training),
+            self.run.source if as_in_training else self.source(in_training),
             experience.restarts if experience else restarts,
         )
         roster, policies = self._suited_to(source, policies)
@@ -83,14 +87,27 @@ class Examiner:
             roster.fixed = self.run.roster.fixed
         return roster, [*map(Policy.resized, policies, layouts)]
 
-    @property
-    def _has_no_others(self) -> bool:
-        """An evaluation that nobody has asked for must work with any `env`."""
+    def borrows_training_envs(self, as_in_training: bool) -> bool:
+        """Return whether an evaluation during a fit plays in the training environments.
+
+        One that nobody has asked for must work with any `env`.
+        """
         options = self.run.settings.evaluation
-        is_unasked = self.run.is_scored_unasked and not (
-            options.every or options.env or options.kwargs
+        is_unasked = as_in_training or (
+            self.run.is_scored_unasked and not (options.every or options.env or options.kwargs)
         )
-        return is_unasked and not self.run.source.is_plentiful
+        return options.reuse_envs or (is_unasked and not self.run.source.is_plentiful)
+
+    def stepping_together(self, as_in_training: bool) -> int:
+        """Return how many environments such an evaluation occupies, however few its episodes."""
+        source = self.run.source
+        if self.borrows_training_envs(as_in_training):
+            return self._n_envs if source.is_batched or as_in_training else 1
+        return source.own_count or (min(self._n_envs, MAX_ENVS) if source.is_batched else 1)
+
+    def test_seed(self) -> int:
+        """Return the seed of a test's episodes, which have had no say in choosing a checkpoint."""
+        return one_seed(self._seed(in_training=False), Stream.TEST)
 
     @property
     def _n_envs(self) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
+from ppo_lightning.algorithm.cost_bounds import CostEstimate
 from ppo_lightning.algorithm.seeds import Stream, one_seed
 from ppo_lightning.envs.games.roster import Roster
 from ppo_lightning.envs.layout import Layout
@@ -64,13 +65,20 @@ class LiveRun:
         # Of the latest rollout: its update's diagnostics, and then its whole row of metrics.
         self.diagnostics: dict[str, float] = {}
         self.row: dict[str, float] = {}
+        # The latest evaluation, and what it and any further episodes showed of each constraint.
         self.evaluation: Evaluation | None = None
+        self.cost_estimates: dict[str, CostEstimate] = {}
         # True once there are weights and optimisers worth saving, and while they are whole.
         self.can_save = False
 
     @property
     def budget_is_spent(self) -> bool:
         return self.state.env_steps >= self.settings.total_timesteps
+
+    @property
+    def excess(self) -> float:
+        """How far the latest evaluation is from showing that all constraints are kept."""
+        return max((one.excess for one in self.cost_estimates.values()), default=0.0)
 
     @property
     def is_scored_unasked(self) -> bool:

@@ -71,7 +71,9 @@ def _seed_of_episodes(module: PPOModule) -> int | None:
 
 def _score(found: Evaluation, module: PPOModule, are_rivals: bool = False) -> Score:
     against_random = found.against_random and _finite(found.against_random)
-    excess = excess_of(found.costs, module.settings.constraints)
+    # The run's last judgement rests on more episodes, and so sees rarer costs.
+    limits, judged = module.settings.constraints, module.live_run.state.judged_costs
+    excess = excess_of({key: max(c, judged.get(key, c)) for key, c in found.costs.items()}, limits)
     return Score(_finite(found.mean_return), against_random, are_rivals, excess)
 
 

@@ -324,7 +324,10 @@ class UpdateOptions(Options):
         False, BOOLEAN, "Until an episode terminates, maximise the average reward, undiscounted."
     )
     fit_horizon: bool = setting(
-        False, BOOLEAN, "Lower gamma and gae_lambda where short episodes end only by truncation."
+        False, BOOLEAN, "Without bootstrap, fit gamma and gae_lambda to the time limit."
+    )
+    time_aware: bool = setting(
+        False, BOOLEAN, "Without bootstrap, scale the critic's values by the time that is left."
     )
     fit_actor_rate: bool = setting(
         False, BOOLEAN, "Lower the actor's learning rate until all passes fit within target_kl."
@@ -552,5 +555,5 @@ CHOOSABLE = (
     *("network.max_std", "update.recompute_advantages", "update.average_reward"),
     *("update.fit_horizon", "exploration.noise_exponent", "exploration.novelty"),
     *("exploration.only_if_sparse", "exploration.fit_noise", "update.fit_actor_rate"),
-    "env_options.stagger",
+    *("env_options.stagger", "update.bootstrap", "update.time_aware"),
 )

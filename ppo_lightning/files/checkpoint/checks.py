@@ -128,5 +128,7 @@ def resume_notes(checkpoint: Mapping[str, Any], settings: Settings) -> Iterator[
             f"to {settings.total_timesteps:,} steps; its schedules are "
             f"{'stretched' if grows else 'compressed'} to fit."
         )
+    for rule in run["dropped_rules"]:
+        yield f"This run began under a rule that {rule}. That rule is gone, so it goes on without."
     if settings.seed not in (None, run["seed"]):
         yield f"A resumed run keeps its seed, {run['seed']}; seed={settings.seed} is not used."

@@ -82,6 +82,27 @@ def _from_format_4(checkpoint: dict[str, Any]) -> None:
     unchosen = [leaf for leaf in leaves if leaf.key not in chosen] + state
     if any(isinstance(leaf.space, Sequence) for leaf in unchosen):
         stored["sets"]["ordered"] = ()
+    _drop_rules_of_format_4(checkpoint)
+
+
+def _drop_rules_of_format_4(checkpoint: dict[str, Any]) -> None:
+    """It lowered gamma for good in short episodes, and counted exploration noise as a cost."""
+    stored, run = checkpoint["hyper_parameters"], checkpoint[SECTION]["run"]
+    if stored["update"]["fit_horizon"]:
+        stored["update"]["fit_horizon"] = False
+        run["dropped_rules"].append("lowered gamma and gae_lambda in short episodes")
+    for controller in run["controllers"].values():
+        del controller["gap"], controller["error"]
+    if run["controllers"]:
+        run["dropped_rules"].append("counted the cost of exploration noise against a constraint")
+    # Nothing recorded whether every info held them.
+    run["sparse_costs"] = sorted(run["controllers"])
+    # The first returns were those that ended first, and so the shortest.
+    run["first_returns"] = []
+    # Ten episodes judged its best policy, which is too few to show that a constraint is kept.
+    for saver in checkpoint.get("callbacks", {}).values() if run["controllers"] else ():
+        if isinstance(saver, dict) and {"best_score", "excess"} <= saver.keys():
+            saver["excess"] += 1
 
 
 # Format 2 only lacks a setting.
@@ -114,6 +135,8 @@ def upgrade(checkpoint: Any, name: str = "The file") -> None:
             f"up to format {FORMAT_VERSION}. Upgrade ppo-lightning."
         )
     try:
+        if version <= 4:
+            checkpoint[SECTION]["run"].pop("horizons", None)
         _add_defaults(checkpoint, name)
         for source, migrate in _MIGRATIONS.items():
             if version <= source:

@@ -42,9 +42,9 @@ class Engine(abc.ABC):
 
     def targets_by_objective(self, batch: Batch, all_values: Tensor) -> Targets:
         """Through the module's `advantages`. It gets copies, which it is free to change."""
-        values, next_values = all_values[: batch.rollout.n_samples], batch.next_values(all_values)
+        values = all_values[: batch.rollout.n_samples]
         estimated = self.host.objective.advantages(
-            batch.rollout, batch.rewards.clone(), values.clone(), next_values
+            batch.rollout, batch.rewards.clone(), *batch.value_pairs(all_values)
         )
         advantages = per_sample("advantages", estimated, values)
         return Targets(values, advantages, advantages + values)

@@ -47,6 +47,7 @@ from ppo_lightning.torch_private import tree_map_only
 
 # The first fields of `updating.Work`.
 Room = tuple[program.Program, Head, np.ndarray, np.ndarray]
+_NO_SCALES = np.zeros((0, 2), np.float32)
 
 
 class FusedEngine(Engine):
@@ -165,7 +166,9 @@ class FusedEngine(Engine):
         given = (
             t.numpy() for t in (rollout.successor, batch.rewards, batch.terminal, rollout.last)
         )
-        losses.generalized_advantages(values, *given, rollout.gamma, rollout.gae_lambda, advantages)
+        scales = _NO_SCALES if rollout.value_scales is None else rollout.value_scales.numpy()
+        discounts = rollout.gamma, rollout.gae_lambda
+        losses.generalized_advantages(values, scales, *given, *discounts, advantages)
         values = values[: rollout.n_samples]
         return Targets(*map(torch.from_numpy, (values, advantages, advantages + values)))
 

@@ -13,7 +13,7 @@ from ppo_lightning.envs.games.game import Sequel
 from ppo_lightning.envs.games.games import Games
 from ppo_lightning.envs.layout import OWN
 from ppo_lightning.envs.single import OtherCourseError, Schedule, make_changes
-from ppo_lightning.envs.values import Episode, read_leaf, to_numpy
+from ppo_lightning.envs.values import Episode, KeysSeen, read_leaf, to_numpy
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.behaviours import Behaviour, at_random
 from ppo_lightning.rollout.collector import Act, Collector, Played
@@ -127,14 +127,16 @@ class GameCollector(Collector[Games]):
             # One opponent for the episodes that begin now, so that its moves come in batches.
             rng = generator(self._seed, Stream.OPPONENTS, self._rank, number)
             self._opponent = int(rng.choice(self._pool.members))
-        episodes, env_steps = list[Episode](), 0
+        episodes, env_steps = list[tuple[int, Episode]](), 0
         # In a very short rollout, no transition may be whole yet.
         for attempt in itertools.count():
             env_steps += self._advance(acts, (self._rank, number, attempt), episodes)
             rollouts = self._settle()
             if any(rollout.n_samples for rollout in rollouts):
                 break
-        keys = {key for ledger in self._ledgers for key in ledger.keys_seen}
+        keys = KeysSeen()
+        for ledger in self._ledgers:
+            keys.absorb(ledger.keys_seen)
         has_masks = [ledger.player.has_seen_masks for ledger in self._ledgers]
         return Played(rollouts, has_masks, episodes, env_steps, keys)
 
@@ -153,7 +155,9 @@ class GameCollector(Collector[Games]):
                 match.opponent = self._opponent
         return match
 
-    def _advance(self, acts: Sequence[Act], place: tuple[int, ...], episodes: list[Episode]) -> int:
+    def _advance(
+        self, acts: Sequence[Act], place: tuple[int, ...], episodes: list[tuple[int, Episode]]
+    ) -> int:
         """Fill new ledgers, and add to `episodes`. Gives the number of environment steps."""
         games = self._envs
         self._matches = self._matches or [
@@ -188,7 +192,7 @@ class GameCollector(Collector[Games]):
         latest = [table.latest[env] for env in range(games.n_envs)]
         self._matches = [match for match in latest if not match.turn.is_over]
         self.elapsed += max(match.t for match in latest)
-        episodes += [table.episodes[end] for end in sorted(table.episodes)]
+        episodes += [(env, table.episodes[t, env]) for t, env in sorted(table.episodes)]
         return sum(match.t for match in latest)
 
     def _learning_player(self, group: int, act: Act, place: tuple[int, ...]) -> Player:

@@ -8,7 +8,7 @@ import torch
 
 from ppo_lightning.envs.games.game import Sight
 from ppo_lightning.envs.observations import Observations
-from ppo_lightning.envs.values import to_numpy
+from ppo_lightning.envs.values import KeysSeen, to_numpy
 from ppo_lightning.errors import PPOError
 from ppo_lightning.rollout.episodes import RewardGrid
 from ppo_lightning.rollout.games.players import Player
@@ -47,7 +47,7 @@ class Ledger:
             self._carried[name].tolist() if carried else []
             for name in ("seats", "rewards", "first")
         )
-        self._keys, self.keys_seen = player.steps.layout.step_keys, set[str]()
+        self._keys, self.keys_seen = player.steps.layout.step_keys, KeysSeen()
         self._infos = dict(enumerate(self._carried.get("infos", [])))
         self._next = [_OPEN] * len(self._seats)
         self._open: dict[int, int] = {seat: move for move, seat in enumerate(self._seats)}
@@ -72,11 +72,11 @@ class Ledger:
     def inform(self, seat: int, numbers: Mapping[str, float]) -> None:
         """Of the info that has followed the seat's open move."""
         if seat in self._open:
-            self.keys_seen.update(numbers)
+            self.keys_seen.note(self._keys, numbers)
             self._infos[self._open[seat]] = [numbers.get(key, 0.0) for key in self._keys]
 
     def lose(self, seat: int) -> None:
-        """Its game has failed. The transition before the open one ends as at a time limit."""
+        """Its game has failed. The trajectory stops before its open move, as at a rollout's end."""
         if (move := self._open.pop(seat, None)) is not None:
             self._next[move] = _LOST
 
@@ -130,7 +130,6 @@ class Ledger:
             env, agent = divmod(self._seats[move], len(agents))
             raise PPOError(f"In environment {env}, for {agents[agent]}, {fault[1]}.")
 
-        truncated |= np.isin(following, np.flatnonzero(following == _LOST))
         is_open, is_whole = (
             following == _OPEN,
             np.append(following >= 0, np.zeros(len(finals), bool)),

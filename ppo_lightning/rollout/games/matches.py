@@ -13,7 +13,7 @@ import numpy as np
 from ppo_lightning.algorithm.seeds import Stream, generator
 from ppo_lightning.envs.games.game import Sequel, Turn
 from ppo_lightning.envs.games.games import Games, Played
-from ppo_lightning.envs.values import COST, Episode, raise_at, read_ending, read_numbers
+from ppo_lightning.envs.values import COST, UNREPORTED, Episode, raise_at, read_ending, read_numbers
 from ppo_lightning.errors import PPOError
 from ppo_lightning.rollout.behaviours import Behaviour
 from ppo_lightning.rollout.games.fixed import fixed_player
@@ -248,7 +248,11 @@ def play_matches(
             if opponents:
                 match.side, match.opponent = sides[number % len(sides)], number
         table.play(matches)
-        episodes += [table.finished[match.env].episode(games.roster.agents) for match in matches]
+        for ended in (table.finished[match.env] for match in matches):
+            unreported = {*games.roster.layouts[0].constraints} - ended.costs.keys()
+            episodes.append(
+                ended.episode(games.roster.agents) | {UNREPORTED + key: 1 for key in unreported}
+            )
         # Earlier steps would have the same noise again.
         t = max(match.t for match in table.finished.values())
     return episodes

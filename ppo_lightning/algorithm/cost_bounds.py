@@ -1,0 +1,76 @@
+"""Whether a sample of episodes shows that a policy keeps a constraint."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+# No sample can show that a mean is 0, so a limit of 0 counts as kept once no episode has had a cost
+# and fewer than this share of all episodes can have one.
+_SHARE_AT_LIMIT_0 = 0.01
+
+
+class CostEstimate(NamedTuple):
+    """A policy's mean cost over some episodes, beside the constraint's limit.
+
+    Attributes:
+        costs: The sum of the cost over each episode.
+        limit: The constraint's limit on their mean.
+        worst: The cost of a bad episode as training saw it, which these may have missed.
+    """
+
+    costs: Sequence[float]
+    limit: float
+    worst: float
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.costs)
+
+    @property
+    def upper_bound(self) -> float:
+        """The one-sided 95% bound on the mean cost.
+
+        It is Student's, plus three bad episodes, because a rare event leaves no variance in a
+        sample that misses it: n episodes without one allow a rate of 3 / n.
+        """
+        from scipy.special import stdtrit
+
+        count, mean = len(self.costs), self.mean
+        if count < 2:
+            return math.inf
+        error = float(stdtrit(count - 1, 0.95)) * statistics.stdev(self.costs) / math.sqrt(count)
+        return mean + error + 3 * (max(self.worst, *self.costs) - mean) / count
+
+    @property
+    def is_broken(self) -> bool:
+        return self.mean > self.limit
+
+    @property
+    def is_kept(self) -> bool:
+        return self.excess == 0
+
+    @property
+    def excess(self) -> float:
+        """How far the policy is from being shown to keep the constraint, for ranking policies.
+
+        It is 0 if it is kept, below 1 if that is not known, and above 1 if the mean breaks it.
+        """
+        if self.is_broken:
+            return 1 + (self.mean - self.limit) / (abs(self.limit) or 1)
+        return 1 - 1 / max(self._uncertainty, 1)
+
+    @property
+    def _uncertainty(self) -> float:
+        """The width of the bound over the room that the mean leaves for it."""
+        if self.limit == 0 and not any(self.costs):
+            return 3 / len(self.costs) / _SHARE_AT_LIMIT_0
+        width, room = self.upper_bound - self.mean, self.limit - self.mean
+        if not room:
+            return math.inf if width else 0.0
+        return width / room
+
+    @property
+    def episodes_needed(self) -> float:
+        """A low estimate of the episodes that would show it to be kept, if they were like these."""
+        return len(self.costs) * (self._uncertainty if len(self.costs) > 1 else 2)

@@ -1,0 +1,148 @@
+"""The Lagrange multiplier of each constraint, under PI control (arXiv 2007.03964).
+
+The multiplier follows the cost of the policy that ships. Rollouts give the cost of the policy that
+samples, in plenty, and a few deterministic episodes show how the two differ. The error is relative
+to the limit, so the gains suit any units.
+"""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+
+from ppo_lightning.algorithm.cost_bounds import CostEstimate
+from ppo_lightning.envs.values import COST
+from ppo_lightning.rollout.collector import Summary
+from ppo_lightning.rollout.state import SavedRun
+from ppo_lightning.settings.options import Settings
+
+# Both gains are in proportion to the multiplier once that is large.
+_PROPORTIONAL = 1.5
+# The integral's gain over the whole budget, and the least and the most of it for one rollout.
+_INTEGRAL, _LEAST_GAIN, _MOST_GAIN = 25.0, 0.05, 0.5
+# Both advantages are standardised, so past this the reward has no say anyway.
+_LARGEST = 100.0
+# The weight of the latest rollout in the sampling policy's cost, and the least weight of a probe.
+_SMOOTHING, _LEAST_WEIGHT = 0.3, 0.1
+# It aims this share of the limit below it, since the cost wanders around its aim.
+_MARGIN = 0.1
+# By the end of the run, the multiplier falls more slowly by this share, so that the last policy is
+# likelier to be inside the limit than outside.
+_LATE_CAUTION = 0.7
+# If no probe is affordable by this share of the budget, the sampling policy's cost has to serve.
+_WAIT_FOR_A_PROBE = 0.2
+_FEW_EPISODES = 10
+_START = {"multiplier": 0.0, "integral": 0.0}
+Controller = dict[str, float]
+
+
+def multiplier_of(state: SavedRun, key: str) -> float:
+    return state.controllers.get(key, _START)["multiplier"]
+
+
+def is_noise_the_cost(state: SavedRun, key: str, limit: float) -> bool:
+    """Return whether the constraint binds, and only the policy that samples is far outside it."""
+    controller = state.controllers.get(key, _START)
+    if not controller["multiplier"] or controller.get("shipped", math.inf) > limit:
+        return False
+    return controller["cost"] > (limit + abs(limit) or _cost_near_the_edge(controller))
+
+
+def update_multipliers(
+    state: SavedRun, settings: Settings, summaries: Sequence[Summary], agents: int
+) -> None:
+    """Move each multiplier by one rollout, which `state` already includes.
+
+    The cost of an episode is that of a step times the episodes' length, which is known sooner.
+    """
+    if not (limits := settings.constraints):
+        return
+    episodes = [episode for summary in summaries for episode in summary.episodes]
+    lengths = [one["length"] for one in state.recent_episodes[-max(len(episodes), _FEW_EPISODES) :]]
+    length = statistics.fmean(lengths or [state.bookmarks[0]["elapsed"]])
+    steps = sum(summary.env_steps for summary in summaries)
+    gain = min(max(_INTEGRAL * steps / settings.total_timesteps, _LEAST_GAIN), _MOST_GAIN)
+    progress = min(state.env_steps / settings.total_timesteps, 1)
+    awaits_probe = settings.evaluation.deterministic and progress < _WAIT_FOR_A_PROBE
+    for key, limit in limits.items():
+        total = sum(seen.costs[key] for summary in summaries for seen in summary.groups)
+        controller = state.controllers.setdefault(key, dict(_START))
+        cost = length * total / (agents * steps)
+        controller["cost"] = cost + (1 - _SMOOTHING) * (controller.get("cost", cost) - cost)
+        if over := [one[COST + key] for one in episodes if one[COST + key] > limit]:
+            controller["worst"] = max(over)
+        controller["shipped"] = _shipped_cost(controller)
+        if "probed_cost" in controller or not awaits_probe:
+            _step(controller, _error(controller, limit, progress), gain)
+
+
+def _shipped_cost(controller: Controller) -> float:
+    """Return the latest probes' cost, moved as the sampling policy's has moved since."""
+    if "probed_cost" not in controller:
+        return controller["cost"]
+    probed, then = controller["probed_cost"], controller["cost_when_probed"]
+    # Where noise causes most of the cost, it also causes most of the cost's changes.
+    share = probed / then if 0 <= probed < then else 1
+    return probed + share * (controller["cost"] - then)
+
+
+def _cost_near_the_edge(controller: Controller) -> float:
+    """Return half of what the sampling policy cost when a probe last broke the limit."""
+    return controller.get("cost_when_broken", 0) / 2
+
+
+def _error(controller: Controller, limit: float, progress: float) -> float:
+    """Return how far the shipped cost is above its aim, from -1 to 1."""
+    shipped, sampled = controller["shipped"], controller["cost"]
+    aim = limit - _MARGIN * abs(limit)
+    if shipped > aim > 0:
+        # A gradient from samples whose cost is mostly noise's says little of the policy's own.
+        own_share = min(2 * shipped / sampled, 1) if sampled > 0 else 1
+        return min(math.log(shipped / aim), 1) * own_share**4
+    if shipped or aim:
+        error = min(max((shipped - aim) / max(abs(shipped), abs(aim)), -1), 1)
+    else:
+        # A cost of 0 does not show how far inside a limit of 0 the policy is, but the sampling
+        # policy's cost does. Near the edge it creeps closer at first, and backs away at the end.
+        edge, creep = _cost_near_the_edge(controller), -0.1 + 0.7 * max(progress - 0.5, 0)
+        error = min(sampled / edge - 1, creep) if edge > 0 else -1
+    return error if error > 0 else error * (1 - _LATE_CAUTION * progress)
+
+
+def _step(controller: Controller, error: float, gain: float) -> None:
+    integral = controller["integral"]
+    integral = min(max(integral + gain * error * max(integral, 1), 0), _LARGEST)
+    reaction = _PROPORTIONAL * error * max(integral, 1)
+    controller |= {"multiplier": max(integral + reaction, 0), "integral": integral}
+
+
+def note_probe(state: SavedRun, probes: Mapping[str, CostEstimate]) -> None:
+    """Take in some deterministic episodes of the policy as it stands.
+
+    They replace the estimate if their standard error is under a third of the cost, and are averaged
+    into it otherwise. Under a limit of 0, all that counts is whether they had any cost.
+    """
+    for key, probe in probes.items():
+        controller = state.controllers[key]
+        expected, count, weight = _shipped_cost(controller), len(probe.costs), 1.0
+        if count > 1:
+            variance = statistics.variance(probe.costs)
+            controller["variance"] = 0.2 * variance + 0.8 * controller.get("variance", variance)
+        if probe.limit and (variance := controller.get("variance", 0)):
+            precision = count * (max(abs(probe.limit), abs(expected)) / 3) ** 2 / variance
+            weight = min(max(precision, _LEAST_WEIGHT), 1)
+        controller["probed_cost"] = (1 - weight) * expected + weight * probe.mean
+        controller["cost_when_probed"] = controller["cost"]
+        if probe.is_broken:
+            controller["cost_when_broken"] = controller["cost"]
+
+
+def estimate_costs(
+    state: SavedRun, limits: Mapping[str, float], costs: Mapping[str, Sequence[float]]
+) -> dict[str, CostEstimate]:
+    """Return an estimate for each constraint, from each episode's `costs` and what training saw."""
+    estimates = {}
+    for key, limit in limits.items():
+        seen = [one[COST + key] for one in state.recent_episodes if COST + key in one]
+        worst = state.controllers.get(key, {}).get("worst", min(costs[key]))
+        estimates[key] = CostEstimate(costs[key], limit, max([worst, *seen]))
+    return estimates

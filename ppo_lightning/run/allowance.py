@@ -1,0 +1,59 @@
+"""The environment steps that a run may take for evaluations that the user has not asked for."""
+
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ppo_lightning.rollout.evaluation import Evaluation
+from ppo_lightning.run.live import LiveRun
+
+SHARE_OF_BUDGET = 0.1
+
+
+@dataclass
+class Allowance:
+    """Keeps all unasked evaluations together within a tenth of the budget.
+
+    Attributes:
+        run: Its state holds the steps taken so far, by their purpose.
+        together: How many environments step together, whether or not all their episodes count.
+    """
+
+    run: LiveRun
+    together: int = 1
+
+    @property
+    def left(self) -> float:
+        spent = sum(self.run.state.unasked_steps.values())
+        return SHARE_OF_BUDGET * self.run.settings.total_timesteps - spent
+
+    def accrued(self, purpose: str, share: float) -> float:
+        """Return the steps now available to a purpose that may take `share` of the run's steps."""
+        state = self.run.state
+        return min(share * state.env_steps - state.unasked_steps.get(purpose, 0), self.left)
+
+    def training_length(self) -> float:
+        """Return the recent episodes' mean length, or the most that it can be if none has ended."""
+        lengths = [episode["length"] for episode in self.run.state.recent_episodes]
+        longest = self.run.source.time_limit or self.run.settings.env_options.episode_cutoff
+        return statistics.fmean(lengths or [longest])
+
+    def episodes_within(self, steps: float, length: float) -> int:
+        """Return how many episodes of that length fit into `steps`."""
+        return self.together * max(math.floor(steps / (self.together * length)), 0)
+
+    def spend(
+        self, purpose: str, n_episodes: int, play: Callable[[int], Evaluation]
+    ) -> Evaluation | None:
+        """Run `play` with the most steps that an episode may take, and count those that it took.
+
+        Returns None if that cut an episode, since its return and its costs are then not known.
+        """
+        seats = self.together * math.ceil(n_episodes / self.together)
+        if (max_steps := int(self.left // seats)) < 1:
+            return None
+        played, spent = play(max_steps), self.run.state.unasked_steps
+        steps = seats * max(played.lengths) if self.together > 1 else sum(played.lengths)
+        spent[purpose] = spent.get(purpose, 0) + steps
+        return None if played.n_cut and max_steps in played.lengths else played
