@@ -466,7 +466,7 @@ class PPOModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         upgrade(checkpoint)
-        if self.live_run.keep_presets_choices(checkpoint["hyper_parameters"]):
+        if self.live_run.keep_presets_choices(checkpoint):
             self._make_policies()
         checkpoints.restore_run(checkpoint, self, self.live_run, self.group_policies)
 

@@ -297,14 +297,20 @@ class EnvSource:
         return drive_here(self._recipe, [env], layout, roster, watch)
 
 
-def _check_options(recipe: Recipe) -> None:
-    env, options, setting = recipe
+def refuse_options_for_instance(recipe: Recipe) -> None:
+    """Refuse options that say how to make an environment, if it has been made already."""
+    _, options, setting = recipe
     for name in ("kwargs", "vectorization", "index_key", "max_restarts") * recipe.is_instance:
         if getattr(options, name) != getattr(EnvOptions(), name):
             raise PPOError(
                 f"{setting} is an instance, so env_options.{name} cannot apply to it. Give an id "
                 "or a factory."
             )
+
+
+def _check_options(recipe: Recipe) -> None:
+    env, options, setting = recipe
+    refuse_options_for_instance(recipe)
     for name in ("n_workers", "step_timeout"):
         if getattr(options, name) and options.vectorization != "async":
             raise PPOError(f"env_options.{name} needs env_options.vectorization to be async.")

@@ -25,6 +25,7 @@ from ppo_lightning.launch.trainer_options import RUNS_FOLDER
 from ppo_lightning.learning.engines.choice import is_small_mlp
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.alone import as_own_rank_zero
+from ppo_lightning.lightning.checkpoints import freeze_as_stored
 from ppo_lightning.lightning.jobs import Job
 from ppo_lightning.lightning.metrics import ChosenInterval
 from ppo_lightning.lightning.run_folder import FolderLogger, SaveConfig, folder_to_continue
@@ -98,6 +99,7 @@ def make_module(
     arguments = stored_arguments(checkpoint, changes, options.allow_import)
     module = subclasses.construct(cls, subclasses.taken_by(cls, arguments, changes), changes)
     require_same_start(checkpoint, module.group_policies, module.live_run.spaces, module.settings)
+    freeze_as_stored(checkpoint, module)
     return module
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from importlib.metadata import version
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,19 +12,22 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 
 from ppo_lightning.envs.layout import require_same
-from ppo_lightning.envs.source import StoredEnv
+from ppo_lightning.envs.making import Recipe
+from ppo_lightning.envs.source import StoredEnv, refuse_options_for_instance
 from ppo_lightning.envs.wrappers import layers_of
 from ppo_lightning.errors import PPOError
 from ppo_lightning.files.atomic import replacing
 from ppo_lightning.files.checkpoint import checks, content, subclasses
 from ppo_lightning.files.checkpoint.file import read_checkpoint
 from ppo_lightning.files.checkpoint.migrations import SECTION
-from ppo_lightning.files.checkpoint.policies import stored_policies
+from ppo_lightning.files.checkpoint.policies import saved_players, stored_policies
+from ppo_lightning.learning.preset import stored_values
 from ppo_lightning.lightning import private
 from ppo_lightning.policy.carrying import carry
 from ppo_lightning.policy.labels import LabelledPolicy
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.run.live import LiveRun
+from ppo_lightning.settings.options import EnvOptions
 from ppo_lightning.settings.references import to_plain
 
 
@@ -35,6 +39,8 @@ def add_run(checkpoint: dict[str, Any], module: LightningModule, run: LiveRun) -
         checkpoint["lr_schedulers"] = run.lr_schedulers
     trainer = private.trainer_of(module)
     section = content.section(run.state, run.spaces, trainer.precision if trainer else "32-true")
+    section["frozen"] = [name for name, p in module.named_parameters() if not p.requires_grad]
+    section["opponents"] = {one.given: one.digest for one in saved_players(run.roster)}
     checkpoint.setdefault(SECTION, {}).update(section)
     if "loops" in checkpoint:
         private.move_to_epoch_boundary(checkpoint)
@@ -49,9 +55,16 @@ def restore_run(
     checks.require_same_policy(
         checkpoint, policies, run.spaces, run.settings, ["network.learn_std"]
     )
+    for player in saved_players(run.roster):
+        player.require_digest(checkpoint[SECTION].get("opponents", {}).get(player.given))
     run.restore(checkpoint)
+    stored = checkpoint["hyper_parameters"]
+    for switch, was_on in stored_values(stored, list(content.SWITCHES)).items():
+        if attrgetter(switch)(run.settings) and not was_on:
+            run.state.given_switches = sorted({*run.state.given_switches, switch})
     module.hparams.update(run.plain_settings())
-    if module.hparams["learning_rate"] != checkpoint["hyper_parameters"]["learning_rate"]:
+    run.has_new_rate = module.hparams["learning_rate"] != stored["learning_rate"]
+    if run.has_new_rate:
         run.state.held_rates = []
     trainer = private.trainer_of(module)
     if trainer is not None and trainer.state.fn == TrainerFn.FITTING:
@@ -59,6 +72,27 @@ def restore_run(
         for note in checks.resume_notes(checkpoint, run.settings):
             rank_zero_info(note)
         run.state.dropped_rules = []
+        if names := _no_longer_frozen(checkpoint, module):
+            rank_zero_info(
+                f"{len(names)} parameter(s) that the checkpoint had frozen, such as {names[0]}, "
+                "will now be trained. To keep them frozen, call requires_grad_(False) before fit."
+            )
+
+
+def freeze_as_stored(checkpoint: Mapping[str, Any], module: LightningModule) -> None:
+    """Freeze the parameters that were frozen when the checkpoint was saved.
+
+    It is for a module that is made from the checkpoint. One that the user brings stays as it is.
+    """
+    for name in (names := _no_longer_frozen(checkpoint, module)):
+        module.get_parameter(name).requires_grad_(False)
+    if names:
+        rank_zero_info(f"{len(names)} parameter(s) stay frozen, such as {names[0]}.")
+
+
+def _no_longer_frozen(checkpoint: Mapping[str, Any], module: LightningModule) -> list[str]:
+    frozen = set(checkpoint[SECTION].get("frozen", ()))
+    return [name for name, p in module.named_parameters() if p.requires_grad and name in frozen]
 
 
 def start_from(checkpoint: Mapping[str, Any], module: Any, run: LiveRun) -> None:
@@ -153,6 +187,10 @@ def load_module(
 ) -> subclasses.Module:
     checkpoint = read_checkpoint(source, weights_only is not False)
     arguments = content.stored_arguments(checkpoint, overrides, allow_import)
+    if overrides.get("env") is not None:
+        # Only those given now. The stored ones were for the environment that this one replaces.
+        options = EnvOptions.parse(overrides.get("env_options"))
+        refuse_options_for_instance(Recipe(overrides["env"], options, "env"))
     arguments["env"] = StoredEnv(arguments["env"], content.stored_spaces(checkpoint))
     module: Any = subclasses.construct(
         cls, subclasses.taken_by(cls, arguments, overrides), overrides
@@ -166,4 +204,5 @@ def load_module(
             f"{checkpoint[SECTION]['run']['trained_by']}, or with strict=False."
         )
     module.load_state_dict(checkpoint["state_dict"], strict=strict is not False)
+    freeze_as_stored(checkpoint, module)
     return module.to(map_location) if isinstance(map_location, str | torch.device) else module

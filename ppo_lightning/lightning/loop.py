@@ -12,6 +12,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
+from ppo_lightning.algorithm.schedules import base_rate
 from ppo_lightning.errors import PPOError
 from ppo_lightning.learning import preset
 from ppo_lightning.learning.learner import Learner
@@ -25,6 +26,7 @@ from ppo_lightning.rollout.experience import Experience
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout, Rollouts
 from ppo_lightning.run.live import LiveRun
+from ppo_lightning.run.planning import check_evaluation
 from ppo_lightning.settings.memory_limit import within_memory
 from ppo_lightning.settings.references import importable_name, to_plain
 
@@ -68,9 +70,18 @@ class TrainingLoop(Callback):
         self._host = host = TrainerHost(trainer, module, self._base)
         host.accept_old_optimizers()
         refusals.check_start(trainer, run, host)
+        if run.has_new_rate:
+            host.warn_of_unused_rate(base_rate(settings.learning_rate), bool(state.rollouts))
+            run.has_new_rate = False
         state.trained_by, state.class_path = type(module).__name__, importable_name(type(module))
         run.processes = Processes(trainer.global_rank, trainer.world_size, module.device)
         state.seed = run.processes.broadcast(state.seed)
+        if (
+            settings.evaluation.every
+            or run.is_scored_unasked
+            or settings.demonstrations is not None
+        ):
+            check_evaluation(run)
         policies = list(module.group_policies.values())
         self._experience = Experience(
             run.source, run.roster, policies, settings, state, run.processes, host.say

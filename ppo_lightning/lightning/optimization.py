@@ -1,6 +1,7 @@
 """The Trainer's backward pass, optimisers and schedulers, as the `Host` of a `Learner`."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -118,6 +119,27 @@ class TrainerHost:
             or not type(callback).__module__.startswith(("lightning.", "ppo_lightning."))
             for callback in private.callbacks_of(self._trainer)
         )
+
+    def warn_of_unused_rate(self, peak: float, is_resumed: bool) -> None:
+        """Warn if no optimiser will take the `peak` of the `learning_rate` that the user gave."""
+        scheduled = [scheduler.optimizer for scheduler in self.schedulers]
+        free = [one for one in self.optimizers if not (is_resumed and one in scheduled)]
+        # A scheduler may have lowered the rate already, and keeps the first under another key.
+        rates = [
+            float(group[key])
+            for optimizer in free
+            for group in optimizer.param_groups
+            for key in group.keys() & {"lr", "initial_lr", "max_lr"}
+        ]
+        if not any(math.isclose(rate, peak, rel_tol=1e-6) for rate in rates):
+            cause = (
+                "configure_optimizers sets another rate, which is the one in force. Change it "
+                "there, or make the optimiser with lr=self.settings.learning_rate."
+                if free
+                else "a resumed scheduler goes on from its stored rate. For another, start a new "
+                "run with init_from."
+            )
+            rank_zero_warn(f"learning_rate asks for {peak:g}, but {cause}")
 
     def accept_old_optimizers(self) -> None:
         for optimizer in self.optimizers:

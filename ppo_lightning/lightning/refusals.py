@@ -48,6 +48,8 @@ def check_start(trainer: Trainer, run: LiveRun, host: Host) -> None:
             f"batch_size counts samples over all {trainer.world_size} processes, so it must be "
             f"at least that, not {run.settings.batch_size}."
         )
+    if run.roster and not run.state.rollouts:
+        run.roster.require_known_sets(run.settings.sets)
     for method in filter(host.overrides, _NEVER_CALLED):
         raise PPOError(
             f"{method} would never be called, since PPOModule optimises manually. Move its work to "

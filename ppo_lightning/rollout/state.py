@@ -48,6 +48,8 @@ class SavedRun:
     # The attributes whose values could not be stored, and the methods that have been called.
     lost: list[str] = field(default_factory=list)
     called: list[str] = field(default_factory=list)
+    # The feedback switches that the user gave, as opposed to the preset.
+    given_switches: list[str] = field(default_factory=list)
     # Each (optimiser, parameter group) whose learning rate the user has taken over.
     held_rates: list[tuple[int, int]] = field(default_factory=list)
     # For self-play: the weights of each group's policy, by the step at which they were frozen.

@@ -55,6 +55,10 @@ class LiveRun:
     as_loaded: EvaluationOptions | None = None
     # The preset's choices that would be otherwise without demonstrations.
     choices_from_scratch: dict[str, Any] = field(default_factory=dict)
+    # Whether the user has given a `learning_rate` that the run has not yet trained with.
+    has_new_rate: bool = False
+    # Whether the evaluation's environment has been made once, and suits the policy.
+    is_evaluation_checked: bool = False
     _seeds_drawn: Counter[int] = field(default_factory=Counter)
 
     def begin_fit(self) -> None:
@@ -99,14 +103,17 @@ class LiveRun:
         arguments = {"env": self.source.env, **vars(self.settings), "seed": self.state.seed}
         return content.plain_arguments(arguments)
 
-    def keep_presets_choices(self, stored: Mapping[str, Any]) -> bool:
+    def keep_presets_choices(self, checkpoint: Mapping[str, Any]) -> bool:
         """Go on as the run began, whatever the preset would choose today, or the spaces suggest.
 
         Returns whether that calls for other networks.
         """
+        stored = checkpoint["hyper_parameters"]
         before, of_the_weights = self.settings, attrgetter(*OF_THE_WEIGHTS)
         if values := stored_values(stored, self.left_open):
             values["preset"] = stored["preset"]
+            overruled = content.overruled_switches(checkpoint, before, self.left_open)
+            values |= dict.fromkeys(overruled, False)
             self.settings = before.changed(content.vetted(values, allow_import=()))
         reads_otherwise = self._keep_reading(stored)
         return reads_otherwise or of_the_weights(self.settings) != of_the_weights(before)

@@ -11,6 +11,7 @@ from ppo_lightning.envs.making import makings
 from ppo_lightning.envs.source import EnvSource, StoredEnv
 from ppo_lightning.errors import PPOError
 from ppo_lightning.files.checkpoint.checks import DEFINING
+from ppo_lightning.files.checkpoint.content import SWITCHES
 from ppo_lightning.files.checkpoint.file import read_checkpoint
 from ppo_lightning.files.checkpoint.policies import OWN_PARTS, FixedPlayer
 from ppo_lightning.learning import preset
@@ -28,6 +29,7 @@ def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]
     start = read_checkpoint(given.init_from) if given.init_from else None
     given = _with_architecture_of(start, given) if start else given
     state = SavedRun(fresh_seed() if given.seed is None else given.seed)
+    state.given_switches = list(filter(given.was_given, SWITCHES))
     processes = Processes.launched()
     source = EnvSource(env, given, makings(1, state.seed, processes.rank, processes.count)[0])
     check_footprint(given, given.n_envs or 1)
@@ -44,6 +46,7 @@ def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]
     chosen = preset.choose(given, layouts, source.own_count, can_stagger) if left_open else {}
     settings = given.changed(chosen)
     run = LiveRun(settings, source, spaces, roster, layouts, state, left_open, processes)
+    run.has_new_rate = given.was_given("learning_rate")
     if given.demonstrations is not None and left_open:
         alone = given.changed({"demonstrations": None})
         alone = alone.changed(preset.choose(alone, layouts, source.own_count, can_stagger))
@@ -57,16 +60,25 @@ def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]
     n_envs, longest = source.count(settings.n_envs), settings.env_options.episode_cutoff
     for layout in layouts:
         check_footprint(settings, n_envs * layout.movers, layout, source.time_limit or longest)
-    evaluation = settings.evaluation
+    if settings.evaluation.every or settings.evaluation.reuse_envs:
+        check_evaluation(run)
+    return run, start
+
+
+def check_evaluation(run: LiveRun) -> None:
+    """Refuse `evaluation` settings under which an evaluation during training would fail."""
+    settings, evaluation = run.settings, run.settings.evaluation
+    if run.is_evaluation_checked:
+        return
     if evaluation.reuse_envs:
         if evaluation.env is not None or evaluation.kwargs:
             raise PPOError("evaluation.reuse_envs leaves no place for evaluation.env or .kwargs.")
         if settings.env_options.vectorization == "envpool":
             raise PPOError("evaluation.reuse_envs needs resets with a seed, which EnvPool lacks.")
-    elif evaluation.every:
+    elif evaluation.every or evaluation.env is not None or evaluation.kwargs:
         other = Examiner(run).source(in_training=True)
         require_same(run.spaces, other.spaces(), "evaluation.env", settings.sets)
-    return run, start
+    run.is_evaluation_checked = True
 
 
 def _with_architecture_of(start: Mapping[str, Any], given: Settings) -> Settings:

@@ -1,7 +1,7 @@
 """Which agents share a policy, and how each one's observation becomes that policy's."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -10,9 +10,9 @@ from gymnasium.spaces import Dict, Discrete
 from ppo_lightning.envs.layout import AGENT, OWN, STATE, Layout
 from ppo_lightning.envs.spaces import GameSpaces, Spaces, leaves_of
 from ppo_lightning.errors import PPOError
-from ppo_lightning.settings.options import Settings
+from ppo_lightning.settings.options import SetOptions, Settings
 
-_NAMING_KEYS = ("network.critic_only_keys", "normalize.observations", "sets.tables", "sets.ordered")
+_NAMING_KEYS = ("network.critic_only_keys", "normalize.observations", "sets.ordered")
 
 
 class Role(NamedTuple):
@@ -43,14 +43,25 @@ class Roster:
         self.layouts = [self._layout(members, settings) for members in self.groups.values()]
         for setting in _NAMING_KEYS:
             keys = attrgetter(setting)(settings) or ()
-            for key in () if isinstance(keys, bool) else keys:
-                if not any(_has_key(own, key) for own in spaces.agents.values()):
-                    raise PPOError(f"{setting} names {key!r}, which no agent observes.")
+            self._require_observed(setting, () if isinstance(keys, bool) else keys)
         if settings.agents.opponents == "pool" and len(self.agents) < 2:
             raise PPOError("agents.opponents is pool, but the environment has only one agent.")
         self.given_players = self._players_by_agent(settings)
         # By the agent's place: what gives its player, which a checkpoint need not load to predict.
         self.fixed: dict[int, Callable[[], Any]] = {}
+
+    def require_known_sets(self, sets: SetOptions) -> None:
+        """Refuse sets that no agent observes. It is for new runs, as stored ones may name some."""
+        wish = sets.choose_from or {}
+        self._require_observed("sets.tables", sets.tables)
+        self._require_observed(
+            "sets.choose_from", [wish] if isinstance(wish, str) else wish.values()
+        )
+
+    def _require_observed(self, setting: str, keys: Iterable[str]) -> None:
+        for key in keys:
+            if not any(_has_key(own, key) for own in self.spaces.agents.values()):
+                raise PPOError(f"{setting} names {key!r}, which no agent observes.")
 
     def _players_by_agent(self, settings: Settings) -> dict[int, Any]:
         """An agent's own entry beats that of its group."""

@@ -1,11 +1,13 @@
 """What ppo-lightning puts in a checkpoint, and the module's arguments as they come out again."""
 
 from collections.abc import Collection, Mapping
+from operator import attrgetter
 from typing import Any
 
 from ppo_lightning.envs.source import env_to_plain
 from ppo_lightning.envs.spaces import GameSpaces, Spaces, describe, rebuild
 from ppo_lightning.files.checkpoint.migrations import FORMAT_VERSION, SECTION
+from ppo_lightning.learning.preset import stored_values
 from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.logged_steps import LoggedSteps, with_arrays_copied
 from ppo_lightning.settings.options import GROUPS, EvaluationOptions, Settings
@@ -22,6 +24,12 @@ from ppo_lightning.settings.rules import Options, fields_of
 _NAMING_CODE = [name for name, field in fields_of(Settings) if field.metadata["rule"].names_code]
 _WRAPPERS, _ENVS = "env_options.wrappers", ("env", "evaluation.env")
 _PLAYERS, _DEMONSTRATIONS = "agents.fixed", "demonstrations"
+# The preset turns each switch on only if these settings are left out, because it alters them.
+SWITCHES = {
+    "update.fit_actor_rate": ("learning_rate",),
+    "exploration.fit_noise": ("ent_coef", "network.log_std_init"),
+    "exploration.only_if_sparse": ("exploration.novelty",),
+}
 
 
 def plain_arguments(arguments: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -83,6 +91,10 @@ def stored_arguments(
     stored = vetted(checkpoint["hyper_parameters"], allowed)
     for name, value in given.items():
         stored[name] = stored[name] | _given_fields(value) if name in GROUPS else value
+    heads = {name.partition(".")[0] for key, own in SWITCHES.items() for name in (key, *own)}
+    named = Settings.among({head: given[head] for head in heads & given.keys()})
+    for group, switch in (name.split(".") for name in overruled_switches(checkpoint, named)):
+        stored[group][switch] = False
     lost = [key for key, value in stored["env_options"]["kwargs"].items() if holds_unsaved(value)]
     if lost and "env" not in given:
         error = not_saved(f"env_options.kwargs.{lost[0]}")
@@ -94,6 +106,30 @@ def stored_arguments(
         )
     # The checkpoint's own weights are the ones that count.
     return stored | {"init_from": None}
+
+
+def overruled_switches(
+    checkpoint: Mapping[str, Any], settings: Settings, left_open: Collection[str] = ()
+) -> list[str]:
+    """Return the stored `SWITCHES` that the preset chose, and that would alter a new value.
+
+    The user has given those of `settings` that are not `left_open`.
+    """
+    stored = checkpoint["hyper_parameters"]
+
+    def is_given(name: str) -> bool:
+        return settings.was_given(name) and name not in left_open
+
+    return [
+        switch
+        for switch, altered in SWITCHES.items()
+        if stored["preset"]
+        and not (is_given(switch) or switch in checkpoint[SECTION]["run"]["given_switches"])
+        and any(
+            is_given(name) and reference_to_plain(attrgetter(name)(settings)) != value
+            for name, value in stored_values(stored, altered).items()
+        )
+    ]
 
 
 def evaluation_under(

@@ -1,6 +1,7 @@
 """Read a checkpoint without running anything in it."""
 
 import contextlib
+import hashlib
 import io
 import os
 import pickle
@@ -56,6 +57,11 @@ def read_checkpoint(source: Any, weights_only: bool = True) -> dict[str, Any]:
         raise PPOError(f"{source} is truncated or damaged, or is not a checkpoint.") from error
     upgrade(checkpoint, str(source))
     return checkpoint
+
+
+def digest_of(source: Any) -> str:
+    """Return the SHA-256 of the file that `read_checkpoint` reads."""
+    return hashlib.sha256(_content_of(file_in(source)).getbuffer()).hexdigest()
 
 
 def file_in(source: Any, names: Sequence[str] = ("best", "last")) -> Any:

@@ -15,7 +15,7 @@ from ppo_lightning.envs.spaces import GameSpaces
 from ppo_lightning.errors import PPOError
 from ppo_lightning.files.checkpoint.checks import prefixes_of
 from ppo_lightning.files.checkpoint.content import stored_arguments, stored_spaces
-from ppo_lightning.files.checkpoint.file import read_checkpoint
+from ppo_lightning.files.checkpoint.file import digest_of, read_checkpoint
 from ppo_lightning.policy.cast import LONE_AGENT, Part, lay_out, make_policies, part_of
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.policy.saturation import match_saturations
@@ -64,6 +64,18 @@ class FixedPlayer:
     agent: str
     spaces: GameSpaces
     ours: Settings
+    # That of a checkpoint's file, once it has been read or a restored run has said what it was.
+    digest: str | None = None
+
+    def require_digest(self, digest: str | None) -> None:
+        """Take note of the file's digest, and refuse one that differs from an earlier one."""
+        if digest and self.digest not in (None, digest):
+            raise PPOError(
+                f"{self.given} has changed since this run played against it, so {self.agent} would "
+                "be another opponent. Put the earlier file back. To play against the new one, copy "
+                "it to another name, and give that in agents.fixed."
+            )
+        self.digest = digest or self.digest
 
     def __call__(self) -> Any:
         if not isinstance(self.given, str):
@@ -73,6 +85,7 @@ class FixedPlayer:
     @functools.cached_property
     def _part(self) -> Part:
         roster, policies = stored_policies(read_checkpoint(self.given), self.ours)
+        self.require_digest(digest_of(self.given))
         if roster is None or self.agent not in roster.agents:
             raise PPOError(
                 f"agents.fixed gives {self.agent} to {self.given}, which has no such agent."
@@ -81,3 +94,12 @@ class FixedPlayer:
         part = part_of(self.agent, roster, policies)
         part.policy.requires_grad_(False).eval()
         return part
+
+
+def saved_players(roster: Roster | None) -> list[FixedPlayer]:
+    """Return the fixed players that are read from a checkpoint."""
+    return [
+        one
+        for one in (roster.fixed.values() if roster else ())
+        if isinstance(one, FixedPlayer) and isinstance(one.given, str) and one.given != RANDOM
+    ]

@@ -250,3 +250,14 @@ def test_predict_needs_a_known_agent():
             small(Shifts).predict([0, 0], agent=agent)
     with pytest.raises(PPOError, match="single agent"):
         small().predict([0, 0, 0, 0], agent="a")
+
+
+@pytest.mark.parametrize(
+    "sets", [{"choose_from": "tsaks"}, {"choose_from": {"action": "tsaks"}}, {"tables": ["tsaks"]}]
+)
+def test_a_set_that_no_agent_observes_is_refused_in_a_new_run(sets):
+    # Earlier versions trained such runs, and their checkpoints must open.
+    small(Nim, sets=sets).save("earlier.ckpt")
+    assert PPOModule.load_from_checkpoint("earlier.ckpt").env_steps == 0
+    with pytest.raises(PPOError, match="names 'tsaks', which no agent observes"):
+        fit(small(Nim, sets=sets))

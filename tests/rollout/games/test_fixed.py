@@ -73,3 +73,21 @@ def test_a_stored_function_is_imported_only_with_permission():
 def test_bad_players_name_the_cause(fixed, message):
     with pytest.raises(PPOError, match=message):
         fit(small(Nim, agents={"fixed": fixed}))
+
+
+def test_an_opponent_whose_file_has_changed_is_refused():
+    small(Nim).save("opponent.ckpt")
+    settings = {"agents": {"fixed": {"o": "opponent.ckpt"}}, "total_timesteps": 256}
+    path = fit_and_save(small(Nim, **settings), ".", max_epochs=1)
+    # A load does not read the opponent, and must still pass on what it was.
+    PPOModule.load_from_checkpoint(path, env=Nim).save("copy.ckpt")
+    assert len(PPOModule.load_from_checkpoint("copy.ckpt", env=Nim).evaluate(2).returns) == 2
+    for name in "opponent.ckpt", "other.ckpt":
+        small(Nim, seed=1).save(name)
+    with pytest.raises(PPOError, match=r"opponent\.ckpt has changed"):
+        fit(small(Nim, **settings), ckpt_path=path)
+    loaded = PPOModule.load_from_checkpoint("copy.ckpt", env=Nim)
+    with pytest.raises(PPOError, match=r"opponent\.ckpt has changed"):
+        loaded.evaluate(2)
+    other = small(Nim, **settings | {"agents": {"fixed": {"o": "other.ckpt"}}})
+    assert fit(other, ckpt_path=path).env_steps >= 256
