@@ -48,7 +48,7 @@ class SavedRun:
     # The attributes whose values could not be stored, and the methods that have been called.
     lost: list[str] = field(default_factory=list)
     called: list[str] = field(default_factory=list)
-    # The feedback switches that the user gave, as opposed to the preset.
+    # The feedback switches that the user turned on, as opposed to the preset.
     given_switches: list[str] = field(default_factory=list)
     # Each (optimiser, parameter group) whose learning rate the user has taken over.
     held_rates: list[tuple[int, int]] = field(default_factory=list)

@@ -29,7 +29,7 @@ def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]
     start = read_checkpoint(given.init_from) if given.init_from else None
     given = _with_architecture_of(start, given) if start else given
     state = SavedRun(fresh_seed() if given.seed is None else given.seed)
-    state.given_switches = list(filter(given.was_given, SWITCHES))
+    state.given_switches = [name for name in SWITCHES if attrgetter(name)(given)]
     processes = Processes.launched()
     source = EnvSource(env, given, makings(1, state.seed, processes.rank, processes.count)[0])
     check_footprint(given, given.n_envs or 1)
