@@ -16,7 +16,7 @@ from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.options import Settings
 
-# In episodes of fewer steps than this, the first horizon is shorter than they are, down to the next.
+# In episodes below the first length, the first horizon is shorter than they are, down to the next.
 _SHORT_EPISODE, _SHORTEST_HORIZON = 75, 8
 # The last horizon is this many episodes long, so that the discount hardly changes the objective.
 _EPISODES_AHEAD = 10
@@ -42,7 +42,7 @@ def scheduled_discounts(
 
 
 def value_scale(steps_left: Any, limit: int, gamma: float, plain_gamma: float) -> np.ndarray:
-    """Return a(n). Its unit is a whole episode under `plain_gamma`, which also scales the rewards."""
+    """Return a(n). Its unit is a whole episode under `plain_gamma`, as is the rewards'."""
 
     def discounted_steps(count: Any, discount: float) -> Any:
         return count if discount == 1 else (1 - discount**count) / (1 - discount)
@@ -59,7 +59,7 @@ def value_scale_at(step: int, state: SavedRun, group: int, settings: Settings) -
 
 
 class FiniteHorizon:
-    """Learns one policy's time limit from its rollouts, and tells each rollout what follows from it.
+    """Learns one policy's time limit from its rollouts, and sets each rollout's discounts.
 
     The limit is not read from a `TimeLimit` wrapper, because many environments truncate by
     themselves, and an agent that takes turns moves less often than its environment steps.

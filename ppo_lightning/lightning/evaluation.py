@@ -56,7 +56,8 @@ class Evaluator(Callback):
 
     def _on_rank_0(self, trainer: Trainer, play: Callable[[], Result]) -> Result:
         """Let the first process play episodes, and give every process the result."""
-        run, state, result = self._run, self._run.state, None
+        run, state = self._run, self._run.state
+        result: Any = None
         if trainer.is_global_zero:
             with (
                 averaged_weights(trainer, private.callbacks_of(trainer)),

@@ -92,8 +92,8 @@ class Verdict(Callback):
             if not self._is_evaluated:
                 sampled = run.row.get(f"rollout/{key}")
                 yield (
-                    f"It is not known whether the {subject} is kept, since the final policy was not "
-                    "evaluated"
+                    f"It is not known whether the {subject} is kept, since the final policy was "
+                    "not evaluated"
                     + ("." if sampled is None else f"; in training it cost {sampled:.4g}.")
                 )
                 continue
@@ -131,12 +131,9 @@ class Verdict(Callback):
         change = "rose" if has_risen else "did not clearly rise,"
         yield f"The training return {change} from {start:.5g} at the start to {end:.5g} at the end."
         is_alike = self._run.settings.evaluation.deterministic and not self._has_own_evaluation_env
-        if final and is_alike and _is_clearly_above(latest, final.returns):
-            if end - final.mean_return > 0.25 * max(abs(end - start), abs(end) / 2):
-                yield (
-                    "Deterministic play scores far below sampled play, which deterministic=False "
-                    "gives."
-                )
+        is_lower = final and is_alike and _is_clearly_above(latest, final.returns)
+        if final and is_lower and end - final.mean_return > max(abs(end - start), abs(end) / 2) / 4:
+            yield "Deterministic play scores far below sampled play (deterministic=False)."
         if not has_risen:
             yield from self._facts(policies, {*earliest, *latest})
 

@@ -1,4 +1,4 @@
-"""Measures a run's policy while it trains: its score, its costs, and whether it keeps its limits."""
+"""Measures a run's policy while it trains: its score, and whether it keeps its constraints."""
 
 import math
 import statistics
@@ -101,7 +101,7 @@ class Assessor:
         return allowance.spend("estimate", count, self._player(count, self._fresh_seed(2)))
 
     def judge(self, evaluation: Evaluation, matters: bool) -> dict[str, CostEstimate]:
-        """Return an estimate of each cost. If it `matters`, add fresh episodes until they can tell."""
+        """Estimate each cost. If the result `matters`, add fresh episodes until they can tell."""
         run, allowance = self._run, self._allowance()
         costs = {key: list(values) for key, values in evaluation.episode_costs.items()}
         length, count = statistics.fmean(evaluation.lengths), len(evaluation.lengths)

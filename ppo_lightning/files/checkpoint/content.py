@@ -28,6 +28,7 @@ _PLAYERS, _DEMONSTRATIONS = "agents.fixed", "demonstrations"
 SWITCHES = {
     "update.fit_actor_rate": ("learning_rate",),
     "exploration.fit_noise": ("ent_coef", "network.log_std_init"),
+    "update.fit_horizon": ("gamma", "gae_lambda"),
     "exploration.only_if_sparse": ("exploration.novelty",),
 }
 
