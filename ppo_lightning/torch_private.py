@@ -1,10 +1,8 @@
 """Every use of PyTorch's private names."""
 
-import contextlib
 import functools
 import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, Self
 
@@ -18,13 +16,12 @@ from ppo_lightning.errors import unknown_version
 __all__ = ["tree_leaves", "tree_map", "tree_map_only"]
 _OF_TORCH = (
     *("_foreach_norm", "_foreach_mul_", "_foreach_add_", "_fused_adam_", "_C._nn.mse_loss"),
-    *("autograd.Variable._execution_engine", "autograd._engine_run_backward"),
+    "autograd.Variable._execution_engine",
     *(f"nn.modules.module._global_{kind}_hooks" for kind in ("forward", "backward")),
     *(f"nn.modules.module._global_{kind}_pre_hooks" for kind in ("forward", "backward")),
 )
 # `torch.optim` hides the name of this module.
 _OPTIMIZERS: Any = sys.modules[Optimizer.__module__]
-_ROUTING = threading.RLock()
 # ATen's number for that reduction.
 _MEAN = 1
 
@@ -106,40 +103,12 @@ def mark_as_stepped(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
-def run_backward(*args: Any, **kwargs: Any) -> Any:
-    """It takes ends, seeds, keep_graph, create_graph, inputs, allow_unused and accumulate."""
-    return torch.autograd.Variable._execution_engine.run_backward(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def running_backward_by(function: Callable[..., Any]) -> Iterator[None]:
-    """This thread's `backward` and `autograd.grad` call `function` in place of `run_backward`.
-
-    A `TorchFunctionMode` could see them too, but would slow every other operation down.
-    """
-    autograd: Any = torch.autograd
-    thread = threading.get_ident()
-
-    def route(*args: Any, **kwargs: Any) -> Any:
-        return (function if threading.get_ident() == thread else usual)(*args, **kwargs)
-
-    with _ROUTING:
-        usual, autograd._engine_run_backward = autograd._engine_run_backward, route
-        try:
-            yield
-        finally:
-            autograd._engine_run_backward = usual
-
-
-def move_hooks(source: Tensor, target: Tensor) -> None:
-    for key in list(hooks := source._backward_hooks or {}):
-        target.register_hook(hooks.pop(key))
-
-
 def backward(ends: Sequence[Tensor], derivatives: Sequence[Tensor] = ()) -> None:
     """`torch.autograd.backward`, without its checks, which take as long as a small loss does."""
     seeds = derivatives or [_ones(end.shape, end.dtype, end.device) for end in ends]
-    run_backward(tuple(ends), tuple(seeds), False, False, (), True, True)
+    torch.autograd.Variable._execution_engine.run_backward(
+        tuple(ends), tuple(seeds), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
 
 
 @functools.cache

@@ -59,6 +59,8 @@ class Learner:
         # The latest update's, by name.
         self.diagnostics: dict[str, float] = {}
         self._engines = EngineChoice(policy, settings, host, processes)
+        if settings.engine == "auto":
+            self._engines.loss_takes_derivatives = number in state.groups_with_derivatives
         # Where a bookmark keeps the discounted returns of the episodes in progress.
         self._key = f"discounted_{number}" if number else "discounted"
         self._number, self._was_endless = number, False
@@ -188,6 +190,7 @@ class Learner:
             return
         if runs_own_code(self._host):
             self._engines.require_unchanged()
+            self._engines.notice_derivatives()
         found = self._engine.conclude(batch, self._first_targets, self._reports)
         clip_range, ent_coef = self._coefficients.clip_range, self._coefficients.ent_coef
         # An engine that calls the user's loss has measured its sum.
@@ -234,5 +237,8 @@ class Learner:
             extra.commit(seen)
         if self._reports:
             self.feedback.commit(self.diagnostics[KL], self._reports[-1].passed_target_kl)
+        if self._engines.loss_takes_derivatives:
+            groups = {*self.state.groups_with_derivatives, self._number}
+            self.state.groups_with_derivatives = sorted(groups)
         if self._has_terminated:
             self.state.terminated_groups = sorted({*self.state.terminated_groups, self._number})

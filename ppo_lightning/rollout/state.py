@@ -58,6 +58,8 @@ class SavedRun:
     are_rivals: bool = False
     # The numbers of the groups of agents that have had an episode terminate.
     terminated_groups: list[int] = field(default_factory=list)
+    # The numbers of the groups whose loss has taken derivatives, and so needs the torch engine.
+    groups_with_derivatives: list[int] = field(default_factory=list)
     # The environments that have been made anew, and the failures that have stopped the run.
     restarts: int = 0
     crashes: int = 0

@@ -17,7 +17,7 @@ from ppo_lightning import PPOError, PPOModule
 from ppo_lightning.kernels import jit
 from tests.support.envs import Bandit
 from tests.support.processes import in_new_process, output_of, python
-from tests.support.running import fit, small, weights
+from tests.support.running import fit, save, small, weights
 
 
 class NoPolicyLoss(PPOModule):
@@ -77,10 +77,28 @@ class GradientPenalty(PPOModule):
         return super().loss(minibatch, outputs) | {"penalty": torch.as_tensor(penalty)}
 
 
-def test_a_loss_that_takes_derivatives_gets_the_whole_graph():
-    auto, autograd = (fit(small(cls=GradientPenalty, engine=e)) for e in ("auto", "torch"))
+def test_a_loss_that_takes_derivatives_moves_the_run_to_the_torch_engine(caplog):
+    with caplog.at_level(logging.INFO, "lightning.pytorch"):
+        auto = fit(small(cls=GradientPenalty))
+    assert "Engine: torch, because the loss takes or hooks derivatives." in caplog.messages
+    autograd = fit(small(cls=GradientPenalty, engine="torch"))
     assert auto.trainer.callback_metrics["train/penalty"] > 1
     torch.testing.assert_close(weights(auto), weights(autograd))
+
+
+def test_the_fused_engine_refuses_a_loss_that_takes_derivatives():
+    before = weights(module := small(cls=GradientPenalty, engine="fused"))
+    with pytest.raises(PPOError, match="cannot serve this run, because the loss takes or hooks"):
+        fit(module)
+    assert torch.equal(weights(module), before)
+
+
+def test_a_run_that_its_loss_has_moved_resumes_exactly():
+    def module(steps):
+        return small(cls=GradientPenalty, total_timesteps=steps, learning_rate=1e-3)
+
+    resumed = fit(module(256), ckpt_path=save(fit(module(128))))
+    assert torch.equal(weights(resumed), weights(fit(module(256))))
 
 
 def test_a_changed_convolution_is_noticed(caplog):

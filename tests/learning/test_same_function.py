@@ -5,6 +5,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from ppo_lightning import PPOError, PPOModule
 from ppo_lightning.policy import encoders
@@ -111,25 +112,48 @@ def measured_by_backward(module, outputs):
     return module.critic.body[0].weight.grad.norm().item() * outputs.entropy.mean() / 100
 
 
+def slope_that_may_be_missing(module, outputs):
+    mean = outputs.distribution.continuous.mean
+    (slope,) = torch.autograd.grad(
+        outputs.log_probs.sum(), mean, create_graph=True, materialize_grads=True
+    )
+    return slope.square().mean()
+
+
+def with_errors_swallowed(module, outputs):
+    try:
+        return penalty(module, outputs)
+    except Exception:
+        return torch.zeros(())
+
+
 def grid():
     actions = Dict(pick=Discrete(3), push=UNIT)
     return Bandit(Box(0, 9, (4, 4, 2), np.uint8), actions, length=4)
 
 
-def assert_the_same_update(cls, env, **settings):
+def assert_the_same_update(cls, env, first_engine, **settings):
     fused, autograd = (
         small(env, cls, engine=engine, learning_rate=1e-3, total_timesteps=256, **settings)
-        for engine in ("fused", "torch")
+        for engine in (first_engine, "torch")
     )
     before = weights(fused)
     ours, theirs = weights(fit(fused)) - before, weights(fit(autograd)) - before
-    assert fused.calls == autograd.calls == 16
     assert (ours - theirs).norm() < 2e-3 * theirs.norm()
+    return fused.calls, autograd.calls
 
 
 @pytest.mark.parametrize(
     "term",
-    [penalty, slope_at_the_features, hooked_features, hooked_distribution, measured_by_backward],
+    [
+        penalty,
+        slope_at_the_features,
+        hooked_features,
+        hooked_distribution,
+        measured_by_backward,
+        slope_that_may_be_missing,
+        with_errors_swallowed,
+    ],
 )
 def test_a_loss_may_do_anything_in_any_minibatch(term):
     class Sometimes(PPOModule):
@@ -137,9 +161,48 @@ def test_a_loss_may_do_anything_in_any_minibatch(term):
 
         def loss(self, minibatch, outputs):
             self.calls, terms = self.calls + 1, super().loss(minibatch, outputs)
-            return terms | ({} if self.calls % 4 else {"own": term(self, outputs)})
+            # The third minibatch of each pass, however often it is shown.
+            is_due = seen.setdefault((self, *minibatch.rows.tolist()), len(seen)) % 4 == 2
+            return terms | ({"own": term(self, outputs)} if is_due else {})
 
-    assert_the_same_update(Sometimes, lambda: Bandit(UNIT, grid().action_space))
+    seen, actions = {}, grid().action_space
+    calls = assert_the_same_update(Sometimes, lambda: Bandit(UNIT, actions), "auto")
+    assert calls == (17, 16)
+
+
+def weight_penalty(module, outputs):
+    return module.critic.body[0].weight.square().sum()
+
+
+def checkpointed(module, outputs):
+    def scaled(values):
+        return values.mean() * weight_penalty(module, outputs)
+
+    return checkpoint(scaled, outputs.values, use_reentrant=True)
+
+
+def slope_of_its_own_term(module, outputs):
+    (slope,) = torch.autograd.grad(outputs.values.pow(3).sum(), outputs.values, create_graph=True)
+    return slope.mean()
+
+
+def hooked_values(module, outputs):
+    outputs.values.register_hook(lambda gradient: -gradient)
+    return outputs.values.mean()
+
+
+@pytest.mark.parametrize(
+    "term", [weight_penalty, checkpointed, slope_of_its_own_term, hooked_values]
+)
+def test_a_loss_that_leaves_the_networks_derivatives_alone_stays_fused(term):
+    class WithTerm(PPOModule):
+        calls = 0
+
+        def loss(self, minibatch, outputs):
+            self.calls += 1
+            return super().loss(minibatch, outputs) | {"own": term(self, outputs)}
+
+    assert assert_the_same_update(WithTerm, "Pendulum-v1", "fused") == (16, 16)
 
 
 @pytest.mark.parametrize("env", [grid, "Pendulum-v1"])
@@ -153,7 +216,8 @@ def test_only_what_a_loss_reaches_takes_a_step(env):
             terms = [*[*super().loss(minibatch, outputs).items()][:2], *own.items()]
             return dict([terms[self.calls % 4]])
 
-    assert_the_same_update(InTurn, env, network={"share_encoder": True})
+    calls = assert_the_same_update(InTurn, env, "fused", network={"share_encoder": True})
+    assert calls == (16, 16)
 
 
 def test_a_layer_that_the_kernels_do_not_know_is_never_skipped(monkeypatch):

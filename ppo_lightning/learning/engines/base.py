@@ -29,6 +29,11 @@ class Engine(abc.ABC):
     ) -> None:
         self.policy, self.settings, self.host, self.processes = policy, settings, host, processes
 
+    @property
+    def has_met_derivatives(self) -> bool:
+        """Whether the loss has taken or hooked a derivative that this engine cannot follow."""
+        return False
+
     @abc.abstractmethod
     def act(self, steps: Steps, noise: np.ndarray) -> AbstractContextManager[Acting]:
         """As `rollout.acting.act`."""

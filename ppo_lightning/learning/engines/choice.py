@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ppo_lightning.errors import PPOError
 from ppo_lightning.learning.engines.autograd import TorchEngine
 from ppo_lightning.learning.engines.base import Engine
-from ppo_lightning.learning.engines.obstacles import obstacles, runs_own_code
+from ppo_lightning.learning.engines.obstacles import has_own_loss, obstacles, runs_own_code
 from ppo_lightning.learning.host import Host
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.processes import Processes
@@ -37,6 +37,8 @@ class EngineChoice:
         self._untraceable: str | None = None
         self._served_graph: Graph | None = None
         self._checked_graph: Graph | None = None
+        # Only running the loss can show this.
+        self.loss_takes_derivatives = False
 
     def obstacle(self, rollout: Rollout | None = None) -> str | None:
         """Return why the fused engine cannot serve, or None if it can.
@@ -44,6 +46,8 @@ class EngineChoice:
         Given the rollout that is about to be learned from, a new trace is also tried on it.
         """
         found = next(obstacles(self._policy, self._settings, self._host), None)
+        if not found and self.loss_takes_derivatives and has_own_loss(self._host):
+            found = "the loss takes or hooks derivatives"
         found = found or _obstacle_in_numba() or self._obstacle_in_networks()
         if found or rollout is None or self._graph is self._checked_graph:
             return found
@@ -97,6 +101,14 @@ class EngineChoice:
                 + (f" ({cause})" if cause else "")
                 + ". Make the change in a hook such as on_train_batch_start, or set engine='torch'."
             )
+
+    def notice_derivatives(self) -> None:
+        """After an update, leave the fused engine if the loss took derivatives in any process."""
+        if self._engine is None or self._served_graph is None or not has_own_loss(self._host):
+            return
+        if any(self._processes.exchange(self._engine.has_met_derivatives)):
+            self.loss_takes_derivatives = True
+            self._serve(self.obstacle())
 
     def _serve(self, obstacle: str | None) -> Engine:
         if obstacle and self._settings.engine == "fused":

@@ -23,6 +23,7 @@ from ppo_lightning.kernels.heads import Head
 from ppo_lightning.kernels.pointers import zeros
 from ppo_lightning.kernels.products import RUN
 from ppo_lightning.learning.engines.base import Engine
+from ppo_lightning.learning.engines.derivative_guard import DerivativeGuard
 from ppo_lightning.learning.engines.descent import AdamTable, Gradients
 from ppo_lightning.learning.engines.kernel_actor import KernelActor
 from ppo_lightning.learning.engines.kernel_backend import (
@@ -73,6 +74,11 @@ class FusedEngine(Engine):
         # A sample with a set brings many columns.
         self._tile = RUN if policy.layout.observations.sets else self._tile
         self._assemblies: dict[tuple[Value, ...], Assembly] = {}
+        self._guard = DerivativeGuard(self._gradients.of)
+
+    @property
+    def has_met_derivatives(self) -> bool:
+        return self._guard.was_tripped
 
     def _assembly(
         self, outputs: Sequence[Value], samples: int, learns: bool, sets: Sequence[Packed] = ()
@@ -197,9 +203,8 @@ class FusedEngine(Engine):
         parts = lesson, self._stand_ins, self._gradients, self.processes
         if not self._has_own_loss:
             return run_minibatches(KernelBackend(work, *parts), lesson, self.processes)
-        own = OwnLoss(work, *parts, self.policy, self.host, self._graph)
-        with own.following_derivatives():
-            return run_minibatches(own, lesson, self.processes)
+        own = OwnLoss(work, *parts, self.policy, self.host, self._graph, self._guard)
+        return run_minibatches(own, lesson, self.processes)
 
     def _work(self, lesson: Lesson) -> updating.Work:
         batch, targets, _, coefficients, settings = lesson

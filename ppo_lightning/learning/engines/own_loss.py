@@ -1,8 +1,8 @@
 """A user's loss between the kernels: autograd runs through it alone, from the networks' outputs."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,15 +16,18 @@ from ppo_lightning.graph.tracing import Graph
 from ppo_lightning.kernels.updating import Work
 from ppo_lightning.learning.adam import step_of
 from ppo_lightning.learning.engines import terms
+from ppo_lightning.learning.engines.autograd import inputs_of
+from ppo_lightning.learning.engines.derivative_guard import DerivativeError, DerivativeGuard
 from ppo_lightning.learning.engines.descent import Gradients
 from ppo_lightning.learning.engines.kernel_backend import KernelBackend
-from ppo_lightning.learning.engines.whole_graph import WholeGraph, outputs_by_autograd, tensors_in
 from ppo_lightning.learning.host import Host
 from ppo_lightning.learning.measures import own_terms
-from ppo_lightning.learning.objective import require_scalars
+from ppo_lightning.learning.objective import Minibatch, require_scalars
 from ppo_lightning.learning.optimizers import held_by
 from ppo_lightning.learning.passes import Lesson
-from ppo_lightning.policy.distributions import Distribution
+from ppo_lightning.policy.distributions import Distribution, Gaussians, Mixed
+from ppo_lightning.policy.modes import updating
+from ppo_lightning.policy.networks import LastHiddenLayer
 from ppo_lightning.policy.outputs import Outputs
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.processes import Processes
@@ -33,8 +36,11 @@ from ppo_lightning.rollout.processes import Processes
 _OUTPUTS = 2
 
 
-def _leaf(array: np.ndarray) -> Tensor:
-    return torch.from_numpy(array).requires_grad_()
+def _tensors_in(distribution: Distribution) -> dict[str, Tensor]:
+    """Return the tensors that a distribution takes from the actor's outputs, by name."""
+    if isinstance(distribution, Mixed):
+        return _tensors_in(distribution.categoricals) | _tensors_in(distribution.continuous)
+    return {"mean" if isinstance(distribution, Gaussians) else "categories": distribution[0]}
 
 
 class _Rows(NamedTuple):
@@ -46,22 +52,20 @@ class _Rows(NamedTuple):
 
 
 class _LateOutputs(Outputs):
-    """Few losses read `distribution` or `features`, so those are made when they are read.
+    """Few losses read `distribution` or `features`, so those are made when they are read."""
 
-    `leaves` has each tensor that has been shown so far, by name.
-    """
-
-    leaves: dict[str, Tensor]
+    _guard: DerivativeGuard
     _shown: np.ndarray
     _masks: Tensor | None
     _rows: _Rows
 
     @classmethod
-    def late(cls, shown: np.ndarray, masks: Tensor | None, rows: _Rows) -> Self:
-        values = shown[rows.value]
-        leaves = {"log_probs": _leaf(shown[0]), "entropy": _leaf(shown[1]), "values": _leaf(values)}
+    def late(
+        cls, shown: np.ndarray, masks: Tensor | None, rows: _Rows, guard: DerivativeGuard
+    ) -> Self:
+        arrays = {"log_probs": shown[0], "entropy": shown[1], "values": shown[rows.value]}
         vars(outputs := cls.__new__(cls)).update(
-            leaves, leaves=leaves, _shown=shown, _masks=masks, _rows=rows
+            guard.outputs(arrays), _guard=guard, _shown=shown, _masks=masks, _rows=rows
         )
         return outputs
 
@@ -69,12 +73,12 @@ class _LateOutputs(Outputs):
     def features(self) -> Tensor:
         hidden = self._rows.hidden
         rows = self._shown[-hidden.size :].T.copy()
-        return self.leaves.setdefault("features", _leaf(rows.reshape(-1, *hidden.shape)))
+        return self._guard.intermediate("features", rows.reshape(-1, *hidden.shape))
 
     @functools.cached_property
     def _head(self) -> tuple[Tensor, Distribution]:
         policy, value, _ = self._rows
-        raw = _leaf(self._shown[_OUTPUTS:value].T.copy())
+        raw = torch.from_numpy(self._shown[_OUTPUTS:value].T.copy()).requires_grad_()
         # It may first be read where gradients are off.
         with torch.enable_grad():
             return raw, policy.head(raw, policy.actor.log_std, self._masks)
@@ -82,12 +86,12 @@ class _LateOutputs(Outputs):
     @functools.cached_property
     def distribution(self) -> Any:
         swaps = {}
-        for name, tensor in tensors_in(self._head[1]).items():
-            swaps[tensor] = self.leaves[name] = tensor.detach().requires_grad_()
+        for name, tensor in _tensors_in(self._head[1]).items():
+            swaps[tensor] = self._guard.intermediate(name, tensor.detach().numpy().copy())
         return torch_private.tree_map_only(Tensor, lambda t: swaps.get(t, t), self._head[1])
 
     def derivatives(self, found: Mapping[str, Tensor]) -> np.ndarray:
-        """Of the rows that were shown, as far as any were `found` for the leaves."""
+        """Of the rows that were shown, as far as any were `found` for the outputs."""
         value, (height, samples) = self._rows.value, self._shown.shape
         result = np.zeros((height if "features" in found else value + 1, samples), np.float32)
         for name, row in ("log_probs", 0), ("entropy", 1), ("values", value):
@@ -96,14 +100,18 @@ class _LateOutputs(Outputs):
         if "features" in found:
             result[value + 1 :] = found["features"].flatten(1).numpy().T
         if names := [name for name in found if name in ("categories", "mean")]:
-            raw, made = self._head[0], tensors_in(self._head[1])
+            raw, made = self._head[0], _tensors_in(self._head[1])
             torch_private.backward([made[name] for name in names], [found[name] for name in names])
             result[_OUTPUTS:value] = np.asarray(raw.grad).T
         return result
 
 
 class OwnLoss(KernelBackend):
-    """The `Backend` for a loss of the user's. It may also train parameters beside the networks."""
+    """The `Backend` for a loss of the user's. It may also train parameters beside the networks.
+
+    Once the loss has tripped the `guard`, the networks run under autograd for the rest of the
+    update, since every process must end it on the same engine.
+    """
 
     def __init__(
         self,
@@ -115,9 +123,10 @@ class OwnLoss(KernelBackend):
         policy: Policy,
         host: Host,
         graph: Graph,
+        guard: DerivativeGuard,
     ) -> None:
         super().__init__(work, lesson, stand_ins, gradients, processes)
-        self._objective = host.objective
+        self._objective, self._guard = host.objective, guard
         self._shown_rows = _Rows(policy, _OUTPUTS + policy.head.width, graph.hidden)
         self._minibatches, self._height = terms.split(lesson), _OUTPUTS + work.program.n_outputs
         self._everything = [*dict.fromkeys([*host.model.parameters(), *held_by(host.optimizers)])]
@@ -132,23 +141,16 @@ class OwnLoss(KernelBackend):
         for parameter in self._everything:
             parameter.grad = None
 
-    def following_derivatives(self) -> AbstractContextManager[None]:
-        """Around the pass, for those that the loss takes by itself."""
-
-        def follow(*args: Any, **kwargs: Any) -> Any:
-            self._took_derivatives = True
-            return self._whole.run_backward(*args, **kwargs)
-
-        return torch_private.running_backward_by(follow)
-
     def forward(self, k: int) -> None:  # type: ignore[override]
-        minibatch, policy = next(self._minibatches), self._shown_rows.policy
+        minibatch = next(self._minibatches)
         shown = np.empty((self._height, self._bounds[k + 1] - self._bounds[k]), np.float32)
         super().forward(k, shown)
-        self._outputs = _LateOutputs.late(shown, minibatch.masks, self._shown_rows)
-        again = functools.partial(outputs_by_autograd, policy, self._lesson, k, minibatch)
-        self._whole, self._took_derivatives = WholeGraph(self._outputs.leaves, again), False
-        self._terms = self._objective.loss(minibatch, self._outputs)
+        self._outputs = _LateOutputs.late(shown, minibatch.masks, self._shown_rows, self._guard)
+        if not self._guard.was_tripped:
+            with contextlib.suppress(DerivativeError):
+                self._terms = self._objective.loss(minibatch, self._outputs)
+        if self._guard.was_tripped:
+            self._terms = self._objective.loss(minibatch, self._outputs_by_autograd(k, minibatch))
         require_scalars(self._terms)
         numbers, found = (
             {name: term.item() for name, term in self._terms.items()},
@@ -160,22 +162,23 @@ class OwnLoss(KernelBackend):
             found[VALUE_LOSS] = numbers[VALUE_LOSS] / vf_coef
         found["loss"] = sum(numbers.values())
 
+    def _outputs_by_autograd(self, k: int, minibatch: Minibatch) -> Outputs:
+        policy, hidden = self._shown_rows.policy, LastHiddenLayer()
+        with hidden.watching(policy.actor), updating(policy):
+            distribution, values = policy(*inputs_of(self._lesson, k, minibatch))
+            return Outputs.of(distribution, minibatch.actions, values, hidden.latest)
+
     def backward(self) -> None:
         roots = tuple(term for term in self._terms.values() if term.requires_grad)
-        leaves, gradients = self._outputs.leaves, self._gradients
+        gradients = self._gradients
         if not roots:
             raise terms.no_gradient()
-        if self._took_derivatives:
-            self._clear_gradients()
-            for leaf in leaves.values():
-                leaf.grad = None
-        if self._whole.is_joined or any(map(torch_private.has_gradient_hooks, leaves.values())):
-            seeds = tuple(map(torch.ones_like, roots))
-            self._whole.run_backward(roots, seeds, False, False, (), True, True)
+        # The loss may have left gradients of its own.
+        self._clear_gradients()
+        found = self._guard.backward(roots)
+        if self._guard.was_tripped:
             gradients.whole.fill(0)
         else:
-            torch_private.backward(roots)
-            found = {name: d for name, leaf in leaves.items() if (d := leaf.grad) is not None}
             derivatives = self._outputs.derivatives(found)
             self._backward(len(self._distinct), self._columns, self._rows, derivatives)
             gradients.reached[:] = self._reached_by(*found)
