@@ -1,8 +1,7 @@
 """Make a subclass of `PPOModule` from arguments that were stored or written down."""
 
-import ast
 import inspect
-import itertools
+import re
 from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from typing import Any, Protocol, TypeVar
 
@@ -17,59 +16,26 @@ class _HasHyperparameters(Protocol):
 
 
 Module = TypeVar("Module", bound=_HasHyperparameters)
+# How Python reports `gamma` in `super().__init__(env, gamma=0.9, **settings)`.
+_GIVEN_TWICE = re.compile(r"got multiple values for (?:keyword )?argument '(\w+)'")
 
 
 def own_parameters(cls: type) -> dict[str, inspect.Parameter]:
     """Those that the class and its bases take, besides the settings."""
     found: dict[str, inspect.Parameter] = {}
-    for _, parameters in _constructors(cls):
+    for parameters in _constructors(cls):
         found = parameters | found
     return {n: p for n, p in found.items() if n not in ("env", *Settings.__dataclass_fields__)}
 
 
-def _constructors(cls: type) -> Iterator[tuple[Any, dict[str, inspect.Parameter]]]:
-    """Each `__init__` that a keyword can reach, from the outermost, with its named parameters."""
+def _constructors(cls: type) -> Iterator[dict[str, inspect.Parameter]]:
+    """Yield the named parameters of each `__init__` that a keyword can reach, outermost first."""
     for constructor in (vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base)):
         _, *parameters = inspect.signature(constructor).parameters.values()
         named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-        yield constructor, {parameter.name: parameter for parameter in named}
+        yield {parameter.name: parameter for parameter in named}
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             return
-
-
-def _fixed_by(cls: type) -> set[str]:
-    """The arguments that a constructor passes to its base by itself, so that none can be given."""
-    taken, fixed = set[str](), set[str]()
-    for (constructor, own), (_, of_base) in itertools.pairwise(_constructors(cls)):
-        taken |= own.keys() - fixed
-        fixed |= set(_passed_on(constructor, list(of_base))) - taken
-    return fixed
-
-
-def _passed_on(constructor: Any, positions: list[str]) -> Iterator[str]:
-    """`env` and `gamma`, for `super().__init__("CartPole-v1", gamma=0.9, **settings)`.
-
-    Only the source shows them. Where there is none, as for `python -c`, none is found.
-    """
-    try:
-        # An indented method parses as the body of a block.
-        tree = ast.parse("if 1:\n" + inspect.getsource(constructor))
-    except (OSError, TypeError, SyntaxError):
-        return
-    for node in ast.walk(tree):
-        match node:
-            case ast.Call(ast.Attribute(owner, "__init__"), arguments, keywords):
-                # `Base.__init__` takes `self` as well.
-                arguments = arguments if isinstance(owner, ast.Call) else arguments[1:]
-                yield from positions[: sum(not isinstance(one, ast.Starred) for one in arguments)]
-                for keyword in keywords:
-                    if keyword.arg:
-                        yield keyword.arg
-                    elif isinstance(keyword.value, ast.Name):
-                        # `**CONSTANTS`, from the module.
-                        yield from inspect.getclosurevars(constructor).globals.get(
-                            keyword.value.id, ()
-                        )
 
 
 def taken_by(cls: type, arguments: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
@@ -87,21 +53,32 @@ def taken_by(cls: type, arguments: Mapping[str, Any], given: Collection[str]) ->
 
 
 def construct(cls: type[Module], arguments: Mapping[str, Any], given: Mapping[str, Any]) -> Module:
-    """The class may pass some arguments to `PPOModule` by itself. Those `given` must then agree."""
-    fixed = _fixed_by(cls)
-    free = {name: value for name, value in arguments.items() if name not in fixed}
-    try:
-        module = cls(**free)
-    except TypeError as error:
-        for _, parameters in _constructors(cls):
-            for name in sorted(parameters.keys() - free.keys() - fixed):
-                if parameters[name].default is inspect.Parameter.empty:
-                    raise PPOError(f"{cls.__name__} needs a value for {name!r}.") from error
-        raise
-    for name in given.keys() & fixed:
+    """Make the module, without the arguments that the class passes to its base by itself.
+
+    Only calling it shows which those are. Any of them that was `given` must agree with the class.
+    """
+    free = dict(arguments)
+    while True:
+        try:
+            module = cls(**free)
+            break
+        except TypeError as error:
+            repeated = _GIVEN_TWICE.search(str(error))
+            if not (repeated and repeated[1] in free):
+                _refuse_missing_argument(cls, error)
+                raise
+            del free[repeated[1]]
+    for name in given.keys() & (arguments.keys() - free.keys()):
         if not _agrees(to_plain(given[name]), module.hparams.get(name)):
             raise PPOError(f"{cls.__name__} sets {name} itself, so it cannot be given another.")
     return module
+
+
+def _refuse_missing_argument(cls: type, error: TypeError) -> None:
+    """Raise a clearer error if `error` says that a constructor of `cls` lacks an argument."""
+    missing = re.search(r"__init__\(\) missing .*?'(\w+)'", str(error))
+    if missing and any(missing[1] in parameters for parameters in _constructors(cls)):
+        raise PPOError(f"{cls.__name__} needs a value for {missing[1]!r}.") from error
 
 
 def _agrees(given: Any, actual: Any) -> bool:

@@ -80,7 +80,23 @@ class WithDefaults(PPOModule):
         super().__init__(env, **MYOPIC | {"n_epochs": 5} | settings)
 
 
-@pytest.mark.parametrize("cls", [Myopic, OnePole, FromAConstant, WithDefaults])
+class Computed(PPOModule):
+    def __init__(self, env, **settings):
+        fixed = {name.lower(): 0.5 for name in ("GAMMA", "GAE_LAMBDA")}
+        super().__init__(env, **fixed, **settings)
+
+
+class Faulty(OnePole):
+    def __init__(self, **settings):
+        dict(gamma=1, **MYOPIC)
+
+
+def test_a_subclass_keeps_a_type_error_of_its_own():
+    with pytest.raises(TypeError, match="dict.* multiple values"):
+        Faulty.load_from_checkpoint(save(fit(small(engine="torch"))))
+
+
+@pytest.mark.parametrize("cls", [Myopic, OnePole, FromAConstant, WithDefaults, Computed])
 def test_a_subclass_that_sets_a_setting_itself_loads_and_resumes(cls):
     env = {} if cls is OnePole else {"env": "CartPole-v1"}
     path = save(fit(cls(**env, **SMALL)))
