@@ -44,6 +44,15 @@ def read_demonstrations(
         raise PPOError(f"In the demonstrations{place}: {str(error).rstrip('.')}.") from error
 
 
+def files_of(given: str) -> list[Path]:
+    """Return the files that a path, or the name of a Minari dataset, stands for."""
+    if not (given.startswith(_MINARI) and importlib.util.find_spec("minari")):
+        return [Path(given).expanduser()]
+    from minari.storage.datasets_root_dir import get_dataset_path
+
+    return sorted(filter(Path.is_file, get_dataset_path(given.removeprefix(_MINARI)).rglob("*")))
+
+
 def _read_npz(path: str) -> dict[str, Any]:
     """Return the file's arrays by name. One that has no use is not read, and is None."""
     try:

@@ -17,25 +17,31 @@ import numpy as np
 from ppo_lightning.errors import PPOError, missing_extra
 from ppo_lightning.files.atomic import replacing
 from ppo_lightning.files.checkpoint.file import plain_parts_of
+from ppo_lightning.files.checkpoint.migrations import upgrade_comparison
 from ppo_lightning.files.lock import sole_use_of
 from ppo_lightning.files.metrics_file import metrics_in
-from ppo_lightning.learning.preset import stored_values
 from ppo_lightning.module import PPOModule
 from ppo_lightning.plots import figures
 from ppo_lightning.plots.runs import find_runs
 from ppo_lightning.search.configs import Config, ConfigLike, require_no_input
 from ppo_lightning.search.limits import read_counts
+from ppo_lightning.search.resuming import (
+    Built,
+    Record,
+    as_it_began,
+    record_of,
+    settings_in,
+    warn_of_unchecked,
+)
 from ppo_lightning.search.runs import Rule, is_a_game, score_each, score_rule, score_run
 from ppo_lightning.search.scores import Comparison, Score, measure_of
 from ppo_lightning.search.workers import cause_of, workers
-from ppo_lightning.settings.references import holds_unsaved
 
 _CURVE = "rollout/ep_rew_mean"
 _SCORE_FILE, _SETTINGS_FILE = "score.json", "compared.json"
 _RESULT_FILES = "scores.csv", "table.md", "curves.png"
 # What a spreadsheet would take for the start of a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_FROM_VERSION_1 = "began_in_0.1"
 
 
 def compare(
@@ -85,17 +91,9 @@ def run_comparison(
         raise missing_extra("Drawing the curves", "plot")
     out, modules = out.expanduser(), {}
     folders = _folders(list(configs), out)
-    written = {}
     for name, config in configs.items():
-        if _began_in_version_1(folders[name]):
-            configs[name] = config = config.without_preset()
-        written[name] = config
         try:
             modules[name] = config.build()
-            if choices := _earlier_choices(config, modules[name], folders[name]):
-                modules.pop(name).live_run.source.release()
-                configs[name] = config.changed(choices)
-                modules[name] = configs[name].build()
         except PPOError as error:
             raise PPOError(f"In {name}: {error}") from error
     if len(entrants) > len(configs) and is_a_game(next(iter(modules.values()))):
@@ -103,8 +101,8 @@ def run_comparison(
     for file_name in _RESULT_FILES:
         require_no_input(out / file_name, list(configs.values()))
     with sole_use_of(out):
-        for name, config in written.items():
-            _claim(folders[name], config, modules[name], name)
+        for name, config in configs.items():
+            configs[name], modules[name] = _claim(folders[name], config, modules[name], name)
         stored = {
             (name, seed): score
             for name, module in modules.items()
@@ -132,51 +130,29 @@ def _folders(names: Sequence[str], out: Path) -> dict[str, Path]:
     }
 
 
-def _earlier_choices(config: Config, module: PPOModule, folder: Path) -> dict[str, Any]:
-    """Return what the preset chose for the config's runs in `folder`, unless it would again.
-
-    So a comparison goes on as it began, like a run, even under a later release's preset.
-    """
-    last, path = next(folder.glob("*/checkpoints/last.ckpt"), None), folder / _SETTINGS_FILE
-    if not (last and path.exists() and (checkpoint := plain_parts_of(last))):
-        return {}
-    stored = _read_json(path)
-    if not isinstance(stored, dict) or stored.get("model") != _as_json(config.plain()).get("model"):
-        return {}
-    before, now = (
-        stored_values(settings, module.live_run.left_open)
-        for settings in (checkpoint["hyper_parameters"], module.hparams)
-    )
-    return {} if _as_json(before) == _as_json(now) else before
-
-
-def _as_json(value: Any) -> Any:
-    return json.loads(json.dumps(value, default=repr))
-
-
-def _claim(folder: Path, config: Config, module: PPOModule, name: str) -> None:
-    """Runs of other settings must not pass for this config's."""
-    path, plain = folder / _SETTINGS_FILE, _as_json(config.plain())
-    fingerprint = config.fingerprint(module)
+def _claim(folder: Path, config: Config, module: PPOModule, name: str) -> Built:
+    """Return the config as its runs in `folder` began. Runs of another config are refused."""
+    built, record = Built(config, module), record_of(config, module)
     if any(folder.glob(f"*/{_SCORE_FILE}")) or any(folder.glob("*/checkpoints/*.ckpt")):
-        stored = _read_json(path)
-        # Version 0.1 stored no fingerprint, and of an object only its name.
-        before = _as_json(config.as_in_version_1())
-        is_same = stored == before and not holds_unsaved(plain)
-        if not (is_same or (isinstance(stored, dict) and stored.get("fingerprint") == fingerprint)):
+        stored = _stored_record(folder)
+        if not (stored and (resumed := as_it_began(stored, record, built))):
             raise PPOError(
                 f"{folder} holds runs of other settings or code than {name} has now, or of some "
                 "that cannot be shown to be the same. Remove that folder, or give another out."
             )
-    marks = {"fingerprint": fingerprint, _FROM_VERSION_1: _began_in_version_1(folder)}
-    with replacing(path) as file:
-        file.write(json.dumps(plain | marks).encode())
+        if stored["fingerprint"] is None:
+            warn_of_unchecked(folder)
+        built, record["settings"] = resumed, settings_in(resumed.module.hparams)
+    with replacing(folder / _SETTINGS_FILE) as file:
+        file.write(json.dumps(record).encode())
+    return built
 
 
-def _began_in_version_1(folder: Path) -> bool:
-    """Then its runs had no preset, unless their config named one."""
-    stored = (path := folder / _SETTINGS_FILE).exists() and _read_json(path)
-    return isinstance(stored, dict) and stored.get(_FROM_VERSION_1, "fingerprint" not in stored)
+def _stored_record(folder: Path) -> Record | None:
+    last = next(folder.glob("*/checkpoints/last.ckpt"), None)
+    checkpoint = plain_parts_of(last) if last else None
+    settings = settings_in(checkpoint["hyper_parameters"]) if checkpoint else {}
+    return upgrade_comparison(_read_json(folder / _SETTINGS_FILE), settings)
 
 
 def _read_json(path: Path) -> Any:

@@ -12,14 +12,12 @@ from ppo_lightning.files.checkpoint.content import plain_arguments
 from ppo_lightning.launch.given import Given, assignments
 from ppo_lightning.launch.modules import named_class
 from ppo_lightning.module import PPOModule
-from ppo_lightning.search.fingerprint import Environment, fingerprint
 from ppo_lightning.settings.options import Settings
 from ppo_lightning.settings.references import importable_name, to_plain
 from ppo_lightning.settings.rules import unknown_setting
 
 # A file, or its sections, or the arguments of the module alone.
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
-_SETTINGS = Settings.__dataclass_fields__
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,23 +69,6 @@ class Config:
     def settings(self) -> Settings:
         """Those that were given, checked without making an environment."""
         return Settings.among(self.model)
-
-    def fingerprint(self, module: PPOModule, *more: Any) -> str:
-        """`module` was built from it, and so has what a preset or a subclass has chosen."""
-        own = sorted((k, v) for k, v in self.model.items() if k not in ("env", *_SETTINGS))
-        settings, env = module.settings.changed({"seed": None}), Environment(self.model.get("env"))
-        return fingerprint(self.module, env, settings, own, sorted(self.trainer.items()), *more)
-
-    def without_preset(self) -> Self:
-        """As version 0.1 would have run it."""
-        return self if "preset" in self.model else self.changed({"preset": None})
-
-    def as_in_version_1(self) -> dict[str, Any]:
-        """Version 0.1 told searches apart by `plain`, where no preset was the default."""
-        plain = self.plain()
-        if (preset := plain["model"].pop("preset", "auto")) is not None:
-            plain["model"]["preset"] = f"today's {preset}"
-        return plain
 
     def plain(self) -> dict[str, Any]:
         """As a file for `fit` holds it."""

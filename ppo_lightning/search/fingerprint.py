@@ -1,19 +1,14 @@
-"""A digest that two configs share only if they are the same, in this process or in a later one.
-
-A pickle would not do: it holds addresses, the names of notebook cells, and sets in any order.
-"""
+"""A hash of the objects, the code and the files behind a config, which its text does not show."""
 
 import ast
-import contextlib
-import dataclasses
-import dis
 import hashlib
 import importlib.util
+import io
 import site
-import sys
 import sysconfig
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Mapping
+from operator import attrgetter
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -25,179 +20,156 @@ import torch
 
 from ppo_lightning.envs.making import factory_of
 from ppo_lightning.files.checkpoint.file import file_in
+from ppo_lightning.files.demonstrations import files_of
 from ppo_lightning.rollout.games.fixed import RANDOM
 from ppo_lightning.settings.options import Settings
-from ppo_lightning.settings.references import importable_name
-from ppo_lightning.settings.rules import Options
+from ppo_lightning.settings.rules import fields_of
 
 _LIBRARIES = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-# What Python itself puts in a class, and what says nothing of how it behaves.
-_INCIDENTAL = {"__dict__", "__weakref__", "__slotnames__", "_abc_impl", "__firstlineno__"}
-_INCIDENTAL |= {"__doc__", "__annotations__", "__annotate_func__", "__annotations_cache__"}
+# Entries of a pickled class or function that say nothing of how it behaves.
+_INCIDENTAL = {
+    *("__doc__", "__name__", "__module__", "__package__", "__file__", "__firstlineno__"),
+    *("__slotnames__", "_cloudpickle_submodules"),
+}
 
 
 def fingerprint(*values: Any) -> str:
-    """Code counts by its content, but an installed library's by its name."""
-    reader = _Reader()
+    """Return the SHA-256 of the pickled values, and of the user's source files that they name."""
+    modules: set[str] = set()
     try:
-        return _hash([reader.digest(values), sorted(reader.sources.items())])
+        pickled = _pickled(values, modules)
+        sources: dict[str, str] = {}
+        for name in modules:
+            _read_source(name, sources)
     except Exception:
         # What cannot be read is not known to equal anything.
         return uuid.uuid4().hex
+    return hashlib.sha256(pickled + ascii(sorted(sources.items())).encode()).hexdigest()
 
 
-def _hash(parts: Any) -> str:
-    return hashlib.sha256(parts if isinstance(parts, bytes) else ascii(parts).encode()).hexdigest()
+def contents_of(settings: Settings) -> dict[str, Any]:
+    """Return the settings that hold more than plain values, with what their ids and paths name."""
+    found = {name: attrgetter(name)(settings) for name, _ in fields_of(Settings)}
+    found["env_options.kwargs"] = dict(sorted(settings.env_options.kwargs.items()))
+    found["evaluation.kwargs"] = dict(sorted(settings.evaluation.kwargs.items()))
+    found["evaluation.env"] = settings.evaluation.env and registered_as(settings.evaluation.env)
+    found["init_from"] = settings.init_from and _File(file_in(settings.init_from))
+    if isinstance(settings.demonstrations, str):
+        found["demonstrations"] = [_File(path) for path in files_of(settings.demonstrations)]
+    found["agents.fixed"] = {
+        agent: _File(file_in(player)) if isinstance(player, str) and player != RANDOM else player
+        for agent, player in sorted(settings.agents.fixed.items())
+    }
+    return {name: value for name, value in found.items() if not _is_plain(value)}
 
 
-class _Reader:
-    def __init__(self) -> None:
-        # The user's own modules that were met, without their comments and their layout.
-        self.sources: dict[str, str] = {}
-        # Each object is held, so that its id is not used again.
-        self._seen: dict[int, tuple[Any, str]] = {}
-        self._depth = 0
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    if isinstance(value, Mapping):
+        return not value
+    return value is None or isinstance(value, bool | int | float | str)
 
-    def digest(self, value: Any) -> str:
-        if value is None or value is ... or type(value) in (bool, int, float, complex, str):
-            return ascii(value)
-        if type(value) is bytes:
-            return _hash(value)
-        if id(value) not in self._seen:
-            self._seen[id(value)] = value, f"a cycle to depth {self._depth}"
-            self._depth += 1
-            parts = [self.digest(part) for part in self._parts(value)]
-            self._depth -= 1
-            parts = sorted(parts) if type(value) in (set, frozenset) else parts
-            self._seen[id(value)] = value, _hash([type(value).__name__, parts])
-        return self._seen[id(value)][1]
 
-    def _parts(self, value: Any) -> Iterable[Any]:
-        if type(value) in (list, tuple, set, frozenset):
-            return list(value)
+def registered_as(env: Any) -> dict[str, Any]:
+    """Return what an `env` stands for: a factory, or whatever Gymnasium holds under its id."""
+    if not isinstance(env, str):
+        return {"factory": env}
+    # The pickler reads the source of the module in any `class_path`.
+    found: dict[str, Any] = {"class_path": env.replace(":", ".") if ":" in env else ""}
+    try:
+        found["factory"] = factory_of(env)
+    except ImportError:
+        return found
+    name = env.rpartition(":")[2]
+    versions = [one for one in gymnasium.registry.values() if name in (one.id, one.name)]
+    if spec := max(versions, key=lambda one: one.version or 0, default=None):
+        found["spec"] = spec.id, spec.kwargs, spec.max_episode_steps, spec.additional_wrappers
+        found["entry_point"] = registered_as(spec.entry_point)
+    return found
+
+
+class _File:
+    """A path that is pickled as the hash of the file's bytes."""
+
+    def __init__(self, path: Any) -> None:
+        self._path = path
+
+    def __getstate__(self) -> str:
+        filesystem, path = fsspec.core.url_to_fs(str(self._path))
+        with filesystem.open(path) as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _pickled(value: Any, modules: set[str]) -> bytes:
+    _StablePickler(file := io.BytesIO(), modules).dump(value)
+    return file.getvalue()
+
+
+class _StablePickler(cloudpickle.Pickler):
+    """Writes the same bytes for equal values in any process. They are never unpickled.
+
+    What can be imported is pickled by its name, and its module is added to `modules`.
+    """
+
+    def __init__(self, file: io.BytesIO, modules: set[str]) -> None:
+        super().__init__(file, protocol=4)
+        self._modules = modules
+
+    def persistent_id(self, value: Any) -> Any:
+        """Return what to pickle in place of `value`, or None for the value itself."""
+        # Copies, since a pickle would show whether two equal values are one object.
+        if type(value) is str:
+            return ascii(value).encode()
+        if type(value) in (list, tuple):
+            return [type(value), *value]
         if type(value) is dict:
             if isinstance(path := value.get("class_path"), str):
-                self._read_source(path.rpartition(".")[0])
-            return value.items()
-        if isinstance(value, Options):
-            return self._settings(value)
-        if isinstance(value, Environment):
-            return self._environment(value.env)
-        if isinstance(value, ModuleType):
-            self._read_source(value.__name__)
-            return [value.__name__]
-        if isinstance(value, type | FunctionType) and importable_name(value):
-            self._read_source(value.__module__)
-            return [importable_name(value)]
-        if isinstance(value, FunctionType):
-            return _function(value)
+                self._modules.add(path.rpartition(".")[0])
+            return {key: item for key, item in value.items() if key not in _INCIDENTAL}
+        # A pickle of these holds an arbitrary order, a notebook cell's name, and an address.
+        if type(value) in (set, frozenset):
+            return sorted(_pickled(item, self._modules) for item in value)
         if isinstance(value, CodeType):
-            signature = value.co_argcount, value.co_kwonlyargcount, value.co_varnames
-            return (
-                value.co_code,
-                value.co_consts,
-                value.co_names,
-                value.co_exceptiontable,
-                signature,
-            )
-        if isinstance(value, type):
-            own = sorted((k, v) for k, v in vars(value).items() if k not in _INCIDENTAL)
-            return [value.__name__, value.__bases__, *own * (value.__module__ != "builtins")]
+            return value.replace(co_filename="", co_firstlineno=1, co_linetable=b"")
         if isinstance(value, torch.Tensor):
             return str(value.dtype), value.requires_grad, value.tolist()
-        reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
-        reduced = reduce(value) if reduce else value.__reduce_ex__(4)
-        if isinstance(reduced, str):
-            return sys.modules.get(getattr(value, "__module__", "")), reduced
-        return [list(part) if isinstance(part, Iterator) else part for part in reduced]
+        return None
 
-    def _settings(self, options: Options) -> Iterator[tuple[str, Any]]:
-        """Without those at their plain defaults, which a later release may have added."""
-        defaults = Settings(preset=None) if isinstance(options, Settings) else type(options)()
-        for name, value in sorted(vars(options).items()):
-            if _Reader().digest(value) == _Reader().digest(getattr(defaults, name)):
-                continue
-            if name == "kwargs":
-                value = sorted(value.items())
-            elif name == "env":
-                value = Environment(value)
-            elif name == "init_from" or (name == "demonstrations" and str(value).endswith(".npz")):
-                value = _content_of(value)
-            elif name == "fixed":
-                value = [
-                    (k, _content_of(v) if isinstance(v, str) and v != RANDOM else v)
-                    for k, v in sorted(value.items())
-                ]
-            yield name, value
-
-    def _environment(self, env: Any) -> list[Any]:
-        """An id stands for whatever has been registered under it."""
-        if not isinstance(env, str):
-            return [env]
-        module, _, name = env.rpartition(":")
-        self._read_source(module)
-        if (factory := factory_of(env)) is not None:
-            return [factory]
-        versions = [one for one in gymnasium.registry.values() if name in (one.id, one.name)]
-        if not (spec := max(versions, key=lambda one: one.version or 0, default=None)):
-            return [env]
-        entry = Environment(spec.entry_point)
-        return [spec.id, entry, spec.kwargs, spec.max_episode_steps, spec.additional_wrappers]
-
-    def _read_source(self, name: str) -> None:
-        """With that of the modules which it imports at its top."""
-        if name in self.sources or name.partition(".")[0] in ("", "__main__", "ppo_lightning"):
-            return
-        try:
-            spec = importlib.util.find_spec(name)
-        except (ImportError, ValueError):
-            return
-        if not (spec and spec.origin and spec.origin.endswith(".py")):
-            return
-        if any(map(Path(spec.origin).is_relative_to, _LIBRARIES)):
-            return
-        tree = ast.parse(Path(spec.origin).read_bytes())
-        self.sources[name] = ast.unparse(tree)
-        for node in tree.body:
-            if isinstance(node, ast.Import):
-                names = [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom):
-                base = importlib.util.resolve_name(
-                    "." * node.level + (node.module or ""), spec.parent
-                )
-                names = [base, *(f"{base}.{alias.name}" for alias in node.names)]
-            else:
-                continue
-            for imported in names:
-                self._read_source(imported)
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if isinstance(value, ModuleType):
+            self._modules.add(value.__name__)
+        elif isinstance(value, type | FunctionType) and reduced is NotImplemented:
+            self._modules.add(value.__module__)
+        elif isinstance(value, type) and value.__module__ != "builtins":
+            # Cloudpickle draws a random id for a class that it pickles whole.
+            make, (*arguments, _random_id, _), *state = reduced
+            return make, tuple(arguments), *state
+        return reduced
 
 
-@dataclasses.dataclass(frozen=True)
-class Environment:
-    """Marks a value as an `env`, in which text names code."""
-
-    env: Any
-
-
-def _function(function: FunctionType) -> list[Any]:
-    enclosed = []
-    for cell in function.__closure__ or ():
-        # A cell is empty until its variable is set.
-        with contextlib.suppress(ValueError):
-            enclosed.append(cell.cell_contents)
-    used = sorted(set(_global_names(function.__code__)) & function.__globals__.keys())
-    defaults = function.__defaults__, function.__kwdefaults__, vars(function)
-    return [function.__code__, defaults, enclosed, [function.__globals__[name] for name in used]]
-
-
-def _global_names(code: CodeType) -> Iterator[str]:
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            yield instruction.argval
-        elif isinstance(instruction.argval, CodeType):
-            yield from _global_names(instruction.argval)
-
-
-def _content_of(path: str) -> bytes:
-    with fsspec.open(file_in(path)) as file:
-        return file.read()
+def _read_source(name: str, sources: dict[str, str]) -> None:
+    """Add a module of the user's, without its comments, and those that it imports at its top."""
+    if name in sources or name.partition(".")[0] in ("", "__main__", "ppo_lightning"):
+        return
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return
+    if not (spec and spec.origin and spec.origin.endswith(".py")):
+        return
+    if any(map(Path(spec.origin).is_relative_to, _LIBRARIES)):
+        return
+    tree = ast.parse(Path(spec.origin).read_bytes())
+    sources[name] = ast.unparse(tree)
+    for node in tree.body:
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), spec.parent)
+            names = [base, *(f"{base}.{alias.name}" for alias in node.names)]
+        else:
+            continue
+        for imported in names:
+            _read_source(imported, sources)

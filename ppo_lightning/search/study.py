@@ -19,8 +19,8 @@ from optuna.trial import FrozenTrial, TrialState
 from ppo_lightning.errors import PPOError
 from ppo_lightning.search.scores import Score
 from ppo_lightning.search.space import Space
-from ppo_lightning.settings.references import holds_unsaved
 
+PREFIX = "ppo-lightning-"
 # A process notes that its trials are alive this often, and they count as lost after ten times it.
 HEARTBEAT_SECONDS = 15
 _RANDOM_TRIALS, _UNPRUNED_TRIALS = 8, 3
@@ -53,26 +53,19 @@ def quietly() -> Iterator[None]:
 
 
 class Study:
-    """It is named after `fingerprint`, so that the scores of another search are never mixed in.
+    """The Optuna study of that `name`, which is made if the storage has none.
 
-    `start` holds the starting config's value of each setting in the space. `plain` is what
-    version 0.1 named it after.
+    `start` holds the starting config's value of each setting in the space.
     """
 
     def __init__(
-        self,
-        storage: str | None,
-        fingerprint: str,
-        plain: Any,
-        space: Space,
-        start: Mapping[str, Any],
+        self, storage: str | None, name: str, space: Space, start: Mapping[str, Any]
     ) -> None:
         self._space, self._start = space, start
         with _opening():
-            database = optuna.storages.get_storage(storage)
             self._study = optuna.create_study(
-                storage=database,
-                study_name=_name_in(database, fingerprint, plain, space),
+                storage=storage,
+                study_name=name,
                 direction="maximize",
                 load_if_exists=True,
                 # Unseeded, or processes that share the study would all try the same.
@@ -81,7 +74,10 @@ class Study:
                 ),
                 pruner=optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED_TRIALS),
             )
-        self._study.set_user_attr("fingerprint", fingerprint)
+
+    def note(self, attributes: Mapping[str, Any]) -> None:
+        for key, value in attributes.items():
+            self._study.set_user_attr(key, value)
 
     def measure(self, proposed: str) -> str:
         """What every score of the search is. The first proposal stands."""
@@ -110,8 +106,7 @@ class Study:
     def begin(self) -> tuple[optuna.Trial, dict[str, Any]]:
         """A trial, and its changes to the starting config. The first has none."""
         if not any(trial.user_attrs.get("changes") == {} for trial in self.trials(*TrialState)):
-            inside = {name: d.parameter_for(self._start[name]) for name, d in self._space.items()}
-            known = {name: value for name, value in inside.items() if value is not None}
+            known = parameters_for(self._space, self._start)
             self._study.enqueue_trial(known, {"changes": {}, "known": list(known)})
         trial = self._study.ask()
         self.beat(trial)
@@ -154,42 +149,38 @@ class Study:
                 self.give_up(trial)
 
     def recall(self, key: Any, is_a_game: bool) -> Score | None:
-        if (stored := self._study.user_attrs.get(_digest(key))) is None:
+        if (stored := self._study.user_attrs.get(self._key(key))) is None:
             return None
         # As JSON text, since a database's own JSON may have no NaN.
         return Score.from_plain(json.loads(stored) if "{" in stored else float(stored), is_a_game)
 
     def remember(self, key: Any, score: Score) -> None:
-        self._study.set_user_attr(_digest(key), json.dumps(score.to_plain()))
+        self._study.set_user_attr(self._key(key), json.dumps(score.to_plain()))
+
+    def _key(self, key: list[Any]) -> str:
+        """Return a score's key. With "rescored" noted, those stored before it are passed over."""
+        return digest([*key, "rescored"] if "rescored" in self._study.user_attrs else key)
 
 
-def _name_in(database: Any, fingerprint: str, plain: Any, space: Space) -> str:
-    """A study of version 0.1 has no fingerprint yet, and knew an object only by its name."""
-    found = {
-        one.study_name: one.user_attrs.get("fingerprint") for one in database.get_all_studies()
-    }
-    for name, stored in found.items():
-        if stored == fingerprint:
-            return str(name)
-    older = older_name(plain, space)
-    if older in found and found[older] is None and not holds_unsaved(plain):
-        return older
-    return f"ppo-lightning-{fingerprint[:12]}"
-
-
-def older_name(plain: Any, space: Space) -> str:
-    return f"ppo-lightning-{_digest([plain, repr(space)])[:12]}"
-
-
-def older_names(storage: str | None) -> list[str]:
-    """Those of the studies that version 0.1 began."""
+def studies_in(storage: str | None) -> list[optuna.Study]:
+    """Return the searches that the storage holds, the latest first."""
     with _opening():
-        found = optuna.storages.get_storage(storage).get_all_studies()
-    return [
-        one.study_name
-        for one in found
-        if not one.study_name.endswith(one.user_attrs.get("fingerprint", "none")[:12])
-    ]
+        database = optuna.storages.get_storage(storage)
+        names = [name for name in optuna.get_all_study_names(database) if name.startswith(PREFIX)]
+        return [optuna.load_study(study_name=name, storage=database) for name in reversed(names)]
+
+
+def parameters_for(space: Space, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the settings' `values` that lie in the space, as Optuna's parameters."""
+    inside = {name: space[name].parameter_for(value) for name, value in values.items()}
+    return {name: parameter for name, parameter in inside.items() if parameter is not None}
+
+
+def distributions_of(space: Space) -> dict[str, Any]:
+    trial = optuna.create_study().ask()
+    for name, dimension in space.items():
+        dimension.draw(trial, name)
+    return trial.distributions
 
 
 @contextlib.contextmanager
@@ -201,7 +192,7 @@ def _opening() -> Iterator[None]:
         raise PPOError(f"The study's storage cannot be opened: {cause}") from error
 
 
-def _digest(key: Any) -> str:
+def digest(key: Any) -> str:
     return hashlib.sha256(json.dumps(key, sort_keys=True, default=repr).encode()).hexdigest()
 
 

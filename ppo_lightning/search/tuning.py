@@ -15,7 +15,6 @@ import yaml
 
 from ppo_lightning.errors import PPOError, missing_extra
 from ppo_lightning.files.atomic import replacing
-from ppo_lightning.launch.given import entry
 from ppo_lightning.search.configs import Config, ConfigLike, require_no_input
 from ppo_lightning.search.limits import read_counts
 from ppo_lightning.search.runs import is_a_game, score_each, score_run
@@ -127,10 +126,12 @@ def run_search(
     if not importlib.util.find_spec("optuna"):
         raise missing_extra("Tuning", "tune")
     from ppo_lightning.search import study as studies
+    from ppo_lightning.search.opening import open_search
     from ppo_lightning.search.trials import run_trials
 
     module = start.build()
-    dimensions = read_space(space, start, module)
+    # A bad space is refused before anything is written.
+    read_space(space, start, module)
     if out is not None:
         _require_writable(out := out.expanduser(), start)
         storage = storage or studies.file_storage(out.with_suffix(".db"))
@@ -139,25 +140,9 @@ def run_search(
             require_no_input(output, [start], space)
         if database and database.resolve() == out.resolve():
             raise PPOError(f"{out} is the study's storage. Give out another name.")
-    if older := studies.older_names(storage):
-        # A search goes on as it began, and in version 0.1 no preset was the default.
-        its_module = (plain := start.without_preset()).build()
-        its_space = read_space(space, plain, its_module)
-        if studies.older_name([plain.as_in_version_1(), seeds], its_space) in older:
-            start, module, dimensions = plain, its_module, its_space
-    values = {name: entry(module.hparams, name) for name in dimensions}
-    # A choice may name code or a file too.
-    extremes = [
-        start.changed({name: value, "seed": None}).settings()
-        for name, dimension in dimensions.items()
-        for value in dimension.extremes()
-    ]
-    fingerprint = start.fingerprint(module, seeds, repr(dimensions), extremes)
-    pools = module.settings.agents.opponents == "pool" and "agents.opponents" not in dimensions
     with studies.quietly(), workers(jobs) as pool:
-        study = studies.Study(
-            storage, fingerprint, [start.as_in_version_1(), seeds], dimensions, values
-        )
+        study, (start, module), dimensions = open_search(storage, start, module, space, seeds, out)
+        pools = module.settings.agents.opponents == "pool" and "agents.opponents" not in dimensions
         trial_seeds = range(_TRIAL_SEEDS, _TRIAL_SEEDS + seeds)
         run_trials(study, start, trials, trial_seeds, pool, jobs, pools)
         finalists = {f"finalist {k}": one for k, one in enumerate(study.best(_FINALISTS), 1)}

@@ -134,8 +134,11 @@ def test_a_folder_of_version_0_1_resumes_unless_it_held_an_object():
         Path("comparison/a/compared.json").write_text(json.dumps({"model": MODEL | {"env": env}}))
 
     stored_with(MODEL["env"])
-    assert compare({"a": MODEL}, seeds=2).scores == {"a": [7.5, 0]}
-    assert compare({"a": MODEL | {"gamma": 0.99}}, seeds=1).scores == {"a": [7.5]}
+    with pytest.warns(UserWarning, match="earlier version"):
+        assert compare({"a": MODEL}, seeds=2).scores == {"a": [7.5, 0]}
+    assert settings_of(Path("comparison/a/seed_1"))["preset"] is None
+    spelled_out = MODEL | {"preset": None, "gamma": 0.99}
+    assert compare({"a": spelled_out}, seeds=1).scores == {"a": [7.5]}
     stored_with({"not_saved": "partial"})
     with pytest.raises(PPOError, match="cannot be shown to be the same"):
         compare({"a": MODEL | {"env": partial(Paid, wage=1)}}, seeds=1)
@@ -144,7 +147,11 @@ def test_a_folder_of_version_0_1_resumes_unless_it_held_an_object():
 def test_a_comparison_goes_on_as_it_began_under_another_preset(monkeypatch):
     compare({"a": MODEL}, seeds=1)
     choose = preset.choose
-    monkeypatch.setattr(preset, "choose", lambda *given: choose(*given) | {"gamma": 0.5})
+
+    def myopic(given, *rest):
+        return choose(given, *rest) | ({} if given.was_given("gamma") else {"gamma": 0.5})
+
+    monkeypatch.setattr(preset, "choose", myopic)
     for seeds in (2, 3):
         assert compare({"a": MODEL}, seeds=seeds).scores == {"a": [0] * seeds}
     first, last = (settings_of(Path(f"comparison/a/seed_{seed}")) for seed in (0, 2))

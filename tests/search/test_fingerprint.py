@@ -1,13 +1,12 @@
-import dataclasses
 from pathlib import Path
 
 import gymnasium
+import numpy as np
 import pytest
 
-from ppo_lightning import NetworkOptions
 from ppo_lightning.search.configs import Config
-from ppo_lightning.search.fingerprint import fingerprint
-from ppo_lightning.settings.rules import BOOLEAN, setting
+from ppo_lightning.search.resuming import record_of
+from tests.support.games import Nim
 from tests.support.processes import in_new_process
 from tests.support.running import fit, save, small
 from tests.support.wages import MODEL
@@ -68,7 +67,7 @@ KINDS = [
 
 def fingerprint_of(source):
     config = Config.read(source if "model" in source else MODEL | source)
-    return config.fingerprint(config.build())
+    return record_of(config, config.build())["fingerprint"]
 
 
 def fingerprints(x):
@@ -85,6 +84,7 @@ def fingerprints(x):
 def test_objects_count_by_their_content_in_any_process():
     ours, others = fingerprints(1), fingerprints(2)
     assert [kind for kind in KINDS if ours[kind] == others[kind]] == []
+    assert fingerprints(1) == ours
     assert in_new_process(fingerprints, 1) == ours
 
 
@@ -101,27 +101,43 @@ def test_the_code_of_a_users_modules_counts_but_not_its_comments(monkeypatch):
     assert fingerprint_of({"env": "paying:make"}) != first
 
 
-def test_the_weights_of_init_from_count():
-    def starting_from(seed):
-        path = save(fit(small(**MODEL, seed=seed, engine="torch")))
-        return lambda: fingerprint_of({"init_from": path})
+def test_a_notebook_cell_may_be_run_again():
+    def in_cell(number):
+        namespace = {"__name__": "__main__", "X": 1}
+        cell = "\n" * number + SCRIPT + "make = lambda: Mine() if Level() else None"
+        exec(compile(cell, f"<cell {number}>", "exec"), namespace)
+        return fingerprint_of({"env": namespace["make"]})
 
-    first = starting_from(0)
-    assert (before := first()) == first() and starting_from(1)() != before
+    assert in_cell(1) == in_cell(2)
 
 
-def test_a_setting_at_its_default_does_not_count_unless_the_preset_would_choose_another():
-    later = dataclasses.make_dataclass(
-        "NetworkOptions",
-        [("new", bool, setting(True, BOOLEAN, ""))],
-        bases=(NetworkOptions,),
-        frozen=True,
-    )
-    today = fingerprint(NetworkOptions(activation="relu"))
-    assert fingerprint(later(activation="relu")) == today
-    assert fingerprint(later(activation="relu", new=False)) != today
-    preset = {"preset": "auto"}
-    assert fingerprint_of(preset | {"gamma": 0.99}) != fingerprint_of(preset)
+@pytest.mark.parametrize("setting", ["init_from", "fixed"])
+def test_the_weights_in_a_checkpoint_count(setting):
+    def with_weights_from(seed):
+        path = save(fit(small(Nim, seed=seed, engine="torch")))
+        named = (
+            {"init_from": path} if setting == "init_from" else {"agents": {"fixed": {"o": path}}}
+        )
+        return lambda: fingerprint_of({"env": Nim, **named})
+
+    first = with_weights_from(0)
+    assert (before := first()) == first() and with_weights_from(1)() != before
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [("a.npz", "a.npz"), ("a.NPZ", "a.NPZ"), ("a", "a"), ("minari:a-v0", "a-v0/data/main")],
+)
+def test_the_contents_of_demonstrations_count(name, file, monkeypatch):
+    def with_action(action):
+        Path(file).parent.mkdir(parents=True, exist_ok=True)
+        Path(file).write_bytes(np.full(9, action).tobytes())
+        return fingerprint_of({"demonstrations": name})
+
+    if name.startswith("minari:"):
+        pytest.importorskip("minari")
+        monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path.cwd()))
+    assert with_action(0) == with_action(0) != with_action(1)
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "CartPole", "gymnasium:Pendulum-v1"])

@@ -104,6 +104,7 @@ def test_another_object_of_the_same_name_gets_a_search_of_its_own(forked_workers
     assert len(optuna.get_all_study_names("sqlite:///s.db")) == 2
 
 
+@pytest.mark.filterwarnings("ignore:.*earlier version")
 def test_a_search_of_version_0_1_resumes_without_its_doubtful_divergences(forked_workers):
     old = optuna.create_study(
         storage="sqlite:///t.db", study_name="ppo-lightning-85a78a69b9e8", direction="maximize"

@@ -4,6 +4,8 @@ A setting or an entry of `SavedRun` that a file lacks gets its default, so a new
 format. A format, with its migration here, is for a change in what stored values mean.
 """
 
+import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import asdict
 from operator import itemgetter
@@ -20,6 +22,7 @@ from ppo_lightning.envs.spaces import leaves_of, rebuild
 from ppo_lightning.errors import PPOError
 from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.options import GROUPS, Settings
+from ppo_lightning.settings.references import holds_unsaved
 
 SECTION = "ppo_lightning"
 STATISTICS = "observation_statistics._extra_state"
@@ -147,3 +150,75 @@ def upgrade(checkpoint: Any, name: str = "The file") -> None:
     except KeyError as error:
         raise PPOError(f"{name} is incomplete: it has no {error}.") from error
     checkpoint[SECTION]["format_version"] = FORMAT_VERSION
+
+
+# What `compare` and `tune` store. Since version 0.4, that is a `Record` of search/resuming.py.
+
+
+def _record_without_fingerprint(
+    config: dict[str, Any], settings: dict[str, Any], is_from_0_1: bool
+) -> dict[str, Any]:
+    """In version 0.1, no preset was the default."""
+    if is_from_0_1 and config.get("model", {}).get("preset") is None:
+        settings = settings | {"preset": None}
+    return {"config": config, "settings": settings, "fingerprint": None}
+
+
+def upgrade_comparison(stored: Any, settings: dict[str, Any]) -> Any:
+    """Return the record in a `compared.json`, or None if it identifies no config.
+
+    It used to hold the config alone, so the `settings` are taken from one of its checkpoints.
+    """
+    if not isinstance(stored, dict):
+        return None
+    if stored.keys() == {"config", "settings", "fingerprint"}:
+        return stored
+    config = {key: stored[key] for key in ("module", "model", "trainer") if key in stored}
+    # Version 0.1 took any two objects of one name for the same, and so may have mixed their runs.
+    if "fingerprint" not in stored and holds_unsaved(config):
+        return None
+    is_from_0_1 = stored.get("began_in_0.1", "fingerprint" not in stored)
+    return _record_without_fingerprint(config, settings, is_from_0_1)
+
+
+def upgrade_study(name: str, attributes: Mapping[str, Any], config: dict[str, Any]) -> Any:
+    """Return a study's record, or None if it cannot be a search of `config`.
+
+    An older study has none, and gets the one that it would have had for `config`. `is_study_of_0_1`
+    or `trials_fit` must then show that it belongs to that config.
+    """
+    if "record" in attributes:
+        return attributes["record"]
+    is_from_0_1 = not name.endswith(attributes.get("fingerprint", "none")[:12])
+    if is_from_0_1 and config.get("model", {}).get("preset"):
+        return None
+    return _record_without_fingerprint(config, {}, is_from_0_1)
+
+
+def is_study_of_0_1(name: str, config: dict[str, Any], seeds: int, space: str) -> bool:
+    """Return whether version 0.1 gave that name to the search of a config that has no preset."""
+    model = dict(config.get("model", {}))
+    if model.pop("preset", "auto") is not None or holds_unsaved(config):
+        return False
+    key = json.dumps([[config | {"model": model}, seeds], space], sort_keys=True, default=repr)
+    return name == f"ppo-lightning-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
+
+
+def trials_fit(
+    trials: list[Any], seeds: int, distributions: dict[str, Any], start: dict[str, Any]
+) -> bool:
+    """Return whether Optuna's trials are of that space, seeds and start, as far as they show it.
+
+    Versions 0.2 and 0.3 stored nothing else of a search, besides a hash that cannot be made again.
+    """
+    for trial in trials:
+        changes = trial.user_attrs.get("changes")
+        if changes and trial.distributions not in ({}, distributions):
+            return False
+        if not trial.distributions.items() <= distributions.items():
+            return False
+        if changes == {} and trial.params and trial.params | start != trial.params:
+            return False
+        if trial.state.name == "COMPLETE" and trial.last_step != seeds:
+            return False
+    return bool(trials)
