@@ -1,7 +1,7 @@
 """A run's metrics: the record in `metrics.jsonl`, and the `metrics.csv` that is derived from it.
 
 People open the CSV in spreadsheets, which lock it and save it in dialects of their own. So it is
-read only in a folder without a record: one of version 0.1, or of Lightning's `CSVLogger`.
+read only in a folder without a record, such as one of Lightning's `CSVLogger`.
 """
 
 import contextlib

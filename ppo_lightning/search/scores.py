@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ppo_lightning.files.checkpoint.migrations import upgrade_score
 from ppo_lightning.plots.summary import (
     interquartile_mean,
     margin_of_interquartile_mean,
@@ -33,10 +34,9 @@ class Score(NamedTuple):
 
     @classmethod
     def from_plain(cls, stored: Any, is_a_game: bool) -> Self | None:
-        """Version 0.1 stored one number, which in a game could be either measure."""
-        if isinstance(stored, dict):
-            return cls(**stored)
-        return None if is_a_game or not math.isfinite(stored) else cls(stored)
+        """Return the stored score, or None if its run must be scored again."""
+        fields = upgrade_score(stored, is_a_game)
+        return None if fields is None else cls(**fields)
 
     def ranking(self, measure: str) -> float:
         """A run within its limits is above any outside them, and of those the nearer is higher."""

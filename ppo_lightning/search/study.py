@@ -17,6 +17,7 @@ import sqlalchemy
 from optuna.trial import FrozenTrial, TrialState
 
 from ppo_lightning.errors import PPOError
+from ppo_lightning.files.checkpoint.migrations import parse_study_score
 from ppo_lightning.search.scores import Score
 from ppo_lightning.search.space import Space
 
@@ -151,10 +152,10 @@ class Study:
     def recall(self, key: Any, is_a_game: bool) -> Score | None:
         if (stored := self._study.user_attrs.get(self._key(key))) is None:
             return None
-        # As JSON text, since a database's own JSON may have no NaN.
-        return Score.from_plain(json.loads(stored) if "{" in stored else float(stored), is_a_game)
+        return Score.from_plain(parse_study_score(stored), is_a_game)
 
     def remember(self, key: Any, score: Score) -> None:
+        # As JSON text, since a database's own JSON may have no NaN.
         self._study.set_user_attr(self._key(key), json.dumps(score.to_plain()))
 
     def _key(self, key: list[Any]) -> str:

@@ -1,4 +1,4 @@
-"""Bring a checkpoint of any release up to today's format.
+"""Bring a checkpoint, a search or a comparison of any release up to today's format.
 
 A setting or an entry of `SavedRun` that a file lacks gets its default, so a new one needs no new
 format. A format, with its migration here, is for a change in what stored values mean.
@@ -6,6 +6,7 @@ format. A format, with its migration here, is for a change in what stored values
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import asdict
 from operator import itemgetter
@@ -222,3 +223,18 @@ def trials_fit(
         if trial.state.name == "COMPLETE" and trial.last_step != seeds:
             return False
     return bool(trials)
+
+
+def parse_study_score(text: str) -> Any:
+    """Parse a score that a study holds. Version 0.1 wrote a Python float, which may be no JSON."""
+    return json.loads(text) if "{" in text else float(text)
+
+
+def upgrade_score(stored: Any, is_a_game: bool) -> dict[str, Any] | None:
+    """Return the fields of a stored `Score`, or None if it is in doubt.
+
+    Version 0.1 stored one number. In a game that could be either measure, and a NaN any failure.
+    """
+    if isinstance(stored, dict):
+        return stored
+    return None if is_a_game or not math.isfinite(stored) else {"mean_return": stored}
