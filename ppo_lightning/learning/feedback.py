@@ -40,7 +40,6 @@ class Feedback:
     def begin_rollout(self, coefficients: Coefficients) -> Coefficients:
         """Limit the noise, and give the group's own coefficients."""
         self._noise_factor: float | None = None
-        self._was_inward = self._state.homing_stages.get(self._group, "inward") == "inward"
         self._limit_noise(max_log_std_at(self._settings, self._state.env_steps))
         factors = self._state.noise_factors if self._settings.exploration.fit_noise else {}
         ent_coef = coefficients.ent_coef * entropy_factor(factors.get(self._group, 1))
@@ -73,10 +72,6 @@ class Feedback:
         if settings.update.fit_actor_rate and settings.target_kl:
             how = kl, settings.target_kl, was_cut_short
             state.actor_rates[group] = rate_factor(self.actor_rate, *how)
-        turned = self._was_inward and state.homing_stages.get(group) == "outward"
-        if turned and settings.exploration.fit_noise and not self._policy.is_frozen:
-            # Keeping still has narrowed the noise.
-            self._policy.actor.log_std.detach().fill_(settings.network.log_std_init)
         if self._noise_factor:
             state.noise_factors[group] = self._noise_factor
             self._limit_noise(settings.network.log_std_init + math.log(self._noise_factor))

@@ -9,6 +9,7 @@ import torch
 from ppo_lightning.algorithm.effort import Effort
 from ppo_lightning.algorithm.exploration import centered, nearness
 from ppo_lightning.envs.values import to_numpy
+from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.rollout.state import SavedRun
@@ -27,9 +28,9 @@ class Homing:
     """
 
     def __init__(
-        self, group: int, settings: Settings, state: SavedRun, processes: Processes
+        self, policy: Policy, group: int, settings: Settings, state: SavedRun, processes: Processes
     ) -> None:
-        self._group, self._settings = group, settings
+        self._policy, self._group, self._settings = policy, group, settings
         self._state, self._processes = state, processes
 
     def listen_to(self, effort: Effort, length_counts: bool) -> None:
@@ -72,6 +73,11 @@ class Homing:
         )
 
     def commit(self) -> None:
-        self._state.homing_stages[self._group] = self._stage
+        settings, stages = self._settings, self._state.homing_stages
+        turns = stages.get(self._group, "inward") == "inward" and self._stage == "outward"
+        if turns and settings.exploration.fit_noise and not self._policy.is_frozen:
+            # Keeping still has narrowed the noise.
+            self._policy.actor.log_std.detach().fill_(settings.network.log_std_init)
+        stages[self._group] = self._stage
         if self._goals:
             self._state.goals[self._group] = torch.from_numpy(np.array(self._goals))

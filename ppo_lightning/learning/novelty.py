@@ -47,7 +47,7 @@ class Novelty(Extra):
         # would be to do nothing. With them, the least effort is a task in itself.
         self._expects_prize = options.only_if_sparse and not settings.constraints
         homes = self._expects_prize and options.novelty != 0 and self._actions.n_gaussian
-        self._homing = Homing(group, settings, state, processes) if homes else None
+        self._homing = Homing(policy, group, settings, state, processes) if homes else None
         self._visited: np.ndarray | None = None
         self._visits: np.ndarray | None = None
         self._categorical = np.flatnonzero(self._layout.low == 0)
