@@ -168,7 +168,7 @@ def run_ppo_lightning(case, contender, turns, folder):
             with act(*args) as acting:
                 own = types.SimpleNamespace(choose=acting.choose)
                 turns.time_calls(own, "choose", "acting", within="environment")
-                yield acting.through(own.choose)
+                yield acting._replace(choose=own.choose)
 
         Learner.act = timed_act
         turns.time_calls(collector, "play", "environment")

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, Self
 
@@ -15,15 +15,12 @@ from ppo_lightning.errors import unknown_version
 
 __all__ = ["tree_leaves", "tree_map", "tree_map_only"]
 _OF_TORCH = (
-    *("_foreach_norm", "_foreach_mul_", "_foreach_add_", "_fused_adam_", "_C._nn.mse_loss"),
-    "autograd.Variable._execution_engine",
+    *("_foreach_norm", "_foreach_mul_", "autograd.Variable._execution_engine"),
     *(f"nn.modules.module._global_{kind}_hooks" for kind in ("forward", "backward")),
     *(f"nn.modules.module._global_{kind}_pre_hooks" for kind in ("forward", "backward")),
 )
 # `torch.optim` hides the name of this module.
 _OPTIMIZERS: Any = sys.modules[Optimizer.__module__]
-# ATen's number for that reduction.
-_MEAN = 1
 
 
 def require_known_names() -> None:
@@ -116,43 +113,9 @@ def _ones(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor
     return torch.ones(shape, dtype=dtype, device=device)
 
 
-def mse_loss(values: Tensor, targets: Tensor) -> Tensor:
-    """`F.mse_loss`, without its Python, which takes longer than a small minibatch's arithmetic."""
-    if values.shape != targets.shape:
-        # It warns of what is nearly always a mistake.
-        return nn.functional.mse_loss(values, targets)
-    return torch._C._nn.mse_loss(values, targets, _MEAN)  # type: ignore[arg-type]
-
-
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors))
 
 
 def scale_in_place(tensors: Sequence[Tensor], factor: Tensor) -> None:
     torch._foreach_mul_(list(tensors), factor)
-
-
-def fused_adam_step(
-    parameters: list[Tensor],
-    gradients: list[Tensor],
-    states: Sequence[Mapping[str, Tensor]],
-    group: Mapping[str, Any],
-) -> None:
-    steps = [state["step"] for state in states]
-    torch._foreach_add_(steps, [torch.ones_like(steps[0])] * len(steps))
-    with torch.no_grad():
-        torch._fused_adam_(
-            parameters,
-            gradients,
-            [state["exp_avg"] for state in states],
-            [state["exp_avg_sq"] for state in states],
-            [],
-            steps,
-            lr=group["lr"],
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            amsgrad=False,
-            maximize=group["maximize"],
-        )

@@ -26,7 +26,7 @@ def test_each_lower_bound_is_the_version_of_the_oldest_set():
     ("owner", "name", "message"),
     [
         (ModelCheckpoint, "_monitor_candidates", "Lightning .*_monitor_candidates.* 2.5 to"),
-        (torch, "_fused_adam_", "PyTorch .*_fused_adam_.* 2.7 to"),
+        (torch, "_foreach_norm", "PyTorch .*_foreach_norm.* 2.7 to"),
     ],
 )
 def test_a_private_name_that_has_gone_is_named_before_training(owner, name, message, monkeypatch):

@@ -3,8 +3,7 @@
 import math
 
 from torch import Tensor
-
-from ppo_lightning.torch_private import mse_loss
+from torch.nn.functional import mse_loss
 
 # What a pass measures, each as a mean over its minibatches. The first three are the default loss's
 # terms, without their coefficients.

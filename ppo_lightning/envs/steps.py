@@ -35,12 +35,6 @@ class Acting(NamedTuple):
     in_step: bool = False
     # Given a range of environments, it makes what a worker needs to act for those by itself.
     portable: Callable[[range], "Callable[[Steps], Acting]"] | None = None
-    # `choose` for one step of them all, with no Python between the caller and a kernel.
-    shortcut: Callable[[int], bool] | None = None
-
-    def through(self, choose: Callable[[Any], bool]) -> "Acting":
-        """With `choose`, a wrapper of this one's, called at every step in this process."""
-        return self._replace(choose=choose, shortcut=None)
 
 
 class Steps:
@@ -236,7 +230,7 @@ def lockstep(steps: Steps, acting: Acting, count: int) -> Iterator[int]:
 
     The caller counts each into `steps.length`.
     """
-    choose, may_go_idle = acting.shortcut or acting.choose, steps.closes_at < math.inf
+    choose, may_go_idle = acting.choose, steps.closes_at < math.inf
     for t in range(count):
         if may_go_idle and steps.idle.all():
             return

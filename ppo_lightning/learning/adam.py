@@ -1,43 +1,15 @@
-"""Adam and gradient clipping with less Python around them.
+"""Gradient clipping with less Python around it.
 
-On a small network, PyTorch's general versions spend several times as long on sorting tensors by
+On a small network, PyTorch's general version spends several times as long on sorting tensors by
 device and dtype as on the arithmetic. A policy's parameters share both.
 """
 
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ppo_lightning import torch_private
-
-
-class LeanAdam(torch.optim.Adam):
-    """`Adam(fused=True)`, with the same state. Whatever is unusual is left to that."""
-
-    def step(self, closure: Any = None) -> Any:
-        loss = closure() if closure else None
-        group, *other_groups = self.param_groups
-        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-        states = [self.state[parameter] for parameter in parameters]
-        if other_groups or group["amsgrad"] or not all(states) or hasattr(self, "grad_scale"):
-            # Unwrapped, or the step hooks would run twice.
-            with torch.no_grad():
-                inspect.unwrap(torch.optim.Adam.step)(self)
-        elif parameters:
-            gradients = [parameter.grad for parameter in parameters]
-            torch_private.fused_adam_step(parameters, gradients, states, group)
-        return loss
-
-
-def step_of(optimizer: Any) -> Callable[[], Any]:
-    """`optimizer.step`, without PyTorch's wrapper for hooks while there are none."""
-    if type(optimizer) is not LeanAdam or torch_private.has_own_step(optimizer):
-        return optimizer.step
-    bare = inspect.unwrap(LeanAdam.step)
-    return lambda: optimizer.step() if torch_private.has_step_hooks(optimizer) else bare(optimizer)
 
 
 def clip_gradients(parameters: Sequence[Tensor], max_norm: float) -> None:

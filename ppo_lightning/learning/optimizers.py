@@ -4,10 +4,9 @@ import warnings
 from collections.abc import Sequence
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Adam, Optimizer
 
 from ppo_lightning.algorithm.schedules import base_rate
-from ppo_lightning.learning.adam import LeanAdam
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.settings.options import Settings
@@ -39,7 +38,7 @@ def make_optimizers(
 ) -> list[Optimizer]:
     rate = base_rate(settings.learning_rate)
     return [
-        LeanAdam([{"params": share}], rate, eps=1e-5, fused=True)
+        Adam([{"params": share}], rate, eps=1e-5, fused=True)
         for share in _shares(model, policies, settings)
     ]
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Adam
 
 from ppo_lightning.algorithm.advantages import generalized_advantages
 from ppo_lightning.algorithm.losses import VALUE_LOSS, squared_error_loss
-from ppo_lightning.learning.adam import LeanAdam
 from ppo_lightning.learning.host import Descent
 from ppo_lightning.learning.objective import Minibatch
 from ppo_lightning.policy.outputs import Outputs
@@ -24,7 +24,7 @@ class PlainHost:
     def __init__(self, policy: Policy, settings: Settings, processes: Processes) -> None:
         self.model, self._settings, self._processes = policy, settings, processes
         self.objective = self
-        self.optimizers = [LeanAdam(policy.critic.parameters(), eps=1e-5, fused=True)]
+        self.optimizers = [Adam(policy.critic.parameters(), eps=1e-5, fused=True)]
 
     def advantages(
         self, rollout: Rollout, rewards: Tensor, values: Tensor, next_values: Tensor

@@ -21,7 +21,6 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ppo_lightning.errors import PPOError
 from ppo_lightning.files.checkpoint.migrations import add_frozen_parameters
-from ppo_lightning.learning.adam import LeanAdam, step_of
 from ppo_lightning.learning.host import Descent
 from ppo_lightning.learning.objective import Objective
 from ppo_lightning.learning.optimizers import held_by
@@ -143,7 +142,7 @@ class TrainerHost:
 
     def accept_old_optimizers(self) -> None:
         for optimizer in self.optimizers:
-            if isinstance(optimizer, LeanAdam):
+            if type(optimizer) is torch.optim.Adam:
                 optimizer.register_load_state_dict_pre_hook(add_frozen_parameters)
 
     def keep_optimizers(self, run: LiveRun) -> None:
@@ -192,7 +191,7 @@ class TrainerHost:
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
         if scaler is not None:
             return Descent(backward, scaler.get_scale, [partial(_step_scaled, scaler, optimizers)])
-        return Descent(backward, lambda: 1.0, [step_of(optimizer) for optimizer in optimizers])
+        return Descent(backward, lambda: 1.0, [optimizer.step for optimizer in optimizers])
 
     def _trainable(self) -> set[Tensor]:
         return {p for p in self.model.parameters() if p.requires_grad and p.numel()}

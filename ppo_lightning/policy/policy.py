@@ -119,10 +119,6 @@ class Policy(nn.Module):
     def normalize(self, observations: Observations) -> Observations:
         return self._normalize(self.all_statistics, observations)
 
-    def normalizer(self) -> Callable[[Observations], Observations]:
-        """`normalize` for a loop, which then looks the submodules up only once."""
-        return functools.partial(self._normalize, self.all_statistics)
-
     def _normalize(self, statistics: list[Any], raw: Observations) -> Observations:
         packed = []
         for sets, one, own in zip(

@@ -35,7 +35,7 @@ def act(
         like(exact.astype(layout.actions.dtype) if steps.device else exact, steps.actions)
     )
     has_categories, has_memory = not layout.observations.continuous.all(), steps.states.shape[1] > 0
-    numbers, normalize = np.arange(len(steps.first)), policy.normalizer()
+    numbers = np.arange(len(steps.first))
     waiting: list[tuple[np.ndarray, Array]] = []
 
     def choose(when: int | np.ndarray) -> bool:
@@ -54,7 +54,7 @@ def act(
             states = as_tensor(steps.states[rows] * kept, device)
         with inference, precision():
             observations = observations.to(device) if steps.device else observations
-            given, states = policy.step(normalize(observations).to(device), states)
+            given, states = policy.step(policy.normalize(observations).to(device), states)
             # A network may reuse the tensor that it gives. NumPy copies it the quicker.
             outputs: Array = given.numpy().copy() if on_arrays else given.clone()
             actions = sample(outputs, masks, rows)

@@ -44,7 +44,7 @@ class Pace:
 
         with act(steps, noise) as acting:
             self._stepping -= time.perf_counter()
-            yield acting.through(choose)
+            yield acting._replace(choose=choose)
             self._stepping += time.perf_counter()
 
     def advice(self, steps: int) -> str | None:

@@ -1,7 +1,6 @@
 """The fused engine's actor, which a forked worker can take along."""
 
 from collections.abc import Callable
-from functools import partial
 from itertools import repeat
 from typing import NamedTuple
 
@@ -66,8 +65,7 @@ class KernelActor(NamedTuple):
                 when = -1
             return all(map(act, tiles, repeat(when)))
 
-        shortcut = partial(act, 0) if len(tiles) == 1 and not images else None
-        return Acting(choose, portable=self._for_a_worker, shortcut=shortcut)
+        return Acting(choose, portable=self._for_a_worker)
 
     def _for_a_worker(self, envs: range) -> Callable[[Steps], Acting]:
         grid = self.noise.reshape(-1, len(self.inputs), self.noise.shape[1])

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from ppo_lightning import torch_private
-from ppo_lightning.learning.adam import LeanAdam
 from ppo_lightning.learning.host import Host
 from ppo_lightning.learning.optimizers import held_by
 from ppo_lightning.policy.images import is_grid
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.settings.options import Settings
 
-_ADAMS = LeanAdam, torch.optim.Adam, torch.optim.AdamW
+_ADAMS = torch.optim.Adam, torch.optim.AdamW
 _UNUSUAL_ADAM = ("amsgrad", "maximize", "capturable", "differentiable")
 # The kernels convolve on one thread. On more than this many, PyTorch is likely to be the faster.
 _CONVOLUTION_THREADS = 4

@@ -14,7 +14,6 @@ from ppo_lightning.algorithm.losses import POLICY_LOSS, VALUE_LOSS
 from ppo_lightning.graph.operation import Value, in_order
 from ppo_lightning.graph.tracing import Graph
 from ppo_lightning.kernels.updating import Work
-from ppo_lightning.learning.adam import step_of
 from ppo_lightning.learning.engines import terms
 from ppo_lightning.learning.engines.autograd import inputs_of
 from ppo_lightning.learning.engines.derivative_guard import DerivativeError, DerivativeGuard
@@ -133,7 +132,7 @@ class OwnLoss(KernelBackend):
         self._others = [
             parameter for parameter in self._everything if parameter not in gradients.of
         ]
-        self._steps = [step_of(optimizer) for optimizer in host.optimizers]
+        self._steps = [optimizer.step for optimizer in host.optimizers]
         self._reached_by = functools.cache(functools.partial(_reached_by, policy, graph, gradients))
         self._clear_gradients()
 
