@@ -18,7 +18,6 @@ from ppo_lightning.envs.actions import UNBOUNDED, ActionLayout
 from ppo_lightning.errors import PPOError
 from ppo_lightning.settings.options import NetworkOptions
 from ppo_lightning.settings.references import resolve
-from ppo_lightning.torch_private import has_own_forward, kind_of_hooks
 
 # The logit of a forbidden action. It is finite so that p log p is 0, and not NaN.
 FORBIDDEN = -1e30
@@ -213,34 +212,6 @@ class ActionHead(nn.Module):
         """[batch, logits], of each category within its segment."""
         table = getattr(distribution, "categoricals", distribution).log_probs.exp().flatten(1)
         return table.index_select(1, self.cell_of) if self._is_ragged else table
-
-    def array_sampler(self, log_std: Tensor) -> Callable[[Any, Any, Any], np.ndarray] | None:
-        """`sample` from arrays of outputs, masks and noise, or None if that would bypass anything.
-
-        On a few rows, it takes a fifth of PyTorch's time.
-        """
-        is_altered = type(self) is not ActionHead or has_own_forward(self) or kind_of_hooks([self])
-        if self._make or is_altered:
-            return None
-        n_logits, shape, std = self._n_logits, self._shape, log_std.detach().exp().float().numpy()
-        logit_of, padding = self.logit_of.numpy(), self.padding.numpy()
-
-        def sample(outputs: np.ndarray, masks: np.ndarray | None, noise: np.ndarray) -> np.ndarray:
-            if not n_logits:
-                return outputs + std * noise
-            logits = outputs[:, :n_logits]
-            if masks is not None:
-                logits = np.where(masks, logits, FORBIDDEN)
-            if self._is_ragged:
-                logits = np.where(padding, FORBIDDEN, logits[:, logit_of])
-            # The logarithm of the cumulative probability, up to a constant.
-            sums = np.logaddexp.accumulate(logits.reshape(-1, *shape), 2, np.float64)
-            indices = (sums >= sums[:, :, -1:] + np.log(noise[:, : shape[0], None])).argmax(2)
-            if not len(std):
-                return indices
-            return np.hstack([indices, outputs[:, n_logits:] + std * noise[:, shape[0] :]])
-
-        return sample
 
     def _continuous(self, outputs: Tensor, log_std: Tensor) -> Gaussians | UsersDistribution:
         if self._make:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_lightning.envs.arrays import Array, as_tensor, concatenate, like
+from ppo_lightning.envs.arrays import Array, as_tensor, like
 from ppo_lightning.envs.masks import find_empty_mask
 from ppo_lightning.envs.steps import Acting, Steps
 from ppo_lightning.policy.policy import Policy
@@ -17,7 +17,7 @@ from ppo_lightning.policy.policy import Policy
 # Outputs wait to be scored together until there are this many numbers.
 _NUMBERS_PER_PIECE = 2**20
 # From the actor's outputs, masks and rows to their actions, or to None if any is not finite.
-Sampler = Callable[[Array, Array, Any], Array]
+Sampler = Callable[[Tensor, Array, Any], Array]
 
 
 @contextlib.contextmanager
@@ -29,14 +29,13 @@ def act(
 ) -> Iterator[Acting]:
     """Without `noise`, the most likely action is taken. Log-probabilities are whole at the end."""
     layout, device, inference = steps.layout, policy.device, torch.inference_mode()
-    on_arrays = _array_sampler(policy, steps, noise)
-    sample, exact = on_arrays or _tensor_sampler(policy, steps, noise), layout.actions.mapping
+    sample, exact = _sampler(policy, steps, noise), layout.actions.mapping
     mapping = tuple(
         like(exact.astype(layout.actions.dtype) if steps.device else exact, steps.actions)
     )
     has_categories, has_memory = not layout.observations.continuous.all(), steps.states.shape[1] > 0
     numbers = np.arange(len(steps.first))
-    waiting: list[tuple[np.ndarray, Array]] = []
+    waiting: list[tuple[np.ndarray, Tensor]] = []
 
     def choose(when: int | np.ndarray) -> bool:
         # The batch is always whole, since its size decides how the products round.
@@ -55,8 +54,8 @@ def act(
         with inference, precision():
             observations = observations.to(device) if steps.device else observations
             given, states = policy.step(policy.normalize(observations).to(device), states)
-            # A network may reuse the tensor that it gives. NumPy copies it the quicker.
-            outputs: Array = given.numpy().copy() if on_arrays else given.clone()
+            # A network may reuse the tensor that it gives.
+            outputs = given.clone()
             actions = sample(outputs, masks, rows)
         if actions is None:
             return False
@@ -79,7 +78,7 @@ def act(
         if steps.masked:
             masks = as_tensor(steps.masks[rows], device)
         with inference, precision():
-            outputs = as_tensor(concatenate(pieces), device)[order]
+            outputs = torch.cat(pieces)[order]
             distribution = policy.head(outputs, policy.actor.log_std, masks)
             log_probs = distribution.log_prob(as_tensor(steps.actions[rows], device))
         steps.log_probs[rows] = like(log_probs.float(), steps.log_probs)
@@ -90,22 +89,7 @@ def act(
         score_waiting()
 
 
-def _array_sampler(policy: Policy, steps: Steps, noise: np.ndarray | None) -> Sampler | None:
-    on_the_host = steps.device is None and policy.device.type == "cpu"
-    draw = policy.head.array_sampler(policy.actor.log_std) if on_the_host else None
-    if noise is None or draw is None:
-        return None
-
-    def sample(outputs: np.ndarray, masks: Array, rows: Any) -> Array:
-        if not math.isfinite(np.vdot(outputs, outputs)):
-            return None
-        actions = draw(outputs, masks, noise[rows])
-        return actions if math.isfinite(np.vdot(actions, actions)) else None
-
-    return sample
-
-
-def _tensor_sampler(policy: Policy, steps: Steps, noise: np.ndarray | None) -> Sampler:
+def _sampler(policy: Policy, steps: Steps, noise: np.ndarray | None) -> Sampler:
     device, log_std = policy.device, policy.actor.log_std
     draws = None if noise is None else as_tensor(noise, device)
 
