@@ -167,6 +167,107 @@ class Battery(gym.Env):
         return self.observe(), reward, False, self.hour == 96, {"cost": cost}
 
 
+class Capital(gym.Env):
+    """Invest for 20 steps. A unit costs 8, and pays 1 at every later step.
+
+    Investing for the first 11 steps earns 66 more than never investing. That is `info["gain"]`.
+    """
+
+    observation_space, action_space = spaces.Box(0, 50, (2,)), spaces.Box(0, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.capital, self.age = self.np_random.uniform(0, 30), 0
+        self.gain = -20 * self.capital
+        return np.float32([self.capital, 0]), {}
+
+    def step(self, action):
+        reward = self.capital - 8 * float(action[0])
+        self.capital, self.age = self.capital + float(action[0]), self.age + 1
+        self.gain += reward
+        observation = np.float32([self.capital, self.age])
+        return observation, reward, False, self.age == 20, {"gain": self.gain}
+
+
+class Heater(gym.Env):
+    """Use the least power. With `constraints={"cold": 5}` the best return is about -14.5."""
+
+    observation_space, action_space = spaces.Box(0, 10, (1,)), spaces.Box(0, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.warmth, self.age = 3.0, 0
+        return np.float32([self.warmth]), {}
+
+    def step(self, action):
+        self.warmth, self.age = 0.9 * self.warmth + float(action[0]), self.age + 1
+        return (
+            np.float32([self.warmth]),
+            -float(action[0]),
+            False,
+            self.age == 50,
+            {"cold": max(3 - self.warmth, 0)},
+        )
+
+
+class Gamble(gym.Env):
+    """Action 1 pays 1, and crashes one time in twenty. Action 0 pays a half, and is safe."""
+
+    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.random(1, np.float32), {}
+
+    def step(self, action):
+        crash = float(action == 1 and self.np_random.random() < 0.05)
+        return np.zeros(1, np.float32), 0.5 + 0.5 * action, True, False, {"crash": crash}
+
+
+class Rig(gym.Wrapper):
+    """A pendulum whose mass, length and torque bias change with each episode.
+
+    A real rig would show only `sensors`. `info["jerk"]` is the change of torque, whose range is 4.
+    `delay` holds each action back by that many steps.
+    """
+
+    def __init__(self, delay=0):
+        super().__init__(gym.make("Pendulum-v1"))
+        self.delay, self.unwrapped.max_torque = delay, 3
+        self.observation_space = spaces.Dict(
+            sensors=self.env.observation_space, hidden=spaces.Box(-2, 2, (3,))
+        )
+
+    def reset(self, **arguments):
+        sensors, info = self.env.reset(**arguments)
+        self.hidden = np.float32(self.np_random.uniform([0.5, 0.7, -0.7], [1.5, 1.2, 0.7]))
+        self.unwrapped.m, self.unwrapped.l = map(float, self.hidden[:2])
+        self.waiting, self.torque = [0.0] * self.delay, 0.0
+        return {"sensors": sensors, "hidden": self.hidden}, info
+
+    def step(self, action):
+        jerk, self.torque = abs(float(action[0]) - self.torque), float(action[0])
+        self.waiting.append(self.torque)
+        sensors, *outcome, _ = self.env.step([self.waiting.pop(0) + self.hidden[2]])
+        return {"sensors": sensors, "hidden": self.hidden}, *outcome, {"jerk": jerk}
+
+
+class Edge(gym.Env):
+    """Each of 20 steps earns its action, and costs 1 if that is over a half. The best is 10."""
+
+    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.age = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.age += 1
+        cost = float(action[0] > 0.5)
+        return np.zeros(1, np.float32), float(action[0]), False, self.age == 20, {"cost": cost}
+
+
 class InOtherUnits(gym.Wrapper):
     def __init__(self, env, rewards=1.0, costs=1.0):
         super().__init__(env)

@@ -88,8 +88,19 @@ def optimal_return(env_id):
 
 
 def return_and_cost(module, episodes):
-    found = module.evaluate(episodes)
-    return {"return": found.mean_return, "cost": found.costs["cost"]}
+    # A run with constraints has judged itself on the episodes of its own seed.
+    found = module.evaluate(episodes, seed=FIRST_SEED + module.live_run.state.seed)
+    (cost,) = found.costs.values()
+    return {"return": found.mean_return, "cost": cost}
+
+
+def best_return_and_cost(module, episodes):
+    """The same for the run's `best.ckpt`, which the runner loads for this measure."""
+    return return_and_cost(module, episodes)
+
+
+def gain(module, episodes):
+    return {"gain, of 66": module.evaluate(episodes).info["gain"]}
 
 
 def steps_taken(module, episodes):

@@ -83,7 +83,8 @@ def run(job):
     share = Timed.seconds / (time.perf_counter() - started)
     # EnvPool's environments are ports, so the score is taken in Gymnasium's.
     env_options = job["settings"].get("env_options", {}) | {"vectorization": "sync"}
-    final = PPOModule.load_from_checkpoint(last, env_options=env_options, allow_import=PACKAGES)
+    scored = last.with_stem("best") if job["measure"].startswith("best_") else last
+    final = PPOModule.load_from_checkpoint(scored, env_options=env_options, allow_import=PACKAGES)
     scores = getattr(measures, job["measure"])(final, job["episodes"])
     scores |= {"training time in `env.step`, %": 100 * share} if share else {}
     saved = read_checkpoint(last)

@@ -103,6 +103,11 @@ def brought(
     return Task(title, {"default": variant}, episodes, measure)
 
 
+def limited(name, steps, key, limit, episodes=100, measure=measures.return_and_cost):
+    title = f"`{name}`, limit {limit}" + ", `best.ckpt`" * measure.__name__.startswith("best_")
+    return brought(title, f"brought:{name}", steps, measure, episodes, constraints={key: limit})
+
+
 def check(title, env, steps, episodes=20, optimum=None, processes=1, **more):
     variant = Variant(
         {"env": env, "total_timesteps": steps, "preset": None, **more}, seeds(0), processes
@@ -168,6 +173,8 @@ _MUJOCO = "halfcheetah", "hopper", "walker2d", "swimmer", "ant", "humanoid"
 _DM = [name for name in _RETURNS if name.startswith("dm-")]
 # Their first seeds have led to changes of the preset.
 _NEW_SEEDS = dict.fromkeys(_MUJOCO, seeds(600)) | dict.fromkeys(_DM, seeds(800))
+_NEW_SEEDS |= dict.fromkeys(["spread-own", "spread-all", "inventory", "thermostat"], seeds(500, 5))
+_NEW_SEEDS |= {"pendulum": seeds(500, 5), "hopper": seeds(600, 5), "dm-swingup": seeds(800, 5)}
 _NEW_SEEDS |= dict.fromkeys(["maze", "parking-unlocked"], seeds(700, 5))
 for _name, _seeds in _NEW_SEEDS.items():
     _variants = _RETURNS[_name].variants
@@ -310,6 +317,16 @@ _BROUGHT = {
         20,
         evaluation=_TO_3000,
     ),
+    "capital": brought(
+        "`Capital`", "brought:Capital", 40_000, measures.gain, env_options={"info_keys": ["gain"]}
+    ),
+    "heater": limited("Heater", 40_000, "cold", 5),
+    "heater-longer": limited("Heater", 100_000, "cold", 5),
+    "edge": limited("Edge", 40_000, "cost", 0),
+    "edge-half": limited("Edge", 40_000, "cost", 0.5),
+    "rig": limited("Rig", 100_000, "jerk", 40),
+    "rig-free": brought("the same, with no limit", "brought:Rig", 100_000),
+    "gamble": limited("Gamble", 30_000, "crash", 0.01, 10_000, measures.best_return_and_cost),
     "battery": brought(
         "`Battery`, limit 10", "brought:Battery", 300_000, constraints={"cost": 10}, **_LIMITED
     ),

@@ -1,11 +1,14 @@
 """Limits on the sums of costs, and the infos that carry those."""
 
 import logging
+import math
 
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 
+from benchmarks.brought import Edge, Gamble, Heater, Rig
 from ppo_lightning import PPOError, PPOModule
+from ppo_lightning.algorithm.cost_bounds import CostEstimate
 from ppo_lightning.search.scores import Comparison, Score
 from tests.support.envs import Bandit, Counter
 from tests.support.games import Shifts
@@ -96,7 +99,7 @@ def test_a_limit_that_cannot_be_met_is_said_at_the_end(caplog):
     with caplog.at_level(logging.INFO):
         learn(Ticking, 512, constraints={"cost": 10})
     assert (
-        "The limit of 10 on cost was not met: the final policy's mean is 15." in caplog.messages[-1]
+        "The limit of 10 on cost was not met: the final policy's mean is 15 " in caplog.messages[-1]
     )
 
 
@@ -121,5 +124,75 @@ class Steady(Bandit):
 def test_deterministic_play_is_watched_without_being_asked_for(env):
     watcher = watch(module := small(env, constraints={"cost": 1}, total_timesteps=1024))
     assert max(watcher.series("rollout/cost")) < 0.5
-    assert module.live_run.state.controllers["cost"]["gap"] > 1
+    assert module.live_run.state.controllers["cost"]["shipped"] > 1
     assert watcher.series("train/multiplier/cost")[-1] > 0
+
+
+@pytest.mark.parametrize(
+    ("env", "steps", "key", "limit", "least"),
+    [
+        (Heater, 40_000, "cold", 5, -15.5),
+        (Edge, 40_000, "cost", 0, 8),
+        (Edge, 40_000, "cost", 0.5, 8),
+        # Its exploration noise alone has a jerk of over 200.
+        (Rig, 100_000, "jerk", 40, -250),
+    ],
+)
+def test_the_default_ends_near_the_best_policy_within_the_limit(env, steps, key, limit, least):
+    module = fit(PPOModule(env, total_timesteps=steps, constraints={key: limit}, seed=0))
+    found = module.evaluate(30)
+    assert found.costs[key] <= limit and found.mean_return > least
+
+
+@pytest.mark.parametrize("every", [None, 1000])
+def test_the_best_checkpoint_keeps_a_limit_on_a_rare_cost(every):
+    settings = {"constraints": {"crash": 0.01}, "evaluation": {"every": every}, "seed": 0}
+    fit_and_save(PPOModule(Gamble, total_timesteps=30_000, **settings), "run")
+    best = PPOModule.load_from_checkpoint("run/checkpoints/best.ckpt")
+    gambles = best.predict([[x / 100] for x in range(100)])[0].mean()
+    assert 0.05 * gambles <= 0.012
+
+
+def test_too_few_episodes_leave_it_unknown(caplog):
+    with caplog.at_level(logging.INFO):
+        learn(Gamble, 512, constraints={"crash": 0.055}, evaluation={"every": 512})
+    assert "It is not known whether the limit of 0.055 on crash is kept" in caplog.messages[-1]
+
+
+@pytest.mark.parametrize(
+    ("costs", "limit", "bound", "is_kept"),
+    [
+        # The rule of three.
+        ([0] * 10, 0.01, 0.3, False),
+        ([0] * 400, 0.01, 0.0075, True),
+        ([0] * 299, 0, 3 / 299, False),
+        ([0] * 300, 0, 0.01, True),
+        # The mean is 2, its standard error 1 / sqrt(3), and t is 2.353 with 3 degrees of freedom.
+        ([1, 1, 3, 3], 5, 2 + 2.353 / math.sqrt(3) + 3 / 4, True),
+        ([1], 5, math.inf, False),
+    ],
+)
+def test_the_bound_on_a_cost(costs, limit, bound, is_kept):
+    estimate = CostEstimate(costs, limit, worst=1)
+    assert estimate.upper_bound == pytest.approx(bound, rel=1e-3)
+    assert estimate.is_kept == is_kept and not estimate.is_broken
+
+
+def test_a_resume_refuses_a_misspelt_key():
+    path = fit_and_save(small(Gamble, constraints={"crash": 0.01}), ".")
+    with pytest.raises(PPOError, match="'crush', which no info has held"):
+        fit(small(Gamble, constraints={"crush": 0.01}, total_timesteps=256), ckpt_path=path)
+
+
+def test_an_evaluation_environment_without_the_key_is_refused_after_one_rollout():
+    module = small(
+        Ticking, constraints={"cost": 9}, evaluation={"env": Counter}, total_timesteps=9999
+    )
+    with pytest.raises(PPOError, match="'cost', which no info has held in an evaluation"):
+        fit(module)
+    assert module.env_steps == 128
+
+
+def test_a_key_that_training_gives_only_with_a_cost_may_be_missing_from_an_evaluation():
+    module = small(Ticking, constraints={"last": 9}, evaluation={"env": Counter})
+    assert fit(module).evaluate().costs == {"last": 0}

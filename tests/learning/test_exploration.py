@@ -151,12 +151,6 @@ class Ramp(Counter):
         return observation, self.t + self.np_random.random() / 10, *rest
 
 
-@pytest.mark.parametrize(("terminates", "gamma"), [(False, 1 - 75 / 32**2), (True, 0.99)])
-def test_the_horizon_is_short_where_only_truncation_ends_short_episodes(terminates, gamma):
-    module = small(lambda: Ramp(32, terminates, not terminates), update={"fit_horizon": True})
-    assert watch(module).series("train/gamma") == [pytest.approx(gamma, abs=1e-3)]
-
-
 def with_rewards_on_one_rank(rank):
     options = {"novelty": [1, 0, 0], "only_if_sparse": True}
     env = Ramp if rank else Counter

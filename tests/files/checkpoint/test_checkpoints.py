@@ -204,8 +204,8 @@ def test_an_earlier_formats_file_that_holds_objects_still_tells_whose_it_is():
 def test_a_finished_module_can_be_tested_from_its_best_checkpoint():
     fit_and_save(module := small(total_timesteps=512, evaluation={"every": 128}), ".")
     best = float(module.trainer.checkpoint_callback.best_model_score)
-    (row,) = module.trainer.test(module, ckpt_path="best", verbose=False)
-    assert row["eval/mean_reward"] == pytest.approx(best)
+    module.trainer.test(module, ckpt_path="best", verbose=False)
+    assert module.evaluate().mean_return == pytest.approx(best)
 
 
 @pytest.fixture
