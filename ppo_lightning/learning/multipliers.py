@@ -57,7 +57,9 @@ def update_multipliers(
     if not (limits := settings.constraints):
         return
     episodes = [episode for summary in summaries for episode in summary.episodes]
-    lengths = [one["length"] for one in state.recent_episodes[-max(len(episodes), _FEW_EPISODES) :]]
+    if len(episodes) < _FEW_EPISODES:
+        episodes = state.recent_episodes[-_FEW_EPISODES:]
+    lengths = [episode["length"] for episode in episodes]
     length = statistics.fmean(lengths or [state.bookmarks[0]["elapsed"]])
     steps = sum(summary.env_steps for summary in summaries)
     gain = min(max(_INTEGRAL * steps / settings.total_timesteps, _LEAST_GAIN), _MOST_GAIN)
@@ -68,8 +70,10 @@ def update_multipliers(
         controller = state.controllers.setdefault(key, dict(_START))
         cost = length * total / (agents * steps)
         controller["cost"] = cost + (1 - _SMOOTHING) * (controller.get("cost", cost) - cost)
-        if over := [one[COST + key] for one in episodes if one[COST + key] > limit]:
+        if over := [one[COST + key] for one in episodes if one.get(COST + key, limit) > limit]:
             controller["worst"] = max(over)
+            if 2 * len(over) < len(episodes):
+                controller["rare_worst"] = max(over)
         controller["shipped"] = _shipped_cost(controller)
         if "probed_cost" in controller or not awaits_probe:
             _step(controller, _error(controller, limit, progress), gain)
@@ -142,7 +146,11 @@ def estimate_costs(
     """Return an estimate for each constraint, from each episode's `costs` and what training saw."""
     estimates = {}
     for key, limit in limits.items():
-        seen = [one[COST + key] for one in state.recent_episodes if COST + key in one]
-        worst = state.controllers.get(key, {}).get("worst", min(costs[key]))
+        latest = state.recent_episodes[-_FEW_EPISODES:]
+        seen = [one[COST + key] for one in latest if COST + key in one]
+        # Where most episodes once broke the limit, that was another policy, and no rare event. But
+        # episodes without any cost show nothing of how large one is.
+        name = "rare_worst" if all(costs[key]) else "worst"
+        worst = state.controllers.get(key, {}).get(name, min(costs[key]))
         estimates[key] = CostEstimate(costs[key], limit, max([worst, *seen]))
     return estimates

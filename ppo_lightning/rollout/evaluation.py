@@ -50,6 +50,7 @@ class Evaluation:
         episode_costs: For each key of `constraints`, its sum over each episode.
         n_cut: How many episodes were cut before their end, at `env_options.episode_cutoff`.
         is_one_episode: Whether all the episodes were the same, as in a backtest on fixed data.
+        unreported_costs: The keys of `constraints` that no info held, and that count as 0.
     """
 
     returns: list[float]
@@ -63,7 +64,7 @@ class Evaluation:
     episode_costs: dict[str, list[float]] = field(default_factory=dict)
     n_cut: int = 0
     is_one_episode: bool = False
-    _unreported: frozenset[str] = field(default=frozenset(), repr=False)
+    unreported_costs: frozenset[str] = field(default=frozenset(), repr=False)
 
     @classmethod
     def of(
@@ -99,7 +100,7 @@ class Evaluation:
             costs={key: statistics.fmean(values) for key, values in costs.items()},
             episode_costs=costs,
             is_one_episode=CHECKSUM in episodes[0] and all(one == episodes[0] for one in episodes),
-            _unreported=frozenset(unreported),
+            unreported_costs=frozenset(unreported),
         )
 
     @property
@@ -160,7 +161,7 @@ def evaluate_in(
         playing(policies, seed, deterministic) as (ours, rng),
     ):
         evaluation = evaluate(envs, ours, n_episodes, seed, cutoff, max_steps)
-        for key in sorted(evaluation._unreported - {*state.sparse_costs}):
+        for key in sorted(evaluation.unreported_costs - {*state.sparse_costs}):
             raise PPOError(
                 f"constraints names {key!r}, which no info has held in an evaluation, so its cost "
                 "is not known. Give it at every step, as 0 where there is no cost."

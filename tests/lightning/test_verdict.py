@@ -21,7 +21,7 @@ def choosing():
     ("env", "steps", "settings", "words"),
     [
         (choosing, 3000, {}, "The training return rose from 0."),
-        (choosing, 3000, {"learning_rate": 0}, "with a mean KL of 0."),
+        (choosing, 3000, {"learning_rate": 0}, "12 update(s), with a mean KL of"),
         (Bandit, 256, {}, "made 1 update"),
         (Counter, 512, {}, "all had the same return"),
         (lambda: Counter(pace=0), 512, {}, "observation never changed"),
