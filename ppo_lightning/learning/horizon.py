@@ -21,7 +21,7 @@ _SHORT_EPISODE, _SHORTEST_HORIZON = 75, 8
 # The last horizon is this many episodes long, so that the discount hardly changes the objective.
 _EPISODES_AHEAD = 10
 # The horizon grows between these shares of the budget.
-_GROWTH = 0.1, 0.6
+_GROWTH = 0.1, 0.8
 
 
 def scheduled_discounts(
@@ -38,7 +38,7 @@ def scheduled_discounts(
     long = min(_EPISODES_AHEAD * limit, settings.total_timesteps / limit / 2)
     first, last = min(own, short), max(own, long)
     horizon = first * (last / first) ** float(np.interp(progress, _GROWTH, (0, 1)))
-    return 1 - 1 / horizon, min(settings.gae_lambda, 1 - 3 / short)
+    return 1 - 1 / horizon, min(settings.gae_lambda, 1 - 4 / short)
 
 
 def value_scale(steps_left: Any, limit: int, gamma: float, plain_gamma: float) -> np.ndarray:

@@ -70,9 +70,11 @@ def update_multipliers(
         controller = state.controllers.setdefault(key, dict(_START))
         cost = length * total / (agents * steps)
         controller["cost"] = cost + (1 - _SMOOTHING) * (controller.get("cost", cost) - cost)
-        if over := [one[COST + key] for one in episodes if one.get(COST + key, limit) > limit]:
+        window = max(episodes, state.recent_episodes, key=len)
+        if over := [one[COST + key] for one in window if one.get(COST + key, limit) > limit]:
             controller["worst"] = max(over)
-            if 2 * len(over) < len(episodes):
+            # A commoner event would show in the latest few episodes.
+            if len(over) < len(window) / _FEW_EPISODES:
                 controller["rare_worst"] = max(over)
         controller["shipped"] = _shipped_cost(controller)
         if "probed_cost" in controller or not awaits_probe:
@@ -148,7 +150,7 @@ def estimate_costs(
     for key, limit in limits.items():
         latest = state.recent_episodes[-_FEW_EPISODES:]
         seen = [one[COST + key] for one in latest if COST + key in one]
-        # Where most episodes once broke the limit, that was another policy, and no rare event. But
+        # Where many episodes once broke the limit, that was another policy, and no rare event. But
         # episodes without any cost show nothing of how large one is.
         name = "rare_worst" if all(costs[key]) else "worst"
         worst = state.controllers.get(key, {}).get(name, min(costs[key]))
