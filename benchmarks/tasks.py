@@ -105,7 +105,8 @@ def brought(
 
 def limited(name, steps, key, limit, episodes=100, measure=measures.return_and_cost):
     title = f"`{name}`, limit {limit}" + ", `best.ckpt`" * measure.__name__.startswith("best_")
-    return brought(title, f"brought:{name}", steps, measure, episodes, constraints={key: limit})
+    env, limits = f"brought:{name}", {key: limit}
+    return brought(title, env, steps, measure, episodes, first=510, constraints=limits)
 
 
 def check(title, env, steps, episodes=20, optimum=None, processes=1, **more):
@@ -325,7 +326,7 @@ _BROUGHT = {
     "edge": limited("Edge", 40_000, "cost", 0),
     "edge-half": limited("Edge", 40_000, "cost", 0.5),
     "rig": limited("Rig", 100_000, "jerk", 40),
-    "rig-free": brought("the same, with no limit", "brought:Rig", 100_000),
+    "rig-free": brought("the same, with no limit", "brought:Rig", 100_000, first=510),
     "gamble": limited("Gamble", 30_000, "crash", 0.01, 10_000, measures.best_return_and_cost),
     "battery": brought(
         "`Battery`, limit 10", "brought:Battery", 300_000, constraints={"cost": 10}, **_LIMITED

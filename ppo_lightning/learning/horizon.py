@@ -54,8 +54,9 @@ def value_scale_at(step: int, state: SavedRun, group: int, settings: Settings) -
     """Return the factor on a trained critic's output, for that step of an episode."""
     if not (settings.update.time_aware and (found := state.value_horizons.get(group))):
         return 1.0
-    limit, gamma = int(found[0]), found[1]
-    return float(value_scale(max(limit - step, 0), limit, gamma, settings.gamma))
+    limit, gamma, past_limit = found
+    scale = value_scale(max(limit - step, 0), int(limit), gamma, settings.gamma)
+    return float(past_limit + (1 - past_limit) * scale)
 
 
 class FiniteHorizon:
@@ -73,14 +74,14 @@ class FiniteHorizon:
         # Where each process's bookmark keeps the ages of its episodes in progress.
         self._key = f"ages_{group}"
 
-    def annotate(self, rollout: Rollout) -> None:
-        """Set the rollout's `gamma`, `gae_lambda` and `value_scales`."""
+    def set_discounts(self, rollout: Rollout) -> None:
+        """Set the rollout's `gamma` and `gae_lambda`."""
         settings, update = self._settings, self._settings.update
         rollout.gamma, rollout.gae_lambda = settings.gamma, settings.gae_lambda
         self._ages, self._scaled_by = list[np.ndarray](), list[float]()
         if update.bootstrap or not (update.time_aware or update.fit_horizon):
             return
-        ages = self._measure(rollout)
+        self._sample_ages = self._measure(rollout)
         longest, limit = self._lengths
         if limit < longest:
             # Some episode has outlived every truncation, so the limit is not known.
@@ -91,11 +92,21 @@ class FiniteHorizon:
             rollout.gamma, rollout.gae_lambda = scheduled_discounts(
                 settings, limit, sparsity, progress
             )
-        if update.time_aware:
-            steps_left = limit - np.column_stack([ages - 1, ages])
-            scales = value_scale(steps_left, limit, rollout.gamma, settings.gamma)
-            self._scaled_by = [limit, rollout.gamma]
-            rollout.value_scales = torch.from_numpy(scales).to(rollout.log_probs)
+
+    def scale_values(self, rollout: Rollout) -> None:
+        """Set the rollout's `value_scales`, once any bonus has set its `share_past_limit`."""
+        if not (self._settings.update.time_aware and self._ages):
+            return
+        longest, limit = self._lengths
+        past_limit = 0.0 if rollout.lacks_finals else rollout.share_past_limit
+        scales = np.ones((rollout.n_samples, 2))
+        if limit >= longest:
+            steps_left = limit - np.column_stack([self._sample_ages - 1, self._sample_ages])
+            scales = value_scale(steps_left, limit, rollout.gamma, self._settings.gamma)
+            self._scaled_by = [limit, rollout.gamma, past_limit]
+        scales[to_numpy(rollout.truncated), 1] = 0
+        scales = past_limit + (1 - past_limit) * scales
+        rollout.value_scales = torch.from_numpy(scales).to(rollout.log_probs)
 
     def _measure(self, rollout: Rollout) -> np.ndarray:
         """Return the length of each sample's episode so far, and update the longest ones."""

@@ -98,7 +98,7 @@ class Learner:
             raise PPOError(f"rewards() returned {exact[~np.isfinite(exact)][0]} for a sample.")
         self.feedback.listen_to(rollout, exact)
         if self._horizon:
-            self._horizon.annotate(rollout)
+            self._horizon.set_discounts(rollout)
         self._agree_on_update(rollout, self._discounted_returns(rollout, exact))
 
         moments = functools.reduce(pool, [moments for moments, _ in self._returns])
@@ -108,6 +108,8 @@ class Learner:
         for extra in self.extras:
             if (bonus := extra.bonus(rollout, scaled, self.reward_scale)) is not None:
                 scaled = scaled + bonus
+        if self._horizon:
+            self._horizon.scale_values(rollout)
         if shifts := [
             s for one in self.extras if (s := one.shift(rollout, self._undo)) is not None
         ]:
@@ -141,8 +143,9 @@ class Learner:
         self._rng = generator(state.seed, Stream.MINIBATCHES, processes.rank, state.rollouts)
 
     def terminal(self, rollout: Rollout) -> Tensor:
-        terminated = rollout.terminated
-        return terminated if self.settings.update.bootstrap else terminated | rollout.truncated
+        """Return which samples have no next value. `value_scales` hold that of a truncation."""
+        ends_at_limit = not self.settings.update.bootstrap and rollout.value_scales is None
+        return rollout.terminated | rollout.truncated if ends_at_limit else rollout.terminated
 
     def _is_endless(self) -> bool:
         """It says when that changes, since `gamma` then stops or starts to count."""

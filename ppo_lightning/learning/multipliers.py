@@ -133,7 +133,11 @@ def note_probe(state: SavedRun, probes: Mapping[str, CostEstimate]) -> None:
         if count > 1:
             variance = statistics.variance(probe.costs)
             controller["variance"] = 0.2 * variance + 0.8 * controller.get("variance", variance)
-        if probe.limit and (variance := controller.get("variance", 0)):
+        variance, sampled = controller.get("variance", 0), _recent_costs(state, key)
+        if 2 * sampled.count(0) > len(sampled):
+            # A probe that has missed a rare event shows no variance, but the rollouts do.
+            variance = max(variance, controller["cost"] * controller.get("worst", 0))
+        if probe.limit and variance > 0:
             precision = count * (max(abs(probe.limit), abs(expected)) / 3) ** 2 / variance
             weight = min(max(precision, _LEAST_WEIGHT), 1)
         controller["probed_cost"] = (1 - weight) * expected + weight * probe.mean
@@ -142,14 +146,22 @@ def note_probe(state: SavedRun, probes: Mapping[str, CostEstimate]) -> None:
             controller["cost_when_broken"] = controller["cost"]
 
 
+def _recent_costs(state: SavedRun, key: str) -> list[float]:
+    return [episode[COST + key] for episode in state.recent_episodes if COST + key in episode]
+
+
+def is_within_limit(state: SavedRun, key: str, probe: CostEstimate) -> bool:
+    """Return whether a probe is, and also the estimate that it has been averaged into."""
+    return not probe.is_broken and state.controllers[key]["probed_cost"] <= probe.limit
+
+
 def estimate_costs(
     state: SavedRun, limits: Mapping[str, float], costs: Mapping[str, Sequence[float]]
 ) -> dict[str, CostEstimate]:
     """Return an estimate for each constraint, from each episode's `costs` and what training saw."""
     estimates = {}
     for key, limit in limits.items():
-        latest = state.recent_episodes[-_FEW_EPISODES:]
-        seen = [one[COST + key] for one in latest if COST + key in one]
+        seen = _recent_costs(state, key)[-_FEW_EPISODES:]
         # Where many episodes once broke the limit, that was another policy, and no rare event. But
         # episodes without any cost show nothing of how large one is.
         name = "rare_worst" if all(costs[key]) else "worst"

@@ -31,6 +31,8 @@ _SLOTS = 65_521
 _LEAST_SPREAD = 0.01
 # Where effort is all that counts so far, the bonus must outweigh it, or the policy learns to idle.
 _OVER_EFFORT = 6
+# From this weight on, the bonus is what the policy mainly learns from.
+_FULL_WEIGHT = 0.25
 
 
 class Novelty(Extra):
@@ -89,6 +91,8 @@ class Novelty(Extra):
                 effort.alone if self._expects_prize and not is_timed else 0
             )
             weight *= rollout.sparsity**2 + _OVER_EFFORT * min(efforts)
+        # A state that is first reached at the time limit is worth going on from.
+        rollout.share_past_limit = min(weight / _FULL_WEIGHT, 1)
         self._first_spread = self._state.reward_spreads.get(self._group, min(spreads))
         sketches, goes_on = self.sketch(rollout.observations), ~to_numpy(rollout.terminated)
         self._visited = self._sample_with(sketches)

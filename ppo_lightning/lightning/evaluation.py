@@ -1,5 +1,6 @@
 """Evaluation during training."""
 
+import copy
 import math
 import operator
 from collections.abc import Callable
@@ -8,9 +9,9 @@ from typing import Any, TypeVar
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
-from ppo_lightning.learning.multipliers import note_probe
+from ppo_lightning.learning.multipliers import is_within_limit, note_probe
 from ppo_lightning.lightning import private
-from ppo_lightning.lightning.averaging import averaged_weights
+from ppo_lightning.lightning.averaging import averaged_weights, averages_weights
 from ppo_lightning.lightning.loop import TrainingLoop
 from ppo_lightning.lightning.metrics import evaluation_metrics, publish, score_in
 from ppo_lightning.lightning.saving import RunCheckpoints
@@ -38,8 +39,8 @@ class Evaluator(Callback):
         self._run, self._signals, self._saver = run, signals, saver
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        policies, run = list(module.group_policies.values()), self._run
-        self._assessor = Assessor(run, policies, TrainingLoop.of(module).experience)
+        self._policies, run = list(module.group_policies.values()), self._run
+        self._assessor = Assessor(run, self._policies, TrainingLoop.of(module).experience)
         options = run.settings.evaluation
         self._are_keys_checked = options.env is None and not options.kwargs
         self._probe_if_due(trainer)
@@ -82,8 +83,27 @@ class Evaluator(Callback):
         if state.env_steps - state.probed_at < settings.total_timesteps / _MOST_PROBES:
             return
         if count := self._assessor.episodes_for_a_probe():
-            note_probe(state, self._on_rank_0(trainer, lambda: self._assessor.probe(count)))
+            probes = self._on_rank_0(trainer, lambda: self._assessor.probe(count))
+            note_probe(state, probes)
             state.probed_at = state.env_steps
+            if probes and all(is_within_limit(state, key, one) for key, one in probes.items()):
+                weights = [copy.deepcopy(one.state_dict()) for one in self._policies]
+                state.safe_policies = [state.env_steps, weights]
+
+    def _fall_back(self, trainer: Trainer) -> bool:
+        """Go back to the latest weights that a probe found safe, if the last ones are not."""
+        run, state = self._run, self._run.state
+        is_broken = any(one.is_broken for one in run.cost_estimates.values())
+        is_averaged = any(map(averages_weights, private.callbacks_of(trainer)))
+        if not (run.budget_is_spent and is_broken and state.safe_policies) or is_averaged:
+            return False
+        (step, weights), state.safe_policies = state.safe_policies, []
+        for policy, own in zip(self._policies, weights, strict=True):
+            policy.load_state_dict(own)
+        rank_zero_info(
+            f"The last update's policy broke a constraint, so the run ends with that of step {step:,}."
+        )
+        return True
 
     def _is_due(self) -> bool:
         run, state, every = self._run, self._run.state, self._run.settings.evaluation.every
@@ -118,6 +138,9 @@ class Evaluator(Callback):
                 trainer, lambda: self._assessor.judge(evaluation, matters)
             )
             metrics |= {f"eval/{key}": one.mean for key, one in run.cost_estimates.items()}
+        if self._fall_back(trainer):
+            self._evaluate_if_due(trainer, module, seed)
+            return
         state.evaluated_at, state.is_arrival_scored = state.env_steps, state.arrived_trained
         if not evaluation:
             return

@@ -66,6 +66,8 @@ class Rollout(SimpleNamespace):
     # [samples, 2]: with `update.time_aware`, the factors on the critic's output for a sample's
     # observation and for the next one.
     value_scales: Tensor | None = None
+    # With it, how far values still count what follows a time limit, as an exploration bonus needs.
+    share_past_limit: float = 0.0
     agents: Tensor | None = None
     group: str | None = None
     lengths: np.ndarray

@@ -74,12 +74,15 @@ class SavedRun:
     # The step of the latest probe of the costs, and their means in the latest evaluation.
     probed_at: int = 0
     judged_costs: dict[str, float] = field(default_factory=dict)
+    # The step and each group's weights when a probe last found every constraint kept.
+    safe_policies: list[Any] = field(default_factory=list)
     # The constraints' keys that the training environment leaves out of some infos.
     sparse_costs: list[str] = field(default_factory=list)
     # By the group's number: the length that some episode has reached or will reach, and that of
     # the longest truncated one. If they are equal, that is the time limit.
     episode_lengths: dict[int, list[int]] = field(default_factory=dict)
-    # By the group's number: the time limit and the discount that last scaled its critic's values.
+    # By the group's number: the time limit, the discount and the share past the limit that last
+    # scaled its critic's values.
     value_horizons: dict[int, list[float]] = field(default_factory=dict)
     # The rules that an earlier release trained it with and that are gone, until a resume says so.
     dropped_rules: list[str] = field(default_factory=list)

@@ -3,7 +3,7 @@ import pytest
 
 from ppo_lightning.algorithm.effort import Effort
 from ppo_lightning.algorithm.exploration import colored, is_first_visit, nearness, novelty
-from ppo_lightning.algorithm.feedback import horizon, price_of_noise, sparsity
+from ppo_lightning.algorithm.feedback import price_of_noise, sparsity
 
 
 @pytest.mark.parametrize("exponent", [0.5, 1, 2])
@@ -36,7 +36,6 @@ def test_rewards_are_sparse_if_they_are_rare_or_say_nothing_of_the_state():
     assert sparsity(np.sin(t / 20), last) < 0.01
     assert sparsity((t > 980) * 1.0, last) == pytest.approx(0.981)
     assert sparsity(np.random.default_rng(0).random(1000), last) > 0.9
-    assert horizon(30, 0) == 12 and horizon(30, 1) == 312
 
 
 def test_a_first_visit_is_the_first_within_its_own_trajectory():

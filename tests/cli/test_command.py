@@ -24,7 +24,7 @@ from ppo_lightning.settings.rules import fields_of
 from tests.support.command import CARTPOLE, LAST, RUN, SHORT, run, settings_of
 from tests.support.envs import Tamper, cartpole, crash
 from tests.support.processes import in_new_process, output_of, python
-from tests.support.running import ROOT, differences, fit, fit_and_save, read_rows, small
+from tests.support.running import ROOT, as_tested, differences, fit, fit_and_save, read_rows, small
 
 
 def test_each_run_gets_a_folder_whose_config_repeats_it():
@@ -248,7 +248,7 @@ def test_networks_and_wrappers_come_from_yaml():
 def test_test_prints_the_mean_and_its_interval(capsys):
     run(CARTPOLE)
     run(f"test --ckpt_path {LAST} --model.evaluation.n_episodes 7 --model.seed 3")
-    result = PPOModule.load_from_checkpoint(LAST).evaluate(7, seed=3)
+    result = as_tested(PPOModule.load_from_checkpoint(LAST, seed=3), 7)
     low, high = result.confidence_interval
     line = capsys.readouterr().out.splitlines()[-1]
     assert (
@@ -315,7 +315,7 @@ def test_a_subclass_runs_from_every_command_and_resumes_exactly(capsys, refusal)
 
     assert f"--allow_import {__name__}" in refusal(f"test --ckpt_path {LAST}")
     run(f"test {BONUS} --ckpt_path {LAST}")
-    assert f"Mean return {direct.evaluate().mean_return:.2f}" in capsys.readouterr().out
+    assert f"Mean return {as_tested(direct).mean_return:.2f}" in capsys.readouterr().out
     run(f"export --config {RUN}/config.yaml --ckpt_path {LAST} --output a.pt2")
     run(f"record {BONUS} --ckpt_path {LAST} --output a.gif")
     assert Path("a.pt2").exists() and len(imageio.mimread("a.gif")) > 5

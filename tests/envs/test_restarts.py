@@ -86,7 +86,8 @@ def test_the_broken_episode_is_cut_and_is_not_counted(kind, caplog):
         watcher = watch(module := small(env, **settings, env_options=options_for(kind)))
     (rollout,), (line,) = watcher.rollouts, caplog.messages
     assert rollout.lengths.tolist() == [10, 10, 10, 2, 10, 3, 10, 8]
-    assert rollout.truncated[44] and rollout.following([44]).features.item() == 3
+    assert rollout.last[44] and not rollout.truncated[44]
+    assert rollout.following([44]).features.item() == 3
     assert [one["length"] for one in module.live_run.state.recent_episodes] == [10] * 5
     assert line.startswith("At step 14 of environment 1, it") and "restart 1 of 1" in line
 
@@ -105,7 +106,8 @@ def test_a_game_is_cut_for_each_of_its_agents(kind):
     (rollout,) = watch(module).rollouts
     # Those of the second game: `a`, `b` and `c`, before the fault and after it.
     assert rollout.lengths[-6:].tolist() == [6, 10, 2, 2, 2, 6]
-    assert (rollout.truncated | rollout.terminated)[rollout.last][-6:].all()
+    has_ended = (rollout.truncated | rollout.terminated)[rollout.last][-6:]
+    assert has_ended.tolist() == [False, True, True, True, False, True]
     assert [one["length"] for one in module.live_run.state.recent_episodes] == [10, 10]
 
 

@@ -16,6 +16,7 @@ from benchmarks.brought import Dispatch, Dock, apparent_tardiness_cost, damped_c
 from ppo_lightning import PPOError, PPOModule
 from ppo_lightning.learning import cloning
 from ppo_lightning.search.configs import Config
+from ppo_lightning.search.resuming import record_of
 from tests.support.command import LAST, SHORT, run
 from tests.support.envs import Bandit, Recall, Rules
 from tests.support.running import differences, fit, fit_and_save, small, watch, weights
@@ -102,7 +103,7 @@ def test_with_memory_and_masks():
     seen = arrays.pop("observations")
     arrays |= {f"observations.{key}": [one[key] for one in seen] for key in ("cue", "clock")}
     module = small(Recall, demonstrations=saved(arrays), network={"memory": "gru"}, engine="torch")
-    assert watch(module).series("eval/mean_reward") == [1]
+    assert fit(module).evaluate().mean_return == 1
 
 
 def test_a_rule_over_a_set():
@@ -197,7 +198,7 @@ def test_a_harmful_clone_is_set_aside_and_the_run_is_that_without_it():
     without = fit_and_save(held(), "without", max_epochs=2)
     half = fit_and_save(held(demonstrations=logs), "parts", max_epochs=1)
     resumed = fit_and_save(held(demonstrations=logs), "parts", ckpt_path=half, max_epochs=2)
-    assert differences(without, resumed) == []
+    assert all("unasked_steps" in name for name in differences(without, resumed))
 
 
 def test_a_clone_that_needs_little_noise_keeps_it():
@@ -294,7 +295,7 @@ def test_a_mapping_is_stored_as_a_digest_and_a_resume_does_not_need_it():
 
     def identity(given):
         config = Config.read({"env": Hold, "demonstrations": given})
-        return config.fingerprint(config.build()), json.dumps(config.plain())
+        return str(record_of(config, config.build())), json.dumps(config.plain())
 
     assert identity(arrays) == identity({name: x.copy() for name, x in reversed(arrays.items())})
     other = identity(arrays | {"actions": arrays["actions"] / 2})

@@ -64,7 +64,7 @@ def test_a_truncation_that_other_episodes_outlive_is_no_time_limit():
     lengths = iter([3, 3, 100, 100, 100, 100])
     module = small(lambda: Counter(next(lengths)), n_envs=3, total_timesteps=96, update=FINITE)
     (rollout,) = watch(module).rollouts
-    assert rollout.truncated.any() and rollout.value_scales is None
+    assert rollout.truncated.any() and (rollout.value_scales[:, 0] == 1).all()
 
 
 def test_a_failure_of_the_environment_does_not_end_the_return():

@@ -20,7 +20,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from ppo_lightning import PPOError, PPOModule
 from tests.support.envs import Counter
-from tests.support.running import fit, fit_and_save, read_rows, small, trainer, watch
+from tests.support.running import as_tested, fit, fit_and_save, read_rows, small, trainer, watch
 
 
 def test_a_bare_trainer_stops_at_the_budget_without_a_warning():
@@ -235,7 +235,7 @@ def test_a_bar_that_is_turned_off_prints_nothing(capsys):
 def test_a_bare_test_after_a_fit_without_evaluation_scores_the_weights(checkpointing):
     module = fit(small(), enable_checkpointing=checkpointing)
     (row,) = module.trainer.test(verbose=False)
-    assert row["eval/mean_reward"] == pytest.approx(module.evaluate().mean_return)
+    assert row["eval/mean_reward"] == pytest.approx(as_tested(module).mean_return)
 
 
 def test_data_of_the_users_is_refused():

@@ -242,7 +242,7 @@ def test_a_team_grows():
     seen = np.random.default_rng(0).random(24)
     expected = old.action_probabilities(seen[:18], agent="agent_1")
     assert new.action_probabilities(seen, agent="agent_1") == pytest.approx(expected, abs=1e-6)
-    assert "eval/return/agent_3" in watch(new).metrics[-1]
+    assert "rollout/return/agent_3" in watch(new).metrics[-1]
 
 
 def test_a_module_is_saved_without_a_trainer():

@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_flatten_with_path
 
 from ppo_lightning import PPOModule
+from ppo_lightning.run.examiner import Examiner
 
 ROOT = Path(__file__).parents[2]
 SMALL = {
@@ -88,6 +89,11 @@ class Spy(PPOModule):
 def watch(module, *callbacks, **options):
     fit(module, watcher := Watch(), *callbacks, **options)
     return watcher
+
+
+def as_tested(module, n_episodes=None):
+    """An evaluation on the episodes that `test` plays."""
+    return module.evaluate(n_episodes, seed=Examiner(module.live_run).test_seed())
 
 
 def weights(module):
