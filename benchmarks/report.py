@@ -1,4 +1,7 @@
-"""The tables and the picture of docs/results.md, from the stored rows."""
+"""Write the tables and the picture of docs/results.md from the rows of results.jsonl.
+
+A run is one row. `runs[task][variant]` lists the rows that the page shows, one for each seed.
+"""
 
 import collections
 import re
@@ -6,27 +9,62 @@ import statistics
 
 import numpy as np
 from scipy import stats
-from store import ROOT, rows_of
+from store import ROOT, read_rows, rows_of
 from tasks import ABLATIONS, SUITES, TASKS, jobs_of
 
 from ppo_lightning.plots import figures
 
 PAGE = ROOT / "docs/results.md"
-# The one that may be missing comes last, so that the others keep their colours in the picture.
-COLUMNS = ("default", "plain", "tuned")
+# The page's words for ablations. A variant's own name is a key of the stored rows.
+LABELS = {
+    "novelty without homing, whatever the rewards": "unscaled novelty, with no goal shaping",
+    "copies in phase": "no staggered resets",
+    "wide noise whatever it costs": "no scaling of the initial standard deviation",
+}
+
+
+def latest_seeds(jobs, rows):
+    """Return a row for each finished job, all from the code that has finished the most jobs.
+
+    Among equals, the code that finished last wins.
+    """
+    by_code = {}
+    for row in rows:
+        if any(rows_of(job, [row]) for job in jobs):
+            by_code[row["code"]] = by_code.pop(row["code"], {}) | {row["seed"]: row}
+    by_seed = max(reversed(by_code.values()), key=len, default={})
+    return [by_seed[seed] for seed in sorted(by_seed)]
 
 
 def latest_runs(rows):
-    """By task and variant: a row for each seed, from the latest code that has run them all."""
+    """Return the rows to show, by task and variant. A variant without rows is left out."""
     runs = {name: {} for name in TASKS}
     for name, task in TASKS.items():
+        own = [row for row in rows if row["task"] == name]
         for variant in task.variants:
-            jobs = jobs_of(name, variant)
-            by_code = [{row["code"]: row for row in rows_of(job, rows)} for job in jobs]
-            for code in by_code[0]:
-                if all(code in found for found in by_code):
-                    runs[name][variant] = [found[code] for found in by_code]
+            if found := latest_seeds(jobs_of(name, variant), own):
+                runs[name][variant] = found
     return runs
+
+
+def baseline_of(name, compared, rows):
+    """Return the task's default runs from the version of `compared`, and as many seeds.
+
+    They come from the very same code if that has run them all.
+    """
+    jobs = jobs_of(name, "default")[: len(compared)]
+    for field in ("code", "version"):
+        found = latest_seeds(jobs, [row for row in rows if row[field] == compared[0][field]])
+        if len(found) == len(jobs):
+            return found
+    return []
+
+
+def default_runs(runs, suite):
+    """Yield the name, the task and the default's rows for each task of the suite that has any."""
+    for name, task in SUITES[suite].items():
+        if "default" in runs[name]:
+            yield name, task, runs[name]["default"]
 
 
 def number(value, digits=3):
@@ -34,9 +72,9 @@ def number(value, digits=3):
 
 
 def mean_and_margin(rows):
-    if not rows:
-        return "not run"
     returns = [row["scores"]["return"] for row in rows]
+    if len(returns) == 1:
+        return number(returns[0])
     margin = stats.t.ppf(0.975, len(returns) - 1) * statistics.stdev(returns) / len(returns) ** 0.5
     return f"{number(statistics.mean(returns))} ± {number(margin, digits=2)}"
 
@@ -59,125 +97,99 @@ def mean_score(task, rows):
 
 
 def each_score(task, rows):
-    return ", ".join(f"{score:.2f}" for score in scores_of(task, rows)) or "not run"
+    return ", ".join(f"{score:.2f}" for score in scores_of(task, rows))
 
 
 def training_score(task, rows):
-    """The mean over the whole run, which shows how soon it learned."""
+    """Return the mean score over the whole run, which shows how soon the policy learned."""
     mean = statistics.mean(point for row in rows for _, point in row["curve"])
     return f"{score_of(task, mean):.2f}"
 
 
-def locked_table(runs):
-    yield ["locked task", "steps", "default, each seed", "the preset of 0.1, each seed"]
-    found = {"default": [], "earlier": []}
-    for name, task in SUITES["locked"].items():
-        own = {variant: scores_of(task, runs[name].get(variant, [])) for variant in found}
-        yield [
-            task.title,
-            f"{task.steps:,}",
-            *(each_score(task, runs[name].get(variant, [])) for variant in found),
-        ]
-        found = {variant: found[variant] + own[variant] for variant in found}
-    yield [
-        "interquartile mean",
-        "",
-        *(f"{stats.trim_mean(one, 0.25):.2f}" if one else "" for one in found.values()),
-    ]
-    yield [
-        "runs under 0.2",
-        "",
-        *(f"{sum(s < 0.2 for s in one)} of {len(one)}" for one in found.values()),
-    ]
-
-
-def ablations_table(runs):
-    yield ["change", "task", "each seed's score by default", "with the change", "during training"]
-    for part, (_, names) in ABLATIONS.items():
-        for name in names:
-            task, seeds = TASKS[name], len(TASKS[name].variants[part].seeds)
-            pair = [runs[name].get(variant, [])[:seeds] for variant in ("default", part)]
-            during = " to ".join(training_score(task, rows) for rows in pair) if all(pair) else ""
-            yield [part, task.title, *(each_score(task, rows) for rows in pair), during]
-
-
-def longer_table(runs):
-    yield ["task", "steps", "score", "more steps", "score", "each seed's return", "seconds a run"]
-    for name, task in SUITES["longer"].items():
-        first, rows = name.removesuffix("-longer"), runs[name].get("default", [])
-        seeds = len(task.variants["default"].seeds)
-        before = mean_score(TASKS[first], runs[first].get("default", [])[:seeds])
-        yield [
-            *(task.title, f"{TASKS[first].steps:,}", before, f"{task.steps:,}"),
-            mean_score(task, rows) or "not run",
-            each_seed(rows, "return"),
-            number(statistics.mean(row["seconds"] for row in rows)) if rows else "",
-        ]
+def versions_of(rows):
+    return ", ".join(sorted({row["version"] for row in rows}))
 
 
 def returns_table(runs):
-    yield ["environment", "steps", *COLUMNS, "score", "CleanRL", "RL Zoo", "Tianshou"]
-    for name, task in SUITES["returns"].items():
-        means = [mean_and_margin(runs[name].get(c)) if c in task.variants else "" for c in COLUMNS]
+    published = "CleanRL", "RL Zoo", "Tianshou"
+    yield ["environment", "steps", "return", "score", "seeds", "version", *published]
+    for _, task, rows in default_runs(runs, "returns"):
+        measured = mean_and_margin(rows), mean_score(task, rows), str(len(rows)), versions_of(rows)
+        yield [task.title, f"{task.steps:,}", *measured, *task.published]
+
+
+def locked_table(runs):
+    yield ["held-out task", "steps", "each seed's score", "version"]
+    scores, shown = [], []
+    for _, task, rows in default_runs(runs, "locked"):
+        yield [task.title, f"{task.steps:,}", each_score(task, rows), versions_of(rows)]
+        scores += scores_of(task, rows)
+        shown += rows
+    if scores:
+        failures = f"{sum(score < 0.2 for score in scores)} of {len(scores)}"
+        yield ["interquartile mean", "", f"{stats.trim_mean(scores, 0.25):.2f}", versions_of(shown)]
+        yield ["runs under 0.2", "", failures, versions_of(shown)]
+
+
+def ablations_table(runs, all_rows):
+    yield ["change", "task", "default", "with the change", "during training", "version"]
+    for part, (_, names) in ABLATIONS.items():
+        for name in names:
+            task, changed = TASKS[name], runs[name].get(part)
+            if not changed or not (default := baseline_of(name, changed, all_rows)):
+                continue
+            yield [
+                LABELS.get(part, part),
+                task.title,
+                each_score(task, default),
+                each_score(task, changed),
+                f"{training_score(task, default)} to {training_score(task, changed)}",
+                versions_of(changed) + " †" * (default[0]["code"] != changed[0]["code"]),
+            ]
+
+
+def longer_table(runs, all_rows):
+    longer = "more steps", "score", "each seed's return", "seconds a run"
+    yield ["task", "steps", "score", *longer, "version"]
+    for name, task, rows in default_runs(runs, "longer"):
+        shorter = name.removesuffix("-longer")
         yield [
             task.title,
+            f"{TASKS[shorter].steps:,}",
+            mean_score(task, baseline_of(shorter, rows, all_rows)),
             f"{task.steps:,}",
-            *means,
-            mean_score(task, runs[name].get("default")),
-            *task.published,
+            mean_score(task, rows),
+            each_seed(rows, "return"),
+            number(statistics.mean(row["seconds"] for row in rows)),
+            versions_of(rows),
         ]
 
 
-def checks_table(runs):
-    yield ["task", "steps", "each seed", "optimum"]
-    for name, task in SUITES["checks"].items():
-        for rows in runs[name].values():
-            env = rows[0]["settings"]["env"]
-            best = task.optimum(env) if callable(task.optimum) else task.optimum
-            optimum = "" if best is None else number(best)
-            yield [task.title, f"{task.steps:,}", each_seed(rows, "return"), optimum]
-
-
-def _by_measure(runs, suite):
-    for name, task in SUITES[suite].items():
-        if not runs[name]:
-            yield [task.title, f"{task.steps:,}", "", "not run"]
-        for rows in runs[name].values():
-            for place, measure in enumerate(rows[0]["scores"]):
-                start = ["", ""] if place else [task.title, f"{task.steps:,}"]
-                yield [*start, measure, each_seed(rows, measure)]
-
-
-def games_table(runs):
-    yield ["task", "steps", "measure", "each seed"]
-    yield from _by_measure(runs, "games")
-
-
 def brought_table(runs):
-    yield ["problem", "steps", "measure", "each seed"]
-    yield from _by_measure(runs, "brought")
+    yield ["problem", "steps", "version", "measure", "each seed"]
+    for _, task, rows in default_runs(runs, "brought"):
+        for place, measure in enumerate(rows[0]["scores"]):
+            start = ["", "", ""] if place else [task.title, f"{task.steps:,}", versions_of(rows)]
+            yield [*start, measure, each_seed(rows, measure)]
 
 
-def origins_table(runs):
+def hardware_table(runs):
     yield ["version", "processor", "runs"]
     shown = [row for variants in runs.values() for rows in variants.values() for row in rows]
     counts = collections.Counter((row["version"], row["processor"] or "unknown") for row in shown)
     yield from ([*origin, str(count)] for origin, count in sorted(counts.items()))
 
 
-def with_tables(text, runs):
-    """Each table replaces the one in `text` that has the same header."""
-    for table in (
-        returns_table,
-        locked_table,
-        ablations_table,
-        longer_table,
-        brought_table,
-        checks_table,
-        games_table,
-        origins_table,
+def with_tables(text, runs, all_rows):
+    """Return `text` with each table in place of the one that has the same header."""
+    for header, *body in (
+        returns_table(runs),
+        locked_table(runs),
+        ablations_table(runs, all_rows),
+        longer_table(runs, all_rows),
+        brought_table(runs),
+        hardware_table(runs),
     ):
-        header, *body = table(runs)
         lines = [f"| {' | '.join(cells)} |\n" for cells in (header, ["---"] * len(header), *body)]
         before, after = re.split(rf"{re.escape(lines[0])}(?:\|.*\n)*", text)
         text = before + "".join(lines) + after
@@ -185,14 +197,10 @@ def with_tables(text, runs):
 
 
 def write_page(runs):
-    PAGE.write_text(with_tables(PAGE.read_text(), runs))
+    PAGE.write_text(with_tables(PAGE.read_text(), runs, read_rows()))
     panels = {
-        task.title: {
-            variant: [np.array(row["curve"]).T for row in runs[name][variant]]
-            for variant in COLUMNS
-            if variant in runs[name]
-        }
-        for name, task in TASKS.items()
+        task.title: {f"version {versions_of(rows)}": [np.array(row["curve"]).T for row in rows]}
+        for _, task, rows in default_runs(runs, "returns")
         if any(task.published)
     }
     figure = figures.draw_bands(panels, "training return", over_time=False)

@@ -1,6 +1,5 @@
 """The tasks that results.py scores. An ablation is one more variant of a task."""
 
-import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -53,23 +52,14 @@ def config(name):
     return yaml.safe_load((CONFIGS / f"{name}.yaml").read_text())["model"]
 
 
-def untuned(env, steps, scale=None, episodes=20, title=None, plain=None, count=3, **more):
-    """`plain` has the seeds of a variant without the preset, and `count` those of the default."""
-    given = {"env": env, "total_timesteps": steps, **more}
-    variants = {"default": Variant(given, seeds(500, count))}
-    variants |= {"plain": Variant(given | {"preset": None}, plain)} if plain else {}
-    return Task(title or env.rpartition(":")[2], variants, episodes, scale=scale)
+def untuned(env, steps, scale=None, episodes=20, title=None, count=3, **more):
+    """Return a task that trains with the default settings on `count` seeds."""
+    variant = Variant({"env": env, "total_timesteps": steps, **more}, seeds(500, count))
+    return Task(title or env.rpartition(":")[2], {"default": variant}, episodes, scale=scale)
 
 
-def configured(name, published, scale=None, episodes=20, plain=None, tuned=None):
-    settings, plain = config(name), plain or seeds(100, 5)
-    task = untuned(settings["env"], settings["total_timesteps"], scale, episodes, plain=plain)
-    task.variants["tuned"] = Variant(settings, tuned or plain)
-    return task._replace(published=published)
-
-
-def published(env, scores, scale, plain=None, steps=1_000_000):
-    return untuned(env, steps, scale, plain=plain or seeds(100, 5))._replace(published=scores)
+def published(env, scores, scale=None, steps=1_000_000, episodes=20):
+    return untuned(env, steps, scale, episodes)._replace(published=scores)
 
 
 def dm(name, scale, steps=500_000):
@@ -124,27 +114,21 @@ def game(title, name, first_seed, measure, episodes, **more):
 _RETURNS = {
     "cartpole": published("CartPole-v1", ("490 (500k)", "500", ""), (22, 500), steps=100_000),
     # Its return depends mostly on the start, so it plays many episodes.
-    "pendulum": configured(
-        "pendulum", ("-1,142 (8M)", "-172", ""), (-1230, -145), 200, seeds(300, 5)
-    ),
-    "acrobot": configured("acrobot", ("-86 (500k)", "-74", ""), (-499, -66)),
+    "pendulum": published("Pendulum-v1", ("-1,142 (8M)", "-172", ""), (-1230, -145), 100_000, 200),
+    "acrobot": published("Acrobot-v1", ("-86 (500k)", "-74", ""), (-499, -66)),
     "mountaincar": published("MountainCar-v0", ("-200 (500k)", "-110", ""), (-200, -96)),
-    "lunarlander": configured("lunarlander", ("", "242", ""), (-180, 286)),
-    "bipedalwalker": configured("bipedalwalker", ("172 (8M)", "288", "")),
-    "halfcheetah": configured(
-        "halfcheetah", ("1,443", "5,819", "5,784"), (-285, 11_232), plain=seeds(105, 5)
-    ),
-    "hopper": published("Hopper-v5", ("2,383", "2,410", "2,609"), (18, 3450), seeds(110, 5)),
+    "lunarlander": published("LunarLander-v3", ("", "242", ""), (-180, 286)),
+    "bipedalwalker": published("BipedalWalker-v3", ("172 (8M)", "288", ""), steps=5_000_000),
+    "halfcheetah": published("HalfCheetah-v5", ("1,443", "5,819", "5,784"), (-285, 11_232)),
+    "hopper": published("Hopper-v5", ("2,383", "2,410", "2,609"), (18, 3450)),
     "walker2d": published("Walker2d-v5", ("2,288", "3,479", "3,589"), (1, 4710)),
-    "swimmer": configured("swimmer", ("", "282", "67"), (0, 356)),
+    "swimmer": published("Swimmer-v5", ("", "282", "67"), (0, 356)),
     "ant": published("Ant-v5", ("1,774 (8M)", "1,327", "3,258"), (-60, 5637)),
     "humanoid": published("Humanoid-v5", ("716", "", "787"), (105, 5887)),
     # It has no time limit, so a stuck policy's episodes are long.
-    "cliffwalking": untuned("CliffWalking-v1", 300_000, None, 1, plain=seeds(200, 10), count=10),
-    "frozenlake": untuned(
-        "FrozenLake8x8-v1", 300_000, (0, 0.913), 2000, plain=seeds(200, 10), count=10
-    ),
-    "taxi": untuned("Taxi-v4", 300_000, (-200, 7.93), 1000, plain=seeds(200)),
+    "cliffwalking": untuned("CliffWalking-v1", 300_000, None, 1, count=10),
+    "frozenlake": untuned("FrozenLake8x8-v1", 300_000, (0, 0.913), 2000, count=10),
+    "taxi": untuned("Taxi-v4", 300_000, (-200, 7.93), 1000),
     **{
         f"mountaincar-continuous-{steps}": untuned(
             "MountainCarContinuous-v0", steps, (-33, 97), count=10
@@ -207,14 +191,6 @@ _LOCKED = {
     "trading": untuned("problems:Trading", 100_000, (-34.5, 20.7), 500),
     "parking": untuned("problems:Parking", 200_000, (-1.2, 10), 100),
 }
-# What the preset of version 0.1 chose for each.
-for _name, _chosen in json.loads(
-    Path(__file__).with_name("earlier_preset.json").read_text()
-).items():
-    _default = _LOCKED[_name].variants["default"]
-    _LOCKED[_name].variants["earlier"] = _default._replace(
-        settings=merged(_default.settings, _chosen)
-    )
 
 # Each takes one part out of the preset, on the tasks that it is meant for.
 ABLATIONS = {
@@ -233,10 +209,6 @@ ABLATIONS = {
     "copies in phase": ({"env_options": {"stagger": False}}, ["dm-swingup", "dm-reacher"]),
     "an uncensored Gaussian": ({"network": {"censor_actions": False}}, ["dm-pendulum"]),
     "wide noise whatever it costs": ({"exploration": {"fit_noise": False}}, ["halfcheetah"]),
-    "a fixed horizon": (
-        {"update": {"fit_horizon": False}},
-        ["thermostat", "inventory", "spread-all"],
-    ),
 }
 for _part, (_changes, _names) in ABLATIONS.items():
     for _variants in (_RETURNS[_name].variants for _name in _names):
@@ -408,7 +380,7 @@ _GAMES = {
     ),
 }
 
-# Each suite is a table of docs/results.md.
+# Each of the first four suites is a table of docs/results.md.
 SUITES = {"returns": _RETURNS, "locked": _LOCKED, "longer": _LONGER, "brought": _BROUGHT}
 SUITES |= {"checks": _CHECKS, "games": _GAMES}
 TASKS = {name: task for suite in SUITES.values() for name, task in suite.items()}

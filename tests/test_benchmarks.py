@@ -15,8 +15,8 @@ def results(monkeypatch):
 
 def test_the_page_shows_the_stored_scores(results):
     report = results.report
-    page = report.PAGE.read_text()
-    assert report.with_tables(page, report.latest_runs(results.store.read_rows())) == page
+    page, rows = report.PAGE.read_text(), results.store.read_rows()
+    assert report.with_tables(page, report.latest_runs(rows), rows) == page
 
 
 def test_new_code_replaces_a_score_only_with_all_its_seeds(results):
@@ -26,13 +26,39 @@ def test_new_code_replaces_a_score_only_with_all_its_seeds(results):
     assert results.report.latest_runs(old + new)["chain"] == {"default": new}
 
 
+def chain_rows(results, variant, version, code, score):
+    """Made-up rows for Chain, on whose scale a return of 0.86 scores 1 and -0.07 scores 0."""
+    found = {"version": version, "code": code, "scores": {"return": score}, "curve": [[1, score]]}
+    return [job | found for job in results.jobs_of("chain", variant)]
+
+
+def test_a_table_shows_only_tasks_with_rows_and_gives_their_seeds_and_version(results):
+    rows = chain_rows(results, "default", "0.3.0", "old", 0.86)[:2]
+    _, *body = results.report.returns_table(results.report.latest_runs(rows))
+    assert body == [["Chain", "200,000", "0.86 ± 0", "1.00", "2", "0.3.0", "", "", ""]]
+
+
+def test_an_ablation_is_compared_with_the_default_of_its_own_version(results):
+    def shown(rows):
+        _, *body = results.report.ablations_table(results.report.latest_runs(rows), rows)
+        return [(line[2], line[-1]) for line in body]
+
+    changed = chain_rows(results, "no novelty bonus", "0.3.0", "a", 0)
+    same_code = chain_rows(results, "default", "0.3.0", "a", 0.86)
+    same_version = chain_rows(results, "default", "0.3.0", "b", 0.395)
+    newer = chain_rows(results, "default", "0.4.0", "c", -0.07)
+    assert shown(changed + same_code + same_version + newer) == [("1.00, 1.00, 1.00", "0.3.0")]
+    assert shown(changed + same_version + newer) == [("0.50, 0.50, 0.50", "0.3.0 †")]
+    assert shown(changed + newer) == []
+
+
 def test_a_score_is_reused_only_for_the_same_job_and_code(results, monkeypatch, tmp_path):
     store = results.store
     monkeypatch.setattr(store, "RUNS", tmp_path)
     monkeypatch.setattr(store, "RESULTS", tmp_path / "results.jsonl")
     monkeypatch.setattr(store, "origin", lambda: {"code": "one"})
     store.RESULTS.touch()
-    job = results.jobs_of("cartpole", "plain")[0]
+    job = results.jobs_of("cartpole", "default")[0]
     settings = {"env": "CartPole-v1", "total_timesteps": 64, "n_steps": 16, "engine": "torch"}
     short = job | {"settings": settings}
 
