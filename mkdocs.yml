@@ -10,31 +10,38 @@ validation:
   omitted_files: warn
   anchors: warn
 nav:
-  - index.md
-  - Training:
+  - Overview: index.md
+  - Getting started:
+      - installing.md
+      - quickstart.md
+      - migrating.md
+  - How-to guides:
       - environments.md
       - suites.md
       - simulators.md
+      - multi-agent.md
       - sets.md
-      - agents.md
-      - head-start.md
+      - networks.md
+      - recipes.md
+      - behaviour-cloning.md
+      - warm-starts.md
       - constraints.md
       - tuning.md
-      - watching.md
+      - logging.md
       - diagnostics.md
       - checkpoints.md
+      - evaluation.md
+      - deployment.md
       - scaling.md
-      - shipping.md
-      - migrating.md
-  - The algorithm:
-      - algorithm.md
-      - recipes.md
-  - Look-up:
+  - Reference:
       - settings.md
       - reference.md
-      - installing.md
       - benchmarks.md
       - results.md
+  - Explanation:
+      - algorithm.md
+      - preset.md
+      - exploration.md
       - architecture.md
 plugins:
   - search

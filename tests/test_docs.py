@@ -68,10 +68,21 @@ def test_a_pages_code_runs(page):
     assert in_new_process(run_page, page) == "finished"
 
 
+def anchors_of(page):
+    text = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    headings = [re.sub(r"[^\w -]", "", h.lower()) for h in re.findall(r"(?m)^#+ (.*)", text)]
+    return {*(h.replace(" ", "-") for h in headings), *re.findall(r'<a id="(.*?)"', text)}
+
+
 def test_links_lead_somewhere():
-    links = [(p, link) for p in PAGES for link in re.findall(r"\]\(([^):#]+)[)#]", p.read_text())]
+    links = [
+        (page.name, page.parent / (path or page.name), anchor)
+        for page in (*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md")
+        for path, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text())
+    ]
     assert len(links) > 10
-    assert [link for page, link in links if not (page.parent / link).exists()] == []
+    assert [link for link in links if not link[1].exists()] == []
+    assert [link for link in links if link[2] and link[2] not in anchors_of(link[1])] == []
 
 
 def test_the_settings_page_has_every_default():
