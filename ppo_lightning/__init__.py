@@ -16,19 +16,25 @@ from ppo_lightning.settings.options import (
 )
 
 if TYPE_CHECKING:
+    from ppo_lightning.learning.extras import Extension, ExtensionContext
     from ppo_lightning.learning.objective import Minibatch
     from ppo_lightning.module import PPOModule
     from ppo_lightning.policy.outputs import Outputs
+    from ppo_lightning.rollout.evaluation import Evaluation
     from ppo_lightning.rollout.record import Rollout
-    from ppo_lightning.search.checking import check
+    from ppo_lightning.search.checking import Check, check
     from ppo_lightning.search.comparing import compare
     from ppo_lightning.search.tuning import tune
 
 __all__ = [
     "AgentOptions",
+    "Check",
     "EnvOptions",
+    "Evaluation",
     "EvaluationOptions",
     "ExplorationOptions",
+    "Extension",
+    "ExtensionContext",
     "Minibatch",
     "NetworkOptions",
     "NormalizeOptions",
@@ -44,7 +50,8 @@ __all__ = [
 ]
 
 
-_HOMES = {"tune": "search.tuning", "compare": "search.comparing", "check": "search.checking"}
+_HOMES = {"tune": "tools.tuning", "compare": "tools.comparing"}
+_HOMES |= dict.fromkeys(["check", "Check"], "tools.checking")
 
 
 def __getattr__(name: str) -> Any:

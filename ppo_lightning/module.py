@@ -23,8 +23,7 @@ from ppo_lightning.algorithm.seeds import Stream, generator, one_seed
 from ppo_lightning.errors import PPOError
 from ppo_lightning.files.checkpoint import checks
 from ppo_lightning.files.checkpoint.migrations import upgrade
-from ppo_lightning.files.export import export
-from ppo_lightning.files.importing.sb3 import import_model
+from ppo_lightning.learning.extras import Extension, ExtensionContext, built_in_extensions
 from ppo_lightning.learning.horizon import value_scale_at
 from ppo_lightning.learning.objective import Minibatch
 from ppo_lightning.learning.optimizers import make_optimizers
@@ -114,7 +113,9 @@ class PPOModule(LightningModule):
         self.live_run, start = plan_run(env, given)
         self._make_policies()
         if start:
-            checkpoints.start_from(start, self, self.live_run)
+            from ppo_lightning.learning.warm_start import start_from
+
+            start_from(start, self, self.live_run)
         self._prediction_rng = generator(self.live_run.state.seed, Stream.PREDICTION)
         self.register_load_state_dict_pre_hook(self.live_run.take_progress_from)
         # A subclass's own arguments are found as Lightning always finds them.
@@ -222,6 +223,14 @@ class PPOModule(LightningModule):
     def configure_optimizers(self) -> Any:
         """An Adam for each network. A scheduler that is returned too steps once a rollout."""
         return make_optimizers(self, list(self.group_policies.values()), self.settings)
+
+    def configure_extensions(self, context: ExtensionContext) -> list[Extension]:
+        """Return the optional parts of the update. Append your own to those of `super()`.
+
+        Args:
+            context: The run's policies, settings and counters, for an extension to keep.
+        """
+        return built_in_extensions(context)
 
     # For a subclass or a callback
 
@@ -397,6 +406,8 @@ class PPOModule(LightningModule):
             agent: With several agents, the one whose policy it is.
             probabilities: Also give those of the categories. A `.py` file always can.
         """
+        from ppo_lightning.files.export import export
+
         export(self._part_of(agent), Path(path), probabilities)
 
     # Saving and loading
@@ -448,6 +459,8 @@ class PPOModule(LightningModule):
                 False takes the weights alone.
             **settings: Arguments of the module. They beat those that the model was trained with.
         """
+        from ppo_lightning.files.importing.sb3 import import_model
+
         return import_model(cls, path, env, statistics, settings)
 
     # Lightning's wiring

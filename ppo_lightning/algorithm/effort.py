@@ -54,3 +54,8 @@ class Effort:
         terms, rewards = terms - terms.mean(0), (rewards - rewards.mean()) / np.ptp(rewards)
         explained = terms @ np.linalg.lstsq(terms.T @ terms, terms.T @ rewards, None)[0]
         return (rewards - explained) / rewards.std()
+
+
+def length_counts(rewards: np.ndarray, terminated: np.ndarray) -> bool:
+    """Whether each step pays or costs about the same, so that a termination is itself a reward."""
+    return bool(terminated.any() and abs(rewards).min() > np.ptp(rewards))

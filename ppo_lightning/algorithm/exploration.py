@@ -1,20 +1,9 @@
-"""Noise that is correlated in time, and measures of how new a state is."""
+"""Measures of how new a state is."""
 
 import numpy as np
 
 _NEIGHBOURS = 16
 _ROWS_PER_PIECE = 256
-
-
-def colored(white: np.ndarray, exponent: float) -> np.ndarray:
-    """Filter unit normals along the first axis, so that their power falls as 1 / f^exponent.
-
-    Each is still a unit normal, so an action keeps its probability (arXiv 2312.11091).
-    """
-    count = len(white)
-    gains = np.maximum(abs(np.fft.fftfreq(count)), 1 / count) ** (-exponent / 2)
-    gains = gains[: count // 2 + 1, None] / np.sqrt(np.mean(gains**2))
-    return np.fft.irfft(np.fft.rfft(white, axis=0) * gains, count, axis=0)
 
 
 def novelty(states: np.ndarray, visited: np.ndarray) -> np.ndarray:

@@ -23,11 +23,6 @@ def sparsity(rewards: np.ndarray, last: np.ndarray) -> float:
     return float(min(max(commonest, change), 1))
 
 
-def length_counts(rewards: np.ndarray, terminated: np.ndarray) -> bool:
-    """Whether each step pays or costs about the same, so that a termination is itself a reward."""
-    return bool(terminated.any() and abs(rewards).min() > np.ptp(rewards))
-
-
 def rate_factor(before: float, kl: float, target_kl: float, was_cut_short: bool) -> float:
     """The next factor on the actor's rate. It aims at half of `target_kl`; KL goes as rate^2."""
     change = 0.5 if was_cut_short else np.clip(np.sqrt(target_kl / (2 * kl + 1e-12)), 0.5, 1.5)

@@ -59,6 +59,8 @@ class Envs(Generic[C]):
 
     # As the game knows them. A lone agent has no name.
     agents: Sequence[Any] = ()
+    # The run's `MultiAgentSetup`, if there are several agents.
+    roster: Any = None
 
     def __init__(self, copies: Sequence[C], time_limit: int | None, owned: bool) -> None:
         self.copies, self.n_envs = copies, len(copies)

@@ -5,17 +5,15 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from ppo_lightning.envs.agents import MultiAgentSetup
 from ppo_lightning.envs.contract import Envs
-from ppo_lightning.envs.games.game import Game
-from ppo_lightning.envs.games.games import Games, RemoteGame, SubprocessGames
-from ppo_lightning.envs.games.roster import Roster
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.local import LocalEnvs
 from ppo_lightning.envs.making import Making, Recipe, is_batch
 from ppo_lightning.envs.single import SingleEnv
 from ppo_lightning.envs.subprocesses import RemoteEnv, SubprocessEnvs
 from ppo_lightning.envs.vector import VectorEnvs
-from ppo_lightning.envs.worker import ServedEnv, ServedGame
+from ppo_lightning.envs.worker import ServedEnv
 from ppo_lightning.envs.workers import Remote, start_remotes
 from ppo_lightning.envs.wrappers import Watcher, time_limit_of
 
@@ -24,7 +22,7 @@ def drive_here(
     recipe: Recipe,
     made: Sequence[Any],
     layout: Layout,
-    roster: Roster | None,
+    roster: MultiAgentSetup | None,
     watch: Watcher | None = None,
     bootstraps: bool = False,
     cutoff: int | None = None,
@@ -36,8 +34,7 @@ def drive_here(
     pairs = list(itertools.zip_longest(made, remakers))
     envs: Envs
     if roster:
-        games = [Game(env, roster.spaces, options, watch, remake) for env, remake in pairs]
-        envs = Games(games, games[0].agents, roster, options, owned)
+        envs = roster.drive_here(recipe, pairs, watch)
     elif is_batch(made[0]):
         takes_seeds = options.vectorization != "envpool"
         envs = VectorEnvs(made[0], layout, keys, owned, bootstraps, takes_seeds)
@@ -53,15 +50,13 @@ def drive_in_workers(
     makings: Sequence[Making],
     first: Remote | None,
     layout: Layout,
-    roster: Roster | None,
+    roster: MultiAgentSetup | None,
     cutoff: int | None,
 ) -> Envs:
     """The `first` may have been made already."""
     options = recipe.options
     if roster:
-        served: Any = functools.partial(ServedGame, roster.spaces, options, layout.step_keys)
-        games = start_remotes(RemoteGame, recipe, makings, served, first)
-        return SubprocessGames(games, roster, options)
+        return roster.drive_in_workers(recipe, makings, first)
     how = options.info_keys, cutoff, layout.finds_masks, layout.step_keys
     remotes = start_remotes(RemoteEnv, recipe, makings, functools.partial(ServedEnv, *how), first)
     return SubprocessEnvs(remotes, layout, cutoff)

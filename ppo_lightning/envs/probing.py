@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 from ppo_lightning.envs import batches
-from ppo_lightning.envs.games import spaces as game_spaces
 from ppo_lightning.envs.making import Recipe, is_batch, is_game
 from ppo_lightning.envs.spaces import GameSpaces, Spaces, without
 from ppo_lightning.envs.wrappers import attribute, refuse_moving_statistics, time_limit_of
@@ -24,7 +23,9 @@ def examine(env: Any, recipe: Recipe, central: bool) -> Probe:
     options = recipe.options
     refuse_moving_statistics(env)
     if is_game(env):
-        return Probe(game_spaces.spaces_of(env, options, central), options.max_episode_steps)
+        from ppo_lightning.envs.games.spaces import spaces_of
+
+        return Probe(spaces_of(env, options, central), options.max_episode_steps)
     if is_batch(env):
         observation, action = batches.spaces_of(env)
         spaces = Spaces(without(observation, options.ignore_keys), action)

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import gymnasium
 from gymnasium.vector import SyncVectorEnv
 
+from ppo_lightning.envs.agents import MultiAgentSetup
 from ppo_lightning.envs.contract import Envs, require_unused
 from ppo_lightning.envs.driving import drive_here, drive_in_workers
-from ppo_lightning.envs.games.roster import Roster
 from ppo_lightning.envs.layout import Layout, require_same
 from ppo_lightning.envs.making import Making, Recipe, is_batch, makings
 from ppo_lightning.envs.probing import Probe, examine
@@ -210,7 +210,7 @@ class EnvSource:
     def open(
         self,
         layout: Layout,
-        roster: Roster | None,
+        roster: MultiAgentSetup | None,
         wanted: Sequence[Making],
         update: UpdateOptions | None,
         restarts: Restarts,
@@ -248,7 +248,7 @@ class EnvSource:
         processes = (options.n_workers or count) if options.vectorization == "async" else 1
         return processes < count and not (self._is_made_whole or self.own_count)
 
-    def open_pair(self, layout: Layout, roster: Roster | None) -> Envs:
+    def open_pair(self, layout: Layout, roster: MultiAgentSetup | None) -> Envs:
         """Make two environments in one process, to test whether they are independent."""
         changes = {"wrappers": [*self.options.wrappers, repeatable], "n_workers": 1}
         recipe = self._recipe._replace(options=self.options.changed(changes))
@@ -291,7 +291,7 @@ class EnvSource:
         return made
 
     def drive(
-        self, env: Any, layout: Layout, roster: Roster | None, watch: Watcher | None = None
+        self, env: Any, layout: Layout, roster: MultiAgentSetup | None, watch: Watcher | None = None
     ) -> Envs:
         """Take charge of one that `make_one` has made."""
         return drive_here(self._recipe, [env], layout, roster, watch)

@@ -39,6 +39,8 @@ _UNPACKING = re.compile(r"to unpack \(expected 5\b|unpack non-iterable|truth val
 Episode = dict[str, float]
 # In an evaluation's episodes: a constraint's key that no info held, and the observations' checksum.
 UNREPORTED, CHECKSUM = "unreported/", "checksum"
+# In an episode with several agents, an agent's own return has this before the agent's name.
+RETURN_OF = "return/"
 COST = "cost/"
 _LIKE_AN_INFO = dict | Mapping | list | None
 

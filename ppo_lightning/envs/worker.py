@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import math
 import multiprocessing
 import pickle
 import signal
@@ -16,26 +15,20 @@ import cloudpickle
 import gymnasium
 
 from ppo_lightning.algorithm.randomness import own_the_process
-from ppo_lightning.algorithm.seeds import one_seed
-from ppo_lightning.envs.games.game import Game, Sequel, Sight, Turn
 from ppo_lightning.envs.making import Recipe
 from ppo_lightning.envs.probing import Probe, examine
 from ppo_lightning.envs.restarts import BystanderError
 from ppo_lightning.envs.single import Script, SingleEnv
-from ppo_lightning.envs.spaces import GameSpaces
 from ppo_lightning.envs.spawning import end_with_the_parent, register
 from ppo_lightning.envs.values import (
     MASK_KEY,
     MASK_METHOD,
-    RECORD_KEY,
-    SUCCESS_KEYS,
     explain_unpacking,
     read_numbers,
     read_reward,
     require_info,
 )
 from ppo_lightning.errors import same_environment
-from ppo_lightning.settings.options import EnvOptions
 
 # A worker's pulse, in shared memory: the environment at work, and since when. A step or a reset
 # has its time in the second place, and any other call in the third. A time of 0 is none.
@@ -75,7 +68,7 @@ def _if_it_pickles(value: object) -> bytes | None:
     return None
 
 
-def _attempt(function: Callable[..., Any], *args: Any) -> Any:
+def attempt(function: Callable[..., Any], *args: Any) -> Any:
     try:
         return function(*args)
     except BaseException as error:
@@ -150,44 +143,6 @@ class ServedEnv(SingleEnv):
         return final, (*ending, self.origin())
 
 
-class ServedGame(Game):
-    def __init__(
-        self,
-        spaces: GameSpaces,
-        options: EnvOptions,
-        keys: Sequence[str],
-        env: Any,
-        pulse: Pulse,
-        number: int,
-    ) -> None:
-        super().__init__(env, spaces, options)
-        self._pulse, self._cutoff = pulse, math.inf
-        self._keys = MASK_KEY, RECORD_KEY, *SUCCESS_KEYS, *keys
-
-    def possible_agents(self) -> list[Any]:
-        return self.agents
-
-    def _slim(self, turn: Turn) -> Turn:
-        for sights in (turn.due, turn.gone):
-            for place, (seen, info, terminated) in sights.items():
-                kept = {key: info[key] for key in self._keys if key in info} if info else {}
-                sights[place] = Sight(seen, kept, terminated)
-        return turn
-
-    def start(self, seed: int, cutoff: float) -> Turn:
-        self._pulse[1], self._cutoff = time.monotonic(), cutoff
-        return self._slim(self.reset(seed, cutoff))
-
-    def advance(self, actions: Mapping[int, Any], sequel: Sequel | None) -> tuple[Turn, Any]:
-        """With a `sequel`, a game that is over is reset at once."""
-        self._pulse[1] = time.monotonic()
-        turn = self._slim(self.step(actions))
-        if sequel is None or not turn.is_over:
-            return turn, None
-        seed = one_seed(*sequel)
-        return pickle.loads(pickle.dumps(turn)), (seed, _attempt(self.start, seed, self._cutoff))
-
-
 class _Server:
     """A request is a method's name, and its arguments for each of some environments' numbers."""
 
@@ -200,9 +155,9 @@ class _Server:
         for number, args in calls.items():
             pulse[1], pulse[2], pulse[0] = 0, time.monotonic(), number
             if method in ("make", "examine", "drive", "play", "close"):
-                answers[number] = _attempt(getattr(self, method), number, *args)
+                answers[number] = attempt(getattr(self, method), number, *args)
             elif number in self._served:
-                answers[number] = _attempt(getattr(self._served[number], method), *args)
+                answers[number] = attempt(getattr(self._served[number], method), *args)
             else:
                 answers[number] = BystanderError()
         pulse[1] = pulse[2] = 0

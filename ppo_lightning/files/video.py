@@ -14,7 +14,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from ppo_lightning.envs.games.roster import Roster
+from ppo_lightning.envs.agents import MultiAgentSetup
 from ppo_lightning.envs.making import naming
 from ppo_lightning.envs.source import EnvSource
 from ppo_lightning.errors import PPOError, missing_extra
@@ -95,7 +95,7 @@ def _require_playable(film: Path) -> None:
 
 def record(
     policies: Sequence[Policy],
-    roster: Roster | None,
+    roster: MultiAgentSetup | None,
     source: EnvSource,
     path: Path,
     n_episodes: int,

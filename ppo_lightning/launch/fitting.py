@@ -22,7 +22,7 @@ from ppo_lightning.launch.given import Given
 from ppo_lightning.launch.modules import checkpoint_of, class_of_run, named_class
 from ppo_lightning.launch.parser import refusal
 from ppo_lightning.launch.trainer_options import RUNS_FOLDER
-from ppo_lightning.learning.engines.choice import is_small_mlp
+from ppo_lightning.learning.engines.selector import is_small_mlp
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.alone import as_own_rank_zero
 from ppo_lightning.lightning.checkpoints import freeze_as_stored

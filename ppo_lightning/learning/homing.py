@@ -3,17 +3,17 @@
 Novelty alone leads outward, and so away from a goal that is a set point, or that was met once.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 
 from ppo_lightning.algorithm.effort import Effort
 from ppo_lightning.algorithm.exploration import centered, nearness
 from ppo_lightning.envs.values import to_numpy
+from ppo_lightning.learning.extras import ExtensionContext
 from ppo_lightning.policy.policy import Policy
-from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
-from ppo_lightning.rollout.state import SavedRun
-from ppo_lightning.settings.options import Settings
 
 _INWARD_ROLLOUTS, _INWARD_SHARE = 30, 1 / 3
 _GOALS_KEPT, _GOALS_PER_ROLLOUT = 32, 8
@@ -27,16 +27,15 @@ class Homing:
     While every rollout is blank, the stage is "inward" and then "outward". After that, "rewarded".
     """
 
-    def __init__(
-        self, policy: Policy, group: int, settings: Settings, state: SavedRun, processes: Processes
-    ) -> None:
-        self._policy, self._group, self._settings = policy, group, settings
-        self._state, self._processes = state, processes
+    def __init__(self, policy: Policy, context: ExtensionContext, kept: dict[str, Any]) -> None:
+        """It stores its stage and its goals in `kept`, the state of the novelty bonus."""
+        self._policy, self._settings, self._kept = policy, context.settings, kept
+        self._state, self._processes = context.state, context.processes
 
     def listen_to(self, effort: Effort, length_counts: bool) -> None:
         state, self._effort = self._state, effort
-        self._goals = list(to_numpy(state.goals.get(self._group, torch.empty(0))))
-        is_open = state.homing_stages.get(self._group) != "rewarded"
+        self._goals = list(to_numpy(self._kept.get("goals", torch.empty(0))))
+        is_open = self._kept.get("stage") != "rewarded"
         # A policy that has lost its reward must search again, unlike one paid at every step.
         may_search = is_open or bool(self._goals) or effort.rewards.max() <= 0
         self._is_blank = all(
@@ -73,11 +72,11 @@ class Homing:
         )
 
     def commit(self) -> None:
-        settings, stages = self._settings, self._state.homing_stages
-        turns = stages.get(self._group, "inward") == "inward" and self._stage == "outward"
+        settings = self._settings
+        turns = self._kept.get("stage", "inward") == "inward" and self._stage == "outward"
         if turns and settings.exploration.fit_noise and not self._policy.is_frozen:
             # Keeping still has narrowed the noise.
             self._policy.actor.log_std.detach().fill_(settings.network.log_std_init)
-        stages[self._group] = self._stage
+        self._kept["stage"] = self._stage
         if self._goals:
-            self._state.goals[self._group] = torch.from_numpy(np.array(self._goals))
+            self._kept["goals"] = torch.from_numpy(np.array(self._goals))

@@ -17,9 +17,8 @@ from ppo_lightning.algorithm.seeds import Stream, generator
 from ppo_lightning.envs.steps import Acting, Steps
 from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.errors import PPOError, diverged
-from ppo_lightning.learning.engines.choice import EngineChoice
-from ppo_lightning.learning.engines.obstacles import runs_own_code
-from ppo_lightning.learning.extras import Extra
+from ppo_lightning.learning.engines.selector import engine_selector
+from ppo_lightning.learning.extras import Extension
 from ppo_lightning.learning.feedback import Feedback
 from ppo_lightning.learning.first_rollout import find_fault, is_pretrained
 from ppo_lightning.learning.horizon import FiniteHorizon
@@ -58,15 +57,13 @@ class Learner:
         self.settings = settings
         # The latest update's, by name.
         self.diagnostics: dict[str, float] = {}
-        self._engines = EngineChoice(policy, settings, host, processes)
-        if settings.engine == "auto":
-            self._engines.loss_takes_derivatives = number in state.groups_with_derivatives
+        self._engines = engine_selector(policy, number, settings, state, host, processes)
         # Where a bookmark keeps the discounted returns of the episodes in progress.
         self._key = f"discounted_{number}" if number else "discounted"
         self._number, self._was_endless = number, False
         self.feedback = Feedback(policy, number, settings, state, processes)
         self._horizon = None if is_auxiliary else FiniteHorizon(number, settings, state, processes)
-        self.extras: list[Extra] = []
+        self.extensions: Sequence[Extension] = ()
         self._is_pretrained = False
 
     def begin_rollout(self, coefficients: Coefficients) -> None:
@@ -105,14 +102,14 @@ class Learner:
         # Before they become float32, in which a tiny reward and its scale would both be 0.
         self.reward_scale = self.policy.reward_scale(moments)
         scaled = exact / self.reward_scale
-        for extra in self.extras:
-            if (bonus := extra.bonus(rollout, scaled, self.reward_scale)) is not None:
+        for extension in self.extensions:
+            bonus = extension.bonus(self._number, rollout, scaled, self.reward_scale)
+            if bonus is not None:
                 scaled = scaled + bonus
         if self._horizon:
             self._horizon.scale_values(rollout)
-        if shifts := [
-            s for one in self.extras if (s := one.shift(rollout, self._undo)) is not None
-        ]:
+        offered = [one.shift(self._number, rollout, self._undo) for one in self.extensions]
+        if shifts := [shift for shift in offered if shift is not None]:
             rollout.advantage_shift = functools.reduce(torch.add, shifts)
         rewards = torch.from_numpy(scaled).to(rollout.log_probs)
         rollout, rewards = self._engine.gather(rollout, rewards)
@@ -191,9 +188,7 @@ class Learner:
         batch, self._batch = self._batch, None
         if batch is None or not self._reports:
             return
-        if runs_own_code(self._host):
-            self._engines.require_unchanged()
-            self._engines.notice_derivatives()
+        self._engines.check_update()
         found = self._engine.conclude(batch, self._first_targets, self._reports)
         clip_range, ent_coef = self._coefficients.clip_range, self._coefficients.ent_coef
         # An engine that calls the user's loss has measured its sum.
@@ -205,8 +200,8 @@ class Learner:
         )
         if self.settings.update.fit_horizon:
             found |= {"gamma": batch.rollout.gamma, "gae_lambda": batch.rollout.gae_lambda}
-        for extra in self.extras:
-            found |= extra.conclude()
+        for extension in self.extensions:
+            found |= extension.conclude(self._number)
         found["learning_rate"] = float(self._host.optimizers[0].param_groups[0]["lr"])
         if math.isfinite(clip_range):
             found["clip_range"] = clip_range
@@ -236,12 +231,10 @@ class Learner:
             bookmark[self._key] = latest
         if self._horizon and self._returns:
             self._horizon.commit()
-        for extra in self.extras if self.diagnostics else ():
-            extra.commit(seen)
+        for extension in self.extensions if self.diagnostics else ():
+            extension.commit(self._number, seen)
         if self._reports:
             self.feedback.commit(self.diagnostics[KL], self._reports[-1].passed_target_kl)
-        if self._engines.loss_takes_derivatives:
-            groups = {*self.state.groups_with_derivatives, self._number}
-            self.state.groups_with_derivatives = sorted(groups)
+        self._engines.commit()
         if self._has_terminated:
             self.state.terminated_groups = sorted({*self.state.terminated_groups, self._number})

@@ -11,9 +11,8 @@ from collections.abc import Mapping, Sequence
 
 from ppo_lightning.algorithm.cost_bounds import CostEstimate
 from ppo_lightning.envs.values import COST
+from ppo_lightning.learning.extras import ExtensionContext
 from ppo_lightning.rollout.collector import Summary
-from ppo_lightning.rollout.state import SavedRun
-from ppo_lightning.settings.options import Settings
 
 # Both gains are in proportion to the multiplier once that is large.
 _PROPORTIONAL = 1.5
@@ -35,50 +34,105 @@ _START = {"multiplier": 0.0, "integral": 0.0}
 Controller = dict[str, float]
 
 
-def multiplier_of(state: SavedRun, key: str) -> float:
-    return state.controllers.get(key, _START)["multiplier"]
+class LagrangeMultipliers:
+    """Steers one Lagrange multiplier for each constraint.
 
-
-def is_noise_the_cost(state: SavedRun, key: str, limit: float) -> bool:
-    """Return whether the constraint binds, and only the policy that samples is far outside it."""
-    controller = state.controllers.get(key, _START)
-    if not controller["multiplier"] or controller.get("shipped", math.inf) > limit:
-        return False
-    return controller["cost"] > (limit + abs(limit) or _cost_near_the_edge(controller))
-
-
-def update_multipliers(
-    state: SavedRun, settings: Settings, summaries: Sequence[Summary], agents: int
-) -> None:
-    """Move each multiplier by one rollout, which `state` already includes.
-
-    The cost of an episode is that of a step times the episodes' length, which is known sooner.
+    Attributes:
+        controllers: The numbers that each constraint's controller keeps, by the constraint's key.
     """
-    if not (limits := settings.constraints):
-        return
-    episodes = [episode for summary in summaries for episode in summary.episodes]
-    if len(episodes) < _FEW_EPISODES:
-        episodes = state.recent_episodes[-_FEW_EPISODES:]
-    lengths = [episode["length"] for episode in episodes]
-    length = statistics.fmean(lengths or [state.bookmarks[0]["elapsed"]])
-    steps = sum(summary.env_steps for summary in summaries)
-    gain = min(max(_INTEGRAL * steps / settings.total_timesteps, _LEAST_GAIN), _MOST_GAIN)
-    progress = min(state.env_steps / settings.total_timesteps, 1)
-    awaits_probe = settings.evaluation.deterministic and progress < _WAIT_FOR_A_PROBE
-    for key, limit in limits.items():
-        total = sum(seen.costs[key] for summary in summaries for seen in summary.groups)
-        controller = state.controllers.setdefault(key, dict(_START))
-        cost = length * total / (agents * steps)
-        controller["cost"] = cost + (1 - _SMOOTHING) * (controller.get("cost", cost) - cost)
-        window = max(episodes, state.recent_episodes, key=len)
-        if over := [one[COST + key] for one in window if one.get(COST + key, limit) > limit]:
-            controller["worst"] = max(over)
-            # A commoner event would show in the latest few episodes.
-            if len(over) < len(window) / _FEW_EPISODES:
-                controller["rare_worst"] = max(over)
-        controller["shipped"] = _shipped_cost(controller)
-        if "probed_cost" in controller or not awaits_probe:
-            _step(controller, _error(controller, limit, progress), gain)
+
+    def __init__(self, context: ExtensionContext) -> None:
+        self._settings, self._state = context.settings, context.state
+        self._n_agents = context.n_agents
+        self.controllers: dict[str, Controller] = {}
+
+    def shipped_cost(self, key: str) -> float:
+        """Return the estimated cost of the policy that ships, or infinity until it is known."""
+        return self.controllers.get(key, {}).get("shipped", math.inf)
+
+    def value(self, key: str) -> float:
+        """Return the current multiplier of one constraint."""
+        return self.controllers.get(key, _START)["multiplier"]
+
+    def is_noise_the_cost(self, key: str) -> bool:
+        """Return whether the constraint binds, and only the policy that samples is far outside it."""
+        controller, limit = self.controllers.get(key, _START), self._settings.constraints[key]
+        if not controller["multiplier"] or controller.get("shipped", math.inf) > limit:
+            return False
+        return controller["cost"] > (limit + abs(limit) or _cost_near_the_edge(controller))
+
+    def update(self, summaries: Sequence[Summary]) -> None:
+        """Move each multiplier by one rollout, which the run's state already includes.
+
+        The cost of an episode is that of a step times the episodes' length, which is known sooner.
+        """
+        state, settings, limits = self._state, self._settings, self._settings.constraints
+        episodes = [episode for summary in summaries for episode in summary.episodes]
+        if len(episodes) < _FEW_EPISODES:
+            episodes = state.recent_episodes[-_FEW_EPISODES:]
+        lengths = [episode["length"] for episode in episodes]
+        length = statistics.fmean(lengths or [state.bookmarks[0]["elapsed"]])
+        steps = sum(summary.env_steps for summary in summaries)
+        gain = min(max(_INTEGRAL * steps / settings.total_timesteps, _LEAST_GAIN), _MOST_GAIN)
+        progress = min(state.env_steps / settings.total_timesteps, 1)
+        awaits_probe = settings.evaluation.deterministic and progress < _WAIT_FOR_A_PROBE
+        for key, limit in limits.items():
+            total = sum(seen.costs[key] for summary in summaries for seen in summary.groups)
+            controller = self.controllers.setdefault(key, dict(_START))
+            cost = length * total / (self._n_agents * steps)
+            controller["cost"] = cost + (1 - _SMOOTHING) * (controller.get("cost", cost) - cost)
+            window = max(episodes, state.recent_episodes, key=len)
+            if over := [one[COST + key] for one in window if one.get(COST + key, limit) > limit]:
+                controller["worst"] = max(over)
+                # A commoner event would show in the latest few episodes.
+                if len(over) < len(window) / _FEW_EPISODES:
+                    controller["rare_worst"] = max(over)
+            controller["shipped"] = _shipped_cost(controller)
+            if "probed_cost" in controller or not awaits_probe:
+                _step(controller, _error(controller, limit, progress), gain)
+
+    def note_probe(self, probes: Mapping[str, CostEstimate]) -> None:
+        """Take in some deterministic episodes of the policy as it stands.
+
+        They replace the estimate if their standard error is under a third of the cost, and are averaged
+        into it otherwise. Under a limit of 0, all that counts is whether they had any cost.
+        """
+        for key, probe in probes.items():
+            controller = self.controllers[key]
+            expected, count, weight = _shipped_cost(controller), len(probe.costs), 1.0
+            if count > 1:
+                variance = statistics.variance(probe.costs)
+                controller["variance"] = 0.2 * variance + 0.8 * controller.get("variance", variance)
+            variance, sampled = controller.get("variance", 0), self._recent_costs(key)
+            if 2 * sampled.count(0) > len(sampled):
+                # A probe that has missed a rare event shows no variance, but the rollouts do.
+                variance = max(variance, controller["cost"] * controller.get("worst", 0))
+            if probe.limit and variance > 0:
+                precision = count * (max(abs(probe.limit), abs(expected)) / 3) ** 2 / variance
+                weight = min(max(precision, _LEAST_WEIGHT), 1)
+            controller["probed_cost"] = (1 - weight) * expected + weight * probe.mean
+            controller["cost_when_probed"] = controller["cost"]
+            if probe.is_broken:
+                controller["cost_when_broken"] = controller["cost"]
+
+    def is_within_limit(self, key: str, probe: CostEstimate) -> bool:
+        """Return whether a probe is, and also the estimate that it has been averaged into."""
+        return not probe.is_broken and self.controllers[key]["probed_cost"] <= probe.limit
+
+    def estimate_costs(self, costs: Mapping[str, Sequence[float]]) -> dict[str, CostEstimate]:
+        """Return an estimate for each constraint, from each episode's `costs` and what training saw."""
+        estimates = {}
+        for key, limit in self._settings.constraints.items():
+            seen = self._recent_costs(key)[-_FEW_EPISODES:]
+            # Where many episodes once broke the limit, that was another policy, and no rare event. But
+            # episodes without any cost show nothing of how large one is.
+            name = "rare_worst" if all(costs[key]) else "worst"
+            worst = self.controllers.get(key, {}).get(name, min(costs[key]))
+            estimates[key] = CostEstimate(costs[key], limit, max([worst, *seen]))
+        return estimates
+
+    def _recent_costs(self, key: str) -> list[float]:
+        return [one[COST + key] for one in self._state.recent_episodes if COST + key in one]
 
 
 def _shipped_cost(controller: Controller) -> float:
@@ -119,52 +173,3 @@ def _step(controller: Controller, error: float, gain: float) -> None:
     integral = min(max(integral + gain * error * max(integral, 1), 0), _LARGEST)
     reaction = _PROPORTIONAL * error * max(integral, 1)
     controller |= {"multiplier": max(integral + reaction, 0), "integral": integral}
-
-
-def note_probe(state: SavedRun, probes: Mapping[str, CostEstimate]) -> None:
-    """Take in some deterministic episodes of the policy as it stands.
-
-    They replace the estimate if their standard error is under a third of the cost, and are averaged
-    into it otherwise. Under a limit of 0, all that counts is whether they had any cost.
-    """
-    for key, probe in probes.items():
-        controller = state.controllers[key]
-        expected, count, weight = _shipped_cost(controller), len(probe.costs), 1.0
-        if count > 1:
-            variance = statistics.variance(probe.costs)
-            controller["variance"] = 0.2 * variance + 0.8 * controller.get("variance", variance)
-        variance, sampled = controller.get("variance", 0), _recent_costs(state, key)
-        if 2 * sampled.count(0) > len(sampled):
-            # A probe that has missed a rare event shows no variance, but the rollouts do.
-            variance = max(variance, controller["cost"] * controller.get("worst", 0))
-        if probe.limit and variance > 0:
-            precision = count * (max(abs(probe.limit), abs(expected)) / 3) ** 2 / variance
-            weight = min(max(precision, _LEAST_WEIGHT), 1)
-        controller["probed_cost"] = (1 - weight) * expected + weight * probe.mean
-        controller["cost_when_probed"] = controller["cost"]
-        if probe.is_broken:
-            controller["cost_when_broken"] = controller["cost"]
-
-
-def _recent_costs(state: SavedRun, key: str) -> list[float]:
-    return [episode[COST + key] for episode in state.recent_episodes if COST + key in episode]
-
-
-def is_within_limit(state: SavedRun, key: str, probe: CostEstimate) -> bool:
-    """Return whether a probe is, and also the estimate that it has been averaged into."""
-    return not probe.is_broken and state.controllers[key]["probed_cost"] <= probe.limit
-
-
-def estimate_costs(
-    state: SavedRun, limits: Mapping[str, float], costs: Mapping[str, Sequence[float]]
-) -> dict[str, CostEstimate]:
-    """Return an estimate for each constraint, from each episode's `costs` and what training saw."""
-    estimates = {}
-    for key, limit in limits.items():
-        seen = _recent_costs(state, key)[-_FEW_EPISODES:]
-        # Where many episodes once broke the limit, that was another policy, and no rare event. But
-        # episodes without any cost show nothing of how large one is.
-        name = "rare_worst" if all(costs[key]) else "worst"
-        worst = state.controllers.get(key, {}).get(name, min(costs[key]))
-        estimates[key] = CostEstimate(costs[key], limit, max([worst, *seen]))
-    return estimates

@@ -1,28 +1,24 @@
 """A bonus for reaching states that the run has seldom visited."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_lightning.algorithm.effort import Effort
+from ppo_lightning.algorithm.effort import Effort, length_counts
 from ppo_lightning.algorithm.exploration import centered, deviation, is_first_visit, novelty
-from ppo_lightning.algorithm.feedback import length_counts
 from ppo_lightning.algorithm.schedules import coefficients_at
 from ppo_lightning.algorithm.seeds import Stream, generator
 from ppo_lightning.envs.observations import Observations
 from ppo_lightning.envs.values import to_numpy
-from ppo_lightning.learning.extras import Extra
+from ppo_lightning.learning.extras import CONSTRAINTS, NOVELTY, Extension, ExtensionContext
 from ppo_lightning.learning.homing import Homing
-from ppo_lightning.learning.multipliers import multiplier_of
-from ppo_lightning.policy.policy import Policy
+from ppo_lightning.learning.lagrangian import Lagrangian
 from ppo_lightning.rollout.collector import Seen
-from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
-from ppo_lightning.rollout.state import SavedRun
-from ppo_lightning.settings.options import Settings
 
 _KEPT, _COLUMNS = 1024, 64
 # States share this many counters. It is prime, so that all the bits of a hash count.
@@ -35,21 +31,53 @@ _OVER_EFFORT = 6
 _FULL_WEIGHT = 0.25
 
 
-class Novelty(Extra):
-    """States that recur exactly are counted. Others are compared with a sample of earlier ones."""
+class NoveltyBonus(Extension):
+    """Adds a bonus for seldom-visited states to the rewards of each policy."""
 
-    def __init__(
-        self, policy: Policy, group: int, settings: Settings, state: SavedRun, processes: Processes
-    ) -> None:
+    name = NOVELTY
+
+    def __init__(self, context: ExtensionContext) -> None:
+        groups = range(len(context.policies))
+        self.trackers = [NoveltyTracker(context, group) for group in groups]
+
+    def bonus(
+        self, group: int, rollout: Rollout, rewards: np.ndarray, scale: float
+    ) -> np.ndarray | None:
+        return self.trackers[group].bonus(rollout, rewards, scale)
+
+    def commit(self, group: int, seen: Sequence[Seen]) -> None:
+        self.trackers[group].commit()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"groups": {group: dict(one.kept) for group, one in enumerate(self.trackers)}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for group, kept in state["groups"].items():
+            self.trackers[group].kept.update(kept)
+
+
+class NoveltyTracker:
+    """Measures how new each state is to one policy, and turns that into a reward bonus.
+
+    States that recur exactly are counted. Others are compared with a sample of earlier ones.
+
+    Attributes:
+        kept: Its state: a sample of the `visited` states, the `visits` to those that recur, the
+            first rollout's `reward_spread`, and the `stage` and the `goals` of goal shaping.
+    """
+
+    def __init__(self, context: ExtensionContext, group: int) -> None:
+        policy, settings, state = context.policies[group], context.settings, context.state
         self._layout, self._actions = policy.layout.observations, policy.layout.actions
-        self._group, self._settings = group, settings
-        self._state, self._seed, self._processes = state, state.seed, processes
+        self._settings, self._extensions = settings, context.extensions
+        self._state, self._seed, self._processes = state, state.seed, context.processes
+        self.kept: dict[str, Any] = {}
         options = settings.exploration
         # Without constraints, rewards that only charge for effort must hide a prize, or the task
         # would be to do nothing. With them, the least effort is a task in itself.
         self._expects_prize = options.only_if_sparse and not settings.constraints
         homes = self._expects_prize and options.novelty != 0 and self._actions.n_gaussian
-        self._homing = Homing(policy, group, settings, state, processes) if homes else None
+        self._homing = Homing(policy, context, self.kept) if homes else None
         self._visited: np.ndarray | None = None
         self._visits: np.ndarray | None = None
         self._categorical = np.flatnonzero(self._layout.low == 0)
@@ -77,8 +105,6 @@ class Novelty(Extra):
         Its mean is 0, and so is that of a termination: it favours neither living on nor ending.
         """
         self._visited = self._visits = None
-        if self._settings.exploration.novelty == 0:
-            return None
         effort = Effort(self._actions.clipped_numbers(to_numpy(rollout.actions)), rewards)
         is_timed = length_counts(rewards, to_numpy(rollout.terminated))
         if self._homing:
@@ -93,7 +119,7 @@ class Novelty(Extra):
             weight *= rollout.sparsity**2 + _OVER_EFFORT * min(efforts)
         # A state that is first reached at the time limit is worth going on from.
         rollout.share_past_limit = min(weight / _FULL_WEIGHT, 1)
-        self._first_spread = self._state.reward_spreads.get(self._group, min(spreads))
+        self._first_spread = self.kept.get("reward_spread", min(spreads))
         sketches, goes_on = self.sketch(rollout.observations), ~to_numpy(rollout.terminated)
         self._visited = self._sample_with(sketches)
         by_count, recurring = self._counted(sketches, rollout)
@@ -111,7 +137,8 @@ class Novelty(Extra):
     def _scheduled_weight(self, rewards_vary: bool) -> float:
         state = self._state
         # A bonus would hold the policy away from the edge of a constraint that binds.
-        if any(multiplier_of(state, key) for key in self._settings.constraints):
+        lagrangian = self._extensions.get(CONSTRAINTS)
+        if isinstance(lagrangian, Lagrangian) and lagrangian.is_binding:
             return 0.0
         returns = {episode["return"] for episode in state.recent_episodes}.union(
             *state.first_returns
@@ -131,7 +158,7 @@ class Novelty(Extra):
         if not any(map(len, everyones)):
             return np.zeros(rollout.n_samples), 0.0
         self._visits = np.bincount(np.concatenate(everyones), minlength=_SLOTS).astype(np.float32)
-        self._visits += to_numpy(self._state.visits.get(self._group, 0))
+        self._visits += to_numpy(self.kept.get("visits", 0))
         following = to_numpy(rollout.successor)
         is_new = is_first_visit(states[: len(following)], states[following], to_numpy(rollout.last))
         return is_new / np.sqrt(self._visits[slots[following]].clip(1)), recurring
@@ -139,7 +166,7 @@ class Novelty(Extra):
     def _sample_with(self, sketches: np.ndarray) -> np.ndarray:
         """Each rollout so far has an equal share of it, and so has each process."""
         rollouts, processes = self._state.rollouts, self._processes
-        older = self._state.visited.get(self._group)
+        older = self.kept.get("visited")
         share = processes.count * (1 if older is None else rollouts + 1)
         rng = generator(self._seed, Stream.NOVELTY, rollouts, processes.rank)
         parts = processes.exchange(rng.choice(sketches, -(-_KEPT // share)))
@@ -149,14 +176,14 @@ class Novelty(Extra):
             )
         return np.vstack(parts)[:_KEPT]
 
-    def commit(self, seen: Sequence[Seen]) -> None:
+    def commit(self) -> None:
         if self._visited is not None:
-            self._state.visited[self._group] = torch.from_numpy(self._visited)
-            self._state.reward_spreads[self._group] = self._first_spread
+            self.kept["visited"] = torch.from_numpy(self._visited)
+            self.kept["reward_spread"] = self._first_spread
         if self._homing:
             self._homing.commit()
         if self._visits is not None:
-            self._state.visits[self._group] = torch.from_numpy(self._visits)
+            self.kept["visits"] = torch.from_numpy(self._visits)
 
 
 def _folded(rows: Tensor, rng: np.random.Generator) -> np.ndarray:

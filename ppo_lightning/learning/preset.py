@@ -1,7 +1,7 @@
 """`preset="auto"`: one recipe for every task, which fills in what the user has left out.
 
 Each value is continuous in the budget. What only the run can show is left to the feedback that it
-turns on. docs/tuning.md lists the values, and what they have been measured on.
+turns on. docs/preset.md lists the values, and what they have been measured on.
 """
 
 import math
@@ -15,6 +15,11 @@ from ppo_lightning.policy.images import is_grid
 from ppo_lightning.settings.options import CHOOSABLE, DEFAULT_N_ENVS, Settings
 
 _MINIBATCHES, _LEAST_STEPS = 8, 16
+# The choices that a user is likeliest to want to change.
+_WORTH_SHOWING = (
+    *("n_envs", "n_steps", "batch_size", "n_epochs"),
+    *("learning_rate", "network.hidden_sizes"),
+)
 
 
 def left_open(settings: Settings) -> list[str]:
@@ -167,14 +172,11 @@ def stored_values(hyper_parameters: Mapping[str, Any], names: Sequence[str]) -> 
 
 
 def describe(settings: Settings, names: Sequence[str]) -> str:
-    """The line that a run starts with. `names` are the settings that were left to the preset."""
-    plain = Settings()
-    values = {name: attrgetter(name)(settings) for name in names}
+    """Return the line that a fit starts with. `names` are the settings left to the preset."""
+    values = {name: attrgetter(name)(settings) for name in _WORTH_SHOWING if name in names}
     chosen = [
         f"{name} {list(value) if isinstance(value, tuple) else value}"
         for name, value in values.items()
-        if value != attrgetter(name)(plain)
     ]
-    if not chosen:
-        return "The preset chose nothing: its settings were all given, or stored in a checkpoint."
-    return f"The preset chose {', '.join(chosen)}."
+    opening = f"The preset chose {', '.join(chosen)}. " if chosen else ""
+    return f"{opening}All settings are in module.settings, the checkpoints and a run's config.yaml."

@@ -4,27 +4,24 @@ import contextlib
 import copy
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ppo_lightning.algorithm.losses import KL
 from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.algorithm.schedules import coefficients_at
 from ppo_lightning.algorithm.seeds import Stream, one_seed
 from ppo_lightning.envs.images import require_known_channels
-from ppo_lightning.learning.anchor import Anchor
-from ppo_lightning.learning.constraints import CostCritic
+from ppo_lightning.errors import PPOError
 from ppo_lightning.learning.engines.base import snapshot
+from ppo_lightning.learning.extras import Extension, ExtensionContext
 from ppo_lightning.learning.host import Host
 from ppo_lightning.learning.learner import Learner
 from ppo_lightning.learning.measures import mean_of
-from ppo_lightning.learning.multipliers import update_multipliers
-from ppo_lightning.learning.novelty import Novelty
 from ppo_lightning.learning.optimizers import Membership
 from ppo_lightning.learning.rates import LearningRates
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.collector import Summary
 from ppo_lightning.rollout.episodes import EPISODE_WINDOW, with_first_returns
-from ppo_lightning.rollout.games.pool import look_like_rivals
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
 from ppo_lightning.rollout.state import SavedRun
@@ -45,10 +42,11 @@ class Team:
         host: Host,
         processes: Processes,
         agents: int,
+        configure_extensions: Callable[[ExtensionContext], Sequence[Extension]],
     ) -> None:
         """`agents` is how many the policies play."""
         self.policies, self.settings, self._state = dict(policies), settings, state
-        self._host, self._processes, self._agents = host, processes, agents
+        self._host, self._processes = host, processes
         is_new = not (state.rollouts or state.arrived_trained)
         for policy in policies.values():
             if is_new and not settings.was_given("network.rescale_actions"):
@@ -59,11 +57,16 @@ class Team:
             Learner(policy, number, settings, state, host.for_group(name, policies), processes)
             for number, (name, policy) in enumerate(policies.items())
         ]
-        for group, learner in enumerate(self.learners):
-            policy, run = learner.policy, (settings, state, processes)
-            learner.extras += [Novelty(policy, group, *run)]
-            learner.extras += [CostCritic(key, policy, group, *run) for key in settings.constraints]
-            learner.extras += [Anchor(policy, settings, state)] * bool(state.clone)
+        context = ExtensionContext(list(policies.values()), settings, state, processes, agents)
+        self.extensions = context.extensions
+        for extension in configure_extensions(context):
+            if extension.name in self.extensions:
+                raise PPOError(f"Two extensions are named {extension.name!r}. Rename one.")
+            self.extensions[extension.name] = extension
+            if extension.name in state.features:
+                extension.load_state_dict(state.features[extension.name])
+        for learner in self.learners:
+            learner.extensions = list(self.extensions.values())
         self._membership = Membership(
             host.model, list(policies.values()), settings, host.optimizers, processes
         )
@@ -139,12 +142,18 @@ class Team:
         share = math.ceil(EPISODE_WINDOW / len(summaries))
         episodes = [episode for summary in summaries for episode in summary.episodes[-share:]]
         state.recent_episodes = (state.recent_episodes + episodes)[-EPISODE_WINDOW:]
-        # Against a fixed player, the return is a score as it stands.
-        is_a_game = self.learners[0].policy.layout.root and not self.settings.agents.fixed
-        if is_a_game and not state.are_rivals:
-            state.are_rivals = bool(state.pool) or look_like_rivals(state.recent_episodes)
-        update_multipliers(state, self.settings, summaries, self._agents)
+        for extension in self.extensions.values():
+            extension.end_rollout(summaries)
         state.rollouts += 1
         state.passes += max(learner.passes for learner in self.learners)
         self._host.step_schedulers()
         self.rates.end_rollout()
+        self._store_extensions()
+
+    def store_state(self) -> None:
+        """Bring the run's state up to date with the learning rates and the extensions."""
+        self.rates.notice_changes()
+        self._store_extensions()
+
+    def _store_extensions(self) -> None:
+        self._state.features |= {name: one.state_dict() for name, one in self.extensions.items()}

@@ -11,7 +11,7 @@ from ppo_lightning.lightning.alone import Alone
 from ppo_lightning.lightning.averaging import AveragedPolicy, averages_weights
 from ppo_lightning.lightning.budget import AgreeOnStopping, Budget
 from ppo_lightning.lightning.checkpoint_io import save_atomically
-from ppo_lightning.lightning.evaluation import Evaluator
+from ppo_lightning.lightning.evaluation import Evaluator, evaluator_for
 from ppo_lightning.lightning.jobs import Job
 from ppo_lightning.lightning.loop import TrainingLoop
 from ppo_lightning.lightning.metrics import Reporter
@@ -79,7 +79,7 @@ def _prepare_to_fit(trainer: Trainer, module: LightningModule, run: LiveRun, bas
         Reporter(run),
         *averagers,
         *map(AveragedPolicy, averagers),
-        Evaluator(run, signals, saver),
+        evaluator_for(run, signals, saver),
         *(over_the_budget(one, run) for one in users if one not in averagers + savers),
         Monitors(run),
         *savers,

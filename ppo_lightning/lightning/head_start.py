@@ -14,6 +14,7 @@ from ppo_lightning.algorithm.seeds import Stream, generator, one_seed
 from ppo_lightning.files.demonstrations import read_demonstrations
 from ppo_lightning.learning.clone_trial import EPISODES, Trial
 from ppo_lightning.learning.cloning import clone, standardize_like
+from ppo_lightning.learning.extras import CLONE_PENALTY
 from ppo_lightning.policy.distributions import ActionHead
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.experience import Experience
@@ -57,7 +58,7 @@ def clone_demonstrations(
     if start.explores:
         _explore_as_from_scratch(run, policy)
     elif start.weights:
-        run.state.clone = start.weights
+        run.state.features[CLONE_PENALTY] = {"weights": start.weights}
 
 
 def _explore_as_from_scratch(run: LiveRun, policy: Policy) -> None:

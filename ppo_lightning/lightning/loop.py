@@ -15,10 +15,10 @@ from lightning.pytorch.utilities import rank_zero_info
 from ppo_lightning.algorithm.schedules import base_rate
 from ppo_lightning.errors import PPOError
 from ppo_lightning.learning import preset
+from ppo_lightning.learning.extras import CLONE_PENALTY, Extension
 from ppo_lightning.learning.learner import Learner
 from ppo_lightning.learning.team import Team
 from ppo_lightning.lightning import private, refusals
-from ppo_lightning.lightning.head_start import clone_demonstrations
 from ppo_lightning.lightning.optimization import TrainerHost
 from ppo_lightning.lightning.signals import StopSignals
 from ppo_lightning.rollout.collector import Summary
@@ -64,6 +64,11 @@ class TrainingLoop(Callback):
         assert self._experience is not None
         return self._experience
 
+    @property
+    def extensions(self) -> dict[str, Extension]:
+        """The run's extensions, by name."""
+        return self._team.extensions
+
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
         """The optimisers exist. Of a checkpoint, all but their state has been restored."""
         run, state, settings = self._run, self._run.state, self._run.settings
@@ -86,8 +91,10 @@ class TrainingLoop(Callback):
         self._experience = Experience(
             run.source, run.roster, policies, settings, state, run.processes, host.say
         )
-        has_begun = state.clone or state.is_arrival_scored or state.rollouts
+        has_begun = CLONE_PENALTY in state.features or state.is_arrival_scored or state.rollouts
         if settings.demonstrations is not None and not has_begun:
+            from ppo_lightning.lightning.head_start import clone_demonstrations
+
             clone_demonstrations(run, module.policy, trainer, self._experience)
             self._experience.adopt(settings := run.settings)
         module.hparams.update(run.plain_settings())
@@ -96,7 +103,15 @@ class TrainingLoop(Callback):
         for logger in trainer.loggers:
             logger.log_hyperparams(to_plain(dict(module.hparams)))
         agents = len(run.roster.agents) - len(run.roster.fixed) if run.roster else 1
-        self._team = Team(module.group_policies, settings, state, host, run.processes, agents)
+        self._team = Team(
+            module.group_policies,
+            settings,
+            state,
+            host,
+            run.processes,
+            agents,
+            module.configure_extensions,
+        )
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.ckpt_path is None:
@@ -184,6 +199,8 @@ class TrainingLoop(Callback):
         run = self._run
         run.can_save = False
         self._team.commit(self._summaries)
+        if run.roster:
+            run.roster.end_rollout(run.state)
         self.experience.note_commit()
         private.set_global_step(trainer, self._global_step + 1)
         run.diagnostics, run.can_save = self._team.diagnostics, True
@@ -202,7 +219,7 @@ class TrainingLoop(Callback):
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, object]
     ) -> None:
         if self._experience is not None:
-            self._team.rates.notice_changes()
+            self._team.store_state()
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._close()
@@ -222,7 +239,7 @@ class TrainingLoop(Callback):
         if experience is None:
             return
         if self._run.can_save:
-            self._team.rates.notice_changes()
+            self._team.store_state()
             self._host.keep_optimizers(self._run)
         experience.close()
 

@@ -9,11 +9,10 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
-from ppo_lightning.envs.values import COST, Episode
+from ppo_lightning.envs.values import COST, RETURN_OF, Episode
 from ppo_lightning.lightning import private
 from ppo_lightning.lightning.logs import flush, forgiving
 from ppo_lightning.rollout.evaluation import Evaluation
-from ppo_lightning.rollout.games.matches import RETURN_OF
 from ppo_lightning.run.live import LiveRun
 
 # A Trainer does not tell this default from a wish, and at it a short run would log nothing.

@@ -97,7 +97,7 @@ class BudgetProgressBar(ProgressBar):
 
     def _scores(self, trainer: Trainer) -> str:
         names = {"rollout/ep_rew_mean": "return", "eval/mean_reward": "evaluation"}
-        if self._run.state.are_rivals:
+        if self._run.are_rivals:
             names = {
                 "rollout/against_pool": "against the pool",
                 "eval/against_random": "against random",

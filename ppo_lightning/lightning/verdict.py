@@ -114,7 +114,7 @@ class Verdict(Callback):
                 "does, set env_options.max_episode_steps."
             )
             return
-        if state.are_rivals:
+        if self._run.are_rivals:
             yield "The agents are rivals, so their return says nothing: see eval/against_random."
             return
         earliest = opening_returns(state.first_returns)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from ppo_lightning.envs.games.roster import Roster
+from ppo_lightning.envs.agents import MultiAgentSetup
 from ppo_lightning.envs.layout import AGENT, OWN, STATE, Layout
 from ppo_lightning.envs.spaces import GameSpaces, Spaces
 from ppo_lightning.errors import PPOError
@@ -17,9 +17,13 @@ from ppo_lightning.settings.options import AgentOptions, Settings
 LONE_AGENT = "agent"
 
 
-def lay_out(spaces: Spaces | GameSpaces, settings: Settings) -> tuple[Roster | None, list[Layout]]:
+def lay_out(
+    spaces: Spaces | GameSpaces, settings: Settings
+) -> tuple[MultiAgentSetup | None, list[Layout]]:
     if isinstance(spaces, GameSpaces):
-        return (roster := Roster(spaces, settings)), roster.layouts
+        from ppo_lightning.rollout.games.setup import PettingZooSetup
+
+        return (roster := PettingZooSetup(spaces, settings)), roster.layouts
     for name, value in vars(settings.agents).items():
         if value != getattr(AgentOptions(), name):
             raise PPOError(
@@ -48,7 +52,7 @@ class Part(NamedTuple):
     agent: str | None = None
 
 
-def part_of(agent: Any, roster: Roster | None, policies: Mapping[str, Policy]) -> Part:
+def part_of(agent: Any, roster: MultiAgentSetup | None, policies: Mapping[str, Policy]) -> Part:
     if roster is not None:
         group, place = roster.role_of(agent)
         return Part(

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppo_lightning.algorithm.exploration import colored
+from ppo_lightning.algorithm.noise import colored
 from ppo_lightning.algorithm.randomness import seeded_torch
 from ppo_lightning.envs.actions import UNBOUNDED, ActionLayout
 from ppo_lightning.errors import PPOError

@@ -17,17 +17,14 @@ from torch import nn
 from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.algorithm.seeds import Stream, generator, one_seed, spawn_seeds
 from ppo_lightning.envs.contract import Envs
-from ppo_lightning.envs.games.games import Games
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.source import EnvSource
-from ppo_lightning.envs.values import CHECKSUM, COST, UNREPORTED, Episode
+from ppo_lightning.envs.values import CHECKSUM, COST, RETURN_OF, UNREPORTED, Episode
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.modes import evaluating
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.behaviours import Behaviour, by_policy, by_rule
 from ppo_lightning.rollout.experience import collector_for
-from ppo_lightning.rollout.games.matches import RETURN_OF
-from ppo_lightning.rollout.games.pool import Pool, against_others
 from ppo_lightning.rollout.state import SavedRun
 
 MAX_ENVS = 10
@@ -166,10 +163,10 @@ def evaluate_in(
                 f"constraints names {key!r}, which no info has held in an evaluation, so its cost "
                 "is not known. Give it at every step, as 0 where there is no cost."
             )
-        if not (state.are_rivals and isinstance(envs, Games)) or envs.roster.fixed:
+        if not (envs.roster and envs.roster.are_rivals(state)) or envs.roster.fixed:
             return evaluation
-        pool, limit = Pool(policies, state), envs.time_limit or cutoff
-        at_random, pooled = against_others(envs, ours, pool, n_episodes, seed, limit, rng)
+        how = n_episodes, seed, envs.time_limit or cutoff, rng
+        at_random, pooled = envs.roster.score_against_others(envs, policies, ours, state, *how)
         return dataclasses.replace(evaluation, against_random=at_random, against_pool=pooled)
 
 
@@ -210,9 +207,7 @@ def evaluate(
     # A time limit ends episodes by itself, but may count each life of a game anew.
     limit = min(max(envs.time_limit or 0, cutoff), max_steps or sys.maxsize)
     episodes = collector_for(envs).play_episodes(envs, behaviours, seeds, limit)
-    evaluation = Evaluation.of(
-        episodes, envs.agents, envs.roster.fixed if isinstance(envs, Games) else ()
-    )
+    evaluation = Evaluation.of(episodes, envs.agents, envs.roster.fixed if envs.roster else ())
     if not (max_steps or envs.time_limit) and cutoff in evaluation.lengths:
         warnings.warn(
             f"The environment has no time limit, so an episode was cut at {cutoff:,} steps "

@@ -9,9 +9,8 @@ from torch.utils.data import IterableDataset
 
 from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.algorithm.seeds import Stream, one_seed
+from ppo_lightning.envs.agents import MultiAgentSetup
 from ppo_lightning.envs.contract import Envs
-from ppo_lightning.envs.games.games import Games
-from ppo_lightning.envs.games.roster import Roster
 from ppo_lightning.envs.making import makings
 from ppo_lightning.envs.restarts import Restarts
 from ppo_lightning.envs.source import EnvSource
@@ -19,7 +18,6 @@ from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.changes import Changes
 from ppo_lightning.rollout.collector import Act, Collector, SingleAgentCollector, Summary
-from ppo_lightning.rollout.games.collector import GameCollector
 from ppo_lightning.rollout.independence import SHARED_STATE, share_state
 from ppo_lightning.rollout.pace import Pace
 from ppo_lightning.rollout.processes import Processes
@@ -33,7 +31,7 @@ _TESTED_STEPS, _BUDGET_PER_TESTED_STEP = 64, 200
 
 def collector_for(envs: Envs) -> type[Collector]:
     """The one place where training and evaluation tell a game from a single agent."""
-    return GameCollector if isinstance(envs, Games) else SingleAgentCollector
+    return envs.roster.collector if envs.roster else SingleAgentCollector
 
 
 class Experience:
@@ -42,7 +40,7 @@ class Experience:
     def __init__(
         self,
         source: EnvSource,
-        roster: Roster | None,
+        roster: MultiAgentSetup | None,
         policies: Sequence[Policy],
         settings: Settings,
         state: SavedRun,

@@ -52,30 +52,14 @@ class SavedRun:
     given_switches: list[str] = field(default_factory=list)
     # Each (optimiser, parameter group) whose learning rate the user has taken over.
     held_rates: list[tuple[int, int]] = field(default_factory=list)
-    # For self-play: the weights of each group's policy, by the step at which they were frozen.
-    pool: dict[int, list[dict[str, torch.Tensor]]] = field(default_factory=dict)
-    # Whether the agents play against each other, so that their mean return says nothing.
-    are_rivals: bool = False
     # The numbers of the groups of agents that have had an episode terminate.
     terminated_groups: list[int] = field(default_factory=list)
-    # The numbers of the groups whose loss has taken derivatives, and so needs the torch engine.
-    groups_with_derivatives: list[int] = field(default_factory=list)
     # The environments that have been made anew, and the failures that have stopped the run.
     restarts: int = 0
     crashes: int = 0
     # Whether the policy was trained before this run, and whether that policy has been scored.
     arrived_trained: bool = False
     is_arrival_scored: bool = False
-    # The weights of the policy as it was cloned from demonstrations.
-    clone: dict[str, torch.Tensor] = field(default_factory=dict)
-    # By the constraint's key: its controller's numbers, and each group's critic and optimiser.
-    controllers: dict[str, dict[str, float]] = field(default_factory=dict)
-    cost_critics: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
-    # The step of the latest probe of the costs, and their means in the latest evaluation.
-    probed_at: int = 0
-    judged_costs: dict[str, float] = field(default_factory=dict)
-    # The step and each group's weights when a probe last found every constraint kept.
-    safe_policies: list[Any] = field(default_factory=list)
     # The constraints' keys that the training environment leaves out of some infos.
     sparse_costs: list[str] = field(default_factory=list)
     # By the group's number: the length that some episode has reached or will reach, and that of
@@ -90,14 +74,8 @@ class SavedRun:
     actor_rates: dict[int, float] = field(default_factory=dict)
     # For `exploration.fit_noise`, by the group's number: the factor by which its noise was lowered.
     noise_factors: dict[int, float] = field(default_factory=dict)
-    # For the novelty bonus, by the group's number: sketches of what it has seen, the visits to
-    # states that recur, and the spread of its first rollout's rewards.
-    visited: dict[int, torch.Tensor] = field(default_factory=dict)
-    visits: dict[int, torch.Tensor] = field(default_factory=dict)
-    reward_spreads: dict[int, float] = field(default_factory=dict)
-    # For homing, by the group's number: its stage, and sketches of the latest rewarded states.
-    homing_stages: dict[int, str] = field(default_factory=dict)
-    goals: dict[int, torch.Tensor] = field(default_factory=dict)
+    # The state of each optional feature under its name, in a form that only the feature knows.
+    features: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def drop_episodes(self, rank: int, reason: str | None = None) -> None:
         """That process is to start new ones. With a `reason`, a resume says so."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ppo_lightning.algorithm.seeds import Stream, one_seed
-from ppo_lightning.envs.games.roster import Roster
+from ppo_lightning.envs.agents import MultiAgentSetup
 from ppo_lightning.envs.layout import require_same
 from ppo_lightning.envs.making import Making, makings, naming
 from ppo_lightning.envs.restarts import Restarts
@@ -76,7 +76,7 @@ class Examiner:
 
     def _suited_to(
         self, source: EnvSource, policies: Sequence[Policy]
-    ) -> tuple[Roster | None, Sequence[Policy]]:
+    ) -> tuple[MultiAgentSetup | None, Sequence[Policy]]:
         """Its sets may be larger than those of training."""
         sets = self.run.settings.sets
         if not (sets.choose_from or sets.tables):

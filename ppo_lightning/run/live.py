@@ -8,7 +8,7 @@ from typing import Any
 
 from ppo_lightning.algorithm.cost_bounds import CostEstimate
 from ppo_lightning.algorithm.seeds import Stream, one_seed
-from ppo_lightning.envs.games.roster import Roster
+from ppo_lightning.envs.agents import MultiAgentSetup
 from ppo_lightning.envs.layout import Layout
 from ppo_lightning.envs.source import EnvSource
 from ppo_lightning.envs.spaces import GameSpaces, Spaces
@@ -41,7 +41,7 @@ class LiveRun:
     source: EnvSource
     spaces: Spaces | GameSpaces
     # With one agent, there is no roster and one layout.
-    roster: Roster | None
+    roster: MultiAgentSetup | None
     layouts: Sequence[Layout]
     state: SavedRun
     # The settings that the user left to a preset.
@@ -78,6 +78,11 @@ class LiveRun:
     @property
     def budget_is_spent(self) -> bool:
         return self.state.env_steps >= self.settings.total_timesteps
+
+    @property
+    def are_rivals(self) -> bool:
+        """Whether the agents play against each other, so that their mean return says nothing."""
+        return self.roster is not None and self.roster.are_rivals(self.state)
 
     @property
     def excess(self) -> float:

@@ -5,7 +5,6 @@ from operator import attrgetter
 from typing import Any
 
 from ppo_lightning.algorithm.seeds import fresh_seed
-from ppo_lightning.envs.games.roster import Roster
 from ppo_lightning.envs.layout import require_same
 from ppo_lightning.envs.making import makings
 from ppo_lightning.envs.source import EnvSource, StoredEnv
@@ -13,7 +12,7 @@ from ppo_lightning.errors import PPOError
 from ppo_lightning.files.checkpoint.checks import DEFINING
 from ppo_lightning.files.checkpoint.content import SWITCHES
 from ppo_lightning.files.checkpoint.file import read_checkpoint
-from ppo_lightning.files.checkpoint.policies import OWN_PARTS, FixedPlayer
+from ppo_lightning.files.checkpoint.policies import OWN_PARTS
 from ppo_lightning.learning import preset
 from ppo_lightning.policy.cast import lay_out
 from ppo_lightning.rollout.footprint import check_footprint
@@ -40,7 +39,7 @@ def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]
     )
     roster, layouts = lay_out(spaces, given)
     if roster:
-        _seat_the_fixed(roster, given, loads_now=not isinstance(env, StoredEnv))
+        roster.load_fixed_players(given, loads_now=not isinstance(env, StoredEnv))
     left_open = preset.left_open(given)
     can_stagger = not (roster or source.is_batched)
     chosen = preset.choose(given, layouts, source.own_count, can_stagger) if left_open else {}
@@ -98,14 +97,3 @@ def _with_architecture_of(start: Mapping[str, Any], given: Settings) -> Settings
                 f"network.{name} cannot change: the checkpoint was trained with {parts[name]!r}."
             )
     return given.changed(stored)
-
-
-def _seat_the_fixed(roster: Roster, settings: Settings, loads_now: bool) -> None:
-    if settings.demonstrations is not None:
-        raise PPOError(
-            "demonstrations are for a single agent. In a game, see agents.fixed and init_from."
-        )
-    for place, player in roster.given_players.items():
-        roster.fixed[place] = FixedPlayer(player, roster.agents[place], roster.spaces, settings)
-        if loads_now:
-            roster.fixed[place]()

@@ -12,9 +12,10 @@ from tqdm.auto import tqdm
 
 from ppo_lightning.errors import DivergedError, PPOError
 from ppo_lightning.launch.fitting import prepare_fit
+from ppo_lightning.learning.constraint_evaluator import judged_costs
 from ppo_lightning.module import PPOModule
 from ppo_lightning.rollout.evaluation import Evaluation, excess_of
-from ppo_lightning.rollout.games.pool import look_like_rivals
+from ppo_lightning.rollout.games.pool import look_like_rivals, self_play_state
 from ppo_lightning.run.examiner import Examiner
 from ppo_lightning.search.configs import Config
 from ppo_lightning.search.scores import DIVERGED, Score
@@ -72,7 +73,7 @@ def _seed_of_episodes(module: PPOModule) -> int | None:
 def _score(found: Evaluation, module: PPOModule, are_rivals: bool = False) -> Score:
     against_random = found.against_random and _finite(found.against_random)
     # The run's last judgement rests on more episodes, and so sees rarer costs.
-    limits, judged = module.settings.constraints, module.live_run.state.judged_costs
+    limits, judged = module.settings.constraints, judged_costs(module)
     excess = excess_of({key: max(c, judged.get(key, c)) for key, c in found.costs.items()}, limits)
     return Score(_finite(found.mean_return), against_random, are_rivals, excess)
 
@@ -84,11 +85,12 @@ def is_a_game(module: PPOModule) -> bool:
 def _score_game(module: PPOModule) -> Score:
     """By both measures, since which one counts depends on the other runs too."""
     state = module.live_run.state
+    own = self_play_state(state)
     # A run with a pool takes its agents for rivals, whatever their returns say.
     in_self_play = [episode for episode in state.recent_episodes if "against_pool" not in episode]
-    are_rivals = look_like_rivals(in_self_play) if state.pool else state.are_rivals
+    are_rivals = look_like_rivals(in_self_play) if own["pool"] else own["are_rivals"]
     # Only rivals also play a random player. The run is over, and is not saved again.
-    state.are_rivals = True
+    own["are_rivals"] = True
     return _score(module.evaluate(seed=_seed_of_episodes(module)), module, bool(are_rivals))
 
 

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from ppo_lightning.algorithm.effort import Effort
-from ppo_lightning.algorithm.exploration import colored, is_first_visit, nearness, novelty
+from ppo_lightning.algorithm.exploration import is_first_visit, nearness, novelty
 from ppo_lightning.algorithm.feedback import price_of_noise, sparsity
+from ppo_lightning.algorithm.noise import colored
 
 
 @pytest.mark.parametrize("exponent", [0.5, 1, 2])

@@ -28,6 +28,8 @@ class Played(Copy, Protocol):
 class Games(Envs[Played]):
     """A game's `step` is called once its moves have been `submit`ted and it is `ready`."""
 
+    roster: Roster
+
     def __init__(
         self,
         games: Sequence[Played],

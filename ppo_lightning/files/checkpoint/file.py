@@ -85,7 +85,8 @@ def plain_parts_of(path: Any) -> dict[str, Any] | None:
             checkpoint = InertUnpickler(archive.open(name)).load()
             # These hold tensors, which a migration would compute with.
             checkpoint |= {"state_dict": {}, "current_model_state": {}}
-            checkpoint[SECTION]["run"] |= {"bookmarks": [], "pool": {}}
+            checkpoint[SECTION]["run"] |= {"bookmarks": []}
+            checkpoint[SECTION]["run"].pop("pool", None)
             upgrade(checkpoint)
             return checkpoint
     return None

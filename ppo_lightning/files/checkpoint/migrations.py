@@ -58,7 +58,8 @@ def _from_format_3(checkpoint: dict[str, Any]) -> None:
         for episodes in bookmark.get("matches", [bookmark]):
             if "commands" in episodes:
                 episodes["checksums"] = torch.zeros(len(episodes["commands"]))
-    pool = [one for member in checkpoint[SECTION]["run"]["pool"].values() for one in member]
+    members = checkpoint[SECTION]["run"]["features"].get("multiagent", {}).get("pool", {})
+    pool = [one for member in members.values() for one in member]
     # `WeightAveraging` keeps the weights that are being trained under a key of its own.
     for weights in checkpoint["state_dict"], checkpoint.get("current_model_state", {}), *pool:
         for name in [name for name in weights if name.endswith(STATISTICS)]:
@@ -89,22 +90,43 @@ def _from_format_4(checkpoint: dict[str, Any]) -> None:
     _drop_rules_of_format_4(checkpoint)
 
 
+def _gather_features(run: dict[str, Any]) -> None:
+    """Move each feature's entries, which stood among the run's own up to format 4, to its place."""
+    run.pop("horizons", None)
+    features = run["features"] = {}
+    pool, are_rivals = run.pop("pool", {}), run.pop("are_rivals", False)
+    if pool or are_rivals:
+        features["multiagent"] = {"pool": pool, "are_rivals": are_rivals}
+    if clone := run.pop("clone", {}):
+        features["clone_penalty"] = {"weights": clone}
+    controllers, critics = run.pop("controllers", {}), run.pop("cost_critics", {})
+    if controllers:
+        features["constraints"] = {"controllers": controllers, "critics": critics, "evaluator": {}}
+    names = {"visited": "visited", "visits": "visits", "reward_spreads": "reward_spread"}
+    for old, new in (names | {"homing_stages": "stage", "goals": "goals"}).items():
+        for group, value in run.pop(old, {}).items():
+            features.setdefault("novelty", {"groups": {}})["groups"].setdefault(group, {})[new] = (
+                value
+            )
+
+
 def _drop_rules_of_format_4(checkpoint: dict[str, Any]) -> None:
     """It lowered gamma for good in short episodes, and counted exploration noise as a cost."""
     stored, run = checkpoint["hyper_parameters"], checkpoint[SECTION]["run"]
     if stored["update"]["fit_horizon"]:
         stored["update"]["fit_horizon"] = False
         run["dropped_rules"].append("lowered gamma and gae_lambda in short episodes")
-    for controller in run["controllers"].values():
+    controllers = run["features"].get("constraints", {}).get("controllers", {})
+    for controller in controllers.values():
         del controller["gap"], controller["error"]
-    if run["controllers"]:
+    if controllers:
         run["dropped_rules"].append("counted the cost of exploration noise against a constraint")
     # Nothing recorded whether every info held them.
-    run["sparse_costs"] = sorted(run["controllers"])
+    run["sparse_costs"] = sorted(controllers)
     # The first returns were those that ended first, and so the shortest.
     run["first_returns"] = []
     # Ten episodes judged its best policy, which is too few to show that a constraint is kept.
-    for saver in checkpoint.get("callbacks", {}).values() if run["controllers"] else ():
+    for saver in checkpoint.get("callbacks", {}).values() if controllers else ():
         if isinstance(saver, dict) and {"best_score", "excess"} <= saver.keys():
             saver["excess"] += 1
 
@@ -140,7 +162,7 @@ def upgrade(checkpoint: Any, name: str = "The file") -> None:
         )
     try:
         if version <= 4:
-            checkpoint[SECTION]["run"].pop("horizons", None)
+            _gather_features(checkpoint[SECTION]["run"])
         _add_defaults(checkpoint, name)
         for source, migrate in _MIGRATIONS.items():
             if version <= source:

@@ -8,29 +8,35 @@ from ppo_lightning.errors import PPOError
 from ppo_lightning.learning.engines.autograd import TorchEngine
 from ppo_lightning.learning.engines.base import Engine
 from ppo_lightning.learning.engines.obstacles import has_own_loss, obstacles, runs_own_code
+from ppo_lightning.learning.engines.selector import EngineSelector, is_small_mlp
 from ppo_lightning.learning.host import Host
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.processes import Processes
 from ppo_lightning.rollout.record import Rollout
+from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.options import Settings
 
 if TYPE_CHECKING:
     from ppo_lightning.graph.purity import Guard
     from ppo_lightning.graph.tracing import Graph
 
-# Below this many weights, an accelerator spends longer on launching kernels than in them.
-_SMALL_MLP_WEIGHTS = 500_000
+_STATE_KEY = "fused"
 
 
-class EngineChoice:
+class FusedSelector(EngineSelector):
     """The fused engine serves only while it bypasses nothing of the user's."""
 
     def __init__(
-        self, policy: Policy, settings: Settings, host: Host, processes: Processes
+        self,
+        policy: Policy,
+        group: int,
+        settings: Settings,
+        state: SavedRun,
+        host: Host,
+        processes: Processes,
     ) -> None:
-        self._settings = settings
-        self._policy, self._host, self._processes = policy, host, processes
-        self._engine: Engine | None = None
+        super().__init__(policy, settings, host, processes)
+        self._group, self._state = group, state
         self._elsewhere: str | None = None
         self._graph: Graph | None = None
         self._guard: Guard | None = None
@@ -38,7 +44,8 @@ class EngineChoice:
         self._served_graph: Graph | None = None
         self._checked_graph: Graph | None = None
         # Only running the loss can show this.
-        self.loss_takes_derivatives = False
+        stored = state.features.get(_STATE_KEY, {}).get("groups_with_derivatives", ())
+        self.loss_takes_derivatives = settings.engine == "auto" and group in stored
 
     def obstacle(self, rollout: Rollout | None = None) -> str | None:
         """Return why the fused engine cannot serve, or None if it can.
@@ -91,7 +98,18 @@ class EngineChoice:
         self._elsewhere = None if found[self._processes.rank] else obstacle
         return self._serve(obstacle)
 
-    def require_unchanged(self) -> None:
+    def check_update(self) -> None:
+        if runs_own_code(self._host):
+            self._require_unchanged()
+            self._notice_derivatives()
+
+    def commit(self) -> None:
+        if self.loss_takes_derivatives:
+            stored = self._state.features.setdefault(_STATE_KEY, {})
+            groups = {*stored.get("groups_with_derivatives", ()), self._group}
+            stored["groups_with_derivatives"] = sorted(groups)
+
+    def _require_unchanged(self) -> None:
         """In the middle of an update, it is too late to change engines."""
         if isinstance(self._engine, TorchEngine):
             return
@@ -102,7 +120,7 @@ class EngineChoice:
                 + ". Make the change in a hook such as on_train_batch_start, or set engine='torch'."
             )
 
-    def notice_derivatives(self) -> None:
+    def _notice_derivatives(self) -> None:
         """After an update, leave the fused engine if the loss took derivatives in any process."""
         if self._engine is None or self._served_graph is None or not has_own_loss(self._host):
             return
@@ -140,11 +158,6 @@ def _obstacle_in_numba() -> str | None:
     except (ImportError, AttributeError) as error:
         return f"the kernels need Numba 0.61 to 0.68, with a NumPy that it supports ({error})"
     return "NUMBA_DISABLE_JIT is set" if numba_private.compiling_is_off() else None
-
-
-def is_small_mlp(policy: Policy) -> bool:
-    weights = sum(parameter.numel() for parameter in policy.parameters())
-    return weights < _SMALL_MLP_WEIGHTS and not policy.layout.observations.images
 
 
 def _explain(policy: Policy, obstacle: str | None) -> str:

@@ -30,8 +30,6 @@ def runs_own_code(host: Host) -> bool:
 
 def obstacles(policy: Policy, settings: Settings, host: Host) -> Iterator[str]:
     """Each as the end of a sentence that begins with "because"."""
-    if settings.engine == "torch":
-        yield "engine is 'torch'"
     if policy.device.type != "cpu":
         yield f"the device is {policy.device.type}"
     yield from host.obstacles()

@@ -13,14 +13,20 @@ import numpy as np
 from ppo_lightning.algorithm.seeds import Stream, generator
 from ppo_lightning.envs.games.game import Sequel, Turn
 from ppo_lightning.envs.games.games import Games, Played
-from ppo_lightning.envs.values import COST, UNREPORTED, Episode, raise_at, read_ending, read_numbers
+from ppo_lightning.envs.values import (
+    COST,
+    RETURN_OF,
+    UNREPORTED,
+    Episode,
+    raise_at,
+    read_ending,
+    read_numbers,
+)
 from ppo_lightning.errors import PPOError
 from ppo_lightning.rollout.behaviours import Behaviour
 from ppo_lightning.rollout.games.fixed import fixed_player
 from ppo_lightning.rollout.games.players import ROUNDS, Player, UnusableInput
 
-# In an `Episode`, each agent's return is under this and the agent's name.
-RETURN_OF = "return/"
 # From an episode's number and a group's to whoever plays that group against us.
 Opponents = Callable[[int, int], Player]
 

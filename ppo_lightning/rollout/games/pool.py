@@ -5,16 +5,17 @@ import functools
 import math
 import statistics
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from ppo_lightning.algorithm.seeds import Stream, spawn_seeds
 from ppo_lightning.envs.games.games import Games
-from ppo_lightning.envs.values import Episode
+from ppo_lightning.envs.values import RETURN_OF, Episode
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.behaviours import Behaviour, at_random, by_policy
-from ppo_lightning.rollout.games.matches import RETURN_OF, Opponents, play_matches
+from ppo_lightning.rollout.games.matches import Opponents, play_matches
 from ppo_lightning.rollout.games.players import ROUNDS, Player
 from ppo_lightning.rollout.state import SavedRun
 from ppo_lightning.settings.options import Settings
@@ -24,20 +25,26 @@ from ppo_lightning.settings.options import Settings
 _SIGNS_OF_RIVALS = ((4, 1e-9), (30, 0.25))
 
 
+def self_play_state(state: SavedRun) -> dict[str, Any]:
+    """Return this feature's part of the run's state: the `pool`, and whether agents `are_rivals`."""
+    return state.features.setdefault("multiagent", {"pool": {}, "are_rivals": False})
+
+
 class Pool:
     """Its weights are in the run's state, by the step at which they were frozen."""
 
     def __init__(self, policies: Sequence[Policy], state: SavedRun) -> None:
         self._policies, self._state = policies, state
+        self._weights = self_play_state(state)["pool"]
         self._thaw = functools.cache(self._copy)
 
     @property
     def members(self) -> list[int]:
-        return list(self._state.pool)
+        return list(self._weights)
 
     def grow(self, settings: Settings) -> None:
         """Members are spread evenly over the budget. If that is raised, the oldest make room."""
-        pool, now, size = self._state.pool, self._state.env_steps, settings.agents.pool_size
+        pool, now, size = self._weights, self._state.env_steps, settings.agents.pool_size
         if pool and now - max(pool) < settings.total_timesteps / size:
             return
         pool[now] = [
@@ -52,13 +59,13 @@ class Pool:
         self, member: int, group: int, n_games: int, rng: np.random.Generator, rounds: int = ROUNDS
     ) -> Player:
         """It samples its moves, or it would play only one game."""
-        policy = self._thaw(member if member in self._state.pool else self.members[0], group)
+        policy = self._thaw(member if member in self._weights else self.members[0], group)
         return Player(policy.layout, n_games, by_policy(policy, rng), rounds)
 
     @torch.inference_mode(False)
     def _copy(self, member: int, group: int) -> Policy:
         policy = copy.deepcopy(self._policies[group]).requires_grad_(False).eval()
-        policy.load_state_dict(self._state.pool[member][group])
+        policy.load_state_dict(self._weights[member][group])
         return policy
 
 

@@ -1,0 +1,55 @@
+"""Loads the players of `agents.fixed`, from a checkpoint or an import path."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from ppo_lightning.envs.layout import require_same
+from ppo_lightning.envs.spaces import GameSpaces
+from ppo_lightning.errors import PPOError
+from ppo_lightning.files.checkpoint.file import digest_of, read_checkpoint
+from ppo_lightning.files.checkpoint.policies import stored_policies
+from ppo_lightning.policy.cast import Part, part_of
+from ppo_lightning.rollout.games.fixed import RANDOM
+from ppo_lightning.settings.options import Settings
+from ppo_lightning.settings.references import resolve
+
+
+@dataclass
+class FixedPlayer:
+    """One of `agents.fixed`. Calling it gives what `fixed_player` takes, read only once."""
+
+    given: Any
+    agent: str
+    spaces: GameSpaces
+    ours: Settings
+    # That of a checkpoint's file, once it has been read or a restored run has said what it was.
+    digest: str | None = None
+
+    def require_digest(self, digest: str | None) -> None:
+        """Take note of the file's digest, and refuse one that differs from an earlier one."""
+        if digest and self.digest not in (None, digest):
+            raise PPOError(
+                f"{self.given} has changed since this run played against it, so {self.agent} would "
+                "be another opponent. Put the earlier file back. To play against the new one, copy "
+                "it to another name, and give that in agents.fixed."
+            )
+        self.digest = digest or self.digest
+
+    def __call__(self) -> Any:
+        if not isinstance(self.given, str):
+            return resolve(self.given, "agents.fixed")
+        return RANDOM if self.given == RANDOM else self._part
+
+    @functools.cached_property
+    def _part(self) -> Part:
+        roster, policies = stored_policies(read_checkpoint(self.given), self.ours)
+        self.require_digest(digest_of(self.given))
+        if roster is None or self.agent not in roster.agents:
+            raise PPOError(
+                f"agents.fixed gives {self.agent} to {self.given}, which has no such agent."
+            )
+        require_same(self.spaces.agents[self.agent], roster.spaces.agents[self.agent], self.given)
+        part = part_of(self.agent, roster, policies)
+        part.policy.requires_grad_(False).eval()
+        return part
