@@ -14,8 +14,8 @@ test: .venv/.dev
 
 # The mathematics, the graph, the networks, the update and the settings.
 test-quick: .venv/.dev
-	$(BIN)/$(PYTEST) tests/algorithm tests/graph tests/kernels tests/policy tests/settings \
-		tests/learning/test_agreement.py tests/learning/test_updates.py tests/test_module.py
+	$(BIN)/$(PYTEST) tests/algorithm tests/fused/graph tests/fused/kernels tests/policy tests/settings \
+		tests/fused/test_agreement.py tests/update/test_updates.py tests/test_module.py
 
 test-oldest: .venv-oldest/.test
 	.venv-oldest/bin/$(PYTEST)

@@ -144,8 +144,8 @@ def run_ppo_lightning(case, contender, turns, folder):
     from lightning.pytorch.loggers import CSVLogger
 
     from ppo_lightning import PPOModule
-    from ppo_lightning.learning.learner import Learner
     from ppo_lightning.rollout import collector
+    from ppo_lightning.update.learner import Learner
 
     options = {"env": case.env, "module": PPOModule} | resolved(contender.options)
     module = options.pop("module")(

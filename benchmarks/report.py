@@ -12,7 +12,7 @@ from scipy import stats
 from store import ROOT, read_rows, rows_of
 from tasks import ABLATIONS, SUITES, TASKS, jobs_of
 
-from ppo_lightning.plots import figures
+from ppo_lightning.tools.plots import figures
 
 PAGE = ROOT / "docs/results.md"
 # The page's words for ablations. A variant's own name is a key of the stored rows.

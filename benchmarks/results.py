@@ -19,8 +19,8 @@ from tasks import SUITES, TASKS, jobs_of
 from threadpoolctl import threadpool_limits
 
 from ppo_lightning import PPOModule
-from ppo_lightning.files.checkpoint.file import read_checkpoint
-from ppo_lightning.search.workers import workers
+from ppo_lightning.checkpoint.file import read_checkpoint
+from ppo_lightning.tools.search.workers import workers
 
 CURVE_POINTS = 25
 PACKAGES = ("brought", "minatar", "minigrid", "mpe2", "pettingzoo", "popgym", "problems", "shimmy")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import filelock
 
-from ppo_lightning.files.atomic import replacing
+from ppo_lightning.checkpoint.atomic import replacing
 
 ROOT = Path(__file__).parent.parent
 RESULTS, RUNS = ROOT / "benchmarks/results.jsonl", ROOT / "runs/results"

@@ -16,15 +16,15 @@ from ppo_lightning.settings.options import (
 )
 
 if TYPE_CHECKING:
-    from ppo_lightning.learning.extras import Extension, ExtensionContext
-    from ppo_lightning.learning.objective import Minibatch
     from ppo_lightning.module import PPOModule
     from ppo_lightning.policy.outputs import Outputs
     from ppo_lightning.rollout.evaluation import Evaluation
-    from ppo_lightning.rollout.record import Rollout
-    from ppo_lightning.search.checking import Check, check
-    from ppo_lightning.search.comparing import compare
-    from ppo_lightning.search.tuning import tune
+    from ppo_lightning.rollout.rollout import Rollout
+    from ppo_lightning.tools.checking import Check, check
+    from ppo_lightning.tools.comparing import compare
+    from ppo_lightning.tools.tuning import tune
+    from ppo_lightning.update.extension import Extension, ExtensionContext
+    from ppo_lightning.update.objective import Minibatch
 
 __all__ = [
     "AgentOptions",

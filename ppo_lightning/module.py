@@ -19,27 +19,29 @@ from ppo_lightning.algorithm.losses import (
     squared_error_loss,
 )
 from ppo_lightning.algorithm.randomness import seeded_globals
-from ppo_lightning.algorithm.seeds import Stream, generator, one_seed
+from ppo_lightning.algorithm.seeds import RandomStream, generator, one_seed
+from ppo_lightning.callbacks import checkpoints, private
+from ppo_lightning.callbacks.attach import attach
+from ppo_lightning.callbacks.loop import TrainingLoop
+from ppo_lightning.callbacks.metrics import evaluation_metrics
+from ppo_lightning.callbacks.refusals import check_children, with_fixed_settings
+from ppo_lightning.checkpoint import checks
+from ppo_lightning.checkpoint.migrations import upgrade
 from ppo_lightning.errors import PPOError
-from ppo_lightning.files.checkpoint import checks
-from ppo_lightning.files.checkpoint.migrations import upgrade
-from ppo_lightning.learning.extras import Extension, ExtensionContext, built_in_extensions
-from ppo_lightning.learning.horizon import value_scale_at
-from ppo_lightning.learning.objective import Minibatch
-from ppo_lightning.learning.optimizers import make_optimizers
-from ppo_lightning.lightning import checkpoints, private
-from ppo_lightning.lightning.fit import attach
-from ppo_lightning.lightning.loop import TrainingLoop
-from ppo_lightning.lightning.metrics import evaluation_metrics
-from ppo_lightning.lightning.refusals import check_children, with_fixed_settings
 from ppo_lightning.policy import prediction
-from ppo_lightning.policy.cast import LONE_AGENT, Part, as_seen_in, make_policies, part_of
+from ppo_lightning.policy.agents import (
+    LONE_AGENT,
+    AgentPolicy,
+    agent_policy,
+    make_policies,
+    policy_input,
+)
 from ppo_lightning.policy.outputs import Outputs
 from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.dataset import RolloutDataset, RolloutSource, TrainingEnvs
 from ppo_lightning.rollout.evaluation import Evaluation
-from ppo_lightning.rollout.experience import Experience, RolloutDataset, TrainingEnvs
-from ppo_lightning.rollout.record import Rollout, Rollouts
-from ppo_lightning.run.examiner import Examiner
+from ppo_lightning.rollout.rollout import GroupRollouts, Rollout
+from ppo_lightning.run.evaluator import PolicyEvaluator
 from ppo_lightning.run.planning import plan_run
 from ppo_lightning.settings.options import (
     DEFAULT,
@@ -56,6 +58,10 @@ from ppo_lightning.settings.options import (
     Settings,
     UpdateOptions,
 )
+from ppo_lightning.update.extension import Extension, ExtensionContext, built_in_extensions
+from ppo_lightning.update.horizon import value_scale_at
+from ppo_lightning.update.objective import Minibatch
+from ppo_lightning.update.optimizers import make_optimizers
 
 
 @with_fixed_settings
@@ -113,10 +119,10 @@ class PPOModule(LightningModule):
         self.live_run, start = plan_run(env, given)
         self._make_policies()
         if start:
-            from ppo_lightning.learning.warm_start import start_from
+            from ppo_lightning.extensions.warm_start.start import start_from
 
             start_from(start, self, self.live_run)
-        self._prediction_rng = generator(self.live_run.state.seed, Stream.PREDICTION)
+        self._prediction_rng = generator(self.live_run.state.seed, RandomStream.PREDICTION)
         self.register_load_state_dict_pre_hook(self.live_run.take_progress_from)
         # A subclass's own arguments are found as Lightning always finds them.
         self.save_hyperparameters(ignore=["env", *vars(given)], logger=False)
@@ -128,7 +134,7 @@ class PPOModule(LightningModule):
         """Each epoch, the policy as it stands collects one rollout."""
         return RolloutDataset(lambda: TrainingLoop.of(self).collect())
 
-    def training_step(self, rollout: Rollout | Rollouts, batch_idx: int) -> None:
+    def training_step(self, rollout: Rollout | GroupRollouts, batch_idx: int) -> None:
         """K passes of clipped-surrogate and value updates over what the old policy collected.
 
         Args:
@@ -137,14 +143,14 @@ class PPOModule(LightningModule):
         """
         # Collect: `train_dataloader`, above, has done so, by `_play` in rollout/collector.py.
         with TrainingLoop.of(self).updating(self, rollout) as groups:
-            for learner, collected in groups:  # learning/learner.py; one for each group of agents
+            for learner, collected in groups:  # update/learner.py; one for each group of agents
                 batch = learner.prepare(collected, self.rewards(collected))
                 for epoch in range(self.settings.n_epochs):
                     # Advantages: `advantages`, below, or its kernel, from the critic's values.
                     if epoch == 0 or self.settings.update.recompute_advantages:
                         targets = learner.estimate_advantages(batch)
-                    # For each minibatch, `loss`, below, and a gradient step: learning/passes.py,
-                    # or the same loop as one kernel, `run_pass` in kernels/updating.py.
+                    # For each minibatch, `loss`, below, and a gradient step: update/epochs.py,
+                    # or the same loop as one kernel, `run_epoch` in fused/kernels/updating.py.
                     report = learner.run_pass(batch, targets)
                     if report.passed_target_kl:
                         break
@@ -247,7 +253,7 @@ class PPOModule(LightningModule):
     def group_policies(self) -> dict[str, Policy]:
         """Each group of agents' `actor`, `critic` and statistics, by the group's name."""
         check_children(self._modules)
-        names = self.live_run.roster.groups if self.live_run.roster else [LONE_AGENT]
+        names = self.live_run.multi_agent.groups if self.live_run.multi_agent else [LONE_AGENT]
         others = getattr(self, checks.MORE_POLICIES) if len(names) > 1 else ()
         return dict(zip(names, [self.policy, *others], strict=True))
 
@@ -269,7 +275,7 @@ class PPOModule(LightningModule):
     @functools.cached_property
     def envs(self) -> TrainingEnvs:
         """During a fit, `call`, `get_attr` and `set_attr` reach the training environments."""
-        return TrainingEnvs(self._experience)
+        return TrainingEnvs(self._rollout_source)
 
     def seeded(self) -> AbstractContextManager[None]:
         """Within it, new layers follow `seed`. The global generators are left as they were."""
@@ -296,7 +302,7 @@ class PPOModule(LightningModule):
             agent: With several agents, the one who observed and acted.
             env_state: With a central critic, the state that goes with each observation.
         """
-        seen = as_seen_in(self._part_of(agent), observations, env_state)
+        seen = policy_input(self._part_of(agent), observations, env_state)
         return prediction.evaluate_actions(*seen, actions, action_masks, episode_starts)
 
     def fit_statistics(
@@ -309,7 +315,7 @@ class PPOModule(LightningModule):
             agent: With several agents, one of the group whose statistics these are.
             env_state: With a central critic, the state that goes with each observation.
         """
-        prediction.fit_statistics(*as_seen_in(self._part_of(agent), observations, env_state))
+        prediction.fit_statistics(*policy_input(self._part_of(agent), observations, env_state))
 
     # Using the policy
 
@@ -335,7 +341,7 @@ class PPOModule(LightningModule):
             agent: With several agents, the one who is to act.
         """
         rng = None if deterministic else self._prediction_rng
-        seen = as_seen_in(self._part_of(agent), observation)
+        seen = policy_input(self._part_of(agent), observation)
         return prediction.predict(*seen, state, episode_start, action_masks, rng)
 
     def action_probabilities(
@@ -356,7 +362,7 @@ class PPOModule(LightningModule):
             action_masks: As for `predict`.
             agent: With several agents, the one who is to act.
         """
-        seen = as_seen_in(self._part_of(agent), observation)
+        seen = policy_input(self._part_of(agent), observation)
         return prediction.action_probabilities(*seen, state, episode_start, action_masks)
 
     def predict_value(
@@ -374,7 +380,7 @@ class PPOModule(LightningModule):
         part = self._part_of(agent)
         group = list(self.group_policies.values()).index(part.policy)
         scale = value_scale_at(step, self.live_run.state, group, self.settings)
-        return scale * prediction.predict_value(*as_seen_in(part, observation, env_state))
+        return scale * prediction.predict_value(*policy_input(part, observation, env_state))
 
     def evaluate(
         self,
@@ -390,9 +396,9 @@ class PPOModule(LightningModule):
             deterministic: Take the most likely action; None is `evaluation.deterministic`.
         """
         policies, loop = list(self.group_policies.values()), TrainingLoop.running(self)
-        experience = loop.experience if loop else None
-        examiner = Examiner(self.live_run)
-        return examiner.evaluate(policies, n_episodes, seed, deterministic, experience)
+        rollout_source = loop.rollout_source if loop else None
+        evaluator = PolicyEvaluator(self.live_run)
+        return evaluator.evaluate(policies, n_episodes, seed, deterministic, rollout_source)
 
     def export(
         self, path: str | os.PathLike[str], *, agent: Any = None, probabilities: bool = False
@@ -406,7 +412,7 @@ class PPOModule(LightningModule):
             agent: With several agents, the one whose policy it is.
             probabilities: Also give those of the categories. A `.py` file always can.
         """
-        from ppo_lightning.files.export import export
+        from ppo_lightning.export import export
 
         export(self._part_of(agent), Path(path), probabilities)
 
@@ -459,7 +465,7 @@ class PPOModule(LightningModule):
                 False takes the weights alone.
             **settings: Arguments of the module. They beat those that the model was trained with.
         """
-        from ppo_lightning.files.importing.sb3 import import_model
+        from ppo_lightning.sb3.importing import import_model
 
         return import_model(cls, path, env, statistics, settings)
 
@@ -471,7 +477,7 @@ class PPOModule(LightningModule):
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
         private.set_logging_step(self.trainer, self.env_steps)
-        evaluation = self.evaluate(seed=Examiner(self.live_run).test_seed())
+        evaluation = self.evaluate(seed=PolicyEvaluator(self.live_run).test_seed())
         self.log_dict(evaluation_metrics(evaluation), batch_size=1)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -492,7 +498,7 @@ class PPOModule(LightningModule):
             attach(trainer, self, self.live_run, PPOModule)
 
     def _make_policies(self) -> None:
-        with seeded_globals(one_seed(self.live_run.state.seed, Stream.WEIGHTS)):
+        with seeded_globals(one_seed(self.live_run.state.seed, RandomStream.WEIGHTS)):
             self.policy, *others = make_policies(self.live_run.layouts, self.settings)
         if others:
             self.add_module(checks.MORE_POLICIES, nn.ModuleList(others))
@@ -502,8 +508,8 @@ class PPOModule(LightningModule):
             raise PPOError(f"Each of {names} has its own networks: use group_policies[name].")
         return self.policy
 
-    def _part_of(self, agent: Any) -> Part:
-        return part_of(agent, self.live_run.roster, self.group_policies)
+    def _part_of(self, agent: Any) -> AgentPolicy:
+        return agent_policy(agent, self.live_run.multi_agent, self.group_policies)
 
-    def _experience(self) -> Experience:
-        return TrainingLoop.of(self).experience
+    def _rollout_source(self) -> RolloutSource:
+        return TrainingLoop.of(self).rollout_source

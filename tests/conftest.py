@@ -69,7 +69,7 @@ def engine(request):
 @pytest.fixture
 def forked_workers(monkeypatch):
     """Those of `tune` and `compare` come from a server that has done the slow imports."""
-    from ppo_lightning.search import workers
+    from ppo_lightning.tools.search import workers
     from tests.support.processes import start_the_server
 
     monkeypatch.setattr(workers, "_START_METHOD", start_the_server())

@@ -18,9 +18,9 @@ from nbformat.v4 import new_code_cell, new_notebook
 
 from ppo_lightning import PPOModule, compare, tune
 from ppo_lightning.cli import main
-from ppo_lightning.search import workers
 from ppo_lightning.settings.options import Settings
 from ppo_lightning.settings.rules import fields_of
+from ppo_lightning.tools.search import workers
 from tests.support.processes import in_new_process
 from tests.support.running import ROOT
 

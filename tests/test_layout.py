@@ -79,7 +79,7 @@ def test_others_private_names_stand_in_one_file_for_each_library():
         name for name, code in sources().items() if any(map(reaches_in, ast.walk(ast.parse(code))))
     }
     # Gymnasium's `TimeLimit` shows its limit in no other way.
-    assert found == {"torch_private.py", "lightning/private.py", "envs/wrappers.py"}
+    assert found == {"torch_private.py", "callbacks/private.py", "envs/making/wrappers.py"}
 
 
 def test_neither_importing_nor_running_leaves_a_trace_in_the_process():

@@ -9,8 +9,8 @@ import torch
 from lightning import Callback
 
 from ppo_lightning import PPOError
-from ppo_lightning.lightning import threads
-from ppo_lightning.rollout import pace
+from ppo_lightning.callbacks import threads
+from ppo_lightning.rollout import throughput
 from tests.support.envs import Counter, cartpole
 from tests.support.running import fit, small, watch
 
@@ -49,7 +49,9 @@ def test_a_run_that_waits_for_its_environments_says_so_once(env, advice, caplog,
     # On this clock, only a step takes any time.
     steps = []
     monkeypatch.setattr(
-        pace, "time", types.SimpleNamespace(perf_counter=lambda: len(steps) + 1e-9 * time.time())
+        throughput,
+        "time",
+        types.SimpleNamespace(perf_counter=lambda: len(steps) + 1e-9 * time.time()),
     )
     fit(small(env, total_timesteps=512, env_options={"wrappers": [slow]}))
     (line,) = [line for line in caplog.messages if line.startswith("Stepping the environments")]

@@ -22,7 +22,7 @@ _BORROWING = threading.RLock()
 _TRIAL_CALLS = 32
 
 
-class _Global(NamedTuple):
+class _GlobalGenerator(NamedTuple):
     """`get` gives what `put` takes. `position` reads from that how far the generator has come."""
 
     get: Callable[[], Any]
@@ -31,22 +31,24 @@ class _Global(NamedTuple):
     position: Callable[[Any], object]
 
 
-def _global_generators() -> list[_Global]:
+def _global_generators() -> list[_GlobalGenerator]:
     numpy: Any = np.random
     found = [
         # Swapping NumPy's generator takes a hundredth of the time of setting its state.
-        _Global(
+        _GlobalGenerator(
             numpy.get_bit_generator,
             numpy.set_bit_generator,
             lambda seed: numpy.set_bit_generator(np.random.MT19937(seed)),
             lambda bits: [np.asarray(part).tobytes() for part in bits.state["state"].values()],
         ),
-        _Global(random.getstate, random.setstate, random.seed, hash),
+        _GlobalGenerator(random.getstate, random.setstate, random.seed, hash),
     ]
     if torch := sys.modules.get("torch"):
         cpu = torch.default_generator
         found.append(
-            _Global(cpu.get_state, cpu.set_state, cpu.manual_seed, lambda s: bytes(s.numpy()))
+            _GlobalGenerator(
+                cpu.get_state, cpu.set_state, cpu.manual_seed, lambda s: bytes(s.numpy())
+            )
         )
     return found
 
@@ -86,7 +88,7 @@ def own_the_process(seed: int) -> None:
         generator.seed(seed)
 
 
-class OwnGenerators:
+class IsolatedGenerators:
     """One environment's own states of the global generators, swapped in around its calls.
 
     So it draws the same wherever it runs, and whatever runs beside it. Swapping costs more than a
@@ -94,14 +96,14 @@ class OwnGenerators:
     """
 
     def __init__(self, seed: int = 0) -> None:
-        self._swapped, self._drawn_from = _global_generators(), set[_Global]()
+        self._swapped, self._drawn_from = _global_generators(), set[_GlobalGenerator]()
         self._calls = 0
         self.reseed(seed)
 
     def reseed(self, seed: int) -> None:
-        self.seed, self._states = seed, dict[_Global, Any]()
+        self.seed, self._states = seed, dict[_GlobalGenerator, Any]()
         # Where those on trial started. They are still there, or the trial would be over for them.
-        self._starts: dict[_Global, object] = {}
+        self._starts: dict[_GlobalGenerator, object] = {}
 
     def next_seed(self) -> int:
         """For the next episode, by one step of a linear congruential generator."""

@@ -9,7 +9,7 @@ from ppo_lightning.settings.references import resolve
 from ppo_lightning.settings.rules import number
 
 
-class Coefficients(NamedTuple):
+class ScheduledValues(NamedTuple):
     """The schedules' values for one rollout. Without clipping, `clip_range` is infinite."""
 
     learning_rate: float
@@ -47,9 +47,9 @@ def base_rate(schedule: Schedule) -> float:
     )
 
 
-def coefficients_at(settings: Settings, env_steps: int) -> Coefficients:
+def coefficients_at(settings: Settings, env_steps: int) -> ScheduledValues:
     progress, clip_range = env_steps / settings.total_timesteps, settings.clip_range
-    return Coefficients(
+    return ScheduledValues(
         value_at(settings.learning_rate, progress, "learning_rate"),
         math.inf if clip_range is None else value_at(clip_range, progress, "clip_range"),
         value_at(settings.ent_coef, progress, "ent_coef"),

@@ -11,7 +11,7 @@ import secrets
 import numpy as np
 
 
-class Stream(enum.IntEnum):
+class RandomStream(enum.IntEnum):
     WEIGHTS = 0
     ENVIRONMENTS = 1
     ACTIONS = 2
@@ -38,14 +38,14 @@ def fresh_seed() -> int:
     return int(os.environ.get("PL_GLOBAL_SEED", secrets.randbits(31)))
 
 
-def generator(seed: int, stream: Stream, *place: int) -> np.random.Generator:
+def generator(seed: int, stream: RandomStream, *place: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, *place)))
 
 
-def spawn_seeds(count: int, seed: int, stream: Stream, *place: int) -> list[int]:
+def spawn_seeds(count: int, seed: int, stream: RandomStream, *place: int) -> list[int]:
     """Seeds of 31 bits, which every simulator accepts."""
     return [int(drawn) for drawn in generator(seed, stream, *place).integers(2**31, size=count)]
 
 
-def one_seed(seed: int, stream: Stream, *place: int) -> int:
+def one_seed(seed: int, stream: RandomStream, *place: int) -> int:
     return spawn_seeds(1, seed, stream, *place)[0]

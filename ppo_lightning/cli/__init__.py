@@ -15,9 +15,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
+from ppo_lightning.cli.launch.config import read_config
+from ppo_lightning.cli.launch.parser import Parser
 from ppo_lightning.errors import PPOError
-from ppo_lightning.launch.given import read_config
-from ppo_lightning.launch.parser import Parser
 from ppo_lightning.settings.references import ImportRefusedError
 
 _COMMANDS = {

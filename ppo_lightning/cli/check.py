@@ -3,8 +3,8 @@
 import sys
 from argparse import Namespace
 
-from ppo_lightning.launch.given import Given
-from ppo_lightning.launch.parser import Parser, add_module_arguments
+from ppo_lightning.cli.launch.config import MergedConfig
+from ppo_lightning.cli.launch.parser import Parser, add_module_arguments
 
 
 def add_arguments(parser: Parser) -> None:
@@ -12,10 +12,10 @@ def add_arguments(parser: Parser) -> None:
     parser.add_given("--trainer.NAME", "Taken, as by fit, and not used.")
 
 
-def run(options: Namespace, given: Given) -> None:
-    from ppo_lightning.launch.fitting import make_module
-    from ppo_lightning.launch.modules import checkpoint_of, seeding
-    from ppo_lightning.search.checking import check_module
+def run(options: Namespace, given: MergedConfig) -> None:
+    from ppo_lightning.cli.launch.fitting import make_module
+    from ppo_lightning.cli.launch.modules import checkpoint_of, seeding
+    from ppo_lightning.tools.checking import check_module
 
     with seeding(options):
         checkpoint = checkpoint_of(options) if options.ckpt_path else None

@@ -3,10 +3,10 @@
 from argparse import Namespace
 from pathlib import Path
 
+from ppo_lightning.cli.launch.config import MergedConfig
+from ppo_lightning.cli.launch.parser import Parser
 from ppo_lightning.errors import PPOError
-from ppo_lightning.launch.given import Given
-from ppo_lightning.launch.parser import Parser
-from ppo_lightning.search.limits import read_counts
+from ppo_lightning.tools.search.limits import read_counts
 
 
 def add_arguments(parser: Parser) -> None:
@@ -19,22 +19,22 @@ def add_arguments(parser: Parser) -> None:
     parser.add_given("--model.NAME", "Any setting of fit, to change in every config.")
 
 
-def run(options: Namespace, given: Given) -> None:
+def run(options: Namespace, given: MergedConfig) -> None:
     if given.has_flag("seed"):
         raise PPOError(
             "compare chooses each run's seed. Leave --model.seed out; --seeds counts them."
         )
     seeds, jobs = read_counts(seeds=options.seeds, jobs=options.jobs)
-    from ppo_lightning.search.comparing import names_of, run_comparison
-    from ppo_lightning.search.configs import Config
+    from ppo_lightning.tools.comparing import names_of, run_comparison
+    from ppo_lightning.tools.search.configs import RunConfig
 
     configs = {}
     for name, file in names_of(options.configs).items():
-        (own := Given()).add_config(file)
+        (own := MergedConfig()).add_config(file)
         own.model += given.model
         own.module = given.module or own.module
         try:
-            configs[name] = Config.of(own)
+            configs[name] = RunConfig.of(own)
         except PPOError as error:
             raise PPOError(f"In {file}: {error}") from error
     print(run_comparison(configs, seeds, Path(options.out), jobs))

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import yaml
 
+from ppo_lightning.checkpoint.atomic import replacing
+from ppo_lightning.cli.launch.config import MergedConfig
+from ppo_lightning.cli.launch.parser import Parser
 from ppo_lightning.errors import PPOError
-from ppo_lightning.files.atomic import replacing
-from ppo_lightning.files.importing.zoo import convert
-from ppo_lightning.launch.given import Given
-from ppo_lightning.launch.parser import Parser
+from ppo_lightning.sb3.zoo import convert
 from ppo_lightning.settings.references import to_plain
 
 
@@ -20,7 +20,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--out", default="converted.yaml", help="The config to write.")
 
 
-def run(options: Namespace, given: Given) -> None:
+def run(options: Namespace, given: MergedConfig) -> None:
     if given.model:
         raise PPOError("convert takes no model settings. Give them to fit, after the config.")
     (model, missing), out = convert(options.file, options.env), Path(options.out).expanduser()

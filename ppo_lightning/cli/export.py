@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from ppo_lightning.launch.given import Given
-from ppo_lightning.launch.parser import Parser, add_module_arguments
+from ppo_lightning.cli.launch.config import MergedConfig
+from ppo_lightning.cli.launch.parser import Parser, add_module_arguments
 
 
 def add_arguments(parser: Parser) -> None:
@@ -15,8 +15,8 @@ def add_arguments(parser: Parser) -> None:
     add_module_arguments(parser)
 
 
-def run(options: Namespace, given: Given) -> None:
-    from ppo_lightning.launch.modules import loaded
+def run(options: Namespace, given: MergedConfig) -> None:
+    from ppo_lightning.cli.launch.modules import loaded
 
     with loaded(options, given) as module:
         module.export(options.output, agent=options.agent, probabilities=options.probabilities)

@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from ppo_lightning.launch.given import Given
-from ppo_lightning.launch.parser import Parser, add_module_arguments, model_section
+from ppo_lightning.cli.launch.config import MergedConfig
+from ppo_lightning.cli.launch.parser import Parser, add_module_arguments, model_section
 from ppo_lightning.settings.references import to_plain
 
 
@@ -19,10 +19,10 @@ def add_arguments(parser: Parser) -> None:
     )
 
 
-def run(options: Namespace, given: Given) -> None:
-    from ppo_lightning.files.checkpoint.file import file_in
-    from ppo_lightning.launch.fitting import prepare_fit, trainer_section
-    from ppo_lightning.launch.modules import seeding, trust_in
+def run(options: Namespace, given: MergedConfig) -> None:
+    from ppo_lightning.checkpoint.file import file_in
+    from ppo_lightning.cli.launch.fitting import prepare_fit, trainer_section
+    from ppo_lightning.cli.launch.modules import seeding, trust_in
 
     if options.print_config:
         config = {
@@ -39,12 +39,12 @@ def run(options: Namespace, given: Given) -> None:
         trainer.fit(module, ckpt_path=options.ckpt_path, **trust_in(options))
 
 
-def _as_resumed(options: Namespace, given: Given, trainer: dict[str, Any]) -> dict[str, Any]:
+def _as_resumed(options: Namespace, given: MergedConfig, trainer: dict[str, Any]) -> dict[str, Any]:
     """Return the sections of a config in which a checkpoint's values replace the defaults."""
-    from ppo_lightning.files.checkpoint.file import file_in
-    from ppo_lightning.files.checkpoint.migrations import SECTION
-    from ppo_lightning.launch.fitting import make_module
-    from ppo_lightning.launch.modules import checkpoint_of
+    from ppo_lightning.checkpoint.file import file_in
+    from ppo_lightning.checkpoint.migrations import SECTION
+    from ppo_lightning.cli.launch.fitting import make_module
+    from ppo_lightning.cli.launch.modules import checkpoint_of
 
     options.ckpt_path = file_in(options.ckpt_path, ["last"])
     checkpoint = checkpoint_of(options)

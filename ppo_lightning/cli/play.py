@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from ppo_lightning.launch.given import Given
-from ppo_lightning.launch.parser import Parser, add_module_arguments
+from ppo_lightning.cli.launch.config import MergedConfig
+from ppo_lightning.cli.launch.parser import Parser, add_module_arguments
 
 
 def add_arguments(parser: Parser) -> None:
@@ -11,12 +11,12 @@ def add_arguments(parser: Parser) -> None:
     add_module_arguments(parser)
 
 
-def run(options: Namespace, given: Given) -> None:
-    from ppo_lightning.launch.modules import loaded
-    from ppo_lightning.run.examiner import Examiner
+def run(options: Namespace, given: MergedConfig) -> None:
+    from ppo_lightning.cli.launch.modules import loaded
+    from ppo_lightning.run.evaluator import PolicyEvaluator
 
     with loaded(options, given) as module:
-        result = Examiner(module.live_run).show(
+        result = PolicyEvaluator(module.live_run).show(
             list(module.group_policies.values()), options.n_episodes
         )
     for number, (total, length) in enumerate(zip(result.returns, result.lengths, strict=True), 1):

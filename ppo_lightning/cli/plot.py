@@ -3,11 +3,11 @@
 from argparse import Namespace
 from pathlib import Path
 
+from ppo_lightning.cli.launch.config import MergedConfig
+from ppo_lightning.cli.launch.parser import Parser
 from ppo_lightning.errors import PPOError
-from ppo_lightning.launch.given import Given
-from ppo_lightning.launch.parser import Parser
-from ppo_lightning.plots import figures
-from ppo_lightning.plots.runs import find_runs
+from ppo_lightning.tools.plots import figures
+from ppo_lightning.tools.plots.runs import find_runs
 
 
 def add_arguments(parser: Parser) -> None:
@@ -20,7 +20,7 @@ def add_arguments(parser: Parser) -> None:
     )
 
 
-def run(options: Namespace, given: Given) -> None:
+def run(options: Namespace, given: MergedConfig) -> None:
     if given.model:
         raise PPOError("plot takes no model settings: it reads them from each run's folder.")
     runs, over_time = find_runs(options.runs), options.x == "time"

@@ -3,8 +3,8 @@
 from argparse import Namespace
 from pathlib import Path
 
-from ppo_lightning.launch.given import Given
-from ppo_lightning.launch.parser import Parser, add_module_arguments
+from ppo_lightning.cli.launch.config import MergedConfig
+from ppo_lightning.cli.launch.parser import Parser, add_module_arguments
 
 
 def add_arguments(parser: Parser) -> None:
@@ -13,12 +13,12 @@ def add_arguments(parser: Parser) -> None:
     add_module_arguments(parser)
 
 
-def run(options: Namespace, given: Given) -> None:
-    from ppo_lightning.launch.modules import loaded
-    from ppo_lightning.run.examiner import Examiner
+def run(options: Namespace, given: MergedConfig) -> None:
+    from ppo_lightning.cli.launch.modules import loaded
+    from ppo_lightning.run.evaluator import PolicyEvaluator
 
     path = Path(options.output)
     with loaded(options, given) as module:
         policies = list(module.group_policies.values())
-        result = Examiner(module.live_run).record(policies, path, options.n_episodes)
+        result = PolicyEvaluator(module.live_run).record(policies, path, options.n_episodes)
     print(f"Wrote {path}: {sum(result.lengths):,} steps, mean return {result.mean_return:.2f}")

@@ -2,20 +2,20 @@
 
 from argparse import Namespace
 
-from ppo_lightning.launch.given import Given
-from ppo_lightning.launch.parser import Parser, add_module_arguments
+from ppo_lightning.cli.launch.config import MergedConfig
+from ppo_lightning.cli.launch.parser import Parser, add_module_arguments
 
 
 def add_arguments(parser: Parser) -> None:
     add_module_arguments(parser)
 
 
-def run(options: Namespace, given: Given) -> None:
-    from ppo_lightning.launch.modules import loaded
-    from ppo_lightning.run.examiner import Examiner
+def run(options: Namespace, given: MergedConfig) -> None:
+    from ppo_lightning.cli.launch.modules import loaded
+    from ppo_lightning.run.evaluator import PolicyEvaluator
 
     with loaded(options, given) as module:
-        result = module.evaluate(seed=Examiner(module.live_run).test_seed())
+        result = module.evaluate(seed=PolicyEvaluator(module.live_run).test_seed())
     print(
         f"Mean return {result.describe()}"
         + ("" if result.success_rate is None else f", success rate {result.success_rate:.0%}")

@@ -3,10 +3,10 @@
 from argparse import Namespace
 from pathlib import Path
 
+from ppo_lightning.cli.launch.config import MergedConfig
+from ppo_lightning.cli.launch.parser import Parser
 from ppo_lightning.errors import PPOError
-from ppo_lightning.launch.given import Given
-from ppo_lightning.launch.parser import Parser
-from ppo_lightning.search.limits import read_counts
+from ppo_lightning.tools.search.limits import read_counts
 
 
 def add_arguments(parser: Parser) -> None:
@@ -22,15 +22,15 @@ def add_arguments(parser: Parser) -> None:
     parser.takes_trainer = True
 
 
-def run(options: Namespace, given: Given) -> None:
+def run(options: Namespace, given: MergedConfig) -> None:
     if not given.model:
         raise PPOError("Name the config to start from: --config FILE.")
     if given.has_flag("seed"):
         raise PPOError("tune chooses each run's seed. Leave --model.seed out; --seeds counts them.")
     trials, seeds, jobs = read_counts(trials=options.trials, seeds=options.seeds, jobs=options.jobs)
-    from ppo_lightning.search.configs import Config
-    from ppo_lightning.search.tuning import run_search
+    from ppo_lightning.tools.search.configs import RunConfig
+    from ppo_lightning.tools.tuning import run_search
 
-    start, out = Config.of(given), Path(options.out)
+    start, out = RunConfig.of(given), Path(options.out)
     print(run_search(start, trials, seeds, out, jobs, options.storage, options.space))
     print(f"Wrote {out}")

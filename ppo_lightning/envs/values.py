@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import gymnasium
 import numpy as np
 
-from ppo_lightning.envs.spaces import Leaf
+from ppo_lightning.envs.spaces.leaves import SpaceLeaf
 from ppo_lightning.errors import PPOError, SignalExit
 
 MASK_KEY, MASK_METHOD = "action_mask", "action_masks"
@@ -50,7 +50,7 @@ def to_numpy(values: Any) -> np.ndarray:
     return values.numpy(force=True) if hasattr(values, "detach") else np.asarray(values)
 
 
-def read_leaf(leaf: Leaf, whole: Any, convert: Callable[[Any], Any] = to_numpy) -> Any:
+def read_leaf(leaf: SpaceLeaf, whole: Any, convert: Callable[[Any], Any] = to_numpy) -> Any:
     """A leaf's part of `whole`, as an array of numbers."""
     try:
         value = convert(leaf.pick(whole))
@@ -61,14 +61,14 @@ def read_leaf(leaf: Leaf, whole: Any, convert: Callable[[Any], Any] = to_numpy) 
     return value
 
 
-def require_shape(leaf: Leaf, value: Any, batch: tuple[int, ...] = ()) -> None:
+def require_shape(leaf: SpaceLeaf, value: Any, batch: tuple[int, ...] = ()) -> None:
     if tuple(value.shape) != batch + leaf.shape:
         raise PPOError(
             f"{leaf.name} has shape {tuple(value.shape)}, but its space needs {batch + leaf.shape}"
         )
 
 
-def require_storable(leaf: Leaf, value: Any) -> None:
+def require_storable(leaf: SpaceLeaf, value: Any) -> None:
     """Refuse a value that would be ruined in its space's own dtype."""
     dtype = leaf.space.dtype
     # Naming a dtype takes longer than a step of a small game.
@@ -161,7 +161,7 @@ def read_ending(info: Mapping[str, Any], info_keys: Sequence[str]) -> Episode:
     return reported
 
 
-class KeysSeen:
+class InfoKeysSeen:
     """Records which of the wanted keys some info has `held`, and which some info has `lacked`."""
 
     def __init__(self) -> None:
@@ -172,7 +172,7 @@ class KeysSeen:
         if len(numbers) < len(wanted):
             self.lacked.update(key for key in wanted if key not in numbers)
 
-    def absorb(self, other: "KeysSeen") -> None:
+    def absorb(self, other: "InfoKeysSeen") -> None:
         self.held |= other.held
         self.lacked |= other.lacked
 
@@ -190,7 +190,7 @@ def _number(key: str, value: Any) -> float:
         ) from None
 
 
-def read_frame(leaves: Sequence[Leaf], observation: Any) -> list[np.ndarray]:
+def read_frame(leaves: Sequence[SpaceLeaf], observation: Any) -> list[np.ndarray]:
     """A checked copy of each leaf, in its space's dtype, for a stack of frames to keep."""
     values = [read_leaf(leaf, observation) for leaf in leaves]
     for leaf, value in zip(leaves, values, strict=True):
@@ -213,7 +213,7 @@ def checksums(features: np.ndarray, images: Sequence[np.ndarray]) -> np.ndarray:
     return sums
 
 
-def checksum_of(flat: Sequence[Leaf], images: Sequence[Leaf], observation: Any) -> int:
+def checksum_of(flat: Sequence[SpaceLeaf], images: Sequence[SpaceLeaf], observation: Any) -> int:
     """That of the row which holds `observation`, where the `flat` leaves make the features."""
     columns = [read_leaf(leaf, observation).ravel() - leaf.start for leaf in flat]
     pictures = [read_leaf(leaf, observation).astype(leaf.space.dtype)[None] for leaf in images]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ppo_lightning.algorithm.noise import colored
 from ppo_lightning.algorithm.randomness import seeded_torch
-from ppo_lightning.envs.actions import UNBOUNDED, ActionLayout
+from ppo_lightning.envs.spaces.actions import UNBOUNDED, ActionLayout
 from ppo_lightning.errors import PPOError
 from ppo_lightning.settings.options import NetworkOptions
 from ppo_lightning.settings.references import resolve
@@ -114,7 +114,7 @@ class Gaussians(NamedTuple):
         return (gaps / self.log_std.exp()).clamp(-_NEVER, _NEVER)
 
 
-class UsersDistribution(NamedTuple):
+class CustomDistribution(NamedTuple):
     """An instance of `network.distribution`, whose methods are those of `torch.distributions`."""
 
     given: Any
@@ -139,11 +139,11 @@ def _over_dimensions(values: Tensor) -> Tensor:
     return values.sum(1) if values.ndim > 1 else values
 
 
-class Mixed(NamedTuple):
+class MixedDistribution(NamedTuple):
     """Both kinds at once. They are independent, so log-probabilities and entropies add."""
 
     categoricals: Categoricals
-    continuous: Gaussians | UsersDistribution
+    continuous: Gaussians | CustomDistribution
 
     def _split(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         segments = self.categoricals.log_probs.shape[1]
@@ -164,7 +164,7 @@ class Mixed(NamedTuple):
         return self.categoricals.entropy() + self.continuous.entropy()
 
 
-Distribution = Categoricals | Gaussians | UsersDistribution | Mixed
+Distribution = Categoricals | Gaussians | CustomDistribution | MixedDistribution
 
 
 class ActionHead(nn.Module):
@@ -206,16 +206,16 @@ class ActionHead(nn.Module):
         if not self._n_continuous:
             return self._categoricals(outputs, masks)
         logits, rest = outputs.split([self._n_logits, self._n_continuous], 1)
-        return Mixed(self._categoricals(logits, masks), self._continuous(rest, log_std))
+        return MixedDistribution(self._categoricals(logits, masks), self._continuous(rest, log_std))
 
     def probabilities(self, distribution: Any) -> Tensor:
         """[batch, logits], of each category within its segment."""
         table = getattr(distribution, "categoricals", distribution).log_probs.exp().flatten(1)
         return table.index_select(1, self.cell_of) if self._is_ragged else table
 
-    def _continuous(self, outputs: Tensor, log_std: Tensor) -> Gaussians | UsersDistribution:
+    def _continuous(self, outputs: Tensor, log_std: Tensor) -> Gaussians | CustomDistribution:
         if self._make:
-            return UsersDistribution(self._make(outputs))
+            return CustomDistribution(self._make(outputs))
         return Gaussians(outputs, log_std, self.limits)
 
     def _categoricals(self, logits: Tensor, masks: Tensor | None) -> Categoricals:
@@ -239,7 +239,7 @@ def _try_distribution(make: Any, actions: ActionLayout, options: NetworkOptions)
         )
     try:
         width = getattr(make, "func", make).outputs_per_dimension * dimensions
-        trial = UsersDistribution(make(torch.zeros(rows, width)))
+        trial = CustomDistribution(make(torch.zeros(rows, width)))
         sample = trial.sample(torch.zeros(1))
         results = sample, trial.mode(), trial.log_prob(sample), trial.entropy()
     except PPOError:

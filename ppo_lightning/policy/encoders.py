@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppo_lightning.envs.columns import Columns, is_categorical
-from ppo_lightning.envs.observations import ObservationLayout, Observations
-from ppo_lightning.envs.spaces import Leaf
+from ppo_lightning.envs.spaces.columns import ColumnLayout, is_categorical
+from ppo_lightning.envs.spaces.leaves import SpaceLeaf
+from ppo_lightning.envs.spaces.observations import ObservationLayout, Observations
 from ppo_lightning.policy.images import cnn
 from ppo_lightning.policy.initialization import initialize
 
@@ -21,7 +21,7 @@ class FlatEncoder(nn.Module):
     index_offsets: Tensor
     one: Tensor
 
-    def __init__(self, layout: Columns, leaves: Sequence[Leaf]) -> None:
+    def __init__(self, layout: ColumnLayout, leaves: Sequence[SpaceLeaf]) -> None:
         super().__init__()
         self.leaves = list(leaves)
         dense: list[int] = []
@@ -58,7 +58,7 @@ class FlatEncoder(nn.Module):
 
 
 class ImageEncoder(nn.Module):
-    def __init__(self, layout: ObservationLayout, leaf: Leaf, width: int | None) -> None:
+    def __init__(self, layout: ObservationLayout, leaf: SpaceLeaf, width: int | None) -> None:
         super().__init__()
         self.leaf, self.index = leaf, layout.images.index(leaf)
         self.cnn, self.width = cnn(leaf, width)
@@ -69,6 +69,6 @@ class ImageEncoder(nn.Module):
         return self.cnn(inputs.images[self.index])
 
 
-class Joined(nn.ModuleList):
+class ConcatenatedEncoders(nn.ModuleList):
     def forward(self, inputs: Observations) -> Tensor:
         return torch.cat([part(inputs) for part in self], 1)

@@ -7,20 +7,20 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ppo_lightning.envs.spaces import Leaf
+from ppo_lightning.envs.spaces.leaves import SpaceLeaf
 
 # The Nature CNN shrinks a smaller side to nothing.
 _NATURE_SIDE = 36
 _NUMBERS_PER_PIECE = 2**20
 
 
-def _geometry(leaf: Leaf) -> tuple[tuple[int, ...], bool, tuple[int, ...]]:
+def _geometry(leaf: SpaceLeaf) -> tuple[tuple[int, ...], bool, tuple[int, ...]]:
     """Its shape with frames first, whether the channels come next, and its height and width."""
     shape = (1,) * (4 - len(leaf.shape)) + leaf.shape
     return shape, leaf.channels_first, shape[2:] if leaf.channels_first else shape[1:3]
 
 
-class Pixels(nn.Module):
+class PixelScaling(nn.Module):
     """From the environment's layout to floats, as [batch, channels, height, width].
 
     The leaf says where the channels are. A frame stack's frames become channels too.
@@ -29,7 +29,7 @@ class Pixels(nn.Module):
 
     scale: Tensor
 
-    def __init__(self, leaf: Leaf, by_root: bool = False) -> None:
+    def __init__(self, leaf: SpaceLeaf, by_root: bool = False) -> None:
         super().__init__()
         self.shape, self.channels_first, (self.height, self.width) = _geometry(leaf)
         self.channels = leaf.size // (self.height * self.width)
@@ -53,7 +53,7 @@ class Pixels(nn.Module):
         return images.to(self.scale.dtype).mul_(self.scale).permute(0, 3, 1, 2)
 
 
-class Convolutions(nn.Sequential):
+class ConvolutionStack(nn.Sequential):
     """On the CPU, a few images at a time: the memory of one piece then serves the next."""
 
     def forward(self, images: Tensor) -> Tensor:
@@ -75,14 +75,14 @@ class Convolutions(nn.Sequential):
         return features
 
 
-def is_grid(leaf: Leaf) -> bool:
+def is_grid(leaf: SpaceLeaf) -> bool:
     """Whether it gets the small CNN."""
     return min(_geometry(leaf)[2]) < _NATURE_SIDE
 
 
-def cnn(leaf: Leaf, image_features: int | None) -> tuple[nn.Sequential, int]:
+def cnn(leaf: SpaceLeaf, image_features: int | None) -> tuple[nn.Sequential, int]:
     """The network, and the width of its features."""
-    pixels = Pixels(leaf)
+    pixels = PixelScaling(leaf)
     sides = np.array([pixels.height, pixels.width])
     if is_grid(leaf):
         stride = 2 if sides.min() >= 12 else 1
@@ -97,8 +97,8 @@ def cnn(leaf: Leaf, image_features: int | None) -> tuple[nn.Sequential, int]:
     if is_grid(leaf):
         # A grid may hold small codes under a bound of 255. Divided by that, they would be drowned
         # by the first biases, so they are divided by its root, and the layer is standardised.
-        pixels = Pixels(leaf, by_root=True)
+        pixels = PixelScaling(leaf, by_root=True)
         layers.insert(1, nn.GroupNorm(1, plan[0][0]))
     features = image_features or features
     last = nn.Linear(channels * math.prod(sides), features)
-    return nn.Sequential(Convolutions(pixels, *layers, nn.Flatten()), last, nn.ReLU()), features
+    return nn.Sequential(ConvolutionStack(pixels, *layers, nn.Flatten()), last, nn.ReLU()), features

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppo_lightning.envs.arrays import as_tensor
+from ppo_lightning.envs.spaces.arrays import as_tensor
 
 
-class Sequences(NamedTuple):
+class SequenceIndex(NamedTuple):
     """How a flat minibatch falls into sequences, none of which crosses an episode.
 
     `heads` holds the first sample of each sequence. `slots` holds each sample's place in a padded
@@ -21,7 +21,7 @@ class Sequences(NamedTuple):
     length: int
 
     @classmethod
-    def from_openings(cls, opens: np.ndarray, device: torch.device) -> "Sequences":
+    def from_openings(cls, opens: np.ndarray, device: torch.device) -> "SequenceIndex":
         """`opens` marks each sample that begins a sequence. Sizes are worked out on the host."""
         heads, sequence = np.flatnonzero(opens), np.cumsum(opens) - 1
         depth = np.arange(len(opens)) - heads[sequence]
@@ -38,7 +38,7 @@ class Memory(nn.Module):
     state_size: int
 
     def forward(
-        self, features: Tensor, state: Tensor, sequences: Sequences | None = None
+        self, features: Tensor, state: Tensor, sequences: SequenceIndex | None = None
     ) -> tuple[Tensor, Tensor]:
         """One step from each row's state; with `sequences`, each unrolls from its head's state."""
         dtype = next(self.parameters(), features).dtype
@@ -66,7 +66,7 @@ class Memory(nn.Module):
         return torch.stack(remembered)
 
 
-class UsersMemory(Memory):
+class CustomMemory(Memory):
     """`cell` has a `state_size`, and goes from (features, state) to (outputs, next state)."""
 
     def __init__(self, cell: nn.Module, state_size: int) -> None:
@@ -78,7 +78,7 @@ class UsersMemory(Memory):
         return self.cell(features.clone(), state.clone())
 
 
-class Recurrent(Memory):
+class RecurrentMemory(Memory):
     """An LSTM or a GRU. A state is the hidden vector, and for an LSTM the cell after it."""
 
     def __init__(self, kind: str, inputs: int, size: int) -> None:

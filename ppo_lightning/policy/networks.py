@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppo_lightning.envs.layout import Layout
-from ppo_lightning.envs.sets import Packed
+from ppo_lightning.envs.spaces.layout import SpaceLayout
+from ppo_lightning.envs.spaces.sets import PackedSets
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.initialization import initialize, spread_biases
-from ppo_lightning.policy.memory import Memory, Recurrent, UsersMemory
+from ppo_lightning.policy.inputs import ObservationNester, encoder_for
+from ppo_lightning.policy.memory import CustomMemory, Memory, RecurrentMemory
 from ppo_lightning.policy.modes import evaluating
-from ppo_lightning.policy.reading import Nested, encoder_for
-from ppo_lightning.policy.sets import Scorer, unpack
+from ppo_lightning.policy.sets import ElementScorer, unpack
 from ppo_lightning.settings.options import NetworkOptions, Settings
 from ppo_lightning.settings.references import resolve
 from ppo_lightning.torch_private import tree_map_only
@@ -49,7 +49,9 @@ class Network(nn.Module):
         )
 
 
-def build_networks(layout: Layout, settings: Settings, outputs: int) -> tuple[Network, Network]:
+def build_networks(
+    layout: SpaceLayout, settings: Settings, outputs: int
+) -> tuple[Network, Network]:
     """Widths are found by passing a blank batch through each part, which also fills lazy layers."""
     observations, options = layout.observations, settings.network
     # Each set has an element or an edge, in case a network cannot do without.
@@ -57,7 +59,7 @@ def build_networks(layout: Layout, settings: Settings, outputs: int) -> tuple[Ne
         (torch.zeros(1, len(one.empty.T)), *torch.tensor([[0, 0], [1, 1]]))
         for one in observations.sets
     ]
-    blank = observations.allocate(2).to(None)._replace(sets=tuple(Packed(*one) for one in ones))
+    blank = observations.allocate(2).to(None)._replace(sets=tuple(PackedSets(*one) for one in ones))
     blank = unpack(blank, observations)
     custom = _custom(options, "encoder")
 
@@ -74,10 +76,10 @@ def build_networks(layout: Layout, settings: Settings, outputs: int) -> tuple[Ne
         comes_first = getattr(options, role) is not None and not (
             options.memory is not None or options.share_encoder or observations.vector_shape
         )
-        return Nested(observations, leaves) if comes_first else encoder_of(leaves)
+        return ObservationNester(observations, leaves) if comes_first else encoder_of(leaves)
 
     def encode(part: nn.Module) -> Any:
-        with _trying(part, "encoder", Nested(observations, observations.public)(blank)):
+        with _trying(part, "encoder", ObservationNester(observations, observations.public)(blank)):
             return part(blank)
 
     actor_encoder = encoder("actor")
@@ -90,7 +92,9 @@ def build_networks(layout: Layout, settings: Settings, outputs: int) -> tuple[Ne
         requires_grad=options.learn_std and n_gaussian > 0,
     )
     if layout.pointers:
-        scorers = (Scorer(observations, one.number, settings.sets) for one in layout.pointers)
+        scorers = (
+            ElementScorer(observations, one.number, settings.sets) for one in layout.pointers
+        )
         actor.scorers = nn.ModuleList(scorers)
     critic_encoder = encoder("critic")
     if critic_encoder is not None:
@@ -109,7 +113,7 @@ def _network(
 ) -> Network:
     memory: Memory | None = None
     if isinstance(options.memory, str):
-        memory = Recurrent(options.memory, features.shape[1], options.memory_size)
+        memory = RecurrentMemory(options.memory, features.shape[1], options.memory_size)
         features = torch.zeros(len(features), features.shape[1] + options.memory_size)
     elif options.memory is not None:
         memory, features = _users_memory(role, features, options)
@@ -141,7 +145,7 @@ def _users_memory(role: str, features: Tensor, options: NetworkOptions) -> tuple
         raise PPOError("network.memory needs a state_size: how many numbers it carries along.")
     if role == "critic" and cell is options.memory:
         cell = copy.deepcopy(cell)
-    memory, state = UsersMemory(cell, size), torch.zeros(len(features), size)
+    memory, state = CustomMemory(cell, size), torch.zeros(len(features), size)
     with _trying(memory, "memory", (features, state), "a tensor of outputs and the next state"):
         features, next_state = memory(features, state)
     if next_state.shape != state.shape:

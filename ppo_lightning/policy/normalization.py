@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from ppo_lightning.algorithm.moments import Moments, pool, varies
-from ppo_lightning.envs.arrays import Array
+from ppo_lightning.envs.spaces.arrays import Array
 from ppo_lightning.torch_private import FollowsDevice
 
 OBSERVATION_LIMIT = 10.0

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ppo_lightning.policy.distributions import Distribution, UsersDistribution
+from ppo_lightning.policy.distributions import CustomDistribution, Distribution
 
 
 @dataclass(frozen=True)
@@ -33,5 +33,5 @@ class Outputs:
     def of(
         cls, distribution: Distribution, actions: Tensor, values: Tensor, features: Any
     ) -> "Outputs":
-        shown = distribution.given if isinstance(distribution, UsersDistribution) else distribution
+        shown = distribution.given if isinstance(distribution, CustomDistribution) else distribution
         return cls(distribution.log_prob(actions), distribution.entropy(), values, shown, features)

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from ppo_lightning.algorithm.moments import Moments, moments_of, pool, return_scale
-from ppo_lightning.envs.layout import Layout
-from ppo_lightning.envs.observations import Observations
-from ppo_lightning.envs.sets import Packed
+from ppo_lightning.envs.spaces.layout import SpaceLayout
+from ppo_lightning.envs.spaces.observations import Observations
+from ppo_lightning.envs.spaces.sets import PackedSets
 from ppo_lightning.policy.distributions import ActionHead, Distribution
-from ppo_lightning.policy.memory import Sequences
+from ppo_lightning.policy.inputs import ObservationNester
+from ppo_lightning.policy.memory import SequenceIndex
 from ppo_lightning.policy.networks import Network, build_networks, weight_signature
 from ppo_lightning.policy.normalization import ObservationNormalizer, RunningMoments
-from ppo_lightning.policy.reading import Nested
-from ppo_lightning.policy.sets import Pointing, unpack
+from ppo_lightning.policy.sets import PointerHead, unpack
 from ppo_lightning.settings.options import Settings
 
 
@@ -27,15 +27,15 @@ class Policy(nn.Module):
 
     trained_with_masks: Tensor
 
-    def __init__(self, layout: Layout, settings: Settings) -> None:
+    def __init__(self, layout: SpaceLayout, settings: Settings) -> None:
         super().__init__()
         self.layout, self.settings = layout, settings
         head = ActionHead(layout.actions, settings.network)
-        pointing = Pointing(layout, head.width, settings.sets.hidden_size)
+        pointing = PointerHead(layout, head.width, settings.sets.hidden_size)
         self.actor, self.critic = build_networks(layout, settings, pointing.width)
         self.pointing = pointing if layout.pointers else None
         self.head, self.first_signature = head, weight_signature(self.actor)
-        self.nested = Nested(layout.observations, layout.observations.inputs)
+        self.nested = ObservationNester(layout.observations, layout.observations.inputs)
         # A network of the user's may look integers up, unless they have named what to standardise.
         observations = layout.observations
         may_index = settings.network.has_own_parts and settings.normalize.observations is True
@@ -81,12 +81,12 @@ class Policy(nn.Module):
     def moments_of(self, raw: Observations) -> list[Moments | None]:
         """For each of `all_statistics`. A set may have had no element."""
         rows = [raw.features] + [
-            Packed.of(sets, one).table[:, one.n_links :]
+            PackedSets.of(sets, one).table[:, one.n_links :]
             for sets, one in zip(raw.sets, self.layout.observations.sets, strict=True)
         ]
         return [moments_of(torch.as_tensor(one)) if len(one) else None for one in rows]
 
-    def resized(self, layout: Layout) -> "Policy":
+    def resized(self, layout: SpaceLayout) -> "Policy":
         """With the same networks, for actions that pick from sets of other sizes."""
         settings = self.settings
         # Only what has no weights is copied.
@@ -97,7 +97,7 @@ class Policy(nn.Module):
             ActionHead(layout.actions, settings.network).to(self.device),
         )
         if self.pointing:
-            other.pointing = Pointing(layout, other.head.width, settings.sets.hidden_size)
+            other.pointing = PointerHead(layout, other.head.width, settings.sets.hidden_size)
         return other
 
     def with_room_for(self, raw: Observations, flags: int = 0) -> "Policy":
@@ -124,9 +124,9 @@ class Policy(nn.Module):
         for sets, one, own in zip(
             raw.sets, self.layout.observations.sets, statistics[1:], strict=True
         ):
-            table, *places = vars(Packed.of(sets, one)).values()
+            table, *places = vars(PackedSets.of(sets, one)).values()
             links, features = np.split(table, [one.n_links], 1)
-            packed.append(Packed(np.hstack([links, own(features)], dtype=np.float32), *places))
+            packed.append(PackedSets(np.hstack([links, own(features)], dtype=np.float32), *places))
         return Observations(statistics[0].forward(raw.features), raw.images, tuple(packed))
 
     def presenter(self) -> Callable[[Observations], Any]:
@@ -139,7 +139,7 @@ class Policy(nn.Module):
         return nested.flatten(1) if isinstance(nested, Tensor) and not raw.images else nested
 
     def _unpacked(self, inputs: Observations) -> Observations:
-        is_packed = inputs.sets and isinstance(inputs.sets[0], Packed)
+        is_packed = inputs.sets and isinstance(inputs.sets[0], PackedSets)
         return unpack(inputs.to(self.device), self.layout.observations) if is_packed else inputs
 
     def forward(
@@ -147,14 +147,14 @@ class Policy(nn.Module):
         inputs: Observations,
         masks: Tensor | None,
         states: Tensor | None,
-        sequences: Sequences | None = None,
+        sequences: SequenceIndex | None = None,
     ) -> tuple[Distribution, Tensor]:
         """pi(.|s) and V(s)."""
         outputs, values = self.outputs(inputs, states, sequences)
         return self.head(outputs, self.actor.log_std, masks), values
 
     def outputs(
-        self, inputs: Observations, states: Tensor | None, sequences: Sequences | None
+        self, inputs: Observations, states: Tensor | None, sequences: SequenceIndex | None
     ) -> tuple[Tensor, Tensor]:
         """The same, with the actor's outputs in place of their distribution."""
         encoded = self._encode(inputs := self._unpacked(inputs))
@@ -170,14 +170,14 @@ class Policy(nn.Module):
         inputs: Observations,
         masks: Tensor | None,
         states: Tensor | None,
-        sequences: Sequences | None = None,
+        sequences: SequenceIndex | None = None,
     ) -> tuple[Distribution, Tensor | None]:
         """pi(.|s) and the next states. Given the actor's state alone, the critic is not run."""
         outputs, next_states = self.step(inputs, states, sequences)
         return self.head(outputs, self.actor.log_std, masks), next_states
 
     def step(
-        self, inputs: Observations, states: Tensor | None, sequences: Sequences | None = None
+        self, inputs: Observations, states: Tensor | None, sequences: SequenceIndex | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """The same, with the actor's outputs in place of their distribution."""
         encoded = self._encode(inputs := self._unpacked(inputs))
@@ -206,7 +206,7 @@ class Policy(nn.Module):
         inputs: Observations,
         features: Tensor,
         states: Tensor | None,
-        sequences: Sequences | None = None,
+        sequences: SequenceIndex | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         if self.actor.memory is not None and states is not None:
             own = states[:, : self.actor.state_size]
@@ -228,7 +228,7 @@ class Policy(nn.Module):
         inputs: Observations,
         encoded: Tensor | None,
         states: Tensor | None,
-        sequences: Sequences | None = None,
+        sequences: SequenceIndex | None = None,
     ) -> Tensor:
         features = self.critic_features(inputs, encoded)
         if self.critic.memory is not None and states is not None:

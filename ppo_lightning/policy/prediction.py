@@ -9,14 +9,14 @@ import torch
 from gymnasium.spaces import Tuple
 from torch import Tensor
 
-from ppo_lightning.envs.layout import STATE
-from ppo_lightning.envs.masks import find_empty_mask, write_allowed, write_mask
-from ppo_lightning.envs.observations import Observations
-from ppo_lightning.envs.spaces import Leaf
+from ppo_lightning.envs.spaces.layout import STATE
+from ppo_lightning.envs.spaces.leaves import SpaceLeaf
+from ppo_lightning.envs.spaces.masks import find_empty_mask, write_allowed, write_mask
+from ppo_lightning.envs.spaces.observations import Observations
 from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.distributions import Distribution, draw_noise
-from ppo_lightning.policy.memory import Sequences
+from ppo_lightning.policy.memory import SequenceIndex
 from ppo_lightning.policy.modes import evaluating
 from ppo_lightning.policy.networks import LastHiddenLayer
 from ppo_lightning.policy.outputs import Outputs
@@ -43,9 +43,9 @@ def predict(
         chosen = distribution.sample(
             torch.from_numpy(draw_noise(actions, rows, rng)).to(policy.device)
         )
-    commands = actions.to_commands(to_numpy(chosen), actions.mapping)
+    env_actions = actions.to_env_actions(to_numpy(chosen), actions.mapping)
     next_state = None if states is None else to_numpy(states).reshape(*batch, -1)
-    return actions.decode(commands.reshape(*batch, actions.width)), next_state
+    return actions.decode(env_actions.reshape(*batch, actions.width)), next_state
 
 
 @torch.no_grad()
@@ -95,7 +95,7 @@ def evaluate_actions(
             )
         opens = to_numpy(episode_starts).astype(bool) | (np.arange(rows) == 0)
         states = torch.zeros(rows, policy.state_size, device=policy.device)
-        sequences = Sequences.from_openings(opens, policy.device)
+        sequences = SequenceIndex.from_openings(opens, policy.device)
     with (hidden := LastHiddenLayer()).watching(policy.actor):
         distribution, values = policy(inputs, masks, states, sequences)
         return Outputs.of(distribution, chosen, values, hidden.latest)
@@ -110,7 +110,7 @@ def fit_statistics(policy: Policy, observations: Any) -> None:
 
 
 def read_raw(
-    policy: Policy, observation: Any, leaves: Sequence[Leaf]
+    policy: Policy, observation: Any, leaves: Sequence[SpaceLeaf]
 ) -> tuple[Observations, tuple[int, ...]]:
     """Checked rows, and the shape of the batch: () for a single observation."""
     layout = policy.layout.observations

@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ppo_lightning.envs.actions import UNBOUNDED
+from ppo_lightning.envs.spaces.actions import UNBOUNDED
 from ppo_lightning.policy.policy import Policy
 
 
-class Saturation(nn.Module):
+class ActionSaturation(nn.Module):
     """Computes clip(earlier(x), low, high) + beyond(x), in place of the actor's last layer.
 
     A trained mean often lies far past a bound, and relies on the clip there. This keeps that clip,
@@ -40,14 +40,14 @@ def _constant(like: nn.Linear, value: float) -> nn.Linear:
 
 
 def match_saturations(policy: Policy, names: Iterable[str], prefix: str = "") -> None:
-    """Give the built-in actor as many `Saturation`s as the state dict with these keys has."""
+    """Give the built-in actor as many `ActionSaturation`s as the state dict with these keys has."""
     if policy.settings.network.actor is not None:
         return
     body: Any = policy.actor.body
     last = f"{prefix}actor.body.{len(body) - 1}."
     wanted = sum(name.startswith(last) and name.endswith(".beyond.bias") for name in names)
-    present = sum(isinstance(layer, Saturation) for layer in body.modules())
+    present = sum(isinstance(layer, ActionSaturation) for layer in body.modules())
     for _ in range(wanted - present):
-        body[-1] = Saturation(body[-1])
+        body[-1] = ActionSaturation(body[-1])
     for _ in range(present - wanted):
         body[-1] = body[-1].earlier

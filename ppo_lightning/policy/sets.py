@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ppo_lightning.envs.layout import Layout
-from ppo_lightning.envs.observations import ObservationLayout, Observations
-from ppo_lightning.envs.sets import FEW_ELEMENTS, SMALLER_SETS
+from ppo_lightning.envs.spaces.layout import SpaceLayout
+from ppo_lightning.envs.spaces.observations import ObservationLayout, Observations
+from ppo_lightning.envs.spaces.sets import FEW_ELEMENTS, SMALLER_SETS
 from ppo_lightning.policy.encoders import FlatEncoder
 from ppo_lightning.policy.initialization import initialize
 from ppo_lightning.settings.memory_limit import require_memory
@@ -20,7 +20,7 @@ _HEAD_SIZE = 16
 _LIVE_LAYERS = 3
 
 
-class Elements(NamedTuple):
+class SetElements(NamedTuple):
     """Those of a batch of sets, one set after another.
 
     `owners` has each one's row in the batch. Its `links` are its place in its set, or for an edge,
@@ -33,7 +33,7 @@ class Elements(NamedTuple):
 
 
 def unpack(inputs: Observations, layout: ObservationLayout) -> Observations:
-    """With `Elements` in place of each set that is `Packed`."""
+    """With `SetElements` in place of each set that is `PackedSets`."""
     found: list[Any] = []
     for number, (one, own) in enumerate(zip(inputs.sets, layout.sets, strict=True)):
         owners, firsts = torch.repeat_interleave(one.counts), one.counts.cumsum(0) - one.counts
@@ -48,19 +48,19 @@ def unpack(inputs: Observations, layout: ObservationLayout) -> Observations:
         if own.are_edges:
             nodes = inputs.sets[number - 1].counts
             links = links + (nodes.cumsum(0) - nodes)[owners, None]
-        found.append(Elements(rows[:, own.n_links :], owners, links.unbind(1)))
+        found.append(SetElements(rows[:, own.n_links :], owners, links.unbind(1)))
     return inputs._replace(sets=tuple(found))
 
 
 # The kernels and the exports have an operation for each of the next three.
 
 
-class Take(nn.Module):
+class TakeElements(nn.Module):
     def forward(self, x: Tensor, index: Tensor) -> Tensor:
         return x.index_select(0, index)
 
 
-class Pool(nn.Module):
+class PoolElements(nn.Module):
     """A row for each of `like`, over the rows of x whose `index` it is. Over none, it is 0.
 
     Its `kind` is their mean, their max, or their size as log(1 + count).
@@ -82,7 +82,7 @@ class Pool(nn.Module):
         return zeros.scatter_add(0, index.expand_as(x), x) / counts.clamp(min=1)
 
 
-class Place(nn.Module):
+class ScatterScores(nn.Module):
     """From a score for each element to `size` logits for each row of `like`, 0 where absent."""
 
     def __init__(self, size: int) -> None:
@@ -93,12 +93,12 @@ class Place(nn.Module):
         return scores.new_zeros(like.shape[0], self.size).index_put((owners, places), scores[:, 0])
 
 
-class Messages(nn.Module):
+class MessagePassing(nn.Module):
     """Each node hears the mean of its neighbours and their number, along and against the edges."""
 
     def __init__(self, width: int, edge_width: int) -> None:
         super().__init__()
-        self.take, self.mean, self.size = Take(), Pool("mean"), Pool("size")
+        self.take, self.mean, self.size = TakeElements(), PoolElements("mean"), PoolElements("size")
         self.edges = nn.Linear(edge_width, width) if edge_width else None
         self.update = nn.Linear(3 * width + 2, width)
 
@@ -149,13 +149,13 @@ class ElementEncoder(nn.Module):
     ) -> None:
         super().__init__()
         own, width, self.number = layout.sets[number], options.hidden_size, number
-        self.read, self.take = FlatEncoder(own, list(own.columns)), Take()
+        self.read, self.take = FlatEncoder(own, list(own.columns)), TakeElements()
         self.first, self.second = nn.Linear(self.read.width, width), nn.Linear(width, width)
         self.context = nn.Linear(context, width)
         edges = [one for one in layout.sets if one.are_edges and one.leaf is own.leaf]
         self.read_edges = FlatEncoder(edges[0], list(edges[0].columns)) if edges else None
         self.messages = nn.ModuleList(
-            Messages(width, self.read_edges.width)
+            MessagePassing(width, self.read_edges.width)
             for _ in range(options.message_layers)
             if self.read_edges
         )
@@ -194,7 +194,12 @@ class SetEncoder(nn.Module):
         options: SetOptions,
     ) -> None:
         super().__init__()
-        self.plain, self.mean, self.max, self.size = plain, Pool("mean"), Pool("max"), Pool("size")
+        self.plain, self.mean, self.max, self.size = (
+            plain,
+            PoolElements("mean"),
+            PoolElements("max"),
+            PoolElements("size"),
+        )
         sets = [layout.sets[number] for number in numbers]
         context = plain_width + sum(1 + FlatEncoder(one, list(one.columns)).width for one in sets)
         self.encoders: Any = nn.ModuleList(
@@ -214,7 +219,7 @@ class SetEncoder(nn.Module):
         return torch.cat(parts, 1)
 
 
-class Scorer(nn.Module):
+class ElementScorer(nn.Module):
     """A logit for each element, whose context is a query that the actor's body has made."""
 
     def __init__(self, layout: ObservationLayout, number: int, options: SetOptions) -> None:
@@ -226,13 +231,13 @@ class Scorer(nn.Module):
         return self.score(self.encoder(inputs, query))
 
 
-class Pointing(nn.Module):
+class PointerHead(nn.Module):
     """Where an action picks an element, the actor's body gives a query in place of its logits."""
 
-    def __init__(self, layout: Layout, outputs: int, query: int) -> None:
+    def __init__(self, layout: SpaceLayout, outputs: int, query: int) -> None:
         super().__init__()
         self.places: Any = nn.ModuleList(
-            Place(p.logits.stop - p.logits.start) for p in layout.pointers
+            ScatterScores(p.logits.stop - p.logits.start) for p in layout.pointers
         )
         # Where each query begins and ends, among the body's `width` outputs.
         self.queries, self.width = list[tuple[int, int]](), outputs

@@ -1,4 +1,4 @@
-"""The policy at work in a `Steps` buffer, through PyTorch."""
+"""The policy at work in a `RolloutBuffer` buffer, through PyTorch."""
 
 import contextlib
 import math
@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_lightning.envs.arrays import Array, as_tensor, like
-from ppo_lightning.envs.masks import find_empty_mask
-from ppo_lightning.envs.steps import Acting, Steps
+from ppo_lightning.envs.spaces.arrays import Array, as_tensor, like
+from ppo_lightning.envs.spaces.masks import find_empty_mask
+from ppo_lightning.envs.stepping.buffer import ActionChooser, RolloutBuffer
 from ppo_lightning.policy.policy import Policy
 
 # Outputs wait to be scored together until there are this many numbers.
@@ -23,10 +23,10 @@ Sampler = Callable[[Tensor, Array, Any], Array]
 @contextlib.contextmanager
 def act(
     policy: Policy,
-    steps: Steps,
+    steps: RolloutBuffer,
     noise: np.ndarray | None,
     precision: Callable[[], Any] = contextlib.nullcontext,
-) -> Iterator[Acting]:
+) -> Iterator[ActionChooser]:
     """Without `noise`, the most likely action is taken. Log-probabilities are whole at the end."""
     layout, device, inference = steps.layout, policy.device, torch.inference_mode()
     sample, exact = _sampler(policy, steps, noise), layout.actions.mapping
@@ -64,7 +64,7 @@ def act(
         if states is not None:
             steps.states[steps.n_envs :][rows] = like(states, steps.states)[meant]
         steps.actions[rows] = actions
-        steps.commands[rows] = layout.actions.to_commands(steps.actions[rows], mapping)
+        steps.env_actions[rows] = layout.actions.to_env_actions(steps.actions[rows], mapping)
         if noise is not None:
             waiting.append((numbers[rows], outputs))
             if len(waiting) * math.prod(outputs.shape) > _NUMBERS_PER_PIECE:
@@ -84,12 +84,12 @@ def act(
         steps.log_probs[rows] = like(log_probs.float(), steps.log_probs)
         waiting.clear()
 
-    yield Acting(choose, in_step=policy.mixes_its_batch)
+    yield ActionChooser(choose, in_step=policy.mixes_its_batch)
     if waiting:
         score_waiting()
 
 
-def _sampler(policy: Policy, steps: Steps, noise: np.ndarray | None) -> Sampler:
+def _sampler(policy: Policy, steps: RolloutBuffer, noise: np.ndarray | None) -> Sampler:
     device, log_std = policy.device, policy.actor.log_std
     draws = None if noise is None else as_tensor(noise, device)
 

@@ -8,50 +8,54 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ppo_lightning.envs.arrays import like
-from ppo_lightning.envs.masks import find_empty_mask
-from ppo_lightning.envs.steps import Acting, Steps
+from ppo_lightning.envs.spaces.arrays import like
+from ppo_lightning.envs.spaces.masks import find_empty_mask
+from ppo_lightning.envs.stepping.buffer import ActionChooser, RolloutBuffer
 from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.policy.distributions import draw_noise
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.acting import act
 
 
-class Behaviour(NamedTuple):
-    begin: Callable[[Steps], AbstractContextManager[Acting]]
+class BehaviourPolicy(NamedTuple):
+    begin: Callable[[RolloutBuffer], AbstractContextManager[ActionChooser]]
     state_size: int = 0
     device: torch.device = torch.device("cpu")
 
 
-def noise_for(steps: Steps, rng: np.random.Generator, exponent: float = 0) -> np.ndarray:
+def noise_for(steps: RolloutBuffer, rng: np.random.Generator, exponent: float = 0) -> np.ndarray:
     """It is drawn by step and environment, so the order in which they move changes no action."""
-    return draw_noise(steps.layout.actions, len(steps.real), rng, steps.n_envs, exponent)
+    return draw_noise(steps.layout.actions, len(steps.valid), rng, steps.n_envs, exponent)
 
 
-def by_policy(policy: Policy, rng: np.random.Generator | None) -> Behaviour:
+def by_policy(policy: Policy, rng: np.random.Generator | None) -> BehaviourPolicy:
     """For a policy in evaluation mode. Without `rng`, it takes the most likely action."""
 
-    def begin(steps: Steps) -> AbstractContextManager[Acting]:
+    def begin(steps: RolloutBuffer) -> AbstractContextManager[ActionChooser]:
         return act(policy, steps, noise_for(steps, rng) if rng else None)
 
-    return Behaviour(begin, policy.actor.state_size, policy.device)
+    return BehaviourPolicy(begin, policy.actor.state_size, policy.device)
 
 
-def by_rule(rule: Callable[[Any], Any], observe: Callable[[], Any]) -> Behaviour:
-    """In one environment. A rule takes the raw observation, of which `Steps` holds only a part."""
+def by_rule(rule: Callable[[Any], Any], observe: Callable[[], Any]) -> BehaviourPolicy:
+    """In one environment. A rule takes the raw observation, of which `RolloutBuffer` holds only a part."""
 
-    def choose(steps: Steps, t: int) -> bool:
-        steps.commands[steps.rows(t)] = steps.layout.actions.commands_of(rule(observe()), 1)
+    def choose(steps: RolloutBuffer, t: int) -> bool:
+        steps.env_actions[steps.rows(t)] = steps.layout.actions.env_actions_of(rule(observe()), 1)
         return True
 
-    return Behaviour(lambda steps: nullcontext(Acting(partial(choose, steps), in_step=True)))
+    return BehaviourPolicy(
+        lambda steps: nullcontext(ActionChooser(partial(choose, steps), in_step=True))
+    )
 
 
-def at_random(rng: np.random.Generator) -> Behaviour:
-    return Behaviour(lambda steps: nullcontext(Acting(partial(_draw, steps, rng), in_step=True)))
+def at_random(rng: np.random.Generator) -> BehaviourPolicy:
+    return BehaviourPolicy(
+        lambda steps: nullcontext(ActionChooser(partial(_draw, steps, rng), in_step=True))
+    )
 
 
-def _draw(steps: Steps, rng: np.random.Generator, when: int | np.ndarray) -> bool:
+def _draw(steps: RolloutBuffer, rng: np.random.Generator, when: int | np.ndarray) -> bool:
     """Uniform over the allowed categories and within the bounds. Without bounds, it is normal."""
     actions, seats, (rows, meant) = steps.layout.actions, steps.n_envs, steps.rows_at(when)
     n_segments, starts = len(actions.segments), np.cumsum(actions.segments)[:-1]
@@ -59,16 +63,16 @@ def _draw(steps: Steps, rng: np.random.Generator, when: int | np.ndarray) -> boo
     masks = to_numpy(steps.masks[rows]) if steps.masked else 1
     if steps.masked and find_empty_mask(masks, actions):
         return False
-    commands, lots = np.zeros((seats, actions.width)), 1 - rng.random((seats, actions.n_logits))
+    env_actions, lots = np.zeros((seats, actions.width)), 1 - rng.random((seats, actions.n_logits))
     for column, segment in enumerate(np.split(lots * masks, starts, 1) if n_segments else ()):
-        commands[:, column] = segment.argmax(1) + offset[column]
+        env_actions[:, column] = segment.argmax(1) + offset[column]
     least, most, shape = low[n_segments:], high[n_segments:], (seats, actions.n_gaussian)
     is_bounded = most - least < 1e15
     uniform = least + rng.random(shape) * np.where(is_bounded, most - least, 0)
     normal = rng.standard_normal(shape).clip(least, most)
-    commands[:, n_segments:] = np.where(is_bounded, uniform, normal)
+    env_actions[:, n_segments:] = np.where(is_bounded, uniform, normal)
     rows = rows if isinstance(when, int) else rows[meant]
-    steps.commands[rows] = like(
-        commands[meant].astype(to_numpy(steps.commands[:0]).dtype), steps.commands
+    steps.env_actions[rows] = like(
+        env_actions[meant].astype(to_numpy(steps.env_actions[:0]).dtype), steps.env_actions
     )
     return True

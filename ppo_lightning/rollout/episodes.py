@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppo_lightning.algorithm.advantages import discounted_sum
-from ppo_lightning.envs.steps import Steps
+from ppo_lightning.envs.stepping.buffer import RolloutBuffer
 from ppo_lightning.envs.values import COST, Episode
 
 # The logged means are over this many of the latest.
@@ -43,10 +43,10 @@ class EpisodeTracker:
     def lengths(self) -> np.ndarray:
         return self.totals[:, 0]
 
-    def finished(self, steps: Steps) -> list[tuple[int, Episode]]:
+    def finished(self, steps: RolloutBuffer) -> list[tuple[int, Episode]]:
         """Count in `steps`. Gives each episode that ended there, with its environment."""
         costs = steps.grid(steps.infos)[..., : len(self._names) - 2]
-        sums = np.dstack([steps.grid(steps.real), steps.grid(steps.rewards), costs]).cumsum(0)
+        sums = np.dstack([steps.grid(steps.valid), steps.grid(steps.rewards), costs]).cumsum(0)
         episodes = []
         for row, report in sorted(steps.endings, key=lambda ending: ending[0]):
             t, env = divmod(row, steps.n_envs)
@@ -62,11 +62,11 @@ class EpisodeTracker:
 
 
 class RewardGrid(NamedTuple):
-    """A rollout's exact rewards as [steps, environments], with the `first` and the `real` steps."""
+    """A rollout's exact rewards as [steps, environments], with the `first` and the `valid` steps."""
 
     rewards: np.ndarray
     first: np.ndarray
-    real: np.ndarray
+    valid: np.ndarray
 
     def blank(self) -> "RewardGrid":
         """The same steps, for other rewards."""
@@ -74,7 +74,7 @@ class RewardGrid(NamedTuple):
 
     def exact(self, shaped: np.ndarray) -> np.ndarray:
         """In float64, where one that was left alone gets back what float32 has dropped."""
-        exact = self.rewards.T[self.real.T]
+        exact = self.rewards.T[self.valid.T]
         return np.where(shaped == exact.astype(np.float32), exact, shaped)
 
     def discounted_returns(
@@ -85,15 +85,17 @@ class RewardGrid(NamedTuple):
         r is `shaped`, in the rollout's order. `carried` is the latest G of the rollout before.
         """
         rewards = self.rewards.copy()
-        rewards.T[self.real.T] = shaped
+        rewards.T[self.valid.T] = shaped
         returns = self._running_sums(rewards, carried, gamma)
-        return returns[self.real], returns[-1].copy()
+        return returns[self.valid], returns[-1].copy()
 
     def ages(self, carried: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the length of each sample's episode up to it, and each environment's latest."""
-        ages = self._running_sums(self.real, carried, 1.0)
-        return ages.T[self.real.T], ages[-1].copy()
+        ages = self._running_sums(self.valid, carried, 1.0)
+        return ages.T[self.valid.T], ages[-1].copy()
 
     def _running_sums(self, terms: np.ndarray, carried: np.ndarray, gamma: float) -> np.ndarray:
-        discounts = np.vstack([np.zeros(len(carried)), np.where(self.real, gamma, 1) * ~self.first])
+        discounts = np.vstack(
+            [np.zeros(len(carried)), np.where(self.valid, gamma, 1) * ~self.first]
+        )
         return discounted_sum(np.vstack([carried, terms])[::-1], discounts[::-1])[-2::-1]

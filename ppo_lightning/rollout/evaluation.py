@@ -15,17 +15,17 @@ import numpy as np
 from torch import nn
 
 from ppo_lightning.algorithm.randomness import seeded_globals
-from ppo_lightning.algorithm.seeds import Stream, generator, one_seed, spawn_seeds
-from ppo_lightning.envs.contract import Envs
-from ppo_lightning.envs.layout import Layout
-from ppo_lightning.envs.source import EnvSource
+from ppo_lightning.algorithm.seeds import RandomStream, generator, one_seed, spawn_seeds
+from ppo_lightning.envs.making.source import EnvSource
+from ppo_lightning.envs.spaces.layout import SpaceLayout
+from ppo_lightning.envs.stepping.base import EnvRunner
 from ppo_lightning.envs.values import CHECKSUM, COST, RETURN_OF, UNREPORTED, Episode
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.modes import evaluating
 from ppo_lightning.policy.policy import Policy
-from ppo_lightning.rollout.behaviours import Behaviour, by_policy, by_rule
-from ppo_lightning.rollout.experience import collector_for
-from ppo_lightning.rollout.state import SavedRun
+from ppo_lightning.rollout.behaviours import BehaviourPolicy, by_policy, by_rule
+from ppo_lightning.rollout.dataset import collector_for
+from ppo_lightning.rollout.state import RunState
 
 MAX_ENVS = 10
 
@@ -142,9 +142,9 @@ def excess_of(costs: Mapping[str, float], limits: Mapping[str, float]) -> float:
 
 
 def evaluate_in(
-    envs: Envs,
+    envs: EnvRunner,
     policies: Sequence[Policy],
-    state: SavedRun,
+    state: RunState,
     n_episodes: int,
     seed: int,
     deterministic: bool,
@@ -154,7 +154,7 @@ def evaluate_in(
     """Rivals also play against a random player, and against any pool."""
     with (
         # An environment may draw from the global generators, which training's environments share.
-        seeded_globals(one_seed(seed, Stream.EVALUATION, 2), policies[0].device),
+        seeded_globals(one_seed(seed, RandomStream.EVALUATION, 2), policies[0].device),
         playing(policies, seed, deterministic) as (ours, rng),
     ):
         evaluation = evaluate(envs, ours, n_episodes, seed, cutoff, max_steps)
@@ -163,15 +163,15 @@ def evaluate_in(
                 f"constraints names {key!r}, which no info has held in an evaluation, so its cost "
                 "is not known. Give it at every step, as 0 where there is no cost."
             )
-        if not (envs.roster and envs.roster.are_rivals(state)) or envs.roster.fixed:
+        if not (envs.multi_agent and envs.multi_agent.are_rivals(state)) or envs.multi_agent.fixed:
             return evaluation
         how = n_episodes, seed, envs.time_limit or cutoff, rng
-        at_random, pooled = envs.roster.score_against_others(envs, policies, ours, state, *how)
+        at_random, pooled = envs.multi_agent.score_against_others(envs, policies, ours, state, *how)
         return dataclasses.replace(evaluation, against_random=at_random, against_pool=pooled)
 
 
-def play_rule(
-    source: EnvSource, layout: Layout, rule: Callable[[Any], Any], n_episodes: int, seed: int
+def evaluate_rule(
+    source: EnvSource, layout: SpaceLayout, rule: Callable[[Any], Any], n_episodes: int, seed: int
 ) -> Evaluation:
     """That of a function from the raw observation to an action, in the same episodes."""
     latest = collections.deque[Any](maxlen=1)
@@ -184,16 +184,16 @@ def play_rule(
 @contextlib.contextmanager
 def playing(
     policies: Sequence[Policy], seed: int, deterministic: bool
-) -> Iterator[tuple[list[Behaviour], np.random.Generator]]:
+) -> Iterator[tuple[list[BehaviourPolicy], np.random.Generator]]:
     """The policies as an evaluation plays them, and the generator of all its sampling."""
-    rng = generator(seed, Stream.EVALUATION, 1)
+    rng = generator(seed, RandomStream.EVALUATION, 1)
     with evaluating(nn.ModuleList(policies)):
         yield [by_policy(policy, None if deterministic else rng) for policy in policies], rng
 
 
 def evaluate(
-    envs: Envs,
-    behaviours: Sequence[Behaviour],
+    envs: EnvRunner,
+    behaviours: Sequence[BehaviourPolicy],
     n_episodes: int,
     seed: int,
     cutoff: int,
@@ -203,11 +203,13 @@ def evaluate(
 
     An episode is cut at `cutoff` if it has no time limit, and in any case at `max_steps`.
     """
-    seeds = spawn_seeds(n_episodes, seed, Stream.EVALUATION)
+    seeds = spawn_seeds(n_episodes, seed, RandomStream.EVALUATION)
     # A time limit ends episodes by itself, but may count each life of a game anew.
     limit = min(max(envs.time_limit or 0, cutoff), max_steps or sys.maxsize)
-    episodes = collector_for(envs).play_episodes(envs, behaviours, seeds, limit)
-    evaluation = Evaluation.of(episodes, envs.agents, envs.roster.fixed if envs.roster else ())
+    episodes = collector_for(envs).run_episodes(envs, behaviours, seeds, limit)
+    evaluation = Evaluation.of(
+        episodes, envs.agents, envs.multi_agent.fixed if envs.multi_agent else ()
+    )
     if not (max_steps or envs.time_limit) and cutoff in evaluation.lengths:
         warnings.warn(
             f"The environment has no time limit, so an episode was cut at {cutoff:,} steps "

@@ -2,8 +2,8 @@
 
 import itertools
 
-from ppo_lightning.envs.columns import is_categorical
-from ppo_lightning.envs.layout import Layout
+from ppo_lightning.envs.spaces.columns import is_categorical
+from ppo_lightning.envs.spaces.layout import SpaceLayout
 from ppo_lightning.settings.memory_limit import require_memory
 from ppo_lightning.settings.options import NetworkOptions, Settings
 
@@ -15,7 +15,7 @@ _BYTES_PER_WEIGHT = 2 * 4 * 7
 
 
 def check_footprint(
-    settings: Settings, n_envs: int, layout: Layout | None = None, episode_length: int = 0
+    settings: Settings, n_envs: int, layout: SpaceLayout | None = None, episode_length: int = 0
 ) -> None:
     """Without a `layout`, it counts only what every environment needs."""
     options, network = settings.env_options, settings.network
@@ -31,7 +31,7 @@ def check_footprint(
     require_memory(n_envs * n_steps * step, "A rollout", detail + stacked)
 
 
-def _check_networks(network: NetworkOptions, layout: Layout) -> None:
+def _check_networks(network: NetworkOptions, layout: SpaceLayout) -> None:
     observations = layout.observations
     require_memory(
         _BYTES_PER_WEIGHT * 1000 * (network.image_features or 0), "network.image_features"
@@ -52,7 +52,7 @@ def _check_networks(network: NetworkOptions, layout: Layout) -> None:
         require_memory(_BYTES_PER_WEIGHT * weights, f"network.{name} {list(sizes)}{outputs}")
 
 
-def _wide_bytes(settings: Settings, layout: Layout) -> int:
+def _wide_bytes(settings: Settings, layout: SpaceLayout) -> int:
     """The buffer and the rollout each hold a copy of all but images; features several more."""
     observations, network = layout.observations, settings.network
     images = sum(leaf.size * leaf.space.dtype.itemsize for leaf in observations.images)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ppo_lightning.algorithm.randomness import seeded_globals
-from ppo_lightning.envs.contract import Envs
-from ppo_lightning.envs.steps import Acting, Steps
+from ppo_lightning.envs.stepping.base import EnvRunner
+from ppo_lightning.envs.stepping.buffer import ActionChooser, RolloutBuffer
 from ppo_lightning.envs.values import Episode
 from ppo_lightning.errors import SignalExit
-from ppo_lightning.rollout.behaviours import Behaviour, at_random
+from ppo_lightning.rollout.behaviours import BehaviourPolicy, at_random
 
 SHARED_STATE = (
     "The environments share state: with the same seed and actions, one gave other observations or "
@@ -25,10 +25,10 @@ SHARED_STATE = (
 _REPEATS = [flag == "1" for flag in "0010110100110010110110"]
 
 # `Collector.play_episodes`, for that kind of environments.
-RunEpisodes = Callable[[Any, list[Behaviour], list[int], int], list[Episode]]
+RunEpisodes = Callable[[Any, list[BehaviourPolicy], list[int], int], list[Episode]]
 
 
-def share_state(envs: Envs, run_episodes: RunEpisodes, n_groups: int, n_steps: int) -> bool:
+def share_state(envs: EnvRunner, run_episodes: RunEpisodes, n_groups: int, n_steps: int) -> bool:
     """Return whether the others change what happens in about `n_steps` steps of the first.
 
     A difference counts only if it recurs in every repeat with neighbours and in none without. So
@@ -65,10 +65,10 @@ def share_state(envs: Envs, run_episodes: RunEpisodes, n_groups: int, n_steps: i
     return False
 
 
-def _recording(seed: int, shown: list[Any]) -> Behaviour:
+def _recording(seed: int, shown: list[Any]) -> BehaviourPolicy:
     """Act at random, and add what the first environment observes to `shown`."""
 
-    def choose(steps: Steps, when: Any) -> bool:
+    def choose(steps: RolloutBuffer, when: Any) -> bool:
         times = np.broadcast_to(when, steps.n_envs)
         for seat in range(0 if steps.idle[0] else steps.layout.movers):
             if times[seat] >= 0:
@@ -81,7 +81,7 @@ def _recording(seed: int, shown: list[Any]) -> Behaviour:
         with at_random(rng).begin(steps) as acting:
             return acting.choose(when)
 
-    def begin(steps: Steps) -> contextlib.nullcontext[Acting]:
-        return contextlib.nullcontext(Acting(lambda when: choose(steps, when), in_step=True))
+    def begin(steps: RolloutBuffer) -> contextlib.nullcontext[ActionChooser]:
+        return contextlib.nullcontext(ActionChooser(lambda when: choose(steps, when), in_step=True))
 
-    return Behaviour(begin)
+    return BehaviourPolicy(begin)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ppo_lightning.policy.memory import Sequences
-from ppo_lightning.rollout.record import Rollout
+from ppo_lightning.policy.memory import SequenceIndex
+from ppo_lightning.rollout.rollout import Rollout
 from ppo_lightning.settings.options import Settings
 
 
-class Minibatches(NamedTuple):
+class MinibatchOrder(NamedTuple):
     """Minibatch k is `order[bounds[k] : bounds[k + 1]]`.
 
     With memory, `opens` marks the places in `order` where a sequence begins.
@@ -21,17 +21,19 @@ class Minibatches(NamedTuple):
     bounds: np.ndarray
     opens: np.ndarray | None = None
 
-    def sequences_on(self, device: torch.device, k: int) -> Sequences | None:
+    def sequences_on(self, device: torch.device, k: int) -> SequenceIndex | None:
         """Those of minibatch k."""
         if self.opens is None:
             return None
-        return Sequences.from_openings(self.opens[self.bounds[k] : self.bounds[k + 1]], device)
+        return SequenceIndex.from_openings(self.opens[self.bounds[k] : self.bounds[k + 1]], device)
 
 
-def draw_minibatches(rollout: Rollout, settings: Settings, rng: np.random.Generator) -> Minibatches:
+def draw_minibatches(
+    rollout: Rollout, settings: Settings, rng: np.random.Generator
+) -> MinibatchOrder:
     bounds = _bounds(rollout.n_samples, rollout.shares, settings.batch_size)
     if rollout.states is None:
-        return Minibatches(rng.permutation(rollout.n_samples), bounds)
+        return MinibatchOrder(rng.permutation(rollout.n_samples), bounds)
     # Cut the trajectories into sequences, at a new phase in each pass, and shuffle those whole.
     length = settings.network.sequence_length
     trajectory_starts = np.repeat(np.cumsum(rollout.lengths) - rollout.lengths, rollout.lengths)
@@ -43,7 +45,7 @@ def draw_minibatches(rollout: Rollout, settings: Settings, rng: np.random.Genera
     opens = opens[order]
     # A sequence that straddles two minibatches goes on from the state stored with its sample.
     opens[bounds[:-1]] = True
-    return Minibatches(order, bounds, opens)
+    return MinibatchOrder(order, bounds, opens)
 
 
 def _bounds(samples: int, shares: tuple[int, ...], batch_size: int | None) -> np.ndarray:

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Processes:
+class ProcessGroup:
     rank: int = 0
     count: int = 1
     device: torch.device | None = None
@@ -24,7 +24,7 @@ class Processes:
     has_crashed: bool = False
 
     @classmethod
-    def launched(cls) -> "Processes":
+    def launched(cls) -> "ProcessGroup":
         """This one's place before there is a Trainer to ask, as far as a launcher has told it."""
         names = ("RANK", "SLURM_PROCID", "LOCAL_RANK"), ("WORLD_SIZE", "SLURM_NTASKS")
         rank, count = (

@@ -11,14 +11,14 @@ from ppo_lightning.envs.values import Episode
 from ppo_lightning.torch_private import tree_map_only
 
 # All that is needed to go on from the end of a rollout: plain values and arrays.
-Bookmark = dict[str, Any]
+CollectorState = dict[str, Any]
 # An attribute's name and its value in each environment, after the steps that each had taken when
 # it was set. Below 0 is before the first reset.
-Change = tuple[int, str, list[Any]]
+AttributeChange = tuple[int, str, list[Any]]
 
 
 @dataclass
-class SavedRun:
+class RunState:
     """How far the run has come. A checkpoint that lacks an entry gets its default."""
 
     seed: int
@@ -42,9 +42,9 @@ class SavedRun:
     first_returns: list[list[float]] = field(default_factory=list)
     total_kl: float = 0.0
     # One for each process.
-    bookmarks: list[Bookmark] = field(default_factory=list)
+    collector_states: list[CollectorState] = field(default_factory=list)
     # What `module.envs` has done to attributes, as far as a resume needs it.
-    changes: list[Change] = field(default_factory=list)
+    changes: list[AttributeChange] = field(default_factory=list)
     # The attributes whose values could not be stored, and the methods that have been called.
     lost: list[str] = field(default_factory=list)
     called: list[str] = field(default_factory=list)
@@ -79,21 +79,21 @@ class SavedRun:
 
     def drop_episodes(self, rank: int, reason: str | None = None) -> None:
         """That process is to start new ones. With a `reason`, a resume says so."""
-        for bookmark in self.bookmarks[rank : rank + 1]:
-            for key in bookmark.keys() - {"elapsed", "changes"}:
-                del bookmark[key]
-            bookmark |= {"lost_because": reason} if reason else {}
+        for collector_state in self.collector_states[rank : rank + 1]:
+            for key in collector_state.keys() - {"elapsed", "changes"}:
+                del collector_state[key]
+            collector_state |= {"lost_because": reason} if reason else {}
 
     def to_plain(self) -> dict[str, Any]:
         """An ndarray would save and then not load, so each becomes a tensor."""
         return vars(self) | {
-            "bookmarks": tree_map_only(np.ndarray, torch.tensor, self.bookmarks),
+            "collector_states": tree_map_only(np.ndarray, torch.tensor, self.collector_states),
             "changes": tree_map_only(
                 (np.ndarray, np.generic), lambda array: torch.tensor(np.array(array)), self.changes
             ),
         }
 
     @classmethod
-    def from_plain(cls, plain: Mapping[str, Any]) -> "SavedRun":
+    def from_plain(cls, plain: Mapping[str, Any]) -> "RunState":
         changes = tree_map_only(torch.Tensor, lambda tensor: tensor.numpy()[()], plain["changes"])
         return cls(**{**plain, "changes": changes})

@@ -12,7 +12,7 @@ SHARE_OF_BUDGET = 0.1
 
 
 @dataclass
-class Allowance:
+class StepAllowance:
     """Keeps all unasked evaluations together within a tenth of the budget.
 
     Attributes:

@@ -7,28 +7,28 @@ from operator import attrgetter
 from typing import Any
 
 from ppo_lightning.algorithm.cost_bounds import CostEstimate
-from ppo_lightning.algorithm.seeds import Stream, one_seed
-from ppo_lightning.envs.agents import MultiAgentSetup
-from ppo_lightning.envs.layout import Layout
-from ppo_lightning.envs.source import EnvSource
-from ppo_lightning.envs.spaces import GameSpaces, Spaces
-from ppo_lightning.files.checkpoint import content
-from ppo_lightning.files.checkpoint.migrations import SECTION
-from ppo_lightning.learning.preset import stored_values
-from ppo_lightning.policy.cast import lay_out
+from ppo_lightning.algorithm.seeds import RandomStream, one_seed
+from ppo_lightning.checkpoint import content
+from ppo_lightning.checkpoint.migrations import SECTION
+from ppo_lightning.envs.making.source import EnvSource
+from ppo_lightning.envs.multi_agent import MultiAgentSetup
+from ppo_lightning.envs.spaces.layout import SpaceLayout
+from ppo_lightning.envs.spaces.leaves import EnvSpaces, MultiAgentSpaces
+from ppo_lightning.policy.agents import lay_out
 from ppo_lightning.rollout.evaluation import (
     Evaluation,
 )
-from ppo_lightning.rollout.processes import Processes
-from ppo_lightning.rollout.state import SavedRun
+from ppo_lightning.rollout.processes import ProcessGroup
+from ppo_lightning.rollout.state import RunState
 from ppo_lightning.settings.options import OF_THE_WEIGHTS, EvaluationOptions, Settings
+from ppo_lightning.update.preset import stored_values
 
 _PROGRESS = "_progress"
 # Left at None, these follow from the spaces.
 FROM_THE_SPACES = ("network.channels", "sets.ordered")
 
 
-def _reading_of(layout: Layout) -> list[bool]:
+def _reading_of(layout: SpaceLayout) -> list[bool]:
     images, sets = layout.observations.images, layout.observations.sets
     return [leaf.channels_first for leaf in images] + [one.is_ordered for one in sets]
 
@@ -39,15 +39,15 @@ class LiveRun:
 
     settings: Settings
     source: EnvSource
-    spaces: Spaces | GameSpaces
+    spaces: EnvSpaces | MultiAgentSpaces
     # With one agent, there is no roster and one layout.
-    roster: MultiAgentSetup | None
-    layouts: Sequence[Layout]
-    state: SavedRun
+    multi_agent: MultiAgentSetup | None
+    layouts: Sequence[SpaceLayout]
+    state: RunState
     # The settings that the user left to a preset.
     left_open: Sequence[str]
     # Until a fit begins, this is what the launcher's variables say.
-    processes: Processes
+    processes: ProcessGroup
     # As under a checkpoint's keys, for a fit that goes on without one.
     optimizer_states: list[dict[str, Any]] = field(default_factory=list)
     lr_schedulers: list[dict[str, Any]] = field(default_factory=list)
@@ -63,7 +63,7 @@ class LiveRun:
 
     def begin_fit(self) -> None:
         """These attributes are those of one fit."""
-        self.processes, self.as_loaded = Processes(), None
+        self.processes, self.as_loaded = ProcessGroup(), None
         # The environment steps of the rollout that has been collected, and is not yet committed.
         self.incoming_steps = 0
         # Of the latest rollout: its update's diagnostics, and then its whole row of metrics.
@@ -82,7 +82,7 @@ class LiveRun:
     @property
     def are_rivals(self) -> bool:
         """Whether the agents play against each other, so that their mean return says nothing."""
-        return self.roster is not None and self.roster.are_rivals(self.state)
+        return self.multi_agent is not None and self.multi_agent.are_rivals(self.state)
 
     @property
     def excess(self) -> float:
@@ -99,7 +99,7 @@ class LiveRun:
         rollouts = self.state.rollouts
         self._seeds_drawn = Counter({rollouts: self._seeds_drawn[rollouts] + 1})
         place = rollouts, self._seeds_drawn[rollouts]
-        return one_seed(self.state.seed, Stream.SUBCLASS, *place)
+        return one_seed(self.state.seed, RandomStream.SUBCLASS, *place)
 
     # Saving and restoring
 
@@ -133,16 +133,16 @@ class LiveRun:
         if not values:
             return False
         self.settings = self.settings.changed(values)
-        roster, layouts = lay_out(self.spaces, self.settings)
+        multi_agent, layouts = lay_out(self.spaces, self.settings)
         if [*map(_reading_of, layouts)] == [*map(_reading_of, self.layouts)]:
             return False
-        if roster and self.roster:
-            roster.fixed = self.roster.fixed
-        self.roster, self.layouts = roster, layouts
+        if multi_agent and self.multi_agent:
+            multi_agent.fixed = self.multi_agent.fixed
+        self.multi_agent, self.layouts = multi_agent, layouts
         return True
 
     def restore(self, checkpoint: Mapping[str, Any]) -> None:
-        self.state = SavedRun.from_plain(checkpoint[SECTION]["run"])
+        self.state = RunState.from_plain(checkpoint[SECTION]["run"])
         self.optimizer_states = checkpoint.get("optimizer_states", [])
         self.lr_schedulers = checkpoint.get("lr_schedulers", [])
 

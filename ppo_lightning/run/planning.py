@@ -5,46 +5,48 @@ from operator import attrgetter
 from typing import Any
 
 from ppo_lightning.algorithm.seeds import fresh_seed
-from ppo_lightning.envs.layout import require_same
-from ppo_lightning.envs.making import makings
-from ppo_lightning.envs.source import EnvSource, StoredEnv
+from ppo_lightning.checkpoint.checks import DEFINING
+from ppo_lightning.checkpoint.content import SWITCHES
+from ppo_lightning.checkpoint.file import read_checkpoint
+from ppo_lightning.checkpoint.policies import OWN_PARTS
+from ppo_lightning.envs.making.recipe import env_identities
+from ppo_lightning.envs.making.source import EnvSource, StoredEnv
+from ppo_lightning.envs.spaces.layout import require_same
 from ppo_lightning.errors import PPOError
-from ppo_lightning.files.checkpoint.checks import DEFINING
-from ppo_lightning.files.checkpoint.content import SWITCHES
-from ppo_lightning.files.checkpoint.file import read_checkpoint
-from ppo_lightning.files.checkpoint.policies import OWN_PARTS
-from ppo_lightning.learning import preset
-from ppo_lightning.policy.cast import lay_out
+from ppo_lightning.policy.agents import lay_out
 from ppo_lightning.rollout.footprint import check_footprint
-from ppo_lightning.rollout.processes import Processes
-from ppo_lightning.rollout.state import SavedRun
-from ppo_lightning.run.examiner import Examiner
+from ppo_lightning.rollout.processes import ProcessGroup
+from ppo_lightning.rollout.state import RunState
+from ppo_lightning.run.evaluator import PolicyEvaluator
 from ppo_lightning.run.live import LiveRun
 from ppo_lightning.settings.options import Settings
+from ppo_lightning.update import preset
 
 
 def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]:
     """The run, whose settings have a preset's choices, and the checkpoint of any `init_from`."""
     start = read_checkpoint(given.init_from) if given.init_from else None
     given = _with_architecture_of(start, given) if start else given
-    state = SavedRun(fresh_seed() if given.seed is None else given.seed)
+    state = RunState(fresh_seed() if given.seed is None else given.seed)
     state.given_switches = [name for name in SWITCHES if attrgetter(name)(given)]
-    processes = Processes.launched()
-    source = EnvSource(env, given, makings(1, state.seed, processes.rank, processes.count)[0])
+    processes = ProcessGroup.launched()
+    source = EnvSource(
+        env, given, env_identities(1, state.seed, processes.rank, processes.count)[0]
+    )
     check_footprint(given, given.n_envs or 1)
     spaces = source.spaces()
     implied = {} if isinstance(env, StoredEnv) else dict(source.probe().implied_settings)
     given = given.changed(
         {name: value for name, value in implied.items() if not given.was_given(name)}
     )
-    roster, layouts = lay_out(spaces, given)
-    if roster:
-        roster.load_fixed_players(given, loads_now=not isinstance(env, StoredEnv))
+    multi_agent, layouts = lay_out(spaces, given)
+    if multi_agent:
+        multi_agent.load_fixed_players(given, loads_now=not isinstance(env, StoredEnv))
     left_open = preset.left_open(given)
-    can_stagger = not (roster or source.is_batched)
+    can_stagger = not (multi_agent or source.is_batched)
     chosen = preset.choose(given, layouts, source.own_count, can_stagger) if left_open else {}
     settings = given.changed(chosen)
-    run = LiveRun(settings, source, spaces, roster, layouts, state, left_open, processes)
+    run = LiveRun(settings, source, spaces, multi_agent, layouts, state, left_open, processes)
     run.has_new_rate = given.was_given("learning_rate")
     if given.demonstrations is not None and left_open:
         alone = given.changed({"demonstrations": None})
@@ -75,7 +77,7 @@ def check_evaluation(run: LiveRun) -> None:
         if settings.env_options.vectorization == "envpool":
             raise PPOError("evaluation.reuse_envs needs resets with a seed, which EnvPool lacks.")
     elif evaluation.every or evaluation.env is not None or evaluation.kwargs:
-        other = Examiner(run).source(in_training=True)
+        other = PolicyEvaluator(run).source(in_training=True)
         require_same(run.spaces, other.spaces(), "evaluation.env", settings.sets)
     run.is_evaluation_checked = True
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ppo_lightning.errors import PPOError
 from ppo_lightning.settings.references import path_or_function, unsaved
-from ppo_lightning.settings.rules import Rule
+from ppo_lightning.settings.rules import ParsingRule
 
 # Flags on an episode's last step, as Stable-Baselines3, Minari, Gymnasium and D4RL name them.
 ENDS = ("dones", "terminations", "truncations", "terminated", "truncated", "terminals", "timeouts")
@@ -76,6 +76,6 @@ def _parse(value: Any) -> Any:
     return value if isinstance(value, LoggedSteps) else path_or_function("").parse(value)
 
 
-DEMONSTRATIONS = Rule(
+DEMONSTRATIONS = ParsingRule(
     "an .npz, a mapping with its keys, minari:ID, or a function from observation to action", _parse
 )

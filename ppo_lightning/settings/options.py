@@ -17,7 +17,7 @@ from ppo_lightning.settings.rules import (
     KEYWORDS,
     TEXT,
     Options,
-    Rule,
+    ParsingRule,
     choice,
     either,
     group,
@@ -60,37 +60,37 @@ def _parse_info_key(key: Any) -> str:
     return str(key)
 
 
-_INFO_KEY = Rule("text", _parse_info_key)
+_INFO_KEY = ParsingRule("text", _parse_info_key)
 
 
 def _parse_groups(groups: Any) -> dict[str, tuple[str, ...]]:
-    members = list_of(Rule("", str))
+    members = list_of(ParsingRule("", str))
     parsed = {str(name): members.parse(agents) for name, agents in {**groups}.items()}
     require(all(parsed.values()))
     return parsed
 
 
-_GROUPS = Rule("a mapping from each group's name to a list of its agents", _parse_groups)
+_GROUPS = ParsingRule("a mapping from each group's name to a list of its agents", _parse_groups)
 
 
-_KEYS = Rule(
+_KEYS = ParsingRule(
     "a mapping from an action's keys to sets",
     lambda keys: {TEXT.parse(action): TEXT.parse(key) for action, key in {**keys}.items()},
 )
 
 
-_LIMITS = Rule(
+_LIMITS = ParsingRule(
     "a mapping from info keys to numbers",
     lambda limits: {_parse_info_key(k): number().parse(v) for k, v in {**(limits or {})}.items()},
 )
 _PLAYER = path_or_function('a checkpoint, a function from observation to action, or "random"')
-_PLAYERS = Rule(
+_PLAYERS = ParsingRule(
     f"a mapping from agents or groups to players, each of which is {_PLAYER.expects}",
     lambda players: {str(k): _PLAYER.parse(v) for k, v in {**(players or {})}.items()},
 )
 
 
-def schedule(rule: Rule) -> Rule:
+def schedule(rule: ParsingRule) -> ParsingRule:
     return either(points(rule), FUNCTION)
 
 
@@ -397,7 +397,7 @@ class EvaluationOptions(Options):
     n_episodes: int = setting(10, N_EPISODES, "Episodes in one evaluation.")
     env: Any = setting(
         None,
-        optional(Rule("an environment", lambda env: env)),
+        optional(ParsingRule("an environment", lambda env: env)),
         "The environment to evaluate in, under the same env_options; null is the training one.",
     )
     kwargs: Mapping[str, Any] = setting(
@@ -507,7 +507,7 @@ class Settings(Options):
     )
     init_from: str | None = setting(
         None,
-        optional(Rule("a path", os.fspath)),
+        optional(ParsingRule("a path", os.fspath)),
         "Warm-start a new run from this checkpoint's weights and statistics.",
     )
     demonstrations: Any = setting(

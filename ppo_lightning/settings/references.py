@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 
 from ppo_lightning.errors import PPOError
-from ppo_lightning.settings.rules import Rule, require
+from ppo_lightning.settings.rules import ParsingRule, require
 
 # Stands in a checkpoint for an object that has no importable name.
 _UNSAVED = "not_saved"
@@ -33,7 +33,7 @@ class ImportRefusedError(PPOError):
 
 
 @dataclasses.dataclass(frozen=True)
-class Unusable:
+class UnusableReference:
     """A setting from a checkpoint that raises `error` when, and only if, it is needed."""
 
     stored: Any
@@ -53,26 +53,26 @@ def _parse_reference(value: Any) -> Any:
     return {"class_path": value["class_path"], "init_args": {**(value.get("init_args") or {})}}
 
 
-REFERENCE = Rule(
+REFERENCE = ParsingRule(
     "a Python object, a path such as package.Class, or {class_path: ..., init_args: {...}}",
     _parse_reference,
     names_code=True,
 )
-FUNCTION = Rule("a function of progress from 0 to 1", _parse_reference, names_code=True)
+FUNCTION = ParsingRule("a function of progress from 0 to 1", _parse_reference, names_code=True)
 
 
-def path_or_function(expects: str) -> Rule:
+def path_or_function(expects: str) -> ParsingRule:
     """Text is never taken for code, so in YAML a function is {class_path: package.function}."""
 
     def parse(value: Any) -> Any:
         return os.fspath(value) if isinstance(value, str | os.PathLike) else _parse_reference(value)
 
-    return Rule(expects, parse)
+    return ParsingRule(expects, parse)
 
 
 def resolve(reference: Any, setting: str) -> Any:
     """The callable that a `REFERENCE` stands for, with its `init_args` bound."""
-    if isinstance(reference, Unusable):
+    if isinstance(reference, UnusableReference):
         raise reference.error
     if not isinstance(reference, Mapping):
         return reference
@@ -100,7 +100,7 @@ def to_plain(value: Any) -> Any:
     """`value` as numbers, text, lists and dicts, which load with `weights_only=True`."""
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if isinstance(value, Unusable):
+    if isinstance(value, UnusableReference):
         return value.stored
     if isinstance(value, np.generic):
         return value.item()
@@ -142,9 +142,9 @@ def not_saved(setting: str) -> PPOError:
 
 
 def vet(stored: Any, setting: str, allow_import: Collection[str]) -> Any:
-    """A stored id or reference as it is, or `Unusable` if it is incomplete or not allowed."""
+    """A stored id or reference as it is, or `UnusableReference` if it is incomplete or not allowed."""
     if holds_unsaved(stored):
-        return Unusable(stored, not_saved(setting))
+        return UnusableReference(stored, not_saved(setting))
     if not isinstance(stored, str | Mapping):
         return stored
     if setting.endswith("env"):
@@ -154,5 +154,5 @@ def vet(stored: Any, setting: str, allow_import: Collection[str]) -> Any:
         name = stored if isinstance(stored, str) else str(stored.get("class_path"))
         module = "" if name in _HARMLESS else name.rpartition(".")[0]
     if module and not any(f"{module}.".startswith(f"{allowed}.") for allowed in allow_import):
-        return Unusable(stored, ImportRefusedError(name, module))
+        return UnusableReference(stored, ImportRefusedError(name, module))
     return stored

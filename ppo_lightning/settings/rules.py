@@ -13,7 +13,7 @@ import numpy as np
 from ppo_lightning.errors import PPOError
 
 
-class PointedNumber(float):
+class DecimalPointNumber(float):
     """Such as 100.000, which is a hundred to some people and a hundred thousand to others."""
 
     PATTERN = re.compile(r"[1-9]\d{0,2}\.\d{3}")
@@ -23,7 +23,7 @@ class _AmbiguousError(ValueError):
     pass
 
 
-class Rule(NamedTuple):
+class ParsingRule(NamedTuple):
     """`parse` cleans a value, or raises if it is not what `expects` describes."""
 
     expects: str
@@ -54,7 +54,9 @@ def require(condition: object) -> None:
         raise ValueError
 
 
-def number(low: float = -math.inf, high: float = math.inf, *, positive: bool = False) -> Rule:
+def number(
+    low: float = -math.inf, high: float = math.inf, *, positive: bool = False
+) -> ParsingRule:
     def parse(value: Any) -> float:
         require(not isinstance(value, bool))
         parsed = float(value)
@@ -62,16 +64,16 @@ def number(low: float = -math.inf, high: float = math.inf, *, positive: bool = F
         return parsed
 
     if high < math.inf:
-        return Rule(f"a number from {low:g} to {high:g}", parse)
+        return ParsingRule(f"a number from {low:g} to {high:g}", parse)
     if low > -math.inf:
-        return Rule(f"a number of {low:g} or more", parse)
-    return Rule("a number above 0" if positive else "a finite number", parse)
+        return ParsingRule(f"a number of {low:g} or more", parse)
+    return ParsingRule("a number above 0" if positive else "a finite number", parse)
 
 
-def integer(low: float = -math.inf, high: float = math.inf) -> Rule:
+def integer(low: float = -math.inf, high: float = math.inf) -> ParsingRule:
     def parse(value: Any) -> int:
-        text = f"{value:.3f}" if isinstance(value, PointedNumber) else value
-        if isinstance(text, str) and PointedNumber.PATTERN.fullmatch(text):
+        text = f"{value:.3f}" if isinstance(value, DecimalPointNumber) else value
+        if isinstance(text, str) and DecimalPointNumber.PATTERN.fullmatch(text):
             raise _AmbiguousError(
                 f"is {text} meant as {float(text):g} or as {text.replace('.', '')}? It is "
                 "ambiguous, so write the whole number without a point."
@@ -81,43 +83,45 @@ def integer(low: float = -math.inf, high: float = math.inf) -> Rule:
         return int(value if isinstance(value, int | np.integer) else parsed)
 
     if high < math.inf:
-        return Rule(f"a whole number from {low:,} to {high:,}", parse)
-    return Rule("a whole number" + f" of {low} or more" * (low > -math.inf), parse)
+        return ParsingRule(f"a whole number from {low:,} to {high:,}", parse)
+    return ParsingRule("a whole number" + f" of {low} or more" * (low > -math.inf), parse)
 
 
-def instance_of(expects: str, *types: Any) -> Rule:
+def instance_of(expects: str, *types: Any) -> ParsingRule:
     def parse(value: Any) -> Any:
         require(isinstance(value, types))
         return value
 
-    return Rule(expects, parse)
+    return ParsingRule(expects, parse)
 
 
-def choice(*options: str) -> Rule:
-    return Rule(
+def choice(*options: str) -> ParsingRule:
+    return ParsingRule(
         f"one of {', '.join(options)}", lambda value: options[options.index(str(value).lower())]
     )
 
 
-def optional(rule: Rule) -> Rule:
+def optional(rule: ParsingRule) -> ParsingRule:
     def parse(value: Any) -> Any:
         # YAML reads Python's spelling of null as text.
         is_null = value is None or (isinstance(value, str) and value.lower() == "none")
         return None if is_null else rule.parse(value)
 
-    return Rule(f"{rule.expects}, or null", parse, rule.names_code)
+    return ParsingRule(f"{rule.expects}, or null", parse, rule.names_code)
 
 
-def list_of(rule: Rule, longest: float = math.inf) -> Rule:
+def list_of(rule: ParsingRule, longest: float = math.inf) -> ParsingRule:
     def parse(values: Any) -> tuple[Any, ...]:
         require(isinstance(values, list | tuple) and len(values) <= longest)
         return tuple(rule.parse(value) for value in values)
 
     limit = f" of at most {longest:,} items," * (longest < math.inf)
-    return Rule(f"a list{limit} in which each item is {rule.expects}", parse, rule.names_code)
+    return ParsingRule(
+        f"a list{limit} in which each item is {rule.expects}", parse, rule.names_code
+    )
 
 
-def either(first: Rule, second: Rule) -> Rule:
+def either(first: ParsingRule, second: ParsingRule) -> ParsingRule:
     def parse(value: Any) -> Any:
         try:
             return first.parse(value)
@@ -125,10 +129,10 @@ def either(first: Rule, second: Rule) -> Rule:
             return second.parse(value)
 
     names_code = first.names_code or second.names_code
-    return Rule(f"{first.expects}, or {second.expects}", parse, names_code)
+    return ParsingRule(f"{first.expects}, or {second.expects}", parse, names_code)
 
 
-def points(rule: Rule, may_touch_0: bool = True) -> Rule:
+def points(rule: ParsingRule, may_touch_0: bool = True) -> ParsingRule:
     """A constant, or the points of a schedule."""
 
     def parse(value: Any) -> float | tuple[float, ...]:
@@ -139,15 +143,15 @@ def points(rule: Rule, may_touch_0: bool = True) -> Rule:
         rule.parse(max(parsed))
         return parsed
 
-    return Rule(f"{rule.expects}, or evenly spaced points such as [start, end]", parse)
+    return ParsingRule(f"{rule.expects}, or evenly spaced points such as [start, end]", parse)
 
 
 BOOLEAN = instance_of("true or false", bool)
 TEXT = instance_of("text", str)
-KEYWORDS = Rule("a mapping of names to values", lambda value: {**value})
+KEYWORDS = ParsingRule("a mapping of names to values", lambda value: {**value})
 
 
-def setting(default: Any, rule: Rule, explanation: str, defines_policy: bool = False) -> Any:
+def setting(default: Any, rule: ParsingRule, explanation: str, defines_policy: bool = False) -> Any:
     """A field of `Options`. The explanation is the text of `--help`.
 
     It `defines_policy` if the same weights would be another policy under another value.
@@ -160,7 +164,7 @@ def setting(default: Any, rule: Rule, explanation: str, defines_policy: bool = F
 
 def group(options: type["Options"]) -> Any:
     """A field of `Options` that holds further options."""
-    metadata = {"rule": Rule("", options.parse), "group": options}
+    metadata = {"rule": ParsingRule("", options.parse), "group": options}
     return dataclasses.field(default_factory=options, metadata=metadata)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from ppo_lightning.errors import PPOError
-from ppo_lightning.settings.rules import PointedNumber
+from ppo_lightning.settings.rules import DecimalPointNumber
 
 # Each holds with aliases written out. Within them, reading takes about a second at most.
 MAX_CHARACTERS, MAX_VALUES, MAX_DEPTH, MAX_DIGITS = 500_000, 20_000, 32, 100
@@ -22,7 +22,7 @@ _NUMBERS = {
 }
 
 
-class Size:
+class YamlSizeLimit:
     """Of what has been read so far. It refuses as soon as that is past a limit."""
 
     def __init__(self, name: str) -> None:
@@ -52,10 +52,10 @@ class _Loader(yaml.SafeLoader):
     }
 
     def __init__(self, text: str, name: str) -> None:
-        Size(name).add(characters=len(text))
+        YamlSizeLimit(name).add(characters=len(text))
         super().__init__(text)
         self.name = name
-        self._size, self._depth, self._deepest = Size(name), 0, 0
+        self._size, self._depth, self._deepest = YamlSizeLimit(name), 0, 0
         # The values, characters and levels of each anchor that is complete.
         self._anchored: dict[str, tuple[int, int, int]] = {}
 
@@ -90,8 +90,8 @@ class _Loader(yaml.SafeLoader):
         return int(text, 16 if "x" in text else 10)
 
     def construct_yaml_float(self, node: Any) -> float:
-        if PointedNumber.PATTERN.fullmatch(node.value):
-            return PointedNumber(node.value)
+        if DecimalPointNumber.PATTERN.fullmatch(node.value):
+            return DecimalPointNumber(node.value)
         return super().construct_yaml_float(node)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Hashable, Any]:

@@ -16,7 +16,7 @@ from ppo_lightning.algorithm.advantages import (
 )
 from ppo_lightning.algorithm.moments import Moments, pool, return_scale
 from ppo_lightning.algorithm.schedules import linear
-from ppo_lightning.algorithm.seeds import Stream, spawn_seeds
+from ppo_lightning.algorithm.seeds import RandomStream, spawn_seeds
 
 T, F = True, False
 
@@ -121,5 +121,7 @@ def test_schedules():
 
 def test_neighbouring_seeds_and_ranks_share_no_environment():
     places = [(0, 0), (1, 0), (0, 1)]
-    seeds = [s for seed, rank in places for s in spawn_seeds(8, seed, Stream.ENVIRONMENTS, rank)]
+    seeds = [
+        s for seed, rank in places for s in spawn_seeds(8, seed, RandomStream.ENVIRONMENTS, rank)
+    ]
     assert len(set(seeds)) == 24

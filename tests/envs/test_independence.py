@@ -12,7 +12,7 @@ from gymnasium.spaces import Discrete
 from gymnasium.vector import SyncVectorEnv
 
 from ppo_lightning import PPOError, check
-from ppo_lightning.search import checking
+from ppo_lightning.tools import checking
 from tests.support.envs import Counter, Rules
 from tests.support.games import Nim, Signal
 from tests.support.running import fit, small, weights

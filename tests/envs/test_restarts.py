@@ -11,7 +11,7 @@ import pytest
 from lightning import Callback
 
 from ppo_lightning import PPOError, PPOModule
-from ppo_lightning.envs import workers
+from ppo_lightning.envs.stepping import workers
 from tests.support.envs import Counter, Tamper, cartpole, crash
 from tests.support.games import Shifts
 from tests.support.processes import PATIENCE, in_new_process

@@ -10,7 +10,7 @@ from lightning import Callback
 
 from benchmarks.brought import Dispatch
 from ppo_lightning import PPOError
-from ppo_lightning.envs import subprocesses
+from ppo_lightning.envs.stepping import subprocesses
 from tests.support.envs import Counter, Recall, Rules, cartpole
 from tests.support.games import Nim, Shifts, Signal
 from tests.support.running import differences, fit, fit_and_save, small, weights

@@ -5,7 +5,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
 from ppo_lightning import PPOError
-from ppo_lightning.envs.observations import Observations
+from ppo_lightning.envs.spaces.observations import Observations
 from tests.support.envs import Counter, Recall, cartpole
 from tests.support.running import Spy, fit, learn, small
 

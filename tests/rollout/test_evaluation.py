@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from ppo_lightning import PPOError, PPOModule
-from ppo_lightning.run.examiner import Examiner
+from ppo_lightning.run.evaluator import PolicyEvaluator
 from tests.support.envs import UNIT, Bandit, Counter, cartpole
 from tests.support.running import Watch, fit, fit_and_save, save, small, trainer, watch, weights
 
@@ -191,7 +191,7 @@ def test_a_rule_sees_the_raw_observation_and_is_held_to_the_action_space():
         seen.append((observation["inner"]["words"], observation["inner"]["x"].item()))
         return 1
 
-    assert Examiner(module.live_run).score_rule(rule).returns == module.evaluate().returns
+    assert PolicyEvaluator(module.live_run).score_rule(rule).returns == module.evaluate().returns
     assert seen[:6] == [("hello", x) for x in (0, 1, 2, 3, 4, 0)]
     with pytest.raises(PPOError, match=r"action holds 2, outside Discrete\(2\)"):
-        Examiner(module.live_run).score_rule(lambda _: 2)
+        PolicyEvaluator(module.live_run).score_rule(lambda _: 2)

@@ -81,8 +81,8 @@ def test_it_resumes_exactly_with_memory(engine, rollouts):
 
     whole = fit_and_save(module(), "whole")
     half = fit_and_save(part := module(), "parts", max_epochs=rollouts)
-    bookmark = part.live_run.state.bookmarks[0]
-    assert np.asarray(bookmark["first"]).tolist() == [env == rollouts for env in range(4)]
+    collector_state = part.live_run.state.collector_states[0]
+    assert np.asarray(collector_state["first"]).tolist() == [env == rollouts for env in range(4)]
     assert not differences(whole, fit_and_save(module(), "parts", ckpt_path=half))
 
 

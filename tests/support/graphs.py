@@ -12,12 +12,12 @@ from gymnasium.spaces import Box
 from torch import nn
 
 from ppo_lightning import PPOModule
-from ppo_lightning.graph.assembly import Assembly
-from ppo_lightning.graph.purity import Guard
-from ppo_lightning.graph.tracing import trace
-from ppo_lightning.kernels import program
-from ppo_lightning.kernels.jit import kernel
-from ppo_lightning.learning.engines.descent import Gradients
+from ppo_lightning.fused.graph.assembly import ProgramBuilder
+from ppo_lightning.fused.graph.purity import TraceGuard
+from ppo_lightning.fused.graph.tracing import trace
+from ppo_lightning.fused.kernels import program
+from ppo_lightning.fused.kernels.jit import kernel
+from ppo_lightning.fused.optimizer_state import GradientBuffer
 from tests.support.envs import Bandit
 
 
@@ -64,9 +64,9 @@ def assert_close(found, expected, floor=1e-7):
 def assert_agrees_with_autograd(module, samples, threads):
     """The reference is in float64. `samples` is a count."""
     policy, layout = module.policy, module.policy.layout.observations
-    graph = trace(policy, Guard(policy), with_critic=False)
-    gradients = Gradients(policy.actor.body.parameters())
-    assembly = Assembly(graph.input, [graph.outputs], samples, (), gradients.of)
+    graph = trace(policy, TraceGuard(policy), with_critic=False)
+    gradients = GradientBuffer(policy.actor.body.parameters())
+    assembly = ProgramBuilder(graph.input, [graph.outputs], samples, (), gradients.of)
     seen = layout.allocate(samples)
     layout.space.seed(samples)
     for row in range(samples):

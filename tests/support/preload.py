@@ -6,7 +6,7 @@ from numba.core.registry import cpu_target
 
 from tests.support.heap import freeze_for_good
 
-for name in ("cli", "search.runs", "learning.engines.fused"):
+for name in ("cli", "tools.search.runs", "fused.engine"):
     importlib.import_module(f"ppo_lightning.{name}")
 # BLAS for the kernels, and what the first optimiser imports.
 for name in ("scipy.linalg", "torch._dynamo"):

@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_flatten_with_path
 
 from ppo_lightning import PPOModule
-from ppo_lightning.run.examiner import Examiner
+from ppo_lightning.run.evaluator import PolicyEvaluator
 
 ROOT = Path(__file__).parents[2]
 SMALL = {
@@ -93,7 +93,7 @@ def watch(module, *callbacks, **options):
 
 def as_tested(module, n_episodes=None):
     """An evaluation on the episodes that `test` plays."""
-    return module.evaluate(n_episodes, seed=Examiner(module.live_run).test_seed())
+    return module.evaluate(n_episodes, seed=PolicyEvaluator(module.live_run).test_seed())
 
 
 def weights(module):

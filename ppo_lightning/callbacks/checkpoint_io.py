@@ -1,0 +1,34 @@
+"""Lightning's way to checkpoints on disk, replaced by a safe one."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+from ppo_lightning.checkpoint.atomic import local_path, replacing
+from ppo_lightning.checkpoint.file import read_checkpoint
+
+
+def save_atomically(trainer: Trainer) -> None:
+    if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+        trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning's own goes through the system's temporary folder, and hides a PermissionError."""
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+    ) -> None:
+        if local_path(path) is None:
+            # An object store shows an upload only once it is complete.
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        with replacing(path) as file:
+            torch.save(checkpoint, file)
+
+    def load_checkpoint(
+        self, path: Any, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        return read_checkpoint(path, weights_only is not False)

@@ -1,0 +1,241 @@
+"""Every use of Lightning's private parts. The tests in tests/lightning pin what they do."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from operator import attrgetter
+from typing import Any
+
+import lightning
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.strategies import launchers
+
+from ppo_lightning.errors import unknown_version
+
+# Assigning to a name that has gone would raise nothing, and do nothing.
+_OF_THE_TRAINER = (
+    "strategy._lightning_optimizers",
+    "fit_loop.epoch_loop.manual_optimization.optim_step_progress",
+    "fit_loop.epoch_loop._batches_that_stepped",
+    "_checkpoint_connector.dump_checkpoint",
+    "_checkpoint_connector._select_ckpt_path",
+    "_checkpoint_connector._user_managed",
+    "_checkpoint_connector.hpc_save_path",
+    "_accelerator_connector.cluster_environment",
+    "_callback_connector",
+)
+_OF_A_SAVER = (
+    *("_save_on_train_epoch_end", "_every_n_train_steps", "_train_time_interval"),
+    *("_last_global_step_saved", "_should_skip_saving_checkpoint", "_monitor_candidates"),
+    *("_save_topk_checkpoint", "_save_last_checkpoint"),
+)
+
+
+def require_known_names(trainer: Trainer) -> None:
+    try:
+        attrgetter(*_OF_THE_TRAINER)(trainer)
+        attrgetter(*_OF_A_SAVER)(ModelCheckpoint())
+        attrgetter("_check_on_train_epoch_end")(EarlyStopping(""))
+        attrgetter("_MultiProcessingLauncher")(launchers)
+    except AttributeError as error:
+        raise unknown_version(
+            "Lightning", lightning.__version__, "2.5 to 2.6", error.name
+        ) from error
+
+
+def trainer_of(module: LightningModule) -> Trainer | None:
+    """`module.trainer` raises where there is none."""
+    return module._trainer
+
+
+def callbacks_of(trainer: Any) -> list[Callback]:
+    """The list itself, which the Trainer does not declare."""
+    return trainer.callbacks
+
+
+def is_fast_dev_run(trainer: Any) -> bool:
+    return bool(trainer.fast_dev_run)
+
+
+def swap_log_interval(trainer: Any, interval: int) -> int:
+    """Set `log_every_n_steps`, which the Trainer does not declare, and give what it was."""
+    before, trainer.log_every_n_steps = trainer.log_every_n_steps, interval
+    return before
+
+
+def silence_step_counters(trainer: Trainer) -> None:
+    """Keep each minibatch from advancing `global_step`, until this `training_step` ends."""
+    for optimizer in trainer.strategy._lightning_optimizers:
+        optimizer._on_before_step = optimizer._on_after_step = lambda: None
+
+
+def set_global_step(trainer: Trainer, step: int) -> None:
+    """Lightning saves no checkpoint while `global_step` stands still."""
+    counter = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+    for part in (counter.total, counter.current):
+        part.ready = part.completed = step
+
+
+def set_logging_step(trainer: Trainer, env_steps: int) -> None:
+    """Put what users log through `self.log` on the axis of environment steps, too."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped = env_steps
+
+
+def move_to_epoch_boundary(checkpoint: dict[str, Any]) -> None:
+    """Whenever it was taken, a checkpoint holds whole updates; make its loop counters agree.
+
+    Otherwise a resume would finish the interrupted epoch, and skip its hooks or repeat it.
+    """
+    done, loop = checkpoint["global_step"], checkpoint["loops"]["fit_loop"]
+    epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
+    for counters, value in [
+        (epochs["total"], done),
+        (epochs["current"], done),
+        (batches["total"], done),
+        (batches["current"], 0),
+    ]:
+        counters.update(dict.fromkeys(counters, value))
+    batches["is_last_batch"] = False
+
+
+def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    """Unlike `save_checkpoint`, this waits for no other process, which may have died."""
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+
+
+def choose_checkpoint(trainer: Trainer, choose: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """Take part once in the choice of the checkpoint to load, which comes before every hook.
+
+    `choose` gets the `ckpt_path` that was given, and a function that gives Lightning's own choice.
+    """
+    connector: Any = trainer._checkpoint_connector
+
+    def select(stage: Any, ckpt_path: Any, **kwargs: Any) -> Any:
+        del connector._select_ckpt_path
+        given = ckpt_path or (trainer.ckpt_path if connector._user_managed else None)
+
+        def lightnings() -> Any:
+            path = connector._select_ckpt_path(stage, ckpt_path, **kwargs)
+            if given or path is None or path != connector._hpc_resume_path:
+                return path
+            # Under SLURM it takes the file of whichever job was requeued last.
+            if kwargs["model_provided"]:
+                return None
+            return connector._select_ckpt_path(stage, "best", **kwargs)
+
+        return choose(given, lightnings)
+
+    connector._select_ckpt_path = select
+
+
+def save_for_requeue_in(trainer: Trainer, folder: str) -> None:
+    connector: Any = trainer._checkpoint_connector
+    connector.hpc_save_path = lambda _: type(connector).hpc_save_path(folder)
+
+
+class SingleTaskSlurmEnvironment(SLURMEnvironment):
+    """For a fit of one process. Lightning's refuses `srun -n4`, which it takes for one fit."""
+
+    @staticmethod
+    def _validate_srun_variables() -> None:
+        pass
+
+
+def version_given(logger: Any) -> int | str | None:
+    """That of a `CSVLogger` or a `TensorBoardLogger`, which pick one as soon as they are asked."""
+    return logger._version
+
+
+def set_version(logger: Any, version: int | str) -> None:
+    logger._version = version
+
+
+def requeue_signal(trainer: Trainer) -> int | None:
+    return getattr(trainer._accelerator_connector.cluster_environment, "requeue_signal", None)
+
+
+def is_in_child_process(trainer: Trainer) -> bool:
+    """Under ddp_spawn, ddp_fork and ddp_notebook, only the `state_dict` goes back to the caller."""
+    return isinstance(trainer.strategy.launcher, launchers._MultiProcessingLauncher)
+
+
+def drop_checkpoint_advertisement(trainer: Trainer) -> None:
+    trainer._callback_connector._pending_litmodels_tip = False
+
+
+def check_at_epoch_end(callback: EarlyStopping | ModelCheckpoint, checks: bool) -> None:
+    if isinstance(callback, EarlyStopping):
+        callback._check_on_train_epoch_end = checks
+    else:
+        callback._save_on_train_epoch_end = checks
+
+
+def options_of(saver: ModelCheckpoint) -> dict[str, Any]:
+    """Without its file system, which after a fork may differ from another's for no reason."""
+    return vars(saver) | {"_fs": None}
+
+
+def forget_files(saver: ModelCheckpoint) -> None:
+    """Those of another run, which it would replace or delete as its own."""
+    fresh = vars(ModelCheckpoint(mode=saver.mode))
+    for name in (
+        *("best_k_models", "kth_best_model_path", "kth_value", "best_model_score", "current_score"),
+        *("best_model_path", "last_model_path", "_last_checkpoint_saved"),
+        "_last_global_step_saved",
+    ):
+        setattr(saver, name, fresh[name])
+
+
+def step_triggers(saver: ModelCheckpoint) -> tuple[int, timedelta | None]:
+    """Its `every_n_train_steps`, which is 0 if it has none, and its `train_time_interval`."""
+    return saver._every_n_train_steps, saver._train_time_interval
+
+
+def save_now(saver: ModelCheckpoint, trainer: Trainer) -> None:
+    if not saver._should_skip_saving_checkpoint(trainer):
+        candidates = saver._monitor_candidates(trainer)
+        saver._save_topk_checkpoint(trainer, candidates)
+        saver._save_last_checkpoint(trainer, candidates)
+    skip_this_step(saver, trainer)
+
+
+def skip_this_step(saver: ModelCheckpoint, trainer: Trainer) -> None:
+    """Keep it from acting on its `every_n_train_steps`, or on its clock, by itself."""
+    saver._last_time_checked = None
+    if (every := saver._every_n_train_steps) and trainer.global_step % every == 0:
+        saver._last_global_step_saved = trainer.global_step
+
+
+def averaged_model(averaging: Any) -> Any:
+    return averaging._average_model
+
+
+class WandbLoggerParts:
+    """What a `WandbLogger` knows of its run, and does not offer."""
+
+    def __init__(self, logger: WandbLogger) -> None:
+        self._logger = logger
+
+    @property
+    def has_run(self) -> bool:
+        return self._logger._experiment is not None
+
+    @property
+    def logs_models(self) -> bool:
+        return bool(self._logger._log_model)
+
+    @property
+    def wishes(self) -> dict[str, Any]:
+        """The `project`, `entity` and `mode` that the user gave. Others are None."""
+        given = {key: self._logger._wandb_init.get(key) for key in ("project", "entity", "mode")}
+        return given | ({"project": None} if given["project"] == "lightning_logs" else {})
+
+    def open_next(self, identity: dict[str, Any]) -> None:
+        """The run to go on with, when the logger next needs one."""
+        self._logger._wandb_init |= {**identity, "resume": "allow"}
+
+    def forget_run(self, identity: dict[str, Any]) -> None:
+        self._logger._experiment, self._logger._id = None, identity["id"]
+        self.open_next(identity)

@@ -1,0 +1,265 @@
+"""Bring a checkpoint, a search or a comparison of any release up to today's format.
+
+A setting or an entry of `RunState` that a file lacks gets its default, so a new one needs no new
+format. A format, with its migration here, is for a change in what stored values mean.
+"""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from operator import itemgetter
+from typing import Any
+
+import torch
+from gymnasium.spaces import Sequence
+from torch.optim import Optimizer
+
+from ppo_lightning.algorithm.moments import Moments, varies
+from ppo_lightning.envs.spaces.images import channels_setting, is_image, is_shorter_first
+from ppo_lightning.envs.spaces.leaves import leaves_of, rebuild
+from ppo_lightning.envs.spaces.observations import observed_leaves
+from ppo_lightning.errors import PPOError
+from ppo_lightning.rollout.state import RunState
+from ppo_lightning.settings.options import GROUPS, Settings
+from ppo_lightning.settings.references import holds_unsaved
+
+SECTION = "ppo_lightning"
+STATISTICS = "observation_statistics._extra_state"
+
+
+def _from_format_1(checkpoint: dict[str, Any]) -> None:
+    """Its optimisers also lack what was frozen, which only `add_frozen_parameters` can mend."""
+    checkpoint["hyper_parameters"]["preset"] = None
+    if wandb := checkpoint[SECTION].get("wandb"):
+        # Only an offline run has no entity.
+        wandb |= {"offline": wandb["entity"] is None, "last": None}
+
+
+def add_frozen_parameters(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    """For format 1, as a hook before loading: only the optimiser can say what was frozen."""
+    (stored, *others), parameters = state_dict["param_groups"], optimizer.param_groups[0]["params"]
+    trained = [place for place, parameter in enumerate(parameters) if parameter.requires_grad]
+    if others or not len(stored["params"]) == len(trained) < len(parameters):
+        return state_dict
+    return {
+        "state": {trained[index]: state for index, state in state_dict["state"].items()},
+        "param_groups": [stored | {"params": list(range(len(parameters)))}],
+    }
+
+
+def _from_format_3(checkpoint: dict[str, Any]) -> None:
+    """Its policies added 1e-8 to each variance. With that stored, they act as they did."""
+    if (options := checkpoint["hyper_parameters"]["env_options"])["replay_limit"] == 10_000:
+        options["replay_limit"] = None
+    for collector_state in checkpoint[SECTION]["run"]["collector_states"]:
+        # A checksum of 0 stands for an observation that is not known.
+        for episodes in collector_state.get("matches", [collector_state]):
+            if "commands" in episodes:
+                episodes["checksums"] = torch.zeros(len(episodes["commands"]))
+    members = checkpoint[SECTION]["run"]["features"].get("multiagent", {}).get("pool", {})
+    pool = [one for member in members.values() for one in member]
+    # `WeightAveraging` keeps the weights that are being trained under a key of its own.
+    for weights in checkpoint["state_dict"], checkpoint.get("current_model_state", {}), *pool:
+        for name in [name for name in weights if name.endswith(STATISTICS)]:
+            weights[name] = weights[name].clone()
+            mean, variance = weights[name].numpy()[1:].reshape(2, len(weights[name]) // 2)
+            variance += 1e-8 * varies(Moments(0, mean, variance), is_float64=True)
+
+
+def _from_format_4(checkpoint: dict[str, Any]) -> None:
+    """Name the settings under which its policy reads observations as it was trained to.
+
+    It took an image's shorter end for the channels, and every Sequence for a set.
+    """
+    stored, spaces = checkpoint["hyper_parameters"], checkpoint[SECTION]["spaces"]
+    is_multi_agent, frames = isinstance(spaces, Mapping), stored["env_options"]["frame_stack"]
+    agents = spaces["agents"].values() if is_multi_agent else [spaces]
+    leaves = [leaf for own, _ in agents for leaf in observed_leaves(rebuild(own), (), frames)]
+    state = (
+        leaves_of(rebuild(spaces["state"]), "observation")
+        if is_multi_agent and spaces["state"]
+        else []
+    )
+    images = {leaf: is_shorter_first(leaf) for leaf in leaves + state if is_image(leaf)}
+    stored["network"]["channels"] = channels_setting(images)
+    wish = stored["sets"]["choose_from"]
+    chosen = wish.values() if isinstance(wish, Mapping) else [wish]
+    unchosen = [leaf for leaf in leaves if leaf.key not in chosen] + state
+    if any(isinstance(leaf.space, Sequence) for leaf in unchosen):
+        stored["sets"]["ordered"] = ()
+    _drop_rules_of_format_4(checkpoint)
+
+
+def _gather_features(run: dict[str, Any]) -> None:
+    """Move each feature's entries, which stood among the run's own up to format 4, to its place."""
+    run.pop("horizons", None)
+    run["collector_states"] = run.pop("bookmarks", [])
+    features = run["features"] = {}
+    pool, are_rivals = run.pop("pool", {}), run.pop("are_rivals", False)
+    if pool or are_rivals:
+        features["multiagent"] = {"pool": pool, "are_rivals": are_rivals}
+    if clone := run.pop("clone", {}):
+        features["clone_penalty"] = {"weights": clone}
+    controllers, critics = run.pop("controllers", {}), run.pop("cost_critics", {})
+    if controllers:
+        features["constraints"] = {"controllers": controllers, "critics": critics, "evaluator": {}}
+    names = {"visited": "visited", "visits": "visits", "reward_spreads": "reward_spread"}
+    for old, new in (names | {"homing_stages": "stage", "goals": "goals"}).items():
+        for group, value in run.pop(old, {}).items():
+            features.setdefault("novelty", {"groups": {}})["groups"].setdefault(group, {})[new] = (
+                value
+            )
+
+
+def _drop_rules_of_format_4(checkpoint: dict[str, Any]) -> None:
+    """It lowered gamma for good in short episodes, and counted exploration noise as a cost."""
+    stored, run = checkpoint["hyper_parameters"], checkpoint[SECTION]["run"]
+    if stored["update"]["fit_horizon"]:
+        stored["update"]["fit_horizon"] = False
+        run["dropped_rules"].append("lowered gamma and gae_lambda in short episodes")
+    controllers = run["features"].get("constraints", {}).get("controllers", {})
+    for controller in controllers.values():
+        del controller["gap"], controller["error"]
+    if controllers:
+        run["dropped_rules"].append("counted the cost of exploration noise against a constraint")
+    # Nothing recorded whether every info held them.
+    run["sparse_costs"] = sorted(controllers)
+    # The first returns were those that ended first, and so the shortest.
+    run["first_returns"] = []
+    # Ten episodes judged its best policy, which is too few to show that a constraint is kept.
+    for saver in checkpoint.get("callbacks", {}).values() if controllers else ():
+        if isinstance(saver, dict) and {"best_score", "excess"} <= saver.keys():
+            saver["excess"] += 1
+
+
+# Format 2 only lacks a setting.
+_MIGRATIONS = {1: _from_format_1, 3: _from_format_3, 4: _from_format_4}
+FORMAT_VERSION = 5
+
+
+def _add_defaults(checkpoint: dict[str, Any], name: str) -> None:
+    stored, run = checkpoint["hyper_parameters"], checkpoint[SECTION]["run"]
+    settings = asdict(Settings(preset=None))
+    parts = [(stored.setdefault(group, {}), settings[group]) for group in GROUPS]
+    for part, defaults in [*parts, (run, vars(RunState(run["seed"])))]:
+        if unknown := part.keys() - defaults.keys():
+            raise PPOError(
+                f"{name} holds {min(unknown)}, from a newer ppo-lightning. Upgrade ppo-lightning."
+            )
+        part |= defaults | part
+    stored |= settings | stored
+
+
+def upgrade(checkpoint: Any, name: str = "The file") -> None:
+    """In place."""
+    section = checkpoint.get(SECTION) if isinstance(checkpoint, dict) else None
+    version = section.get("format_version") if isinstance(section, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise PPOError(f"{name} is not a checkpoint of ppo-lightning.")
+    if version > FORMAT_VERSION:
+        raise PPOError(
+            f"{name} has checkpoint format {version}, from a newer ppo-lightning; this one reads "
+            f"up to format {FORMAT_VERSION}. Upgrade ppo-lightning."
+        )
+    try:
+        if version <= 4:
+            _gather_features(checkpoint[SECTION]["run"])
+        _add_defaults(checkpoint, name)
+        for source, migrate in _MIGRATIONS.items():
+            if version <= source:
+                migrate(checkpoint)
+        itemgetter("state_dict")(checkpoint)
+        itemgetter("env")(checkpoint["hyper_parameters"])
+        itemgetter("spaces", "run", "precision")(checkpoint[SECTION])
+    except KeyError as error:
+        raise PPOError(f"{name} is incomplete: it has no {error}.") from error
+    checkpoint[SECTION]["format_version"] = FORMAT_VERSION
+
+
+# What `compare` and `tune` store. Since version 0.4, that is a `ConfigRecord` of tools/search/resuming.py.
+
+
+def _record_without_fingerprint(
+    config: dict[str, Any], settings: dict[str, Any], is_from_0_1: bool
+) -> dict[str, Any]:
+    """In version 0.1, no preset was the default."""
+    if is_from_0_1 and config.get("model", {}).get("preset") is None:
+        settings = settings | {"preset": None}
+    return {"config": config, "settings": settings, "fingerprint": None}
+
+
+def upgrade_comparison(stored: Any, settings: dict[str, Any]) -> Any:
+    """Return the record in a `compared.json`, or None if it identifies no config.
+
+    It used to hold the config alone, so the `settings` are taken from one of its checkpoints.
+    """
+    if not isinstance(stored, dict):
+        return None
+    if stored.keys() == {"config", "settings", "fingerprint"}:
+        return stored
+    config = {key: stored[key] for key in ("module", "model", "trainer") if key in stored}
+    # Version 0.1 took any two objects of one name for the same, and so may have mixed their runs.
+    if "fingerprint" not in stored and holds_unsaved(config):
+        return None
+    is_from_0_1 = stored.get("began_in_0.1", "fingerprint" not in stored)
+    return _record_without_fingerprint(config, settings, is_from_0_1)
+
+
+def upgrade_study(name: str, attributes: Mapping[str, Any], config: dict[str, Any]) -> Any:
+    """Return a study's record, or None if it cannot be a search of `config`.
+
+    An older study has none, and gets the one that it would have had for `config`. `is_study_of_0_1`
+    or `trials_fit` must then show that it belongs to that config.
+    """
+    if "record" in attributes:
+        return attributes["record"]
+    is_from_0_1 = not name.endswith(attributes.get("fingerprint", "none")[:12])
+    if is_from_0_1 and config.get("model", {}).get("preset"):
+        return None
+    return _record_without_fingerprint(config, {}, is_from_0_1)
+
+
+def is_study_of_0_1(name: str, config: dict[str, Any], seeds: int, space: str) -> bool:
+    """Return whether version 0.1 gave that name to the search of a config that has no preset."""
+    model = dict(config.get("model", {}))
+    if model.pop("preset", "auto") is not None or holds_unsaved(config):
+        return False
+    key = json.dumps([[config | {"model": model}, seeds], space], sort_keys=True, default=repr)
+    return name == f"ppo-lightning-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
+
+
+def trials_fit(
+    trials: list[Any], seeds: int, distributions: dict[str, Any], start: dict[str, Any]
+) -> bool:
+    """Return whether Optuna's trials are of that space, seeds and start, as far as they show it.
+
+    Versions 0.2 and 0.3 stored nothing else of a search, besides a hash that cannot be made again.
+    """
+    for trial in trials:
+        changes = trial.user_attrs.get("changes")
+        if changes and trial.distributions not in ({}, distributions):
+            return False
+        if not trial.distributions.items() <= distributions.items():
+            return False
+        if changes == {} and trial.params and trial.params | start != trial.params:
+            return False
+        if trial.state.name == "COMPLETE" and trial.last_step != seeds:
+            return False
+    return bool(trials)
+
+
+def parse_study_score(text: str) -> Any:
+    """Parse a score that a study holds. Version 0.1 wrote a Python float, which may be no JSON."""
+    return json.loads(text) if "{" in text else float(text)
+
+
+def upgrade_score(stored: Any, has_several_agents: bool) -> dict[str, Any] | None:
+    """Return the fields of a stored `RunScore`, or None if it is in doubt.
+
+    Version 0.1 stored one number. In a game that could be either measure, and a NaN any failure.
+    """
+    if isinstance(stored, dict):
+        return stored
+    return None if has_several_agents or not math.isfinite(stored) else {"mean_return": stored}

@@ -1,0 +1,222 @@
+"""A fit in a run's folder, from what configs and flags say."""
+
+import argparse
+import functools
+import warnings
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jsonargparse import ArgumentParser, Namespace
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import Logger, WandbLogger
+from lightning.pytorch.plugins.environments import ClusterEnvironment, SLURMEnvironment
+from lightning.pytorch.utilities import LightningEnum
+
+from ppo_lightning.callbacks import private
+from ppo_lightning.callbacks.checkpoints import freeze_as_stored
+from ppo_lightning.callbacks.jobs import ClusterJob
+from ppo_lightning.callbacks.metrics import ExplicitLogInterval
+from ppo_lightning.callbacks.run_folder import FolderLogger, SaveConfig, folder_to_continue
+from ppo_lightning.callbacks.single_process import as_own_rank_zero
+from ppo_lightning.callbacks.weights_and_biases import stored_run
+from ppo_lightning.checkpoint import subclasses
+from ppo_lightning.checkpoint.atomic import local_path
+from ppo_lightning.checkpoint.checks import require_same_start
+from ppo_lightning.checkpoint.content import stored_arguments
+from ppo_lightning.checkpoint.migrations import SECTION
+from ppo_lightning.cli.launch.config import MergedConfig
+from ppo_lightning.cli.launch.modules import checkpoint_of, class_of_run, named_class
+from ppo_lightning.cli.launch.parser import refusal
+from ppo_lightning.cli.launch.trainer_options import RUNS_FOLDER
+from ppo_lightning.errors import PPOError
+from ppo_lightning.module import PPOModule
+from ppo_lightning.settings.references import importable_name, to_plain
+from ppo_lightning.settings.yaml_text import parse_value
+from ppo_lightning.update.engine_selector import is_small_mlp
+
+_TRAINER_DEFAULTS = {"devices": 1, "default_root_dir": "runs", "enable_model_summary": False}
+
+
+class _TrainerParser(ArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise refusal(message)
+
+
+@functools.cache
+def _trainer_parser() -> ArgumentParser:
+    """Reading the Trainer's signature takes longer than a short run."""
+    parser = _TrainerParser(allow_abbrev=False)
+    parser.add_argument("--config", action="config")
+    parser.add_class_arguments(
+        Trainer, "trainer", fail_untyped=False, instantiate=False, sub_configs=True
+    )
+    parser.set_defaults({f"trainer.{key}": value for key, value in _TRAINER_DEFAULTS.items()})
+    return parser
+
+
+def trainer_section(given: MergedConfig) -> dict[str, Any]:
+    """Every option of the Trainer, as a config holds it."""
+    return _plain(_trainer_parser().parse_args(given.trainer.args).trainer)
+
+
+def _plain(options: Namespace) -> dict[str, Any]:
+    return parse_value(_trainer_parser().dump(Namespace(trainer=_without_enums(options))))
+
+
+def _without_enums(value: Any) -> Any:
+    """Replace each enum that stands for text, as `Timer`'s default does. YAML cannot hold it."""
+    if isinstance(value, Namespace):
+        return Namespace(**{name: _without_enums(item) for name, item in vars(value).items()})
+    if isinstance(value, list):
+        return [_without_enums(item) for item in value]
+    return value.value if isinstance(value, LightningEnum) else value
+
+
+def prepare_fit(
+    options: argparse.Namespace, given: MergedConfig, folder: Path | None = None
+) -> tuple[Trainer, PPOModule]:
+    """Without a `folder`, the run goes on in its own, or gets a new one."""
+    of_trainer = _trainer_parser().parse_args(given.trainer.args).trainer
+    checkpoint = checkpoint_of(options) if options.ckpt_path else None
+    module = make_module(options, given, checkpoint)
+    if checkpoint and "precision" not in given.trainer.section:
+        of_trainer.precision = checkpoint[SECTION]["precision"]
+    return _make_trainer(options, given, of_trainer, module, checkpoint, folder), module
+
+
+def make_module(
+    options: argparse.Namespace, given: MergedConfig, checkpoint: dict[str, Any] | None
+) -> PPOModule:
+    if checkpoint is None:
+        cls = named_class(given.module)
+        arguments = given.arguments(cls, {})
+        if arguments.get("env") is None and cls is PPOModule:
+            raise PPOError("Name an environment: --model.env CartPole-v1, or --config FILE.")
+        return subclasses.construct(cls, arguments, arguments)
+    cls = class_of_run(checkpoint, options, given)
+    changes = given.arguments(cls, checkpoint["hyper_parameters"])
+    _refuse_another_start(checkpoint, changes)
+    arguments = stored_arguments(checkpoint, changes, options.allow_import)
+    module = subclasses.construct(cls, subclasses.taken_by(cls, arguments, changes), changes)
+    require_same_start(checkpoint, module.group_policies, module.live_run.spaces, module.settings)
+    freeze_as_stored(checkpoint, module)
+    return module
+
+
+def _refuse_another_start(checkpoint: dict[str, Any], changes: dict[str, Any]) -> None:
+    """Refuse settings that only a new run reads. A resume may repeat those that it began with."""
+    stored, run = checkpoint["hyper_parameters"], checkpoint[SECTION]["run"]
+    if changes.get("preset", stored["preset"]) != stored["preset"]:
+        raise PPOError(
+            "preset cannot change: the checkpoint holds a value for every setting. Give those that "
+            "you want changed, or start a new run from its weights with init_from."
+        )
+    # A run forgets the name of its `init_from` at its first resume.
+    if (start := changes.get("init_from")) and not (
+        run["arrived_trained"] and (stored["init_from"] or start) == start
+    ):
+        raise PPOError(
+            "init_from starts a new run, and --ckpt_path resumes one that did not start from "
+            f"{start}. Leave one of them out."
+        )
+    if changes.get("demonstrations") and not stored["demonstrations"] and run["rollouts"]:
+        raise PPOError(
+            "demonstrations are cloned at the start of a run, and this one began without them. "
+            "Start a new run, with init_from in place of --ckpt_path."
+        )
+
+
+def _make_trainer(
+    options: argparse.Namespace,
+    given: MergedConfig,
+    of_trainer: Namespace,
+    module: PPOModule,
+    checkpoint: dict[str, Any] | None,
+    place: Path | None,
+) -> Trainer:
+    config = {"seed_everything": options.seed_everything, **_plain(of_trainer)}
+    if type(module) is not PPOModule:
+        config["module"] = importable_name(type(module)) or to_plain(given.module)
+    wanted, of_trainer.logger = of_trainer.logger, False
+    if of_trainer.barebones:
+        raise PPOError("trainer.barebones allows no metrics.csv. Leave it out, or use Python.")
+    arguments = _instantiate(of_trainer)
+    arguments.default_root_dir = root = str(place or _local_root(arguments.default_root_dir))
+    job = ClusterJob()
+    arguments.callbacks = [
+        *_listed(arguments.callbacks),
+        SaveConfig(config),
+        job,
+    ]
+    trainer = _construct(arguments, module)
+
+    # Only a Trainer knows whether this process is alone, and so which folder is its own.
+    if place is None:
+        job.look_up(trainer, module, options.ckpt_path)
+        given_root = (
+            of_trainer.default_root_dir if "default_root_dir" in given.trainer.section else None
+        )
+        requeued = job.folders.get("logs")
+        place = Path(requeued) if requeued else folder_to_continue(options.ckpt_path, given_root)
+    folder = FolderLogger(root, _name_of_env(module), place)
+    with as_own_rank_zero(trainer):
+        for logger in _listed(wanted):
+            if isinstance(logger, Namespace) and logger.get("init_args.save_dir") == RUNS_FOLDER:
+                logger.init_args.save_dir = folder.log_dir
+        made = _instantiate(Namespace(logger=wanted)).logger
+    loggers = [logger for logger in _listed(made) if isinstance(logger, Logger)]
+    if checkpoint and wanted is None and stored_run(checkpoint):
+        loggers.append(WandbLogger())
+    if not private.is_fast_dev_run(trainer):
+        trainer.loggers = [folder, *loggers]
+    return trainer
+
+
+def _local_root(root: Any) -> str:
+    if not root:
+        raise PPOError("trainer.default_root_dir is empty. Name a folder, or leave it out.")
+    if (local := local_path(root)) is None:
+        raise PPOError(
+            f"trainer.default_root_dir must be a folder on this machine, not {root}. For "
+            "checkpoints in remote storage, give a ModelCheckpoint that dirpath."
+        )
+    return local
+
+
+def _name_of_env(module: PPOModule) -> str:
+    name = str(module.hparams["env"])
+    if module.live_run.multi_agent and name.endswith((":env", "_env")):
+        # All of PettingZoo's factories have the same few names.
+        return name.rpartition(":")[0].rpartition(".")[2] or name
+    return name
+
+
+def _instantiate(options: Namespace) -> Namespace:
+    try:
+        return _trainer_parser().instantiate(Namespace(trainer=options)).trainer
+    except (ValueError, ImportError, RuntimeError) as error:
+        raise PPOError(f"A logger, callback or plugin cannot be made: {error}") from error
+
+
+def _construct(arguments: Namespace, module: PPOModule) -> Trainer:
+    if arguments.log_every_n_steps is not None:
+        arguments.log_every_n_steps = ExplicitLogInterval(arguments.log_every_n_steps)
+    plugins = _listed(arguments.plugins)
+    is_alone = str(arguments.devices) == "1" and arguments.num_nodes == 1
+    has_cluster = any(isinstance(plugin, ClusterEnvironment) for plugin in plugins)
+    if is_alone and arguments.strategy == "auto" and not has_cluster and SLURMEnvironment.detect():
+        arguments.plugins = [*plugins, private.SingleTaskSlurmEnvironment()]
+    with warnings.catch_warnings():
+        if arguments.accelerator == "auto" and all(
+            map(is_small_mlp, module.group_policies.values())
+        ):
+            arguments.accelerator = "cpu"
+            warnings.filterwarnings("ignore", ".PU available but not used")
+        try:
+            return Trainer(**vars(arguments))
+        except (ValueError, TypeError, ImportError, RuntimeError) as error:
+            raise PPOError(f"The trainer's options cannot be used: {error}") from error
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] * (value is not None)

@@ -1,0 +1,1 @@
+"""Makes environments from an id, a factory or an instance, and wraps them."""

@@ -1,0 +1,66 @@
+"""Which kind of `EnvRunner` runs what has been made: copies, games or a batch, here or in workers."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from ppo_lightning.envs.making.recipe import EnvIdentity, EnvRecipe, is_batch
+from ppo_lightning.envs.making.wrappers import Watcher, time_limit_of
+from ppo_lightning.envs.multi_agent import MultiAgentSetup
+from ppo_lightning.envs.spaces.layout import SpaceLayout
+from ppo_lightning.envs.stepping.base import EnvRunner
+from ppo_lightning.envs.stepping.local import LocalRunner
+from ppo_lightning.envs.stepping.single import SingleEnv
+from ppo_lightning.envs.stepping.subprocesses import RemoteEnv, SubprocessRunner
+from ppo_lightning.envs.stepping.vector import VectorEnvRunner
+from ppo_lightning.envs.stepping.worker_process import WorkerEnv
+from ppo_lightning.envs.stepping.workers import EnvProxy, start_remotes
+
+
+def drive_here(
+    recipe: EnvRecipe,
+    made: Sequence[Any],
+    layout: SpaceLayout,
+    multi_agent: MultiAgentSetup | None,
+    watch: Watcher | None = None,
+    bootstraps: bool = False,
+    cutoff: int | None = None,
+    env_identities: Sequence[EnvIdentity] = (),
+) -> EnvRunner:
+    """A copy can be made anew if it has one of `env_identities`. Nothing can `watch` a batch."""
+    options, keys, owned = recipe.options, recipe.options.info_keys, not recipe.is_instance
+    remakers = [
+        functools.partial(recipe.remake, *identity) for identity in env_identities[: len(made)]
+    ]
+    pairs = list(itertools.zip_longest(made, remakers))
+    envs: EnvRunner
+    if multi_agent:
+        envs = multi_agent.drive_here(recipe, pairs, watch)
+    elif is_batch(made[0]):
+        takes_seeds = options.vectorization != "envpool"
+        envs = VectorEnvRunner(made[0], layout, keys, owned, bootstraps, takes_seeds)
+    else:
+        copies = [SingleEnv(env, keys, cutoff, remake, watch) for env, remake in pairs]
+        envs = LocalRunner(copies, layout, time_limit_of(made[0]) or cutoff, owned)
+    envs.claim(made, recipe.setting)
+    return envs
+
+
+def drive_in_workers(
+    recipe: EnvRecipe,
+    env_identities: Sequence[EnvIdentity],
+    first: EnvProxy | None,
+    layout: SpaceLayout,
+    multi_agent: MultiAgentSetup | None,
+    cutoff: int | None,
+) -> EnvRunner:
+    """The `first` may have been made already."""
+    options = recipe.options
+    if multi_agent:
+        return multi_agent.drive_in_workers(recipe, env_identities, first)
+    how = options.info_keys, cutoff, layout.finds_masks, layout.step_keys
+    remotes = start_remotes(
+        RemoteEnv, recipe, env_identities, functools.partial(WorkerEnv, *how), first
+    )
+    return SubprocessRunner(remotes, layout, cutoff)

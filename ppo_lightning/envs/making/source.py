@@ -1,0 +1,328 @@
+"""From the user's `env` to running environments: probe one, and make the rest."""
+
+import contextlib
+import copy
+import dataclasses
+import os
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import gymnasium
+from gymnasium.vector import SyncVectorEnv
+
+from ppo_lightning.envs.making.driving import drive_here, drive_in_workers
+from ppo_lightning.envs.making.probing import EnvDescription, examine
+from ppo_lightning.envs.making.recipe import EnvIdentity, EnvRecipe, env_identities, is_batch
+from ppo_lightning.envs.making.wrappers import (
+    Watcher,
+    refuse_moving_statistics,
+    repeatable,
+    wrap,
+)
+from ppo_lightning.envs.multi_agent import MultiAgentSetup
+from ppo_lightning.envs.spaces.layout import SpaceLayout, require_same
+from ppo_lightning.envs.spaces.leaves import EnvSpaces, MultiAgentSpaces
+from ppo_lightning.envs.stepping.base import EnvRunner, require_unused
+from ppo_lightning.envs.stepping.restarts import RestartBudget, WorkerError
+from ppo_lightning.envs.stepping.workers import EnvProxy, EnvWorker
+from ppo_lightning.envs.values import raise_at
+from ppo_lightning.errors import PPOError
+from ppo_lightning.settings.options import DEFAULT_N_ENVS, EnvOptions, Settings, UpdateOptions
+from ppo_lightning.settings.references import importable_name, to_plain
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredEnv:
+    """An `env` whose spaces a checkpoint already knows, so that loading need not make it."""
+
+    env: Any
+    spaces: EnvSpaces | MultiAgentSpaces
+
+
+def env_to_plain(env: Any) -> Any:
+    """What a checkpoint keeps: an id, or `module:name` of a factory."""
+    return importable_name(env, ":") or to_plain(env)
+
+
+class _ProbedEnv(NamedTuple):
+    """The environment that was probed, here or in a worker, until its first use."""
+
+    held: Any
+    identity: EnvIdentity
+    has_drawn: bool
+    close: weakref.finalize
+
+
+def _close(held: Any, maker: int) -> None:
+    # A forked process may collect it too.
+    if os.getpid() == maker:
+        held.close()
+
+
+class EnvSource:
+    """An instance is used as it is: never copied, since a copy can lose its state, nor closed.
+
+    One environment is made `first`, to learn its spaces. Where a start may be costly, it is kept.
+    """
+
+    def __init__(
+        self, env: Any, settings: Settings, first: EnvIdentity, setting: str = "env"
+    ) -> None:
+        self.options = options = settings.env_options
+        self._central, self._first = settings.agents.critic == "central", first
+        self._stored = env.spaces if isinstance(env, StoredEnv) else None
+        self.env = env.env if isinstance(env, StoredEnv) else env
+        self._recipe = EnvRecipe(self.env, options, setting)
+        self.is_instance = self._recipe.is_instance
+        self._is_made_whole = options.vectorization in ("envpool", "native")
+        self._is_costly = options.vectorization == "async" or any(
+            (settings.n_envs == 1, settings.evaluation.reuse_envs, options.index_key)
+        )
+        self._probe: EnvDescription | None = None
+        self._spare: _ProbedEnv | None = None
+        if self._stored is None:
+            _check_options(self._recipe)
+
+    def __deepcopy__(self, memo: object) -> "EnvSource":
+        """A copy of the module, such as weight averaging makes, must not copy an instance."""
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_spare": None}
+
+    def make_one(self, index: int = 0, **kwargs: Any) -> Any:
+        """In this process, with further keywords."""
+        self.release()
+        options = self.options.changed(
+            {"vectorization": "sync", "kwargs": {**self.options.kwargs, **kwargs}}
+        )
+        return self._recipe._replace(options=options).make(index, self._first.seed)[0]
+
+    def make_renderable(self, mode: str, index: int = 0) -> Any:
+        """One environment that draws in that `mode`, if it is of a kind that can be asked to."""
+        try:
+            env = self.make_one(index, render_mode=mode)
+        except PPOError:
+            # A factory need not take the argument, and may have chosen the mode itself.
+            env = self.make_one(index)
+        refuse_moving_statistics(env)
+        if getattr(env, "render_mode", None) != mode or is_batch(env):
+            raise PPOError(
+                f"Showing the policy needs {self._recipe.setting} to be one environment that "
+                f"supports render_mode={mode!r}."
+            )
+        return env
+
+    @property
+    def has_native_batch(self) -> bool:
+        spec = gymnasium.registry.get(str(self.env).rpartition(":")[2])
+        return bool(spec and spec.vector_entry_point)
+
+    def probe(self) -> EnvDescription:
+        if self._probe is None:
+            in_a_worker = self.options.vectorization == "async"
+            self._probe = self._probe_in_a_worker() if in_a_worker else self._probe_here()
+            if self._probe.batch_size and self.options.max_restarts:
+                raise PPOError(
+                    "env_options.max_restarts cannot apply to a batch, whose environments are not "
+                    "made one by one. Give the id or the factory of one environment."
+                )
+        return self._probe
+
+    def _keep(self, held: Any, has_drawn: bool) -> None:
+        closer = weakref.finalize(self, _close, held, os.getpid())
+        self._spare = _ProbedEnv(held, self._first, has_drawn, closer)
+
+    def _probe_here(self) -> EnvDescription:
+        env, has_drawn = self._recipe.make(*self._first)
+        # Before it is closed, which would break whatever is using it.
+        require_unused([env], self._recipe.setting)
+        probe = examine(env, self._recipe, self._central)
+        if not self.is_instance:
+            # A factory's batch has a size of its own, and some such simulators start only once.
+            self._keep(env, has_drawn and not probe.batch_size)
+            if self._is_made_whole or not (self._is_costly or probe.batch_size):
+                self.release()
+        return probe
+
+    def _probe_in_a_worker(self) -> EnvDescription:
+        remote = EnvProxy(EnvWorker(self._recipe, self._first.seed), 0, self._first, None)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(remote.close)
+            try:
+                has_drawn = remote.ask("make", *self._first)
+            except WorkerError as error:
+                raise_at(f"the making of {self._recipe.setting}", error)
+            probe = remote.ask("examine", self._central)
+            on_failure.pop_all()
+        self._keep(remote, has_drawn)
+        return probe
+
+    def release(self) -> None:
+        """Close the environment that was kept."""
+        spare, self._spare = self._spare, None
+        if spare:
+            spare.close()
+
+    def _take_spare(self, wanted: EnvIdentity) -> Any:
+        """It serves if a new one would be the same."""
+        if (spare := self._spare) is None:
+            return None
+        is_elsewhere = self.options.index_key and spare.identity.number != wanted.number
+        if is_elsewhere or (spare.has_drawn and spare.identity.seed != wanted.seed):
+            self.release()
+            return None
+        self._spare, _ = None, spare.close.detach()
+        return spare.held
+
+    def spaces(self) -> EnvSpaces | MultiAgentSpaces:
+        return self._stored if self._stored and self._probe is None else self.probe().spaces
+
+    @property
+    def time_limit(self) -> int | None:
+        return self._probe.time_limit if self._probe else None
+
+    @property
+    def is_plentiful(self) -> bool:
+        """Whether a few more environments can be made without being asked for."""
+        return not (self._is_costly or self.own_count or self.options.max_restarts)
+
+    @property
+    def is_batched(self) -> bool:
+        return bool(self._probe and self._probe.batch_size)
+
+    @property
+    def own_count(self) -> int | None:
+        """How many environments it comes with, if that cannot be chosen."""
+        if self._probe is None or self._is_made_whole:
+            return None
+        return self._probe.batch_size or (1 if self.is_instance else None)
+
+    def count(self, n_envs: int | None) -> int:
+        """How many environments a process trains in. An instance has its own number."""
+        if self.own_count and n_envs not in (None, self.own_count):
+            raise PPOError(
+                f"n_envs is {n_envs}, but {self._recipe.setting} holds {self.own_count} "
+                "environment(s), and an instance is never copied. Leave n_envs out, or give an id "
+                "or a factory."
+            )
+        return self.own_count or n_envs or DEFAULT_N_ENVS
+
+    def open(
+        self,
+        layout: SpaceLayout,
+        multi_agent: MultiAgentSetup | None,
+        wanted: Sequence[EnvIdentity],
+        update: UpdateOptions | None,
+        restarts: RestartBudget,
+    ) -> EnvRunner:
+        """One for each that is `wanted`, unless they come with their own number.
+
+        `update` is that of the run which trains in them, and None for an evaluation.
+        """
+        options, recipe, probe = self.options, self._recipe, self.probe()
+        require_same(
+            (multi_agent or layout).spaces, probe.spaces, f"{recipe.setting} {self.env!r:.80}"
+        )
+        # Without a time limit, a whole episode needs an end.
+        needs_an_end = update and options.whole_episodes and not probe.time_limit
+        cutoff = options.episode_cutoff if needs_an_end else None
+        spare, bootstraps = self._take_spare(wanted[0]), bool(update and update.bootstrap)
+        if options.vectorization == "async":
+            envs = drive_in_workers(recipe, wanted, spare, layout, multi_agent, cutoff)
+        else:
+            made = self._make_here(wanted, spare, trains=update is not None)
+            envs = drive_here(recipe, made, layout, multi_agent, None, bootstraps, cutoff, wanted)
+        envs.restarts, envs.time_limit = restarts, envs.time_limit or probe.time_limit
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(envs.close)
+            # A constructor may choose its spaces at random, or by its index.
+            for number, one in enumerate(() if multi_agent else envs.sub_envs):
+                own = EnvSpaces(
+                    *(one.call(f"{kind}_space", (), {}) for kind in ("observation", "action"))
+                )
+                require_same(layout.spaces, own, f"environment {number}")
+            on_failure.pop_all()
+        return envs
+
+    def shares_a_process(self, count: int) -> bool:
+        """Return whether any two of `count` environments that are made one by one would."""
+        options = self.options
+        processes = (options.n_workers or count) if options.vectorization == "async" else 1
+        return processes < count and not (self._is_made_whole or self.own_count)
+
+    def open_pair(self, layout: SpaceLayout, multi_agent: MultiAgentSetup | None) -> EnvRunner:
+        """Make two environments in one process, to test whether they are independent."""
+        changes = {"wrappers": [*self.options.wrappers, repeatable], "n_workers": 1}
+        recipe = self._recipe._replace(options=self.options.changed(changes))
+        wanted = env_identities(2, 0, 0, 1)
+        if multi_agent:
+            # A fixed player may have a state of its own.
+            multi_agent = copy.copy(multi_agent)
+            multi_agent.fixed = {}
+        if self.options.vectorization == "async":
+            return drive_in_workers(recipe, wanted, None, layout, multi_agent, None)
+        with contextlib.ExitStack() as on_failure:
+            made = []
+            for identity in wanted:
+                made.append(env := recipe.make(*identity)[0])
+                require_unused([env], recipe.setting)
+                on_failure.callback(env.close)
+            envs = drive_here(recipe, made, layout, multi_agent)
+            on_failure.pop_all()
+        return envs
+
+    def watched(self, layout: SpaceLayout, watch: Watcher) -> EnvRunner:
+        """One environment in this process, for a function of its raw observations to play."""
+        self.probe()
+        if layout.root:
+            raise PPOError("A rule plays one agent, so it cannot play a PettingZoo game.")
+        if self._is_made_whole:
+            raise PPOError("A rule cannot replay a batch's episodes. Set vectorization to sync.")
+        if self.is_batched:
+            raise PPOError("A rule cannot replay a VectorEnv's episodes. Give one environment.")
+        env = self.make_one(self._first.number)
+        return drive_here(self._recipe, [env], layout, None, watch, env_identities=[self._first])
+
+    def _make_here(self, wanted: Sequence[EnvIdentity], spare: Any, trains: bool) -> list[Any]:
+        made = [spare] if spare else []
+        for identity in wanted[len(made) : 1 if self._is_made_whole or self.own_count else None]:
+            made.append(self._recipe.make(*identity, len(wanted), trains)[0])
+        if type(made[0]) is SyncVectorEnv and not self._is_made_whole:
+            # It is only a list of environments, which step faster and can be replayed on their own.
+            return [wrap(one, self.options) for one in made[0].envs]
+        return made
+
+    def drive(
+        self,
+        env: Any,
+        layout: SpaceLayout,
+        multi_agent: MultiAgentSetup | None,
+        watch: Watcher | None = None,
+    ) -> EnvRunner:
+        """Take charge of one that `make_one` has made."""
+        return drive_here(self._recipe, [env], layout, multi_agent, watch)
+
+
+def refuse_options_for_instance(recipe: EnvRecipe) -> None:
+    """Refuse options that say how to make an environment, if it has been made already."""
+    _, options, setting = recipe
+    for name in ("kwargs", "vectorization", "index_key", "max_restarts") * recipe.is_instance:
+        if getattr(options, name) != getattr(EnvOptions(), name):
+            raise PPOError(
+                f"{setting} is an instance, so env_options.{name} cannot apply to it. Give an id "
+                "or a factory."
+            )
+
+
+def _check_options(recipe: EnvRecipe) -> None:
+    env, options, setting = recipe
+    refuse_options_for_instance(recipe)
+    for name in ("n_workers", "step_timeout"):
+        if getattr(options, name) and options.vectorization != "async":
+            raise PPOError(f"env_options.{name} needs env_options.vectorization to be async.")
+    if options.vectorization == "envpool" and not isinstance(env, str):
+        raise PPOError(f"env_options.vectorization envpool needs {setting} to be an id.")
+    if options.index_key in options.kwargs:
+        raise PPOError(f"env_options.kwargs holds {options.index_key!r}, which is the index_key.")

@@ -1,0 +1,180 @@
+"""Actions as categorical segments followed by Gaussian dimensions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete
+
+from ppo_lightning.envs.spaces.arrays import Array, cast
+from ppo_lightning.envs.spaces.leaves import MAX_CATEGORIES, SpaceLeaf, assemble, leaves_of
+from ppo_lightning.envs.values import read_leaf
+from ppo_lightning.errors import PPOError
+
+# Environments write "no bound" as the largest number of their dtype as often as they write inf.
+UNBOUNDED = 1e15
+# From here up to that, a range is as likely to mean "no bound" as to be meant.
+_DOUBTFUL_RANGE = 199_998
+# The number of choices times the categories of the largest.
+_MAX_TABLE = 2**22
+
+
+class ActionLayout:
+    """The policy's action is a row of category indices, then of Gaussian samples.
+
+    Its *command* is the same row in the environment's units and within its bounds. An array of
+    commands is float64, and a tensor has `dtype`: some devices and runtimes have no float64.
+    """
+
+    def __init__(self, space: Space, rescale: bool) -> None:
+        self.space = space
+        self.leaves = leaves_of(space, "action")
+        self.categorical = [leaf for leaf in self.leaves if not isinstance(leaf.space, Box)]
+        boxes = [leaf for leaf in self.leaves if isinstance(leaf.space, Box)]
+        self.segments = [int(count) for leaf in self.categorical for count in leaf.categories]
+        self.n_logits = sum(self.segments)
+        if (table := len(self.segments) * max(self.segments, default=0)) > _MAX_TABLE:
+            raise PPOError(
+                f"env: the action space {space!s:.80} needs a table of {table:,} categories; the "
+                f"limit is {_MAX_TABLE:,}. Split a large choice into a MultiDiscrete of small ones."
+            )
+        self.n_gaussian = sum(leaf.size for leaf in boxes)
+        self.width = len(self.segments) + self.n_gaussian
+        if not self.width:
+            raise PPOError(f"env: the action space {space} holds nothing to choose.")
+
+        self.columns: dict[SpaceLeaf, slice] = {}
+        # Rows: the scale and the offset of each column, and then its bounds.
+        self.mapping = np.zeros((4, self.width))
+        filled = 0
+        for leaf in self.categorical + boxes:
+            self.columns[leaf] = slice(filled, filled + leaf.size)
+            self.mapping[:, self.columns[leaf]] = _mapping(leaf, rescale)
+            filled += leaf.size
+        self.dtype = np.dtype(
+            np.float32 if all(map(self._fits_float32, self.leaves)) else np.float64
+        )
+
+    @property
+    def bounds(self) -> np.ndarray:
+        """The policy's lowest and highest actions that are not clipped, [2, width]."""
+        scale, offset = self.mapping[:2]
+        return ((self.mapping[2:] - offset) / np.where(scale, scale, 1)).astype(np.float32)
+
+    @property
+    def gaussian_bounds(self) -> np.ndarray:
+        """Those of the continuous columns alone."""
+        return self.bounds[:, len(self.segments) :]
+
+    @property
+    def is_bounded(self) -> bool:
+        return bool((abs(self.mapping[2:]) < UNBOUNDED).all())
+
+    def clipped_numbers(self, actions: np.ndarray) -> np.ndarray:
+        """The continuous columns of the policy's `actions`, as far as they take effect."""
+        return actions[:, len(self.segments) :].clip(*self.gaussian_bounds)
+
+    def require_meant_bounds(self) -> None:
+        """Noise on the scale of a stand-in for "no bound" would never find the useful actions."""
+        for leaf, columns in self.columns.items():
+            half = self.mapping[0, columns].max(initial=0)
+            if 2 * half >= _DOUBTFUL_RANGE:
+                raise PPOError(
+                    f"{leaf.name} has a range of {2 * half:g}, which may stand for no bound. If "
+                    "useful actions are of about 1, set network.rescale_actions to false, or give "
+                    "the Box infinite bounds. If they fill the range, set it to true."
+                )
+
+    def _fits_float32(self, leaf: SpaceLeaf) -> bool:
+        if leaf.space.dtype.kind == "f":
+            return leaf.space.dtype.itemsize <= 4
+        return bool(abs(self.mapping[2:, self.columns[leaf]]).max(initial=0) <= MAX_CATEGORIES)
+
+    def to_env_actions(self, actions: Array, mapping: Array) -> Array:
+        """`mapping` is `self.mapping`, as the same kind of array as `actions`."""
+        scale, offset, low, high = mapping
+        return (actions * scale + offset).clip(low, high)
+
+    def decode(self, env_actions: Array) -> Any:
+        """A row of commands, or a batch of rows, as a fresh value of the space."""
+        if (
+            isinstance(self.space, Discrete)
+            and type(env_actions) is np.ndarray
+            and env_actions.ndim > 1
+        ):
+            # The commonest batch, whose numbers are whole as they stand.
+            return env_actions[..., 0].astype(self.space.dtype)
+        values = []
+        for leaf in self.leaves:
+            value = env_actions[..., self.columns[leaf]]
+            if leaf.space.dtype.kind != "f":
+                value = value.round()
+            value = cast(value, leaf.space.dtype).reshape(
+                tuple(env_actions.shape[:-1]) + leaf.shape
+            )
+            # A plain integer can index a list and be the key of a dict.
+            is_integer = isinstance(leaf.space, Discrete) and not value.ndim
+            values.append(int(value) if is_integer else value)
+        return assemble(self.space, iter(values))
+
+    def encode(self, batch: Any, rows: int) -> np.ndarray:
+        """The policy's actions, [rows, width], that would give the environment `batch`."""
+        scale, offset = self.mapping[:2]
+        actions = (self.env_actions_of(batch, rows) - offset) / np.where(scale, scale, 1)
+        return actions.astype(np.float32)
+
+    def env_actions_of(self, batch: Any, rows: int) -> np.ndarray:
+        """The inverse of `decode`."""
+        env_actions = np.zeros((rows, self.width))
+        for leaf, columns in self.columns.items():
+            value = read_leaf(leaf, batch)
+            if value.size != rows * leaf.size:
+                raise PPOError(
+                    f"{leaf.name} has shape {value.shape}, but {rows} observation(s) need "
+                    f"{(rows, *leaf.shape)}."
+                )
+            env_actions[:, columns] = given = value.reshape(rows, leaf.size)
+            usable = np.isfinite(given)
+            if leaf in self.categorical:
+                usable &= given == given.round().clip(*self.mapping[2:, columns])
+            if not usable.all():
+                row = f" in row {np.argwhere(~usable)[0, 0]}" * (rows > 1)
+                raise PPOError(
+                    f"{leaf.name} holds {given[~usable][0]:g}{row}, outside {leaf.space}."
+                )
+        return env_actions
+
+    def are_allowed(self, actions: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        """For each row of the policy's actions, whether its mask allows all of its categories."""
+        logits = actions[:, : len(self.segments)].astype(int) + np.cumsum([0, *self.segments])[:-1]
+        return np.asarray(np.take_along_axis(masks, logits, 1).all(1))
+
+    def row_decoder(self, env_actions: np.ndarray) -> Callable[[int], Any]:
+        """`decode` by row number, with shortcuts for the two commonest spaces."""
+        dtype = self.space.dtype
+        if isinstance(self.space, Discrete):
+            return lambda row: int(env_actions.item(row))
+        if (
+            isinstance(self.space, Box)
+            and len(self.space.shape) == 1
+            and np.dtype(dtype).kind == "f"
+        ):
+            return lambda row: env_actions[row].astype(dtype)
+        return lambda row: self.decode(env_actions[row])
+
+
+def _mapping(leaf: SpaceLeaf, rescale: bool) -> np.ndarray:
+    if not isinstance(leaf.space, Box):
+        return np.stack(
+            [np.ones(leaf.size), leaf.start, leaf.start, leaf.start + leaf.categories - 1]
+        )
+    bounds = np.stack([leaf.space.low.ravel(), leaf.space.high.ravel()]).astype(np.float64)
+    low, high = bounds.clip(-UNBOUNDED, UNBOUNDED)
+    scale, offset = np.ones(leaf.size), np.zeros(leaf.size)
+    if rescale:
+        bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
+        scale = np.where(bounded, (high - low) / 2, scale)
+        offset = np.where(bounded, (high + low) / 2, offset.clip(low, high))
+    largest = np.finfo(leaf.space.dtype).max if leaf.space.dtype.kind == "f" else UNBOUNDED
+    return np.stack([scale, offset, *bounds.clip(-float(largest), float(largest))])

@@ -1,0 +1,54 @@
+"""Leaves side by side, as the columns of a row of numbers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+
+from ppo_lightning.envs.spaces.arrays import Array, like
+from ppo_lightning.envs.spaces.leaves import SpaceLeaf
+from ppo_lightning.envs.values import to_numpy
+
+
+def is_categorical(leaf: SpaceLeaf) -> bool:
+    return isinstance(leaf.space, Discrete | MultiDiscrete)
+
+
+class ColumnLayout:
+    """A categorical element is one column, which holds its index from 0."""
+
+    def __init__(self, leaves: Sequence[SpaceLeaf]) -> None:
+        self.columns: dict[SpaceLeaf, slice] = {}
+        self.width = 0
+        for leaf in leaves:
+            self.columns[leaf] = slice(self.width, self.width + leaf.size)
+            self.width += leaf.size
+        self.starts = {leaf: leaf.start for leaf in self.columns if leaf.start.any()}
+        # Every usable feature lies within these bounds, and NaN lies within none.
+        self.high = np.full(self.width, np.finfo(np.float32).max, np.float32)
+        self.low = -self.high
+        # The columns of every Box, of those of integers, and of those that float32 would round.
+        self.continuous, self.integers, self.precise = np.zeros((3, self.width), bool)
+        for leaf, columns in self.columns.items():
+            if isinstance(leaf.space, Box):
+                self.continuous[columns] = True
+                self.integers[columns] = leaf.space.dtype.kind != "f"
+                self.precise[columns] = not np.can_cast(leaf.space.dtype, np.float32)
+            if is_categorical(leaf):
+                self.low[columns], self.high[columns] = 0, leaf.categories - 1
+
+    def are_usable(self, features: Array) -> Array:
+        return (features >= like(self.low, features)) & (features <= like(self.high, features))
+
+    def find_unusable(self, features: Array) -> tuple[int, str] | None:
+        """The first row that no network can use, and what is wrong with it."""
+        usable = self.are_usable(features)
+        if not self.continuous.all():
+            usable &= like(self.continuous, features) | (features == features.round())
+        if usable.all():
+            return None
+        row, column = np.argwhere(~to_numpy(usable))[0]
+        leaf, columns = next(item for item in self.columns.items() if column < item[1].stop)
+        value = float(features[row, column]) + leaf.start[column - columns.start]
+        outside = f", outside {leaf.space}" if np.isfinite(value) else ""
+        return int(row), f"{leaf.name} holds {value:g}{outside}"

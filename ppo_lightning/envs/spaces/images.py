@@ -1,0 +1,93 @@
+"""Which leaves are images, and which axis of each holds its channels."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from ppo_lightning.envs.spaces.leaves import SpaceLeaf
+from ppo_lightning.errors import PPOError
+
+# A picture is told from a table of numbers, or from a board, by sides of at least this.
+_PICTURE_SIDE = 16
+_PICTURE_CHANNELS = 4
+
+
+def is_image(leaf: SpaceLeaf) -> bool:
+    """Bytes in a grid with channels, or a picture of bytes or of floats within [0, 255]."""
+    space = leaf.space
+    if not isinstance(space, Box) or not 2 <= len(leaf.shape) <= 4:
+        return False
+    side = sorted(leaf.shape)[-2]
+    if space.dtype in (np.uint8, np.bool_):
+        return side >= (_PICTURE_SIDE if len(leaf.shape) == 2 else 3)
+    in_pixel_range = space.low.min() >= 0 and space.high.max() <= 255
+    return len(leaf.shape) > 2 and side >= _PICTURE_SIDE and bool(in_pixel_range)
+
+
+def with_channels(leaf: SpaceLeaf, channels: str | None) -> SpaceLeaf:
+    """Return an image's leaf with `channels_first` set as `network.channels` says.
+
+    Where nothing decides, the shorter end stands in, so that a module can be made to resume a
+    checkpoint that knows. `require_known_channels` keeps a new run from training on that guess.
+    """
+    if channels in ("first", "last") and not _is_planes(leaf):
+        return replace(leaf, channels_first=channels == "first")
+    by_shape = None if channels == "shorter" else _channels_first_by_shape(leaf)
+    return replace(leaf, channels_first=is_shorter_first(leaf) if by_shape is None else by_shape)
+
+
+def is_shorter_first(leaf: SpaceLeaf) -> bool:
+    """Whether the first of an image's last three axes is shorter than the last."""
+    first, _, last = (1, *leaf.shape)[-3:]
+    return first < last
+
+
+def require_known_channels(images: Sequence[SpaceLeaf], channels: str | None) -> None:
+    """Refuse images whose channels neither their shapes nor `network.channels` can tell."""
+    for leaf in images:
+        by_shape = _channels_first_by_shape(leaf)
+        if channels is None and by_shape is None:
+            raise PPOError(
+                f"{leaf.name} is an image of shape {leaf.shape}, which does not tell its channels "
+                'from its sides. Set network.channels to "first" or "last".'
+            )
+        # The setting was then given for another image, and this one would be misread with it.
+        if len(images) > 1 and _is_picture(leaf) and by_shape != leaf.channels_first:
+            raise PPOError(
+                f"network.channels is {channels!r} for every image, but {leaf.name}, of shape "
+                f"{leaf.shape}, has its channels at the other end. Transpose it with a wrapper."
+            )
+
+
+def channels_setting(channels_first: Mapping[SpaceLeaf, bool]) -> str | None:
+    """Return the `network.channels` under which each of those images is read as it says."""
+    images = channels_first.items()
+    if all(_channels_first_by_shape(leaf) == is_first for leaf, is_first in images):
+        return None
+    for channels in ("first", "last"):
+        if all(with_channels(leaf, channels).channels_first == first for leaf, first in images):
+            return channels
+    return "shorter"
+
+
+def _is_planes(leaf: SpaceLeaf) -> bool:
+    """Whether it is one plane or a frame stack of planes, and so has no axis of channels."""
+    return len(leaf.shape) <= 2 + leaf.is_frame_stack
+
+
+def _is_picture(leaf: SpaceLeaf) -> bool:
+    """Whether it has a few colours beside two long sides, as (210, 160, 3) does."""
+    first, middle, last = (1, *leaf.shape)[-3:]
+    return min(first, last) <= _PICTURE_CHANNELS and min(middle, max(first, last)) >= _PICTURE_SIDE
+
+
+def _channels_first_by_shape(leaf: SpaceLeaf) -> bool | None:
+    """Whether the shape alone puts the channels first, or None if it does not decide."""
+    if _is_planes(leaf):
+        return True
+    first, middle, last = leaf.shape[-3:]
+    if first != last and middle in (first, last):
+        return middle == last
+    return first < last if _is_picture(leaf) else None

@@ -1,0 +1,203 @@
+"""A space as a list of leaves, and as plain data for checkpoints."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Sequence as SequenceSpace
+
+from ppo_lightning.errors import PPOError
+
+# Categories are stored as float32, which counts exactly up to here.
+MAX_CATEGORIES = 2**24
+
+_ADVICE = {
+    "observation": "Drop it with gymnasium.wrappers.FilterObservation, or turn it into a "
+    "fixed-size array with gymnasium.wrappers.TransformObservation (see env_options.wrappers).",
+    "action": "Offer a supported space with gymnasium.wrappers.TransformAction "
+    "(see env_options.wrappers).",
+}
+
+
+class EnvSpaces(NamedTuple):
+    observation: Space
+    action: Space
+
+
+class MultiAgentSpaces(NamedTuple):
+    """Those of each of several agents, by its name, and that of a central critic's `state`."""
+
+    agents: dict[str, EnvSpaces]
+    state: Space | None
+    takes_turns: bool
+
+
+@dataclass(frozen=True, eq=False)
+class SpaceLeaf:
+    """A space that is no Dict and no Tuple, and where it sits in those."""
+
+    name: str
+    path: tuple[Any, ...]
+    space: Any
+    # These two are of an observation's leaves, once those are laid out.
+    is_frame_stack: bool = False
+    channels_first: bool = True
+
+    @property
+    def key(self) -> str:
+        """`a.b` for a nested leaf, and the root's name for one that is the whole space."""
+        return self.name.partition(".")[2] or self.name
+
+    def is_under(self, key: str) -> bool:
+        return f"{self.key}.".startswith(f"{key}.")
+
+    @property
+    def varies_in_size(self) -> bool:
+        return isinstance(self.space, SequenceSpace | Graph)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """One that varies in size has no numbers of its own, only those of its elements."""
+        return (0,) if self.space.shape is None else tuple(self.space.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def categories(self) -> np.ndarray:
+        """How many values each element can take. Not for a Box."""
+        if isinstance(self.space, MultiBinary):
+            return np.full(self.size, 2)
+        counts = self.space.n if isinstance(self.space, Discrete) else self.space.nvec
+        return np.ravel(counts).astype(np.int64)
+
+    @property
+    def start(self) -> np.ndarray:
+        """The lowest value of each element, or 0 where the space has no `start`."""
+        start = getattr(self.space, "start", np.zeros(self.size))
+        return np.ravel(start).astype(np.int64)
+
+    def pick(self, value: Any) -> Any:
+        """This leaf's part of a value of the whole space."""
+        for key in self.path:
+            value = value[key]
+        return value
+
+
+def _children(space: Space) -> list[tuple[Any, Space]] | None:
+    if isinstance(space, Dict):
+        return list(space.spaces.items())
+    return list(enumerate(space.spaces)) if isinstance(space, Tuple) else None
+
+
+def leaves_of(space: Space, root: str, path: tuple[Any, ...] = ()) -> list[SpaceLeaf]:
+    """The leaves in the space's own order. `root` is "observation" or "action"."""
+    if (children := _children(space)) is not None:
+        return [leaf for key, child in children for leaf in leaves_of(child, root, (*path, key))]
+    leaf = SpaceLeaf(".".join(map(str, (root, *path))), path, space)
+    if leaf.varies_in_size and root == "observation":
+        return [leaf]
+    if not isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+        can_go = root == "observation" and path and all(isinstance(part, str) for part in path)
+        raise PPOError(
+            f"env: {leaf.name} is a {type(space).__name__} space, which is not supported. Use Box, "
+            "Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them. "
+            + _ADVICE.get(root, "")
+            + f' Or leave it out: set env_options.ignore_keys to ["{leaf.key}"].' * bool(can_go)
+        )
+    if not isinstance(space, Box) and leaf.categories.max(initial=0) > MAX_CATEGORIES:
+        raise PPOError(
+            f"env: {leaf.name} has more than {MAX_CATEGORIES:,} categories. Split it into a "
+            "MultiDiscrete, or use a Box."
+        )
+    return [leaf]
+
+
+def holds_sets(space: Space) -> bool:
+    """Whether a Sequence or a Graph is anywhere in the space."""
+    children = _children(space) or ()
+    return isinstance(space, SequenceSpace | Graph) or any(holds_sets(c) for _, c in children)
+
+
+def without(space: Space, keys: Sequence[str]) -> Space:
+    """The space less those dotted `keys` of its Dicts. Its values may go on holding them."""
+    for key in keys:
+        if (pruned := _without(space, key)) is None:
+            raise PPOError(f"env_options.ignore_keys names {key!r}, which is no key of {space}.")
+        space = pruned
+    return space
+
+
+def _without(space: Space, key: str) -> Space | None:
+    children = dict(space.spaces) if isinstance(space, Dict) else {}
+    for name, child in children.items():
+        if name == key:
+            return Dict([item for item in children.items() if item[0] != key])
+        inner = key.removeprefix(f"{name}.")
+        if inner != key and (pruned := _without(child, inner)) is not None:
+            return Dict(list((children | {name: pruned}).items()))
+    return None
+
+
+def assemble(space: Space, values: Iterator[Any]) -> Any:
+    """Nest one value for each leaf as the space does. A leaf whose value is None is left out."""
+    if (children := _children(space)) is None:
+        return next(values)
+    parts = {key: assemble(child, values) for key, child in children}
+    kept = {key: part for key, part in parts.items() if part is not None}
+    if parts and not kept:
+        return None
+    # A Tuple keeps its gaps, so that positions stay the space's own.
+    return kept if isinstance(space, Dict) else tuple(parts.values())
+
+
+def describe(space: Any) -> dict[str, Any]:
+    """Plain data from which `rebuild` makes the same space."""
+    if (children := _children(space)) is not None:
+        kind = "Dict" if isinstance(space, Dict) else "Tuple"
+        return {"kind": kind, "spaces": [[key, describe(child)] for key, child in children]}
+    if isinstance(space, SequenceSpace):
+        return {"kind": "Sequence", "of": describe(space.feature_space), "stack": space.stack}
+    if isinstance(space, Graph):
+        edges = None if space.edge_space is None else describe(space.edge_space)
+        return {"kind": "Graph", "nodes": describe(space.node_space), "edges": edges}
+    shape = [int(side) for side in space.shape]
+    if isinstance(space, MultiBinary):
+        return {"kind": "MultiBinary", "shape": shape}
+    if isinstance(space, Box):
+        low, high = (
+            bound.flat[0].item() if len(np.unique(bound)) == 1 else bound.tolist()
+            for bound in (space.low, space.high)
+        )
+        return {"kind": "Box", "low": low, "high": high, "shape": shape, "dtype": str(space.dtype)}
+    kind, n = (
+        ("Discrete", space.n) if isinstance(space, Discrete) else ("MultiDiscrete", space.nvec)
+    )
+    return {"kind": kind, "n": n.tolist(), "start": space.start.tolist(), "dtype": str(space.dtype)}
+
+
+def rebuild(described: dict[str, Any]) -> Space:
+    match described:
+        case {"kind": "Dict", "spaces": children}:
+            return Dict([(key, rebuild(child)) for key, child in children])
+        case {"kind": "Tuple", "spaces": children}:
+            return Tuple([rebuild(child) for _, child in children])
+        case {"kind": "Sequence", "of": element, "stack": stack}:
+            return SequenceSpace(rebuild(element), stack=stack)
+        case {"kind": "Graph", "nodes": nodes, "edges": edges}:
+            return Graph(rebuild(nodes), edges and rebuild(edges))
+        case {"kind": "MultiBinary", "shape": shape}:
+            return MultiBinary(shape[0] if len(shape) == 1 else shape)
+        case {"kind": "Box", "low": low, "high": high, "shape": shape, "dtype": dtype}:
+            return Box(np.full(shape, low, dtype), np.full(shape, high, dtype), dtype=dtype)
+        case {"kind": "Discrete", "n": n, "start": start, "dtype": dtype}:
+            # In Gymnasium 1.1, it takes no dtype, and has this one.
+            return Discrete(n, start=start, **({} if dtype == "int64" else {"dtype": dtype}))
+        case {"kind": "MultiDiscrete", "n": n, "start": start, "dtype": dtype}:
+            return MultiDiscrete(n, start=start, dtype=dtype)
+    raise PPOError(f"The checkpoint describes an unknown space: {described!r}.")

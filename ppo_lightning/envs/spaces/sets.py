@@ -1,0 +1,213 @@
+"""Leaves that hold any number of elements: a Sequence, a Graph, or a table padded with zeros.
+
+As the environment gave it, a set is an array with a row for each element: its links, and then its
+features. An element's link is its place, and an edge's two links are the places of its nodes. A
+batch of sets is an array of objects, so that it takes the memory of the elements that are there.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Graph
+
+from ppo_lightning.envs.spaces.arrays import Array, as_tensor
+from ppo_lightning.envs.spaces.columns import ColumnLayout
+from ppo_lightning.envs.spaces.leaves import SpaceLeaf, holds_sets, leaves_of
+from ppo_lightning.envs.values import read_leaf, require_shape, to_numpy
+from ppo_lightning.errors import PPOError
+from ppo_lightning.settings.memory_limit import require_memory
+from ppo_lightning.settings.options import SetOptions
+
+# Up to this many elements, nothing is worth the time that it takes to look at the memory.
+FEW_ELEMENTS = 2**16
+# Storing a rollout's sets, joining them and standardising them takes this many copies at once.
+_COPIES = 4
+SMALLER_SETS = "Lower n_envs, n_steps, batch_size or sets.hidden_size, or give smaller sets."
+
+
+class SetLayout(ColumnLayout):
+    """The elements of a `leaf`, or with `are_edges` the edges between those.
+
+    `parts` are the leaves of an element. If the set `is_ordered`, their columns are followed by
+    two for the element's position.
+    """
+
+    def __init__(
+        self,
+        leaf: SpaceLeaf,
+        options: SetOptions,
+        are_edges: bool = False,
+        is_ordered: bool = False,
+    ) -> None:
+        self.leaf, self.options, self.are_edges, self.is_ordered = (
+            leaf,
+            options,
+            are_edges,
+            is_ordered,
+        )
+        space = leaf.space
+        self.n_links, self.is_table = 1 + are_edges, isinstance(space, Box)
+        self.name, self.element = leaf.name, element_space(space, are_edges)
+        if isinstance(space, Graph):
+            self.name += ".edges" if are_edges else ".nodes"
+        if holds_sets(self.element):
+            raise PPOError(
+                f"The elements of {self.name} are {self.element}, but a set cannot hold sets. Pad "
+                "the inner one to a Box, or join them into one set with a feature for the group."
+            )
+        self.parts = [] if self.element is None else leaves_of(self.element, self.name)
+        # An edge's links count nodes, so `counted` is a part of a node there too.
+        own = leaves_of(space.node_space, self.name) if are_edges else self.parts
+        if not any(part.size for part in own):
+            raise PPOError(f"The elements of {self.name} hold no numbers: {self.element}.")
+        self.counted = own[0]
+        self.position = SpaceLeaf(f"{self.name}[position]", (), Box(0, 1, (2,)))
+        super().__init__(self.parts + [self.position] * is_ordered)
+        self._is_stacked, self._unweighed = getattr(space, "stack", True), 0
+        self.empty = np.zeros((0, self.n_links + self.width))
+
+    def _part_of(self, observation: Any) -> Any:
+        try:
+            return self.leaf.pick(observation)
+        except (LookupError, TypeError) as error:
+            raise PPOError(f"{self.leaf.name} is missing ({error!r})") from None
+
+    def batch_in(self, observation: Any) -> tuple[int, ...]:
+        """The shape of the batch, which is () for one observation. A batch is a list of sets."""
+        value = self._part_of(observation)
+        if isinstance(value, Mapping) or hasattr(value, "nodes") or not _length(self.name, value):
+            return ()
+        if isinstance(self.leaf.space, Graph):
+            return (len(value),)
+        if isinstance(self.element, Dict):
+            return (len(value),) * (self._is_stacked or not isinstance(value[0], Mapping))
+        if self.element.shape is None:
+            # A tuple of parts, where a batch can only be told by being a list.
+            return (len(value),) * isinstance(value, list)
+        is_set = np.ndim(value[0]) > len(self.element.shape)
+        return (len(value),) * (is_set or np.shape(value[0]) == (0,))
+
+    def write(
+        self, target: np.ndarray, rows: Any, observation: Any, batch: tuple[int, ...]
+    ) -> None:
+        value = self._part_of(observation)
+        if not batch:
+            self._store(target, rows, value)
+            return
+        if isinstance(value, Mapping) or _length(self.name, value) != batch[0]:
+            raise PPOError(f"{self.name} must hold a set for each of {batch[0]} observations")
+        for row, one in zip(range(len(target))[rows], value, strict=True):
+            self._store(target, row, one)
+
+    def _store(self, target: np.ndarray, row: int, value: Any) -> None:
+        """Keep one set. No space tells how large sets are, so memory is checked as they come."""
+        target[row] = elements = self.read(value)
+        self._unweighed += len(elements)
+        if self._unweighed > FEW_ELEMENTS:
+            self._unweighed, count = 0, sum(map(len, target))
+            needed = (_COPIES - 1) * count * self.empty.itemsize * self.empty.shape[1]
+            detail = f" for its first {count:,} elements"
+            require_memory(needed, f"A rollout of {self.name}", detail, SMALLER_SETS)
+
+    def read(self, value: Any) -> np.ndarray:
+        """A checked copy of one set."""
+        links: Any = None
+        if isinstance(self.leaf.space, Graph):
+            value, links = self._of_graph(value)
+        count = self._count(value, self.parts) if links is None else len(links)
+        if count > (limit := self.options.max_elements):
+            raise PPOError(f"{self.name} has {count:,} elements, past sets.max_elements, {limit:,}")
+        if not count:
+            return self.empty
+        rows = np.empty((count, self.n_links + self.width))
+        rows[:, : self.n_links] = np.arange(count)[:, None] if links is None else links
+        features = rows[:, self.n_links :]
+        for leaf in self.parts:
+            if self._is_stacked:
+                require_shape(leaf, found := read_leaf(leaf, value), (count,))
+            else:
+                for part in (found := [read_leaf(leaf, element) for element in value]):
+                    require_shape(leaf, part)
+            found = np.reshape(found, (count, leaf.size))
+            features[:, self.columns[leaf]] = found - self.starts.get(leaf, 0)
+        if self.is_ordered:
+            # From both ends. The reciprocal sets an end apart in a sequence of any length.
+            features[:, -2] = 1 / (1 + rows[:, 0])
+            features[:, -1] = features[::-1, -2]
+        if fault := self.find_unusable(features):
+            raise PPOError(f"{fault[1]} in element {fault[0]}")
+        return rows[features.any(1)] if self.is_table else rows
+
+    def _count(self, value: Any, parts: list[SpaceLeaf]) -> int:
+        """Return how many elements there are. Stacked, each of their `parts` is an array."""
+        if not (length := _length(self.name, value)) or not self._is_stacked:
+            return length
+        try:
+            return max(_length(part.name, part.pick(value)) for part in parts)
+        except (LookupError, TypeError) as error:
+            raise PPOError(f"{self.name} lacks a part of its elements ({error!r})") from None
+
+    def _of_graph(self, graph: Any) -> tuple[Any, np.ndarray | None]:
+        if not (isinstance(graph, tuple) and len(graph) == 3):
+            raise PPOError(f"{self.leaf.name} must be a GraphInstance, not {graph!r:.80}")
+        nodes, edges, links = graph
+        if not self.are_edges:
+            return nodes, None
+        links, count = to_numpy([] if links is None else links), self._count(nodes, [self.counted])
+        if not links.size:
+            if self.parts and edges is not None and self._count(edges, self.parts):
+                raise PPOError(f"{self.leaf.name} has edges, and no edge_links for them")
+            return edges, np.zeros((0, 2))
+        if links.shape[1:] != (2,):
+            raise PPOError(f"{self.leaf.name}.edge_links has shape {links.shape}, not (edges, 2)")
+        if (absent := links != links.round().clip(0, count - 1)).any() or not count:
+            raise PPOError(
+                f"{self.leaf.name} has an edge to node {links.flat[absent.argmax()]}, and only "
+                f"{count} node(s)"
+            )
+        return edges, links
+
+    def allocate(self, rows: int) -> np.ndarray:
+        sets = np.empty(rows, object)
+        sets.fill(self.empty)
+        return sets
+
+
+def element_space(space: Any, of_edges: bool = False) -> Any:
+    if isinstance(space, Graph):
+        return space.edge_space if of_edges else space.node_space
+    if isinstance(space, Box):
+        return Box(-np.inf, np.inf, space.shape[1:], np.promote_types(space.dtype, "f"))
+    element: Space = space.feature_space
+    return element
+
+
+def _length(name: str, value: Any) -> int:
+    try:
+        return len(value)
+    except TypeError:
+        raise PPOError(f"{name} must hold a set of elements, not {value!r:.80}") from None
+
+
+@dataclass(frozen=True)
+class PackedSets:
+    """A batch of sets as the networks get it: each has `counts` rows of `table`, from `starts`."""
+
+    table: Array
+    starts: Array
+    counts: Array
+
+    @classmethod
+    def of(cls, sets: np.ndarray, layout: SetLayout) -> "PackedSets":
+        counts = np.fromiter(map(len, sets), np.int64, len(sets))
+        return cls(np.concatenate([layout.empty, *sets]), counts.cumsum() - counts, counts)
+
+    def __getitem__(self, rows: Any) -> "PackedSets":
+        return PackedSets(self.table, self.starts[rows], self.counts[rows])
+
+    def to(self, device: torch.device | None) -> "PackedSets":
+        return PackedSets(*(as_tensor(array, device) for array in vars(self).values()))

@@ -1,0 +1,1 @@
+"""Steps environments in this process, in subprocesses, or as one batch."""

@@ -1,0 +1,141 @@
+"""The conventions of batched simulators: Gymnasium's, EnvPool's, ManiSkill's and Isaac Lab's."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import Env, Space
+from gymnasium.spaces import Dict
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from ppo_lightning.envs.making.wrappers import attribute, time_limit_of
+from ppo_lightning.envs.spaces.leaves import EnvSpaces
+from ppo_lightning.envs.values import RECORD_KEY, SUCCESS_KEYS, Episode, read_ending, to_numpy
+from ppo_lightning.errors import PPOError
+
+# Under same-step autoreset. The second is ManiSkill's name.
+FINAL_KEYS = ("final_obs", "final_observation")
+
+
+def spaces_of(env: Any) -> EnvSpaces:
+    return EnvSpaces(
+        attribute(env, "single_observation_space"), attribute(env, "single_action_space")
+    )
+
+
+def vector_time_limit(env: Any) -> int | None:
+    inner = getattr(env.unwrapped, "envs", [None])[0]
+    if isinstance(inner, gymnasium.Env):
+        return time_limit_of(inner)
+    if given := getattr(env.spec, "kwargs", {}).get("max_episode_steps"):
+        return given
+    # EnvPool's spec keeps it under `config`, and Isaac Lab has an attribute.
+    spec = getattr(env.spec, "config", env.spec)
+    return getattr(spec, "max_episode_steps", None) or attribute(env, "max_episode_length")
+
+
+def autoreset_mode(env: Any) -> AutoresetMode | None:
+    # In Gymnasium 1.1, making a SyncVectorEnv writes its mode into its environments' class.
+    if isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+        return env.unwrapped.autoreset_mode
+    declared = None if env.metadata is Env.metadata else env.metadata.get("autoreset_mode")
+    if declared is None:
+        # Isaac Lab's environments all reset within the step.
+        return None if isinstance(env, VectorEnv) else AutoresetMode.SAME_STEP
+    try:
+        return AutoresetMode(declared)
+    except ValueError:
+        raise PPOError(
+            f"metadata['autoreset_mode'] must be an AutoresetMode, not {declared!r}."
+        ) from None
+
+
+def mode_shown_by(env: Any, info: Mapping[str, Any]) -> AutoresetMode:
+    """For one that declares none, from the info of a step that has ended an episode."""
+    if not any(key in info for key in FINAL_KEYS):
+        raise PPOError(
+            f"an episode has ended, and {type(env.unwrapped).__name__} does not say when it "
+            "resets. Set its metadata['autoreset_mode'] to gymnasium.vector.AutoresetMode."
+            "SAME_STEP if it resets within that step, or to NEXT_STEP if the next step is the reset"
+        )
+    return AutoresetMode.SAME_STEP
+
+
+def implied_settings(env: Any, observation_space: Space) -> dict[str, Any]:
+    """What Isaac Lab's environments say of themselves, by the settings' dotted names."""
+    implied: dict[str, Any] = {}
+    if getattr(attribute(env, "cfg"), "is_finite_horizon", False):
+        implied["update.bootstrap"] = False
+    groups = observation_space.keys() if isinstance(observation_space, Dict) else ()
+    if attribute(env, "is_vector_env") is True and {"policy", "critic"} <= {*groups}:
+        implied["network.critic_only_keys"] = ["critic"]
+    return implied
+
+
+def is_per_env(values: Any) -> bool:
+    """Gymnasium batches what it cannot stack as an array of objects."""
+    return isinstance(values, np.ndarray) and values.dtype == object
+
+
+def share_of(env: int, info: Mapping[str, Any], key: str) -> Any:
+    """One environment's value in a batched info, where `_key` says who has one, or else None."""
+    if key not in info or not (f"_{key}" not in info or info[f"_{key}"][env]):
+        return None
+    if isinstance(values := info[key], Mapping):
+        return {name: share_of(env, values, name) for name in values if str(name)[0] != "_"}
+    # One number may stand for the whole batch.
+    return values if not getattr(values, "ndim", isinstance(values, Sequence)) else values[env]
+
+
+class EpisodeEndReader:
+    """Reads episodes' ends from a batch's infos, and tells a lost life from the end of a game."""
+
+    def __init__(self, env: Any, info_keys: Sequence[str], recorders: Any) -> None:
+        self._info_keys, self._recorders = info_keys, recorders
+        self._points = np.zeros(attribute(env, "num_envs"))
+        # Ends that are a game's only if the reset that follows reaches the recorder.
+        self._in_doubt: dict[int, tuple[Episode, float]] = {}
+
+    def restart(self) -> None:
+        self._points[:], self._in_doubt = 0, {}
+        self._began = self._beginnings()
+
+    def _beginnings(self) -> Sequence[float]:
+        return self._recorders.call("episode_start_time") if self._recorders else ()
+
+    def read(
+        self, ended: Sequence[int], truncated: np.ndarray, info: Mapping[str, Any]
+    ) -> dict[int, Episode]:
+        """After each step: the reports of the games that are known to have ended with it."""
+        if not (info or self._recorders):
+            return {env: {} for env in ended}
+        # EnvPool's Atari gives the game's own points and its own end beside the clipped ones.
+        if is_pool := "lives" in info and "reward" in info and "terminated" in info:
+            self._points += to_numpy(info["reward"])
+        reports = {}
+        for env in ended:
+            last = info.get("final_info", info)
+            own = {key: share_of(env, last, key) for key in (*SUCCESS_KEYS, *self._info_keys)}
+            # A recorder around the whole batch writes beside the final info, not into it.
+            own[RECORD_KEY] = share_of(env, last, RECORD_KEY) or share_of(env, info, RECORD_KEY)
+            report = read_ending(own, self._info_keys)
+            if is_pool:
+                if info["terminated"][env] or truncated[env]:
+                    reports[env] = {"return": float(self._points[env])} | report
+                    self._points[env] = 0
+            elif self._recorders and "return" not in report:
+                self._in_doubt[env] = report, self._began[env]
+            else:
+                reports[env] = report
+        return reports
+
+    def after_resets(self, reset: np.ndarray) -> dict[int, Episode]:
+        """The reports of the games that those resets have shown to be over."""
+        if not self._recorders or not reset.any():
+            return {}
+        self._began = self._beginnings()
+        settled = {env: self._in_doubt.pop(env) for env in list(self._in_doubt) if reset[env]}
+        return {
+            env: report for env, (report, began) in settled.items() if self._began[env] != began
+        }

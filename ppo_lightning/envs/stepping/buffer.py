@@ -1,0 +1,244 @@
+"""The buffer through which a policy and a set of environments talk."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ppo_lightning.envs.spaces.arrays import Array, gather_in_place, zeros
+from ppo_lightning.envs.spaces.layout import SpaceLayout
+from ppo_lightning.envs.spaces.masks import find_empty_mask
+from ppo_lightning.envs.spaces.observations import Observations
+from ppo_lightning.envs.values import Episode, InfoKeysSeen, read_numbers
+from ppo_lightning.errors import PPOError
+from ppo_lightning.settings.memory_limit import require_memory
+
+_MAX_FLAGS = 2**31
+
+
+class UnusableValueError(Exception):
+    """`ActionChooser.choose` has given False."""
+
+
+class ActionChooser(NamedTuple):
+    """A policy at work in one `RolloutBuffer`.
+
+    `choose` writes the commands of a step: the same one for all the environments, or one for each,
+    where -1 is none. Either way they get the same values. It gives False rather than act on an
+    unusable input or give an unusable command.
+    """
+
+    choose: Callable[[Any], bool]
+    # Whether each environment's values depend on the others', so that all must move together.
+    in_step: bool = False
+    # Given a range of environments, it makes what a worker needs to act for those by itself.
+    portable: Callable[[range], "Callable[[RolloutBuffer], ActionChooser]"] | None = None
+
+
+class RolloutBuffer:
+    """Row `t * n_envs + i` is step `t` of environment `i`; its next observation is `n_envs` on.
+
+    The policy reads `observations`, `masks` and `first`, and writes `actions`, `env_actions`,
+    `log_probs` and `states`. The environments read `env_actions` and write the rest. With a `device`,
+    the wide arrays are tensors there; rewards and flags always stay on the host.
+    """
+
+    def __init__(
+        self,
+        layout: SpaceLayout,
+        n_envs: int,
+        capacity: int,
+        masked: bool,
+        device: torch.device | None,
+    ) -> None:
+        self.layout, self.n_envs, self.capacity, self.device = layout, n_envs, capacity, device
+        rows = capacity * n_envs
+        self.observations = layout.observations.allocate(rows + n_envs, device)
+        # Whether the environments give masks. An action that picks an element has one anyway.
+        self.has_own_masks, masked = masked, masked or bool(layout.pointers)
+        if masked:
+            _require_room_for_masks(rows, layout.actions.n_logits)
+        # Without masks, this has no columns.
+        self.masks = zeros((rows + n_envs, layout.actions.n_logits * masked), bool, device)
+        self.masked = masked
+        self.first = np.zeros(rows + n_envs, bool)
+        self.first[:n_envs] = True
+        # The memory on arriving at a row. It is cleared when read, where the row is `first`.
+        self.states: Array = zeros((rows + n_envs, 0), np.float32, device)
+
+        self.actions = zeros((rows, layout.actions.width), np.float32, device)
+        precision = np.float64 if device is None else layout.actions.dtype
+        self.env_actions = zeros((rows, layout.actions.width), precision, device)
+        self.log_probs = zeros((rows,), np.float32, device)
+        self.rewards = np.zeros(rows)
+        # The layout's `step_keys`, or 0 where an info lacks one.
+        self.infos, self.keys = np.zeros((rows, len(layout.step_keys))), InfoKeysSeen()
+        self.terminated = np.zeros(rows, bool)
+        self.truncated = np.zeros(rows, bool)
+        # False where nothing happened: a reset step, or an idle environment.
+        self.valid = np.ones(rows, bool)
+
+        # An environment whose episode ends at step `closes_at` or later goes idle.
+        self.closes_at = math.inf
+        self.idle = np.zeros(n_envs, bool)
+        self.length = 0
+        self.elapsed = self.first_env = 0
+        # An episode that a failure has cut has no report.
+        self.endings: list[tuple[int, Episode | None]] = []
+        self._final_rows: list[int] = []
+        self._finals: list[Observations] = []
+        # True once a simulator has reset without showing how the episode ended.
+        self.lacks_finals = False
+
+    def rows(self, t: int) -> slice:
+        return slice(t * self.n_envs, (t + 1) * self.n_envs)
+
+    def rows_at(self, when: int | np.ndarray) -> tuple[Any, Any]:
+        """For `ActionChooser.choose`: a row for each environment, and which of those are meant."""
+        if isinstance(when, int):
+            return self.rows(when), slice(None)
+        rows, meant = when * self.n_envs + np.arange(self.n_envs), np.flatnonzero(when >= 0)
+        return np.where(when >= 0, rows, rows[meant[0]]), meant
+
+    def grid(self, array: Array) -> Array:
+        """The steps taken so far, as [steps, environments, ...]."""
+        return array[: self.length * self.n_envs].reshape(
+            self.length, self.n_envs, *array.shape[1:]
+        )
+
+    def add_memory(self, size: int) -> None:
+        self.states = zeros((len(self.first), size), np.float32, self.device)
+
+    def write_info(self, row: int, info: Mapping[str, Any]) -> None:
+        numbers = read_numbers(info, self.layout.step_keys)
+        self.keys.note(self.layout.step_keys, numbers)
+        self.infos[row] = [numbers.get(key, 0.0) for key in self.layout.step_keys]
+
+    def keep_final(self, rows: list[int], observations: Observations) -> None:
+        """Keep the observations that ended episodes at `rows`, since a reset takes their place."""
+        self._final_rows += rows
+        self._finals.append(observations)
+
+    def finals(self) -> tuple[np.ndarray, Observations]:
+        self._finals = [Observations.join(self._finals or [self.observations.take(slice(0))])]
+        return np.array(self._final_rows, np.int64), self._finals[0]
+
+    def retire(self, env: int, t: int) -> None:
+        """Environment `env` takes no real step from `t` on."""
+        self.idle[env] = True
+        self.valid[t * self.n_envs + env :: self.n_envs] = False
+        self.masks[t * self.n_envs + env :: self.n_envs] = True
+
+    def cut(self, row: int) -> None:
+        """The step at `row` has failed. Its trajectory stops before it, as at a rollout's end."""
+        self.valid[row] = self.terminated[row] = self.truncated[row] = False
+        self.rewards[row] = self.infos[row] = 0
+        self.endings.append((row, None))
+
+    def part(self, envs: range, count: int) -> "RolloutBuffer":
+        """A buffer for `count` steps of those environments, which starts where this one does."""
+        part = RolloutBuffer(self.layout, len(envs), count, self.has_own_masks, None)
+        part.add_memory(self.states.shape[1])
+        part.closes_at, part.elapsed = self.closes_at, self.elapsed
+        part.first_env = self.first_env + envs.start
+        ours, theirs = slice(envs.start, envs.stop), part.rows(0)
+        part.observations.put(theirs, self.observations.take(ours))
+        for name in ("masks", "first", "states"):
+            getattr(part, name)[theirs] = getattr(self, name)[ours]
+        for env in np.flatnonzero(self.idle[ours]):
+            part.retire(int(env), 0)
+        return part
+
+    def absorb(self, part: "RolloutBuffer") -> None:
+        """Take in the steps of a `part`."""
+        envs = slice(part.first_env, part.first_env + part.n_envs)
+        rows = np.arange(len(self.first)).reshape(-1, self.n_envs)[:, envs].ravel()
+        self.observations.put(rows[: len(part.first)], part.observations)
+        for name, array in vars(part).items():
+            if isinstance(array, np.ndarray):
+                getattr(self, name)[rows[: len(array)]] = array
+        self.endings += [(int(rows[row]), report) for row, report in part.endings]
+        self.keys.absorb(part.keys)
+        final_rows, finals = part.finals()
+        self.keep_final(rows[final_rows].tolist(), finals)
+        self.length = max(self.length, part.length)
+
+    def rewind(self) -> None:
+        """Make room for more steps, which go on from the latest observations."""
+        start, end = self.rows(0), self.rows(self.length)
+        if len(self.observations.features) > self.n_envs:
+            self.observations.put(start, self.observations.take(end))
+        for array in (self.masks, self.first, self.states):
+            array[start] = array[end]
+        for flags in (self.first[self.n_envs :], self.terminated, self.truncated):
+            flags.fill(False)
+        self.rewards.fill(0)
+        self.infos.fill(0)
+        self.valid.fill(True)
+        for env in np.flatnonzero(self.idle):
+            self.retire(int(env), 0)
+        self.endings, self._final_rows, self._finals = [], [], []
+        self.elapsed += self.length
+        self.length = 0
+
+    def detach_observations(self, rows: np.ndarray) -> Observations:
+        """Those `rows`, in the buffer's own memory. Until `reallocate`, it has only the latest."""
+        features, images, sets = self.observations
+        self.observations = self.observations.take(
+            self.length * self.n_envs + np.arange(self.n_envs)
+        )
+        images = tuple(gather_in_place(image, rows) for image in images)
+        return Observations(features[rows], images, tuple(one[rows] for one in sets))
+
+    def reallocate(self) -> None:
+        latest = self.observations.take(self.rows(0))
+        # The spare rows are for the final observations that `detach_observations` adds.
+        self.observations = self.layout.observations.allocate(len(self.first) * 9 // 8, self.device)
+        self.observations.put(self.rows(0), latest)
+
+    def where(self, row: int) -> str:
+        """Steps count from 1, over the whole run. Rows before 0 are the first reset."""
+        t, env = divmod(row, self.n_envs)
+        step, env = self.elapsed + t + 1, self.first_env + env
+        return f"step {step} of environment {env}" if step else f"the reset of environment {env}"
+
+    def check(self) -> None:
+        """Raise on the earliest reward, observation or mask that would spoil training."""
+        seen = slice((self.length + 1) * self.n_envs)
+        arrivals = [self.layout.observations.find_fault(self.observations.take(seen))]
+        if self.masked:
+            arrivals.append(find_empty_mask(self.masks[seen], self.layout.actions))
+        faults = [(row - self.n_envs, what) for row, what in filter(None, arrivals)]
+        rows, finals = self.finals()
+        if fault := self.layout.observations.find_fault(finals):
+            faults.append((int(rows[fault[0]]), fault[1]))
+        unusable = np.flatnonzero(~(np.abs(self.rewards) <= np.finfo(np.float32).max))
+        faults += [(int(row), f"the reward is {self.rewards[row]}") for row in unusable[:1]]
+        if faults:
+            row, what = min(faults)
+            raise PPOError(f"At {self.where(row)}, {what}.")
+
+
+def _require_room_for_masks(rows: int, categories: int) -> None:
+    """Only a reset shows that there are any."""
+    masks = f"Masks of {categories:,} actions for {rows:,} steps"
+    if rows * categories > _MAX_FLAGS:
+        raise PPOError(f"{masks} pass the limit of {_MAX_FLAGS:,} flags. Lower n_envs or n_steps.")
+    # The rollout has a copy, and checking them takes another.
+    require_memory(3 * rows * categories, f"A rollout with {masks.lower()}")
+
+
+def lockstep(steps: RolloutBuffer, acting: ActionChooser, count: int) -> Iterator[int]:
+    """Each of `count` steps whose commands have been written, until all environments are idle.
+
+    The caller counts each into `steps.length`.
+    """
+    choose, may_go_idle = acting.choose, steps.closes_at < math.inf
+    for t in range(count):
+        if may_go_idle and steps.idle.all():
+            return
+        if not choose(t):
+            raise UnusableValueError
+        yield t

@@ -1,0 +1,77 @@
+"""The run's allowance for making failed environments anew."""
+
+import logging
+import time
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn, TypeVar
+
+from ppo_lightning.algorithm.seeds import RandomStream, one_seed
+from ppo_lightning.envs.values import explain_unpacking, raise_at
+from ppo_lightning.errors import PPOError, SignalExit
+
+T = TypeVar("T")
+_LONGEST_PAUSE = 5.0
+
+
+class WorkerError(PPOError):
+    """An environment's subprocess has died or has timed out."""
+
+
+class SharedWorkerError(Exception):
+    """The environment has been lost with its subprocess, through another's fault."""
+
+    def __str__(self) -> str:
+        return "The environment was lost when its subprocess died."
+
+
+def say(message: str) -> None:
+    """In any process, and beside Lightning's own lines."""
+    logging.getLogger("lightning.pytorch.ppo_lightning").warning(message)
+
+
+@dataclass
+class RestartBudget:
+    """Those of one process. `before` is the whole run's count, and `new` is not yet in it."""
+
+    allowed: int = 0
+    seed: int = 0
+    before: int = 0
+    new: int = 0
+
+    def recover(self, place: str, error: BaseException, renew: Callable[[int], T]) -> T:
+        """From the `error` at that place, by what `renew` gives for a fresh seed, or else raise."""
+        failures = 0
+        while True:
+            if not isinstance(error, SharedWorkerError):
+                self._count(place, error)
+                # Whatever holds the port or the licence may need a moment to let go.
+                time.sleep(min(0.05 * (2**failures - 1), _LONGEST_PAUSE))
+                failures += 1
+            try:
+                return renew(
+                    one_seed(self.seed, RandomStream.RESTARTS, zlib.crc32(place.encode()), failures)
+                )
+            except (Exception, SystemExit) as again:
+                error, place = again, f"the restart after {place}" if failures == 1 else place
+
+    def give_up(self, place: str, error: BaseException) -> NoReturn:
+        raise_at(place, error, "To go on with a new one, set env_options.max_restarts.")
+
+    def _count(self, place: str, error: BaseException) -> None:
+        error = explain_unpacking(error)
+        # Another copy would return the same wrong thing.
+        is_ours = isinstance(error, PPOError) and not isinstance(error, WorkerError)
+        if is_ours or isinstance(error, SignalExit):
+            raise_at(place, error)
+        if not self.allowed:
+            self.give_up(place, error)
+        cause = str(error) if isinstance(error, WorkerError) else f"it raised {error!r:.200}"
+        if (count := self.before + self.new + 1) > self.allowed:
+            raise PPOError(
+                f"At {place}, {cause}, and the run has used all {self.allowed:,} of "
+                "env_options.max_restarts. To go on, raise that and resume."
+            ) from error
+        self.new += 1
+        say(f"At {place}, {cause}. It is made anew: restart {count} of {self.allowed:,}.")

@@ -1,0 +1,169 @@
+"""Single-agent environments in subprocesses, none of which waits for another within a rollout.
+
+The parent acts for whichever are ready, and all that they return goes the way of a local one's.
+Where a step is quicker than a message, each worker takes the actor along and plays by itself.
+"""
+
+import functools
+import itertools
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ppo_lightning.envs.spaces.layout import SpaceLayout
+from ppo_lightning.envs.stepping.buffer import ActionChooser, RolloutBuffer, UnusableValueError
+from ppo_lightning.envs.stepping.local import LocalRunner
+from ppo_lightning.envs.stepping.restarts import WorkerError
+from ppo_lightning.envs.stepping.single import EpisodeEnd, EpisodeReplay, Origin
+from ppo_lightning.envs.stepping.workers import EnvProxy, EnvWorker, arrivals, forks
+from ppo_lightning.envs.values import MASK_KEY
+
+# For a slower step, the messages cost less than the time and memory of a worker's own kernels.
+QUICK_STEP_SECONDS = 1e-3
+# An actor that takes longer waits as long for further workers, so that it serves them together.
+_SLOW_ACTOR_SECONDS = 1e-3
+
+
+class RemoteEnv(EnvProxy):
+    """A `SingleEnv` in a subprocess."""
+
+    began_at: Origin | None = None
+
+    def stepper(self) -> Callable[[Any], Any]:
+        def step(action: Any) -> Any:
+            outcome, self._ending = self.ask("advance")
+            return outcome
+
+        return step
+
+    def start(self, seed: int, script: EpisodeReplay | None) -> tuple[Any, dict[str, Any]] | None:
+        outcome, self.began_at = self.ask("begin", seed, script)
+        return outcome
+
+    def end_episode(self, info: dict[str, Any], goes_on: bool) -> EpisodeEnd:
+        report, restart, failure, self.began_at = self._ending
+        return EpisodeEnd(report, restart, failure and failure.rebuilt())
+
+    def origin(self) -> Origin | None:
+        return self.began_at
+
+    def find(self, name: str) -> None:
+        """What the mask's method returns comes in the info."""
+
+
+class SubprocessRunner(LocalRunner):
+    def __init__(
+        self, remotes: Sequence[RemoteEnv], layout: SpaceLayout, time_limit: int | None
+    ) -> None:
+        super().__init__(remotes, layout, time_limit, owned=True)
+        self._remotes, self._is_quick = remotes, False
+        self._shares = {r.worker: range(r.neighbours[0], r.neighbours[-1] + 1) for r in remotes}
+
+    def reset(
+        self,
+        seeds: list[int],
+        capacity: int,
+        device: torch.device,
+        scripts: Sequence[EpisodeReplay] = (),
+    ) -> RolloutBuffer:
+        starts = list(itertools.zip_longest(seeds, scripts))
+        for worker, envs in self._shares.items():
+            worker.send("begin", {env: starts[env] for env in envs})
+        return super().reset(seeds, capacity, device, scripts)
+
+    def run(self, steps: RolloutBuffer, acting: ActionChooser, count: int) -> None:
+        # A worker that dies would take the steps with it that it has not yet handed over.
+        if acting.portable and self._is_quick and not self.restarts.allowed:
+            self._run_in_the_workers(steps, acting.portable, count)
+            return
+        began, workers = time.perf_counter(), len(self._shares)
+        super().run(steps, acting, count)
+        seconds = (time.perf_counter() - began) * workers / (count * self.n_envs)
+        # A spawned worker would have to import PyTorch.
+        if acting.portable and forks() and workers <= (os.cpu_count() or 1):
+            self._is_quick = seconds < QUICK_STEP_SECONDS
+
+    def _turns(
+        self, steps: RolloutBuffer, acting: ActionChooser, count: int
+    ) -> Iterator[tuple[int, range]]:
+        decode, shares = self.layout.actions.row_decoder(steps.env_actions), self._shares
+        times, due, busy = dict.fromkeys(shares, 0), list(shares), list[EnvWorker]()
+        while True:
+            active = {w: [env for env in shares[w] if not steps.idle[env]] for w in due}
+            due = [worker for worker in due if times[worker] < count and active[worker]]
+            began = time.perf_counter()
+            if due and not acting.choose(
+                times[due[0]] if acting.in_step else self._when(due, times)
+            ):
+                for worker, envs in shares.items():
+                    for env in envs:
+                        steps.retire(env, times[worker] + 1)
+                raise UnusableValueError
+            seconds = time.perf_counter() - began
+            for worker in due:
+                row, goes_on = times[worker] * self.n_envs, times[worker] < steps.closes_at
+                worker.send(
+                    "advance", {env: (decode(row + env), goes_on) for env in active[worker]}
+                )
+            if not (busy := busy + due):
+                return
+            linger = math.inf if acting.in_step else seconds * (seconds > _SLOW_ACTOR_SECONDS)
+            for worker in (due := arrivals(busy, linger)):
+                busy.remove(worker)
+                yield times[worker], shares[worker]
+                times[worker] += 1
+
+    def _when(self, due: Sequence[EnvWorker], times: dict[EnvWorker, int]) -> np.ndarray:
+        when = np.full(self.n_envs, -1)
+        for worker in due:
+            when[self._shares[worker].start : self._shares[worker].stop] = times[worker]
+        return when
+
+    def _run_in_the_workers(
+        self, steps: RolloutBuffer, portable: Callable[..., Any], count: int
+    ) -> None:
+        for worker, envs in self._shares.items():
+            task = functools.partial(_play, steps.part(envs, 0), portable(envs), count)
+            worker.send("play", {envs.start: (task,)})
+        waiting, is_usable = list(self._shares), True
+        while waiting:
+            for worker in arrivals(waiting):
+                waiting.remove(worker)
+                envs = self._shares[worker]
+                try:
+                    part, origins, was_usable = self._remotes[envs.start].ask("play")
+                except WorkerError as error:
+                    self.restarts.give_up(f"a step of environment {worker.at_work}", error)
+                is_usable &= was_usable
+                steps.absorb(part)
+                for env, origin in zip(envs, origins, strict=True):
+                    self._remotes[env].began_at = origin
+        if not is_usable:
+            raise UnusableValueError
+
+
+def _play(
+    start: RolloutBuffer,
+    actor: Callable[[RolloutBuffer], ActionChooser],
+    count: int,
+    copies: list[Any],
+) -> Any:
+    """In a worker."""
+    steps, is_usable = start.part(range(start.n_envs), count), True
+    envs = LocalRunner(copies, steps.layout, None, owned=False)
+    for env in range(envs.n_envs if steps.has_own_masks else 0):
+        envs.look_for_masks(env, {MASK_KEY: None})
+    try:
+        envs.run(steps, actor(steps), count)
+    except UnusableValueError:
+        is_usable = False
+        for env in range(envs.n_envs):
+            steps.retire(env, steps.length + 1)
+    # Many small arrays are slow to pickle.
+    steps.finals()
+    return steps, [copy.origin() for copy in copies], is_usable

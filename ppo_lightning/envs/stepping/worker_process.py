@@ -1,0 +1,221 @@
+"""What runs in a subprocess that holds some environments. Nothing here imports PyTorch."""
+
+import contextlib
+import copy
+import multiprocessing
+import pickle
+import signal
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import cloudpickle
+import gymnasium
+
+from ppo_lightning.algorithm.randomness import own_the_process
+from ppo_lightning.envs.making.probing import EnvDescription, examine
+from ppo_lightning.envs.making.recipe import EnvRecipe
+from ppo_lightning.envs.stepping.restarts import SharedWorkerError
+from ppo_lightning.envs.stepping.single import EpisodeReplay, SingleEnv
+from ppo_lightning.envs.stepping.spawning import end_with_the_parent, register
+from ppo_lightning.envs.values import (
+    MASK_KEY,
+    MASK_METHOD,
+    explain_unpacking,
+    read_numbers,
+    read_reward,
+    require_info,
+)
+from ppo_lightning.errors import same_environment
+
+# A worker's pulse, in shared memory: the environment at work, and since when. A step or a reset
+# has its time in the second place, and any other call in the third. A time of 0 is none.
+Pulse = Any
+
+
+class WorkerException(NamedTuple):
+    """An exception, in parts that are sure to cross a pipe."""
+
+    whole: bytes | None
+    kind: bytes | None
+    text: str
+    trace: str
+    notes: list[str]
+
+    @classmethod
+    def of(cls, error: BaseException) -> "WorkerException":
+        trace = "".join(traceback.format_exception(error))
+        whole, kind = _if_it_pickles(error), _if_it_pickles(type(error))
+        return cls(whole, kind, str(error), trace, getattr(error, "__notes__", []))
+
+    def rebuilt(self) -> BaseException:
+        error = pickle.loads(self.whole) if self.whole else None
+        if error is None or str(error) != self.text:
+            # Its constructor may want other arguments than it passes on.
+            kind = pickle.loads(self.kind) if self.kind else RuntimeError
+            error = kind.__new__(kind)
+            error.args, error.__notes__ = (self.text,), self.notes
+        error.__cause__ = RuntimeError(f"In the environment's subprocess:\n{self.trace}")
+        return error
+
+
+def _if_it_pickles(value: object) -> bytes | None:
+    with contextlib.suppress(Exception):
+        pickle.loads(content := cloudpickle.dumps(value))
+        return content
+    return None
+
+
+def attempt(function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except BaseException as error:
+        return WorkerException.of(explain_unpacking(error))
+
+
+def unpacked(answer: Any) -> Any:
+    """In the parent."""
+    if isinstance(answer, WorkerException | BaseException):
+        raise answer.rebuilt() if isinstance(answer, WorkerException) else answer
+    return answer
+
+
+class WorkerEnv(SingleEnv):
+    """Answers with all that the parent will want of a step, which saves further round trips."""
+
+    def __init__(
+        self,
+        info_keys: Sequence[str],
+        cutoff: int | None,
+        finds_masks: bool,
+        step_keys: Sequence[str],
+        env: gymnasium.Env,
+        pulse: Pulse,
+        number: int,
+    ) -> None:
+        super().__init__(env, info_keys, cutoff)
+        self._finds_masks, self._pulse, self._number = finds_masks, pulse, number
+        self._step_keys = step_keys
+        self._mask_method = self.find(MASK_METHOD) if finds_masks else None
+
+    def stepper(self) -> Callable[[Any], Any]:
+        bare, pulse, number = super().stepper(), self._pulse, self._number
+
+        def step(action: Any) -> Any:
+            pulse[0], pulse[1] = number, time.monotonic()
+            return bare(action)
+
+        return step
+
+    def _reset(self, seed: int | None) -> tuple[tuple[Any, dict[str, Any]], bool]:
+        self._pulse[1] = time.monotonic()
+        return super()._reset(seed)
+
+    def _slim(self, outcome: Any) -> Any:
+        """The rest of an info is not read, and may not pickle."""
+        observation, info = outcome
+        if self._mask_method:
+            return observation, {MASK_KEY: self._mask_method()}
+        has_mask = self._finds_masks and MASK_KEY in info
+        return observation, {MASK_KEY: info[MASK_KEY]} if has_mask else {}
+
+    def begin(self, seed: int, script: EpisodeReplay | None) -> tuple[Any, Any]:
+        outcome = self.start(seed, script)
+        return outcome and self._slim(outcome), self.origin()
+
+    def advance(self, action: Any, goes_on: bool) -> tuple[tuple[Any, ...], Any]:
+        observation, reward, terminated, truncated, info = self.stepper()(action)
+        require_info(info)
+        outcome = read_reward(reward), bool(terminated), bool(truncated)
+        numbers = read_numbers(info, self._step_keys)
+        if not (terminated or truncated):
+            return (observation, *outcome, self._slim((None, info))[1] | numbers), None
+        # The reset that follows may reuse the same array.
+        final = (
+            copy.deepcopy(observation),
+            *outcome,
+            dict.fromkeys({MASK_KEY} & info.keys()) | numbers,
+        )
+        report, restart, error = self.end_episode(info, goes_on)
+        ending = report, restart and self._slim(restart), error and WorkerException.of(error)
+        return final, (*ending, self.origin())
+
+
+class _WorkerServer:
+    """A request is a method's name, and its arguments for each of some environments' numbers."""
+
+    def __init__(self, recipe: EnvRecipe, pulse: Pulse) -> None:
+        self._recipe, self._pulse = recipe, memoryview(pulse).cast("B").cast("d")
+        self._made, self._served = dict[int, Any](), dict[int, Any]()
+
+    def answer(self, method: str, calls: Mapping[int, Sequence[Any]]) -> dict[int, Any]:
+        answers, pulse = {}, self._pulse
+        for number, args in calls.items():
+            pulse[1], pulse[2], pulse[0] = 0, time.monotonic(), number
+            if method in ("make", "examine", "drive", "play", "close"):
+                answers[number] = attempt(getattr(self, method), number, *args)
+            elif number in self._served:
+                answers[number] = attempt(getattr(self._served[number], method), *args)
+            else:
+                answers[number] = SharedWorkerError()
+        pulse[1] = pulse[2] = 0
+        return answers
+
+    def make(self, number: int, index: int, seed: int) -> bool:
+        with contextlib.suppress(Exception):
+            self.close(number)
+        env, has_drawn = self._recipe.make(index, seed)
+        if any(env.unwrapped is other.unwrapped for other in self._made.values()):
+            raise same_environment(self._recipe.setting)
+        self._made[number] = env
+        return has_drawn
+
+    def examine(self, number: int, central: bool) -> EnvDescription:
+        return examine(self._made[number], self._recipe, central)
+
+    def drive(self, number: int, served: Callable[..., Any]) -> None:
+        self._served[number] = served(self._made[number], self._pulse, number)
+
+    def play(self, _: int, task: Callable[[list[Any]], Any]) -> Any:
+        return task([self._served[number] for number in sorted(self._served)])
+
+    def close(self, number: int) -> None:
+        self._served.pop(number, None)
+        if number in self._made:
+            self._made.pop(number).close()
+
+
+def serve(connection: Connection, pulse: Pulse, recipe: Any, seed: int) -> None:
+    """A process that was not forked gets its recipe pickled, with the parent's registrations."""
+    _stand_alone()
+    own_the_process(seed)
+    server, method = None, ""
+    while method != "close":
+        request = connection.recv_bytes()
+        try:
+            server = server or _WorkerServer(_unpickled(recipe), pulse)
+            method, calls = pickle.loads(request)
+            dumps = pickle.dumps if method in ("advance", "play") else cloudpickle.dumps
+            content = dumps(server.answer(method, calls))
+        except BaseException as error:
+            content = pickle.dumps(WorkerException.of(error))
+        connection.send_bytes(content)
+
+
+def _unpickled(recipe: EnvRecipe | tuple[bytes, dict[str, bytes]]) -> EnvRecipe:
+    if isinstance(recipe, EnvRecipe):
+        return recipe
+    register(recipe[1])
+    return pickle.loads(recipe[0])
+
+
+def _stand_alone() -> None:
+    # These reach the whole process group, and stopping is the parent's business.
+    for name in {"SIGINT", "SIGHUP"} & signal.Signals.__members__.keys():
+        signal.signal(signal.Signals[name], signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # A daemon may have no children, and a simulator may want some.
+    multiprocessing.current_process().daemon = False
+    end_with_the_parent()

@@ -1,0 +1,223 @@
+"""The policy as one C99 file, which allocates nothing and includes only math.h."""
+
+import math
+import re
+import string
+import textwrap
+from collections.abc import Iterator
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from ppo_lightning.envs.spaces.leaves import MAX_CATEGORIES
+from ppo_lightning.errors import PPOError
+from ppo_lightning.export.blueprint import Blueprint, Step
+
+# A file gets only those that it calls, since an unused one is a warning.
+_FUNCTIONS = {
+    "clip": """
+static float clip(float x, float low, float high) {
+    return x < low ? low : x > high ? high : x;
+}""",
+    "standardize": """
+/* The rows of t are the shift, what float rounds off it, the scale, and the two limits. */
+static void standardize(const float *x, int n, const float *t, float *y) {
+    for (int i = 0; i < n; i++)
+        y[i] = clip((x[i] - t[i] - t[n + i]) * t[2 * n + i], t[3 * n + i], t[4 * n + i]);
+}""",
+    "best": """
+/* The likeliest of the n categories from `start` on that the mask, if there is one, allows. */
+static int best(const float *logits, const unsigned char *mask, int start, int n) {
+    int found = -1;
+    for (int i = 0; i < n; i++)
+        if ((!mask || mask[start + i]) && (found < 0 || logits[start + i] > logits[start + found]))
+            found = i;
+    return found < 0 ? 0 : found;
+}""",
+    "softmax": """
+static void softmax(const float *logits, const unsigned char *mask, int start, int n, float *p) {
+    float top = logits[start + best(logits, mask, start, n)], sum = 0;
+    for (int i = start; i < start + n; i++)
+        sum += p[i] = !mask || mask[i] ? expf(logits[i] - top) : 0;
+    for (int i = start; i < start + n; i++) p[i] /= sum;
+}""",
+}
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def source_of(blueprint: Blueprint, agent: str | None, probabilities: bool) -> str:
+    return _Writer(blueprint, probabilities).source(function_name(agent))
+
+
+def function_name(agent: str | None) -> str:
+    """Return the name of the C function. It holds the agent's, so that several can be linked."""
+    name = "policy_predict" if agent is None else f"policy_predict_{agent}"
+    return re.sub(r"[^\w]", lambda c: f"_{ord(c[0]):x}", name, flags=re.A)
+
+
+def _too_fine(what: str, step: Step) -> PPOError:
+    return PPOError(
+        f"A .c file works in float, which cannot tell the values of {what}{step['path'] or ''} "
+        "apart. Subtract an offset in the environment, or export to .py, .onnx or .pt2."
+    )
+
+
+def _number(value: Any) -> str:
+    return f"{np.float32(min(max(float(value), -_LARGEST), _LARGEST)):.8e}f"
+
+
+def _is_too_fine(mapping: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether float would round away an integer, or a thousandth of the policy's range."""
+    scale, offset, low, high = mapping
+    if dtype.kind != "f":
+        # Without bounds, its values stay near the offset.
+        return bool((max(-low, high) if high - low < 1e15 else abs(offset)) > MAX_CATEGORIES)
+    return bool(dtype.itemsize > 4 and abs(offset) * 2**-23 > 1e-3 * scale > 0)
+
+
+def _leaves(part: Step) -> Iterator[Step]:
+    for _, child in part.get("parts", ()):
+        yield from _leaves(child)
+    if "parts" not in part:
+        yield part
+
+
+class _Writer:
+    def __init__(self, blueprint: Blueprint, probabilities: bool) -> None:
+        self._tables: list[str] = []
+        self._lines: list[str] = []
+        self._legend: list[str] = []
+        self._sizes: dict[str, int] = {}
+        self._parameters = ["const float *observation", "float *action"]
+        self._has_masks = bool(blueprint["mask"] or blueprint["trained_with_masks"])
+        if self._has_masks:
+            self._parameters.append("const unsigned char *action_mask")
+            self._sizes["MASK"] = sum(blueprint["segments"])
+            self._legend.append("action_mask: a flag for each category, not 0 where it is allowed")
+        sizes = [self._read(blueprint["inputs"])]
+        for step in blueprint["operations"]:
+            self._run(step, sizes)
+        if (state := blueprint["state"]) is not None:
+            self._copy(f"v{state}[i]", "state[i]", sizes[state])
+        self._act(blueprint, f"v{blueprint['outputs'][0]}")
+        if probabilities:
+            self._give_probabilities(blueprint["segments"], f"v{blueprint['outputs'][0]}")
+
+    def _give_probabilities(self, segments: list[int], outputs: str) -> None:
+        self._parameters.append("float *probabilities")
+        self._sizes["PROBABILITIES"], mask = (
+            sum(segments),
+            "action_mask" if self._has_masks else "0",
+        )
+        self._legend.append("probabilities: gets that of each category")
+        for start, size in zip(np.cumsum([0, *segments]), segments, strict=False):
+            self._lines.append(f"softmax({outputs}, {mask}, {start}, {size}, probabilities);")
+
+    def _table(self, values: np.ndarray) -> str:
+        kind, show = ("float", _number) if values.dtype.kind == "f" else ("long", str)
+        name, numbers = f"table_{len(self._tables)}", ", ".join(map(show, values.ravel()))
+        rows = re.sub(r"((?:\S+ ){5}\S+) ", r"\1\n    ", numbers)
+        self._tables.append(f"static const {kind} {name}[{values.size}] = {{\n    {rows}\n}};")
+        return name
+
+    def _describe(self, array: str, start: int, step: Step) -> int:
+        """Gives where the next leaf starts. A key is the user's text, and must stay a comment."""
+        name = re.sub(r"[^\w.]", "_", ".".join(map(str, step["path"])), flags=re.ASCII)
+        stop = start + math.prod(step["shape"])
+        self._legend.append(f"{array}[{start}] to [{stop - 1}]: {name or f'the {array}'}")
+        return stop
+
+    def _copy(self, source: object, target: str, count: int) -> None:
+        self._lines.append(f"for (int i = 0; i < {count}; i++) {target} = {source};")
+
+    def _read(self, inputs: list[Step]) -> int:
+        """Fill `v0`, and give its size."""
+        starts, size = [0], sum(step["size"] for step in inputs)
+        leaves = sorted((step for step in inputs if "number" in step), key=itemgetter("number"))
+        for leaf in leaves:
+            starts.append(self._describe("observation", starts[-1], leaf))
+        start_of = {leaf["number"]: start for leaf, start in zip(leaves, starts, strict=False)}
+        self._sizes["OBSERVATION"], filled = starts[-1], 0
+        self._lines.append(f"float v0[{size}];")
+        for step in inputs:
+            self._fill(step, start_of.get(step.get("number")), filled)
+            filled += step["size"]
+        return size
+
+    def _fill(self, step: Step, read: int | None, filled: int) -> None:
+        size, target, given = step["size"], f"v0[{filled} + i]", f"observation[{read} + i]"
+        start = step.get("start", 0)
+        if (
+            step.get("needs_float64")
+            or abs(np.r_[start, start + step.get("categories", 0)]).max() > MAX_CATEGORIES
+        ):
+            raise _too_fine("observation", step)
+        if step["kind"] == "numbers":
+            shift, *rest = step["transform"]
+            table = self._table(np.stack([shift, shift - shift.astype(np.float32), *rest]))
+            self._lines.append(
+                f"standardize(observation + {read}, {size}, {table}, v0 + {filled});"
+            )
+        elif step["kind"] == "indices":
+            self._copy(f"{given} - {self._table(start)}[i]", target, size)
+        elif step["kind"] == "state":
+            self._parameters.append("float *state")
+            self._sizes["STATE"] = size
+            self._legend.append(
+                "state: the memory, which each call updates; 0 at an episode's start"
+            )
+            self._copy("state[i]", target, size)
+        else:
+            self._copy(step.get("value", given), target, size)
+
+    def _run(self, step: Step, sizes: list[int]) -> None:
+        """`sizes` has that of each value so far, and gets one more."""
+        names: dict[str, object] = {"y": f"v{len(sizes)}", "m": step["size"]}
+        for ending, source in zip(("", "2"), step["inputs"], strict=False):
+            names |= {f"x{ending}": f"v{source}", f"n{ending}": sizes[source]}
+        for name, value in step["arguments"].items():
+            is_number = isinstance(value, float)
+            names[name] = (
+                self._table(value) if np.ndim(value) else _number(value) if is_number else value
+            )
+        code = string.Template(step["kind"].c.strip()).substitute(names)
+        self._lines += f"float {names['y']}[{step['size']}]; /* {step['kind'].__name__} */", code
+        sizes.append(step["size"])
+
+    def _act(self, blueprint: Blueprint, outputs: str) -> None:
+        segments, written = blueprint["segments"], 0
+        starts, mask = np.cumsum([0, *segments]), "action_mask" if self._has_masks else "0"
+        for leaf in _leaves(blueprint["action"]):
+            for place, column in enumerate(range(*leaf["columns"]), written):
+                if _is_too_fine(blueprint["mapping"][:, column], np.dtype(leaf["dtype"])):
+                    raise _too_fine("action", leaf)
+                scale, offset, low, high = map(_number, blueprint["mapping"][:, column])
+                if column < len(segments):
+                    value = (
+                        f"best({outputs}, {mask}, {starts[column]}, {segments[column]}) + {offset}"
+                    )
+                else:
+                    mean = f"{outputs}[{starts[-1] + column - len(segments)}]"
+                    value = f"clip({mean} * {scale} + {offset}, {low}, {high})"
+                    value = value if np.dtype(leaf["dtype"]).kind == "f" else f"rintf({value})"
+                self._lines.append(f"action[{place}] = {value};")
+            written = self._describe("action", written, leaf)
+        self._sizes["ACTION"] = written
+
+    def source(self, function: str) -> str:
+        body = textwrap.indent("\n".join(self._lines), "    ")
+        functions = ""
+        for name, code in reversed(_FUNCTIONS.items()):
+            if f"{name}(" in body + functions:
+                functions = f"{code}\n{functions}"
+        legend = "".join(
+            f" * {line}\n" for line in sorted(self._legend, key=lambda line: line[0] != "o")
+        )
+        sizes = "".join(f"#define POLICY_{name}_SIZE {n}\n" for name, n in self._sizes.items())
+        return (
+            "/* A policy that was trained with ppo-lightning. It gives the most likely action.\n"
+            f" * A category is given by its value.\n *\n{legend} */\n#include <math.h>\n\n{sizes}\n"
+            + "\n".join(self._tables)
+            + f"\n{functions}\nvoid {function}({', '.join(self._parameters)}) {{\n{body}\n}}\n"
+        )

@@ -1,0 +1,47 @@
+"""The policy as a Python file: `numpy_runtime.py`, the operations' functions, and the blueprint."""
+
+import base64
+import enum
+import inspect
+import io
+import textwrap
+from typing import Any
+
+import numpy as np
+
+from ppo_lightning.errors import PPOError
+from ppo_lightning.export import numpy_runtime
+from ppo_lightning.export.blueprint import Blueprint
+from ppo_lightning.fused.graph.operation import Operation
+
+
+def source_of(blueprint: Blueprint) -> str:
+    entries = "".join(f"POLICY[{key!r}] = {_literal(part)}\n" for key, part in blueprint.items())
+    functions = map(_function, dict.fromkeys(step["kind"] for step in blueprint["operations"]))
+    return "\n\n".join([inspect.getsource(numpy_runtime), *functions, entries])
+
+
+def _function(kind: Any) -> str:
+    source = textwrap.dedent(inspect.getsource(kind.numpy))
+    return source.replace("@staticmethod\ndef numpy", f"def {_literal(kind)}")
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, type) and issubclass(value, Operation):
+        return f"_{value.__name__}"
+    if isinstance(value, np.ndarray):
+        np.save(file := io.BytesIO(), value)
+        return f"array({base64.b64encode(file.getvalue()).decode()!r})"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!a}: {_literal(part)}" for key, part in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        items = "".join(f"{_literal(item)}, " for item in value)
+        return f"[{items}]" if isinstance(value, list) else f"({items})"
+    # One that is also an integer or a text is the same key as that.
+    value = value.value if isinstance(value, enum.Enum) and isinstance(value, int | str) else value
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is not None and type(value) not in (bool, int, float, str, bytes):
+        raise PPOError(
+            f"A .py file cannot hold the key {value!r:.80}. Use text or numbers as keys."
+        )
+    return ascii(value)

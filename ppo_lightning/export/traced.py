@@ -1,0 +1,188 @@
+"""The policy as an ONNX or a `torch.export` file."""
+
+import contextlib
+import copy
+import importlib.util
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ppo_lightning.envs.spaces.arrays import zeros
+from ppo_lightning.envs.spaces.layout import AGENT, OWN
+from ppo_lightning.envs.spaces.leaves import assemble
+from ppo_lightning.envs.spaces.observations import Observations
+from ppo_lightning.errors import PPOError, missing_extra
+from ppo_lightning.export import traced_sets
+from ppo_lightning.policy.agents import AgentPolicy
+from ppo_lightning.policy.distributions import FORBIDDEN
+from ppo_lightning.torch_private import tree_leaves
+
+_CPU = torch.device("cpu")
+
+
+class StandalonePolicy(nn.Module):
+    """Deterministic `predict` on a batch, in operations that can be traced."""
+
+    mapping: Tensor
+
+    def __init__(self, part: AgentPolicy, probabilities: bool) -> None:
+        super().__init__()
+        (policy, self._place, _), self._gives_probabilities = part, probabilities
+        self.policy = copy.deepcopy(policy).to(_CPU, torch.float32).requires_grad_(False)
+        layout = policy.layout
+        if layout.pointers and policy.head.has_own_distribution:
+            raise PPOError(
+                "A policy with sets.choose_from and network.distribution cannot be exported."
+            )
+        self.register_buffer(
+            "mapping", torch.from_numpy(layout.open_mapping.astype(layout.actions.dtype))
+        )
+        self.takes_mask = bool(policy.trained_with_masks) and not layout.observations.mask_leaf
+
+    def forward(self, observation: Any, *rest: Tensor) -> Any:
+        """`rest` is the action mask and then the state, each where it applies."""
+        policy, layout, masks = (
+            self.policy,
+            self.policy.layout,
+            rest[0] if self.takes_mask else None,
+        )
+        rows = tree_leaves(observation)[0].shape[0]
+        if self._place is not None:
+            observation = {OWN: observation, AGENT: torch.full((rows,), self._place)}
+        if layout.observations.mask_leaf:
+            masks = layout.mask_in(observation).flatten(1) != 0
+        states, inputs = rest[-1] if policy.state_size else None, self._lay_out(observation, rows)
+        if layout.pointers:
+            outputs, states = policy.queries(inputs, states)
+            logits, means = traced_sets.pointed_logits(policy, outputs, inputs, observation)
+            if masks is not None:
+                parts = masks.split([one.shape[1] for one in logits], 1) if logits[1:] else [masks]
+                logits = [torch.where(*pair, FORBIDDEN) for pair in zip(parts, logits, strict=True)]
+            mode = torch.cat([*(one.argmax(1, True).float() for one in logits), means], 1)
+            probabilities = [torch.cat([one.softmax(1) for one in logits], 1)]
+        else:
+            distribution, states = policy.act(inputs, masks, states)
+            mode, probabilities = distribution.mode(), []
+            if self._gives_probabilities:
+                probabilities.append(policy.head.probabilities(distribution))
+        action = layout.actions.decode(layout.actions.to_env_actions(mode, self.mapping))
+        more = [states] * (states is not None) + probabilities * self._gives_probabilities
+        return (action, *more) if more else action
+
+    def _lay_out(self, observation: Any, rows: int) -> Observations:
+        """Normalised."""
+        layout = self.policy.layout.observations
+        # Some runtimes have no float64, so it is used only where it has to be.
+        needs_float64 = self.policy.observation_statistics.needs_float64.any()
+        columns, dtype = [], torch.float64 if needs_float64 else torch.float32
+        for leaf in layout.columns:
+            if leaf in layout.critic_only:
+                columns.append(torch.zeros(rows, leaf.size, dtype=dtype))
+                continue
+            value = leaf.pick(observation).reshape(rows, leaf.size)
+            if leaf.start.any():
+                value = value.long() - torch.from_numpy(leaf.start)
+            columns.append(value.to(dtype))
+        features = torch.cat(columns, 1) if columns else torch.zeros(rows, 0)
+        images = [
+            leaf.pick(observation) if leaf in layout.public else None for leaf in layout.images
+        ]
+        sets = [
+            traced_sets.elements_of(self.policy, k, observation)
+            if one.leaf in layout.public
+            else None
+            for k, one in enumerate(layout.sets)
+        ]
+        features = self.policy.observation_statistics(features) if columns else features
+        return Observations(features, tuple(images), tuple(sets))
+
+    def example(self) -> tuple[tuple[Any, ...], list[str], list[Tensor]]:
+        """A batch of inputs, each tensor's name, and the tensors whose second size may vary."""
+        layout = self.policy.layout.observations
+        values, names, varying = list[Any](), list[str](), list[Tensor]()
+        for leaf in layout.leaves:
+            is_needed = leaf in layout.public or leaf is layout.mask_leaf
+            if is_needed and leaf in layout.set_of:
+                value, own = traced_sets.example_of([s for s in layout.sets if s.leaf is leaf])
+                names, varying = names + own, varying + tree_leaves(value)
+            elif is_needed:
+                value = zeros((2, *leaf.shape), leaf.space.dtype, _CPU)
+                if leaf is layout.mask_leaf and self.policy.layout.pointers:
+                    varying.append(value := value.new_ones(2, self._flags))
+                names.append(leaf.name)
+            values.append(value if is_needed else None)
+        rest = {}
+        if self.takes_mask:
+            rest["action_mask"] = torch.ones(2, self._flags, dtype=torch.bool)
+            varying += [rest["action_mask"]] * bool(self.policy.layout.pointers)
+        if self.policy.state_size:
+            rest["state"] = torch.zeros(2, self.policy.actor.state_size)
+        observation = assemble(layout.space, iter(values))
+        if self._place is not None:
+            observation = observation[OWN]
+            names = [name.replace(f".{OWN}", "", 1) for name in names[:-1]]
+        return (observation, *rest.values()), [*names, *rest], varying
+
+    @property
+    def _flags(self) -> int:
+        """Those of the example's mask."""
+        pointers, n_logits = self.policy.layout.pointers, self.policy.layout.actions.n_logits
+        return n_logits + sum(traced_sets.EXAMPLE_SIZE - one.leaf.space.n for one in pointers)
+
+
+def content_of(
+    part: AgentPolicy, suffix: str, probabilities: bool
+) -> tuple[bytes, torch.export.ExportedProgram, list[str]]:
+    """Return the file's bytes, the program that they were made from, and its inputs' names."""
+    policy = part.policy
+    if suffix == ".onnx" and not importlib.util.find_spec("onnxscript"):
+        raise missing_extra("Exporting to ONNX", "export")
+    standalone = StandalonePolicy(part, probabilities).eval()
+    arguments, input_names, varying = standalone.example()
+    # Without a bound, PyTorch 2.7 cannot trace a slice.
+    batch, shapes = torch.export.Dim("batch", max=2**31), torch.export.ShapesCollection()
+    for tensor in filter(torch.is_tensor, tree_leaves(arguments)):
+        varies = any(tensor is one for one in varying)
+        shapes[tensor] = {0: batch} | ({1: torch.export.Dim.DYNAMIC} if varies else {})
+    with quietly():
+        try:
+            sizes = shapes.dynamic_shapes(standalone, arguments)
+            program = torch.export.export(standalone, arguments, dynamic_shapes=sizes, strict=False)
+        except RuntimeError as error:
+            raise PPOError(
+                "torch.export cannot trace this policy. Your own network, memory or distribution "
+                "must not branch on a tensor's values, as torch.distributions does without "
+                f"validate_args=False. It said: {str(error).splitlines()[0]}"
+            ) from error
+        if suffix == ".pt2":
+            # On a full disk, PyTorch's own writer would abort the process.
+            torch.export.save(program, file := io.BytesIO())
+            return file.getvalue(), program, input_names
+        output_names = [leaf.name for leaf in policy.layout.actions.leaves]
+        converted: Any = torch.onnx.export(
+            program,
+            input_names=input_names,
+            output_names=output_names
+            + ["next_state"] * bool(policy.state_size)
+            + ["probabilities"] * probabilities,
+            dynamo=True,
+            verbose=False,
+        )
+        return converted.model_proto.SerializeToString(), program, input_names
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """The exporters report their own deprecations and absent packages, which no user can mend."""
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.WARNING))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(disabled)

@@ -1,0 +1,1 @@
+"""Optional parts of training: exploration, constraints, behaviour cloning and warm starts."""

@@ -1,0 +1,1 @@
+"""Behaviour cloning from demonstrations, before the first rollout."""

@@ -1,0 +1,68 @@
+"""After cloning: the critic learns before the actor moves, and a pull toward the clone fades."""
+
+import copy
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ppo_lightning.algorithm.schedules import linear
+from ppo_lightning.policy.modes import evaluating
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.rollout import Rollout
+from ppo_lightning.update.extension import CLONE_PENALTY, Extension, ExtensionContext
+
+# The weight of KL(pi || clone), over the budget.
+_PULL = (0.1, 0.0, 0.0)
+# The actor waits for this share of the budget, but for no more rollouts than this.
+_WARM_UP_SHARE, _WARM_UP_ROLLOUTS = 0.1, 5
+_PIECE = 512
+
+
+class CloneKLPenalty(Extension):
+    """Keeps a policy near its behaviour clone early in the run, by a KL penalty that fades."""
+
+    name = CLONE_PENALTY
+
+    def __init__(self, context: ExtensionContext) -> None:
+        (self._policy,), self._settings = context.policies, context.settings
+        self._state = context.state
+        self._clone: Policy | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"weights": self._weights}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._weights = state["weights"]
+
+    @torch.no_grad()
+    def shift(self, group: int, rollout: Rollout, undo: ExitStack) -> Tensor | None:
+        """-pull log(pi / clone), whose policy gradient is that of -pull KL(pi || clone)."""
+        state = self._state
+        progress = state.env_steps / self._settings.total_timesteps
+        waits = progress < _WARM_UP_SHARE and state.rollouts < _WARM_UP_ROLLOUTS
+        self._held = {p: p.clone() for p in self._policy.actor.parameters()} if waits else {}
+        if waits or not (pull := linear(_PULL, progress)):
+            return None
+        if self._clone is None:
+            self._clone = copy.deepcopy(self._policy)
+            self._clone.load_state_dict(self._weights)
+        log_probs, inputs = [], self._clone.normalize(rollout.observations)
+        with evaluating(self._clone):
+            for start in range(0, rollout.n_samples, _PIECE):
+                rows = slice(start, min(start + _PIECE, rollout.n_samples))
+                masks, states = (
+                    x if x is None else x[rows] for x in (rollout.masks, rollout.states)
+                )
+                distribution, _ = self._clone.act(inputs.take(rows), masks, states)
+                log_probs.append(distribution.log_prob(rollout.actions[rows]))
+        return -pull * (rollout.log_probs - torch.cat(log_probs)).clamp(-20, 20)
+
+    @torch.no_grad()
+    def conclude(self, group: int) -> dict[str, float]:
+        # Adam's moments are kept, so that the actor's first real steps are of the usual size.
+        for parameter, held in self._held.items():
+            parameter.copy_(held)
+        return {}

@@ -1,0 +1,1 @@
+"""Lagrangian PPO, which keeps the mean of each cost under its limit."""

@@ -1,0 +1,79 @@
+"""Plays the extra episodes that steer the Lagrange multipliers and judge the constraints."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from ppo_lightning.algorithm.cost_bounds import CostEstimate
+from ppo_lightning.extensions.constraints.multipliers import LagrangeMultipliers
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.dataset import RolloutSource
+from ppo_lightning.rollout.evaluation import Evaluation
+from ppo_lightning.run.live import LiveRun
+from ppo_lightning.run.unasked import UnaskedEvaluator
+
+# The shares of the run's steps for the probes that steer the multipliers, and for
+# judging policies before the last. The last may take all that is left of the tenth.
+_SHARE_FOR_PROBES, _SHARE_FOR_JUDGING = 0.04, 0.02
+# More episodes than this would hardly narrow a bound, or steer a multiplier any better.
+_MOST_JUDGED, _MOST_PROBED = 10_000, 1_000
+
+
+class CostSampler(UnaskedEvaluator):
+    """Measures the costs of the policy that ships, within the steps that a run may take unasked."""
+
+    def __init__(
+        self,
+        run: LiveRun,
+        policies: Sequence[Policy],
+        rollout_source: RolloutSource,
+        multipliers: LagrangeMultipliers,
+    ) -> None:
+        super().__init__(run, policies, rollout_source)
+        self._multipliers = multipliers
+
+    def check_cost_keys(self) -> None:
+        """Take one step in the evaluation's environment, which raises if it lacks a cost."""
+        allowance, play = self._allowance(), self._player(1, self._fresh_seed(0))
+        allowance.spend("checks", 1, lambda _: play(1))
+
+    def episodes_for_a_probe(self) -> int:
+        allowance = self._allowance(as_in_training=True)
+        steps = allowance.accrued("probes", _SHARE_FOR_PROBES)
+        count = allowance.episodes_within(steps, allowance.training_length())
+        return min(count, max(_MOST_PROBED, allowance.together))
+
+    def probe(self, n_episodes: int) -> dict[str, CostEstimate]:
+        """Return the mean costs of the policy that ships, in the environment that it trains in."""
+        play = self._player(n_episodes, self._fresh_seed(1), as_in_training=True)
+        played = self._allowance(as_in_training=True).spend("probes", n_episodes, play)
+        return self._multipliers.estimate_costs(played.episode_costs) if played else {}
+
+    def judge(self, evaluation: Evaluation, matters: bool) -> dict[str, CostEstimate]:
+        """Estimate each cost. If the result `matters`, add fresh episodes until they can tell."""
+        run, allowance = self._run, self._allowance()
+        costs = {key: list(values) for key, values in evaluation.episode_costs.items()}
+        length, count = statistics.fmean(evaluation.lengths), len(evaluation.lengths)
+        while True:
+            estimates = self._multipliers.estimate_costs(costs)
+            if not matters or any(one.is_broken for one in estimates.values()):
+                return estimates
+            # The evaluation's episodes have chosen this policy, so they do not settle it alone.
+            is_first = count == len(evaluation.lengths)
+            if all(one.is_kept for one in estimates.values()) and not is_first:
+                return estimates
+            needed = max(one.episodes_needed for one in estimates.values()) - count
+            steps = allowance.left
+            if not run.budget_is_spent:
+                steps = allowance.accrued("judging", _SHARE_FOR_JUDGING)
+            affordable = min(allowance.episodes_within(steps, length), _MOST_JUDGED - count)
+            # Steps that cannot settle it are kept for a later policy.
+            if affordable < (1 if run.budget_is_spent else max(needed, 1)):
+                return estimates
+            more = min(affordable, max(count, math.ceil(min(needed, 3 * count))))
+            play = self._player(more, self._fresh_seed(3, count))
+            if not (played := allowance.spend("judging", more, play)):
+                return estimates
+            for key, values in played.episode_costs.items():
+                costs[key] += values
+            count += more

@@ -1,0 +1,1 @@
+"""A reward bonus for novel states, with goal shaping where rewards are rare."""

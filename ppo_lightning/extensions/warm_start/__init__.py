@@ -1,0 +1,1 @@
+"""Transfers the weights of an earlier policy to a new run."""

@@ -1,0 +1,177 @@
+"""Lay a graph out in memory, as a program that the kernels can run."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ppo_lightning.envs.spaces.sets import FEW_ELEMENTS, SMALLER_SETS, PackedSets
+from ppo_lightning.fused.graph.operation import GraphValue, Operation, in_order
+from ppo_lightning.fused.graph.operations.concatenation import Concatenation
+from ppo_lightning.fused.graph.operations.gather import MULTIPLE, Gather
+from ppo_lightning.fused.kernels import program as slots
+from ppo_lightning.fused.kernels.jit import AddressedKernel
+from ppo_lightning.fused.kernels.pointers import add, copy, zeros
+from ppo_lightning.fused.kernels.program import DX, DY, Program, X, Y, flat
+from ppo_lightning.settings.memory_limit import require_memory
+
+
+@AddressedKernel
+def _copy_in(site: int, n: int) -> None:
+    copy(flat(site, X, n), flat(site, Y, n))
+
+
+@AddressedKernel
+def _add_back(site: int, n: int) -> None:
+    add(flat(site, DY, n), flat(site, DX, n))
+
+
+# A value's array, and the size of one sample.
+Slot = tuple[np.ndarray, int]
+
+
+class OperationSite(NamedTuple):
+    """`arrays` has each slot's array and its size."""
+
+    forward: AddressedKernel | None
+    backward: AddressedKernel | None
+    arrays: Mapping[Any, Slot]
+
+
+class ProgramBuilder:
+    """`program` gives the `outputs`, flat and one after another. It is valid while this lives.
+
+    It has room for `capacity` samples, with that many `elements` of each set among them. Its
+    backward pass adds to the `gradients` of the parameters that have one there.
+    """
+
+    def __init__(
+        self,
+        input: Operation,
+        outputs: Sequence[GraphValue],
+        capacity: int,
+        elements: Sequence[int],
+        gradients: Mapping[Tensor, np.ndarray],
+    ) -> None:
+        last = Concatenation.read(
+            [GraphValue(one.source, (one.size,)) for one in outputs], 1
+        ).source
+        operations = in_order([input.output, last.output], lambda one: one.kernel_inputs())
+        multiple = math.lcm(*(operation.multiple for operation in operations))
+        capacity, self.elements = -(-capacity // multiple) * multiple, elements
+        self._sets = {one.number: one for one in operations if isinstance(one, Gather)}
+        self._capacities: dict[Operation | None, int] = {None: capacity}
+        self._capacities |= {one: elements[k] + MULTIPLE for k, one in self._sets.items()}
+        if self._sets and max(elements) > FEW_ELEMENTS:
+            # Zeros take no memory until they are used, and then it is too late to refuse.
+            own = [one for one in operations if not one.in_place]
+            numbers = sum(one.size * self._capacities[one.domain] for one in own)
+            cause = f"A batch of sets with room for {max(elements):,} elements"
+            require_memory(4 * numbers * (1 + bool(gradients)), cause, advice=SMALLER_SETS)
+        self._domains = {domain: np.zeros(2, np.int64) for domain in self._capacities}
+        self._gradients = gradients
+        self._readers = Counter(x.source for one in operations for x in one.kernel_inputs() if x)
+        self._placed = Counter[Operation]()
+        self._values = {input: self._room(input)}
+        # Only for what a gradient flows through.
+        self._derivatives: dict[Operation, Slot] = {}
+        self._sites: list[OperationSite] = []
+        for operation in operations[1:]:
+            self._place(operation)
+        ends = (
+            self._values[input],
+            self._values[last],
+            self._derivatives.get(last, self._room(last)),
+        )
+        self._fields = self._domains[None], *(end[0] for end in ends), last.size, capacity, multiple
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The routines and the arrays, from which another process makes its own `program`."""
+        return {"_sites": self._sites, "_fields": self._fields}
+
+    @functools.cached_property
+    def program(self) -> Program:
+        table = np.zeros((len(self._sites), slots.SITE_SIZE), np.int64)
+        for row, (forward, backward, arrays) in zip(table, self._sites, strict=True):
+            row[:2] = [routine.address if routine else 0 for routine in (forward, backward)]
+            for slot, (array, size) in arrays.items():
+                row[slot : slot + 2] = array.ctypes.data, size
+        return Program(table, *self._fields)  # type: ignore[arg-type]
+
+    def read_from(self, sets: Sequence[PackedSets]) -> None:
+        """The inputs' sets are in those tables, until it is given others."""
+        self._tables = [np.ascontiguousarray(one.table, np.float32) for one in sets]
+        for number, gather in self._sets.items():
+            self._domains[gather][1] = self._tables[number].ctypes.data
+
+    def _room(self, operation: Operation) -> Slot:
+        return zeros(operation.size * self._capacities[operation.domain]), operation.size
+
+    def _add_site(
+        self,
+        at: Operation,
+        forward: AddressedKernel | None,
+        backward: AddressedKernel | None,
+        arrays: Mapping[Any, Any],
+    ) -> None:
+        """Any array that is no value has its own size."""
+        sized = {slots.DOMAIN: self._domains[at.domain], **arrays}
+        sized = {k: (v, v.size) if isinstance(v, np.ndarray) else v for k, v in sized.items()}
+        self._sites.append(OperationSite(forward, backward, {k: v for k, v in sized.items() if v}))
+
+    def _place(self, operation: Operation) -> None:
+        sources = [x and x.source for x in operation.kernel_inputs()]
+        gradients = [
+            None if p is None else self._gradients.get(p)
+            for p in (operation.weight, operation.bias)
+        ]
+        learns = any(one is not None for one in gradients) or any(
+            map(self._derivatives.__contains__, sources)
+        )
+        arrays: dict[Any, Any] = {}
+        for slot, d_slot, source in zip((X, slots.X2), (DX, slots.DX2), sources, strict=False):
+            if source is not None:
+                arrays[slot], arrays[d_slot] = self._values[source], self._derivative_for(source)
+        if not operation.in_place:
+            arrays[Y], arrays[DY] = self._room(operation), self._room(operation) if learns else None
+        else:
+            arrays[Y], arrays[DY] = arrays[X], arrays[DX]
+            # Its source's output may be needed again, by another reader or by its own backward.
+            if sources[0] and (self._readers[sources[0]] > 1 or sources[0].in_place):
+                arrays[Y] = self._room(operation)
+                self._add_site(operation, _copy_in, None, {X: arrays[X], Y: arrays[Y]})
+        self._values[operation] = arrays[Y]
+        if learns:
+            self._derivatives[operation] = arrays[DY]
+        fixed = {
+            slots.WEIGHT: _numbers(operation.weight),
+            slots.BIAS: _numbers(operation.bias),
+            slots.D_WEIGHT: gradients[0],
+            slots.D_BIAS: gradients[1],
+            slots.CONSTANTS: np.array([*operation.constants.values()], np.float32),
+            slots.TABLE: np.array(operation.table(), np.int64),
+            slots.SCRATCH: zeros(operation.scratch(self._capacities[operation.domain])),
+            slots.X_DOMAIN: self._domains[operation.inputs[0].source.domain],
+        }
+        backward = operation.backward if learns else None
+        self._add_site(operation, operation.forward, backward, arrays | fixed)
+
+    def _derivative_for(self, source: Operation) -> Slot | None:
+        """Where one more reader of `source` leaves its part of the derivative.
+
+        Each overwrites its own. The last reader goes backward first, and the others' are added.
+        """
+        self._placed[source] += 1
+        total = self._derivatives.get(source)
+        if total is None or self._placed[source] == self._readers[source]:
+            return total
+        self._add_site(source, None, _add_back, {DY: (own := self._room(source)), DX: total})
+        return own
+
+
+def _numbers(parameter: Tensor | None) -> np.ndarray | None:
+    return None if parameter is None else parameter.detach().numpy().ravel("K")

@@ -1,0 +1,330 @@
+"""The one reader of a policy's networks, whether they are built in or the user's."""
+
+import math
+import operator
+from collections.abc import Iterable
+from functools import partialmethod
+from types import NoneType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional
+
+from ppo_lightning import torch_private
+from ppo_lightning.envs.spaces.observations import Observations
+from ppo_lightning.fused.graph.operation import (
+    GraphValue,
+    Operation,
+    UntraceableError,
+    known_calls,
+    require,
+)
+from ppo_lightning.fused.graph.operations.concatenation import Concatenation
+from ppo_lightning.fused.graph.operations.gather import Gather
+from ppo_lightning.fused.graph.operations.linear import Linear
+from ppo_lightning.fused.graph.operations.one_hot import OneHot
+from ppo_lightning.fused.graph.operations.place import Place
+from ppo_lightning.fused.graph.operations.pool import Max, Mean, Size
+from ppo_lightning.fused.graph.operations.recurrence import Recurrence
+from ppo_lightning.fused.graph.operations.select import Select
+from ppo_lightning.fused.graph.operations.take import Take
+from ppo_lightning.fused.graph.purity import TraceGuard
+from ppo_lightning.policy import sets
+from ppo_lightning.policy.distributions import ActionHead
+from ppo_lightning.policy.encoders import FlatEncoder
+from ppo_lightning.policy.images import ConvolutionStack, PixelScaling
+from ppo_lightning.policy.inputs import PaddedSet
+from ppo_lightning.policy.memory import RecurrentMemory
+from ppo_lightning.policy.modes import evaluating
+from ppo_lightning.policy.networks import Network
+from ppo_lightning.policy.normalization import ObservationNormalizer
+from ppo_lightning.policy.policy import Policy
+
+
+class GraphInput(Operation):
+    """A sample's standardised features; with memory, its state and the flag of `Recurrence`; and
+    each of its images, flat and as the environment gave it; and for each set, where it starts
+    in its `PackedSets` table, and its size.
+    """
+
+
+class TracedGraph(NamedTuple):
+    """`hidden` is what enters the actor's last linear layer. `states` are each memory's next."""
+
+    input: GraphInput
+    outputs: GraphValue
+    hidden: GraphValue
+    values: GraphValue | None
+    states: list[GraphValue]
+
+
+def trace(policy: Policy, guard: TraceGuard, with_critic: bool = True) -> TracedGraph:
+    """It stands for the networks while `guard` holds, unless this raises `UntraceableError`."""
+    networks = [policy.actor, policy.critic][: 1 + with_critic]
+    require_plain(policy, networks)
+    if any(type(network.memory) not in (RecurrentMemory, NoneType) for network in networks):
+        raise UntraceableError("network.memory is your own")
+    if any(
+        isinstance(one, sets.Attention | PaddedSet) for net in networks for one in net.modules()
+    ):
+        raise UntraceableError("attention, or your own network, reads a set padded")
+    guard.require_pure(networks, [*known_calls(), *_VIEWS, "shape", "size"])
+    root = _PolicyForward(policy, with_critic)
+    layout, state_size = policy.layout.observations, sum(one.state_size for one in networks)
+    sizes = [layout.width, state_size + bool(state_size), *(leaf.size for leaf in layout.images)]
+    sizes += [2] * len(layout.sets)
+    whole = GraphInput((), (sum(sizes),))
+    places = np.split(np.arange(whole.size), np.cumsum(sizes)[:-1])
+    try:
+        with evaluating(policy):
+            traced = _Tracer().trace(root)
+    except Exception as error:
+        raise UntraceableError(f"torch.fx cannot trace the networks ({error})") from error
+    reader = _GraphBuilder(root, graph=traced)
+    reader.extra_traceback = False
+    given: list[Any] = [Select.of(whole.output, own) for own in places]
+    spans = given[len(given) - len(layout.sets) :]
+    for number, one in enumerate(layout.sets):
+        nodes = spans[number - 1] if one.are_edges else None
+        rows = Gather(number, one.n_links + one.width, spans[number], nodes).output
+        owners, *links = (Select.of(rows, [k]) for k in range(1 + one.n_links))
+        features = Select.of(rows, range(1 + one.n_links, rows.size))
+        given[number - len(layout.sets)] = features, owners, links
+    outputs, hidden, values, states = reader.run(given)
+    _require_unseen_overwrites(traced, root)
+    guard.require_no_state()
+    if not isinstance(outputs, GraphValue) or outputs.size != policy.head.width:
+        raise UntraceableError("the actor gives the wrong number of outputs")
+    if with_critic and not (isinstance(values, GraphValue) and values.size == 1):
+        raise UntraceableError("the critic gives the wrong number of outputs")
+    if not isinstance(hidden, GraphValue):
+        raise UntraceableError("the actor has no linear layer")
+    return TracedGraph(whole, _flat(outputs), hidden, values and _flat(values), list(states))
+
+
+def require_plain(policy: Policy, networks: Iterable[nn.Module] = ()) -> None:
+    """Refuse what would run around the networks' own code, and so is not in a trace."""
+    parts = [policy, policy.head, policy.observation_statistics, *networks]
+    is_stock = [*map(type, parts[:3])] == [Policy, ActionHead, ObservationNormalizer]
+    modules = parts[:3] + [module for network in parts[3:] for module in network.modules()]
+    if not is_stock or {*map(type, parts[3:])} - {Network}:
+        raise UntraceableError("the policy has been altered")
+    if any(map(torch_private.has_own_forward, modules)):
+        raise UntraceableError("a module's forward has been replaced")
+    if hooks := torch_private.kind_of_hooks(modules):
+        raise UntraceableError(f"the policy has {hooks}")
+
+
+def _flat(value: GraphValue) -> GraphValue:
+    return GraphValue(value.source, (value.size,))
+
+
+class _PolicyForward(nn.Module):
+    """`Policy`'s forward pass, in one piece."""
+
+    def __init__(self, policy: Policy, with_critic: bool) -> None:
+        super().__init__()
+        self.actor, self.critic = policy.actor, policy.critic if with_critic else None
+        self._layout, self._policy = policy.layout.observations, [policy]
+        self.pointing = policy.pointing
+        self.latest_linear_input: Any = None
+
+    def forward(self, given: Any) -> Any:
+        n_images, n_sets = len(self._layout.images), len(self._layout.sets)
+        images = tuple(given[2 + i] for i in range(n_images))
+        inputs = Observations(given[0], images, tuple(given[k - n_sets] for k in range(n_sets)))
+        states: list[Any] = []
+
+        def remembered(network: Network, features: Any, start: int) -> Any:
+            if network.memory is None:
+                return features
+            pair = network.memory(features, given[1], start)
+            states.append(pair[1])
+            return pair[0]
+
+        assert self.actor.encoder is not None
+        encoded = self.actor.encoder(inputs)
+        self.latest_linear_input = features = remembered(self.actor, encoded, 0)
+        outputs, values = self.actor(features), None
+        hidden = self.latest_linear_input
+        if self.pointing is not None:
+            outputs = self.pointing(outputs, inputs, self.actor.scorers)
+        if self.critic is not None:
+            features = self._policy[0].critic_features(inputs, encoded)
+            values = self.critic(remembered(self.critic, features, self.actor.state_size))
+        return outputs, hidden, values, states
+
+
+class _Proxy(fx.Proxy):
+    """PyTorch's own would read `x += y` as `x = x + y`, which leaves the old tensor as it was."""
+
+    def _in_place(self, function: Any, other: Any) -> Any:
+        return self.tracer.create_proxy("call_function", function, (self, other), {"inplace": True})
+
+    __iadd__ = partialmethod(_in_place, operator.add)
+    __isub__ = partialmethod(_in_place, operator.sub)
+    __imul__ = partialmethod(_in_place, operator.mul)
+    __itruediv__ = partialmethod(_in_place, operator.truediv)
+
+
+class _Tracer(fx.Tracer):
+    """It goes through PyTorch's own modules too, down to the functions that they call."""
+
+    # Or a branch on a buffer's value would be frozen, and a write to one would happen only once.
+    proxy_buffer_attributes = True
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
+
+    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
+        return type(module) in (
+            FlatEncoder,
+            PixelScaling,
+            RecurrentMemory,
+            sets.TakeElements,
+            sets.PoolElements,
+            sets.ScatterScores,
+        )
+
+    def call_module(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(module, nn.Linear):
+            self.root.latest_linear_input = args[0]
+        if type(module) is ConvolutionStack:
+            # Its own only saves memory.
+            return nn.Sequential.forward(module, *args)
+        return super().call_module(module, forward, args, kwargs)
+
+
+# Stands for the number of samples.
+_BATCH = object()
+
+
+def _reshape(input: GraphValue, *sizes: Any) -> GraphValue:
+    first, *shape = sizes[0] if isinstance(sizes[0], tuple | list) else sizes
+    require(first is _BATCH or (first == -1 and math.prod(shape) == input.size))
+    return GraphValue(input.source, np.empty(input.size, bool).reshape(shape).shape)
+
+
+def _flatten(input: GraphValue, start_dim: int = 0, end_dim: int = -1) -> GraphValue:
+    require(start_dim == 1 and end_dim == -1 and input.shape)
+    return _flat(input)
+
+
+def _squeeze(input: GraphValue, dim: int) -> GraphValue:
+    require(dim in (-1, len(input.shape)) and input.shape[-1:] == (1,))
+    return GraphValue(input.source, input.shape[:-1])
+
+
+def _dropout(input: GraphValue, p: float = 0.5, training: bool = True) -> GraphValue:
+    require(not training)
+    return input
+
+
+# These give their input's numbers as they are, and all but `clone` may share its memory.
+_VIEWS: dict[Any, Any] = {
+    **dict.fromkeys(["reshape", "view", torch.reshape], _reshape),
+    **dict.fromkeys(["flatten", torch.flatten], _flatten),
+    **dict.fromkeys(["squeeze", torch.squeeze], _squeeze),
+    **dict.fromkeys(["clone", "contiguous", "float"], lambda input: input),
+    functional.dropout: _dropout,
+}
+
+
+class _GraphBuilder(fx.Interpreter):
+    """Runs a trace on `GraphValue`s, and so turns it into operations."""
+
+    def run_node(self, node: fx.Node) -> Any:
+        try:
+            return super().run_node(node)
+        except (TypeError, ValueError, AttributeError, LookupError) as error:
+            name = getattr(node.target, "__name__", node.target)
+            raise UntraceableError(f"the kernels do not know {name} as it is used") from error
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        first: Any = args[0] if args else None
+        options = dict(kwargs)
+        if target is Observations:
+            return args
+        if target is operator.getitem and not isinstance(first, GraphValue | Tensor):
+            return first[args[1]]
+        if target == "size" or (target is getattr and args[1] == "shape"):
+            require(isinstance(first, GraphValue) and not options)
+            shape = (_BATCH, *first.shape)
+            return shape[args[1]] if target == "size" and args[1:] else shape
+        options.pop("inplace", None)
+        if target not in _VIEWS and target not in known_calls():
+            raise UntraceableError(f"the kernels do not know {getattr(target, '__name__', target)}")
+        result = (_VIEWS.get(target) or known_calls()[target].read)(*args, **options)
+        # The kernels follow only weights. A tensor that is read as a number would be frozen.
+        weights = [
+            *map(id, result.source.parameters if isinstance(result, GraphValue) else [result])
+        ]
+        for one in torch_private.tree_leaves((args, options)):
+            require(
+                not isinstance(one, Tensor) or (type(one) is nn.Parameter and id(one) in weights)
+            )
+        return result
+
+    call_method = call_function
+
+    def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
+        module: Any = self.fetch_attr(target)
+        if isinstance(module, PixelScaling):
+            return Select.of(args[0], module.places(), float(module.scale))
+        if isinstance(module, RecurrentMemory):
+            return _remember(module.rnn, *args)
+        if isinstance(module, sets.TakeElements):
+            return Take(*args).output
+        if isinstance(module, sets.PoolElements):
+            return {"mean": Mean, "max": Max, "size": Size}[module.kind](*args).output
+        if isinstance(module, sets.ScatterScores):
+            scores, owners, places, like = args
+            return Place(scores, Concatenation(owners, places).output, like, module.size).output
+        features, dense, index = args[0][0], module.dense_columns, module.index_columns
+        parts = [Select.of(features, dense.tolist())] if len(dense) else []
+        if len(index):
+            starts = np.array([*module.index_offsets.tolist(), module.width - len(dense)])
+            parts.append(OneHot(Select.of(features, index.tolist()), starts).output)
+        return Concatenation.read(parts, 1)
+
+
+def _require_unseen_overwrites(traced: fx.Graph, root: nn.Module) -> None:
+    """Refuse a change in place, unless only its own result can show it.
+
+    The graph makes a new value for each operation, so an older tensor in the same memory would
+    miss the change. A result is taken to share its inputs' memory unless it is known to be new.
+    """
+    # For each node, the nodes that allocated the memory which it may lie in.
+    owners: dict[fx.Node, set[fx.Node]] = {}
+    overwritten: set[fx.Node] = set()
+    for node in traced.nodes:
+        shared = set[fx.Node]().union(*(owners[given] for given in node.all_input_nodes))
+        if shared & overwritten:
+            raise UntraceableError("the networks use a tensor again after changing it in place")
+        if node.kwargs.get("inplace"):
+            target, *others = node.all_input_nodes
+            if any(owner.op in ("placeholder", "get_attr") for owner in owners[target]):
+                raise UntraceableError("the networks change their input or a weight in place")
+            if any(owners[other] & owners[target] for other in others):
+                raise UntraceableError("the networks change a tensor in place by a view of itself")
+            overwritten |= owners[target]
+        is_new = node.op in ("placeholder", "get_attr") or node.kwargs.get("inplace")
+        if node.op == "call_module":
+            is_new = type(root.get_submodule(str(node.target))) is not FlatEncoder
+        elif node.target is not operator.getitem:
+            is_new = is_new or node.target in (*known_calls(), "clone", "size", getattr)
+        owners[node] = {node} if is_new else shared
+
+
+def _remember(
+    rnn: Any, features: GraphValue, states: GraphValue, start: int
+) -> tuple[GraphValue, GraphValue]:
+    """As `Memory.forward`, for the memory whose state is at `start` of the `states`."""
+    require(type(rnn) in (nn.LSTM, nn.GRU) and len(rnn.all_weights) == 1 and not rnn.proj_size)
+    entry, recall, entry_bias, recall_bias = rnn.all_weights[0]
+    size = rnn.hidden_size * (2 if isinstance(rnn, nn.LSTM) else 1)
+    own = Select.of(states, [*range(start, start + size), states.size - 1])
+    state = Recurrence(Linear(features, entry, entry_bias).output, own, recall, recall_bias).output
+    return Concatenation(features, Select.of(state, range(rnn.hidden_size))).output, state

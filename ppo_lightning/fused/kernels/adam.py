@@ -1,0 +1,59 @@
+"""Gradient clipping and Adam, on the memory of PyTorch's own parameters and optimisers."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ppo_lightning.fused.kernels.jit import helper
+from ppo_lightning.fused.kernels.pointers import floats_at
+from ppo_lightning.fused.kernels.scalars import ONE, ZERO
+
+# A moment whose gradient stays 0 would decay into subnormal numbers, which are slow.
+_NEGLIGIBLE = np.float32(1e-30)
+
+
+class AdamArrays(NamedTuple):
+    """A row of `tensors` has the addresses of a parameter, its gradient, its two moments, its
+    count of steps and its flag, and then its size and its row of `groups`. As in PyTorch, it is
+    left alone unless the flag says that the loss has reached it.
+
+    A row of `groups` has the rate, the two betas, epsilon, the L2 penalty and the weight decay.
+    """
+
+    gradients: np.ndarray
+    tensors: np.ndarray
+    groups: np.ndarray
+
+
+@helper
+def clip_and_step(adam: AdamArrays, max_norm: np.float32, other_squares: np.float32) -> np.float32:
+    """Gives min(1, max_norm / |g|). `other_squares` is the sum over any further gradients."""
+    squares, gradients = other_squares, adam.gradients
+    for i in range(len(gradients)):
+        squares += gradients[i] * gradients[i]
+    scale = min(max_norm / (np.sqrt(squares) + np.float32(1e-6)), ONE)
+    for index in range(len(adam.tensors)):
+        tensor = adam.tensors[index]
+        if floats_at(tensor[5], 1)[0]:
+            _step(tensor, adam.groups[tensor[7]], scale)
+    return scale
+
+
+@helper
+def _step(tensor: np.ndarray, group: np.ndarray, scale: np.float32) -> None:
+    """w -= rate m / (sqrt(v) + eps), where m and v are corrected running means of g and g^2."""
+    size, steps = tensor[6], floats_at(tensor[4], 1)
+    weights, gradients = floats_at(tensor[0], size), floats_at(tensor[1], size)
+    first, second = floats_at(tensor[2], size), floats_at(tensor[3], size)
+    steps[0] += ONE
+    rate = np.float32(group[0] / (1 - group[1] ** np.float64(steps[0])))
+    correction = np.float32(1 / np.sqrt(1 - group[2] ** np.float64(steps[0])))
+    gain1, gain2, epsilon = np.float32(1 - group[1]), np.float32(1 - group[2]), np.float32(group[3])
+    penalty, kept = np.float32(group[4]), np.float32(1 - group[0] * group[5])
+    for i in range(size):
+        gradient = gradients[i] * scale + penalty * weights[i]
+        m = first[i] + gain1 * (gradient - first[i])
+        v = second[i] + gain2 * (gradient * gradient - second[i])
+        weights[i] = kept * weights[i] - rate * m / (np.sqrt(v) * correction + epsilon)
+        first[i] = ZERO if abs(m) < _NEGLIGIBLE else m
+        second[i] = ZERO if v < _NEGLIGIBLE else v

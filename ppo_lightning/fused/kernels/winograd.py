@@ -1,0 +1,201 @@
+"""A 3x3 convolution with a stride and a padding of 1, in half as many multiplications.
+
+This is Winograd's F(5, 3), down the image. A band of 7 rows of x, and the 3 rows of W, are each
+mixed into 7 planes. Each is convolved across the image, and the results are mixed into 5 rows:
+
+    y = A^T [(B^T x) * (G W)]
+
+A site's table has the input's shape, the output's channels and the weights' last three strides.
+"""
+
+import numpy as np
+
+from ppo_lightning.fused.kernels import program as slots
+from ppo_lightning.fused.kernels.jit import AddressedKernel, array_helper, helper
+from ppo_lightning.fused.kernels.pointers import clear, matrix, room
+from ppo_lightning.fused.kernels.products import (
+    BLOCK_COLUMNS,
+    ScatteredMatrix,
+    add_product,
+    add_row_sums,
+    transpose,
+)
+from ppo_lightning.fused.kernels.program import flat, numbers, table
+from ppo_lightning.fused.kernels.scalars import ZERO
+
+BAND, PLANES = 5, 7
+# The samples whose planes stay in the cache together.
+_CHUNK = BLOCK_COLUMNS
+
+
+def mixers() -> np.ndarray:
+    """A, B^T and G, flat, for a site's constants. Evenly spread angles round the least."""
+    angles = np.pi * np.arange(PLANES)[:, None] / PLANES
+    a, whole, g = (
+        np.sin(angles) ** powers * np.cos(angles) ** powers[::-1]
+        for powers in map(np.arange, (BAND, PLANES, 3))
+    )
+    return np.concatenate([a, np.linalg.inv(whole).T, g], axis=None)
+
+
+@AddressedKernel
+def forward(site: int, n: int) -> None:
+    channels, height, width, outputs = table(site)[:4]
+    x, y, bias = flat(site, slots.X, n), flat(site, slots.Y, n), numbers(site, slots.BIAS)
+    a, b = _mixers(site)
+    u, indices, down = _mixed_weights(site), np.arange(_CHUNK), np.arange(PLANES) * (width * n)
+    (v, of_v), (z, of_z) = _planes(width * channels), _planes(outputs)
+    for out in range(outputs):
+        y[out * height * width * n :][: height * width * n] = bias[out] if len(bias) else ZERO
+    for start in range(0, n, _CHUNK):
+        m = min(_CHUNK, n - start)
+        for top in range(0, height, BAND):
+            _mix_band(site, b, x[start:], top, n, v, down, of_v, indices[:m])
+            rows = min(BAND, height - top)
+            for column in range(width):
+                clear(z)
+                for p in range(PLANES):
+                    weights, patch = _across(site, u[p], v[of_v[p] :], column, m)
+                    add_product(weights.T, patch, matrix(z, of_z[p], outputs, m))
+                for out in range(outputs):
+                    target = y[((out * height + top) * width + column) * n + start :]
+                    _mix(a[:, :rows].T, z[out * m :], of_z, target, down, indices[:m])
+
+
+@AddressedKernel
+def backward(site: int, n: int) -> None:
+    """With dz = A dy: d(G W) += (B^T x) dz^T, and dx += B (G W)^T dz."""
+    channels, height, width, outputs = table(site)[:4]
+    x, dx, dy = flat(site, slots.X, n), flat(site, slots.DX, n), flat(site, slots.DY, n)
+    a, b = _mixers(site)
+    u, indices, down = _mixed_weights(site), np.arange(_CHUNK), np.arange(PLANES) * (width * n)
+    (v, of_v), (dv, _) = _planes(width * channels), _planes(width * channels)
+    (dz, of_z), du, transposed = _planes(outputs), room(*u.shape), room(_CHUNK, outputs)
+    learns = len(numbers(site, slots.D_WEIGHT))
+    add_row_sums(matrix(dy, 0, outputs, height * width * n), numbers(site, slots.D_BIAS))
+    du[:] = ZERO
+    clear(dx)
+    for start in range(0, n, _CHUNK):
+        m = min(_CHUNK, n - start)
+        for top in range(0, height, BAND):
+            if learns:
+                _mix_band(site, b, x[start:], top, n, v, down, of_v, indices[:m])
+            if len(dx):
+                clear(dv)
+            rows = min(BAND, height - top)
+            for column in range(width):
+                clear(dz)
+                for out in range(outputs):
+                    source = dy[((out * height + top) * width + column) * n + start :]
+                    _mix(a[:, :rows], source, down, dz[out * m :], of_z, indices[:m])
+                for p in range(PLANES):
+                    own = matrix(dz, of_z[p], outputs, m)
+                    if learns:
+                        d_weights, patch = _across(site, du[p], v[of_v[p] :], column, m)
+                        transpose(own, transposed[:m])
+                        add_product(patch, transposed[:m], d_weights)
+                    if len(dx):
+                        weights, d_patch = _across(site, u[p], dv[of_v[p] :], column, m)
+                        add_product(weights, own, d_patch)
+            first, inside = _inside(b, top, height)
+            for k in range(width * channels if len(dx) else 0):
+                target = dx[((k % channels * height + first) * width + k // channels) * n + start :]
+                _mix(inside.T, dv[k * m :], of_v, target, down, indices[:m])
+    if learns:
+        _exchange(site, numbers(site, slots.D_WEIGHT), du, False)
+
+
+@array_helper
+def _planes(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Room for a chunk's planes, each of that many `rows`, and where each plane starts."""
+    return room(1, PLANES * rows * _CHUNK)[0], np.arange(PLANES) * (rows * _CHUNK)
+
+
+@array_helper
+def _mixers(site: int) -> tuple[np.ndarray, np.ndarray]:
+    constants = numbers(site, slots.CONSTANTS)
+    return matrix(constants, 0, PLANES, BAND), matrix(constants, PLANES * BAND, PLANES, PLANES)
+
+
+@array_helper
+def _mixed_weights(site: int) -> np.ndarray:
+    u = room(PLANES, len(numbers(site, slots.WEIGHT)) // 3)
+    u[:] = ZERO
+    _exchange(site, numbers(site, slots.WEIGHT), u, True)
+    return u
+
+
+@array_helper
+def _exchange(site: int, weights: np.ndarray, u: np.ndarray, into_planes: bool) -> None:
+    """u += G W, or else W += G^T u. A plane of u is [3 columns, channels, outputs]."""
+    channels, _, _, outputs, of_channel, of_row, of_column = table(site)
+    g = matrix(numbers(site, slots.CONSTANTS), PLANES * (BAND + PLANES), PLANES, 3)
+    own, planes = room(1, outputs)[0], u.reshape(PLANES, 3 * channels, outputs)
+    for term in range(3 * channels):
+        for row in range(3):
+            start = term % channels * of_channel + term // channels * of_column + row * of_row
+            for out in range(outputs):
+                own[out] = weights[start + out * 9 * channels]
+            for p in range(PLANES):
+                source, target = (own, planes[p, term]) if into_planes else (planes[p, term], own)
+                factor = g[p, row]
+                for out in range(outputs):
+                    target[out] += factor * source[out]
+            for out in range(0 if into_planes else outputs):
+                weights[start + out * 9 * channels] = own[out]
+
+
+@array_helper
+def _inside(b: np.ndarray, top: int, height: int) -> tuple[int, np.ndarray]:
+    """A band's first row of x, and the columns of B^T for those that are not padding."""
+    first = max(top - 1, 0)
+    return first, b[:, first - top + 1 : height - top + 1]
+
+
+@array_helper
+def _mix_band(
+    site: int,
+    b: np.ndarray,
+    x: np.ndarray,
+    top: int,
+    n: int,
+    v: np.ndarray,
+    down: np.ndarray,
+    of_v: np.ndarray,
+    samples: np.ndarray,
+) -> None:
+    """v = B^T x, with each plane as [width, channels, samples]."""
+    channels, height, width = table(site)[:3]
+    first, inside = _inside(b, top, height)
+    clear(v)
+    for k in range(width * channels):
+        source = x[((k % channels * height + first) * width + k // channels) * n :]
+        _mix(inside, source, down, v[k * len(samples) :], of_v, samples)
+
+
+@helper
+def _mix(
+    mixer: np.ndarray,
+    source: np.ndarray,
+    source_rows: np.ndarray,
+    target: np.ndarray,
+    target_rows: np.ndarray,
+    samples: np.ndarray,
+) -> None:
+    add_product(
+        mixer,
+        ScatteredMatrix(source, source_rows[: mixer.shape[1]], samples),
+        ScatteredMatrix(target, target_rows[: len(mixer)], samples),
+    )
+
+
+@array_helper
+def _across(
+    site: int, u: np.ndarray, v: np.ndarray, column: int, m: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of a plane's weights, and those of its input, that a column's patch covers."""
+    channels, _, width, outputs = table(site)[:4]
+    first = max(column - 1, 0)
+    terms = (min(column + 2, width) - first) * channels
+    weights = matrix(u, (first - column + 1) * channels * outputs, terms, outputs)
+    return weights, matrix(v, first * channels * m, terms, m)

@@ -1,0 +1,68 @@
+"""All that the fused engine would bypass besides the networks' code, which tracing looks at."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+import torch
+from torch import Tensor
+
+from ppo_lightning import torch_private
+from ppo_lightning.policy.images import is_grid
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.settings.options import Settings
+from ppo_lightning.update.adapter import TrainerAdapter
+from ppo_lightning.update.optimizers import held_by
+
+_ADAMS = torch.optim.Adam, torch.optim.AdamW
+_UNUSUAL_ADAM = ("amsgrad", "maximize", "capturable", "differentiable")
+# The kernels convolve on one thread. On more than this many, PyTorch is likely to be the faster.
+_CONVOLUTION_THREADS = 4
+
+
+def has_own_loss(adapter: TrainerAdapter) -> bool:
+    return any(map(adapter.overrides, ("loss", "policy_loss", "value_loss")))
+
+
+def runs_own_code(adapter: TrainerAdapter) -> bool:
+    """Whether any of the user's runs within an update, where it could change anything."""
+    return has_own_loss(adapter) or adapter.overrides("advantages")
+
+
+def obstacles(policy: Policy, settings: Settings, adapter: TrainerAdapter) -> Iterator[str]:
+    """Each as the end of a sentence that begins with "because"."""
+    if policy.device.type != "cpu":
+        yield f"the device is {policy.device.type}"
+    yield from adapter.obstacles()
+    images = policy.layout.observations.images
+    if not all(map(is_grid, images)):
+        yield "the observation holds a large image"
+    if images and settings.engine == "auto" and torch.get_num_threads() > _CONVOLUTION_THREADS:
+        yield f"PyTorch can convolve on {torch.get_num_threads()} threads"
+    if settings.network.distribution is not None:
+        yield "network.distribution is set"
+    if settings.update.compile:
+        yield "update.compile is set"
+    if torch.is_anomaly_enabled():
+        yield "detect_anomaly is on"
+    if policy.actor.log_std.shape != (policy.layout.actions.n_gaussian,):
+        yield "the policy has been altered"
+    for parameter in (parameters := list(policy.parameters())):
+        if torch_private.has_gradient_hooks(parameter):
+            yield "a parameter has a gradient hook"
+        if parameter.dtype != torch.float32:
+            yield f"a parameter is in {parameter.dtype}"
+    yield from _in_optimizers({p for p in parameters if p.requires_grad}, adapter)
+
+
+def _in_optimizers(trained: Collection[Tensor], adapter: TrainerAdapter) -> Iterator[str]:
+    cause = f"{type(adapter.model).__name__} overrides configure_optimizers, and "
+    cause *= adapter.overrides("configure_optimizers")
+    for optimizer in adapter.optimizers:
+        if torch_private.has_step_hooks(optimizer) or torch_private.has_own_step(optimizer):
+            yield "an optimiser has a step hook"
+        for group in optimizer.param_groups:
+            is_plain = type(optimizer) in _ADAMS and not any(map(group.get, _UNUSUAL_ADAM))
+            if not is_plain and any(parameter in trained for parameter in group["params"]):
+                yield f"{cause}the networks' optimiser is no plain Adam or AdamW"
+    if any(count > 1 for count in Counter(held_by(adapter.optimizers)).values()):
+        yield f"{cause}a parameter is in two optimisers"

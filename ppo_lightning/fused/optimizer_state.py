@@ -1,0 +1,97 @@
+"""The trained parameters' gradients, and PyTorch's optimisers, as the kernels take them."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ppo_lightning.fused.kernels.adam import AdamArrays
+from ppo_lightning.fused.kernels.pointers import zeros
+
+
+class GradientBuffer:
+    """One array: each trained parameter's gradient, and then a flag for each in `reached`."""
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        trained = [p for p in dict.fromkeys(parameters) if p.requires_grad and p.numel()]
+        # Whole cache lines, so that vector loads do not straddle two.
+        starts = [0, *itertools.accumulate(-(-p.numel() // 16) * 16 for p in trained)]
+        self.whole = zeros(starts[-1] + len(trained))
+        self.flat, self.reached = np.split(self.whole, starts[-1:])
+        self.of = {p: self.flat[at:][: p.numel()] for p, at in zip(trained, starts, strict=False)}
+
+    def add(self, parameter: Tensor, gradient: Tensor) -> None:
+        own = torch.from_numpy(self.of[parameter])
+        own.as_strided(parameter.shape, parameter.stride()).add_(gradient)
+
+
+class AdamTable:
+    """Where the optimisers keep their state. `arrays` are all that a step changes."""
+
+    def __init__(self, gradients: GradientBuffer) -> None:
+        self._gradients = gradients
+        self._made_from: list[int] | None = None
+
+    def follow(self, optimizers: Sequence[Optimizer]) -> None:
+        """After any code that may have replaced a group, a parameter or a part of its state."""
+        if _contents(optimizers) == self._made_from:
+            return
+        gradients, self._groups, self.arrays = self._gradients, list[Any](), list[np.ndarray]()
+        flags = {p: gradients.reached[place:] for place, p in enumerate(gradients.of)}
+        rows = []
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                held = [p for p in group["params"] if p in flags]
+                for p in held:
+                    weights, *state = (t.detach().numpy() for t in (p, *_state_of(p, optimizer)))
+                    self.arrays += weights, *state
+                    arrays = weights, gradients.of[p], *state, flags[p]
+                    rows.append([*(a.ctypes.data for a in arrays), p.numel(), len(self._groups)])
+                self._groups += [group] * bool(held)
+        self._tensors = np.array(rows, np.int64).reshape(-1, 8)
+        self._made_from = _contents(optimizers)
+
+    def adam(self) -> AdamArrays:
+        """With the optimisers' settings as they are now."""
+        groups = np.array([_settings_of(group) for group in self._groups], float).reshape(-1, 6)
+        return AdamArrays(self._gradients.flat, self._tensors, groups)
+
+
+def _contents(optimizers: Sequence[Optimizer]) -> list[int]:
+    """A table keeps those that it reads alive, so their addresses are not used again."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    held = [parameter for group in groups for parameter in group["params"]]
+    states = [state for optimizer in optimizers for state in optimizer.state.values()]
+    parts = [part for state in states for part in state.values() if isinstance(part, Tensor)]
+    sizes = [len(group["params"]) for group in groups]
+    return [*map(id, groups), *sizes, *map(Tensor.data_ptr, held + parts)]
+
+
+def _state_of(parameter: Tensor, optimizer: Optimizer) -> list[Tensor]:
+    """Its two moments, laid out as it is, and its count of steps. Those it lacks are made."""
+    state = optimizer.state[parameter]
+    state["step"] = torch.as_tensor(state.get("step", 0), dtype=torch.float32)
+    for name in "exp_avg", "exp_avg_sq":
+        moment = state.get(name)
+        if moment is None or (moment.shape, moment.stride()) != (
+            parameter.shape,
+            parameter.stride(),
+        ):
+            state[name] = torch.empty_like(parameter).copy_(torch.as_tensor(state.get(name, 0)))
+    return [state["exp_avg"], state["exp_avg_sq"], state["step"]]
+
+
+def _settings_of(group: dict[str, Any]) -> list[float]:
+    decay, is_decoupled = float(group["weight_decay"]), group.get("decoupled_weight_decay", False)
+    rate, epsilon = float(group["lr"]), group["eps"]
+    return [
+        rate,
+        *map(float, group["betas"]),
+        epsilon,
+        decay * (not is_decoupled),
+        decay * is_decoupled,
+    ]

@@ -1,0 +1,172 @@
+"""Which engine serves a run. It is asked anew before each rollout and before each update."""
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ppo_lightning.errors import PPOError
+from ppo_lightning.fused.obstacles import has_own_loss, obstacles, runs_own_code
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.processes import ProcessGroup
+from ppo_lightning.rollout.rollout import Rollout
+from ppo_lightning.rollout.state import RunState
+from ppo_lightning.settings.options import Settings
+from ppo_lightning.update.adapter import TrainerAdapter
+from ppo_lightning.update.engine import Engine
+from ppo_lightning.update.engine_selector import EngineSelector, is_small_mlp
+from ppo_lightning.update.torch_engine import TorchEngine
+
+if TYPE_CHECKING:
+    from ppo_lightning.fused.graph.purity import TraceGuard
+    from ppo_lightning.fused.graph.tracing import TracedGraph
+
+_STATE_KEY = "fused"
+
+
+class FusedSelector(EngineSelector):
+    """The fused engine serves only while it bypasses nothing of the user's."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        group: int,
+        settings: Settings,
+        state: RunState,
+        adapter: TrainerAdapter,
+        processes: ProcessGroup,
+    ) -> None:
+        super().__init__(policy, settings, adapter, processes)
+        self._group, self._state = group, state
+        self._elsewhere: str | None = None
+        self._graph: TracedGraph | None = None
+        self._guard: TraceGuard | None = None
+        self._untraceable: str | None = None
+        self._served_graph: TracedGraph | None = None
+        self._checked_graph: TracedGraph | None = None
+        # Only running the loss can show this.
+        stored = state.features.get(_STATE_KEY, {}).get("groups_with_derivatives", ())
+        self.loss_takes_derivatives = settings.engine == "auto" and group in stored
+
+    def obstacle(self, rollout: Rollout | None = None) -> str | None:
+        """Return why the fused engine cannot serve, or None if it can.
+
+        Given the rollout that is about to be learned from, a new trace is also tried on it.
+        """
+        found = next(obstacles(self._policy, self._settings, self._adapter), None)
+        if not found and self.loss_takes_derivatives and has_own_loss(self._adapter):
+            found = "the loss takes or hooks derivatives"
+        found = found or _obstacle_in_numba() or self._obstacle_in_networks()
+        if found or rollout is None or self._graph is self._checked_graph:
+            return found
+        from ppo_lightning.fused.trace_check import find_mismatch
+
+        assert self._graph is not None
+        self._checked_graph = self._graph
+        self._untraceable = find_mismatch(self._policy, self._graph, rollout)
+        return self._untraceable
+
+    def _obstacle_in_networks(self) -> str | None:
+        """They are traced anew whenever they have changed."""
+        # Imported here, so that the other runs pay neither the time nor the memory for Numba.
+        from ppo_lightning.fused.graph import tracing
+
+        policy, adapter = self._policy, self._adapter
+        try:
+            tracing.require_plain(policy)
+        except tracing.UntraceableError as error:
+            return str(error)
+        if self._guard is None or not self._guard.holds():
+            self._guard, self._graph = tracing.TraceGuard(policy), None
+            try:
+                self._graph, self._untraceable = tracing.trace(policy, self._guard), None
+            except tracing.UntraceableError as error:
+                self._untraceable = str(error)
+        if self._guard.reads_settings and runs_own_code(adapter):
+            return "the networks read an attribute that your methods could change within an update"
+        return self._untraceable
+
+    def for_acting(self) -> Engine:
+        # Acting bypasses no loss and no optimiser, so those can wait for the update.
+        is_fused = self._served_graph is not None and not self._obstacle_in_networks()
+        if self._engine and is_fused and self._graph is self._served_graph:
+            return self._engine
+        return self._serve(self.obstacle() or self._elsewhere)
+
+    def for_updating(self, found: Sequence[str | None]) -> Engine:
+        """Every process takes the same, given the obstacle that each has `found`."""
+        obstacle = next(filter(None, found), None)
+        self._elsewhere = None if found[self._processes.rank] else obstacle
+        return self._serve(obstacle)
+
+    def check_update(self) -> None:
+        if runs_own_code(self._adapter):
+            self._require_unchanged()
+            self._notice_derivatives()
+
+    def commit(self) -> None:
+        if self.loss_takes_derivatives:
+            stored = self._state.features.setdefault(_STATE_KEY, {})
+            groups = {*stored.get("groups_with_derivatives", ()), self._group}
+            stored["groups_with_derivatives"] = sorted(groups)
+
+    def _require_unchanged(self) -> None:
+        """In the middle of an update, it is too late to change engines."""
+        if isinstance(self._engine, TorchEngine):
+            return
+        if (cause := self.obstacle()) or self._graph is not self._served_graph:
+            raise PPOError(
+                "The networks or their optimisers were changed in the middle of a fused update"
+                + (f" ({cause})" if cause else "")
+                + ". Make the change in a hook such as on_train_batch_start, or set engine='torch'."
+            )
+
+    def _notice_derivatives(self) -> None:
+        """After an update, leave the fused engine if the loss took derivatives in any process."""
+        if self._engine is None or self._served_graph is None or not has_own_loss(self._adapter):
+            return
+        if any(self._processes.exchange(self._engine.has_met_derivatives)):
+            self.loss_takes_derivatives = True
+            self._serve(self.obstacle())
+
+    def _serve(self, obstacle: str | None) -> Engine:
+        if obstacle and self._settings.engine == "fused":
+            raise PPOError(
+                f"engine 'fused' cannot serve this run, because {obstacle}. Use 'auto' or 'torch'."
+            )
+        graph, parts = (
+            None if obstacle else self._graph,
+            (self._policy, self._settings, self._adapter),
+        )
+        if self._engine is not None and graph is self._served_graph:
+            return self._engine
+        is_news = self._engine is None or (graph is None) != (self._served_graph is None)
+        if is_news and self._settings.engine == "auto":
+            self._adapter.say(_explain(self._policy, obstacle))
+        if graph is None:
+            self._engine = TorchEngine(*parts, self._processes)
+        else:
+            from ppo_lightning.fused.engine import FusedEngine
+
+            self._engine = FusedEngine(*parts, self._processes, graph)
+        self._served_graph = graph
+        return self._engine
+
+
+@functools.cache
+def _obstacle_in_numba() -> str | None:
+    try:
+        from ppo_lightning.fused.kernels import numba_private
+
+        numba_private.require_known_names()
+    except (ImportError, AttributeError) as error:
+        return f"the kernels need Numba 0.61 to 0.68, with a NumPy that it supports ({error})"
+    return "NUMBA_DISABLE_JIT is set" if numba_private.compiling_is_off() else None
+
+
+def _explain(policy: Policy, obstacle: str | None) -> str:
+    if obstacle is None:
+        return "Engine: fused, because the kernels know the networks, on the CPU and in float32."
+    advice = policy.device.type != "cpu" and is_small_mlp(policy)
+    return f"Engine: torch, because {obstacle}." + advice * (
+        ' A policy this small usually trains faster with accelerator="cpu".'
+    )

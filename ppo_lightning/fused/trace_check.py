@@ -1,0 +1,70 @@
+"""Compares what the kernels compute from a trace with what PyTorch computes from the networks."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo_lightning.envs.spaces.observations import Observations
+from ppo_lightning.fused.backend import inputs_at
+from ppo_lightning.fused.engine import room_for
+from ppo_lightning.fused.graph.assembly import ProgramBuilder
+from ppo_lightning.fused.graph.tracing import TracedGraph
+from ppo_lightning.fused.kernels import program
+from ppo_lightning.policy.modes import evaluating
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.rollout import Rollout
+from ppo_lightning.update.objective import PreparedRollout
+
+_SAMPLES = 32
+_NAMES = "the actor's outputs", "the critic's values", "the memory's next state"
+
+
+@torch.no_grad()
+def find_mismatch(policy: Policy, graph: TracedGraph, rollout: Rollout) -> str | None:
+    """Return how the two differ on some of a rollout's observations, or None if they agree.
+
+    It draws no random number and changes nothing, so the run goes on as it would have.
+    """
+    rows = slice(0, rollout.n_samples, math.ceil(rollout.n_samples / _SAMPLES))
+    inputs = policy.normalize(rollout.observations.take(rows)).to(policy.device)
+    states = None if rollout.states is None else rollout.states[rows]
+    found = _by_kernels(
+        graph, PreparedRollout(rollout.replace(states=states), inputs, *torch.zeros(2, 0))
+    )
+    expected = _by_pytorch(policy, inputs, states)
+    # What a change in the inputs' last digits does shows how far these networks magnify rounding.
+    nudged = _by_pytorch(policy, inputs._replace(features=inputs.features * (1 + 1e-6)), states)
+    parts = found.split([one.shape[1] for one in expected], 1)
+    for name, ours, theirs, near in zip(_NAMES, parts, expected, nudged, strict=False):
+        size, error = theirs.abs().max(), (ours - theirs).abs().max()
+        rounding = torch.minimum(20 * (near - theirs).abs().max(), 0.05 * size)
+        # Weights that are not finite are no fault of the trace, and the update reports them.
+        if size.isfinite() and not error <= 1e-5 + 1e-3 * size + rounding:
+            return (
+                f"on this run's observations, the kernels and PyTorch differ by {error:.2g} in "
+                f"{name}, of size {size:.2g}"
+            )
+    return None
+
+
+def _by_pytorch(policy: Policy, inputs: Observations, states: Tensor | None) -> list[Tensor]:
+    with evaluating(policy):
+        outputs, next_states = policy.step(inputs, states)
+        values = policy.values(inputs, states).unsqueeze(1)
+    return [outputs, values] if next_states is None else [outputs, values, next_states]
+
+
+def _by_kernels(graph: TracedGraph, batch: PreparedRollout) -> Tensor:
+    """Return the same numbers as `_by_pytorch`, side by side."""
+    assert graph.values is not None
+    inputs, sets = inputs_at(batch, slice(None), opens=None), batch.inputs.sets
+    elements = [room_for(np.asarray(one.counts), len(inputs)) for one in sets]
+    outputs = [graph.outputs, graph.values, *graph.states]
+    assembly = ProgramBuilder(graph.input, outputs, len(inputs), elements, {})
+    assembly.read_from(sets)
+    own = assembly.program
+    # The samples fit in one go, so all their outputs are still in the program afterwards.
+    program.evaluate(own, inputs, np.arange(len(inputs)), np.zeros(len(inputs), np.float32))
+    return torch.from_numpy(own.output.reshape(own.n_outputs, -1).T[: len(inputs)])

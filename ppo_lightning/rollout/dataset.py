@@ -1,0 +1,217 @@
+"""A run's training environments: made when first needed, and taken up where the run stopped."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from ppo_lightning.algorithm.randomness import seeded_globals
+from ppo_lightning.algorithm.seeds import RandomStream, one_seed
+from ppo_lightning.envs.making.recipe import env_identities
+from ppo_lightning.envs.making.source import EnvSource
+from ppo_lightning.envs.multi_agent import MultiAgentSetup
+from ppo_lightning.envs.stepping.base import EnvRunner
+from ppo_lightning.envs.stepping.restarts import RestartBudget
+from ppo_lightning.errors import PPOError
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.attribute_log import AttributeLog
+from ppo_lightning.rollout.collector import Act, Collector, RolloutSummary, SingleAgentCollector
+from ppo_lightning.rollout.independence import SHARED_STATE, share_state
+from ppo_lightning.rollout.processes import ProcessGroup
+from ppo_lightning.rollout.rollout import GroupRollouts, Rollout
+from ppo_lightning.rollout.state import RunState
+from ppo_lightning.rollout.throughput import ThroughputHint
+from ppo_lightning.settings.options import Settings
+
+# The test of independence takes about three times its steps, or 1.5% of a small budget.
+_TESTED_STEPS, _BUDGET_PER_TESTED_STEP = 64, 200
+
+
+def collector_for(envs: EnvRunner) -> type[Collector]:
+    """The one place where training and evaluation tell a game from a single agent."""
+    return envs.multi_agent.collector if envs.multi_agent else SingleAgentCollector
+
+
+class RolloutSource:
+    """`say` tells the user how the environments start."""
+
+    def __init__(
+        self,
+        source: EnvSource,
+        multi_agent: MultiAgentSetup | None,
+        policies: Sequence[Policy],
+        settings: Settings,
+        state: RunState,
+        processes: ProcessGroup,
+        say: Callable[[str], None],
+    ) -> None:
+        self._source, self._settings, self._say = source, settings, say
+        self._multi_agent, self._policies = multi_agent, policies
+        self._state, self._processes = state, processes
+        self._collector: Collector | None = None
+        self.notes: list[str] = []
+        self.throughput = ThroughputHint(source)
+        seed = one_seed(state.seed, RandomStream.RESTARTS, processes.rank, state.crashes)
+        self.restarts = RestartBudget(
+            settings.env_options.max_restarts, seed, before=state.restarts
+        )
+
+    @property
+    def envs(self) -> EnvRunner:
+        """With the changes that the run has made to them."""
+        return self._changes.envs
+
+    def _open(self) -> EnvRunner:
+        state, settings, options = self._state, self._settings, self._settings.env_options
+        source, rank, layout = self._source, self._processes.rank, self._policies[0].layout
+        # EnvPool is seeded only as it is made, and must not play the run's first episodes again.
+        place = (state.rollouts, state.crashes) if options.vectorization == "envpool" else ()
+        seed = one_seed(state.seed, RandomStream.ENVIRONMENTS, *place) if place else state.seed
+        wanted = env_identities(source.count(settings.n_envs), seed, rank, self._processes.count)
+        envs = source.open(layout, self._multi_agent, wanted, settings.update, self.restarts)
+        if self._shares_state(envs.n_envs):
+            envs.close()
+            raise PPOError(SHARED_STATE)
+        if options.whole_episodes and self._source.time_limit is None:
+            self.notes.append(
+                "The environment has no time limit, so whole_episodes cuts an episode at "
+                f"{options.episode_cutoff:,} steps (env_options.episode_cutoff)."
+            )
+        return envs
+
+    def _shares_state(self, count: int) -> bool:
+        """Test two further environments, so that those of training start untouched."""
+        source, settings = self._source, self._settings
+        n_steps = min(settings.total_timesteps // _BUDGET_PER_TESTED_STEP, _TESTED_STEPS)
+        # These settings say that the simulator has only so many ports or licences.
+        is_scarce = settings.env_options.index_key or settings.evaluation.reuse_envs
+        if self._state.rollouts or is_scarce or not (n_steps and source.shares_a_process(count)):
+            return False
+        # The test would move at random for agents that the user has given to a fixed player.
+        if settings.agents.fixed:
+            return False
+        try:
+            pair = source.open_pair(self._policies[0].layout, self._multi_agent)
+        except Exception:
+            # There is room for no more than the run has asked for.
+            return False
+        with contextlib.closing(pair):
+            return share_state(pair, collector_for(pair).run_episodes, len(self._policies), n_steps)
+
+    @functools.cached_property
+    def _changes(self) -> AttributeLog:
+        changes = AttributeLog(self._open(), self._state, self._elapsed)
+        self.notes += changes.gaps()
+        return changes
+
+    @property
+    def _elapsed(self) -> int:
+        if self._collector is not None:
+            return self._collector.elapsed
+        return self._state.collector_states[0]["elapsed"] if self._state.collector_states else -1
+
+    def collect(self, acts: Sequence[Act]) -> tuple[list[Rollout], RolloutSummary]:
+        """`acts` has one for each group, as the result has a rollout for each."""
+        if self._collector is None:
+            self._collector = self._start()
+        state, rank = self._state, self._processes.rank
+        # For an environment that draws from the global generators too seldom to have its own.
+        with seeded_globals(one_seed(state.seed, RandomStream.GLOBALS, rank, state.rollouts)):
+            rollouts, summary = self._collector.collect(
+                self.throughput.timing(acts), state.rollouts
+            )
+        if self._processes.count > 1:
+            summary.collector_state["changes"] = self._changes.checksum()
+        return rollouts, summary
+
+    def _start(self) -> Collector:
+        envs, state, processes = self.envs, self._state, self._processes
+        collector = collector_for(envs)(envs, self._policies, self._settings, state, processes.rank)
+        changes = self._changes.timed
+        if state.collector_states and (
+            reason := collector.restore(processes.count, changes, self._say)
+        ):
+            self.notes.append(f"Starting new episodes, so the resume is not exact: {reason}.")
+            self._changes.forget_times()
+        return collector
+
+    def adopt(self, settings: Settings) -> None:
+        """Collect under these settings. It is for use before the first rollout."""
+        self._settings = settings
+
+    def lend(self) -> EnvRunner:
+        """For an evaluation, which ends the episodes in progress."""
+        envs, self._collector = self.envs, None
+        self._state.drop_episodes(self._processes.rank)
+        return envs
+
+    def note_commit(self) -> None:
+        self.restarts.before, self.restarts.new = self._state.restarts, 0
+
+    def note_crash(self) -> None:
+        """The same actions in the same episodes would lead a resumed run into it again."""
+        self._state.crashes += 1
+        self._state.restarts += self.restarts.new
+        for rank in range(len(self._state.collector_states)):
+            self._state.drop_episodes(rank, "the last ones led to a failure")
+
+    def set_attr(self, name: str, values: Sequence[Any]) -> None:
+        self._changes.set_attr(name, values, self._elapsed)
+
+    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        return self._changes.call(name, args, kwargs, self._elapsed)
+
+    def close(self) -> None:
+        self._collector = None
+        if changes := vars(self).pop("_changes", None):
+            changes.envs.close()
+
+
+class RolloutDataset(IterableDataset[Rollout | GroupRollouts]):
+    """One rollout an epoch, collected only when Lightning asks for it.
+
+    Without `__len__`, Lightning would fetch one ahead, from a policy that is an update behind.
+    """
+
+    def __init__(self, collect: Callable[[], Rollout | GroupRollouts]) -> None:
+        self._collect = collect
+
+    def __len__(self) -> int:
+        return 1
+
+    def __iter__(self) -> Iterator[Rollout | GroupRollouts]:
+        yield self._collect()
+
+
+class TrainingEnvs:
+    """`module.envs`: this process's training environments, reached through their wrappers."""
+
+    def __init__(self, rollout_source: Callable[[], RolloutSource]) -> None:
+        self._rollout_source = rollout_source
+
+    @property
+    def num_envs(self) -> int:
+        return self._rollout_source().envs.n_envs
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of each environment, and give the results."""
+        return self._rollout_source().call(name, args, kwargs)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Each environment's value of an attribute."""
+        return self._rollout_source().envs.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set an attribute. A list or a tuple holds one value for each environment."""
+        count = self.num_envs
+        if not isinstance(values, list | tuple):
+            values = [values] * count
+        if len(values) != count:
+            raise PPOError(
+                f"set_attr reads a list or a tuple as one value for each of the {count} "
+                f"environments, and got {len(values)}. To give each the same, pass "
+                "[value] * module.envs.num_envs."
+            )
+        self._rollout_source().set_attr(name, values)

@@ -1,1 +1,0 @@
-"""Playing games: for training, against a pool of earlier policies, and for a score."""

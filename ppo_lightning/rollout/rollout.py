@@ -1,0 +1,261 @@
+"""The experience that one update learns from."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo_lightning.algorithm.moments import Moments, varies
+from ppo_lightning.envs.spaces.arrays import as_tensor
+from ppo_lightning.envs.spaces.observations import Observations
+from ppo_lightning.envs.stepping.buffer import RolloutBuffer
+from ppo_lightning.envs.values import to_numpy
+from ppo_lightning.errors import PPOError
+from ppo_lightning.rollout.episodes import RewardGrid
+
+
+class Rollout(SimpleNamespace):
+    """Real transitions, one trajectory after another. A trajectory never crosses an episode.
+
+    Attributes:
+        rewards: [samples], in the environment's units.
+        actions: [samples, columns]: the index of each category, then the continuous values as the
+            policy drew them, before they were clipped and mapped to the bounds.
+        log_probs: [samples], of `actions` under the policy that drew them.
+        terminated: [samples], true where nothing can follow.
+        truncated: [samples], true where a time limit cut the episode.
+        last: [samples], true where a trajectory ends: for either reason, with the rollout, or
+            because its environment failed.
+        is_endless: whether `update.average_reward` is on, and no episode of the run has terminated.
+        infos: [samples] for each key of `constraints` and `env_options.info_keys`, from the info
+            of that step. It is 0 where the info lacks the key.
+        gamma: the discount in force, which `update.fit_horizon` may have raised.
+        gae_lambda: GAE's lambda in force, which `update.fit_horizon` may have lowered.
+        masks: [samples, categories], true where an action was allowed, or None.
+        agents: [samples], each agent's place in `possible_agents`, or None with one agent.
+        group: the name of the group of agents whose samples these are, or None with one agent.
+        lengths: the length of each trajectory, as an array.
+        observations: raw; `features` is [rows, columns], and `images` holds a tensor for each.
+            The samples' rows come first, then those where a trajectory stopped unterminated.
+            Features are float32, unless one varies too little for its size, and needs float64.
+        successor: [samples], the row of `observations` that each sample led to, or 0 if it
+            terminated. `inputs` and `next_inputs` are the easier way to both.
+    """
+
+    # It is no dataclass, since Lightning would copy one and round it to the training precision.
+    observations: Observations
+    states: Tensor | None
+    successor: Tensor
+    masks: Tensor | None
+    actions: Tensor
+    log_probs: Tensor
+    rewards: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    last: Tensor
+    infos: dict[str, Tensor]
+    gamma: float
+    gae_lambda: float
+    sparsity: float
+    is_endless: bool = False
+    # What is added to the advantages, in their standard deviations.
+    advantage_shift: Tensor | None = None
+    # [samples, 2]: with `update.time_aware`, the factors on the critic's output for a sample's
+    # observation and for the next one.
+    value_scales: Tensor | None = None
+    # With it, how far values still count what follows a time limit, as an exploration bonus needs.
+    share_past_limit: float = 0.0
+    agents: Tensor | None = None
+    group: str | None = None
+    lengths: np.ndarray
+    # A row for each sample that terminated. The critic has no use for these.
+    terminals: Observations
+    lacks_finals: bool = False
+    reward_grid: RewardGrid
+    # The samples that each process updates on.
+    shares: tuple[int, ...]
+    present: Callable[[Observations], Any]
+
+    @property
+    def inputs(self) -> Any:
+        """Each sample's observation as the networks get it, like `Minibatch.observations`."""
+        return self.present(self.observations.take(slice(self.n_samples)))
+
+    @property
+    def next_inputs(self) -> Any:
+        """The same for the observation that followed, even at an episode's end."""
+        return self.present(self.following(slice(None)))
+
+    def following(self, rows: Any) -> Observations:
+        """The raw observations that those samples led to."""
+        if self.lacks_finals:
+            raise PPOError(
+                "The observation that ended an episode is not known, since the simulator resets "
+                "within the step. Have it give info['final_obs'] (in Isaac Lab, compute_final_obs)."
+            )
+        found = self.observations.take(self.successor[rows])
+        if not len(self.terminals.features):
+            return found
+        # Choosing rows by a mask would wait for the device.
+        ended = self.terminated[rows]
+        finals = self.terminals.take((self.terminated.cumsum(0)[rows] - 1).clamp(min=0))
+        return found.with_arrays(
+            np.where(to_numpy(ended), final, other)
+            if isinstance(final, np.ndarray)
+            else torch.where(ended.view(-1, *[1] * (final.ndim - 1)), final, other)
+            for final, other in zip(finals.arrays, found.arrays, strict=True)
+        )
+
+    def narrowed(self, seen: Moments | None) -> "Rollout":
+        """With float32 features, as networks expect, unless that would blur how those vary."""
+        if seen is not None and self.observations.features.dtype == torch.float64:
+            step = np.spacing(abs(seen.mean).astype(np.float32))
+            finest = np.where(varies(seen, True), 1e-3 * np.sqrt(seen.variance), 1e-5)
+            if len(columns := np.flatnonzero(step > finest)):
+                suspects = self.observations.features[:, columns]
+                if not torch.equal(suspects.float().double(), suspects):
+                    return self
+        observations, terminals = (
+            one._replace(features=one.features.float())
+            for one in (self.observations, self.terminals)
+        )
+        return self.replace(observations=observations, terminals=terminals)
+
+    @property
+    def n_samples(self) -> int:
+        """How many transitions there are."""
+        return len(self.actions)
+
+    def replace(self, **changes: Any) -> "Rollout":
+        return Rollout(**{**vars(self), **changes})
+
+    def to(self, device: torch.device, **_: Any) -> "Rollout":
+        if torch.device(device).type == "mps" and self.observations.features.dtype == torch.float64:
+            raise PPOError(
+                "An observation varies too little for its size to be held in float32, and MPS has "
+                "no float64. Subtract an offset in the environment, or use accelerator='cpu'."
+            )
+        moved = {
+            name: value.to(device) for name, value in vars(self).items() if hasattr(value, "to")
+        }
+        return self.replace(**moved, infos={k: v.to(device) for k, v in self.infos.items()})
+
+    @classmethod
+    def of(
+        cls,
+        moves: Mapping[str, Any],
+        rows: np.ndarray,
+        following: np.ndarray,
+        last: np.ndarray,
+        finals: Observations,
+        observations_at: Callable[[np.ndarray], Observations],
+        keys: Sequence[str],
+        device: torch.device | None = None,
+        **more: Any,
+    ) -> "Rollout":
+        """From a table of `moves`, whose arrays are named as in `RolloutBuffer`.
+
+        The transitions lead from `rows` to the `following` rows, one trajectory after another.
+        `finals` has the observation that followed each one which is the `last` of its trajectory.
+        """
+
+        def column(name: str, rows: np.ndarray = rows) -> Tensor:
+            return as_tensor(moves[name][rows], device)
+
+        terminated = moves["terminated"][rows]
+        cut_short = last & ~terminated
+        successor = np.where(last, 0, np.arange(1, len(rows) + 1))
+        successor[cut_short] = len(rows) + np.arange(cut_short.sum())
+        observed = np.concatenate([rows, following[cut_short]])
+        observations = observations_at(observed)
+        observations.put(slice(len(rows), None), finals.take(np.flatnonzero(cut_short[last])))
+        states = column("states", observed) if moves["states"].shape[1] else None
+        if states is not None:
+            states[np.flatnonzero(moves["first"][rows])] = 0
+        return cls(
+            observations=observations.to(device),
+            states=states,
+            successor=as_tensor(successor, device),
+            masks=column("masks") if moves["masks"].shape[1] else None,
+            rewards=as_tensor(moves["rewards"][rows].astype(np.float32), device),
+            infos=dict(
+                zip(
+                    keys,
+                    as_tensor(moves["infos"][rows].T.astype(np.float32, "C"), device),
+                    strict=True,
+                )
+            ),
+            last=as_tensor(last, device),
+            lengths=np.diff(np.flatnonzero(last), prepend=-1),
+            terminals=finals.take(np.flatnonzero(terminated[last])).to(device),
+            **{name: column(name) for name in ("actions", "log_probs", "terminated", "truncated")},
+            **more,
+        )
+
+    @classmethod
+    def from_steps(cls, steps: RolloutBuffer) -> "Rollout":
+        """Where each environment's real steps are its trajectories."""
+        env, t = np.nonzero(steps.grid(steps.valid).T)
+        rows = t * steps.n_envs + env
+        following = rows + steps.n_envs
+        # A step that is not real follows the rollout's end, or a failure of the environment.
+        is_real = np.append(steps.grid(steps.valid), np.zeros(steps.n_envs, bool))
+        last = steps.terminated[rows] | steps.truncated[rows] | ~is_real[following]
+        finals = steps.observations.take(following[last])
+        # Where a reset has overwritten an episode's final observation, put the kept one back.
+        place, (kept_rows, kept) = np.zeros(len(steps.valid), np.int64), steps.finals()
+        place[rows[last]] = np.arange(len(finals.features))
+        finals.put(place[kept_rows], kept)
+        grids = (steps.grid(array).copy() for array in (steps.rewards, steps.first, steps.valid))
+        more = {"lacks_finals": steps.lacks_finals, "reward_grid": RewardGrid(*grids)}
+        detach = steps.detach_observations
+        return cls.of(
+            vars(steps),
+            rows,
+            following,
+            last,
+            finals,
+            detach,
+            steps.layout.step_keys,
+            steps.device,
+            **more,
+        )
+
+
+class GroupRollouts(SimpleNamespace):
+    """What is collected where agents form several groups: a rollout for each, by its name."""
+
+    groups: dict[str, Rollout]
+
+    def to(self, device: torch.device, **_: Any) -> "GroupRollouts":
+        return GroupRollouts(groups={name: one.to(device) for name, one in self.groups.items()})
+
+
+def join(rollouts: Sequence[Rollout]) -> Rollout:
+    """One rollout from those of several processes, which hold arrays, and no image."""
+    first = rollouts[0]
+    # The samples' rows come first, and the others after them.
+    kinds = [np.arange(len(r.observations.features)) >= r.n_samples for r in rollouts]
+    order = np.argsort(np.concatenate(kinds), kind="stable")
+    new_rows = np.split(np.argsort(order), np.cumsum([len(kind) for kind in kinds])[:-1])
+
+    def cat(arrays: Iterable[Any]) -> Tensor:
+        return torch.from_numpy(np.concatenate(list(arrays)))
+
+    per_sample = {
+        name: cat(getattr(rollout, name) for rollout in rollouts)
+        for name, value in vars(first).items()
+        if isinstance(value, np.ndarray) and value.shape[:1] == (first.n_samples,)
+    }
+    return first.replace(**per_sample).replace(
+        observations=Observations.join([r.observations for r in rollouts]).take(order).to(None),
+        successor=cat(rows[r.successor] for rows, r in zip(new_rows, rollouts, strict=True)),
+        states=None if first.states is None else cat(r.states for r in rollouts)[order],
+        infos={key: cat(r.infos[key] for r in rollouts) for key in first.infos},
+        lengths=np.concatenate([rollout.lengths for rollout in rollouts]),
+        terminals=Observations.join([r.terminals for r in rollouts]).to(None),
+        shares=(sum(rollout.n_samples for rollout in rollouts),),
+    )

@@ -1,0 +1,187 @@
+"""The episodes that score or show a run's policy: in which environments, and from which seeds."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ppo_lightning.algorithm.seeds import RandomStream, one_seed
+from ppo_lightning.envs.making.recipe import EnvIdentity, env_identities, naming
+from ppo_lightning.envs.making.source import EnvSource
+from ppo_lightning.envs.multi_agent import MultiAgentSetup
+from ppo_lightning.envs.spaces.layout import require_same
+from ppo_lightning.envs.stepping.restarts import RestartBudget
+from ppo_lightning.errors import PPOError
+from ppo_lightning.policy.agents import lay_out
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.dataset import RolloutSource
+from ppo_lightning.rollout.evaluation import (
+    MAX_ENVS,
+    Evaluation,
+    evaluate,
+    evaluate_in,
+    evaluate_rule,
+    playing,
+)
+from ppo_lightning.run.live import LiveRun
+from ppo_lightning.run.video import record
+from ppo_lightning.settings.options import DEFAULT_N_ENVS, N_EPISODES
+from ppo_lightning.settings.rules import integer
+
+
+@dataclass
+class PolicyEvaluator:
+    run: LiveRun
+
+    def evaluate(
+        self,
+        policies: Sequence[Policy],
+        n_episodes: int | None,
+        seed: int | None,
+        deterministic: bool | None,
+        rollout_source: RolloutSource | None,
+        max_steps: int | None = None,
+        as_in_training: bool = False,
+    ) -> Evaluation:
+        """Play in fresh environments, unless those of the fit's `rollout_source` are to be reused.
+
+        With `as_in_training`, they are made as for training, whatever `evaluation` says.
+        """
+        options, in_training = self.run.settings.evaluation, rollout_source is not None
+        n_episodes = options.n_episodes if n_episodes is None else n_episodes
+        n_episodes = N_EPISODES.apply("n_episodes", n_episodes)
+        seed = integer(0).apply("seed", self._seed(in_training) if seed is None else seed)
+        deterministic = options.deterministic if deterministic is None else deterministic
+        how = (
+            n_episodes,
+            seed,
+            deterministic,
+            self.run.settings.env_options.episode_cutoff,
+            max_steps,
+        )
+        if rollout_source and self.borrows_training_envs(as_in_training):
+            return evaluate_in(rollout_source.lend(), policies, self.run.state, *how)
+        # Copies of a simulator may share one world, or a licence.
+        wanted = self._env_identities(min(n_episodes, self._n_envs, MAX_ENVS), seed, in_training)
+        restarts = RestartBudget(self.run.settings.env_options.max_restarts, seed)
+        source, restarts = (
+            self.run.source if as_in_training else self.source(in_training),
+            rollout_source.restarts if rollout_source else restarts,
+        )
+        multi_agent, policies = self._suited_to(source, policies)
+        envs = source.open(policies[0].layout, multi_agent, wanted, None, restarts)
+        with contextlib.closing(envs):
+            return evaluate_in(envs, policies, self.run.state, *how)
+
+    def _suited_to(
+        self, source: EnvSource, policies: Sequence[Policy]
+    ) -> tuple[MultiAgentSetup | None, Sequence[Policy]]:
+        """Its sets may be larger than those of training."""
+        sets = self.run.settings.sets
+        if not (sets.choose_from or sets.tables):
+            return self.run.multi_agent, policies
+        require_same(self.run.spaces, spaces := source.probe().spaces, "the environment", sets)
+        multi_agent, layouts = lay_out(spaces, self.run.settings)
+        if multi_agent and self.run.multi_agent:
+            multi_agent.fixed = self.run.multi_agent.fixed
+        return multi_agent, [*map(Policy.resized, policies, layouts)]
+
+    def borrows_training_envs(self, as_in_training: bool) -> bool:
+        """Return whether an evaluation during a fit plays in the training environments.
+
+        One that nobody has asked for must work with any `env`.
+        """
+        options = self.run.settings.evaluation
+        is_unasked = as_in_training or (
+            self.run.is_scored_unasked and not (options.every or options.env or options.kwargs)
+        )
+        return options.reuse_envs or (is_unasked and not self.run.source.is_plentiful)
+
+    def stepping_together(self, as_in_training: bool) -> int:
+        """Return how many environments such an evaluation occupies, however few its episodes."""
+        source = self.run.source
+        if self.borrows_training_envs(as_in_training):
+            return self._n_envs if source.is_batched or as_in_training else 1
+        return source.own_count or (min(self._n_envs, MAX_ENVS) if source.is_batched else 1)
+
+    def test_seed(self) -> int:
+        """Return the seed of a test's episodes, which have had no say in choosing a checkpoint."""
+        return one_seed(self._seed(in_training=False), RandomStream.TEST)
+
+    @property
+    def _n_envs(self) -> int:
+        return self.run.source.own_count or self.run.settings.n_envs or DEFAULT_N_ENVS
+
+    def _env_identities(self, count: int, seed: int, in_training: bool) -> list[EnvIdentity]:
+        """In training, their indices follow those of the training environments."""
+        processes, seed = self.run.processes, one_seed(seed, RandomStream.EVALUATION, 3)
+        skip = self._n_envs * in_training
+        return env_identities(
+            count, seed, processes.rank * in_training, processes.count if in_training else 1, skip
+        )
+
+    def record(
+        self,
+        policies: Sequence[Policy],
+        path: Path,
+        n_episodes: int,
+        max_steps: int | None = None,
+        in_training: bool = False,
+    ) -> Evaluation:
+        """Film the first of them."""
+        n_episodes = N_EPISODES.apply("n_episodes", n_episodes)
+        source, seed = self.source(in_training), self._seed(in_training)
+        how = n_episodes, seed, self.run.settings.evaluation.deterministic, max_steps
+        index = self._env_identities(1, seed, in_training)[0].number
+        multi_agent, policies = self._suited_to(source, policies)
+        return record(policies, multi_agent, source, path, *how, index)
+
+    def show(self, policies: Sequence[Policy], n_episodes: int) -> Evaluation:
+        """In the environment's own window, which it draws by itself."""
+        source, seed = self.source(False), self._seed(False)
+        multi_agent, policies = self._suited_to(source, policies)
+        how = N_EPISODES.apply("n_episodes", n_episodes), seed, source.options.episode_cutoff
+        with naming("Rendering", source.env):
+            envs = source.drive(source.make_renderable("human"), policies[0].layout, multi_agent)
+            with (
+                contextlib.closing(envs),
+                playing(policies, seed, self.run.settings.evaluation.deterministic) as (ours, _),
+            ):
+                return evaluate(envs, ours, *how)
+
+    def score_rule(self, rule: Callable[[Any], Any]) -> Evaluation:
+        """A function of the observation plays them, in place of the policy."""
+        source, seed = self.source(False), self._seed(False)
+        layout = lay_out(source.probe().spaces, self.run.settings)[1][0]
+        return evaluate_rule(source, layout, rule, self.run.settings.evaluation.n_episodes, seed)
+
+    def _seed(self, in_training: bool) -> int:
+        """Every evaluation of a run plays the same episodes, whatever seed a resume names."""
+        given = self.run.settings.seed
+        return self.run.state.seed if given is None or in_training else given
+
+    def source(self, in_training: bool) -> EnvSource:
+        settings = self.run.settings
+        evaluation = self.run.as_loaded or settings.evaluation
+        env = evaluation.env
+        if (
+            in_training
+            and self.run.source.is_instance
+            and (env is None or env is self.run.source.env)
+        ):
+            raise PPOError(
+                "env is an instance, which is never copied, so evaluating during training needs an "
+                "environment of its own in evaluation.env, or else evaluation.reuse_envs."
+            )
+        options, own = settings.env_options, evaluation.kwargs
+        if env is None and not own:
+            return self.run.source
+        setting, env = ("env", self.run.source.env) if env is None else ("evaluation.env", env)
+        if own and not (isinstance(env, str) or callable(env)):
+            raise PPOError(f"{setting} is an instance, so evaluation.kwargs cannot apply to it.")
+        if not in_training:
+            self.run.source.release()
+        settings = settings.changed({"env_options.kwargs": {**options.kwargs, **own}})
+        (first,) = self._env_identities(1, self._seed(in_training), in_training)
+        return EnvSource(env, settings, first, setting)

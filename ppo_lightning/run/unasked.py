@@ -1,0 +1,79 @@
+"""Measures a run's policy while it trains: its score, and whether it keeps its constraints."""
+
+import statistics
+from collections.abc import Callable, Sequence
+
+from ppo_lightning.algorithm.seeds import RandomStream, one_seed
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.dataset import RolloutSource
+from ppo_lightning.rollout.evaluation import Evaluation
+from ppo_lightning.run.allowance import StepAllowance
+from ppo_lightning.run.evaluator import PolicyEvaluator
+from ppo_lightning.run.live import LiveRun
+
+# With constraints, the share of the budget for each unasked score.
+_SHARE_FOR_A_SCORE = 0.007
+
+
+class UnaskedEvaluator:
+    """Plays the episodes that nobody has asked for, within the run's `StepAllowance`."""
+
+    def __init__(
+        self, run: LiveRun, policies: Sequence[Policy], rollout_source: RolloutSource
+    ) -> None:
+        self._run, self._policies, self._rollout_source = run, policies, rollout_source
+        self._evaluator = PolicyEvaluator(run)
+
+    @property
+    def would_end_training_episodes(self) -> bool:
+        return self._evaluator.borrows_training_envs(as_in_training=False)
+
+    def _allowance(self, as_in_training: bool = False) -> StepAllowance:
+        return StepAllowance(self._run, self._evaluator.stepping_together(as_in_training))
+
+    def _player(
+        self, n_episodes: int, seed: int | None, as_in_training: bool = False
+    ) -> Callable[[int], Evaluation]:
+        how = self._policies, n_episodes, seed, None, self._rollout_source
+        return lambda max_steps: self._evaluator.evaluate(*how, max_steps, as_in_training)
+
+    def _fresh_seed(self, *place: int) -> int:
+        state = self._run.state
+        return one_seed(
+            state.seed, RandomStream.FRESH_EPISODES, state.rollouts, state.crashes, *place
+        )
+
+    def score(self, seed: int | None) -> Evaluation | None:
+        """Return an evaluation on as many of the run's episodes as it can afford each time."""
+        state = self._run.state
+        if state.unasked_episodes is None:
+            state.unasked_episodes = self._episodes_for_a_score()
+        if not (count := state.unasked_episodes):
+            return None
+        return self._allowance().spend("scores", count, self._player(count, seed))
+
+    def _episodes_for_a_score(self) -> int:
+        """Every score has the same episodes, so that they can be compared."""
+        run, allowance = self._run, self._allowance()
+        length = run.source.time_limit or allowance.training_length()
+        if not (run.source.time_limit or run.state.recent_episodes):
+            if not (pilot := allowance.spend("scores", 1, self._player(1, None))):
+                return 0
+            length = pilot.lengths[0]
+        most = allowance.episodes_within(allowance.left / (1 + run.state.arrived_trained), length)
+        if run.settings.constraints:
+            steps = _SHARE_FOR_A_SCORE * run.settings.total_timesteps
+            most = min(most, max(allowance.episodes_within(steps, length), 2, allowance.together))
+        return min(most, run.settings.evaluation.n_episodes)
+
+    def estimate(self) -> Evaluation | None:
+        """Return an evaluation on episodes that have played no part in the run."""
+        allowance, run = self._allowance(), self._run
+        length = statistics.fmean(
+            run.evaluation.lengths if run.evaluation else [allowance.training_length()]
+        )
+        # Half, in case these episodes last longer.
+        most = allowance.episodes_within(allowance.left / 2, length)
+        if not (count := min(most, run.settings.evaluation.n_episodes)):
+            return None
+        return allowance.spend("estimate", count, self._player(count, self._fresh_seed(2)))

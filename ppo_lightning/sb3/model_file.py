@@ -1,0 +1,180 @@
+"""A Stable-Baselines3 `.zip`, read without running its code, and the settings that match it.
+
+Its `data` is JSON. Beside each pickled object stand that object's attributes as text.
+"""
+
+import base64
+import io
+import json
+import os
+import re
+import warnings
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ppo_lightning.checkpoint.pickled import read_pickle
+from ppo_lightning.envs.spaces.leaves import EnvSpaces
+from ppo_lightning.errors import PPOError
+from ppo_lightning.sb3.schedules import read_schedule
+from ppo_lightning.sb3.spaces import space_from
+
+_SAME_NAMES = (
+    *("n_steps", "batch_size", "n_epochs", "gamma", "gae_lambda"),
+    *("ent_coef", "vf_coef", "max_grad_norm", "target_kl", "learning_rate", "clip_range"),
+)
+_MASKABLE = "sb3_contrib.common.maskable.policies"
+_EXTRACTORS = ("FlattenExtractor", "NatureCNN", "CombinedExtractor")
+_ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu"}
+
+
+class SB3Model(NamedTuple):
+    path: Path
+    data: dict[str, Any]
+    weights: dict[str, Tensor]
+    spaces: EnvSpaces
+
+    @property
+    def policy_kwargs(self) -> dict[str, Any]:
+        return self.data.get("policy_kwargs") or {}
+
+    @property
+    def is_maskable(self) -> bool:
+        return bool(self.data["policy_class"].get("__module__") == _MASKABLE)
+
+    def layers(self, prefix: str) -> list[str]:
+        """The names of the layers in one of its `nn.Sequential`s that have weights, in order."""
+        found = (
+            re.fullmatch(rf"{re.escape(prefix)}\.(\d+)\.weight", name) for name in self.weights
+        )
+        return [f"{prefix}.{n}" for n in sorted(int(match[1]) for match in found if match)]
+
+    def hidden_layers(self, network: str) -> list[str]:
+        """Before version 1.8, both networks could start with the same layers."""
+        return self.layers("mlp_extractor.shared_net") + self.layers(f"mlp_extractor.{network}")
+
+
+def cannot_import(cause: str, way_out: str = "Train a new policy here instead") -> PPOError:
+    return PPOError(f"The model cannot be imported, because {cause}. {way_out}.")
+
+
+def read_model(path: str | os.PathLike[str]) -> SB3Model:
+    path = Path(path).expanduser()
+    # Like Stable-Baselines3's `load`, it takes the name that `save` was given.
+    if not path.is_file() and Path(f"{path}.zip").is_file():
+        path = Path(f"{path}.zip")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            data, weights = json.loads(archive.read("data")), io.BytesIO(archive.read("policy.pth"))
+        seen, done = (
+            space_from(read_pickle(_pickle_of(data[f"{n}_space"])))
+            for n in ("observation", "action")
+        )
+        tensors = dict(torch.load(weights, "cpu", weights_only=True))
+        model = SB3Model(path, data, tensors, EnvSpaces(seen, done))
+        home = str(data["policy_class"]["__module__"])
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise PPOError(f"Cannot read {path}: {error.strerror}.") from error
+    except Exception as error:
+        raise PPOError(
+            f"{path} is truncated or damaged, or is not a model of Stable-Baselines3 ({error})."
+        ) from error
+    if "clip_range" not in data:
+        kind = {"cg_max_steps": "TRPO", "gae_lambda": "A2C"}
+        name = next((kind[key] for key in kind if key in data), home.split(".")[-2:][0].upper())
+        raise PPOError(f"{path} holds a model of another algorithm ({name}), and not of PPO.")
+    _require_carried_over(model, home)
+    return model
+
+
+def _pickle_of(stored: Mapping[str, str]) -> bytes:
+    return base64.b64decode(stored[":serialized:"])
+
+
+def _require_carried_over(model: SB3Model, home: str) -> None:
+    if "recurrent" in home:
+        raise cannot_import("RecurrentPPO's LSTM replaces its input, and ours stands beside it")
+    if home not in ("stable_baselines3.common.policies", _MASKABLE):
+        raise cannot_import(f"it has a custom policy class, from {home}")
+    if model.data.get("use_sde"):
+        raise cannot_import("it explores by gSDE (use_sde), which is not offered here")
+    extractor = _class_in(model, "features_extractor_class")
+    if extractor and extractor not in [
+        f"stable_baselines3.common.torch_layers.{n}" for n in _EXTRACTORS
+    ]:
+        raise cannot_import(f"it has a custom features extractor, {extractor}")
+
+
+def _class_in(model: SB3Model, key: str) -> str:
+    return str(model.policy_kwargs.get(key, "")).removeprefix("<class '").removesuffix("'>")
+
+
+def policy_settings(model: SB3Model) -> dict[str, Any]:
+    """Those under which the same weights act in the same way, by their dotted names."""
+    activation = _class_in(model, "activation_fn").removeprefix("torch.nn.modules.activation.")
+    if activation and activation not in _ACTIVATIONS:
+        raise cannot_import(
+            f"its activation_fn is {activation}, and only Tanh and ReLU are offered"
+        )
+    actor, critic = (
+        tuple(len(model.weights[f"{name}.weight"]) for name in model.hidden_layers(net))
+        for net in ("policy_net", "value_net")
+    )
+    widths = [len(w) for name, w in model.weights.items() if name.endswith(".linear.0.weight")]
+    return {
+        "network.hidden_sizes": actor,
+        "network.critic_hidden_sizes": None if critic == actor else critic,
+        "network.activation": _ACTIVATIONS[activation or "Tanh"],
+        "network.image_features": widths[0] if widths else None,
+        "network.share_encoder": bool(widths)
+        and model.policy_kwargs.get("share_features_extractor", True),
+        "network.mask_as_input": True,
+        "network.critic_only_keys": (),
+        "network.rescale_actions": False,
+        **dict.fromkeys(
+            f"network.{part}" for part in ("memory", "encoder", "actor", "critic", "distribution")
+        ),
+    }
+
+
+def training_settings(model: SB3Model, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those with which it was trained. What is `given` need not be found."""
+    data = model.data
+    found, lost = {}, []
+    for name in _SAME_NAMES:
+        if name in data and not isinstance(data[name], Mapping):
+            found[name] = data[name]
+        elif name in data and (value := _unpickled_setting(data[name])) is not None:
+            found[name] = value
+        else:
+            lost.append(name)
+    lost += ["clip_range_vf"] * (data.get("clip_range_vf") is not None)
+    lost += ["optimizer_class"] * (
+        _class_in(model, "optimizer_class") not in ("", "torch.optim.adam.Adam")
+    )
+    lost += ["optimizer_kwargs"] * (
+        model.policy_kwargs.get("optimizer_kwargs", {}) not in ({}, {"eps": 1e-5})
+    )
+    if lost := [name for name in lost if name not in given]:
+        warnings.warn(
+            f"The model's {', '.join(lost)} cannot be carried over. It acts the same, but further "
+            "training takes this library's defaults for that. A setting can be given to from_sb3.",
+            stacklevel=5,
+        )
+    return found | {
+        "normalize.advantages": data.get("normalize_advantage", True),
+        "update.recompute_advantages": False,
+        "env_options.action_masks": model.is_maskable,
+    }
+
+
+def _unpickled_setting(stored: Mapping[str, str]) -> Any:
+    """A schedule, or one of NumPy's numbers. Acting needs neither, so a failure is no error."""
+    try:
+        return read_schedule(_pickle_of(stored))
+    except Exception:
+        return None

@@ -1,0 +1,123 @@
+"""A model's spaces, and where the numbers of the environment's spaces stand in them."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+
+from ppo_lightning.checkpoint.pickled import PickledObject
+from ppo_lightning.envs.spaces.images import is_image
+from ppo_lightning.envs.spaces.leaves import EnvSpaces, SpaceLeaf, leaves_of
+from ppo_lightning.errors import PPOError
+
+# The leaves in the model's order. Each array has the model's shape, and holds our flat indices.
+Places = dict[SpaceLeaf, np.ndarray]
+_SAME_ENV = "Give the environment that it was trained in, with the same wrappers and frame_stack."
+
+
+def space_from(stored: Any) -> Space:
+    """Without any `start`, which Stable-Baselines3 ignores."""
+    match stored:
+        case PickledObject(spaces=dict(children)):
+            return Dict([(key, space_from(child)) for key, child in children.items()])
+        case PickledObject(low=low, high=high):
+            return Box(np.asarray(low), np.asarray(high), dtype=np.asarray(low).dtype.type)
+        case PickledObject(nvec=nvec):
+            return MultiDiscrete(nvec)
+        case PickledObject(class_name="MultiBinary", n=n):
+            return MultiBinary(n)
+    return Discrete(stored.n)
+
+
+def is_picture(space: Any) -> bool:
+    """By Stable-Baselines3's rule, which is narrower than ours."""
+    is_bytes = isinstance(space, Box) and space.dtype == np.uint8 and len(space.shape) == 3
+    return bool(is_bytes and (space.low == 0).all() and (space.high == 255).all())
+
+
+def match_spaces(theirs: EnvSpaces, leaves: list[SpaceLeaf], actions: Space) -> Places:
+    """Refuses observed `leaves` and `actions` that would mean something else to the model."""
+    ((stored, action),) = _pairs(theirs.action, leaves_of(actions, "action"), "action")
+    if isinstance(action.space, Box):
+        _require_same_bounds(stored, action)
+    elif action.size != stored.size:
+        raise _mismatch(stored, action, "shape")
+    return {
+        leaf: _places(stored, leaf)
+        for stored, leaf in _pairs(theirs.observation, leaves, "observation")
+    }
+
+
+def channels_first_in(theirs: Space, leaves: list[SpaceLeaf]) -> dict[SpaceLeaf, bool]:
+    """Return whether the model takes the channels of each image among `leaves` to come first."""
+    stored = {leaf.path: leaf for leaf in leaves_of(theirs, "observation") if len(leaf.shape) == 3}
+    found = {}
+    for leaf in filter(is_image, leaves):
+        if own := stored.get(leaf.path):
+            # Its CNN gets [channels, height, width], so only then do the numbers keep their order.
+            keeps_order = (np.diff(_places(own, leaf).ravel()) > 0).all()
+            found[leaf] = bool(keeps_order) and own.shape[1:] == leaf.shape[-2:]
+    return found
+
+
+def _pairs(space: Space, leaves: list[SpaceLeaf], root: str) -> list[tuple[SpaceLeaf, SpaceLeaf]]:
+    theirs, ours = leaves_of(space, root), {leaf.path: leaf for leaf in leaves}
+    if {stored.path for stored in theirs} != set(ours):
+        raise PPOError(
+            f"The model has {', '.join(leaf.name for leaf in theirs)}, but env has "
+            f"{', '.join(leaf.name for leaf in leaves)}. {_SAME_ENV}"
+        )
+    pairs = [(stored, ours[stored.path]) for stored in theirs]
+    for stored, leaf in pairs:
+        if not isinstance(leaf.space, type(stored.space)):
+            raise PPOError(
+                f"The model's {leaf.name} space is a {type(stored.space).__name__}, but that of "
+                f"env is {leaf.space}. {_SAME_ENV}"
+            )
+        if leaf.start.any():
+            raise PPOError(
+                f"The {leaf.name} space of env is {leaf.space}, but Stable-Baselines3 ignores "
+                "start, and counts from 0. Give env a space that starts at 0, as with "
+                f"gymnasium.wrappers.Transform{root.title()}."
+            )
+        is_counted = isinstance(leaf.space, Discrete | MultiDiscrete)
+        if is_counted and not np.array_equal(stored.categories, leaf.categories):
+            raise _mismatch(stored, leaf, "n" if isinstance(leaf.space, Discrete) else "nvec")
+    return pairs
+
+
+def _require_same_bounds(stored: SpaceLeaf, action: SpaceLeaf) -> None:
+    if stored.shape != action.shape:
+        raise _mismatch(stored, action, "shape")
+    for bound in ("low", "high"):
+        if not np.allclose(getattr(stored.space, bound), getattr(action.space, bound)):
+            raise _mismatch(stored, action, bound)
+    if action.space.dtype.kind != "f":
+        raise PPOError(
+            f"The action space of env is {action.space}, whose actions are rounded here, but not "
+            "by Stable-Baselines3. Give env a Box of floats."
+        )
+
+
+def _places(stored: SpaceLeaf, leaf: SpaceLeaf) -> np.ndarray:
+    ours = np.arange(leaf.size).reshape(leaf.shape)
+    # VecFrameStack joins frames along their last or first axis, and we along a new one.
+    joined = [np.concatenate(list(ours), axis) for axis in (-1, 0)] if ours.ndim > 1 else []
+    for places in (ours, *joined):
+        if is_picture(stored.space) and places.ndim == 3 and np.argmin(places.shape):
+            # As VecTransposeImage does.
+            places = places.transpose(2, 0, 1)
+        if places.shape == stored.shape:
+            return places
+    is_flattened = ours.ndim == 1 and leaf.size == stored.size
+    if is_flattened or ours.squeeze().shape == tuple(side for side in stored.shape if side != 1):
+        return ours.reshape(stored.shape)
+    raise _mismatch(stored, leaf, "shape")
+
+
+def _mismatch(stored: SpaceLeaf, leaf: SpaceLeaf, field: str) -> PPOError:
+    return PPOError(
+        f"The model's {leaf.name} space has the {field} {getattr(stored.space, field)}, but that "
+        f"of env is {leaf.space}. {_SAME_ENV}"
+    )

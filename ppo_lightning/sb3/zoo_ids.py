@@ -1,0 +1,54 @@
+"""The Zoo imports many packages before it looks an id up. Here the id names its own."""
+
+import importlib.util
+import re
+from typing import Any, NamedTuple
+
+import gymnasium
+
+_PACKAGES = {
+    r"ALE/.*|\w+(NoFrameskip|Deterministic)-v[04]": "ale_py",
+    r"(MiniGrid|BabyAI)-.*": "minigrid",
+    r"\w+Bullet\w*Env-v\d+": "pybullet_envs_gymnasium",
+    r"\w+NoVel-v\d+": "rl_zoo3.import_envs",
+    r"Panda\w+-v\d+": "panda_gym",
+    r"(highway|highway-fast|intersection|merge|parking|racetrack|roundabout)-v\d+": "highway_env",
+}
+
+
+class LocatedEnv(NamedTuple):
+    """The `id` and `kwargs` for `fit`, and a line for whatever it will still lack."""
+
+    id: str
+    package: str
+    kwargs: dict[str, Any]
+    missing: list[str]
+
+
+def locate(env: str) -> LocatedEnv:
+    module, _, name = env.rpartition(":")
+    package, kwargs, missing = _package_of(name), {}, []
+    if old := re.fullmatch(r"(\w+)Deterministic(-v[04])", name):
+        # ale-py has dropped these ids, which differed only by a fixed frame skip.
+        name = f"{old[1]}NoFrameskip{old[2]}"
+        kwargs["frameskip"] = 3 if old[1] == "SpaceInvaders" else 4
+    if package and not module and not importlib.util.find_spec(package.partition(".")[0]):
+        missing.append(f"{name} needs {package}, which is not installed.")
+    elif not (package or module or name in gymnasium.registry):
+        missing.append(
+            f"Gymnasium has no {name}: set env to MODULE:{name}, with what registers it."
+        )
+    module = module or package
+    return LocatedEnv(f"{module}:{name}" if module else name, package, kwargs, missing)
+
+
+def _package_of(name: str) -> str:
+    for pattern, package in _PACKAGES.items():
+        if re.fullmatch(pattern, name):
+            return package
+    # Only its registry tells Pong-v4 from Ant-v4.
+    if re.fullmatch(r"\w+-v[04]", name) and importlib.util.find_spec("ale_py"):
+        importlib.import_module("ale_py")
+        if "AtariEnv" in str(getattr(gymnasium.registry.get(name), "entry_point", "")):
+            return "ale_py"
+    return ""

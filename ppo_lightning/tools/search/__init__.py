@@ -1,0 +1,1 @@
+"""The parts that `tune` and `compare` share: configs, runs, scores and studies."""

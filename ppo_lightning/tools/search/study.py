@@ -1,0 +1,204 @@
+"""The trials of a search, in Optuna's database, which several processes may share."""
+
+import contextlib
+import hashlib
+import json
+import os
+import socket
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import optuna
+import psutil
+import sqlalchemy
+from optuna.trial import FrozenTrial, TrialState
+
+from ppo_lightning.checkpoint.migrations import parse_study_score
+from ppo_lightning.errors import PPOError
+from ppo_lightning.tools.search.scores import RunScore
+from ppo_lightning.tools.search.space import Space
+
+PREFIX = "ppo-lightning-"
+# A process notes that its trials are alive this often, and they count as lost after ten times it.
+HEARTBEAT_SECONDS = 15
+_RANDOM_TRIALS, _UNPRUNED_TRIALS = 8, 3
+# Settings that were lost this often may be what kills their process.
+_MOST_LOSSES = 3
+
+
+def file_storage(path: Path) -> str:
+    return sqlalchemy.URL.create("sqlite", database=str(path.resolve())).render_as_string()
+
+
+def file_of(storage: str) -> Path | None:
+    with contextlib.suppress(sqlalchemy.exc.ArgumentError, ValueError):
+        if (url := sqlalchemy.make_url(storage)).get_backend_name() == "sqlite" and url.database:
+            return Path(url.database)
+    return None
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Optuna reports every trial, and calls the options that we use experimental."""
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+            yield
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+
+
+class Study:
+    """The Optuna study of that `name`, which is made if the storage has none.
+
+    `start` holds the starting config's value of each setting in the space.
+    """
+
+    def __init__(
+        self, storage: str | None, name: str, space: Space, start: Mapping[str, Any]
+    ) -> None:
+        self._space, self._start = space, start
+        with _opening():
+            self._study = optuna.create_study(
+                storage=storage,
+                study_name=name,
+                direction="maximize",
+                load_if_exists=True,
+                # Unseeded, or processes that share the study would all try the same.
+                sampler=optuna.samplers.TPESampler(
+                    n_startup_trials=_RANDOM_TRIALS, multivariate=True, group=True
+                ),
+                pruner=optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED_TRIALS),
+            )
+
+    def note(self, attributes: Mapping[str, Any]) -> None:
+        for key, value in attributes.items():
+            self._study.set_user_attr(key, value)
+
+    def measure(self, proposed: str) -> str:
+        """What every score of the search is. The first proposal stands."""
+        if "measure" not in self._study.user_attrs:
+            self._study.set_user_attr("measure", proposed)
+        return str(self._study.user_attrs["measure"])
+
+    def trials(self, *states: TrialState) -> list[FrozenTrial]:
+        """Without those that were lost with their process."""
+        marks = self._study.user_attrs
+        found = self._study.get_trials(deepcopy=False, states=states)
+        return [trial for trial in found if f"lost {trial.number}" not in marks]
+
+    def finished(self) -> list[FrozenTrial]:
+        return self.trials(TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL)
+
+    def count_begun(self) -> int:
+        return len(self.finished()) + len(self.trials(TrialState.RUNNING))
+
+    def best(self, count: int) -> list[dict[str, Any]]:
+        """The changes to the starting config that scored highest."""
+        ranked = sorted(self.trials(TrialState.COMPLETE), key=lambda trial: -(trial.value or 0))
+        unique = {json.dumps(t.user_attrs["changes"]): t.user_attrs["changes"] for t in ranked}
+        return [changes for changes in unique.values() if changes][:count]
+
+    def begin(self) -> tuple[optuna.Trial, dict[str, Any]]:
+        """A trial, and its changes to the starting config. The first has none."""
+        if not any(trial.user_attrs.get("changes") == {} for trial in self.trials(*TrialState)):
+            known = parameters_for(self._space, self._start)
+            self._study.enqueue_trial(known, {"changes": {}, "known": list(known)})
+        trial = self._study.ask()
+        self.beat(trial)
+        names = trial.user_attrs.get("known", self._space)
+        drawn = {name: self._space[name].draw(trial, name) for name in names}
+        if "changes" not in trial.user_attrs:
+            trial.set_user_attr("changes", drawn)
+        return trial, trial.user_attrs["changes"]
+
+    def beat(self, trial: optuna.Trial) -> None:
+        trial.set_user_attr("alive", [time.time(), socket.gethostname(), os.getpid()])
+
+    def end(self, trial: optuna.Trial, state: TrialState, score: float | None = None) -> None:
+        self._study.tell(trial, score, state, skip_if_finished=True)
+
+    def give_up(self, trial: optuna.Trial | FrozenTrial) -> None:
+        """It does not count, and is tried again."""
+        if f"lost {trial.number}" in self._study.user_attrs:
+            return
+        self._study.set_user_attr(f"lost {trial.number}", True)
+        # Another process may be ending it at this moment.
+        with contextlib.suppress(optuna.exceptions.UpdateFinishedTrialError):
+            self._study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
+        changes, losses = trial.user_attrs.get("changes"), trial.user_attrs.get("losses", 0) + 1
+        if changes and losses < _MOST_LOSSES:
+            self._study.enqueue_trial(trial.params, {"changes": changes, "losses": losses})
+
+    def retry_faults(self) -> None:
+        """A fault ends a trial only for the call that met it."""
+        for trial in self.trials(TrialState.FAIL):
+            if "fault" in trial.user_attrs:
+                self.give_up(trial)
+
+    def recover_lost_trials(self) -> None:
+        for trial in self.trials(TrialState.RUNNING):
+            began = trial.datetime_start.timestamp() if trial.datetime_start else 0
+            seen, adapter, pid = trial.user_attrs.get("alive", [began, None, None])
+            has_died = adapter == socket.gethostname() and not _is_running(pid)
+            if has_died or time.time() - seen > 10 * HEARTBEAT_SECONDS:
+                self.give_up(trial)
+
+    def recall(self, key: Any, has_several_agents: bool) -> RunScore | None:
+        if (stored := self._study.user_attrs.get(self._key(key))) is None:
+            return None
+        return RunScore.from_plain(parse_study_score(stored), has_several_agents)
+
+    def remember(self, key: Any, score: RunScore) -> None:
+        # As JSON text, since a database's own JSON may have no NaN.
+        self._study.set_user_attr(self._key(key), json.dumps(score.to_plain()))
+
+    def _key(self, key: list[Any]) -> str:
+        """Return a score's key. With "rescored" noted, those stored before it are passed over."""
+        return digest([*key, "rescored"] if "rescored" in self._study.user_attrs else key)
+
+
+def studies_in(storage: str | None) -> list[optuna.Study]:
+    """Return the searches that the storage holds, the latest first."""
+    with _opening():
+        database = optuna.storages.get_storage(storage)
+        names = [name for name in optuna.get_all_study_names(database) if name.startswith(PREFIX)]
+        return [optuna.load_study(study_name=name, storage=database) for name in reversed(names)]
+
+
+def parameters_for(space: Space, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the settings' `values` that lie in the space, as Optuna's parameters."""
+    inside = {name: space[name].parameter_for(value) for name, value in values.items()}
+    return {name: parameter for name, parameter in inside.items() if parameter is not None}
+
+
+def distributions_of(space: Space) -> dict[str, Any]:
+    trial = optuna.create_study().ask()
+    for name, dimension in space.items():
+        dimension.draw(trial, name)
+    return trial.distributions
+
+
+@contextlib.contextmanager
+def _opening() -> Iterator[None]:
+    try:
+        yield
+    except (sqlalchemy.exc.SQLAlchemyError, ImportError) as error:
+        cause = getattr(error, "orig", None) or error
+        raise PPOError(f"The study's storage cannot be opened: {cause}") from error
+
+
+def digest(key: Any) -> str:
+    return hashlib.sha256(json.dumps(key, sort_keys=True, default=repr).encode()).hexdigest()
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,153 @@
+"""Processes that share this machine's cores, and end with the one that started them."""
+
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import functools
+import logging
+import multiprocessing
+import pickle
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+import psutil
+import torch
+from tqdm import std
+from tqdm.auto import tqdm
+
+from ppo_lightning.envs.stepping.spawning import (
+    end_with_the_parent,
+    pickled_registry,
+    register,
+    starting_a_process,
+)
+from ppo_lightning.envs.stepping.worker_process import WorkerException
+from ppo_lightning.errors import DivergedError, PPOError
+
+# A fork would inherit thread pools that no longer have their threads.
+_START_METHOD = "spawn"
+# How long a run that is told to stop has to save its checkpoint.
+_SAVING_SECONDS = 20
+_ATTEMPTS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    key: Any
+    name: str
+    call: bytes
+    attempt: int = 1
+
+
+class JobPool:
+    """Each process has an executor of its own, so that its death ends no other's run."""
+
+    def __init__(self, jobs: int, make: Callable[[], concurrent.futures.Executor]) -> None:
+        self._jobs, self._make = jobs, make
+        self._waiting: collections.deque[_Job] = collections.deque()
+        self._idle: list[concurrent.futures.Executor] = []
+        self._busy: dict[concurrent.futures.Future, tuple[_Job, concurrent.futures.Executor]] = {}
+
+    def submit(self, key: Any, name: str, function: Callable[..., Any], *arguments: Any) -> None:
+        """Lambdas, and classes from a script or a notebook, are welcome."""
+        try:
+            self._waiting.append(_Job(key, name, cloudpickle.dumps((function, arguments))))
+        except (pickle.PicklingError, TypeError) as error:
+            raise PPOError(f"The config cannot be sent to another process: {error}.") from error
+
+    def outcomes(self) -> Iterator[tuple[Any, Any]]:
+        while self._waiting or self._busy:
+            yield from self.wait()
+
+    def wait(self, timeout: float | None = None) -> list[tuple[Any, Any]]:
+        """The key of each call that has ended, and what it returned or the `Exception` it raised.
+
+        Any fault but divergence may pass, so the call is first tried again.
+        """
+        while self._waiting and len(self._busy) < self._jobs:
+            self._begin(self._waiting.popleft())
+        ended, first = [], concurrent.futures.FIRST_COMPLETED
+        for future in concurrent.futures.wait(self._busy, timeout, first).done:
+            task, executor = self._busy.pop(future)
+            self._idle.append(executor)
+            outcome = _outcome_of(future)
+            tries_again = is_fault(outcome) and task.attempt < _ATTEMPTS
+            if isinstance(outcome, Exception):
+                end = "met a fault, and is tried again" if tries_again else "failed"
+                tqdm.write(f"{task.name} {end}. {cause_of(outcome)}")
+            if tries_again:
+                self._waiting.append(dataclasses.replace(task, attempt=task.attempt + 1))
+            else:
+                ended.append((task.key, outcome))
+        return ended
+
+    def _begin(self, task: _Job) -> None:
+        executor = self._idle.pop() if self._idle else self._make()
+        try:
+            with starting_a_process(spawns=True):
+                self._busy[executor.submit(_call, task.call)] = task, executor
+        except concurrent.futures.BrokenExecutor:
+            executor.shutdown()
+            self._begin(task)
+
+    def close(self) -> None:
+        for executor in [*self._idle, *(executor for _, executor in self._busy.values())]:
+            executor.shutdown(cancel_futures=True)
+
+
+def is_fault(outcome: Any) -> bool:
+    """Unlike divergence, it says nothing of the settings."""
+    return isinstance(outcome, Exception) and not isinstance(outcome, DivergedError)
+
+
+def cause_of(error: Exception) -> str:
+    return str(error) if isinstance(error, PPOError) else f"{type(error).__name__}: {error}"
+
+
+def _outcome_of(future: concurrent.futures.Future) -> Any:
+    try:
+        outcome = future.result()
+    except concurrent.futures.BrokenExecutor:
+        return PPOError("Its process died, as when memory runs out. If it did, use fewer jobs.")
+    return outcome.rebuilt() if isinstance(outcome, WorkerException) else outcome
+
+
+@contextlib.contextmanager
+def workers(jobs: int) -> Iterator[JobPool]:
+    context = multiprocessing.get_context(_START_METHOD)
+    theirs, lifeline = context.Pipe(duplex=False)
+    threads = max(min(psutil.cpu_count(logical=False) or 1, torch.get_num_threads()) // jobs, 1)
+    start = _start, (theirs, threads, pickled_registry())
+    pool = JobPool(
+        jobs, functools.partial(concurrent.futures.ProcessPoolExecutor, 1, context, *start)
+    )
+    with contextlib.closing(pool), lifeline:
+        yield pool
+
+
+def _start(lifeline: Connection, threads: int, specs: dict[str, bytes]) -> None:
+    register(specs)
+    torch.set_num_threads(threads)
+    # Its own lock is a semaphore, which Python would report as leaked when this process is ended.
+    std.tqdm.set_lock(threading.RLock())
+    # A logger's own level would not last: Lightning sets it when it is imported.
+    logging.disable(logging.INFO)
+    # Ctrl-C reaches the whole process group, and stopping is the parent's business.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    end_with_the_parent(lifeline, _SAVING_SECONDS)
+
+
+def _call(call: bytes) -> Any:
+    try:
+        function, arguments = pickle.loads(call)
+        return function(*arguments)
+    except Exception as error:
+        return WorkerException.of(error)
+    except (SystemExit, KeyboardInterrupt) as stop:
+        # Passed on as it is, it would end the whole search.
+        return WorkerException.of(PPOError(f"Its process was stopped by {stop!r}."))

@@ -1,0 +1,103 @@
+"""What an engine does for the `Learner`."""
+
+import abc
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo_lightning.envs.stepping.buffer import ActionChooser, RolloutBuffer
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.processes import ProcessGroup
+from ppo_lightning.rollout.rollout import Rollout
+from ppo_lightning.settings.options import Settings
+from ppo_lightning.torch_private import tree_leaves
+from ppo_lightning.update.adapter import TrainerAdapter
+from ppo_lightning.update.diagnostics import EpochReport, critic_score, mean_of, summarize
+from ppo_lightning.update.epochs import EpochData
+from ppo_lightning.update.objective import AdvantageEstimates, PreparedRollout, per_sample
+from ppo_lightning.update.optimizers import held_by
+
+
+class Engine(abc.ABC):
+    def __init__(
+        self, policy: Policy, settings: Settings, adapter: TrainerAdapter, processes: ProcessGroup
+    ) -> None:
+        self.policy, self.settings, self.adapter, self.processes = (
+            policy,
+            settings,
+            adapter,
+            processes,
+        )
+
+    @property
+    def has_met_derivatives(self) -> bool:
+        """Whether the loss has taken or hooked a derivative that this engine cannot follow."""
+        return False
+
+    @abc.abstractmethod
+    def act(self, steps: RolloutBuffer, noise: np.ndarray) -> AbstractContextManager[ActionChooser]:
+        """As `rollout.acting.act`."""
+
+    def gather(self, rollout: Rollout, rewards: Tensor) -> tuple[Rollout, Tensor]:
+        """What this process is to learn from, given what it has collected."""
+        return rollout, rewards
+
+    @abc.abstractmethod
+    def estimate_advantages(self, batch: PreparedRollout) -> AdvantageEstimates: ...
+
+    def targets_by_objective(
+        self, batch: PreparedRollout, all_values: Tensor
+    ) -> AdvantageEstimates:
+        """Through the module's `advantages`. It gets copies, which it is free to change."""
+        values = all_values[: batch.rollout.n_samples]
+        estimated = self.adapter.objective.advantages(
+            batch.rollout, batch.rewards.clone(), *batch.value_pairs(all_values)
+        )
+        advantages = per_sample("advantages", estimated, values)
+        return AdvantageEstimates(values, advantages, advantages + values)
+
+    @abc.abstractmethod
+    def run_epoch(self, epoch_data: EpochData) -> EpochReport:
+        """By `run_minibatches`, with a back end of its own."""
+
+    def conclude(
+        self, batch: PreparedRollout, first: AdvantageEstimates, reports: Sequence[EpochReport]
+    ) -> dict[str, float]:
+        """The update's diagnostics. Afterwards, every process has them and the same networks."""
+        pooled = mean_of(self.processes.exchange(summarize(reports)))
+        return pooled | critic_score(first, self.processes)
+
+    def parameters(self) -> list[Tensor]:
+        """Frozen ones too, or an optimiser would step on the gradients that they last had."""
+        return list(
+            dict.fromkeys([*self.adapter.model.parameters(), *held_by(self.adapter.optimizers)])
+        )
+
+    def weights_are_finite(self) -> bool:
+        # A NaN shows in the extremes, and finding those allocates nothing.
+        trained = [p.detach() for p in self.parameters() if p.requires_grad and p.numel()]
+        extremes = [extreme for parameter in trained for extreme in parameter.aminmax()]
+        return not extremes or bool(torch.stack(extremes).isfinite().all())
+
+    def begin_update(self) -> Callable[[], None]:
+        """Gives a function that puts the weights and the optimisers back to how they are now."""
+        return snapshot(self.adapter)
+
+
+def snapshot(adapter: TrainerAdapter) -> Callable[[], None]:
+    owners: list[Any] = [adapter.model, *adapter.optimizers]
+    states = [owner.state_dict() for owner in owners]
+    # A tensor's own deep copy is far slower.
+    clones = {id(x): x.detach().clone() for x in tree_leaves(states) if type(x) is Tensor}
+    states = copy.deepcopy(states, clones)
+
+    def restore() -> None:
+        for owner, state in zip(owners, states, strict=True):
+            owner.load_state_dict(state)
+
+    return restore

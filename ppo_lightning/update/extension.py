@@ -1,0 +1,103 @@
+"""The interface through which an optional feature takes part in the update."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.collector import RolloutStatistics, RolloutSummary
+from ppo_lightning.rollout.processes import ProcessGroup
+from ppo_lightning.rollout.rollout import Rollout
+from ppo_lightning.rollout.state import RunState
+from ppo_lightning.settings.options import Settings
+
+# The names under which the built-in extensions are stored.
+NOVELTY, CONSTRAINTS, CLONE_PENALTY = "novelty", "constraints", "clone_penalty"
+
+
+@dataclass
+class ExtensionContext:
+    """The parts of a run that an extension may use.
+
+    Attributes:
+        policies: One for each group of agents. With a single agent, there is one.
+        settings: The settings in force.
+        state: The run's seed and counters, such as `env_steps` and `rollouts`.
+        processes: Lets the processes of a distributed run exchange values.
+        n_agents: How many agents the policies control in one environment.
+        extensions: All of the run's extensions by name, once they have been made.
+    """
+
+    policies: Sequence[Policy]
+    settings: Settings
+    state: RunState
+    processes: ProcessGroup
+    n_agents: int
+    extensions: dict[str, "Extension"] = field(default_factory=dict)
+
+
+class Extension:
+    """An optional part of the update, such as an exploration bonus, with state of its own.
+
+    For each rollout, the methods are called in the order in which they stand here. Those that take
+    a `group` are called once for each policy, with this process's samples. An update may fail and
+    be undone, so change what `state_dict` returns only in `commit` and `end_rollout`. Only the first
+    process's state is saved, so in a distributed run all must keep the same.
+
+    Attributes:
+        name: The key of its state in a checkpoint.
+    """
+
+    name: ClassVar[str]
+
+    def bonus(
+        self, group: int, rollout: Rollout, rewards: np.ndarray, scale: float
+    ) -> np.ndarray | None:
+        """Return a bonus for each sample's reward. The `rewards` have been divided by `scale`."""
+        return None
+
+    def shift(self, group: int, rollout: Rollout, undo: ExitStack) -> Tensor | None:
+        """Return an addition to each advantage, in standard deviations of the advantages.
+
+        The critic never sees it. If the update fails, the callbacks in `undo` are run.
+        """
+        return None
+
+    def conclude(self, group: int) -> dict[str, float]:
+        """Finish the update after its last epoch, and return numbers to log under `train/`."""
+        return {}
+
+    def commit(self, group: int, seen: Sequence[RolloutStatistics]) -> None:
+        """Keep what the rollout has shown, now that the update of that policy has succeeded."""
+
+    def end_rollout(self, summaries: Sequence[RolloutSummary]) -> None:
+        """React to each process's rollout, once the run's counters include it."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that a resume needs, as plain Python values and tensors."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned. It is not called in a new run."""
+
+
+def built_in_extensions(context: ExtensionContext) -> list[Extension]:
+    """Return the extensions that the run's settings ask for, and import only those."""
+    found: list[Extension] = []
+    if context.settings.exploration.novelty != 0:
+        from ppo_lightning.extensions.exploration.novelty import NoveltyBonus
+
+        found.append(NoveltyBonus(context))
+    if context.settings.constraints:
+        from ppo_lightning.extensions.constraints.lagrangian import Lagrangian
+
+        found.append(Lagrangian(context))
+    if CLONE_PENALTY in context.state.features:
+        from ppo_lightning.extensions.cloning.kl_penalty import CloneKLPenalty
+
+        found.append(CloneKLPenalty(context))
+    return found

@@ -1,0 +1,114 @@
+"""What is learned from, and the methods of the user's that say how."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ppo_lightning.envs.spaces.observations import Observations
+from ppo_lightning.errors import PPOError
+from ppo_lightning.policy.outputs import Outputs
+from ppo_lightning.rollout.rollout import Rollout
+
+
+class PreparedRollout(NamedTuple):
+    """A rollout as the networks see it. A step that is `terminal` does not bootstrap."""
+
+    rollout: Rollout
+    inputs: Observations
+    rewards: Tensor
+    terminal: Tensor
+
+    def value_pairs(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each sample's V(s) and V(s'), from the critic's `outputs` for all the rows."""
+        rollout = self.rollout
+        values, next_values = outputs[: rollout.n_samples], outputs[rollout.successor]
+        if (scales := rollout.value_scales) is None:
+            return values.clone(), next_values * ~self.terminal
+        return values * scales[:, 0], next_values * scales[:, 1] * ~self.terminal
+
+
+class AdvantageEstimates(NamedTuple):
+    """For each sample: the critic's output, the advantage, and their sum, the critic's target."""
+
+    values: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+
+@dataclass(frozen=True)
+class Minibatch:
+    """The samples of one gradient step, with a row for each.
+
+    Attributes:
+        actions: [batch, columns], as in `Rollout`.
+        advantages: [batch], standardised if `normalize.advantages` is on.
+        targets: [batch], what the critic should say: the raw advantages plus `old_values`.
+        old_log_probs: [batch], of the actions under the policy that drew them.
+        old_values: [batch], what the critic said when the advantages were last estimated.
+        masks: [batch, categories], true where an action was allowed, or None.
+        rows: [batch], each sample's place in the rollout.
+        clip_range: its schedule's value for this rollout, which is infinite if clipping is off.
+        ent_coef: its schedule's value for this rollout.
+    """
+
+    actions: Tensor
+    advantages: Tensor
+    targets: Tensor
+    old_log_probs: Tensor
+    old_values: Tensor
+    masks: Tensor | None
+    rows: Tensor
+    clip_range: float
+    ent_coef: float
+    _rollout: Rollout = field(repr=False)
+
+    @property
+    def observations(self) -> Any:
+        """As the networks get them: a Box is standardised and [batch, size], categories are
+        one-hot, an image is [batch, channels, height, width], and a Dict or a Tuple holds those.
+        """
+        return self._rollout.present(self._rollout.observations.take(self.rows))
+
+    @property
+    def next_observations(self) -> Any:
+        """The same for what followed each. At an episode's end, that is its final observation."""
+        return self._rollout.present(self._rollout.following(self.rows))
+
+
+class UserMethods(Protocol):
+    """The methods of `PPOModule` that an engine calls."""
+
+    def advantages(
+        self, rollout: Rollout, rewards: Tensor, values: Tensor, next_values: Tensor
+    ) -> Tensor: ...
+
+    def loss(self, minibatch: Minibatch, outputs: Outputs) -> dict[str, Tensor]: ...
+
+
+def per_sample(method: str, result: Any, like: Tensor) -> Tensor:
+    """What a user's method returned, as a plain tensor of the same kind as `like`."""
+    shape = getattr(result, "shape", None)
+    if shape is None or tuple(shape) != tuple(like.shape):
+        found = f"{result!r:.80}" if shape is None else f"shape {tuple(shape)}"
+        raise PPOError(
+            f"{method}() must return one number for each sample, in shape {tuple(like.shape)}, "
+            f"not {found}."
+        )
+    return torch.as_tensor(result).detach().to(like).contiguous()
+
+
+def require_scalars(terms: Any) -> None:
+    """Of what `loss` returned."""
+    if not isinstance(terms, Mapping) or not terms:
+        raise PPOError(f"loss() must return a dict of named scalar tensors, not {terms!r:.80}.")
+    for name, term in terms.items():
+        if not isinstance(term, Tensor):
+            raise PPOError(f"loss() must give a tensor for {name!r}, not {term!r:.80}.")
+        if term.numel() != 1:
+            raise PPOError(
+                f"loss() must give one number for {name!r}, not shape {tuple(term.shape)}. Take "
+                "its mean."
+            )

@@ -1,0 +1,184 @@
+"""`preset="auto"`: one recipe for every task, which fills in what the user has left out.
+
+Each value is continuous in the budget. What only the run can show is left to the feedback that it
+turns on. docs/preset.md lists the values, and what they have been measured on.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
+from typing import Any
+
+from ppo_lightning.algorithm.adaptation import entropy_factor, noise_factor
+from ppo_lightning.envs.spaces.layout import SpaceLayout
+from ppo_lightning.policy.images import is_grid
+from ppo_lightning.settings.options import CHOOSABLE, DEFAULT_N_ENVS, Settings
+
+_MINIBATCHES, _LEAST_STEPS = 8, 16
+# The choices that a user is likeliest to want to change.
+_WORTH_SHOWING = (
+    *("n_envs", "n_steps", "batch_size", "n_epochs"),
+    *("learning_rate", "network.hidden_sizes"),
+)
+
+
+def left_open(settings: Settings) -> list[str]:
+    return [name for name in CHOOSABLE if settings.preset and not settings.was_given(name)]
+
+
+def choose(
+    settings: Settings, layouts: Sequence[SpaceLayout], n_envs: int | None, can_stagger: bool = True
+) -> dict[str, Any]:
+    """By their dotted names. `n_envs` is that of an instance, which has its own number."""
+    millions = settings.total_timesteps / 1e6
+    images = [leaf for layout in layouts for leaf in layout.observations.images]
+    dimensions = max(layout.actions.n_gaussian for layout in layouts)
+    # Late in a long run failures are rare, and a small rollout would seldom hold one.
+    batch = 64 * round(_within(4 * math.sqrt(millions), 2, 16))
+    recipe: dict[str, Any] = {
+        "n_envs": n_envs or (16 if images else 8),
+        "batch_size": batch,
+        **_for_time_limits(settings),
+        "exploration.novelty": (0.5, 0.0, 0.0),
+        "exploration.only_if_sparse": not settings.was_given("exploration.novelty"),
+    }
+    if dimensions:
+        recipe |= _for_numbers(dimensions, millions) | _for_noise(settings, dimensions, layouts)
+        recipe["env_options.stagger"] = can_stagger and not _has_head_start(settings)
+    else:
+        recipe |= _for_categories(layouts)
+    if images:
+        recipe |= _for_images(settings, all(map(is_grid, images)), millions)
+    if any(layout.observations.sets for layout in layouts):
+        recipe |= {"n_epochs": 4, "exploration.novelty": 0.0, "ent_coef": (0.01, 0.0)}
+    if _has_head_start(settings):
+        # Exploring, and large steps, would cost more than they could find.
+        recipe |= {"exploration.novelty": 0.0, "exploration.noise_exponent": 0.0, "ent_coef": 0.0}
+        recipe |= {"target_kl": 0.02}
+        recipe |= {"update.fit_actor_rate": not settings.was_given("learning_rate")}
+    count = (
+        (settings.n_envs or n_envs or DEFAULT_N_ENVS)
+        if settings.was_given("n_envs")
+        else recipe["n_envs"]
+    )
+    movers = max(layout.movers for layout in layouts)
+    if settings.was_given("batch_size"):
+        # A smaller minibatch means more of them, not a rollout too small to learn from.
+        batch = max(batch, settings.batch_size or 0)
+    recipe["n_steps"] = max(_MINIBATCHES * batch // (count * min(movers, 2)), _LEAST_STEPS)
+    if n_envs:
+        del recipe["n_envs"]
+    return {name: recipe[name] for name in left_open(settings) if name in recipe}
+
+
+def _for_time_limits(settings: Settings) -> dict[str, Any]:
+    """Optimise the return up to the time limit, unless the user has asked for a steady state."""
+    update = settings.update
+    if update.bootstrap if settings.was_given("update.bootstrap") else update.average_reward:
+        return {}
+    has_own_horizon = settings.was_given("gamma") or settings.was_given("gae_lambda")
+    return {
+        "update.bootstrap": False,
+        "update.time_aware": True,
+        "update.fit_horizon": not has_own_horizon,
+    }
+
+
+def _for_numbers(dimensions: int, millions: float) -> dict[str, Any]:
+    # With many dimensions, a long horizon settles for the first safe behaviour that it finds.
+    # Past 250 steps, the critic's errors drown a reward that comes at once.
+    horizon = _within(1000 * millions**2 * min(2 / dimensions, 1) ** 4, 100, 250)
+    rate = 1e-3 / math.sqrt(max(2 * millions, 1) * min(dimensions, 6))
+    return {
+        "learning_rate": (float(f"{rate:.2g}"), 0.0),
+        "n_epochs": round(_within(60 / dimensions, 5, 10)),
+        "gamma": round(1 - 1 / horizon, 4),
+        "gae_lambda": _gae_lambda(dimensions, longest=12),
+        # KL is a sum over the dimensions.
+        "target_kl": round(_within(0.02 * dimensions, 0.1, 0.2), 2),
+        "exploration.noise_exponent": (round(min(0.5, 2 / dimensions**2), 2),) * 2 + (0.0,),
+        "network.hidden_sizes": (128, 128),
+        "network.activation": "relu",
+        "network.layer_norm": dimensions > 2,
+    }
+
+
+def _gae_lambda(dimensions: int, longest: float) -> float:
+    """The variance of an advantage grows with the action's dimensions and the trace's length."""
+    return round(1 - 1 / _within(300 / dimensions**2, 2, longest), 3)
+
+
+def _for_noise(
+    settings: Settings, dimensions: int, layouts: Sequence[SpaceLayout]
+) -> dict[str, Any]:
+    """Its size is known only for the built-in Gaussian, in units of the bounds."""
+    network = settings.network
+    is_known = network.distribution is None and network.rescale_actions
+    is_bounded = is_known and all(layout.actions.is_bounded for layout in layouts)
+    is_free = is_bounded and network.learn_std and not settings.was_given("network.log_std_init")
+    fits = is_free and not (settings.was_given("ent_coef") or _has_head_start(settings))
+    # Noise starts wide if the run may narrow it, and otherwise halfway.
+    factor = 1.0 if fits else noise_factor(dimensions, 0.5)
+    return {
+        "exploration.fit_noise": fits,
+        "ent_coef": (round(0.03 / dimensions**0.25 * entropy_factor(factor), 5), 0.0),
+        "network.censor_actions": is_bounded and not _has_head_start(settings),
+        **({"network.log_std_init": round(math.log(1.2 * factor), 2)} if is_known else {}),
+        # A policy can come to rely on its noise, and then fail when it acts deterministically.
+        **({"network.max_std": (1.6, 1.6, 0.8, 0.08)} if is_free else {}),
+    }
+
+
+def _has_head_start(settings: Settings) -> bool:
+    return bool(settings.init_from) or settings.demonstrations is not None
+
+
+def _for_categories(layouts: Sequence[SpaceLayout]) -> dict[str, Any]:
+    choices = max(len(layout.actions.segments) for layout in layouts)
+    columns = max(layout.observations.width for layout in layouts)
+    return {
+        "learning_rate": (1e-3, 0.0),
+        "gamma": 0.997,
+        "gae_lambda": _gae_lambda(choices, longest=10),
+        "target_kl": 0.04,
+        "ent_coef": tuple(round(point / choices, 5) for point in (0.07, 0.02, 0.01, 0)),
+        "network.hidden_sizes": (32 * round(_within(math.sqrt(columns), 2, 4)),) * 2,
+    }
+
+
+def _for_images(settings: Settings, are_grids: bool, millions: float) -> dict[str, Any]:
+    """A pass costs far more, so a long run makes few."""
+    network = settings.network
+    return {
+        "n_epochs": round(_within(2.5 / math.sqrt(millions), 4, 10 if are_grids else 4)),
+        "learning_rate": (1e-3 if are_grids else 5e-4, 0.0),
+        "gamma": 0.99,
+        "gae_lambda": 0.9,
+        "ent_coef": (0.01, 0.0),
+        "update.recompute_advantages": False,
+        # A network of the user's own may expect the image itself.
+        "network.share_encoder": network.actor is None and network.critic is None,
+    }
+
+
+def _within(value: float, low: float, high: float) -> float:
+    return min(max(value, low), high)
+
+
+def stored_values(hyper_parameters: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    places = {name: name.partition(".") for name in names}
+    return {
+        name: hyper_parameters[head][tail] if tail else hyper_parameters[head]
+        for name, (head, _, tail) in places.items()
+    }
+
+
+def describe(settings: Settings, names: Sequence[str]) -> str:
+    """Return the line that a fit starts with. `names` are the settings left to the preset."""
+    values = {name: attrgetter(name)(settings) for name in _WORTH_SHOWING if name in names}
+    chosen = [
+        f"{name} {list(value) if isinstance(value, tuple) else value}"
+        for name, value in values.items()
+    ]
+    opening = f"The preset chose {', '.join(chosen)}. " if chosen else ""
+    return f"{opening}All settings are in module.settings, the checkpoints and a run's config.yaml."
