@@ -14,7 +14,6 @@ import pytest
 import wandb
 from lightning import Callback, Trainer
 from nbclient import NotebookClient
-from nbformat.v4 import new_code_cell, new_notebook
 
 from ppo_lightning import PPOModule, compare, tune
 from ppo_lightning.cli import main
@@ -94,21 +93,18 @@ def test_the_settings_page_has_every_default():
     assert dict(listed) == defaults
 
 
-def test_the_notebooks_run(tmp_path):
-    """In one kernel, which is cleared between them: its imports take longer than their code."""
-    notebooks = [nbformat.read(path, 4) for path in sorted(ROOT.glob("notebooks/*.ipynb"))]
-    sources = []
-    for notebook in notebooks:
-        assert any(cell.get("outputs") for cell in notebook.cells), "commit it with its outputs"
-        sources += [cell.source for cell in notebook.cells if cell.cell_type == "code"]
-        sources.append("%reset -f")
-    cells = [new_code_cell(re.sub(r"(?m)^STEPS = .*", "STEPS = 3000", code)) for code in sources]
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_the_notebooks_run(path, tmp_path):
+    notebook = nbformat.read(path, 4)
+    assert any(cell.get("outputs") for cell in notebook.cells), "commit it with its outputs"
+    for cell in notebook.cells:
+        cell.source = re.sub(r"(?m)^STEPS = .*", "STEPS = 3000", cell.source)
     Path("configs").symlink_to(ROOT / "configs")
     (folder := tmp_path / "notebooks").mkdir()
-    joined = new_notebook(cells=cells, metadata=notebooks[0].metadata)
-    NotebookClient(joined, timeout=300, resources={"metadata": {"path": folder}}).execute()
-    printed = "".join(o.get("text", "") for cell in joined.cells for o in cell.get("outputs", []))
-    assert re.search(r"100%\|█+\| .* steps/s", printed) and "Warning" not in printed
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": folder}}).execute()
+    printed = "".join(o.get("text", "") for cell in notebook.cells for o in cell.get("outputs", []))
+    assert "Warning" not in printed
+    assert not path.name.startswith("1-") or re.search(r"100%\|█+\| .* steps/s", printed)
 
 
 def test_the_reference_explains_every_argument():

@@ -1,45 +1,95 @@
-"""Imports run one way, and the package keeps to itself."""
+"""Imports run one way, the core stands without the features, and the package keeps to itself."""
 
 import ast
+import collections
 import re
+import shutil
+from pathlib import Path
 
 from tests.support.processes import output_of, python
 from tests.support.running import ROOT
 
-LAYERS = [
-    {"__main__", "__init__"},
-    {"cli"},
-    {"search"},
-    {"launch"},
-    {"plots"},
-    {"module"},
-    {"lightning"},
-    {"run"},
-    {"files"},
-    {"learning"},
-    {"graph"},
-    {"kernels"},
-    {"rollout"},
-    {"policy"},
-    {"envs"},
-    {"algorithm"},
-    {"settings"},
-    {"torch_private"},
-    {"errors"},
+FEATURES = {"fused", "multiagent", "extensions", "export", "sb3", "tools"}
+# From the top down. A layer imports only those below it.
+CORE = [
+    *("module", "callbacks", "run", "checkpoint", "update", "rollout", "policy", "envs"),
+    *("algorithm", "settings", "torch_private", "errors"),
 ]
-DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
 
-def test_no_module_imports_from_a_layer_above():
-    imports = [
-        (path.relative_to(ROOT).parts[1].removesuffix(".py"), target)
-        for path in ROOT.glob("ppo_lightning/**/*.py")
-        for target in re.findall(r"from ppo_lightning(?:\.| import )(\w+)", path.read_text())
-    ]
-    assert ("module", "lightning") in imports
-    assert {
-        (source, target) for source, target in imports if DEPTH[target] < DEPTH[source]
-    } == set()
+def imports():
+    """Yield each import's file, its folder, what it imports, and whether it runs with the file."""
+    for name, code in sources().items():
+        tree = ast.parse(code)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("ppo_lightning"):
+                target = f"{node.module}.{node.names[0].name}".split(".")[1]
+                yield name, name.split("/")[0].removesuffix(".py"), target, node in tree.body
+
+
+def test_no_layer_of_the_core_imports_one_above():
+    within = {(source, target) for _, source, target, _ in imports() if source in CORE}
+    assert ("module", "callbacks") in within
+    for source, target in within:
+        assert target in FEATURES or target in CORE[CORE.index(source) :], (source, target)
+
+
+def test_the_core_imports_a_feature_only_where_it_is_used():
+    found = collections.defaultdict(set)
+    for name, source, target, is_eager in imports():
+        if source in CORE and target in FEATURES:
+            assert not is_eager, name
+            found[target].add(name)
+    assert found == {
+        "fused": {"update/engine_selector.py"},
+        "multiagent": {"envs/making/probing.py", "policy/agents.py"},
+        "extensions": {
+            *("update/extension.py", "callbacks/evaluation.py", "callbacks/loop.py", "module.py")
+        },
+        "export": {"module.py"},
+        "sb3": {"module.py"},
+    }
+
+
+def test_the_core_trains_evaluates_saves_and_resumes_with_the_features_deleted():
+    def features(folder, _):
+        return FEATURES if Path(folder).name == "ppo_lightning" else ()
+
+    shutil.copytree(ROOT / "ppo_lightning", "ppo_lightning", ignore=features)
+    script = """
+import lightning, pathlib, sys, torch
+
+# An editable install would find the deleted folders again.
+sys.meta_path[:] = [one for one in sys.meta_path if "editable" not in repr(one).lower()]
+import ppo_lightning
+from ppo_lightning import PPOModule
+
+def fit(folder, ckpt_path=None, **options):
+    module = PPOModule(
+        "CartPole-v1", preset=None, engine="torch", total_timesteps=256, n_steps=32, seed=0,
+        n_epochs=2, evaluation={"every": 128, "n_episodes": 2},
+    )
+    trainer = lightning.Trainer(accelerator="cpu", default_root_dir=folder, logger=False, **options)
+    trainer.fit(module, ckpt_path=ckpt_path)
+    return module
+
+whole = fit("whole")
+fit("parts", max_epochs=1).save("half.ckpt")
+fit("resumed", "half.ckpt").save("resumed.ckpt")
+loaded = PPOModule.load_from_checkpoint("resumed.ckpt")
+assert all(map(torch.equal, whole.parameters(), loaded.parameters()))
+assert whole.evaluate() == loaded.evaluate()
+here = pathlib.Path.cwd()
+ours = [one for name, one in sys.modules.items() if name.startswith("ppo_lightning")]
+print(all(pathlib.Path(one.__file__).is_relative_to(here) for one in ours), "numba" in sys.modules)
+"""
+    assert output_of(python("-c", script)).endswith("True False\n")
+
+
+def test_no_two_classes_share_a_name():
+    trees = map(ast.parse, sources().values())
+    names = [node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
+    assert [name for name, count in collections.Counter(names).items() if count > 1] == []
 
 
 def sources():
@@ -55,7 +105,7 @@ def test_only_the_top_layers_know_lightning():
         for name, code in sources().items()
         if re.search(r"from lightning\b", code)
     }
-    assert knowing == {"cli", "launch", "module.py", "lightning"}
+    assert knowing == {"cli", "module.py", "callbacks", "extensions"}
 
 
 def test_others_private_names_stand_in_one_file_for_each_library():

@@ -143,8 +143,8 @@ def command(*args):
 
 
 def test_many_kills_lose_nothing():
-    settings = ["--model.env=Pendulum-v1", "--model.seed=0", "--model.total_timesteps=30000"]
-    settings += ["--model.n_steps=64", "--model.evaluation.every=10000"]
+    settings = ["--model.env=Pendulum-v1", "--model.seed=0", "--model.total_timesteps=100000"]
+    settings += ["--model.n_steps=64", "--model.evaluation.every=20000"]
     alone = Child(command, *settings, "--trainer.default_root_dir=alone")
     folder, rng = Path("runs/Pendulum-v1_1"), random.Random(0)
     last = folder / "checkpoints/last.ckpt"
@@ -152,7 +152,7 @@ def test_many_kills_lose_nothing():
     def version():
         return last.exists() and last.stat().st_mtime_ns
 
-    for kill in range(15):
+    for kill in range(30):
         before, deadline = version(), time.monotonic() + PATIENCE
         child = Child(command, *([f"--ckpt_path={last}"] if kill else settings))
         while version() == before:

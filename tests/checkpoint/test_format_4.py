@@ -1,6 +1,7 @@
-"""Format 4 took an image's shorter end for its channels, and every Sequence for a set."""
+"""Format 4 read images and sequences otherwise, and kept each feature's state among the run's."""
 
 import json
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from pettingzoo import ParallelEnv
 from ppo_lightning import PPOError, PPOModule
 from ppo_lightning.cli import main
 from tests.support.envs import UNIT, Bandit
-from tests.support.running import SMALL, fit, save, small
+from tests.support.running import SMALL, fit, save, small, watch
 
 FORMATS = Path(__file__).parent / "formats"
 BOARD = Box(0, 1, (3, 3, 4), np.uint8)
@@ -144,3 +145,28 @@ def test_a_game_resumes_from_it_and_plays_against_it():
     assert len(moves) >= 3
     for seen, action in moves:
         assert action == pytest.approx(stored.predict(seen, agent="second")[0], abs=1e-6)
+
+
+def test_it_resumes_without_the_rules_that_are_gone_and_says_so_once(caplog):
+    path, _ = recorded("preset")
+    stored = torch.load(path)["ppo_lightning"]["run"]
+    module = PPOModule.load_from_checkpoint(path, allow_import=["benchmarks"])
+    features = module.live_run.state.features
+    assert torch.equal(features["novelty"]["groups"][0]["visited"], stored["visited"][0])
+    assert features["novelty"]["groups"][0]["stage"] == stored["homing_stages"][0]
+    torch.testing.assert_close(
+        features["constraints"]["critics"]["0/cold"][0], stored["cost_critics"]["0/cold"][0]
+    )
+    with caplog.at_level(logging.INFO):
+        watcher = watch(module, ckpt_path=path, max_epochs=5)
+        fit(module, ckpt_path=save(module))
+    assert watcher.rollouts[0].gamma == module.settings.gamma and module.settings.update.bootstrap
+    assert caplog.text.count("That rule is gone") == 2 and module.env_steps == 512
+
+
+def test_a_cloned_run_keeps_its_clone():
+    path, _ = recorded("cloned")
+    module = fit(PPOModule.load_from_checkpoint(path, allow_import=["benchmarks"]), ckpt_path=path)
+    kept = module.live_run.state.features["clone_penalty"]["weights"]
+    torch.testing.assert_close(kept, torch.load(path)["ppo_lightning"]["run"]["clone"])
+    assert module.env_steps == 256
