@@ -1,1 +1,1 @@
-"""One object from raw observation to valid action."""
+"""The policy: the networks, statistics and distributions that turn observations into actions."""

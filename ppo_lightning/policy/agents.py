@@ -1,4 +1,7 @@
-"""A run's policies: one for a lone agent, or one for each group of agents."""
+"""Builds a run's policies, and finds the one that acts for an agent.
+
+A single-agent environment has one policy. A multi-agent one has a policy for each group of agents.
+"""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -20,6 +23,10 @@ LONE_AGENT = "agent"
 def lay_out(
     spaces: EnvSpaces | MultiAgentSpaces, settings: Settings
 ) -> tuple[MultiAgentSetup | None, list[SpaceLayout]]:
+    """Return the multi-agent setup, or None for a single agent, and each policy's `SpaceLayout`.
+
+    Raises `PPOError` if an `agents` setting is changed for a single-agent environment.
+    """
     if isinstance(spaces, MultiAgentSpaces):
         from ppo_lightning.multiagent.setup import PettingZooSetup
 
@@ -34,18 +41,26 @@ def lay_out(
 
 
 def make_policies(layouts: Sequence[SpaceLayout], settings: Settings) -> list[Policy]:
-    """Each group has networks of its own, so all but the first get copies of the user's."""
-    given = {
+    """Build one `Policy` for each layout.
+
+    Groups of agents do not share networks, so every policy after the first gets deep copies of any
+    `nn.Module` that the user gave in the `network` settings.
+    """
+    user_modules = {
         f"network.{name}": part
         for name, part in vars(settings.network).items()
         if isinstance(part, nn.Module)
     }
-    copies = [settings.changed(copy.deepcopy(given)) for _ in layouts[1:]]
+    copies = [settings.changed(copy.deepcopy(user_modules)) for _ in layouts[1:]]
     return [Policy(*pair) for pair in zip(layouts, [settings, *copies], strict=True)]
 
 
 class AgentPolicy(NamedTuple):
-    """The policy that plays an agent, and if there are several, its name and place in its group."""
+    """The policy that acts for one agent.
+
+    In a multi-agent environment, `agent` is the agent's name and `place` is its index within its
+    group. Both are None in a single-agent environment.
+    """
 
     policy: Policy
     place: int | None = None
@@ -55,6 +70,7 @@ class AgentPolicy(NamedTuple):
 def agent_policy(
     agent: Any, multi_agent: MultiAgentSetup | None, policies: Mapping[str, Policy]
 ) -> AgentPolicy:
+    """Return the `AgentPolicy` of the named agent. In a single-agent run, `agent` must be None."""
     if multi_agent is not None:
         group, place = multi_agent.role_of(agent)
         return AgentPolicy(
@@ -68,10 +84,14 @@ def agent_policy(
 
 
 def policy_input(part: AgentPolicy, observation: Any, state: Any = None) -> tuple[Policy, Any]:
-    """The policy, and an agent's observation or a batch of them as that takes it."""
+    """Return an agent's policy, and its observation or batch of them in that policy's input format.
+
+    A group's policy takes a dict of the agent's own observation, its index in the group and, if
+    given, the environment's global `state`. A single agent's observation is returned unchanged.
+    """
     policy, place, _ = part
     if place is None:
         return policy, observation
-    seen = {OWN: observation}
-    seen[AGENT] = np.full(policy.layout.observations.batch_in(seen), place)
-    return policy, seen if state is None else seen | {STATE: state}
+    inputs = {OWN: observation}
+    inputs[AGENT] = np.full(policy.layout.observations.batch_in(inputs), place)
+    return policy, inputs if state is None else inputs | {STATE: state}

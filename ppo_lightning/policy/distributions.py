@@ -1,6 +1,8 @@
-"""The distribution of an action: independent categorical segments and continuous dimensions.
+"""Action distributions, made of independent categorical segments and continuous dimensions.
 
-Each gives `log_prob` and `entropy` as [batch], and `mode` and `sample` as [batch, columns].
+A segment is one discrete choice, such as a `Discrete` action or one entry of a `MultiDiscrete`.
+Each distribution returns `log_prob` and `entropy` as [batch], and `mode` and `sample` as [batch,
+columns]. `sample` takes its randomness as an argument, from `draw_noise`.
 """
 
 import math
@@ -22,16 +24,18 @@ from ppo_lightning.settings.references import resolve
 # The logit of a forbidden action. It is finite so that p log p is 0, and not NaN.
 FORBIDDEN = -1e30
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
-# No sample lies this many deviations out.
-_NEVER = 12.0
+# No sample lies this many standard deviations from the mean.
+_MAX_DEVIATIONS = 12.0
 
 
 def draw_noise(
     actions: ActionLayout, rows: int, rng: np.random.Generator, n_envs: int = 1, exponent: float = 0
 ) -> np.ndarray:
-    """For each row, a uniform in (0, 1] for each segment, then a normal for each dimension.
+    """Draw the random numbers that a distribution's `sample` turns into `rows` actions.
 
-    With an `exponent`, every `n_envs`th row belongs to one sequence of coloured noise.
+    Each row has a uniform number in (0, 1] for each categorical segment, and then a standard normal
+    for each continuous dimension. With a non-zero `exponent` the noise is coloured, which means
+    correlated over time: every `n_envs`th row belongs to the same environment's sequence.
     """
     if exponent:
         white = rng.standard_normal((rows // n_envs, n_envs * actions.width))
@@ -44,7 +48,11 @@ def draw_noise(
 
 
 class Categoricals(NamedTuple):
-    """`log_probs` is [batch, segments, categories], padded with forbidden categories."""
+    """A batch of independent categorical distributions, one for each discrete part of the action.
+
+    `log_probs` is [batch, segments, categories]. Smaller segments are padded with forbidden
+    categories.
+    """
 
     log_probs: Tensor
 
@@ -52,11 +60,11 @@ class Categoricals(NamedTuple):
         return self.log_probs.argmax(-1).float()
 
     def sample(self, uniform: Tensor) -> Tensor:
-        """The first allowed category whose cumulative probability reaches the uniform."""
+        """Return the first allowed category whose cumulative probability reaches `uniform`."""
         probs = self.log_probs.exp()
         cumulative = probs.cumsum(-1)
         if not probs.is_cpu:
-            # Summed in parallel, the total can creep up at a forbidden category.
+            # In a parallel sum, rounding can raise the total at a forbidden category.
             cumulative = (cumulative * (probs > 0)).cummax(-1).values
         goal = uniform.unsqueeze(-1) * cumulative.amax(-1, keepdim=True)
         return (cumulative < goal).sum(-1, dtype=torch.float32)
@@ -65,15 +73,16 @@ class Categoricals(NamedTuple):
         return self.log_probs.gather(-1, indices.long().unsqueeze(-1)).sum((1, 2))
 
     def entropy(self) -> Tensor:
-        """-sum p log p."""
+        """Return the entropy, -sum p log p, summed over the segments."""
         return -(self.log_probs.exp() * self.log_probs).sum((1, 2))
 
 
 class Gaussians(NamedTuple):
-    """`mean` is [batch, dimensions]; `log_std` is [dimensions], the same in every state.
+    """A batch of diagonal Gaussian distributions over continuous actions.
 
-    With `limits`, [2, dimensions], it is censored: all the samples past a limit count as one
-    outcome, since they give the environment the same action.
+    `mean` is [batch, dimensions]. `log_std` is [dimensions], the same in every state. With
+    `limits`, the lower and upper action bounds as [2, dimensions], the distribution is censored:
+    all samples past a bound count as one outcome, since they give the environment the same action.
     """
 
     mean: Tensor
@@ -87,9 +96,11 @@ class Gaussians(NamedTuple):
         return (self.mean + self.log_std.exp() * normal).float()
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        """-sum(z^2 / 2 + log std + log(2 pi) / 2), z = (a - mean) / std.
+        """Return the log-probability of each row of `actions`.
 
-        An action that has reached a limit has log Phi(-u) in place of its term.
+        It is -sum(z^2 / 2 + log std + log(2 pi) / 2), with z = (a - mean) / std. If the
+        distribution is censored, a dimension at or past a bound contributes the log-probability of
+        that tail instead: log Phi(-u), with u from `_distances`.
         """
         z = (actions - self.mean) / self.log_std.exp()
         terms = -(0.5 * z.square() + (self.log_std + HALF_LOG_2PI))
@@ -100,7 +111,11 @@ class Gaussians(NamedTuple):
         return terms.sum(-1)
 
     def entropy(self) -> Tensor:
-        """H = log std + (1 + log(2 pi)) / 2. A limit adds -p (H + log p) - u phi(u) / 2."""
+        """Return the entropy, summed over the action's dimensions.
+
+        Each dimension has H = log std + (1 + log(2 pi)) / 2. If the distribution is censored, each
+        bound adds -p (H + log p) - u phi(u) / 2, with u from `_distances` and p = Phi(-u).
+        """
         terms = self.log_std + (0.5 + HALF_LOG_2PI)
         if self.limits is None:
             return terms.sum().expand(len(self.mean))
@@ -109,13 +124,19 @@ class Gaussians(NamedTuple):
         return (terms - (log_p.exp() * (terms + log_p) + 0.5 * u * phi).sum(0)).sum(-1)
 
     def _distances(self, limits: Tensor) -> Tensor:
-        """u, [2, batch, dimensions]: by how many deviations each limit lies beyond the mean."""
+        """Return u: how many standard deviations each action bound lies beyond the mean.
+
+        The shape is [2, batch, dimensions], with the lower bound first.
+        """
         gaps = torch.stack([self.mean - limits[0], limits[1] - self.mean])
-        return (gaps / self.log_std.exp()).clamp(-_NEVER, _NEVER)
+        return (gaps / self.log_std.exp()).clamp(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
 
 
 class CustomDistribution(NamedTuple):
-    """An instance of `network.distribution`, whose methods are those of `torch.distributions`."""
+    """Wraps an instance of the user's `network.distribution` in the built-in interface.
+
+    The instance, `given`, has the methods of a `torch.distributions` object.
+    """
 
     given: Any
 
@@ -124,28 +145,37 @@ class CustomDistribution(NamedTuple):
         return (mode() if callable(mode) else mode).float()
 
     def sample(self, normal: Tensor) -> Tensor:
-        """It draws from the global generator. Seeded by the run's noise, that can be resumed."""
+        """Sample actions from the user's distribution, with a seed derived from the noise `normal`.
+
+        The user's code draws from torch's global random number generator. Seeding that from the
+        run's own noise lets a resumed run draw the same samples.
+        """
         with seeded_torch(zlib.crc32(normal.numpy(force=True).tobytes()), normal.device):
             return self.given.sample().float()
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        return _over_dimensions(self.given.log_prob(actions))
+        return _sum_over_dimensions(self.given.log_prob(actions))
 
     def entropy(self) -> Tensor:
-        return _over_dimensions(self.given.entropy())
+        return _sum_over_dimensions(self.given.entropy())
 
 
-def _over_dimensions(values: Tensor) -> Tensor:
+def _sum_over_dimensions(values: Tensor) -> Tensor:
+    """Sum [batch, dimensions] values to [batch]. Values that are already [batch] are unchanged."""
     return values.sum(1) if values.ndim > 1 else values
 
 
 class MixedDistribution(NamedTuple):
-    """Both kinds at once. They are independent, so log-probabilities and entropies add."""
+    """The distribution of an action that has both discrete and continuous parts.
+
+    The parts are independent, so their log-probabilities and entropies add.
+    """
 
     categoricals: Categoricals
     continuous: Gaussians | CustomDistribution
 
     def _split(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Split rows of actions or of noise into their categorical and continuous columns."""
         segments = self.categoricals.log_probs.shape[1]
         return rows[:, :segments], rows[:, segments:]
 
@@ -168,7 +198,11 @@ Distribution = Categoricals | Gaussians | CustomDistribution | MixedDistribution
 
 
 class ActionHead(nn.Module):
-    """Reads the actor's outputs, [batch, width], as a distribution. The logits come first."""
+    """Turns the actor's outputs, [batch, width], into an action distribution.
+
+    The outputs hold the logits first, and then the Gaussian means or the parameters of the user's
+    `network.distribution`.
+    """
 
     logit_of: Tensor
     cell_of: Tensor
@@ -181,7 +215,7 @@ class ActionHead(nn.Module):
         self._n_logits, self._n_continuous = actions.n_logits, actions.n_gaussian
         if options.distribution is not None:
             self._make = resolve(options.distribution, "network.distribution")
-            self._n_continuous = _try_distribution(self._make, actions, options)
+            self._n_continuous = _check_custom_distribution(self._make, actions, options)
         self.width = self._n_logits + self._n_continuous
         self._shape = len(actions.segments), max(actions.segments, default=0)
         self._is_ragged = len(set(actions.segments)) > 1
@@ -192,15 +226,17 @@ class ActionHead(nn.Module):
         cells = (category < sizes).flatten().nonzero()[:, 0]
         self.register_buffer("cell_of", cells, persistent=False)
         self.register_buffer("padding", category >= sizes, persistent=False)
-        # An absent limit is finite too, so that gradients are.
+        # A missing bound becomes a large finite number, so that gradients stay finite.
         limits = torch.tensor(actions.gaussian_bounds).clamp(-UNBOUNDED, UNBOUNDED)
         self.register_buffer("limits", limits if options.censor_actions else None, persistent=False)
 
     @property
     def has_own_distribution(self) -> bool:
+        """Whether the user's `network.distribution` replaces the built-in Gaussian."""
         return self._make is not None
 
     def forward(self, outputs: Tensor, log_std: Tensor, masks: Tensor | None) -> Distribution:
+        """Return the action distribution. Categories that `masks` forbids get probability 0."""
         if not self._n_logits:
             return self._continuous(outputs, log_std)
         if not self._n_continuous:
@@ -209,16 +245,18 @@ class ActionHead(nn.Module):
         return MixedDistribution(self._categoricals(logits, masks), self._continuous(rest, log_std))
 
     def probabilities(self, distribution: Any) -> Tensor:
-        """[batch, logits], of each category within its segment."""
+        """Return each category's probability within its segment, as [batch, logits]."""
         table = getattr(distribution, "categoricals", distribution).log_probs.exp().flatten(1)
         return table.index_select(1, self.cell_of) if self._is_ragged else table
 
     def _continuous(self, outputs: Tensor, log_std: Tensor) -> Gaussians | CustomDistribution:
+        """Return the distribution of the continuous actions: the user's, or else a Gaussian."""
         if self._make:
             return CustomDistribution(self._make(outputs))
         return Gaussians(outputs, log_std, self.limits)
 
     def _categoricals(self, logits: Tensor, masks: Tensor | None) -> Categoricals:
+        """Return the masked distribution of the discrete actions, with segments padded."""
         if masks is not None:
             logits = torch.where(masks, logits, FORBIDDEN)
         if self._is_ragged:
@@ -226,8 +264,13 @@ class ActionHead(nn.Module):
         return Categoricals(logits.reshape(-1, *self._shape).log_softmax(-1))
 
 
-def _try_distribution(make: Any, actions: ActionLayout, options: NetworkOptions) -> int:
-    """Hold a user's class to the protocol. Gives how many of the actor's outputs it reads."""
+def _check_custom_distribution(make: Any, actions: ActionLayout, options: NetworkOptions) -> int:
+    """Check the user's `network.distribution` on a dummy batch, and return its input width.
+
+    That width is the number of actor outputs that the distribution reads. Raises `PPOError` if the
+    class lacks a method, returns a wrong shape, or conflicts with the action space or other
+    settings.
+    """
     rows, dimensions = 3, actions.n_gaussian
     if not dimensions:
         raise PPOError(f"network.distribution is for continuous actions; {actions.space} has none.")

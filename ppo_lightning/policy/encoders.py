@@ -1,4 +1,4 @@
-"""From normalised observations to the features that a network starts from."""
+"""Encoders that turn normalised observations into the feature vectors that a network takes."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,10 @@ from ppo_lightning.policy.initialization import initialize
 
 
 class FlatEncoder(nn.Module):
-    """The numeric columns of some leaves, then a one-hot for each categorical column."""
+    """Encodes the given leaves of an observation as one vector, without any learned weights.
+
+    The vector holds their numeric columns, and then a one-hot encoding of each categorical column.
+    """
 
     dense_columns: Tensor
     index_columns: Tensor
@@ -42,7 +45,7 @@ class FlatEncoder(nn.Module):
             "index_offsets": offsets,
         }.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.long), persistent=False)
-        # Carries the module's precision, which the float32 features are cast to.
+        # Tracks the module's dtype, which the float32 features are cast to.
         self.register_buffer("one", torch.ones(()), persistent=False)
 
     def forward(self, inputs: Observations) -> Tensor:
@@ -58,6 +61,8 @@ class FlatEncoder(nn.Module):
 
 
 class ImageEncoder(nn.Module):
+    """Encodes one image of the observation with the default CNN, into `width` features."""
+
     def __init__(self, layout: ObservationLayout, leaf: SpaceLeaf, width: int | None) -> None:
         super().__init__()
         self.leaf, self.index = leaf, layout.images.index(leaf)
@@ -70,5 +75,7 @@ class ImageEncoder(nn.Module):
 
 
 class ConcatenatedEncoders(nn.ModuleList):
+    """Runs several encoders on the same observations, and concatenates their features."""
+
     def forward(self, inputs: Observations) -> Tensor:
         return torch.cat([part(inputs) for part in self], 1)

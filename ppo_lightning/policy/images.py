@@ -1,4 +1,4 @@
-"""A CNN for an image leaf, chosen from its shape."""
+"""The default CNNs for image observations: the Nature CNN, and a smaller one for small grids."""
 
 import math
 
@@ -9,22 +9,25 @@ from torch.utils.checkpoint import checkpoint
 
 from ppo_lightning.envs.spaces.leaves import SpaceLeaf
 
-# The Nature CNN shrinks a smaller side to nothing.
+# The shortest side that the Nature CNN can take: it shrinks a shorter one to nothing.
 _NATURE_SIDE = 36
 _NUMBERS_PER_PIECE = 2**20
 
 
 def _geometry(leaf: SpaceLeaf) -> tuple[tuple[int, ...], bool, tuple[int, ...]]:
-    """Its shape with frames first, whether the channels come next, and its height and width."""
+    """Return an image's 4-D shape, whether its channels come first, and its (height, width).
+
+    The 4-D shape starts with the stacked frames. Missing leading axes get a size of 1.
+    """
     shape = (1,) * (4 - len(leaf.shape)) + leaf.shape
     return shape, leaf.channels_first, shape[2:] if leaf.channels_first else shape[1:3]
 
 
 class PixelScaling(nn.Module):
-    """From the environment's layout to floats, as [batch, channels, height, width].
+    """Converts images from the environment's layout to floats of [batch, channels, height, width].
 
-    The leaf says where the channels are. A frame stack's frames become channels too.
-    Values are divided by the space's upper bound, or with `by_root` by its square root.
+    The leaf says which axis holds the channels. Stacked frames become channels too. Values are
+    divided by the space's upper bound, or with `by_root` by its square root.
     """
 
     scale: Tensor
@@ -37,13 +40,13 @@ class PixelScaling(nn.Module):
         self.register_buffer("scale", scale.sqrt() if by_root else scale, persistent=False)
 
     def places(self) -> np.ndarray:
-        """[channels, height, width]: where each number of the result lies in a flat image."""
+        """Return each output value's index in the flattened input, as [channels, height, width]."""
         places = np.arange(math.prod(self.shape)).reshape(self.shape)
         planes = places if self.channels_first else places.transpose(0, 3, 1, 2)
         return planes.reshape(self.channels, self.height, self.width)
 
     def forward(self, images: Tensor) -> Tensor:
-        # Channels-last convolutions are the faster, and bytes are the cheapest to rearrange.
+        # Channels-last convolutions are faster, and bytes are the cheapest to rearrange.
         # Joining planes takes half the time of a permuted copy.
         if self.channels_first:
             planes = images.reshape(-1, self.channels, self.height, self.width, 1).unbind(1)
@@ -54,7 +57,10 @@ class PixelScaling(nn.Module):
 
 
 class ConvolutionStack(nn.Sequential):
-    """On the CPU, a few images at a time: the memory of one piece then serves the next."""
+    """The pixel scaling and convolutional layers of a CNN, run in small chunks on the CPU.
+
+    Each chunk holds only a few images, so that the RAM of one chunk is reused for the next.
+    """
 
     def forward(self, images: Tensor) -> Tensor:
         if not images.is_cpu or torch.compiler.is_compiling():
@@ -63,9 +69,10 @@ class ConvolutionStack(nn.Sequential):
         return torch.cat([self._forward_piece(piece) for piece in pieces])
 
     def _forward_piece(self, images: Tensor) -> Tensor:
+        """Run the layers on one chunk of images, with gradient checkpointing of the first two."""
         if not torch.is_grad_enabled():
             return super().forward(images)
-        # Keep the bytes for the backward pass, not their floats. Only the scaling is repeated.
+        # Save the bytes for the backward pass, not their floats. Only the scaling is recomputed.
         pixels, first, *rest = self
         features = checkpoint(
             lambda: first(pixels(images)), use_reentrant=False, preserve_rng_state=False
@@ -76,12 +83,12 @@ class ConvolutionStack(nn.Sequential):
 
 
 def is_grid(leaf: SpaceLeaf) -> bool:
-    """Whether it gets the small CNN."""
+    """Return whether an image is too small for the Nature CNN, and so gets the small CNN."""
     return min(_geometry(leaf)[2]) < _NATURE_SIDE
 
 
 def cnn(leaf: SpaceLeaf, image_features: int | None) -> tuple[nn.Sequential, int]:
-    """The network, and the width of its features."""
+    """Build the default CNN for an image, and return it with the number of its output features."""
     pixels = PixelScaling(leaf)
     sides = np.array([pixels.height, pixels.width])
     if is_grid(leaf):
@@ -96,7 +103,7 @@ def cnn(leaf: SpaceLeaf, image_features: int | None) -> tuple[nn.Sequential, int
         channels, sides = width, (sides + 2 * padding - kernel) // stride + 1
     if is_grid(leaf):
         # A grid may hold small codes under a bound of 255. Divided by that, they would be drowned
-        # by the first biases, so they are divided by its root, and the layer is standardised.
+        # by the first biases, so they are divided by its square root, and a GroupNorm follows.
         pixels = PixelScaling(leaf, by_root=True)
         layers.insert(1, nn.GroupNorm(1, plan[0][0]))
     features = image_features or features

@@ -1,4 +1,4 @@
-"""The first weights of the library's own layers."""
+"""Weight initialisation for the built-in layers."""
 
 import math
 from typing import Any, TypeVar
@@ -9,7 +9,10 @@ AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 
 def initialize(module: AnyModule, gain: float = math.sqrt(2)) -> AnyModule:
-    """Orthogonal weights and zero biases, which keep a signal's size through the layers."""
+    """Give a module's linear and convolutional layers orthogonal weights and zero biases.
+
+    That keeps a signal's size through the layers. The module is changed in place, and returned.
+    """
     for layer in module.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d):
             nn.init.orthogonal_(layer.weight, gain)
@@ -19,5 +22,8 @@ def initialize(module: AnyModule, gain: float = math.sqrt(2)) -> AnyModule:
 
 
 def spread_biases(layer: Any) -> None:
-    """Without biases, a LayerNorm after the layer would erase the size of its input."""
+    """Give a linear layer random biases, about as large as the norm of a row of its weights.
+
+    With zero biases, a LayerNorm after the layer would erase the magnitude of the layer's input.
+    """
     nn.init.normal_(layer.bias, std=float(layer.weight.detach().norm(dim=1).mean()))

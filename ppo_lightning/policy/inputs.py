@@ -1,4 +1,4 @@
-"""Which encoder reads which leaves, and how a user's own network gets them."""
+"""Chooses the encoders for an observation, and formats observations for the user's own networks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,14 +16,19 @@ from ppo_lightning.settings.options import Settings
 
 
 class PaddedSet(nn.Module):
-    """A set as a dict of padded tensors. docs/sets.md lists its keys."""
+    """Presents a set or graph observation to the user's network, as a dict of padded tensors.
+
+    docs/sets.md lists the dict's keys.
+    """
 
     def __init__(self, layout: ObservationLayout, leaf: SpaceLeaf) -> None:
         super().__init__()
-        self._numbers = [k for k, one in enumerate(layout.sets) if one.leaf is leaf]
+        self._numbers = [k for k, set_layout in enumerate(layout.sets) if set_layout.leaf is leaf]
         sets = [layout.sets[number] for number in self._numbers]
-        self.readers = nn.ModuleList(FlatEncoder(one, one.parts) for one in sets)
-        # Apart from the elements, whose width a user's layers are made for.
+        self.readers = nn.ModuleList(
+            FlatEncoder(set_layout, set_layout.parts) for set_layout in sets
+        )
+        # Positions get their own key, so that elements keep the width that a user's layers expect.
         self.positions = FlatEncoder(sets[0], [sets[0].position]) if sets[0].is_ordered else None
 
     def forward(self, inputs: Observations) -> dict[str, torch.Tensor]:
@@ -41,7 +46,7 @@ class PaddedSet(nn.Module):
 
 
 class ObservationNester(nn.Module):
-    """The observation as a user's network gets it: float tensors, nested as the space is."""
+    """Rebuilds observations for the user's network, as float tensors nested like the space."""
 
     def __init__(self, layout: ObservationLayout, leaves: Sequence[SpaceLeaf]) -> None:
         super().__init__()
@@ -79,19 +84,26 @@ def encoder_for(
     leaves: Sequence[SpaceLeaf],
     custom: nn.Module | None = None,
 ) -> nn.Module | None:
-    """The features of `custom`, beside the default ones of `leaves`. None if there is neither."""
-    own: list[Any] = []
+    """Build the encoder of the observation's `leaves`, with the user's `custom` encoder if given.
+
+    The features of `custom` come first, and then those of the default encoders for `leaves`.
+    Returns None if there are no leaves and no `custom`.
+    """
+    encoders: list[Any] = []
     if flat := [leaf for leaf in leaves if leaf in layout.columns]:
-        own.append(FlatEncoder(layout, flat))
+        encoders.append(FlatEncoder(layout, flat))
     features = settings.network.image_features
-    own += [ImageEncoder(layout, leaf, features) for leaf in leaves if leaf in layout.images]
-    if numbers := [layout.set_of[leaf] for leaf in leaves if leaf in layout.set_of]:
-        width = sum(part.width for part in own)
-        own = [SetEncoder(layout, numbers, _joined(own), width, settings.sets)]
+    encoders += [ImageEncoder(layout, leaf, features) for leaf in leaves if leaf in layout.images]
+    if set_indices := [layout.set_of[leaf] for leaf in leaves if leaf in layout.set_of]:
+        width = sum(part.width for part in encoders)
+        encoders = [SetEncoder(layout, set_indices, _joined(encoders), width, settings.sets)]
     if custom is not None:
-        own.insert(0, nn.Sequential(ObservationNester(layout, layout.public), custom, nn.Flatten()))
-    return _joined(own)
+        encoders.insert(
+            0, nn.Sequential(ObservationNester(layout, layout.public), custom, nn.Flatten())
+        )
+    return _joined(encoders)
 
 
 def _joined(parts: Sequence[nn.Module]) -> nn.Module | None:
+    """Return one encoder that concatenates the features of `parts`, or None if there are none."""
     return ConcatenatedEncoders(parts) if len(parts) > 1 else next(iter(parts), None)

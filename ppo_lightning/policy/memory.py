@@ -1,4 +1,4 @@
-"""A memory acts one step at a time, and trains on sequences."""
+"""Recurrent layers, which run one step at a time when acting and on sequences when training."""
 
 from typing import Any, NamedTuple
 
@@ -10,10 +10,10 @@ from ppo_lightning.envs.spaces.arrays import as_tensor
 
 
 class SequenceIndex(NamedTuple):
-    """How a flat minibatch falls into sequences, none of which crosses an episode.
+    """Describes how the samples of a flat minibatch form sequences, for a recurrent layer.
 
-    `heads` holds the first sample of each sequence. `slots` holds each sample's place in a padded
-    [length, sequences] grid, flattened.
+    No sequence crosses an episode boundary. `heads` holds the index of each sequence's first
+    sample. `slots` holds each sample's index in a padded [length, sequences] grid, flattened.
     """
 
     heads: Tensor
@@ -22,7 +22,10 @@ class SequenceIndex(NamedTuple):
 
     @classmethod
     def from_openings(cls, opens: np.ndarray, device: torch.device) -> "SequenceIndex":
-        """`opens` marks each sample that begins a sequence. Sizes are worked out on the host."""
+        """Build the index from `opens`, which is True at each sample that begins a sequence.
+
+        The sizes are computed on the CPU, and the tensors are then moved to `device`.
+        """
         heads, sequence = np.flatnonzero(opens), np.cumsum(opens) - 1
         depth = np.arange(len(opens)) - heads[sequence]
         slots = depth * len(heads) + sequence
@@ -30,9 +33,11 @@ class SequenceIndex(NamedTuple):
 
 
 class Memory(nn.Module):
-    """Its output is its input beside what it remembers, so the present need not pass through it.
+    """The base class of a network's recurrent layer.
 
-    A state is one float32 row of `state_size` numbers, which are 0 at an episode's start.
+    The output is the input concatenated with the recurrent output, so the current observation need
+    not pass through the recurrence. A hidden state is one float32 row of `state_size` numbers,
+    which are 0 at an episode's start.
     """
 
     state_size: int
@@ -40,7 +45,12 @@ class Memory(nn.Module):
     def forward(
         self, features: Tensor, state: Tensor, sequences: SequenceIndex | None = None
     ) -> tuple[Tensor, Tensor]:
-        """One step from each row's state; with `sequences`, each unrolls from its head's state."""
+        """Return the layer's output features and the next hidden states.
+
+        Without `sequences`, each row takes one step from its own state. With `sequences`, each
+        sequence is unrolled from the state of its first sample, and the states are returned without
+        being advanced.
+        """
         dtype = next(self.parameters(), features).dtype
         features, state = features.to(dtype), state.to(dtype)
         # In half precision, a step and an unrolled sequence would drift apart.
@@ -55,10 +65,14 @@ class Memory(nn.Module):
         return torch.cat([features, remembered], 1), state.float()
 
     def _step(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Take one time step, and return the recurrent output and the next hidden state."""
         raise NotImplementedError
 
     def _unroll(self, features: Tensor, state: Tensor) -> Tensor:
-        """Features, and what is remembered, are [length, sequences, width]."""
+        """Run whole sequences from their initial `state`, and return every step's recurrent output.
+
+        Both `features` and the result are [length, sequences, width].
+        """
         remembered = []
         for step in features:
             outputs, state = self._step(step, state)
@@ -67,7 +81,10 @@ class Memory(nn.Module):
 
 
 class CustomMemory(Memory):
-    """`cell` has a `state_size`, and goes from (features, state) to (outputs, next state)."""
+    """A recurrent layer that runs the user's `network.memory` module.
+
+    That module, `cell`, has a `state_size`, and maps (features, state) to (outputs, next state).
+    """
 
     def __init__(self, cell: nn.Module, state_size: int) -> None:
         super().__init__()
@@ -79,7 +96,10 @@ class CustomMemory(Memory):
 
 
 class RecurrentMemory(Memory):
-    """An LSTM or a GRU. A state is the hidden vector, and for an LSTM the cell after it."""
+    """The built-in recurrent layer: an LSTM or a GRU.
+
+    Its state is the hidden vector, followed for an LSTM by the cell state.
+    """
 
     def __init__(self, kind: str, inputs: int, size: int) -> None:
         super().__init__()
@@ -99,7 +119,7 @@ class RecurrentMemory(Memory):
 
     def _unroll(self, features: Tensor, state: Tensor) -> Tensor:
         if not features.is_cpu:
-            # cuDNN would round to TF32, which the cell that acted does not.
+            # cuDNN would round to TF32, unlike the single steps taken while acting.
             return super()._unroll(features, state)
         start = state.unsqueeze(0)
         starts = tuple(half.contiguous() for half in start.chunk(2, 2)) if self._is_lstm else start

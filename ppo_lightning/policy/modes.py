@@ -1,4 +1,7 @@
-"""Acting and updating must compute the same function, so both are done in evaluation mode."""
+"""Context managers that set the train or eval mode of a network's layers.
+
+Acting and updating must compute the same function, so both run in evaluation mode.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,7 +14,7 @@ from ppo_lightning.torch_private import saved_buffers
 
 @contextlib.contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Evaluation mode, after which each part gets back the mode that it had."""
+    """Put a module in evaluation mode for the block, and then restore each submodule's own mode."""
     training = [part for part in module.modules() if part.training]
     for part in training:
         part.training = False
@@ -24,7 +27,11 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def updating(module: nn.Module) -> Iterator[None]:
-    """The same function, with a backward pass: cuDNN has none for an RNN in evaluation mode."""
+    """Put a module in evaluation mode for the block, in a way that allows a backward pass.
+
+    cuDNN has no backward pass for an RNN in evaluation mode. So RNNs are put in training mode with
+    their dropout off, which computes the same function.
+    """
     rnns = [(part, part.dropout) for part in module.modules() if isinstance(part, nn.RNNBase)]
     with evaluating(module):
         for rnn, _ in rnns:
@@ -37,9 +44,10 @@ def updating(module: nn.Module) -> Iterator[None]:
 
 
 def running_layers(module: nn.Module) -> list[nn.Module]:
-    """Those that keep estimates, as spectral norm does, unless they are frozen or in `eval()`.
+    """Return a module's layers that keep running estimates in buffers, as spectral norm does.
 
-    BatchNorm's stay as they are: new ones would undo what the update has learned under the old.
+    Layers that are frozen or in `eval()` are left out. So is BatchNorm: new statistics would undo
+    what the update has learned under the old ones.
     """
     if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm):
         return []
@@ -52,7 +60,10 @@ def running_layers(module: nn.Module) -> list[nn.Module]:
 
 @contextlib.contextmanager
 def tracking(module: nn.Module, layers: list[nn.Module]) -> Iterator[None]:
-    """A forward pass within it moves the statistics of `layers`."""
+    """Put only `layers` in training mode, so that a forward pass updates their running estimates.
+
+    The rest of `module` is in evaluation mode for the block, and gradients are off.
+    """
     with torch.no_grad(), evaluating(module):
         for layer in layers:
             layer.training = True

@@ -1,4 +1,4 @@
-"""The actor and the critic: an encoder, perhaps a memory, and a body."""
+"""Builds the actor and the critic, each from an encoder, an optional recurrent layer and a body."""
 
 import contextlib
 import copy
@@ -28,10 +28,14 @@ _OUTPUT_GAINS = {"actor": 0.01, "critic": 1.0}
 
 
 class Network(nn.Module):
-    """`forward` is the body alone, from features to the logits and means, or to the value."""
+    """An actor or a critic: an encoder, an optional recurrent layer (`memory`) and a body.
+
+    The body is an MLP, or the user's module. `forward` runs the body alone, from features to the
+    logits and means, or to the value. `Policy` calls the other two parts.
+    """
 
     log_std: nn.Parameter
-    # Of an actor, for each action that picks an element.
+    # Only in an actor: an `ElementScorer` for each action that picks an element of a set.
     scorers: nn.ModuleList
 
     def __init__(self, encoder: nn.Module | None, memory: Memory | None, body: nn.Module) -> None:
@@ -41,8 +45,8 @@ class Network(nn.Module):
 
     def forward(self, features: Any) -> Tensor:
         body = self.body
-        # The features may be the rollout's own, or the other network's too. So a body gets a copy
-        # to change in place, unless it surely does not. Nested ones are copies already.
+        # The features may be shared with the rollout or the other network, so a body that might
+        # change them in place gets a copy. Nested features are copies already.
         only_reads = type(body) is nn.Sequential and type(next(iter(body), None)) is nn.Linear
         return body(
             features if only_reads or isinstance(features, dict | tuple) else features.clone()
@@ -52,40 +56,56 @@ class Network(nn.Module):
 def build_networks(
     layout: SpaceLayout, settings: Settings, outputs: int
 ) -> tuple[Network, Network]:
-    """Widths are found by passing a blank batch through each part, which also fills lazy layers."""
+    """Build the actor, with `outputs` outputs, and the critic, and return them in that order.
+
+    Each part's width is found by passing a dummy batch through it, which also initialises lazy
+    layers.
+    """
     observations, options = layout.observations, settings.network
-    # Each set has an element or an edge, in case a network cannot do without.
-    ones = [
+    # Each dummy set has one element or edge, in case a network fails on empty sets.
+    dummy_sets = [
         (torch.zeros(1, len(one.empty.T)), *torch.tensor([[0, 0], [1, 1]]))
         for one in observations.sets
     ]
-    blank = observations.allocate(2).to(None)._replace(sets=tuple(PackedSets(*one) for one in ones))
+    blank = (
+        observations.allocate(2)
+        .to(None)
+        ._replace(sets=tuple(PackedSets(*one) for one in dummy_sets))
+    )
     blank = unpack(blank, observations)
-    custom = _custom(options, "encoder")
+    custom = _custom_module(options, "encoder")
 
     encoder_of = functools.partial(encoder_for, observations, settings)
 
     def encoder(role: str) -> nn.Module | None:
+        """Build the encoder of the "actor" or the "critic". A critic that only shares has none."""
         leaves = observations.public if role == "actor" else observations.inputs
         if role == "critic" and options.share_encoder:
             return encoder_of(observations.critic_only)
         if custom is not None:
             own = [leaf for leaf in leaves if leaf in observations.critic_only]
             return encoder_of(own, custom if role == "actor" else copy.deepcopy(custom))
-        # A lone vector is flat already.
-        comes_first = getattr(options, role) is not None and not (
+        # A user's body gets the nested observation, unless features are needed or it is one vector.
+        body_takes_observation = getattr(options, role) is not None and not (
             options.memory is not None or options.share_encoder or observations.vector_shape
         )
-        return ObservationNester(observations, leaves) if comes_first else encoder_of(leaves)
+        return (
+            ObservationNester(observations, leaves)
+            if body_takes_observation
+            else encoder_of(leaves)
+        )
 
     def encode(part: nn.Module) -> Any:
-        with _trying(part, "encoder", ObservationNester(observations, observations.public)(blank)):
+        """Return an encoder's features for the dummy batch."""
+        with _trial_forward(
+            part, "encoder", ObservationNester(observations, observations.public)(blank)
+        ):
             return part(blank)
 
     actor_encoder = encoder("actor")
     assert actor_encoder is not None
     features = encode(actor_encoder)
-    actor = _network("actor", actor_encoder, features, outputs, options)
+    actor = _build_network("actor", actor_encoder, features, outputs, options)
     n_gaussian = layout.actions.n_gaussian if options.distribution is None else 0
     actor.log_std = nn.Parameter(
         torch.full((n_gaussian,), options.log_std_init),
@@ -100,24 +120,29 @@ def build_networks(
     if critic_encoder is not None:
         own = encode(critic_encoder)
         features = torch.cat([features, own], 1) if options.share_encoder else own
-    return actor, _network("critic", critic_encoder, features, 1, options)
+    return actor, _build_network("critic", critic_encoder, features, 1, options)
 
 
 def hidden_sizes_of(role: str, options: NetworkOptions) -> Sequence[int]:
+    """Return the widths of the hidden layers of the "actor" or the "critic"."""
     own = options.critic_hidden_sizes if role == "critic" else None
     return options.hidden_sizes if own is None else own
 
 
-def _network(
+def _build_network(
     role: str, encoder: nn.Module | None, features: Any, outputs: int, options: NetworkOptions
 ) -> Network:
+    """Build the "actor" or the "critic" on top of `encoder`, which gave the dummy batch `features`.
+
+    A user's body whose width differs from `outputs` gets a final linear layer.
+    """
     memory: Memory | None = None
     if isinstance(options.memory, str):
         memory = RecurrentMemory(options.memory, features.shape[1], options.memory_size)
         features = torch.zeros(len(features), features.shape[1] + options.memory_size)
     elif options.memory is not None:
-        memory, features = _users_memory(role, features, options)
-    body = _custom(options, role)
+        memory, features = _build_custom_memory(role, features, options)
+    body = _custom_module(options, role)
     if body is None:
         widths = [features.shape[1], *hidden_sizes_of(role, options)]
         body = nn.Sequential()
@@ -129,7 +154,7 @@ def _network(
             spread_biases(body[0])
         body.append(initialize(nn.Linear(widths[-1], outputs), _OUTPUT_GAINS[role]))
         return Network(encoder, memory, body)
-    with _trying(body, role, features):
+    with _trial_forward(body, role, features):
         width = body(features).reshape(2, -1).shape[1]
     if width != outputs:
         last = initialize(nn.Linear(width, outputs), _OUTPUT_GAINS[role])
@@ -137,16 +162,20 @@ def _network(
     return Network(encoder, memory, body)
 
 
-def _users_memory(role: str, features: Tensor, options: NetworkOptions) -> tuple[Memory, Tensor]:
-    """The memory, and a batch of what it gives."""
-    cell = _custom(options, "memory", features.shape[1])
+def _build_custom_memory(
+    role: str, features: Tensor, options: NetworkOptions
+) -> tuple[Memory, Tensor]:
+    """Build and check the user's recurrent layer, and return it with its output for `features`."""
+    cell = _custom_module(options, "memory", features.shape[1])
     size = getattr(cell, "state_size", None)
     if cell is None or not isinstance(size, int) or size < 1:
-        raise PPOError("network.memory needs a state_size: how many numbers it carries along.")
+        raise PPOError("network.memory needs a state_size: the length of its hidden state.")
     if role == "critic" and cell is options.memory:
         cell = copy.deepcopy(cell)
     memory, state = CustomMemory(cell, size), torch.zeros(len(features), size)
-    with _trying(memory, "memory", (features, state), "a tensor of outputs and the next state"):
+    with _trial_forward(
+        memory, "memory", (features, state), "a tensor of outputs and the next state"
+    ):
         features, next_state = memory(features, state)
     if next_state.shape != state.shape:
         raise PPOError(
@@ -156,7 +185,11 @@ def _users_memory(role: str, features: Tensor, options: NetworkOptions) -> tuple
     return memory, features
 
 
-def _custom(options: NetworkOptions, role: str, *arguments: int) -> nn.Module | None:
+def _custom_module(options: NetworkOptions, role: str, *arguments: int) -> nn.Module | None:
+    """Return the user's module for the setting `network.<role>`, or None if there is none.
+
+    A class or a factory is called with `arguments`. An instance is returned as it is.
+    """
     given = resolve(getattr(options, role), f"network.{role}")
     if given is None or isinstance(given, nn.Module):
         return given
@@ -170,10 +203,13 @@ def _custom(options: NetworkOptions, role: str, *arguments: int) -> nn.Module | 
 
 
 @contextlib.contextmanager
-def _trying(
+def _trial_forward(
     module: nn.Module, role: str, inputs: Any, result: str = "one tensor"
 ) -> Iterator[None]:
-    """A trial run, which leaves no trace in running statistics and explains a misfit."""
+    """Run a block as a trial forward pass, and turn its failure into a `PPOError` with the shapes.
+
+    The block runs without gradients and in evaluation mode, so running statistics do not change.
+    """
     try:
         with torch.no_grad(), evaluating(module):
             yield
@@ -186,12 +222,19 @@ def _trying(
 
 
 def weight_signature(network: nn.Module) -> float:
-    """A number that changes with the weights, and not with their precision."""
+    """Return a checksum of a network's weights, to detect that they have changed.
+
+    The weights are first rounded to bfloat16, so that a change of precision does not count.
+    """
     return sum(float(p.detach().bfloat16().float().norm()) for p in network.parameters())
 
 
 class LastHiddenLayer:
-    """While it watches a network, `latest` is what last entered one of its linear layers."""
+    """Captures the activations of a network's last hidden layer, with forward hooks.
+
+    Within `watching`, `latest` is the most recent input to any linear layer of the network's body,
+    or to the body itself if it has no linear layer.
+    """
 
     latest: Tensor | None = None
 
@@ -200,6 +243,7 @@ class LastHiddenLayer:
 
     @contextlib.contextmanager
     def watching(self, network: Network) -> Iterator[None]:
+        """Record `latest` during each forward pass of `network` in the block, and then clear it."""
         linears: list[nn.Module] = [
             layer for layer in network.body.modules() if isinstance(layer, nn.Linear)
         ]

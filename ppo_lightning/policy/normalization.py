@@ -1,4 +1,7 @@
-"""Running statistics, kept inside the policy so that they go wherever its weights go."""
+"""Running statistics that normalise observations and rewards, as SB3's `VecNormalize` does.
+
+They are submodules of the policy, so they are saved and loaded with its weights.
+"""
 
 import numpy as np
 import torch
@@ -9,21 +12,27 @@ from ppo_lightning.envs.spaces.arrays import Array
 from ppo_lightning.torch_private import FollowsDevice
 
 OBSERVATION_LIMIT = 10.0
-# The variance of a column that a trained policy has been given, and has not yet seen.
+# The placeholder variance of a column that weight transfer added, until data for it arrives.
 UNSEEN = -1.0
 
 
 class RunningMoments(nn.Module):
-    """Extra state rather than buffers, so that no change of device or precision rounds them."""
+    """A running count, mean and variance for each column, saved in the `state_dict`.
+
+    They are stored as extra state and not as buffers, so that no change of device or precision
+    rounds them.
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.moments = Moments(0, np.zeros(width), np.ones(width))
 
     def absorb(self, moments: Moments) -> None:
+        """Merge the moments of a new batch into the running statistics."""
         self.assign(pool(self.moments, moments))
 
     def assign(self, moments: Moments) -> None:
+        """Replace the running statistics with `moments`."""
         self.moments = moments
 
     def get_extra_state(self) -> Tensor:
@@ -36,10 +45,13 @@ class RunningMoments(nn.Module):
 
 
 class ObservationNormalizer(RunningMoments, FollowsDevice):
-    """clip((x - mean) / std, -10, 10) in the `chosen` columns, or 0 in one that has never varied.
+    """Standardises observations with running statistics: clip((x - mean) / std, -10, 10).
 
-    The others pass unchanged, and so do the columns in `indices`. Those are saved with the
-    statistics, since weights that have learned from one kind of input are lost on the other.
+    That applies to the `chosen` columns, and gives 0 in one that has never varied. Other columns
+    pass unchanged, and so do those listed in `indices`: integers that a user's network may use as
+    indices. That list is saved with the statistics, because weights trained on raw inputs do not
+    work on standardised ones, or the reverse. `precise` marks the columns whose dtype float32
+    cannot hold.
     """
 
     def __init__(self, chosen: np.ndarray, indices: np.ndarray, precise: np.ndarray) -> None:
@@ -49,22 +61,30 @@ class ObservationNormalizer(RunningMoments, FollowsDevice):
         self.assign(self.moments)
 
     def assign(self, moments: Moments) -> None:
+        """Replace the running statistics with `moments`, and recompute the transform from them."""
         super().assign(moments)
         self.transform = self.transform_under(moments)
-        # The shift in two parts, so that float32 holds all of it.
+        # Split the shift into two float32 parts, because one alone would lose digits.
         coarse = self.transform[0].astype(np.float32)
         rows = np.vstack([coarse, self.transform[0] - coarse, self.transform[1:]])
         self._operands = torch.tensor(rows, dtype=torch.float32, device=self._device).unbind()
 
     def absorb(self, moments: Moments, is_frozen: bool = False) -> None:
-        """A column whose variance is `UNSEEN` takes these as they are, even if it `is_frozen`."""
+        """Merge the moments of a new batch into the running statistics, unless `is_frozen`.
+
+        A column whose variance is `UNSEEN` takes the batch's moments as they are, even if
+        `is_frozen`.
+        """
         kept = self.moments if is_frozen else pool(self.moments, moments)
         unseen = self.moments.variance == UNSEEN
         if unseen.any() or not is_frozen:
             self.assign(Moments(kept.samples, *np.where(unseen, moments[1:], kept[1:])))
 
     def transform_under(self, moments: Moments) -> np.ndarray:
-        """Its rows are each column's shift, its scale and its two limits."""
+        """Return the normalisation that `moments` would give, as a [4, columns] array.
+
+        Its rows are each column's shift, scale, lower clip limit and upper clip limit.
+        """
         chosen = self._chosen.copy()
         chosen[self._indices] = False
         scale = np.where(varies(moments, self._precise), moments.variance, np.inf) ** -0.5
@@ -73,7 +93,7 @@ class ObservationNormalizer(RunningMoments, FollowsDevice):
 
     @property
     def needs_float64(self) -> np.ndarray:
-        """The columns that float32 would round by over a hundredth of their spread."""
+        """A mask of the columns that float32 would round by over 1% of their standard deviation."""
         shift, scale = self.transform[:2]
         return self._precise & (np.spacing(abs(shift).astype(np.float32)) * scale > 0.02)
 
@@ -94,7 +114,10 @@ class ObservationNormalizer(RunningMoments, FollowsDevice):
         self.assign(self.moments)
 
     def forward(self, features: Array) -> Array:
-        """The result is float32. On a few rows, NumPy is the quicker, so arrays work too."""
+        """Return the normalised `features` as float32.
+
+        They may be a tensor or a NumPy array, because NumPy is faster on a few rows.
+        """
         if isinstance(features, Tensor):
             coarse, fine, scale, low, high = self._operands
             return ((features - coarse - fine) * scale).float().clip(low, high)
@@ -102,5 +125,6 @@ class ObservationNormalizer(RunningMoments, FollowsDevice):
 
 
 def standardized(features: np.ndarray, transform: np.ndarray) -> np.ndarray:
+    """Apply an `ObservationNormalizer`'s `transform` to `features`, and return float32."""
     shift, scale, low, high = transform
     return np.minimum(np.maximum((features - shift) * scale, low), high).astype(np.float32)

@@ -1,4 +1,4 @@
-"""What the networks make of a batch."""
+"""`Outputs`: the log-probabilities, entropies and values that the networks give for a batch."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,9 @@ from ppo_lightning.policy.distributions import CustomDistribution, Distribution
 
 @dataclass(frozen=True)
 class Outputs:
-    """The current networks on a batch of observations and actions. Gradients flow through each.
+    """What the current networks compute for a batch of observations and actions.
+
+    Gradients flow through every field.
 
     Attributes:
         log_probs: [batch], log pi(a|s) of the actions.
@@ -33,5 +35,10 @@ class Outputs:
     def of(
         cls, distribution: Distribution, actions: Tensor, values: Tensor, features: Any
     ) -> "Outputs":
+        """Build the `Outputs` of `actions` under `distribution`.
+
+        A user's distribution is unwrapped, so that the user's code gets an instance of its own
+        class.
+        """
         shown = distribution.given if isinstance(distribution, CustomDistribution) else distribution
         return cls(distribution.log_prob(actions), distribution.entropy(), values, shown, features)

@@ -1,4 +1,4 @@
-"""The networks with their statistics, shared by training, evaluation, checkpoints and export."""
+"""`Policy`: the actor-critic that training, evaluation, checkpoints and export all share."""
 
 import copy
 import functools
@@ -23,7 +23,11 @@ from ppo_lightning.settings.options import Settings
 
 
 class Policy(nn.Module):
-    """`inputs` are normalised observations. A row of `states` is the actor's, then the critic's."""
+    """An actor and a critic, with their action head and their normalisation statistics.
+
+    In its methods, `raw` means observations before normalisation, and `inputs` means observations
+    after it. A row of `states` is the actor's hidden state followed by the critic's.
+    """
 
     trained_with_masks: Tensor
 
@@ -36,7 +40,7 @@ class Policy(nn.Module):
         self.pointing = pointing if layout.pointers else None
         self.head, self.first_signature = head, weight_signature(self.actor)
         self.nested = ObservationNester(layout.observations, layout.observations.inputs)
-        # A network of the user's may look integers up, unless they have named what to standardise.
+        # A user's network may use integers as indices, so they stay raw unless keys are listed.
         observations = layout.observations
         may_index = settings.network.has_own_parts and settings.normalize.observations is True
         chosen = np.zeros(observations.width, bool)
@@ -44,7 +48,7 @@ class Policy(nn.Module):
             chosen[columns] = observations.continuous[columns] & (leaf in layout.standardized)
         indices = np.flatnonzero(observations.integers & may_index)
         self.observation_statistics = ObservationNormalizer(chosen, indices, observations.precise)
-        # A set's elements share theirs.
+        # All the elements of a set share one normaliser.
         self.set_statistics = nn.ModuleList(
             ObservationNormalizer(
                 one.continuous & (one.leaf in layout.standardized), indices[:0], one.precise
@@ -63,23 +67,28 @@ class Policy(nn.Module):
 
     @property
     def is_frozen(self) -> bool:
-        """Whether the actor is, so that nothing may change how it acts."""
+        """Whether the actor has no trainable parameter, so nothing may change how it acts."""
         return not any(p.requires_grad and p.numel() for p in self.actor.parameters())
 
     @property
     def mixes_its_batch(self) -> bool:
-        """Whether a row's action can depend on the other rows, if only by rounding.
+        """Whether one row's action can depend on the other rows of the batch, if only by rounding.
 
-        A user's distribution draws for them all from one generator.
+        That is so with set observations, and with a user's distribution, which samples all rows
+        from one random number generator.
         """
         return self.head.has_own_distribution or bool(self.layout.observations.sets)
 
     @property
     def all_statistics(self) -> list[Any]:
+        """The observation normalisers: the one for the flat features, then one for each set."""
         return [self.observation_statistics, *self.set_statistics]
 
     def moments_of(self, raw: Observations) -> list[Moments | None]:
-        """For each of `all_statistics`. A set may have had no element."""
+        """Return the moments of raw observations, for each normaliser in `all_statistics`.
+
+        An entry is None if there are no rows for it, as when a set had no elements.
+        """
         rows = [raw.features] + [
             PackedSets.of(sets, one).table[:, one.n_links :]
             for sets, one in zip(raw.sets, self.layout.observations.sets, strict=True)
@@ -87,9 +96,12 @@ class Policy(nn.Module):
         return [moments_of(torch.as_tensor(one)) if len(one) else None for one in rows]
 
     def resized(self, layout: SpaceLayout) -> "Policy":
-        """With the same networks, for actions that pick from sets of other sizes."""
+        """Return a policy with the same networks, for actions that pick from sets of other sizes.
+
+        The weights and the observation statistics are shared with this policy.
+        """
         settings = self.settings
-        # Only what has no weights is copied.
+        # These parts are shared, so that only what has no weights is copied.
         kept = (self.actor, self.critic, self.nested, self.layout, *self.all_statistics)
         other = copy.deepcopy(self, {id(part): part for part in kept})
         other.layout, other.head = (
@@ -101,7 +113,12 @@ class Policy(nn.Module):
         return other
 
     def with_room_for(self, raw: Observations, flags: int = 0) -> "Policy":
-        """One whose actions reach every place in those sets. A lone action has a mask's `flags`."""
+        """Return a policy whose actions can pick every element of the sets in `raw`.
+
+        That is this policy, or a `resized` one if a set has more elements than the action has
+        categories. If the action has a single discrete part, it also gets at least `flags`
+        categories, the length of the user's action mask.
+        """
         layout, sizes = self.layout, {}
         for leaf, number, _ in layout.pointers:
             places = [int(one[-1, 0]) + 1 for one in raw.sets[number] if len(one)]
@@ -110,35 +127,51 @@ class Policy(nn.Module):
         return self.resized(layout.with_sizes(sizes)) if sizes else self
 
     def reward_scale(self, incoming: Moments | None = None) -> float:
-        """The critic's unit of reward, counting the returns of an `incoming` rollout as well."""
+        """Return the number that rewards are divided by, which is the unit of the critic's values.
+
+        `incoming` holds the moments of a new rollout's returns, which are counted but not stored.
+        The scale is 1 if `normalize.rewards` is off.
+        """
         if not self._scales_rewards:
             return 1.0
         moments = self.return_statistics.moments
         return return_scale(pool(moments, incoming) if incoming else moments)
 
     def normalize(self, observations: Observations) -> Observations:
+        """Return raw observations normalised with the current statistics, which do not change."""
         return self._normalize(self.all_statistics, observations)
 
     def _normalize(self, statistics: list[Any], raw: Observations) -> Observations:
+        """Normalise the flat features and set elements with `statistics`. Images are unchanged."""
         packed = []
-        for sets, one, own in zip(
+        for sets, set_layout, normalizer in zip(
             raw.sets, self.layout.observations.sets, statistics[1:], strict=True
         ):
-            table, *places = vars(PackedSets.of(sets, one)).values()
-            links, features = np.split(table, [one.n_links], 1)
-            packed.append(PackedSets(np.hstack([links, own(features)], dtype=np.float32), *places))
+            table, *places = vars(PackedSets.of(sets, set_layout)).values()
+            links, features = np.split(table, [set_layout.n_links], 1)
+            packed.append(
+                PackedSets(np.hstack([links, normalizer(features)], dtype=np.float32), *places)
+            )
         return Observations(statistics[0].forward(raw.features), raw.images, tuple(packed))
 
     def presenter(self) -> Callable[[Observations], Any]:
-        """From raw observations to a user's code, under the statistics as they are now."""
+        """Return a function that converts raw observations to the form that the user's code gets.
+
+        The function normalises with a snapshot of the current statistics, so later updates do not
+        affect it.
+        """
         return functools.partial(self._present, [*map(copy.copy, self.all_statistics)])
 
     def _present(self, statistics: list[Any], raw: Observations) -> Any:
-        """Float tensors, nested like the space. A lone Box is flat."""
+        """Normalise `raw` with `statistics`, and return float tensors nested like the space.
+
+        An observation that is a single Box, and no image, is flattened to [batch, features].
+        """
         nested = self.nested(self._unpacked(self._normalize(statistics, raw.to(self.device))))
         return nested.flatten(1) if isinstance(nested, Tensor) and not raw.images else nested
 
     def _unpacked(self, inputs: Observations) -> Observations:
+        """Return `inputs` with any `PackedSets` converted to `SetElements`, for the encoders."""
         is_packed = inputs.sets and isinstance(inputs.sets[0], PackedSets)
         return unpack(inputs.to(self.device), self.layout.observations) if is_packed else inputs
 
@@ -149,19 +182,20 @@ class Policy(nn.Module):
         states: Tensor | None,
         sequences: SequenceIndex | None = None,
     ) -> tuple[Distribution, Tensor]:
-        """pi(.|s) and V(s)."""
+        """Return the action distribution pi(.|s) and the values V(s)."""
         outputs, values = self.outputs(inputs, states, sequences)
         return self.head(outputs, self.actor.log_std, masks), values
 
     def outputs(
         self, inputs: Observations, states: Tensor | None, sequences: SequenceIndex | None
     ) -> tuple[Tensor, Tensor]:
-        """The same, with the actor's outputs in place of their distribution."""
+        """Return the actor's raw outputs, such as logits and means, and the values V(s)."""
         encoded = self._encode(inputs := self._unpacked(inputs))
         outputs, _ = self._actor_outputs(inputs, encoded, states, sequences)
         return outputs, self._values(inputs, encoded, states, sequences)
 
     def values(self, inputs: Observations, states: Tensor | None) -> Tensor:
+        """Return the critic's values V(s), in units of scaled reward."""
         inputs = self._unpacked(inputs)
         return self._values(inputs, self._encode(inputs) if self._shares_encoder else None, states)
 
@@ -172,14 +206,20 @@ class Policy(nn.Module):
         states: Tensor | None,
         sequences: SequenceIndex | None = None,
     ) -> tuple[Distribution, Tensor | None]:
-        """pi(.|s) and the next states. Given the actor's state alone, the critic is not run."""
+        """Return the action distribution pi(.|s) and the next hidden states.
+
+        If `states` holds only the actor's hidden state, no part of the critic is run.
+        """
         outputs, next_states = self.step(inputs, states, sequences)
         return self.head(outputs, self.actor.log_std, masks), next_states
 
     def step(
         self, inputs: Observations, states: Tensor | None, sequences: SequenceIndex | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """The same, with the actor's outputs in place of their distribution."""
+        """Return the actor's raw outputs, such as logits and means, and the next hidden states.
+
+        The critic's hidden state is advanced too if `states` includes it.
+        """
         encoded = self._encode(inputs := self._unpacked(inputs))
         outputs, next_states = self._actor_outputs(inputs, encoded, states, sequences)
         if states is not None and states.shape[1] > self.actor.state_size:
@@ -190,13 +230,18 @@ class Policy(nn.Module):
         return outputs, next_states
 
     def queries(self, inputs: Observations, states: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """What the actor's body gives before any `pointing`, and the actor's next states."""
+        """Return the outputs of the actor's body, and the actor's next hidden states.
+
+        The `PointerHead` is not applied, so an action that picks from a set still has its query
+        vector in place of its logits.
+        """
         features = self._encode(inputs)
         if self.actor.memory is not None:
             features, states = self.actor.memory(features, states)
         return self.actor(features).flatten(1), states
 
     def _encode(self, inputs: Observations) -> Tensor:
+        """Return the features of the actor's encoder."""
         encoder = self.actor.encoder
         assert encoder is not None
         return encoder(inputs)
@@ -208,15 +253,21 @@ class Policy(nn.Module):
         states: Tensor | None,
         sequences: SequenceIndex | None = None,
     ) -> tuple[Tensor, Tensor | None]:
+        """Return the actor's outputs and next hidden states, from its encoder's `features`."""
         if self.actor.memory is not None and states is not None:
-            own = states[:, : self.actor.state_size]
-            features, states = self.actor.memory(features, own, sequences)
+            actor_states = states[:, : self.actor.state_size]
+            features, states = self.actor.memory(features, actor_states, sequences)
         if self.pointing is None:
-            return _outputs(self.actor, features), states
+            return _body_outputs(self.actor, features), states
         outputs = self.actor(features).flatten(1)
-        return _precise(self.pointing(outputs, inputs, self.actor.scorers)), states
+        return _at_least_float32(self.pointing(outputs, inputs, self.actor.scorers)), states
 
     def critic_features(self, inputs: Observations, encoded: Tensor | None) -> Tensor:
+        """Return the features that enter the critic's recurrent layer, or else its body.
+
+        They come from the critic's own encoder, from the actor's (`encoded`) if the encoder is
+        shared, or from both.
+        """
         if self.critic.encoder is None:
             assert encoded is not None
             return encoded
@@ -230,20 +281,23 @@ class Policy(nn.Module):
         states: Tensor | None,
         sequences: SequenceIndex | None = None,
     ) -> Tensor:
+        """Return V(s). `encoded` holds the actor encoder's features, in case it is shared."""
         features = self.critic_features(inputs, encoded)
         if self.critic.memory is not None and states is not None:
             features, _ = self.critic.memory(
                 features, states[:, self.actor.state_size :], sequences
             )
-        return _outputs(self.critic, features).squeeze(1)
+        return _body_outputs(self.critic, features).squeeze(1)
 
 
-def _outputs(network: Network, features: Tensor) -> Tensor:
-    """[batch, outputs]."""
+def _body_outputs(network: Network, features: Tensor) -> Tensor:
+    """Run a network's body, and return the result as [batch, outputs] in at least float32."""
     outputs = network(features)
-    return _precise(outputs if outputs.ndim == 2 else outputs.reshape(outputs.shape[0], -1))
+    return _at_least_float32(
+        outputs if outputs.ndim == 2 else outputs.reshape(outputs.shape[0], -1)
+    )
 
 
-def _precise(outputs: Tensor) -> Tensor:
-    """In at least float32: ratios and targets need more digits than bf16 has."""
+def _at_least_float32(outputs: Tensor) -> Tensor:
+    """Cast outputs to at least float32: ratios and value targets need more digits than bf16 has."""
     return outputs if outputs.dtype == torch.float64 else outputs.float()

@@ -1,4 +1,4 @@
-"""The policy on a user's raw observations, one at a time or in a batch."""
+"""Runs a policy on the user's raw observations, singly or in a batch, as in `predict`."""
 
 import contextlib
 from collections.abc import Sequence
@@ -32,7 +32,11 @@ def predict(
     action_masks: Any,
     rng: np.random.Generator | None,
 ) -> tuple[Any, np.ndarray | None]:
-    """The most likely action, or with `rng` a sampled one, and the next state."""
+    """Return the action for an observation or a batch of them, and the next hidden state.
+
+    The action is the most likely one, or is sampled if `rng` is given. It is in the format of the
+    environment's action space.
+    """
     policy, distribution, states, batch = _act(
         policy, observation, state, episode_start, action_masks
     )
@@ -52,7 +56,7 @@ def predict(
 def action_probabilities(
     policy: Policy, observation: Any, state: Any, episode_start: Any, action_masks: Any
 ) -> np.ndarray:
-    """Laid out as a flat mask is."""
+    """Return the probability of each discrete action, in the same order as a flat action mask."""
     if not policy.layout.actions.segments:
         raise PPOError(f"{policy.layout.actions.space} has no categories to give probabilities of.")
     policy, distribution, _, batch = _act(policy, observation, state, episode_start, action_masks)
@@ -62,6 +66,11 @@ def action_probabilities(
 def _act(
     policy: Policy, observation: Any, state: Any, episode_start: Any, action_masks: Any
 ) -> tuple[Policy, Distribution, Tensor | None, tuple[int, ...]]:
+    """Check and normalise the user's inputs, and run the actor on them.
+
+    Returns the policy that was used (see `read_masks`), the action distribution, the next hidden
+    states and the shape of the batch.
+    """
     raw, batch = read_raw(policy, observation, policy.layout.observations.public)
     policy, masks = read_masks(policy, raw, observation, action_masks, batch)
     states = _read_states(policy, state, episode_start, len(raw.features))
@@ -71,6 +80,10 @@ def _act(
 
 @torch.no_grad()
 def predict_value(policy: Policy, observation: Any) -> Any:
+    """Return the critic's value of an observation or a batch, in the environment's units of reward.
+
+    A recurrent critic starts from a hidden state of zeros.
+    """
     raw, batch = read_raw(policy, observation, policy.layout.observations.inputs)
     inputs = policy.normalize(raw).to(policy.device)
     states = torch.zeros(len(inputs.features), policy.state_size, device=policy.device)
@@ -82,6 +95,11 @@ def predict_value(policy: Policy, observation: Any) -> Any:
 def evaluate_actions(
     policy: Policy, observations: Any, actions: Any, action_masks: Any, episode_starts: Any
 ) -> Outputs:
+    """Return the log-probabilities, entropies and values for raw observations and their actions.
+
+    Gradients flow through the result. For a recurrent policy the rows must be consecutive steps,
+    and the hidden state is reset at the first row and at each of `episode_starts`.
+    """
     raw, batch = read_raw(policy, observations, policy.layout.observations.inputs)
     inputs, rows = policy.normalize(raw).to(policy.device), len(raw.features)
     policy, masks = read_masks(policy, raw, observations, action_masks, batch)
@@ -102,6 +120,7 @@ def evaluate_actions(
 
 
 def fit_statistics(policy: Policy, observations: Any) -> None:
+    """Replace the policy's observation statistics with those of a batch of raw observations."""
     raw, batch = read_raw(policy, observations, policy.layout.observations.inputs)
     if not batch or batch[0] < 2:
         raise PPOError("fit_statistics needs a batch of two or more observations.")
@@ -112,7 +131,10 @@ def fit_statistics(policy: Policy, observations: Any) -> None:
 def read_raw(
     policy: Policy, observation: Any, leaves: Sequence[SpaceLeaf]
 ) -> tuple[Observations, tuple[int, ...]]:
-    """Checked rows, and the shape of the batch: () for a single observation."""
+    """Check the `leaves` of the user's observation or batch, and convert them to `Observations`.
+
+    Also returns the shape of the batch, which is () for a single observation.
+    """
     layout = policy.layout.observations
     if policy.layout.root and STATE not in observation and leaves[-1].path[0] == STATE:
         raise PPOError("A central critic also needs env_state=, the environment's state.")
@@ -134,7 +156,11 @@ def read_raw(
 def read_masks(
     policy: Policy, raw: Observations, observation: Any, given: Any, batch: tuple[int, ...]
 ) -> tuple[Policy, Tensor | None]:
-    """With the policy that they are for, whose actions reach every element of the `raw` sets."""
+    """Check the user's action masks, and return the policy to use and the masks as a tensor.
+
+    The masks are those `given`, or else those in the observation, or None if none apply. The policy
+    is resized if that is needed for its actions to reach every element of the sets in `raw`.
+    """
     layout = policy.layout
     if given is None and layout.observations.mask_leaf:
         with contextlib.suppress(KeyError):
@@ -169,6 +195,10 @@ def read_masks(
 
 
 def _read_states(policy: Policy, state: Any, episode_start: Any, rows: int) -> Tensor | None:
+    """Return the user's hidden `state` as a tensor, with zeros in the rows where an episode starts.
+
+    A `state` of None means all zeros. Returns None if the actor is not recurrent.
+    """
     size = policy.actor.state_size
     if not size:
         return None

@@ -11,9 +11,10 @@ from ppo_lightning.policy.policy import Policy
 
 
 class ActionSaturation(nn.Module):
-    """Computes clip(earlier(x), low, high) + beyond(x), in place of the actor's last layer.
+    """An output layer that keeps clipping the actor's means at an earlier action space's bounds.
 
-    A trained mean often lies far past a bound, and relies on the clip there. This keeps that clip,
+    It replaces the actor's last layer, and computes clip(earlier(x), low, high) + beyond(x). A
+    trained mean often lies far past a bound, and relies on the clip there. This keeps that clip,
     while `beyond`, which starts at 0, learns to use the wider range. The limits are the biases of
     frozen layers, and the clip is written with ReLUs, so that every engine and export can run it.
     """
@@ -33,6 +34,7 @@ class ActionSaturation(nn.Module):
 
 
 def _constant(like: nn.Linear, value: float) -> nn.Linear:
+    """Return a linear layer shaped as `like`, initialised to output `value` for any input."""
     layer: Any = nn.utils.skip_init(nn.Linear, like.in_features, like.out_features)
     nn.init.zeros_(layer.weight)
     nn.init.constant_(layer.bias, value)
@@ -40,7 +42,10 @@ def _constant(like: nn.Linear, value: float) -> nn.Linear:
 
 
 def match_saturations(policy: Policy, names: Iterable[str], prefix: str = "") -> None:
-    """Give the built-in actor as many `ActionSaturation`s as the state dict with these keys has."""
+    """Add or remove the actor's `ActionSaturation` layers, so that a state dict can be loaded.
+
+    `names` are the state dict's keys. An actor that the user supplied is left unchanged.
+    """
     if policy.settings.network.actor is not None:
         return
     body: Any = policy.actor.body

@@ -1,4 +1,7 @@
-"""Networks over sets and graphs. They know an element's position only if it is a feature."""
+"""Layers for observations that are sets or graphs, and for actions that pick one of their elements.
+
+The layers know an element's position only if that is one of its features.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,15 +19,15 @@ from ppo_lightning.settings.memory_limit import require_memory
 from ppo_lightning.settings.options import SetOptions
 
 _HEAD_SIZE = 16
-# An `ElementEncoder` holds at least this many float32 layers at once.
+# An `ElementEncoder` holds the float32 activations of at least this many layers at once.
 _LIVE_LAYERS = 3
 
 
 class SetElements(NamedTuple):
-    """Those of a batch of sets, one set after another.
+    """The elements of a batch of sets, concatenated one set after another without padding.
 
-    `owners` has each one's row in the batch. Its `links` are its place in its set, or for an edge,
-    the rows of its two nodes among all the batch's nodes.
+    `owners` holds the batch row that each element belongs to. `links` holds each element's index in
+    its set or, for an edge, the indices of its two nodes among all the nodes of the batch.
     """
 
     features: Tensor
@@ -33,37 +36,46 @@ class SetElements(NamedTuple):
 
 
 def unpack(inputs: Observations, layout: ObservationLayout) -> Observations:
-    """With `SetElements` in place of each set that is `PackedSets`."""
-    found: list[Any] = []
-    for number, (one, own) in enumerate(zip(inputs.sets, layout.sets, strict=True)):
-        owners, firsts = torch.repeat_interleave(one.counts), one.counts.cumsum(0) - one.counts
-        if len(owners) > FEW_ELEMENTS and owners.is_cpu and not own.are_edges:
-            needed = len(owners) * own.options.hidden_size * 4 * _LIVE_LAYERS
-            # A backward pass needs the layers of both networks kept.
+    """Return `inputs` with each `PackedSets` converted to `SetElements`.
+
+    Raises `PPOError` if encoding that many elements on the CPU cannot fit in RAM.
+    """
+    unpacked: list[Any] = []
+    for number, (packed, set_layout) in enumerate(zip(inputs.sets, layout.sets, strict=True)):
+        owners, firsts = (
+            torch.repeat_interleave(packed.counts),
+            packed.counts.cumsum(0) - packed.counts,
+        )
+        if len(owners) > FEW_ELEMENTS and owners.is_cpu and not set_layout.are_edges:
+            needed = len(owners) * set_layout.options.hidden_size * 4 * _LIVE_LAYERS
+            # A backward pass keeps the activations of both networks.
             needed *= 1 + torch.is_grad_enabled()
-            cause = f"A batch of {len(owners):,} elements of {own.name}"
+            cause = f"A batch of {len(owners):,} elements of {set_layout.name}"
             require_memory(needed, cause, advice=SMALLER_SETS)
-        rows = one.table[torch.arange(len(owners)).to(owners) + (one.starts - firsts)[owners]]
-        links = rows[:, : own.n_links].long()
-        if own.are_edges:
+        rows = packed.table[torch.arange(len(owners)).to(owners) + (packed.starts - firsts)[owners]]
+        links = rows[:, : set_layout.n_links].long()
+        if set_layout.are_edges:
             nodes = inputs.sets[number - 1].counts
             links = links + (nodes.cumsum(0) - nodes)[owners, None]
-        found.append(SetElements(rows[:, own.n_links :], owners, links.unbind(1)))
-    return inputs._replace(sets=tuple(found))
+        unpacked.append(SetElements(rows[:, set_layout.n_links :], owners, links.unbind(1)))
+    return inputs._replace(sets=tuple(unpacked))
 
 
-# The kernels and the exports have an operation for each of the next three.
+# The fused engine and the exporters have an operation for each of the next three modules.
 
 
 class TakeElements(nn.Module):
+    """Selects the rows of `x` at `index`. It is a module so that tracing sees one operation."""
+
     def forward(self, x: Tensor, index: Tensor) -> Tensor:
         return x.index_select(0, index)
 
 
 class PoolElements(nn.Module):
-    """A row for each of `like`, over the rows of x whose `index` it is. Over none, it is 0.
+    """Pools the rows of `x` by group, such as the elements of each set in a batch.
 
-    Its `kind` is their mean, their max, or their size as log(1 + count).
+    `index` holds each row's group, and the result has as many rows as `like`. `kind` is "mean",
+    "max", or "size", which gives log(1 + count). An empty group gives 0.
     """
 
     def __init__(self, kind: str) -> None:
@@ -83,7 +95,10 @@ class PoolElements(nn.Module):
 
 
 class ScatterScores(nn.Module):
-    """From a score for each element to `size` logits for each row of `like`, 0 where absent."""
+    """Arranges one score per element into `size` logits per batch row, with 0 for absent elements.
+
+    `owners` and `places` hold each score's row and column. The result has as many rows as `like`.
+    """
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -94,7 +109,11 @@ class ScatterScores(nn.Module):
 
 
 class MessagePassing(nn.Module):
-    """Each node hears the mean of its neighbours and their number, along and against the edges."""
+    """A graph neural network layer, which updates each node from its neighbours.
+
+    A node receives the mean of its neighbours' messages and their number, both along and against
+    the direction of the edges.
+    """
 
     def __init__(self, width: int, edge_width: int) -> None:
         super().__init__()
@@ -103,16 +122,19 @@ class MessagePassing(nn.Module):
         self.update = nn.Linear(3 * width + 2, width)
 
     def forward(self, nodes: Tensor, edges: Tensor | None, links: Any) -> Tensor:
-        heard, along = [nodes], None if self.edges is None else self.edges(edges)
+        received, edge_features = [nodes], None if self.edges is None else self.edges(edges)
         for source, target in (links[0], links[1]), (links[1], links[0]):
             messages = self.take(nodes, source)
-            messages = messages if along is None else torch.relu(messages + along)
-            heard += self.mean(messages, target, nodes), self.size(messages, target, nodes)
-        return torch.relu(self.update(torch.cat(heard, 1)))
+            messages = messages if edge_features is None else torch.relu(messages + edge_features)
+            received += self.mean(messages, target, nodes), self.size(messages, target, nodes)
+        return torch.relu(self.update(torch.cat(received, 1)))
 
 
 class Attention(nn.Module):
-    """Each element attends to those of its own set, at a cost of the largest set's size squared."""
+    """A residual self-attention layer, in which each element attends only within its own set.
+
+    Its cost grows with the square of the largest set's size.
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -122,37 +144,44 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, owners: Tensor, like: Tensor) -> Tensor:
         projected = self.project(x).unflatten(1, (3, self._heads, -1))
         if torch.compiler.is_exporting():
-            # How large the largest set is would depend on the values.
+            # Padding would make shapes depend on the data, so one mask separates the sets.
             grid, allowed = projected.unsqueeze(0), (owners[:, None] == owners)[None, None]
         else:
             grid, present = padded(projected, owners, like.shape[0])
             allowed = (present | ~present.any(1, keepdim=True))[:, None, None]
         queries, keys, values = grid.permute(2, 0, 3, 1, 4).unbind()
-        seen = functional.scaled_dot_product_attention(queries, keys, values, allowed)
-        seen = seen.transpose(1, 2).flatten(2)
-        seen = seen[0] if torch.compiler.is_exporting() else seen[present]
-        return x + torch.relu(self.update(torch.cat([x, seen], 1)))
+        attended = functional.scaled_dot_product_attention(queries, keys, values, allowed)
+        attended = attended.transpose(1, 2).flatten(2)
+        attended = attended[0] if torch.compiler.is_exporting() else attended[present]
+        return x + torch.relu(self.update(torch.cat([x, attended], 1)))
 
 
 def padded(x: Tensor, owners: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """[rows, the largest set's size, ...] with zeros after each set, and flags for the rest."""
+    """Pad a batch's concatenated elements with zeros, to [rows, the largest set's size, ...].
+
+    Also returns a boolean mask that is True where an element is present.
+    """
     counts = torch.bincount(owners, minlength=rows)
     present = torch.arange(max(int(counts.max()), 1), device=x.device) < counts.unsqueeze(1)
     return x.new_zeros(*present.shape, *x.shape[1:]).index_put((present,), x), present
 
 
 class ElementEncoder(nn.Module):
-    """The same layers for each element of the set with that `number`, given its row's `context`."""
+    """Encodes each element of one set or graph, with the same weights for every element.
+
+    `number` is the set's index in the layout. Each element also sees the `context` vector of its
+    batch row, and other elements through any message-passing and attention layers.
+    """
 
     def __init__(
         self, layout: ObservationLayout, number: int, context: int, options: SetOptions
     ) -> None:
         super().__init__()
-        own, width, self.number = layout.sets[number], options.hidden_size, number
-        self.read, self.take = FlatEncoder(own, list(own.columns)), TakeElements()
+        set_layout, width, self.number = layout.sets[number], options.hidden_size, number
+        self.read, self.take = FlatEncoder(set_layout, list(set_layout.columns)), TakeElements()
         self.first, self.second = nn.Linear(self.read.width, width), nn.Linear(width, width)
         self.context = nn.Linear(context, width)
-        edges = [one for one in layout.sets if one.are_edges and one.leaf is own.leaf]
+        edges = [one for one in layout.sets if one.are_edges and one.leaf is set_layout.leaf]
         self.read_edges = FlatEncoder(edges[0], list(edges[0].columns)) if edges else None
         self.messages = nn.ModuleList(
             MessagePassing(width, self.read_edges.width)
@@ -180,9 +209,11 @@ class ElementEncoder(nn.Module):
 
 
 class SetEncoder(nn.Module):
-    """The context, and then the mean and the max over each set's encoded elements.
+    """Encodes an observation that has sets into a feature vector of fixed size.
 
-    The context is the `plain` encoder's features, and each set's size and mean element.
+    The vector holds a context, and then the mean and the max over each set's encoded elements. The
+    context is the features of `plain`, which encodes the rest of the observation, and each set's
+    size and mean element.
     """
 
     def __init__(
@@ -220,7 +251,7 @@ class SetEncoder(nn.Module):
 
 
 class ElementScorer(nn.Module):
-    """A logit for each element, whose context is a query that the actor's body has made."""
+    """Computes a logit for each element of a set, given a query vector from the actor's body."""
 
     def __init__(self, layout: ObservationLayout, number: int, options: SetOptions) -> None:
         super().__init__()
@@ -232,7 +263,11 @@ class ElementScorer(nn.Module):
 
 
 class PointerHead(nn.Module):
-    """Where an action picks an element, the actor's body gives a query in place of its logits."""
+    """Produces the logits of actions that pick an element of a set, as a pointer network does.
+
+    For such an action the actor's body outputs a query vector, which this replaces with a logit for
+    each element. The body's other outputs pass unchanged.
+    """
 
     def __init__(self, layout: SpaceLayout, outputs: int, query: int) -> None:
         super().__init__()

@@ -1,1 +1,1 @@
-"""The settings, their checks and their YAML."""
+"""Defines the settings of `PPOModule`, validates their values, and reads them from YAML."""

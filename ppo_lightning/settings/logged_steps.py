@@ -1,4 +1,4 @@
-"""Demonstrations that are given as arrays in memory, and the names that their arrays have."""
+"""Parses the `demonstrations` setting, and holds demonstrations that are given as arrays."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -16,14 +16,15 @@ _USED = ("observations", "actions", "action_masks", "episode_starts", *ENDS)
 
 
 def is_used(name: str) -> bool:
-    """Return whether demonstrations have a use for an array of that name."""
+    """Return whether an array of this name is one that is read from demonstrations."""
     return name.partition(".")[0] in _USED
 
 
 class LoggedSteps:
-    """A copy of the arrays in a mapping, under the names that an `.npz` would give them.
+    """A copy of demonstrations given as a mapping of arrays, named as in an `.npz` file.
 
-    Logs and checkpoints hold only a digest of them, since a resume does not clone again.
+    Logs and checkpoints hold only a hash of the arrays, since a resumed run does not repeat
+    behaviour cloning.
     """
 
     def __init__(self, given: Any) -> None:
@@ -38,6 +39,7 @@ class LoggedSteps:
             )
 
     def to_plain(self) -> dict[str, str]:
+        """Return the placeholder that logs and checkpoints store, with a hash of the arrays."""
         digest = hashlib.sha256()
         for name, array in self.arrays.items():
             digest.update(f"{name} {array.dtype} {array.shape}".encode())
@@ -46,6 +48,7 @@ class LoggedSteps:
 
 
 def _flattened(given: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the (dotted name, value) pairs of a nested mapping."""
     for key, value in given.items():
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")
@@ -54,24 +57,28 @@ def _flattened(given: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _array(name: str, value: Any) -> np.ndarray:
+    """Copy one column of demonstrations into a numeric NumPy array, or raise `PPOError`."""
     try:
         array = np.asarray(value.numpy(force=True) if hasattr(value, "detach") else value)
         # A DataFrame's column may hold an array in each cell, and its columns may differ in dtype.
         array = np.array(array.tolist() if array.dtype == object else array, order="C")
     except (TypeError, ValueError) as error:
-        raise PPOError(f"demonstrations: {name} is no array with rows of one shape.") from error
+        raise PPOError(
+            f"demonstrations: {name} must be an array with rows of one shape."
+        ) from error
     if array.dtype.kind not in "biuf":
         raise PPOError(f"demonstrations: {name} must hold only numbers, with none missing.")
     return array
 
 
 def with_arrays_copied(given: Any) -> Any:
-    """Return a mapping or a DataFrame of demonstrations as `LoggedSteps`, and all else as it is."""
+    """Convert a mapping or DataFrame of demonstrations to `LoggedSteps`; leave other values."""
     is_table = hasattr(given, "items") and not callable(given)
     return LoggedSteps(given) if is_table and "class_path" not in given else given
 
 
 def _parse(value: Any) -> Any:
+    """Parse the `demonstrations` setting into `LoggedSteps`, a path or a function reference."""
     value = with_arrays_copied(value)
     return value if isinstance(value, LoggedSteps) else path_or_function("").parse(value)
 

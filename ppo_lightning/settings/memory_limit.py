@@ -1,4 +1,4 @@
-"""How much memory this process may have."""
+"""Finds how much RAM this process may use, and raises a clear error for work that needs more."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,14 +8,17 @@ import psutil
 
 from ppo_lightning.errors import PPOError
 
-# A container's limit, under the second and the first version of control groups.
-_GROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# The files that hold a container's memory limit, under cgroups v2 and v1.
+_CGROUP_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def memory_limit() -> int:
-    """The machine's, or less where a container or `ulimit` says so."""
+    """Return the bytes of RAM that this process may use.
+
+    That is the machine's total, or less if a container or `ulimit` restricts it.
+    """
     limits, process = [psutil.virtual_memory().total], psutil.Process()
-    for path in _GROUP_LIMITS:
+    for path in _CGROUP_LIMIT_FILES:
         with contextlib.suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))
     if psutil.LINUX:
@@ -27,6 +30,10 @@ def memory_limit() -> int:
 
 
 def require_memory(needed: float, cause: str, detail: str = "", advice: str = "") -> None:
+    """Raise `PPOError` if `needed` bytes exceed the RAM that this process may use.
+
+    The message names `cause` as what needs the memory, and ends with `advice`.
+    """
     if needed > (limit := memory_limit()):
         raise PPOError(
             f"{cause} needs at least {needed / 2**30:,.1f} GiB of memory{detail}, and this process "
@@ -36,11 +43,14 @@ def require_memory(needed: float, cause: str, detail: str = "", advice: str = ""
 
 @contextlib.contextmanager
 def within_memory(cause: str) -> Iterator[None]:
-    """Turn a failed allocation into a refusal, since `require_memory` knows only lower bounds."""
+    """Turn a failed allocation of RAM in the block into a `PPOError` that names `cause`.
+
+    `require_memory` cannot catch every case beforehand, since it is given only lower bounds.
+    """
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        # PyTorch has no class of error for the CPU's memory.
+        # PyTorch has no exception class for running out of RAM.
         if not (isinstance(error, MemoryError) or "can't allocate memory" in str(error)):
             raise
         raise PPOError(

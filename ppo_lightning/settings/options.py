@@ -1,4 +1,4 @@
-"""Every setting, with its default, its rule and its explanation."""
+"""Declares every setting, with its default, its parsing rule and its help text."""
 
 import enum
 import os
@@ -40,7 +40,7 @@ _WIDTHS = list_of(integer(1), longest=1_000)
 
 
 class Default(enum.Enum):
-    """Stands for an argument that was left out, which a preset may then choose."""
+    """The type of `DEFAULT`, which marks an argument that was left out for the preset to choose."""
 
     DEFAULT = enum.auto()
 
@@ -52,6 +52,7 @@ DEFAULT = Default.DEFAULT
 
 
 def _parse_info_key(key: Any) -> str:
+    """Parse an info key to log, and reject one whose name would clash with a built-in metric."""
     if TEXT.parse(key) in ("ep_rew_mean", "ep_len_mean", "success_rate", "restarts"):
         raise PPOError(
             f"env_options.info_keys or constraints names {key!r}, but rollout/{key} is a metric "
@@ -64,6 +65,7 @@ _INFO_KEY = ParsingRule("text", _parse_info_key)
 
 
 def _parse_groups(groups: Any) -> dict[str, tuple[str, ...]]:
+    """Parse `agents.groups` into a dict from each group's name to its agents. None may be empty."""
     members = list_of(ParsingRule("", str))
     parsed = {str(name): members.parse(agents) for name, agents in {**groups}.items()}
     require(all(parsed.values()))
@@ -73,30 +75,33 @@ def _parse_groups(groups: Any) -> dict[str, tuple[str, ...]]:
 _GROUPS = ParsingRule("a mapping from each group's name to a list of its agents", _parse_groups)
 
 
-_KEYS = ParsingRule(
+_SETS_BY_ACTION = ParsingRule(
     "a mapping from an action's keys to sets",
     lambda keys: {TEXT.parse(action): TEXT.parse(key) for action, key in {**keys}.items()},
 )
 
 
-_LIMITS = ParsingRule(
+_CONSTRAINTS = ParsingRule(
     "a mapping from info keys to numbers",
-    lambda limits: {_parse_info_key(k): number().parse(v) for k, v in {**(limits or {})}.items()},
+    lambda thresholds: {
+        _parse_info_key(k): number().parse(v) for k, v in {**(thresholds or {})}.items()
+    },
 )
-_PLAYER = path_or_function('a checkpoint, a function from observation to action, or "random"')
-_PLAYERS = ParsingRule(
-    f"a mapping from agents or groups to players, each of which is {_PLAYER.expects}",
-    lambda players: {str(k): _PLAYER.parse(v) for k, v in {**(players or {})}.items()},
+_FIXED_POLICY = path_or_function('a checkpoint, a function from observation to action, or "random"')
+_FIXED_POLICIES = ParsingRule(
+    f"a mapping from agents or groups to policies, each of which is {_FIXED_POLICY.expects}",
+    lambda policies: {str(k): _FIXED_POLICY.parse(v) for k, v in {**(policies or {})}.items()},
 )
 
 
 def schedule(rule: ParsingRule) -> ParsingRule:
+    """Return a rule that accepts a constant, a list of points, or a function of progress."""
     return either(points(rule), FUNCTION)
 
 
 @dataclass(frozen=True, kw_only=True)
 class EnvOptions(Options):
-    """How environments are made and run."""
+    """The `env_options` settings: how environments are created and stepped."""
 
     _prefix = "env_options."
 
@@ -122,12 +127,12 @@ class EnvOptions(Options):
     n_workers: int | None = setting(
         None,
         optional(integer(1)),
-        "With async, the subprocesses that share the environments out; null is one for each.",
+        "With async, the number of worker subprocesses; null is one for each environment.",
     )
     max_restarts: int = setting(
         0,
         integer(0),
-        "How many times in a run an environment that raises, dies or times out is made anew.",
+        "How many times in a run an environment that raises, dies or times out is recreated.",
     )
     step_timeout: float | None = setting(
         None,
@@ -137,15 +142,19 @@ class EnvOptions(Options):
     index_key: str | None = setting(
         None,
         optional(TEXT),
-        "A keyword that gives the factory a number which no other live environment of the run has.",
+        "The keyword argument through which the factory gets an index that is unique among the "
+        "run's live environments.",
     )
     stagger: bool = setting(
         False,
         BOOLEAN,
-        "Reset one copy after each of the first rollouts, so that long episodes run out of phase.",
+        "Reset one sub-environment after each of the first rollouts, so that long episodes run "
+        "out of phase.",
     )
     whole_episodes: bool = setting(
-        False, BOOLEAN, "Each environment finishes its episode after n_steps."
+        False,
+        BOOLEAN,
+        "After n_steps, keep collecting until each environment has finished its episode.",
     )
     info_keys: Sequence[str] = setting(
         (), list_of(_INFO_KEY), "Numbers in an episode's last info to log as rollout/KEY."
@@ -167,7 +176,7 @@ class EnvOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkOptions(Options):
-    """The actor and the critic."""
+    """The `network` settings: the actor's and critic's architecture, and the action noise."""
 
     _prefix = "network."
 
@@ -177,23 +186,30 @@ class NetworkOptions(Options):
     critic_hidden_sizes: Sequence[int] | None = setting(
         None,
         optional(_WIDTHS),
-        "The critic's own widths; null is hidden_sizes.",
+        "The widths of the critic's hidden layers; null is hidden_sizes.",
         defines_policy=True,
     )
     activation: str = setting(
-        "tanh", choice("tanh", "relu"), "Their activation: tanh or relu.", defines_policy=True
+        "tanh",
+        choice("tanh", "relu"),
+        "The activation of the hidden layers: tanh or relu.",
+        defines_policy=True,
     )
     layer_norm: bool = setting(
-        False, BOOLEAN, "A LayerNorm before each of those activations.", defines_policy=True
+        False,
+        BOOLEAN,
+        "Add a LayerNorm before each hidden layer's activation.",
+        defines_policy=True,
     )
     log_std_init: float = setting(
         -0.5, number(-20, 20), "The initial log standard deviation of continuous actions."
     )
-    learn_std: bool = setting(True, BOOLEAN, "Learn that standard deviation.")
+    learn_std: bool = setting(True, BOOLEAN, "Learn the standard deviation of continuous actions.")
     max_std: Schedule | None = setting(
         None,
         optional(either(points(number(positive=True), may_touch_0=False), FUNCTION)),
-        "Before each rollout, that standard deviation is lowered to at most this; null is off.",
+        "A cap on the standard deviation of continuous actions, applied before each rollout; null "
+        "is off.",
     )
     censor_actions: bool = setting(
         False,
@@ -232,7 +248,7 @@ class NetworkOptions(Options):
     image_features: int | None = setting(
         None,
         optional(integer(1)),
-        "The size of a CNN's output; null is 512 for a picture and 128 for a small grid.",
+        "The size of a CNN's output; null is 512 for an image and 128 for a small grid.",
         defines_policy=True,
     )
     channels: str | None = setting(
@@ -260,46 +276,50 @@ class NetworkOptions(Options):
 
     @property
     def has_own_parts(self) -> bool:
-        """Whether any of the networks' layers are the user's."""
+        """Whether the user supplied a custom encoder, actor, critic or recurrent layer."""
         is_stock = isinstance(self.memory, str | None)
         return not (is_stock and self.encoder is self.actor is self.critic is None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SetOptions(Options):
-    """Observations that hold any number of elements: a Sequence, a Graph or a padded table."""
+    """The `sets` settings, for observations with any number of elements.
+
+    Such an observation is a `Sequence`, a `Graph` or a padded table.
+    """
 
     _prefix = "sets."
     choose_from: str | Mapping[str, str] | None = setting(
         None,
-        optional(either(TEXT, _KEYS)),
-        "The key of the set whose element a Discrete action picks, by its place.",
+        optional(either(TEXT, _SETS_BY_ACTION)),
+        "The key of the set from which a Discrete action picks an element, by its index.",
         defines_policy=True,
     )
     tables: Sequence[str] = setting(
         (),
         list_of(TEXT),
-        "Keys of 2-D Box leaves in which a row is an element, and a row of zeros is absent.",
+        "Keys of 2-D Box observations to treat as sets: each row is an element, and a row of "
+        "zeros is padding.",
         defines_policy=True,
     )
     ordered: Sequence[str] | None = setting(
         None,
         optional(list_of(TEXT)),
-        "Keys of Sequence leaves whose elements also get their position; null is every Sequence "
-        "that no action chooses from.",
+        "Keys of Sequence observations whose elements also get their position as a feature; null "
+        "is every Sequence that no action chooses from.",
         defines_policy=True,
     )
     hidden_size: int = setting(
         64,
         integer(1, 4096),
-        "The width of the layers that each element passes.",
+        "The width of the layers that encode each element of a set.",
         defines_policy=True,
     )
     attention_layers: int = setting(
         0, integer(0, 100), "Layers of attention among a set's elements.", defines_policy=True
     )
     message_layers: int = setting(
-        2, integer(0, 100), "Rounds of messages along a graph's edges.", defines_policy=True
+        2, integer(0, 100), "Rounds of message passing along a graph's edges.", defines_policy=True
     )
     max_elements: int = setting(
         100_000,
@@ -310,7 +330,7 @@ class SetOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class UpdateOptions(Options):
-    """The passes over a rollout."""
+    """The `update` settings: how advantages are estimated and the epochs over a rollout are run."""
 
     _prefix = "update."
 
@@ -324,31 +344,35 @@ class UpdateOptions(Options):
         False, BOOLEAN, "Until an episode terminates, maximise the average reward, undiscounted."
     )
     fit_horizon: bool = setting(
-        False, BOOLEAN, "Without bootstrap, fit gamma and gae_lambda to the time limit."
+        False, BOOLEAN, "Without bootstrap, adapt gamma and gae_lambda to the episode's time limit."
     )
     time_aware: bool = setting(
         False, BOOLEAN, "Without bootstrap, scale the critic's values by the time that is left."
     )
     fit_actor_rate: bool = setting(
-        False, BOOLEAN, "Lower the actor's learning rate until all passes fit within target_kl."
+        False,
+        BOOLEAN,
+        "Lower the actor's learning rate until all epochs of an update stay within target_kl.",
     )
     compile: bool = setting(False, BOOLEAN, "Run the loss through torch.compile (torch engine).")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExplorationOptions(Options):
-    """What helps a policy to find a rare reward."""
+    """The `exploration` settings: action noise and a novelty bonus, to find rare rewards."""
 
     _prefix = "exploration."
     noise_exponent: Schedule = setting(
         0.0,
         schedule(number(0, 2)),
-        "The power of the action noise falls as 1 / f to this: 0 is white, and 1 is pink.",
+        "The exponent b of coloured action noise, whose power falls as 1 / f^b: 0 is white, and 1 "
+        "is pink.",
     )
     fit_noise: bool = setting(
         False,
         BOOLEAN,
-        "Lower the noise and ent_coef if in the first rollout noise costs reward or ends episodes.",
+        "Lower the initial standard deviation and ent_coef if action noise costs reward or ends "
+        "episodes in the first rollout.",
     )
     novelty: Schedule = setting(
         0.0,
@@ -358,13 +382,14 @@ class ExplorationOptions(Options):
     only_if_sparse: bool = setting(
         False,
         BOOLEAN,
-        "Scale that bonus by how sparse the rewards are, and steer it toward a rare one.",
+        "Scale the novelty bonus by how sparse the rewards are, and steer it toward states that "
+        "earned a rare reward.",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class NormalizeOptions(Options):
-    """Running and per-minibatch normalisation."""
+    """The `normalize` settings: the normalisation of observations, rewards and advantages."""
 
     _prefix = "normalize."
 
@@ -387,7 +412,7 @@ class NormalizeOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationOptions(Options):
-    """Episodes for a score."""
+    """The `evaluation` settings: when, where and how the policy is evaluated."""
 
     _prefix = "evaluation."
 
@@ -401,7 +426,10 @@ class EvaluationOptions(Options):
         "The environment to evaluate in, under the same env_options; null is the training one.",
     )
     kwargs: Mapping[str, Any] = setting(
-        {}, KEYWORDS, "Keyword arguments for that environment alone, over env_options.kwargs."
+        {},
+        KEYWORDS,
+        "Keyword arguments for the evaluation environment alone, which override "
+        "env_options.kwargs.",
     )
     reuse_envs: bool = setting(
         False, BOOLEAN, "Evaluate in the training environments, which then start new episodes."
@@ -415,40 +443,46 @@ class EvaluationOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class AgentOptions(Options):
-    """Several agents, in a PettingZoo environment."""
+    """The `agents` settings, for multi-agent PettingZoo environments."""
 
     _prefix = "agents."
 
     groups: Mapping[str, Sequence[str]] | None = setting(
         None,
         optional(_GROUPS),
-        "The agents that share each pair of networks; null groups those with equal spaces.",
+        "Named groups of agents that each share one actor and critic; null groups the agents with "
+        "equal spaces.",
         defines_policy=True,
     )
     critic: str = setting(
         "own",
         choice("own", "central"),
-        "own sees the agent's observation; central also sees env.state(), or else every agent's.",
+        "What the critic sees: own is the agent's observation; central adds env.state(), or else "
+        "every agent's observation.",
         defines_policy=True,
     )
     opponents: str = setting(
         "latest",
         choice("latest", "pool"),
-        "With pool, half of the episodes are against frozen earlier policies.",
+        "The opponents in self-play: latest is the current policy; with pool, half of the "
+        "episodes are against frozen earlier policies.",
     )
     fixed: Mapping[str, Any] = setting(
         {},
-        _PLAYERS,
-        "Who plays an agent or a group in place of the policy, and never learns.",
+        _FIXED_POLICIES,
+        "Fixed policies that act for the named agents or groups, and never learn.",
     )
     pool_size: int = setting(
-        10, integer(1), "The most policies in the pool, frozen at even intervals over the budget."
+        10,
+        integer(1),
+        "The most policies in the opponent pool. They are frozen at even intervals over "
+        "total_timesteps.",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Options):
-    """The keyword arguments of `PPOModule`."""
+    """All the settings of a run, parsed and validated: the keyword arguments of `PPOModule`."""
 
     preset: str | None = setting(
         "auto",
@@ -456,7 +490,7 @@ class Settings(Options):
         "auto chooses each setting that you leave out; null gives each its plain default.",
     )
     total_timesteps: int = setting(
-        1_000_000, integer(1), "The budget, in environment steps over all processes."
+        1_000_000, integer(1), "The training budget, in environment steps over all processes."
     )
     seed: int | None = setting(
         None,
@@ -474,7 +508,7 @@ class Settings(Options):
         optional(integer(1)),
         "Samples in a minibatch, over all processes; null is the whole rollout.",
     )
-    n_epochs: int = setting(10, integer(1), "Epochs: passes over each rollout.")
+    n_epochs: int = setting(10, integer(1), "Epochs of training on each rollout.")
     learning_rate: Schedule = setting(
         (3e-4, 0.0), schedule(number(0)), "Adam's learning rate, which may change over the budget."
     )
@@ -502,8 +536,8 @@ class Settings(Options):
     engine: str = setting(
         "auto",
         choice("auto", "fused", "torch"),
-        "fused runs Numba kernels and torch runs autograd; auto takes fused where it is the "
-        "faster and bypasses nothing of yours.",
+        "fused runs Numba kernels and torch runs autograd; auto takes fused where it is faster "
+        "and would skip none of your own code.",
     )
     init_from: str | None = setting(
         None,
@@ -513,12 +547,13 @@ class Settings(Options):
     demonstrations: Any = setting(
         None,
         optional(DEMONSTRATIONS),
-        "The run clones these, and then improves on the clone.",
+        "Demonstrations for behaviour cloning, after which PPO improves on the cloned policy.",
     )
     constraints: Mapping[str, float] = setting(
         {},
-        _LIMITS,
-        "For each of these info keys, the limit on the mean of its sum over an episode.",
+        _CONSTRAINTS,
+        "Maps the info key of each cost to a threshold that its mean sum per episode must not "
+        "exceed.",
     )
     env_options: EnvOptions = group(EnvOptions)
     network: NetworkOptions = group(NetworkOptions)
@@ -531,23 +566,26 @@ class Settings(Options):
 
     @property
     def step_keys(self) -> tuple[str, ...]:
-        """The numbers to read from each step's info, the constraints' first."""
+        """The keys to read from each step's info: those of `constraints`, then `info_keys`."""
         return tuple(dict.fromkeys([*self.constraints, *self.env_options.info_keys]))
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
-        """Of a module's arguments, which also hold `env` and perhaps a subclass's own."""
+        """Build `Settings` from those of a module's constructor arguments that are settings.
+
+        Others, such as `env` and a subclass's own, are ignored, and so are those left at `DEFAULT`.
+        """
         names = cls.__dataclass_fields__
         return cls(**{k: v for k, v in arguments.items() if k in names and v is not DEFAULT})
 
 
 GROUPS = tuple(field.name for field in fields(Settings) if "group" in field.metadata)
-# The preset's choices that go into making the networks.
+# The settings that the preset may choose and that the networks are built from.
 OF_THE_WEIGHTS = (
     *("network.hidden_sizes", "network.activation", "network.layer_norm"),
     *("network.log_std_init", "network.censor_actions", "network.share_encoder"),
 )
-# Whatever this preset or an earlier one may choose. A resume takes these from its checkpoint.
+# Every setting that this or an earlier preset may choose. A resume reads them from its checkpoint.
 CHOOSABLE = (
     *("n_envs", "n_steps", "batch_size", "n_epochs", "learning_rate", "gamma", "gae_lambda"),
     *("clip_range", "ent_coef", "vf_coef", "max_grad_norm", "target_kl"),

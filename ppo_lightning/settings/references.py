@@ -1,4 +1,8 @@
-"""Code named in settings: how it is imported, stored, and kept from running unasked."""
+"""Handles settings that refer to code, such as a class or a function given by its import path.
+
+It parses and imports such references, converts them to plain data for checkpoints, and keeps a
+checkpoint from importing a module that the user has not allowed.
+"""
 
 import dataclasses
 import functools
@@ -14,7 +18,7 @@ import numpy as np
 from ppo_lightning.errors import PPOError
 from ppo_lightning.settings.rules import ParsingRule, require
 
-# Stands in a checkpoint for an object that has no importable name.
+# The key of a checkpoint's placeholder for an object that has no importable name.
 _UNSAVED = "not_saved"
 # Gymnasium's wrappers only transform values, except for those that write files or open windows.
 _HARMLESS = {f"gymnasium.wrappers.{name}" for name in gymnasium.wrappers.__all__} - {
@@ -24,6 +28,8 @@ _HARMLESS = {f"gymnasium.wrappers.{name}" for name in gymnasium.wrappers.__all__
 
 
 class ImportRefusedError(PPOError):
+    """Raised when a checkpoint names code in a module that `allow_import` does not list."""
+
     def __init__(self, name: str, module: str) -> None:
         super().__init__(
             f"The checkpoint names {name!r}. Importing it would run code of the checkpoint's "
@@ -34,7 +40,11 @@ class ImportRefusedError(PPOError):
 
 @dataclasses.dataclass(frozen=True)
 class UnusableReference:
-    """A setting from a checkpoint that raises `error` when, and only if, it is needed."""
+    """A placeholder for a checkpoint's setting that was not saved or may not be imported.
+
+    It raises `error` only when it is called or resolved, so a setting that is never needed does no
+    harm. `stored` is the value that the checkpoint held.
+    """
 
     stored: Any
     error: PPOError
@@ -44,6 +54,7 @@ class UnusableReference:
 
 
 def _parse_reference(value: Any) -> Any:
+    """Parse an import path or a mapping into `{class_path, init_args}`. A callable passes as is."""
     if callable(value):
         return value
     value = {"class_path": value} if isinstance(value, str) else {**value}
@@ -62,7 +73,10 @@ FUNCTION = ParsingRule("a function of progress from 0 to 1", _parse_reference, n
 
 
 def path_or_function(expects: str) -> ParsingRule:
-    """Text is never taken for code, so in YAML a function is {class_path: package.function}."""
+    """Return a rule that accepts a file path or a function.
+
+    A string is never taken for code, so in YAML a function is `{class_path: package.function}`.
+    """
 
     def parse(value: Any) -> Any:
         return os.fspath(value) if isinstance(value, str | os.PathLike) else _parse_reference(value)
@@ -71,7 +85,10 @@ def path_or_function(expects: str) -> ParsingRule:
 
 
 def resolve(reference: Any, setting: str) -> Any:
-    """The callable that a `REFERENCE` stands for, with its `init_args` bound."""
+    """Import the callable that a parsed `REFERENCE` names, and return it with `init_args` bound.
+
+    An object that was given directly is returned as it is. `setting` is its name in error messages.
+    """
     if isinstance(reference, UnusableReference):
         raise reference.error
     if not isinstance(reference, Mapping):
@@ -85,7 +102,7 @@ def resolve(reference: Any, setting: str) -> Any:
 
 
 def importable_name(target: Any, separator: str = ".") -> str | None:
-    """`module.name`, if another process could import `target` by it."""
+    """Return the path `module.name` by which another process could import `target`, or None."""
     module, name = getattr(target, "__module__", ""), getattr(target, "__qualname__", "")
     if not name:
         return None
@@ -97,7 +114,10 @@ def importable_name(target: Any, separator: str = ".") -> str | None:
 
 
 def to_plain(value: Any) -> Any:
-    """`value` as numbers, text, lists and dicts, which load with `weights_only=True`."""
+    """Convert `value` to numbers, strings, lists and dicts, which load with `weights_only=True`.
+
+    An object that cannot be converted becomes an `unsaved` placeholder.
+    """
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, UnusableReference):
@@ -116,11 +136,15 @@ def to_plain(value: Any) -> Any:
 
 
 def unsaved(description: str) -> dict[str, str]:
-    """Return what stands in a checkpoint for a value that it does not hold."""
+    """Return the placeholder that a checkpoint stores in place of a value that it cannot hold."""
     return {_UNSAVED: description}
 
 
 def reference_to_plain(reference: Any) -> Any:
+    """Convert a class, function or partial to `{class_path, init_args}`, for a checkpoint.
+
+    Anything without an importable name is converted by `to_plain`.
+    """
     function, arguments = reference, {}
     if isinstance(reference, functools.partial) and not reference.args:
         function, arguments = reference.func, reference.keywords
@@ -129,12 +153,14 @@ def reference_to_plain(reference: Any) -> Any:
 
 
 def holds_unsaved(stored: Any) -> bool:
+    """Return whether a stored value contains an `unsaved` placeholder, at any depth."""
     if isinstance(stored, Mapping):
         return _UNSAVED in stored or holds_unsaved(list(stored.values()))
     return isinstance(stored, list | tuple) and any(holds_unsaved(item) for item in stored)
 
 
 def not_saved(setting: str) -> PPOError:
+    """Return the error for a setting that a checkpoint lacks, and the user must give again."""
     return PPOError(
         f"{setting} held a Python object, which a checkpoint cannot store. Give it again: to "
         f"load_from_checkpoint, or as --model.{setting}."
@@ -142,7 +168,11 @@ def not_saved(setting: str) -> PPOError:
 
 
 def vet(stored: Any, setting: str, allow_import: Collection[str]) -> Any:
-    """A stored id or reference as it is, or `UnusableReference` if it is incomplete or not allowed."""
+    """Check that a checkpoint's environment id or reference to code is complete and safe to import.
+
+    Returns `stored` unchanged if so. Returns an `UnusableReference` if part of it was not saved, or
+    if it names a module outside `allow_import`. Gymnasium's harmless wrappers are always allowed.
+    """
     if holds_unsaved(stored):
         return UnusableReference(stored, not_saved(setting))
     if not isinstance(stored, str | Mapping):

@@ -1,4 +1,7 @@
-"""Rules that turn a setting, as people type it, into a clean value or into one message."""
+"""Parsing rules for settings, and `Options`, the dataclass that applies them to its fields.
+
+A rule turns a value as the user typed it into a clean value, or into one clear error message.
+"""
 
 import dataclasses
 import difflib
@@ -14,17 +17,26 @@ from ppo_lightning.errors import PPOError
 
 
 class DecimalPointNumber(float):
-    """Such as 100.000, which is a hundred to some people and a hundred thousand to others."""
+    """A float that was written like 100.000, where the point may be a thousands separator.
+
+    That is a hundred to some people and a hundred thousand to others, so `integer` rejects it.
+    """
 
     PATTERN = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 
 
 class _AmbiguousError(ValueError):
+    """Raised for an integer that was written like 100.000, which can be read in two ways."""
+
     pass
 
 
 class ParsingRule(NamedTuple):
-    """`parse` cleans a value, or raises if it is not what `expects` describes."""
+    """Validates and converts the value of a setting.
+
+    `parse` returns the cleaned value, or raises if the value is invalid. `expects` describes the
+    valid values, for error messages and `--help`.
+    """
 
     expects: str
     parse: Callable[[Any], Any]
@@ -32,6 +44,7 @@ class ParsingRule(NamedTuple):
     names_code: bool = False
 
     def apply(self, name: str, value: Any) -> Any:
+        """Return the parsed `value`, or raise a `PPOError` saying what setting `name` expects."""
         try:
             return self.parse(value)
         except PPOError:
@@ -43,6 +56,7 @@ class ParsingRule(NamedTuple):
 
 
 def _shown(value: Any) -> str:
+    """Return a value's `repr` for an error message, cut to 200 characters."""
     try:
         return text if len(text := repr(value)) <= 200 else f"{text[:200]}..."
     except ValueError:
@@ -50,6 +64,7 @@ def _shown(value: Any) -> str:
 
 
 def require(condition: object) -> None:
+    """Raise a bare `ValueError` unless `condition` holds. `ParsingRule.apply` adds the message."""
     if not condition:
         raise ValueError
 
@@ -57,6 +72,8 @@ def require(condition: object) -> None:
 def number(
     low: float = -math.inf, high: float = math.inf, *, positive: bool = False
 ) -> ParsingRule:
+    """Return a rule that accepts a finite number from `low` to `high`, above 0 if `positive`."""
+
     def parse(value: Any) -> float:
         require(not isinstance(value, bool))
         parsed = float(value)
@@ -71,6 +88,8 @@ def number(
 
 
 def integer(low: float = -math.inf, high: float = math.inf) -> ParsingRule:
+    """Return a rule that accepts a whole number from `low` to `high`, even one written as 1e6."""
+
     def parse(value: Any) -> int:
         text = f"{value:.3f}" if isinstance(value, DecimalPointNumber) else value
         if isinstance(text, str) and DecimalPointNumber.PATTERN.fullmatch(text):
@@ -88,6 +107,8 @@ def integer(low: float = -math.inf, high: float = math.inf) -> ParsingRule:
 
 
 def instance_of(expects: str, *types: Any) -> ParsingRule:
+    """Return a rule that accepts an instance of any of `types`, unchanged."""
+
     def parse(value: Any) -> Any:
         require(isinstance(value, types))
         return value
@@ -96,12 +117,15 @@ def instance_of(expects: str, *types: Any) -> ParsingRule:
 
 
 def choice(*options: str) -> ParsingRule:
+    """Return a rule that accepts one of the lower-case strings in `options`, typed in any case."""
     return ParsingRule(
         f"one of {', '.join(options)}", lambda value: options[options.index(str(value).lower())]
     )
 
 
 def optional(rule: ParsingRule) -> ParsingRule:
+    """Return a rule that accepts None, the string "none", or whatever `rule` accepts."""
+
     def parse(value: Any) -> Any:
         # YAML reads Python's spelling of null as text.
         is_null = value is None or (isinstance(value, str) and value.lower() == "none")
@@ -111,6 +135,8 @@ def optional(rule: ParsingRule) -> ParsingRule:
 
 
 def list_of(rule: ParsingRule, longest: float = math.inf) -> ParsingRule:
+    """Return a rule that parses a list of at most `longest` items into a tuple, each by `rule`."""
+
     def parse(values: Any) -> tuple[Any, ...]:
         require(isinstance(values, list | tuple) and len(values) <= longest)
         return tuple(rule.parse(value) for value in values)
@@ -122,6 +148,8 @@ def list_of(rule: ParsingRule, longest: float = math.inf) -> ParsingRule:
 
 
 def either(first: ParsingRule, second: ParsingRule) -> ParsingRule:
+    """Return a rule that tries `first`, and then `second` if `first` rejects the value."""
+
     def parse(value: Any) -> Any:
         try:
             return first.parse(value)
@@ -133,7 +161,11 @@ def either(first: ParsingRule, second: ParsingRule) -> ParsingRule:
 
 
 def points(rule: ParsingRule, may_touch_0: bool = True) -> ParsingRule:
-    """A constant, or the points of a schedule."""
+    """Return a rule that accepts a constant, or a list of two or more points of a schedule.
+
+    `rule` checks the constant or the points. With `may_touch_0`, it checks only the largest point,
+    and the others need only be 0 or more.
+    """
 
     def parse(value: Any) -> float | tuple[float, ...]:
         if not isinstance(value, list | tuple):
@@ -152,9 +184,9 @@ KEYWORDS = ParsingRule("a mapping of names to values", lambda value: {**value})
 
 
 def setting(default: Any, rule: ParsingRule, explanation: str, defines_policy: bool = False) -> Any:
-    """A field of `Options`. The explanation is the text of `--help`.
+    """Declare one setting as a dataclass field of `Options`. `explanation` is its `--help` text.
 
-    It `defines_policy` if the same weights would be another policy under another value.
+    Set `defines_policy` if the same weights would be a different policy under another value.
     """
     metadata = {"rule": rule, "help": explanation, "defines_policy": defines_policy}
     if isinstance(default, dict):
@@ -163,14 +195,18 @@ def setting(default: Any, rule: ParsingRule, explanation: str, defines_policy: b
 
 
 def group(options: type["Options"]) -> Any:
-    """A field of `Options` that holds further options."""
+    """Declare a field of `Options` that holds a nested group of settings, such as `network`."""
     metadata = {"rule": ParsingRule("", options.parse), "group": options}
     return dataclasses.field(default_factory=options, metadata=metadata)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """A dataclass whose fields are cleaned by their rules when it is made."""
+    """The base class of the frozen dataclasses that hold settings.
+
+    On construction, it parses each field with that field's rule, and records which fields were
+    given explicitly.
+    """
 
     # A slot, so that `vars` gives the settings alone.
     __slots__ = ("_given",)
@@ -182,15 +218,16 @@ class Options:
         return options
 
     def given_values(self) -> dict[str, Any]:
-        """The fields that were named when it was made."""
+        """Return the fields that were passed to the constructor explicitly, by name."""
         return {name: getattr(self, name) for name in self._given}  # type: ignore[attr-defined]
 
     def was_given(self, name: str) -> bool:
-        """`name` is dotted, here and in `changed`."""
+        """Return whether the setting with this dotted name was given explicitly."""
         head, _, tail = name.partition(".")
         return head in self.given_values() and (not tail or getattr(self, head).was_given(tail))
 
     def changed(self, values: Mapping[str, Any]) -> Self:
+        """Return a copy in which `values`, keyed by dotted names, replace those settings."""
         given = self.given_values()
         for name, value in values.items():
             head, _, tail = name.partition(".")
@@ -199,10 +236,11 @@ class Options:
         return type(self)(**given)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the fields that were given, so that `was_given` stays the same."""
         return functools.partial(type(self), **self.given_values()), ()
 
     def __deepcopy__(self, memo: object) -> Self:
-        """It cannot change, and may hold an environment that must not be copied."""
+        """Return `self`, which is immutable and may hold an environment that must not be copied."""
         return self
 
     def __post_init__(self) -> None:
@@ -213,7 +251,7 @@ class Options:
 
     @classmethod
     def parse(cls, given: Any) -> Self:
-        """Accept an instance, a mapping of its fields, or None for the defaults."""
+        """Return these options from an instance, a mapping of fields, or None for the defaults."""
         if isinstance(given, cls):
             return given
         names = [field.name for field in dataclasses.fields(cls)]
@@ -231,7 +269,7 @@ class Options:
 def fields_of(
     options: type[Options], prefix: str = ""
 ) -> Iterator[tuple[str, dataclasses.Field[Any]]]:
-    """Every setting, by its dotted name."""
+    """Yield the dotted name and the dataclass field of every setting, including those in groups."""
     for field in dataclasses.fields(options):
         if "group" in field.metadata:
             yield from fields_of(field.metadata["group"], f"{prefix}{field.name}.")
@@ -240,6 +278,7 @@ def fields_of(
 
 
 def unknown_setting(name: str, known: list[str]) -> PPOError:
+    """Return the error for an unknown setting, with the closest `known` name or all of them."""
     close = difflib.get_close_matches(name, known, n=1)
     advice = f"Did you mean {close[0]}?" if close else f"The settings are: {', '.join(known)}."
     return PPOError(f"There is no setting {name}. {advice}")

@@ -1,4 +1,7 @@
-"""YAML as people type it: the one loader for configs and for the values of flags."""
+"""Loads YAML for config files and for the values of flags, with size limits and clear errors.
+
+Numbers are read as people mean them: 1e6 is a number, and 0100 is a hundred.
+"""
 
 import re
 from collections.abc import Hashable
@@ -10,7 +13,7 @@ import yaml
 from ppo_lightning.errors import PPOError
 from ppo_lightning.settings.rules import DecimalPointNumber
 
-# Each holds with aliases written out. Within them, reading takes about a second at most.
+# The limits apply with aliases expanded. Within them, reading takes about a second at most.
 MAX_CHARACTERS, MAX_VALUES, MAX_DEPTH, MAX_DIGITS = 500_000, 20_000, 32, 100
 
 _TAG = "tag:yaml.org,2002:"
@@ -23,18 +26,24 @@ _NUMBERS = {
 
 
 class YamlSizeLimit:
-    """Of what has been read so far. It refuses as soon as that is past a limit."""
+    """Counts the values and characters read from a YAML document, and enforces the size limits.
+
+    It raises `PPOError` as soon as a limit is exceeded. `name` is the document's name in that
+    error.
+    """
 
     def __init__(self, name: str) -> None:
         self.name, self.values, self.characters = name, 0, 0
 
     def add(self, values: int = 0, characters: int = 0, depth: int = 0) -> None:
+        """Add to the counts, and raise `PPOError` if one, or `depth`, is over its limit."""
         self.values, self.characters = self.values + values, self.characters + characters
         self.require(depth <= MAX_DEPTH, f"{MAX_DEPTH} levels of nesting")
         self.require(self.values <= MAX_VALUES, f"{MAX_VALUES:,} values")
         self.require(self.characters <= MAX_CHARACTERS, f"{MAX_CHARACTERS:,} characters")
 
     def require(self, is_within: bool, limit: str) -> None:
+        """Raise a `PPOError` that names the exceeded `limit`, unless `is_within`."""
         if not is_within:
             raise PPOError(
                 f"{self.name} is past the limit of {limit}. An alias counts as all that it "
@@ -43,6 +52,11 @@ class YamlSizeLimit:
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe YAML loader that limits the document's size and rejects duplicate keys.
+
+    Unlike PyYAML's own, it reads 1e6 as a number and 0100 as decimal, and leaves dates as text.
+    """
+
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [
             *(pair for pair in pairs if pair[0].removeprefix(_TAG) not in (*_NUMBERS, "timestamp")),
@@ -60,6 +74,7 @@ class _Loader(yaml.SafeLoader):
         self._anchored: dict[str, tuple[int, int, int]] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
+        """Compose the next node, and count it toward the size limits with aliases expanded."""
         event, size = self.peek_event(), self._size
         if isinstance(event, yaml.AliasEvent):
             node = super().compose_node(parent, index)
@@ -86,15 +101,18 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def construct_yaml_int(self, node: Any) -> int:
+        """Read an integer as decimal, or as hexadecimal after 0x, but never as octal."""
         text = node.value.replace("_", "")
         return int(text, 16 if "x" in text else 10)
 
     def construct_yaml_float(self, node: Any) -> float:
+        """Read a float, as a `DecimalPointNumber` if it is written like 100.000."""
         if DecimalPointNumber.PATTERN.fullmatch(node.value):
             return DecimalPointNumber(node.value)
         return super().construct_yaml_float(node)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Hashable, Any]:
+        """Read a mapping, and raise `YAMLError` if a key is given twice."""
         lines: dict[tuple[str, str], int] = {}
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.tag != f"{_TAG}merge":
@@ -116,17 +134,18 @@ class _Loader(yaml.SafeLoader):
 
 
 def _load(text: str, name: str) -> Any:
+    """Parse one YAML document. Raises `YAMLError` if it is invalid, or `PPOError` if too large."""
     try:
         return _Loader(text, name).get_single_data()
     except PPOError:
         raise
     except (ValueError, LookupError, AttributeError, TypeError) as error:
-        # As for `!!int many`.
+        # PyYAML raises these for a value that does not match its tag, such as `!!int many`.
         raise yaml.YAMLError(f"a value does not suit its type ({error})") from error
 
 
 def parse_value(text: str, name: str = "The value") -> Any:
-    """What `text` would mean in a config. If that is nothing, it is only text."""
+    """Parse a flag's value as YAML, as in a config file. Invalid YAML is returned as plain text."""
     try:
         return _load(text, name)
     except yaml.YAMLError:
@@ -134,6 +153,7 @@ def parse_value(text: str, name: str = "The value") -> Any:
 
 
 def read_file(path: str | Path) -> Any:
+    """Return the parsed contents of a UTF-8 YAML file, or raise `PPOError` with the cause."""
     try:
         with Path(path).expanduser().open(encoding="utf-8-sig") as file:
             return _load(file.read(MAX_CHARACTERS + 1), str(path))
