@@ -1,4 +1,4 @@
-"""The fused engine's actor, which a forked worker can take along."""
+"""Chooses actions with the fused engine's kernels, in the main process or in a forked worker."""
 
 from collections.abc import Callable
 from itertools import repeat
@@ -15,19 +15,22 @@ from ppo_lightning.fused.kernels.pointers import box
 
 
 class KernelActor(NamedTuple):
-    """Each of the run's environments keeps its column wherever it acts, and so rounds the same.
+    """Samples a rollout's actions by running the actor network in compiled kernels.
 
-    `inputs` has a row for each. One that is not due is computed too, so it must stay a valid input.
+    Each of the run's environments keeps the same column of the batch in whichever process it acts,
+    so its results round the same way. `inputs` has a row for each environment. A row is computed
+    even when its environment needs no action, so it must always hold a valid input.
     """
 
-    assembly: ProgramBuilder
+    builder: ProgramBuilder
     head: HeadArrays
     transform: np.ndarray
     noise: np.ndarray
     inputs: np.ndarray
 
-    def at_work_in(self, steps: RolloutBuffer) -> ActionChooser:
-        layout, program = steps.layout, self.assembly.program
+    def chooser_for(self, steps: RolloutBuffer) -> ActionChooser:
+        """Return an `ActionChooser` that reads observations from `steps` and adds the actions."""
+        layout, program = steps.layout, self.builder.program
         inputs, stop = self.inputs, self.inputs.shape[1] - 2 * len(layout.observations.sets)
         # The arrays of a tensor environment on the CPU are viewed, not copied.
         images = [np.asarray(image).reshape(len(image), -1) for image in steps.observations.images]
@@ -68,6 +71,10 @@ class KernelActor(NamedTuple):
         return ActionChooser(choose, portable=self._for_a_worker)
 
     def _for_a_worker(self, envs: range) -> Callable[[RolloutBuffer], ActionChooser]:
+        """Return a function with which a worker makes its own `ActionChooser` for `envs`.
+
+        The function carries only those environments' share of the sampling noise.
+        """
         grid = self.noise.reshape(-1, len(self.inputs), self.noise.shape[1])
         noise = np.ascontiguousarray(grid[:, envs.start : envs.stop]).reshape(-1, grid.shape[2])
-        return self._replace(noise=noise).at_work_in
+        return self._replace(noise=noise).chooser_for

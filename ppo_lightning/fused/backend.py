@@ -1,4 +1,7 @@
-"""The fused engine a minibatch at a time, where one kernel cannot make the whole pass."""
+"""Runs the fused update one minibatch at a time, where one kernel cannot run the whole epoch.
+
+The functions here also pack a rollout's rows into the input array that the kernels take.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +26,11 @@ _NOTHING = np.zeros((0, 0), np.float32)
 
 
 def inputs_at(batch: PreparedRollout, rows: Any, opens: np.ndarray | None) -> np.ndarray:
-    """Those rows as the graph's `GraphInput`. Without `opens`, each is a sequence of its own."""
+    """Return the given rows of a rollout as one float32 array, laid out as `GraphInput` says.
+
+    For a recurrent policy, `opens` flags the rows that start a sequence. Without it, each row is a
+    sequence of its own.
+    """
     parts = [features := batch.inputs.features.numpy()[rows]]
     if (states := batch.rollout.states) is not None:
         flags = np.ones(len(features)) if opens is None else opens
@@ -39,7 +46,10 @@ def inputs_at(batch: PreparedRollout, rows: Any, opens: np.ndarray | None) -> np
 
 
 def spans_of(sets: Sequence[PackedSets]) -> np.ndarray:
-    """Where each row's sets start, and their sizes, as float32 can count."""
+    """Return two columns for each set observation: where each row's set starts, and its size.
+
+    The kernels get these as float32, so a table that is too long to index exactly is refused.
+    """
     if (largest := max(len(one.table) for one in sets)) > MAX_CATEGORIES:
         raise PPOError(
             f"A rollout holds {largest:,} elements of one set, and the limit is "
@@ -49,7 +59,7 @@ def spans_of(sets: Sequence[PackedSets]) -> np.ndarray:
 
 
 def inputs_of_epoch(epoch_data: EpochData) -> np.ndarray:
-    """Those of all the samples, in the rollout's order."""
+    """Return the kernels' input array for all of an epoch's samples, in the rollout's order."""
     order, _, opens = epoch_data.minibatches
     inputs = inputs_at(epoch_data.batch, slice(len(order)), opens=None)
     if opens is not None:
@@ -58,9 +68,11 @@ def inputs_of_epoch(epoch_data: EpochData) -> np.ndarray:
 
 
 def representatives(batch: PreparedRollout) -> np.ndarray | None:
-    """For each row, the one that stands for all that equal it. None where each stands for itself.
+    """Return, for each row of a rollout, the index of the row that stands for all its duplicates.
 
-    A small world shows the same image again and again, and each is worked on only once.
+    A small environment shows the same image again and again, and this lets the networks process
+    each image only once. The result is None, and each row stands for itself, if the observation has
+    no image, if it has a set, or if the policy is recurrent.
     """
     features, images, sets = batch.inputs
     if not images or sets or batch.rollout.states is not None:
@@ -73,14 +85,20 @@ def representatives(batch: PreparedRollout) -> np.ndarray | None:
 
 
 def distinct(rows: np.ndarray, stand_ins: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """The `representatives` of those rows, and for each row which of them it has."""
+    """Return `rows` without duplicates, and the position in that result of each original row.
+
+    `stand_ins` is the result of `representatives`. If it is None, all rows count as different.
+    """
     if stand_ins is None:
         return rows, np.arange(len(rows))
     return np.unique(stand_ins[rows], return_inverse=True)
 
 
 class KernelBackend:
-    """The `MinibatchBackend` for the default loss."""
+    """Computes PPO's default loss, its gradients and the Adam step for each minibatch, in kernels.
+
+    It is the fused engine's `MinibatchBackend`.
+    """
 
     def __init__(
         self,
@@ -107,6 +125,10 @@ class KernelBackend:
         self._step = bound(updating.step, boxed, 0.0)
 
     def forward(self, k: int, shown: np.ndarray = _NOTHING) -> None:
+        """Run the networks and the default loss on minibatch `k`, and record the diagnostics.
+
+        If `shown` has rows, it receives each sample's log-probability, entropy and network outputs.
+        """
         (order, _, opens), part = self._epoch_data.minibatches, slice(*self._bounds[k : k + 2])
         self._rows, measured = order[part], np.zeros(len(MEASURES))
         if (inputs := self._inputs) is not None:
@@ -119,14 +141,16 @@ class KernelBackend:
         self._measures.append(dict(zip(MEASURES, measured.tolist(), strict=True)))
 
     def kl(self) -> float:
+        """Return the approximate KL divergence that the last `forward` measured."""
         return self._measures[-1][KL]
 
     def backward(self) -> None:
+        """Compute the gradients for the last `forward`, and average them over the processes."""
         self._backward(len(self._distinct), self._columns, self._rows, _NOTHING)
         self._average([])
 
     def _average(self, others: list[torch.Tensor]) -> None:
-        """Over the processes: the kernels' gradients with their flags, and any `others`."""
+        """Average the kernels' gradients, their flags and `others` over the processes, in place."""
         if self._processes.count > 1:
             parts = [torch.from_numpy(self._gradients.whole), *others]
             means = self._processes.mean(
@@ -136,7 +160,9 @@ class KernelBackend:
                 part.copy_(mean.view(part.shape))
 
     def step(self) -> None:
+        """Clip the gradients and take an Adam step."""
         self._step(0.0)
 
     def means(self) -> dict[str, float]:
+        """Return the mean of each diagnostic over the minibatches so far."""
         return mean_of(self._measures)

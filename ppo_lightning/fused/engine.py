@@ -1,4 +1,4 @@
-"""The `fused` engine: kernels run the networks' graph, and PPO's own mathematics."""
+"""The `fused` engine, which runs the traced networks and PPO's own mathematics in kernels."""
 
 import contextlib
 import functools
@@ -46,15 +46,16 @@ from ppo_lightning.update.engine import Engine
 from ppo_lightning.update.epochs import EpochData, run_minibatches
 from ppo_lightning.update.objective import AdvantageEstimates, PreparedRollout
 
-# The first fields of `updating.Work`.
-Room = tuple[program.Program, HeadArrays, np.ndarray, np.ndarray]
+# The first fields of `updating.UpdateWorkspace`.
+UpdateBuffers = tuple[program.Program, HeadArrays, np.ndarray, np.ndarray]
 _NO_SCALES = np.zeros((0, 2), np.float32)
 
 
 class FusedEngine(Engine):
-    """With the default loss and no image, one kernel makes a whole pass.
+    """Chooses actions and runs the PPO update in compiled CPU kernels instead of in PyTorch.
 
-    An all-reduce costs many such minibatches, so rank 0 then updates for all. Otherwise each
+    With the default loss and no image observation, one kernel runs a whole epoch. An all-reduce
+    costs as much as many such minibatches, so rank 0 then updates for all processes. Otherwise each
     process learns from its own samples, and their gradients are averaged.
     """
 
@@ -73,42 +74,48 @@ class FusedEngine(Engine):
         weights = [parameter for operation in operations for parameter in operation.parameters]
         self._gradients = GradientBuffer([*weights, policy.actor.log_std])
         self._table = AdamTable(self._gradients)
-        # Few samples keep a narrow layer in the nearest cache; many pay for reading a wide one.
+        # A tile is the samples that a program takes at once. A small one keeps a narrow layer in
+        # the nearest cache, and a large one spreads the cost of reading a wide layer's weights.
         widest = max((one.size for one in operations if one.parameters), default=0)
         self._tile = 64 if widest <= 256 else 256 if policy.layout.observations.images else 512
-        # A sample with a set brings many columns.
+        # Each element of a set takes a column, so few samples fill a tile.
         self._tile = RUN if policy.layout.observations.sets else self._tile
-        self._assemblies: dict[tuple[GraphValue, ...], ProgramBuilder] = {}
+        self._builders: dict[tuple[GraphValue, ...], ProgramBuilder] = {}
         self._guard = DerivativeGuard(self._gradients.of)
 
     @property
     def has_met_derivatives(self) -> bool:
         return self._guard.was_tripped
 
-    def _assembly(
+    def _builder_for(
         self,
         outputs: Sequence[GraphValue],
         samples: int,
         learns: bool,
         sets: Sequence[PackedSets] = (),
     ) -> ProgramBuilder:
-        """For any `samples` of the rows of those `sets`."""
-        elements = [room_for(np.asarray(one.counts), samples) for one in sets]
-        known = self._assemblies.get(key := tuple(outputs))
+        """Return a builder whose program computes `outputs` for up to `samples` rows at a time.
+
+        The program has room for any choice of that many rows of `sets`. It is reused until it is
+        too small. With `learns`, its backward pass adds to the engine's gradients.
+        """
+        elements = [element_capacity(np.asarray(one.counts), samples) for one in sets]
+        known = self._builders.get(key := tuple(outputs))
         if (
             known is None
             or known.program.capacity < samples
             or any(map(gt, elements, known.elements))
         ):
             gradients = self._gradients.of if learns else {}
-            # With room to spare, so that it is seldom made again.
+            # With room to spare, so that the program is seldom rebuilt.
             elements = [count * 3 // 2 for count in elements]
             known = ProgramBuilder(self._graph.input, outputs, samples, elements, gradients)
-        self._assemblies[key] = known
+        self._builders[key] = known
         known.read_from(sets)
         return known
 
     def _head(self, samples: int) -> HeadArrays:
+        """Return the action distribution's arrays, with scratch space for `samples` samples."""
         log_std = self.policy.actor.log_std
         starts = np.array([0, *itertools.accumulate(self.policy.layout.actions.segments)])
         gradient = self._gradients.of.get(log_std, np.zeros(len(log_std), np.float32))
@@ -119,45 +126,58 @@ class FusedEngine(Engine):
         )
 
     def act(self, steps: RolloutBuffer, noise: np.ndarray) -> AbstractContextManager[ActionChooser]:
+        """Return a context that yields an `ActionChooser` for `steps`, which samples in kernels."""
         policy, outputs = self.policy, [self._graph.outputs, *self._graph.states]
         columns, transform = min(steps.n_envs, self._tile), policy.observation_statistics.transform
 
         @functools.lru_cache(1)
-        def at_work(assembly: ProgramBuilder) -> tuple[ActionChooser, np.ndarray]:
+        def chooser_and_inputs(builder: ProgramBuilder) -> tuple[ActionChooser, np.ndarray]:
             inputs = np.zeros((steps.n_envs, self._graph.input.size), np.float32)
             if policy.state_size:
-                # The flag that each step opens a sequence.
+                # Flag each step as the start of a sequence, so that it reads its stored state.
                 inputs[:, steps.layout.observations.width + policy.state_size] = 1
-            head = self._head(assembly.program.capacity)
-            return KernelActor(assembly, head, transform, noise, inputs).at_work_in(steps), inputs
+            head = self._head(builder.program.capacity)
+            return KernelActor(builder, head, transform, noise, inputs).chooser_for(steps), inputs
 
         def choose_among_sets(when: int | np.ndarray) -> bool:
             sets = policy.normalize(steps.observations.take(steps.rows_at(when)[0])).sets
-            acting, inputs = at_work(self._assembly(outputs, columns, False, sets))
+            acting, inputs = chooser_and_inputs(self._builder_for(outputs, columns, False, sets))
             inputs[:, -2 * len(sets) :] = spans_of(sets)
             return acting.choose(when)
 
         if steps.observations.sets:
             return contextlib.nullcontext(ActionChooser(choose_among_sets))
-        return contextlib.nullcontext(at_work(self._assembly(outputs, columns, False))[0])
+        return contextlib.nullcontext(
+            chooser_and_inputs(self._builder_for(outputs, columns, False))[0]
+        )
 
     def begin_update(self) -> Callable[[], None]:
+        """Decide how this update will run, and return a function that undoes the update.
+
+        That function restores the weights and the optimisers' state to what they are now.
+        """
         self._table.follow(self.adapter.optimizers)
-        self._room: Room | None = None
-        self._hashed: PreparedRollout | None = None
+        self._buffers: UpdateBuffers | None = None
+        self._deduplicated_batch: PreparedRollout | None = None
         self._has_own_loss = has_own_loss(self.adapter)
         self._is_one_kernel = not (self._has_own_loss or self.policy.layout.observations.images)
         self._waits_for_rank_0 = self._is_one_kernel and self.processes.rank > 0
         if self._has_own_loss:
-            # It may train, or change, anything of the module's.
+            # A custom loss may train or change anything in the module, so save all of it.
             return super().begin_update()
         return functools.partial(self._assign, [array.copy() for array in self._table.arrays])
 
     def _assign(self, arrays: Sequence[np.ndarray]) -> None:
+        """Overwrite the weights and Adam's state with `arrays`, ordered as `AdamTable.arrays`."""
         for array, other in zip(self._table.arrays, arrays, strict=True):
             array[...] = other
 
     def gather(self, rollout: Rollout, rewards: Tensor) -> tuple[Rollout, Tensor]:
+        """Return the rollout and the rewards that this process is to learn from.
+
+        Where rank 0 updates for all, it gets the samples of every process. In all other cases a
+        process keeps its own.
+        """
         if self.processes.count == 1 or not self._is_one_kernel:
             return rollout, rewards
         # Arrays pickle in a fraction of the time that tensors take.
@@ -170,6 +190,10 @@ class FusedEngine(Engine):
         return joined.replace(present=rollout.present), rewards
 
     def estimate_advantages(self, batch: PreparedRollout) -> AdvantageEstimates:
+        """Return a rollout's values, advantages and returns, with the critic run in kernels.
+
+        A process that waits for rank 0 to update gets zeros.
+        """
         rollout = batch.rollout
         if self._waits_for_rank_0:
             return AdvantageEstimates(*torch.zeros(3, rollout.n_samples))
@@ -188,9 +212,10 @@ class FusedEngine(Engine):
         return AdvantageEstimates(*map(torch.from_numpy, (values, advantages, advantages + values)))
 
     def _all_values(self, batch: PreparedRollout) -> np.ndarray:
-        critic = self._assembly([self._values], self._tile, False, batch.inputs.sets).program
-        if self._hashed is not batch:
-            self._hashed, self._stand_ins = batch, representatives(batch)
+        """Return the critic's value for every row of the rollout's observations."""
+        critic = self._builder_for([self._values], self._tile, False, batch.inputs.sets).program
+        if self._deduplicated_batch is not batch:
+            self._deduplicated_batch, self._stand_ins = batch, representatives(batch)
         rows, columns = distinct(np.arange(len(batch.inputs.features)), self._stand_ins)
         values = np.zeros(len(rows), np.float32)
         # As floats, all of a rollout's images would take four times their memory.
@@ -201,21 +226,23 @@ class FusedEngine(Engine):
         return values[columns]
 
     def run_epoch(self, epoch_data: EpochData) -> EpochReport:
+        """Take a gradient step on each minibatch of one epoch, and return the diagnostics."""
         if self._waits_for_rank_0:
             return EpochReport(dict.fromkeys(MEASURES, 0.0), False)
         if runs_own_code(self.adapter):
             self._table.follow(self.adapter.optimizers)
         self._gradients.reached.fill(1)
-        work = self._work(epoch_data)
+        work = self._workspace(epoch_data)
         if self._is_one_kernel:
-            return self._whole_epoch(work, epoch_data)
+            return self._run_epoch_in_one_kernel(work, epoch_data)
         parts = epoch_data, self._stand_ins, self._gradients, self.processes
         if not self._has_own_loss:
             return run_minibatches(KernelBackend(work, *parts), epoch_data, self.processes)
         own = CustomLossBackend(work, *parts, self.policy, self.adapter, self._graph, self._guard)
         return run_minibatches(own, epoch_data, self.processes)
 
-    def _work(self, epoch_data: EpochData) -> updating.UpdateWorkspace:
+    def _workspace(self, epoch_data: EpochData) -> updating.UpdateWorkspace:
+        """Return the buffers, samples, coefficients and Adam state that an epoch's kernels take."""
         batch, targets, _, coefficients, settings = epoch_data
         given = batch.rollout.actions, batch.rollout.log_probs, targets.advantages, targets.returns
         masks = (
@@ -223,30 +250,32 @@ class FusedEngine(Engine):
         )
         limits = settings.max_grad_norm or math.inf, epoch_data.max_kl
         numbers = coefficients.clip_range, coefficients.ent_coef, settings.vf_coef, *limits
-        if self._room is None:
-            self._room = self._make_room(
+        if self._buffers is None:
+            self._buffers = self._make_buffers(
                 int(np.diff(epoch_data.minibatches.bounds).max()), batch.inputs.sets
             )
         return updating.UpdateWorkspace(
-            *self._room,
+            *self._buffers,
             losses.SampleArrays(masks, *(tensor.numpy() for tensor in given)),
             losses.LossCoefficients(*map(np.float32, numbers), settings.normalize.advantages),  # type: ignore[call-arg,arg-type]
             self._table.adam(),
         )
 
-    def _make_room(self, samples: int, sets: Sequence[PackedSets]) -> Room:
-        """For minibatches of up to that many, in the passes of one update."""
+    def _make_buffers(self, samples: int, sets: Sequence[PackedSets]) -> UpdateBuffers:
+        """Return the program and buffers for one update's minibatches, of up to `samples` each."""
         graph = self._graph
         if self._is_one_kernel and not graph.states:
-            # Only sequences must stay whole.
+            # A minibatch can be split into tiles, unless that would cut its sequences.
             samples = min(samples, self._tile)
         outputs = [graph.outputs, self._values, *[graph.hidden] * self.adapter.overrides("loss")]
-        own = self._assembly(outputs, samples, True, sets).program
+        own = self._builder_for(outputs, samples, True, sets).program
         size = own.n_outputs * own.capacity
         return own, self._head(own.capacity), zeros(size), zeros(size)
 
-    def _whole_epoch(self, work: updating.UpdateWorkspace, epoch_data: EpochData) -> EpochReport:
-        """`run_minibatches` in one kernel."""
+    def _run_epoch_in_one_kernel(
+        self, work: updating.UpdateWorkspace, epoch_data: EpochData
+    ) -> EpochReport:
+        """Run all the minibatches of an epoch in one kernel call, as `run_minibatches` would."""
         (order, bounds, _), inputs = epoch_data.minibatches, inputs_of_epoch(epoch_data)
         measures, columns = np.zeros((len(bounds) - 1, len(MEASURES))), np.arange(len(order))
         count, passed = updating.run_epoch(work, inputs, order, bounds, columns, measures)
@@ -257,7 +286,11 @@ class FusedEngine(Engine):
     def conclude(
         self, batch: PreparedRollout, first: AdvantageEstimates, reports: Sequence[EpochReport]
     ) -> dict[str, float]:
-        self._hashed = None
+        """Return the update's diagnostics, and leave every process with the same networks.
+
+        If rank 0 has updated for all, it broadcasts its weights and Adam's state here.
+        """
+        self._deduplicated_batch = None
         if not self._is_one_kernel or self.processes.count == 1:
             return super().conclude(batch, first, reports)
         found = summarize(reports) | critic_score(first, ProcessGroup())
@@ -266,11 +299,15 @@ class FusedEngine(Engine):
         return found
 
     def weights_are_finite(self) -> bool:
+        """Return whether the trained weights are free of NaN and infinity."""
         if self._has_own_loss:
             return super().weights_are_finite()
         return all(np.isfinite(weights).all() for weights in self._table.arrays[::4])
 
 
-def room_for(counts: np.ndarray, samples: int) -> int:
-    """A program may repeat its last sample, to fill a multiple."""
+def element_capacity(counts: np.ndarray, samples: int) -> int:
+    """Return the most set elements that any `samples` rows can hold, given each row's `counts`.
+
+    The bound includes padding, because a program may repeat its last sample to fill a multiple.
+    """
     return int(np.sort(counts)[-samples:].sum() + counts.max() * (-samples % RUN + RUN))

@@ -1,4 +1,7 @@
-"""All that the fused engine would bypass besides the networks' code, which tracing looks at."""
+"""Finds the reasons why a run cannot use the fused engine, such as a hook that it would bypass.
+
+The networks' own code is not examined here, but when `graph/tracing.py` traces it.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -15,21 +18,25 @@ from ppo_lightning.update.optimizers import held_by
 
 _ADAMS = torch.optim.Adam, torch.optim.AdamW
 _UNUSUAL_ADAM = ("amsgrad", "maximize", "capturable", "differentiable")
-# The kernels convolve on one thread. On more than this many, PyTorch is likely to be the faster.
+# The kernels convolve on one thread. With more threads than this, PyTorch is likely faster.
 _CONVOLUTION_THREADS = 4
 
 
 def has_own_loss(adapter: TrainerAdapter) -> bool:
+    """Return whether the user's module overrides `loss`, `policy_loss` or `value_loss`."""
     return any(map(adapter.overrides, ("loss", "policy_loss", "value_loss")))
 
 
 def runs_own_code(adapter: TrainerAdapter) -> bool:
-    """Whether any of the user's runs within an update, where it could change anything."""
+    """Return whether the user's code runs within an update, where it could change anything."""
     return has_own_loss(adapter) or adapter.overrides("advantages")
 
 
 def obstacles(policy: Policy, settings: Settings, adapter: TrainerAdapter) -> Iterator[str]:
-    """Each as the end of a sentence that begins with "because"."""
+    """Yield each reason why the fused engine cannot be used, apart from the networks' own code.
+
+    Each reason is worded to follow the word "because".
+    """
     if policy.device.type != "cpu":
         yield f"the device is {policy.device.type}"
     yield from adapter.obstacles()
@@ -55,6 +62,7 @@ def obstacles(policy: Policy, settings: Settings, adapter: TrainerAdapter) -> It
 
 
 def _in_optimizers(trained: Collection[Tensor], adapter: TrainerAdapter) -> Iterator[str]:
+    """Yield each reason why the kernels' Adam cannot replace the optimisers of `trained`."""
     cause = f"{type(adapter.model).__name__} overrides configure_optimizers, and "
     cause *= adapter.overrides("configure_optimizers")
     for optimizer in adapter.optimizers:

@@ -1,4 +1,4 @@
-"""The trained parameters' gradients, and PyTorch's optimisers, as the kernels take them."""
+"""Gives the kernels access to the gradients and to the state of PyTorch's Adam optimisers."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -14,30 +14,45 @@ from ppo_lightning.fused.kernels.pointers import zeros
 
 
 class GradientBuffer:
-    """One array: each trained parameter's gradient, and then a flag for each in `reached`."""
+    """Holds the gradients of all trained parameters in one flat array, which the kernels fill.
+
+    Attributes:
+        whole: The gradients, followed by the flags.
+        flat: The part of `whole` that holds the gradients.
+        reached: A flag for each parameter, which says whether the loss has reached it.
+        of: Each parameter's own part of `flat`.
+    """
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         trained = [p for p in dict.fromkeys(parameters) if p.requires_grad and p.numel()]
-        # Whole cache lines, so that vector loads do not straddle two.
+        # Each gradient takes whole cache lines, so that vector loads do not straddle two.
         starts = [0, *itertools.accumulate(-(-p.numel() // 16) * 16 for p in trained)]
         self.whole = zeros(starts[-1] + len(trained))
         self.flat, self.reached = np.split(self.whole, starts[-1:])
         self.of = {p: self.flat[at:][: p.numel()] for p, at in zip(trained, starts, strict=False)}
 
     def add(self, parameter: Tensor, gradient: Tensor) -> None:
+        """Add a gradient from autograd to the parameter's part of the buffer."""
         own = torch.from_numpy(self.of[parameter])
         own.as_strided(parameter.shape, parameter.stride()).add_(gradient)
 
 
 class AdamTable:
-    """Where the optimisers keep their state. `arrays` are all that a step changes."""
+    """A table of where the weights and Adam's state lie, so that kernels can update them in place.
+
+    `arrays` has views of all that a step changes: for each parameter, its weights, its two moments
+    and its step count.
+    """
 
     def __init__(self, gradients: GradientBuffer) -> None:
         self._gradients = gradients
         self._made_from: list[int] | None = None
 
     def follow(self, optimizers: Sequence[Optimizer]) -> None:
-        """After any code that may have replaced a group, a parameter or a part of its state."""
+        """Rebuild the table if the optimisers' groups, parameters or state tensors were replaced.
+
+        Call it after any code that may have replaced one.
+        """
         if _contents(optimizers) == self._made_from:
             return
         gradients, self._groups, self.arrays = self._gradients, list[Any](), list[np.ndarray]()
@@ -56,13 +71,17 @@ class AdamTable:
         self._made_from = _contents(optimizers)
 
     def adam(self) -> AdamArrays:
-        """With the optimisers' settings as they are now."""
+        """Return the table as the kernels take it, with the optimisers' current hyperparameters."""
         groups = np.array([_settings_of(group) for group in self._groups], float).reshape(-1, 6)
         return AdamArrays(self._gradients.flat, self._tensors, groups)
 
 
 def _contents(optimizers: Sequence[Optimizer]) -> list[int]:
-    """A table keeps those that it reads alive, so their addresses are not used again."""
+    """Return a fingerprint of the optimisers, which changes when a group or a tensor is replaced.
+
+    It consists of addresses and group sizes. An `AdamTable` keeps the objects that it reads alive,
+    so their addresses are not reused.
+    """
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     held = [parameter for group in groups for parameter in group["params"]]
     states = [state for optimizer in optimizers for state in optimizer.state.values()]
@@ -72,7 +91,10 @@ def _contents(optimizers: Sequence[Optimizer]) -> list[int]:
 
 
 def _state_of(parameter: Tensor, optimizer: Optimizer) -> list[Tensor]:
-    """Its two moments, laid out as it is, and its count of steps. Those it lacks are made."""
+    """Return a parameter's two Adam moments and its step count, and create any that are missing.
+
+    The moments get the same memory layout as the parameter.
+    """
     state = optimizer.state[parameter]
     state["step"] = torch.as_tensor(state.get("step", 0), dtype=torch.float32)
     for name in "exp_avg", "exp_avg_sq":
@@ -86,6 +108,7 @@ def _state_of(parameter: Tensor, optimizer: Optimizer) -> list[Tensor]:
 
 
 def _settings_of(group: dict[str, Any]) -> list[float]:
+    """Return a parameter group's hyperparameters as a row of `AdamArrays.groups`."""
     decay, is_decoupled = float(group["weight_decay"]), group.get("decoupled_weight_decay", False)
     rate, epsilon = float(group["lr"]), group["eps"]
     return [

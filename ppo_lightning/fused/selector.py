@@ -1,4 +1,4 @@
-"""Which engine serves a run. It is asked anew before each rollout and before each update."""
+"""Chooses between the fused and the `torch` engine, anew before each rollout and each update."""
 
 import functools
 from collections.abc import Sequence
@@ -24,7 +24,11 @@ _STATE_KEY = "fused"
 
 
 class FusedSelector(EngineSelector):
-    """The fused engine serves only while it bypasses nothing of the user's."""
+    """Supplies the fused engine where it can be used, and the `torch` engine otherwise.
+
+    The fused engine is used only while it bypasses none of the user's code. With `engine="fused"`,
+    an obstacle raises an error instead.
+    """
 
     def __init__(
         self,
@@ -37,20 +41,21 @@ class FusedSelector(EngineSelector):
     ) -> None:
         super().__init__(policy, settings, adapter, processes)
         self._group, self._state = group, state
-        self._elsewhere: str | None = None
+        self._remote_obstacle: str | None = None
         self._graph: TracedGraph | None = None
         self._guard: TraceGuard | None = None
         self._untraceable: str | None = None
         self._served_graph: TracedGraph | None = None
         self._checked_graph: TracedGraph | None = None
-        # Only running the loss can show this.
+        # Only running the loss shows whether it takes derivatives, so a checkpoint remembers it.
         stored = state.features.get(_STATE_KEY, {}).get("groups_with_derivatives", ())
         self.loss_takes_derivatives = settings.engine == "auto" and group in stored
 
     def obstacle(self, rollout: Rollout | None = None) -> str | None:
-        """Return why the fused engine cannot serve, or None if it can.
+        """Return why the fused engine cannot be used, or None if it can.
 
-        Given the rollout that is about to be learned from, a new trace is also tried on it.
+        Given the rollout that is about to be learned from, this also checks a new trace against
+        PyTorch on its observations.
         """
         found = next(obstacles(self._policy, self._settings, self._adapter), None)
         if not found and self.loss_takes_derivatives and has_own_loss(self._adapter):
@@ -66,8 +71,11 @@ class FusedSelector(EngineSelector):
         return self._untraceable
 
     def _obstacle_in_networks(self) -> str | None:
-        """They are traced anew whenever they have changed."""
-        # Imported here, so that the other runs pay neither the time nor the memory for Numba.
+        """Return why the kernels cannot run the networks, or None if they can.
+
+        The networks are traced again whenever they have changed.
+        """
+        # Imported here, so that runs on the torch engine spend no time or memory on Numba.
         from ppo_lightning.fused.graph import tracing
 
         policy, adapter = self._policy, self._adapter
@@ -86,16 +94,19 @@ class FusedSelector(EngineSelector):
         return self._untraceable
 
     def for_acting(self) -> Engine:
-        # Acting bypasses no loss and no optimiser, so those can wait for the update.
+        # Acting bypasses no loss and no optimiser, so their checks can wait for the update.
         is_fused = self._served_graph is not None and not self._obstacle_in_networks()
         if self._engine and is_fused and self._graph is self._served_graph:
             return self._engine
-        return self._serve(self.obstacle() or self._elsewhere)
+        return self._serve(self.obstacle() or self._remote_obstacle)
 
     def for_updating(self, found: Sequence[str | None]) -> Engine:
-        """Every process takes the same, given the obstacle that each has `found`."""
+        """Return the engine for an update, given the obstacle that each process has `found`.
+
+        All processes take the same engine, so an obstacle in one applies to all.
+        """
         obstacle = next(filter(None, found), None)
-        self._elsewhere = None if found[self._processes.rank] else obstacle
+        self._remote_obstacle = None if found[self._processes.rank] else obstacle
         return self._serve(obstacle)
 
     def check_update(self) -> None:
@@ -104,13 +115,17 @@ class FusedSelector(EngineSelector):
             self._notice_derivatives()
 
     def commit(self) -> None:
+        """Record in the run's state that the loss takes derivatives, for a resumed run to know."""
         if self.loss_takes_derivatives:
             stored = self._state.features.setdefault(_STATE_KEY, {})
             groups = {*stored.get("groups_with_derivatives", ()), self._group}
             stored["groups_with_derivatives"] = sorted(groups)
 
     def _require_unchanged(self) -> None:
-        """In the middle of an update, it is too late to change engines."""
+        """Raise if the networks or their optimisers were changed during a fused update.
+
+        In the middle of an update, it is too late to change engines.
+        """
         if isinstance(self._engine, TorchEngine):
             return
         if (cause := self.obstacle()) or self._graph is not self._served_graph:
@@ -129,6 +144,11 @@ class FusedSelector(EngineSelector):
             self._serve(self.obstacle())
 
     def _serve(self, obstacle: str | None) -> Engine:
+        """Return the `torch` engine if there is an `obstacle`, and otherwise the fused engine.
+
+        The current engine is reused where possible. With `engine="auto"`, the first choice and each
+        switch are logged. With `engine="fused"`, an obstacle raises an error.
+        """
         if obstacle and self._settings.engine == "fused":
             raise PPOError(
                 f"engine 'fused' cannot serve this run, because {obstacle}. Use 'auto' or 'torch'."
@@ -154,6 +174,7 @@ class FusedSelector(EngineSelector):
 
 @functools.cache
 def _obstacle_in_numba() -> str | None:
+    """Return why the installed Numba cannot compile the kernels, or None if it can."""
     try:
         from ppo_lightning.fused.kernels import numba_private
 
@@ -164,6 +185,7 @@ def _obstacle_in_numba() -> str | None:
 
 
 def _explain(policy: Policy, obstacle: str | None) -> str:
+    """Return the log line that says which engine was chosen, and why."""
     if obstacle is None:
         return "Engine: fused, because the kernels know the networks, on the CPU and in float32."
     advice = policy.device.type != "cpu" and is_small_mlp(policy)

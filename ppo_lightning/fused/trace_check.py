@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ppo_lightning.envs.spaces.observations import Observations
 from ppo_lightning.fused.backend import inputs_at
-from ppo_lightning.fused.engine import room_for
+from ppo_lightning.fused.engine import element_capacity
 from ppo_lightning.fused.graph.assembly import ProgramBuilder
 from ppo_lightning.fused.graph.tracing import TracedGraph
 from ppo_lightning.fused.kernels import program
@@ -18,14 +18,15 @@ from ppo_lightning.rollout.rollout import Rollout
 from ppo_lightning.update.objective import PreparedRollout
 
 _SAMPLES = 32
-_NAMES = "the actor's outputs", "the critic's values", "the memory's next state"
+_NAMES = "the actor's outputs", "the critic's values", "the next hidden state"
 
 
 @torch.no_grad()
 def find_mismatch(policy: Policy, graph: TracedGraph, rollout: Rollout) -> str | None:
-    """Return how the two differ on some of a rollout's observations, or None if they agree.
+    """Return how the kernels' outputs differ from PyTorch's, or None if they agree.
 
-    It draws no random number and changes nothing, so the run goes on as it would have.
+    Both run the networks on some of the rollout's observations. The check draws no random number
+    and changes nothing, so the run goes on as it would have.
     """
     rows = slice(0, rollout.n_samples, math.ceil(rollout.n_samples / _SAMPLES))
     inputs = policy.normalize(rollout.observations.take(rows)).to(policy.device)
@@ -34,7 +35,7 @@ def find_mismatch(policy: Policy, graph: TracedGraph, rollout: Rollout) -> str |
         graph, PreparedRollout(rollout.replace(states=states), inputs, *torch.zeros(2, 0))
     )
     expected = _by_pytorch(policy, inputs, states)
-    # What a change in the inputs' last digits does shows how far these networks magnify rounding.
+    # Nudging the inputs' last digits shows how much these networks magnify rounding errors.
     nudged = _by_pytorch(policy, inputs._replace(features=inputs.features * (1 + 1e-6)), states)
     parts = found.split([one.shape[1] for one in expected], 1)
     for name, ours, theirs, near in zip(_NAMES, parts, expected, nudged, strict=False):
@@ -50,6 +51,7 @@ def find_mismatch(policy: Policy, graph: TracedGraph, rollout: Rollout) -> str |
 
 
 def _by_pytorch(policy: Policy, inputs: Observations, states: Tensor | None) -> list[Tensor]:
+    """Return the actor's outputs, the values and any next hidden state, computed by PyTorch."""
     with evaluating(policy):
         outputs, next_states = policy.step(inputs, states)
         values = policy.values(inputs, states).unsqueeze(1)
@@ -57,14 +59,14 @@ def _by_pytorch(policy: Policy, inputs: Observations, states: Tensor | None) -> 
 
 
 def _by_kernels(graph: TracedGraph, batch: PreparedRollout) -> Tensor:
-    """Return the same numbers as `_by_pytorch`, side by side."""
+    """Return the actor's outputs, the values and any next state from the kernels, side by side."""
     assert graph.values is not None
     inputs, sets = inputs_at(batch, slice(None), opens=None), batch.inputs.sets
-    elements = [room_for(np.asarray(one.counts), len(inputs)) for one in sets]
+    elements = [element_capacity(np.asarray(one.counts), len(inputs)) for one in sets]
     outputs = [graph.outputs, graph.values, *graph.states]
-    assembly = ProgramBuilder(graph.input, outputs, len(inputs), elements, {})
-    assembly.read_from(sets)
-    own = assembly.program
+    builder = ProgramBuilder(graph.input, outputs, len(inputs), elements, {})
+    builder.read_from(sets)
+    own = builder.program
     # The samples fit in one go, so all their outputs are still in the program afterwards.
     program.evaluate(own, inputs, np.arange(len(inputs)), np.zeros(len(inputs), np.float32))
     return torch.from_numpy(own.output.reshape(own.n_outputs, -1).T[: len(inputs)])

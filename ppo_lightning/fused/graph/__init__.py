@@ -1,1 +1,1 @@
-"""A policy's networks as one graph of operations, which the kernels, NumPy and C all read."""
+"""Represents a policy's networks as a graph of operations, for the kernels and for the exports."""

@@ -1,4 +1,4 @@
-"""Lay a graph out in memory, as a program that the kernels can run."""
+"""Lays a graph of operations out in memory, as a `Program` that the kernels can run."""
 
 import functools
 import math
@@ -22,11 +22,13 @@ from ppo_lightning.settings.memory_limit import require_memory
 
 @AddressedKernel
 def _copy_in(site: int, n: int) -> None:
+    """Copy `X` to `Y`, so that an in-place operation can work on a copy of its input."""
     copy(flat(site, X, n), flat(site, Y, n))
 
 
 @AddressedKernel
 def _add_back(site: int, n: int) -> None:
+    """Add one reader's share of a value's derivative, in `DY`, to the total in `DX`."""
     add(flat(site, DY, n), flat(site, DX, n))
 
 
@@ -35,7 +37,10 @@ Slot = tuple[np.ndarray, int]
 
 
 class OperationSite(NamedTuple):
-    """`arrays` has each slot's array and its size."""
+    """One step of a program: its forward and backward kernels, and the arrays that they work on.
+
+    `arrays` maps each slot, such as `X` or `WEIGHT`, to its array and its size.
+    """
 
     forward: AddressedKernel | None
     backward: AddressedKernel | None
@@ -43,10 +48,13 @@ class OperationSite(NamedTuple):
 
 
 class ProgramBuilder:
-    """`program` gives the `outputs`, flat and one after another. It is valid while this lives.
+    """Allocates the arrays for a graph of operations, and builds the `Program` that runs it.
 
-    It has room for `capacity` samples, with that many `elements` of each set among them. Its
-    backward pass adds to the `gradients` of the parameters that have one there.
+    The `program` computes the `outputs`, flattened and concatenated. It holds raw addresses, so it
+    is valid only while this builder is alive.
+
+    It has room for `capacity` samples, which together have up to `elements[k]` elements of set k.
+    Its backward pass adds to the `gradients` of the parameters that have an entry there.
     """
 
     def __init__(
@@ -76,8 +84,8 @@ class ProgramBuilder:
         self._gradients = gradients
         self._readers = Counter(x.source for one in operations for x in one.kernel_inputs() if x)
         self._placed = Counter[Operation]()
-        self._values = {input: self._room(input)}
-        # Only for what a gradient flows through.
+        self._values = {input: self._allocate(input)}
+        # Only the operations that a gradient flows through have an entry.
         self._derivatives: dict[Operation, Slot] = {}
         self._sites: list[OperationSite] = []
         for operation in operations[1:]:
@@ -85,16 +93,17 @@ class ProgramBuilder:
         ends = (
             self._values[input],
             self._values[last],
-            self._derivatives.get(last, self._room(last)),
+            self._derivatives.get(last, self._allocate(last)),
         )
         self._fields = self._domains[None], *(end[0] for end in ends), last.size, capacity, multiple
 
     def __getstate__(self) -> dict[str, Any]:
-        """The routines and the arrays, from which another process makes its own `program`."""
+        """Pickle only the kernels and the arrays, from which another process builds a `program`."""
         return {"_sites": self._sites, "_fields": self._fields}
 
     @functools.cached_property
     def program(self) -> Program:
+        """The `Program`, with the addresses that the kernels and arrays have in this process."""
         table = np.zeros((len(self._sites), slots.SITE_SIZE), np.int64)
         for row, (forward, backward, arrays) in zip(table, self._sites, strict=True):
             row[:2] = [routine.address if routine else 0 for routine in (forward, backward)]
@@ -103,12 +112,13 @@ class ProgramBuilder:
         return Program(table, *self._fields)  # type: ignore[arg-type]
 
     def read_from(self, sets: Sequence[PackedSets]) -> None:
-        """The inputs' sets are in those tables, until it is given others."""
+        """Make the program read its set elements from the tables of `sets`, until the next call."""
         self._tables = [np.ascontiguousarray(one.table, np.float32) for one in sets]
         for number, gather in self._sets.items():
             self._domains[gather][1] = self._tables[number].ctypes.data
 
-    def _room(self, operation: Operation) -> Slot:
+    def _allocate(self, operation: Operation) -> Slot:
+        """Allocate a zeroed array for an operation's output, or for that output's derivative."""
         return zeros(operation.size * self._capacities[operation.domain]), operation.size
 
     def _add_site(
@@ -118,12 +128,17 @@ class ProgramBuilder:
         backward: AddressedKernel | None,
         arrays: Mapping[Any, Any],
     ) -> None:
-        """Any array that is no value has its own size."""
+        """Append a step to the program, which runs over the same samples or set elements as `at`.
+
+        An entry of `arrays` is a `Slot`, None, or a bare array such as a weight, whose size is then
+        its own.
+        """
         sized = {slots.DOMAIN: self._domains[at.domain], **arrays}
         sized = {k: (v, v.size) if isinstance(v, np.ndarray) else v for k, v in sized.items()}
         self._sites.append(OperationSite(forward, backward, {k: v for k, v in sized.items() if v}))
 
     def _place(self, operation: Operation) -> None:
+        """Allocate an operation's output and derivative, and append its step to the program."""
         sources = [x and x.source for x in operation.kernel_inputs()]
         gradients = [
             None if p is None else self._gradients.get(p)
@@ -137,12 +152,15 @@ class ProgramBuilder:
             if source is not None:
                 arrays[slot], arrays[d_slot] = self._values[source], self._derivative_for(source)
         if not operation.in_place:
-            arrays[Y], arrays[DY] = self._room(operation), self._room(operation) if learns else None
+            arrays[Y], arrays[DY] = (
+                self._allocate(operation),
+                self._allocate(operation) if learns else None,
+            )
         else:
             arrays[Y], arrays[DY] = arrays[X], arrays[DX]
             # Its source's output may be needed again, by another reader or by its own backward.
             if sources[0] and (self._readers[sources[0]] > 1 or sources[0].in_place):
-                arrays[Y] = self._room(operation)
+                arrays[Y] = self._allocate(operation)
                 self._add_site(operation, _copy_in, None, {X: arrays[X], Y: arrays[Y]})
         self._values[operation] = arrays[Y]
         if learns:
@@ -161,17 +179,20 @@ class ProgramBuilder:
         self._add_site(operation, operation.forward, backward, arrays | fixed)
 
     def _derivative_for(self, source: Operation) -> Slot | None:
-        """Where one more reader of `source` leaves its part of the derivative.
+        """Return the array where the next reader of `source` writes its part of the derivative.
 
-        Each overwrites its own. The last reader goes backward first, and the others' are added.
+        A backward kernel overwrites its array, so readers cannot share one. The last reader runs
+        backward first and writes the total, and the others' parts are then added to it. The result
+        is None if no gradient flows through `source`.
         """
         self._placed[source] += 1
         total = self._derivatives.get(source)
         if total is None or self._placed[source] == self._readers[source]:
             return total
-        self._add_site(source, None, _add_back, {DY: (own := self._room(source)), DX: total})
+        self._add_site(source, None, _add_back, {DY: (own := self._allocate(source)), DX: total})
         return own
 
 
 def _numbers(parameter: Tensor | None) -> np.ndarray | None:
+    """Return a flat NumPy view of a parameter in its memory order, or None for no parameter."""
     return None if parameter is None else parameter.detach().numpy().ravel("K")

@@ -1,4 +1,4 @@
-"""What every operation has. Each kind stands in one file of `operations/`."""
+"""The base class of a graph's operations. Each kind of operation has a file in `operations/`."""
 
 import functools
 import importlib
@@ -13,17 +13,26 @@ from ppo_lightning.fused.kernels.jit import AddressedKernel
 
 
 class UntraceableError(Exception):
-    """Its text is the end of a sentence that begins with "because"."""
+    """Raised when the networks cannot be turned into a graph of operations.
+
+    Its message is worded to follow the word "because".
+    """
 
 
 def require(condition: object) -> None:
-    """Of a call's arguments, for its operation to stand for it."""
+    """Raise TypeError unless `condition` holds, to say that an operation cannot handle a call.
+
+    The tracer reports that as an `UntraceableError`.
+    """
     if not condition:
         raise TypeError
 
 
 class GraphValue(NamedTuple):
-    """A batch that `source` gives. A sample has `shape`, and is stored flat in PyTorch's order."""
+    """A symbolic tensor in a graph: the batch that the operation `source` outputs.
+
+    One sample has `shape`, and is stored flat in PyTorch's order.
+    """
 
     source: "Operation"
     shape: tuple[int, ...]
@@ -34,21 +43,25 @@ class GraphValue(NamedTuple):
 
 
 class Operation:
-    """One node of a graph. A subclass's constructor takes the arguments of each of its `calls`.
+    """One node of a graph, such as a linear layer, with its kernels and its code for export.
+
+    A subclass's constructor takes the same arguments as the PyTorch functions in its `calls`. `X`,
+    `DY` and the other capitals name the slots of `kernels/program.py`.
 
     Attributes:
-        calls: The functions, and the names of the tensors' methods, that it stands for. A module
-            such as `nn.Tanh` is traced through to the function that it calls.
-        forward: Fills `Y` from `X`, and from `X2` if there are two inputs.
-        backward: From `DY`, it overwrites `DX` and `DX2`, and adds to `D_WEIGHT` and `D_BIAS`.
-            Any of those that is not wanted is empty.
-        in_place: The two find `X` in `Y`, and leave `DX` in `DY`.
-        domain: The `Gather` whose elements are its samples, or None for the batch's own.
-        multiple: The two need a number of samples that is a multiple of this.
-        numpy: A function of the inputs, as [samples, size], and of `arguments`. Its source is
-            copied into an exported file, so it uses nothing but `np`.
-        c: Statements for one sample, with `$x`, `$x2` and `$y`, their sizes `$n`, `$n2` and `$m`,
-            and each of `arguments`. An array is flat.
+        calls: The PyTorch functions, and the names of tensor methods, that the operation stands
+            for. A module such as `nn.Tanh` is traced through to the function that it calls.
+        forward: The kernel that fills `Y` from `X`, and from `X2` if there are two inputs.
+        backward: The kernel that reads `DY`, overwrites `DX` and `DX2`, and adds to `D_WEIGHT` and
+            `D_BIAS`. Any of those that is not wanted is empty.
+        in_place: Whether `forward` finds its input in `Y`, and `backward` leaves `DX` in `DY`.
+        domain: The `Gather` whose set elements the operation runs over, or None if it runs over the
+            batch's samples.
+        multiple: The kernels need the number of samples to be a multiple of this.
+        numpy: The forward pass in NumPy, a function of the inputs, as [samples, size], and of
+            `arguments`. Its source is copied into an exported file, so it uses nothing but `np`.
+        c: The forward pass in C, as statements for one sample. They use `$x`, `$x2` and `$y`, their
+            sizes `$n`, `$n2` and `$m`, and each of `arguments`. An array is flat.
     """
 
     calls: ClassVar[tuple[Any, ...]] = ()
@@ -76,7 +89,10 @@ class Operation:
 
     @classmethod
     def read(cls, *args: Any, **kwargs: Any) -> GraphValue:
-        """The result of one of its `calls`. It raises TypeError if it cannot stand for that."""
+        """Return the graph value that results from one of `calls` with these arguments.
+
+        It raises TypeError if the operation cannot handle them.
+        """
         return cls(*args, **kwargs).output
 
     @property
@@ -84,31 +100,34 @@ class Operation:
         return [tensor for tensor in (self.weight, self.bias) if tensor is not None]
 
     def kernel_inputs(self) -> tuple[GraphValue | None, ...]:
-        """What goes into `X` and `X2`."""
+        """Return the values that the kernels get in the slots `X` and `X2`."""
         return self.inputs
 
     def table(self) -> Iterable[int]:
-        """What goes into `TABLE`."""
+        """Return the integers, such as indices or sizes, that the kernels get in `TABLE`."""
         return ()
 
     def scratch(self, capacity: int) -> int:
-        """How many numbers it needs in `SCRATCH`, which last from `forward` to `backward`."""
+        """Return how many floats the kernels need in `SCRATCH`, for up to `capacity` samples.
+
+        What `forward` leaves there is still there for `backward`.
+        """
         return 0
 
     def arguments(self) -> dict[str, Any]:
-        """Numbers and arrays, for an exported file."""
+        """Return the constants and weights that an exported file gives to `numpy` or `c`."""
         return dict(self.constants)
 
 
 def as_array(tensor: Tensor | None, default: float = 0, size: int = 1) -> np.ndarray:
-    """For `arguments`. A parameter that is absent has `size` times its `default`."""
+    """Return a parameter as a float32 array for export, or `size` copies of `default` for None."""
     if tensor is None:
         return np.full(size, default, np.float32)
     return np.ascontiguousarray(tensor.detach().float().numpy(force=True))
 
 
 class Activation(Operation):
-    """The same function of each number."""
+    """The base class of operations that apply one function to each number of their input."""
 
     def __init__(self, input: GraphValue, **constants: float) -> None:
         super().__init__((input,), input.shape, None, None, **constants)
@@ -116,6 +135,10 @@ class Activation(Operation):
 
 @functools.cache
 def known_calls() -> dict[Any, type[Operation]]:
+    """Return the operation class for each PyTorch function or method name that can be traced.
+
+    It imports every file in `operations/`, so a new operation needs no registration.
+    """
     package = importlib.import_module(f"{__package__}.operations")
     found: dict[Any, type[Operation]] = {}
     for file in pkgutil.iter_modules(package.__path__):
@@ -131,7 +154,7 @@ def in_order(
         operation.inputs
     ),
 ) -> list[Operation]:
-    """All that `outputs` depend on, each after its inputs."""
+    """Return all the operations that `outputs` depend on, each after its inputs."""
     done: dict[Operation, None] = {}
     waiting = [value.source for value in outputs][::-1]
     while waiting:

@@ -1,8 +1,9 @@
-"""Whether a trace can stand for the user's `forward` methods, judged from their code.
+"""Decides, from their bytecode, whether a trace can replace the user's `forward` methods.
 
-Tracing runs Python once. A side effect would then never happen again, and a branch on what changes
-would be frozen. So the code may hold only the instructions, calls and kinds of value listed here,
-and a `TraceGuard` watches each value that it reads. Whatever is not listed is left to autograd.
+Tracing runs Python once. A side effect would then never happen again, and a branch on a value that
+changes would be frozen. So the code may hold only the instructions, calls and kinds of value listed
+here, and a `TraceGuard` watches each value that it reads. Networks with anything else are left to
+the `torch` engine.
 """
 
 import builtins
@@ -23,7 +24,7 @@ from ppo_lightning.fused.graph.operation import UntraceableError
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.torch_private import saved_buffers
 
-# How the names of the instructions begin that touch only local variables and values already read.
+# Prefixes of the bytecode instructions that touch only local variables and values already read.
 _LOCAL_INSTRUCTIONS = (
     *("LOAD_FAST", "STORE_FAST", "DELETE_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_CLOSURE"),
     *("BINARY_", "UNARY_", "COMPARE_OP", "CONTAINS_OP", "IS_OP", "TO_BOOL", "FORMAT_", "CONVERT_"),
@@ -73,7 +74,10 @@ def _own_classes(module: nn.Module) -> list[type]:
 
 
 class TraceGuard:
-    """It holds while the networks, and all that their code reads, are as when it was made."""
+    """Checks that a policy's networks are safe to trace, and detects when a trace is out of date.
+
+    The guard `holds` while the networks, and all that their code reads, are as when it was made.
+    """
 
     def __init__(self, policy: Policy) -> None:
         self._all = [*policy.actor.modules(), *policy.critic.modules()]
@@ -87,7 +91,7 @@ class TraceGuard:
         self._state = self._read()
 
     def _read(self) -> tuple[list[Any], list[Any]]:
-        """What must stay the same objects, and what must stay equal."""
+        """Return a snapshot of the networks: objects to compare by identity, and values by `==`."""
         same = [self._policy.actor, self._policy.critic, *map(type, self._all)]
         same += itertools.chain.from_iterable(one.values() for one in self._dicts)
         return same, [
@@ -95,14 +99,15 @@ class TraceGuard:
         ]
 
     def holds(self) -> bool:
+        """Return whether the networks, and every value that their code reads, are unchanged."""
         (same, equal), (then, equal_then) = self._read(), self._state
         is_same = len(same) == len(then) and all(map(operator.is_, same, then))
         return is_same and equal == equal_then and all(read() is was for read, was in self._readers)
 
     def require_pure(self, networks: Collection[nn.Module], calls: Collection[Any]) -> None:
-        """Refuse code that is not known to be safe, and start to watch what the rest reads.
+        """Refuse code that is not known to be safe to trace, and watch what the safe code reads.
 
-        `calls` are the functions and the methods' names that a trace can hold.
+        `calls` are the functions and the method names that a trace can hold.
         """
         self._modules = [module for network in networks for module in network.modules()]
         self._known = {id(one) for one in (*calls, *self._modules, *map(type, self._modules))}
@@ -127,7 +132,7 @@ class TraceGuard:
             raise UntraceableError(f"the networks use the buffer {self._buffers[0]}")
 
     def _admit_overrides(self, module: nn.Module) -> None:
-        """Admit the user's code that Python or a library would call, starting from `__call__`."""
+        """Check the user's methods that Python or a library would call when `module` is called."""
         kind, own = type(module), _own_classes(module)
         names = ["__call__", "forward"]
         names += [
@@ -171,6 +176,7 @@ class TraceGuard:
             self._admit_function(value)
 
     def _admit_function(self, function: types.FunctionType) -> None:
+        """Check a function's bytecode and defaults, and watch the outside values that it reads."""
         code, owner = function.__code__, function.__qualname__
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         self._readers.append((partial(getattr, function, "__code__"), code))
@@ -212,7 +218,7 @@ class TraceGuard:
                     self._admit(read(), name, owner)
 
     def _admit_attribute(self, name: str, owner: str) -> None:
-        """Admit that attribute of every module, since the code does not show whose it is."""
+        """Check the attribute `name` on every module, since bytecode does not show whose it is."""
         is_known = name in self._names
         for module in self._modules if name != "training" else ():
             if name in vars(module):
@@ -233,20 +239,24 @@ class TraceGuard:
             raise UntraceableError(f"{owner} uses {name}, which the kernels do not know")
 
     def _watch_class(self, kind: type, name: str, owner: str) -> None:
+        """Check and watch the attribute `name` of a class, unless that has been done already."""
         if (kind, name) not in self._seen:
             self._seen.add((kind, name))
             self._watch(partial(vars(kind).get, name, _ABSENT), name, owner)
 
     def _watch(self, read: Callable[[], Any], name: str, owner: str) -> None:
+        """Check the value that `read` returns, and make the guard fail if it is ever replaced."""
         self._readers.append((read, value := read()))
         self._admit(value, name, owner)
 
 
 def _is_of_torch(value: Any) -> bool:
+    """Return whether a value is the Python module `torch` or one of its submodules."""
     return isinstance(value, types.ModuleType) and value.__name__.split(".")[0] == "torch"
 
 
 def _contents(cell: types.CellType) -> Any:
+    """Return the value of a closure's variable, or `_ABSENT` if it is unset."""
     try:
         return cell.cell_contents
     except ValueError:
@@ -254,7 +264,7 @@ def _contents(cell: types.CellType) -> Any:
 
 
 def _describe(instruction: dis.Instruction) -> str:
-    """Say what a refused instruction does, in the words of the source."""
+    """Return what a refused bytecode instruction does, in terms of the user's source code."""
     if instruction.opname.startswith(("STORE_", "DELETE_")):
         return f"sets {instruction.argval}, which is a side effect"
     if instruction.opname in ("PUSH_EXC_INFO", "BEFORE_WITH", "LOAD_SPECIAL"):

@@ -1,4 +1,4 @@
-"""The one reader of a policy's networks, whether they are built in or the user's."""
+"""Traces a policy's networks, built in or the user's, into a graph of operations with torch.fx."""
 
 import math
 import operator
@@ -26,7 +26,7 @@ from ppo_lightning.fused.graph.operations.gather import Gather
 from ppo_lightning.fused.graph.operations.linear import Linear
 from ppo_lightning.fused.graph.operations.one_hot import OneHot
 from ppo_lightning.fused.graph.operations.place import Place
-from ppo_lightning.fused.graph.operations.pool import Max, Mean, Size
+from ppo_lightning.fused.graph.operations.pool import LogCountPool, MaxPool, MeanPool
 from ppo_lightning.fused.graph.operations.recurrence import Recurrence
 from ppo_lightning.fused.graph.operations.select import Select
 from ppo_lightning.fused.graph.operations.take import Take
@@ -44,14 +44,26 @@ from ppo_lightning.policy.policy import Policy
 
 
 class GraphInput(Operation):
-    """A sample's standardised features; with memory, its state and the flag of `Recurrence`; and
-    each of its images, flat and as the environment gave it; and for each set, where it starts
-    in its `PackedSets` table, and its size.
+    """The input node of a traced graph, which holds one flat vector for each sample.
+
+    In order, the vector has:
+        1. the standardised features;
+        2. for a recurrent policy, the hidden state, and a flag that is 1 where a sequence starts;
+        3. each image, flat and as the environment gave it;
+        4. for each set, where it starts in its `PackedSets` table, and its size.
     """
 
 
 class TracedGraph(NamedTuple):
-    """`hidden` is what enters the actor's last linear layer. `states` are each memory's next."""
+    """A policy's networks as a graph of operations, given by its input and its results.
+
+    Attributes:
+        input: The node from which all the others are computed.
+        outputs: The actor's outputs, from which the action distribution is made.
+        hidden: The input of the actor's last linear layer.
+        values: The critic's output, or None if the critic was not traced.
+        states: The next hidden state of each recurrent layer.
+    """
 
     input: GraphInput
     outputs: GraphValue
@@ -61,7 +73,10 @@ class TracedGraph(NamedTuple):
 
 
 def trace(policy: Policy, guard: TraceGuard, with_critic: bool = True) -> TracedGraph:
-    """It stands for the networks while `guard` holds, unless this raises `UntraceableError`."""
+    """Return the graph of a policy's networks, or raise `UntraceableError` with the reason.
+
+    The graph is valid for as long as `guard` holds.
+    """
     networks = [policy.actor, policy.critic][: 1 + with_critic]
     require_plain(policy, networks)
     if any(type(network.memory) not in (RecurrentMemory, NoneType) for network in networks):
@@ -69,7 +84,7 @@ def trace(policy: Policy, guard: TraceGuard, with_critic: bool = True) -> Traced
     if any(
         isinstance(one, sets.Attention | PaddedSet) for net in networks for one in net.modules()
     ):
-        raise UntraceableError("attention, or your own network, reads a set padded")
+        raise UntraceableError("attention, or your own network, reads a set as a padded tensor")
     guard.require_pure(networks, [*known_calls(), *_VIEWS, "shape", "size"])
     root = _PolicyForward(policy, with_critic)
     layout, state_size = policy.layout.observations, sum(one.state_size for one in networks)
@@ -105,7 +120,7 @@ def trace(policy: Policy, guard: TraceGuard, with_critic: bool = True) -> Traced
 
 
 def require_plain(policy: Policy, networks: Iterable[nn.Module] = ()) -> None:
-    """Refuse what would run around the networks' own code, and so is not in a trace."""
+    """Refuse a policy with hooks, or with a replaced `forward` or part, which tracing misses."""
     parts = [policy, policy.head, policy.observation_statistics, *networks]
     is_stock = [*map(type, parts[:3])] == [Policy, ActionHead, ObservationNormalizer]
     modules = parts[:3] + [module for network in parts[3:] for module in network.modules()]
@@ -122,7 +137,7 @@ def _flat(value: GraphValue) -> GraphValue:
 
 
 class _PolicyForward(nn.Module):
-    """`Policy`'s forward pass, in one piece."""
+    """The forward pass of a `Policy`'s actor and critic, as one module that torch.fx can trace."""
 
     def __init__(self, policy: Policy, with_critic: bool) -> None:
         super().__init__()
@@ -132,12 +147,16 @@ class _PolicyForward(nn.Module):
         self.latest_linear_input: Any = None
 
     def forward(self, given: Any) -> Any:
+        """Return the actor's outputs, its last hidden layer, the values and the next states.
+
+        `given` has the parts of a `GraphInput`, in order.
+        """
         n_images, n_sets = len(self._layout.images), len(self._layout.sets)
         images = tuple(given[2 + i] for i in range(n_images))
         inputs = Observations(given[0], images, tuple(given[k - n_sets] for k in range(n_sets)))
         states: list[Any] = []
 
-        def remembered(network: Network, features: Any, start: int) -> Any:
+        def through_memory(network: Network, features: Any, start: int) -> Any:
             if network.memory is None:
                 return features
             pair = network.memory(features, given[1], start)
@@ -146,19 +165,22 @@ class _PolicyForward(nn.Module):
 
         assert self.actor.encoder is not None
         encoded = self.actor.encoder(inputs)
-        self.latest_linear_input = features = remembered(self.actor, encoded, 0)
+        self.latest_linear_input = features = through_memory(self.actor, encoded, 0)
         outputs, values = self.actor(features), None
         hidden = self.latest_linear_input
         if self.pointing is not None:
             outputs = self.pointing(outputs, inputs, self.actor.scorers)
         if self.critic is not None:
             features = self._policy[0].critic_features(inputs, encoded)
-            values = self.critic(remembered(self.critic, features, self.actor.state_size))
+            values = self.critic(through_memory(self.critic, features, self.actor.state_size))
         return outputs, hidden, values, states
 
 
 class _Proxy(fx.Proxy):
-    """PyTorch's own would read `x += y` as `x = x + y`, which leaves the old tensor as it was."""
+    """A torch.fx proxy that records `+=`, `-=`, `*=` and `/=` as in-place operations.
+
+    PyTorch's own would record `x += y` as `x = x + y`, which leaves the old tensor as it was.
+    """
 
     def _in_place(self, function: Any, other: Any) -> Any:
         return self.tracer.create_proxy("call_function", function, (self, other), {"inplace": True})
@@ -170,9 +192,12 @@ class _Proxy(fx.Proxy):
 
 
 class _Tracer(fx.Tracer):
-    """It goes through PyTorch's own modules too, down to the functions that they call."""
+    """A torch.fx tracer that goes through PyTorch's own modules, down to the functions they call.
 
-    # Or a branch on a buffer's value would be frozen, and a write to one would happen only once.
+    It stops only at the few modules of this library that `_GraphBuilder` translates whole.
+    """
+
+    # Otherwise a branch on a buffer's value would be frozen, and a write would happen only once.
     proxy_buffer_attributes = True
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
@@ -192,7 +217,7 @@ class _Tracer(fx.Tracer):
         if isinstance(module, nn.Linear):
             self.root.latest_linear_input = args[0]
         if type(module) is ConvolutionStack:
-            # Its own only saves memory.
+            # Its own `forward` differs from this only in using less memory.
             return nn.Sequential.forward(module, *args)
         return super().call_module(module, forward, args, kwargs)
 
@@ -202,27 +227,31 @@ _BATCH = object()
 
 
 def _reshape(input: GraphValue, *sizes: Any) -> GraphValue:
+    """Return a graph value in a new shape. The batch dimension must stay as it is."""
     first, *shape = sizes[0] if isinstance(sizes[0], tuple | list) else sizes
     require(first is _BATCH or (first == -1 and math.prod(shape) == input.size))
     return GraphValue(input.source, np.empty(input.size, bool).reshape(shape).shape)
 
 
 def _flatten(input: GraphValue, start_dim: int = 0, end_dim: int = -1) -> GraphValue:
+    """Return a graph value with each sample flattened. Other uses of `flatten` are refused."""
     require(start_dim == 1 and end_dim == -1 and input.shape)
     return _flat(input)
 
 
 def _squeeze(input: GraphValue, dim: int) -> GraphValue:
+    """Return a graph value without its last dimension, which must have size 1."""
     require(dim in (-1, len(input.shape)) and input.shape[-1:] == (1,))
     return GraphValue(input.source, input.shape[:-1])
 
 
 def _dropout(input: GraphValue, p: float = 0.5, training: bool = True) -> GraphValue:
+    """Return the input of a dropout that is turned off, and refuse one that is active."""
     require(not training)
     return input
 
 
-# These give their input's numbers as they are, and all but `clone` may share its memory.
+# Calls that leave their input's numbers unchanged. All but `clone` may share its memory.
 _VIEWS: dict[Any, Any] = {
     **dict.fromkeys(["reshape", "view", torch.reshape], _reshape),
     **dict.fromkeys(["flatten", torch.flatten], _flatten),
@@ -233,9 +262,10 @@ _VIEWS: dict[Any, Any] = {
 
 
 class _GraphBuilder(fx.Interpreter):
-    """Runs a trace on `GraphValue`s, and so turns it into operations."""
+    """Turns a torch.fx trace into a graph of operations, by running it on `GraphValue`s."""
 
     def run_node(self, node: fx.Node) -> Any:
+        """Translate one node of the trace, and raise `UntraceableError` if it is not supported."""
         try:
             return super().run_node(node)
         except (TypeError, ValueError, AttributeError, LookupError) as error:
@@ -243,6 +273,7 @@ class _GraphBuilder(fx.Interpreter):
             raise UntraceableError(f"the kernels do not know {name} as it is used") from error
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """Translate a function call or a tensor method into an operation, a view or a shape."""
         first: Any = args[0] if args else None
         options = dict(kwargs)
         if target is Observations:
@@ -257,7 +288,7 @@ class _GraphBuilder(fx.Interpreter):
         if target not in _VIEWS and target not in known_calls():
             raise UntraceableError(f"the kernels do not know {getattr(target, '__name__', target)}")
         result = (_VIEWS.get(target) or known_calls()[target].read)(*args, **options)
-        # The kernels follow only weights. A tensor that is read as a number would be frozen.
+        # The kernels see changes only to weights. Any other tensor would be frozen at its value.
         weights = [
             *map(id, result.source.parameters if isinstance(result, GraphValue) else [result])
         ]
@@ -270,15 +301,18 @@ class _GraphBuilder(fx.Interpreter):
     call_method = call_function
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """Translate a call of one of the modules that `_Tracer` does not enter into operations."""
         module: Any = self.fetch_attr(target)
         if isinstance(module, PixelScaling):
             return Select.of(args[0], module.places(), float(module.scale))
         if isinstance(module, RecurrentMemory):
-            return _remember(module.rnn, *args)
+            return _recurrent_layer(module.rnn, *args)
         if isinstance(module, sets.TakeElements):
             return Take(*args).output
         if isinstance(module, sets.PoolElements):
-            return {"mean": Mean, "max": Max, "size": Size}[module.kind](*args).output
+            return {"mean": MeanPool, "max": MaxPool, "size": LogCountPool}[module.kind](
+                *args
+            ).output
         if isinstance(module, sets.ScatterScores):
             scores, owners, places, like = args
             return Place(scores, Concatenation(owners, places).output, like, module.size).output
@@ -291,10 +325,10 @@ class _GraphBuilder(fx.Interpreter):
 
 
 def _require_unseen_overwrites(traced: fx.Graph, root: nn.Module) -> None:
-    """Refuse a change in place, unless only its own result can show it.
+    """Refuse an in-place operation whose change could be seen other than through its own result.
 
-    The graph makes a new value for each operation, so an older tensor in the same memory would
-    miss the change. A result is taken to share its inputs' memory unless it is known to be new.
+    The graph makes a new value for each operation, so an older tensor in the same memory would miss
+    the change. A result is taken to share its inputs' memory unless it is known to be new.
     """
     # For each node, the nodes that allocated the memory which it may lie in.
     owners: dict[fx.Node, set[fx.Node]] = {}
@@ -318,10 +352,14 @@ def _require_unseen_overwrites(traced: fx.Graph, root: nn.Module) -> None:
         owners[node] = {node} if is_new else shared
 
 
-def _remember(
+def _recurrent_layer(
     rnn: Any, features: GraphValue, states: GraphValue, start: int
 ) -> tuple[GraphValue, GraphValue]:
-    """As `Memory.forward`, for the memory whose state is at `start` of the `states`."""
+    """Build the operations of an LSTM or a GRU layer, and return its output and its next state.
+
+    As in `RecurrentMemory`, the output is `features` followed by the hidden vector. This layer's
+    state begins at column `start` of `states`.
+    """
     require(type(rnn) in (nn.LSTM, nn.GRU) and len(rnn.all_weights) == 1 and not rnn.proj_size)
     entry, recall, entry_bias, recall_bias = rnn.all_weights[0]
     size = rnn.hidden_size * (2 if isinstance(rnn, nn.LSTM) else 1)

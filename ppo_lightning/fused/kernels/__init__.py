@@ -1,1 +1,1 @@
-"""The fused back end: Numba kernels that run a program of operations, and PPO around it."""
+"""The fused engine's Numba kernels, which run the networks, PPO's loss and the Adam step."""

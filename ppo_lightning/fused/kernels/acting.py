@@ -1,4 +1,7 @@
-"""The kernel that acts."""
+"""The kernel that samples actions during a rollout.
+
+Each environment is a column of the batch. A tile is as many columns as the program takes at once.
+"""
 
 from typing import NamedTuple
 
@@ -12,7 +15,7 @@ from ppo_lightning.fused.kernels.scalars import ZERO
 
 
 class ActingTile(NamedTuple):
-    """Room for the columns that the program takes at once."""
+    """Scratch arrays for sampling actions for as many environments as the program takes at once."""
 
     probs: np.ndarray
     mask_rows: np.ndarray
@@ -22,16 +25,20 @@ class ActingTile(NamedTuple):
 
 
 def tile_for(columns: int, logits: int, width: int) -> ActingTile:
+    """Allocate an `ActingTile` for `columns` environments, whose actions have `width` numbers."""
     shapes = (logits * columns,), (columns, width), (columns, width), (columns,)
     probs, *rest = (np.zeros(shape, np.float32) for shape in shapes)
     return ActingTile(probs, np.zeros(columns, np.int64), *rest)
 
 
 class ActingWorkspace(NamedTuple):
-    """The program gives the actor's outputs, and then the next state.
+    """All that the `act` kernel reads and writes: the actor's program and the rollout's arrays.
 
-    The buffer's `n_envs` have the columns from `first_column` on. For each column, `rows` has the
-    buffer's row or else -1, `inputs` has the program's input, and `places` has its number.
+    The program outputs the actor's outputs, followed by the next hidden state.
+
+    The buffer's `n_envs` environments have the columns from `first_column` on. For each column,
+    `rows` has the buffer's row to act on or else -1, `inputs` has the program's input, and `places`
+    has the column's own index.
     """
 
     program: Program
@@ -57,7 +64,10 @@ class ActingWorkspace(NamedTuple):
 
 @helper
 def _read(work: ActingWorkspace, start: int, n: int) -> tuple[bool, bool]:
-    """Fill the inputs of `n` columns. Whether any has a row, and all are within `bounds`."""
+    """Fill the inputs of `n` columns from `start` on with standardised observations and states.
+
+    Return whether any column needs an action, and whether all observations are within `bounds`.
+    """
     inputs, bounds, transform, tile = work.inputs, work.bounds, work.transform, work.tile
     width, is_wanted, usable = work.features.shape[1], False, True
     for sample in range(n):
@@ -81,9 +91,10 @@ def _read(work: ActingWorkspace, start: int, n: int) -> tuple[bool, bool]:
 
 @helper
 def _choose(work: ActingWorkspace, outputs: np.ndarray, start: int, n: int) -> bool:
-    """Sample for `n` columns from `start` on. False if any has no usable action.
+    """Sample actions for `n` columns from `start` on, and store them in the rollout's arrays.
 
-    A command is clip(action x scale + offset, low, high).
+    The environment gets clip(action * scale + offset, low, high). Return False if any column has no
+    usable action.
     """
     head, tile, mapping, usable = work.head, work.tile, work.mapping, True
     probs = matrix(tile.probs, 0, head.starts[-1], n)
@@ -100,8 +111,8 @@ def _choose(work: ActingWorkspace, outputs: np.ndarray, start: int, n: int) -> b
         usable &= np.isfinite(tile.log_probs[sample])
         for j in range(work.actions.shape[1]):
             work.actions[row, j] = tile.actions[sample, j]
-            command = tile.actions[sample, j] * mapping[0, j] + mapping[1, j]
-            work.env_actions[row, j] = min(max(command, mapping[2, j]), mapping[3, j])
+            env_action = tile.actions[sample, j] * mapping[0, j] + mapping[1, j]
+            work.env_actions[row, j] = min(max(env_action, mapping[2, j]), mapping[3, j])
         for j in range(size):
             work.states[row + work.n_envs, j] = outputs[len(outputs) - size + j, sample]
     return usable
@@ -109,6 +120,7 @@ def _choose(work: ActingWorkspace, outputs: np.ndarray, start: int, n: int) -> b
 
 @helper
 def _act(work: ActingWorkspace, t: int, start: int) -> bool:
+    """Read one tile's observations, run the actor and sample the actions. It is `act`'s body."""
     for env in range(work.n_envs if t >= 0 and not start else 0):
         work.rows[work.first_column + env] = t * work.n_envs + env
     columns = work.places[start : start + work.program.capacity]
@@ -120,9 +132,11 @@ def _act(work: ActingWorkspace, t: int, start: int) -> bool:
 
 @kernel
 def act(boxed: BoxedValue, start: int, t: int) -> bool:
-    """Write the commands of step `t`, or with -1 those of `rows`. False if any is unusable.
+    """Write the actions of step `t` to the rollout, or with `t` = -1, those of the given rows.
 
-    It does the one tile that begins at column `start`. With a loop over tiles, or outside a helper,
-    acting for one environment takes half as long again.
+    Those are the workspace's `rows`. Return False if an observation or an action is unusable.
+
+    One call handles the one tile that begins at column `start`. With a loop over tiles here, or
+    with the body outside a helper, acting for one environment takes half as long again.
     """
     return _act(boxed.contents, t, start)

@@ -1,4 +1,4 @@
-"""Gradient clipping and Adam, on the memory of PyTorch's own parameters and optimisers."""
+"""Clips the gradients and takes Adam steps, in place on PyTorch's weights and optimiser state."""
 
 from typing import NamedTuple
 
@@ -13,11 +13,15 @@ _NEGLIGIBLE = np.float32(1e-30)
 
 
 class AdamArrays(NamedTuple):
-    """A row of `tensors` has the addresses of a parameter, its gradient, its two moments, its
-    count of steps and its flag, and then its size and its row of `groups`. As in PyTorch, it is
-    left alone unless the flag says that the loss has reached it.
+    """The gradients, parameters and Adam state, in the form that `clip_and_step` takes.
 
-    A row of `groups` has the rate, the two betas, epsilon, the L2 penalty and the weight decay.
+    Attributes:
+        gradients: All the gradients, as one flat array.
+        tensors: A row for each parameter. It has the addresses of the parameter, its gradient, its
+            two moments, its step count and its flag, and then its size and its row of `groups`. As
+            in PyTorch, a parameter is left alone unless the flag says that the loss has reached it.
+        groups: A row for each parameter group. It has the learning rate, the two betas, epsilon,
+            the L2 penalty and the decoupled weight decay.
     """
 
     gradients: np.ndarray
@@ -27,7 +31,11 @@ class AdamArrays(NamedTuple):
 
 @helper
 def clip_and_step(adam: AdamArrays, max_norm: np.float32, other_squares: np.float32) -> np.float32:
-    """Gives min(1, max_norm / |g|). `other_squares` is the sum over any further gradients."""
+    """Clip the gradients by their global norm, and take an Adam step on each reached parameter.
+
+    `other_squares` is the sum of squares of any further gradients that count towards the norm.
+    Return the clipping factor, min(1, max_norm / |g|).
+    """
     squares, gradients = other_squares, adam.gradients
     for i in range(len(gradients)):
         squares += gradients[i] * gradients[i]
@@ -41,7 +49,11 @@ def clip_and_step(adam: AdamArrays, max_norm: np.float32, other_squares: np.floa
 
 @helper
 def _step(tensor: np.ndarray, group: np.ndarray, scale: np.float32) -> None:
-    """w -= rate m / (sqrt(v) + eps), where m and v are corrected running means of g and g^2."""
+    """Take one Adam step on one parameter, with its gradient g multiplied by `scale`.
+
+    The step is w -= rate m / (sqrt(v) + eps), where m and v are the bias-corrected running means of
+    g and g^2.
+    """
     size, steps = tensor[6], floats_at(tensor[4], 1)
     weights, gradients = floats_at(tensor[0], size), floats_at(tensor[1], size)
     first, second = floats_at(tensor[2], size), floats_at(tensor[3], size)

@@ -1,6 +1,7 @@
-"""What `Gaussians.limits` changes in the kernels of `heads`, for one continuous dimension.
+"""The mathematics of a Gaussian action that is censored (clipped) at its limits, in one dimension.
 
-A limit lies u standard deviations beyond the mean, and takes the probability p = Phi(-u).
+`heads.py` uses it where `Gaussians.limits` is set. A limit lies u standard deviations beyond the
+mean, and takes the probability p = Phi(-u).
 """
 
 import math
@@ -19,17 +20,19 @@ _FAR = np.float32(6)
 
 @helper
 def tail(u: np.float32) -> np.float32:
+    """Return Phi(-u), the probability that a standard normal exceeds u. It is never quite 0."""
     return HALF * np.float32(math.erfc(u * _ROOT_HALF)) + _TINY
 
 
 @helper
 def density(u: np.float32) -> np.float32:
+    """Return phi(u), the density of the standard normal distribution."""
     return np.exp(-HALF * u * u - HALF_LOG_2PI)
 
 
 @helper
 def reached(action: np.float32, low: np.float32, high: np.float32) -> tuple[np.float32, np.float32]:
-    """The side, 1 or -1, and the limit that the action has reached. Between them the side is 0."""
+    """Return the side (1 high, -1 low, 0 neither) and value of the limit an action reached."""
     if action >= high:
         return ONE, high
     return (-ONE if action <= low else ZERO), low
@@ -37,9 +40,11 @@ def reached(action: np.float32, low: np.float32, high: np.float32) -> tuple[np.f
 
 @helper
 def entropy_change(u: np.float32, log_std: np.float32) -> tuple[np.float32, np.float32, np.float32]:
-    """h = -p (H + log p) - u phi(u) / 2, where H is the entropy without limits.
+    """Return the change h that one limit makes to a Gaussian's entropy H, with dh/du and dh/dH.
 
-    Also dh/du = phi(u) (H + log p + (1 + u^2) / 2), and dh/dH = -p.
+        h = -p (H + log p) - u phi(u) / 2
+
+    The derivatives are dh/du = phi(u) (H + log p + (1 + u^2) / 2), and dh/dH = -p.
     """
     if u > _FAR:
         return ZERO, ZERO, ZERO

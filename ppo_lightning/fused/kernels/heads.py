@@ -1,4 +1,7 @@
-"""The action distribution and the losses, on the [outputs, samples] of one tile."""
+"""The action distribution in the kernels: sampling, log-probabilities, entropies and derivatives.
+
+The functions work on the actor's outputs for one tile of samples, laid out as [outputs, samples].
+"""
 
 from typing import NamedTuple
 
@@ -19,12 +22,16 @@ FORBIDDEN = np.float32(distributions.FORBIDDEN)
 
 
 class HeadArrays(NamedTuple):
-    """Segment g owns outputs `starts[g]` to `starts[g + 1]`; the means follow the last segment."""
+    """The layout and the parameters of the action distribution, in the form that kernels take.
+
+    Each discrete part of an action is a segment. Segment g has the logits from output `starts[g]`
+    to `starts[g + 1]`, and the Gaussian means follow the last segment.
+    """
 
     starts: np.ndarray
     log_std: np.ndarray
     log_std_gradient: np.ndarray
-    # The lowest and the highest of each dimension. Without censoring, it has no columns.
+    # The lower and upper limit of each continuous dimension. Without censoring, it has no columns.
     limits: np.ndarray
     # Four numbers for each sample of a tile.
     scratch: np.ndarray
@@ -34,7 +41,10 @@ class HeadArrays(NamedTuple):
 def softmax(
     head: HeadArrays, outputs: np.ndarray, probs: np.ndarray, masks: np.ndarray, rows: np.ndarray
 ) -> None:
-    """Turn each segment's logits into log p, in place, and write p. `masks` may have no columns."""
+    """Turn each segment's logits into log-probabilities in place, and write p into `probs`.
+
+    An action that `masks` forbids gets p = 0. Without action masks, `masks` has no columns.
+    """
     n, top, total = len(rows), head.scratch[0], head.scratch[1]
     for segment in range(len(head.starts) - 1):
         categories = range(head.starts[segment], head.starts[segment + 1])
@@ -68,7 +78,11 @@ def sample_actions(
     actions: np.ndarray,
     rows: np.ndarray,
 ) -> None:
-    """The first allowed category whose cumulative p reaches the uniform; mean + std x normal."""
+    """Sample an action for each of `rows` into `actions`, from `noise` that was drawn beforehand.
+
+    A discrete part is the first allowed category whose cumulative probability reaches its uniform
+    noise. A continuous part is mean + std * its normal noise.
+    """
     segments = len(head.starts) - 1
     for sample in range(len(rows)):
         row = rows[sample]
@@ -89,9 +103,11 @@ def sample_actions(
 def log_prob(
     head: HeadArrays, outputs: np.ndarray, actions: np.ndarray, rows: np.ndarray, result: np.ndarray
 ) -> None:
-    """sum log p(category) - sum (z^2 / 2 + log std + log(2 pi) / 2), z = (a - mean) / std.
+    """Write each action's log-probability into `result`, given `outputs` after `softmax`.
 
-    An action that has reached a limit has log Phi(-u) in place of its term.
+        sum log p(category) - sum (z^2 / 2 + log std + log(2 pi) / 2), where z = (a - mean) / std
+
+    An action that has reached a limit has log Phi(-u) in place of its Gaussian term.
     """
     segments = len(head.starts) - 1
     for sample in range(len(rows)):
@@ -126,9 +142,12 @@ def categorical_backward(
     d_log_prob: np.ndarray,
     d_entropy: np.ndarray,
 ) -> np.float32:
-    """dlog p(a)/dlogit_k = [k = a] - p_k, and dH/dlogit_k = -p_k (log p_k + H).
+    """Write the loss's derivatives for the logits, and return the entropy summed over the samples.
 
-    `d_outputs` arrives holding p. Returns the entropy H, summed over the samples.
+    `d_log_prob` and `d_entropy` are the loss's derivatives for each sample's log p(a) and entropy
+    H. `d_outputs` arrives holding p. The chain rule uses:
+
+        dlog p(a)/dlogit_k = [k = a] - p_k, and dH/dlogit_k = -p_k (log p_k + H)
     """
     n, entropy, total = len(rows), head.scratch[0], ZERO
     for segment in range(len(head.starts) - 1):
@@ -160,9 +179,11 @@ def _censored_backward(
     d_log_prob: np.ndarray,
     d_entropy: np.ndarray,
 ) -> np.float32:
-    """Correct the plain Gaussian's derivatives, and give the change in the summed entropy.
+    """Correct the Gaussian's derivatives for its limits, and return the change in summed entropy.
 
-    dlog Phi(-u)/du = -phi(u) / Phi(-u), du/dmean = -side / std, and du/dlog std = -u.
+    The chain rule uses:
+
+        dlog Phi(-u)/du = -phi(u) / Phi(-u), du/dmean = -side / std, and du/dlog std = -u
     """
     segments, entropy = len(head.starts) - 1, ZERO
     for j in range(head.limits.shape[1]):
@@ -196,9 +217,11 @@ def gaussian_backward(
     d_log_prob: np.ndarray,
     d_entropy: np.ndarray,
 ) -> np.float32:
-    """dlog p/dmean = z / std, dlog p/dlog std = z^2 - 1, and dH/dlog std = 1.
+    """Write the loss's derivatives for the means, and add those for log std to its gradient.
 
-    Returns the entropy H, summed over the samples.
+    Return the entropy H, summed over the samples. The chain rule uses:
+
+        dlog p/dmean = z / std, dlog p/dlog std = z^2 - 1, and dH/dlog std = 1
     """
     segments, entropy = len(head.starts) - 1, ZERO
     for j in range(len(head.log_std)):
@@ -215,7 +238,10 @@ def gaussian_backward(
 
 @helper
 def entropies(head: HeadArrays, outputs: np.ndarray, probs: np.ndarray, result: np.ndarray) -> None:
-    """-sum p log p + sum (log std + (1 + log(2 pi)) / 2) and what limits add, after `softmax`."""
+    """Write each sample's entropy into `result`, given `outputs` and `probs` after `softmax`.
+
+    It is -sum p log p + sum (log std + (1 + log(2 pi)) / 2), plus the change that any limits make.
+    """
     constant = ZERO
     for log_std in head.log_std:
         constant += log_std + HALF + HALF_LOG_2PI

@@ -1,4 +1,4 @@
-"""How the kernels are compiled and cached."""
+"""The decorators that compile the kernels with Numba, and cache them on disk."""
 
 import contextlib
 import functools
@@ -24,9 +24,10 @@ _OPTIONS: dict[str, Any] = {
 
 @functools.cache
 def _cache_folder() -> str:
-    """Named after the source in this package, which is all that kernels share, and the processor.
+    """Return the folder for compiled kernels, named after a hash of their source and the processor.
 
-    Numba misses edits to the files that a kernel calls, and unlike machines that share a folder
+    The hash covers every file in this package, which is all the code that kernels share. Numba
+    itself misses edits to the files that a kernel calls, and different machines that share a folder
     would race for the same file names.
     """
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
@@ -38,7 +39,7 @@ def _cache_folder() -> str:
 
 @contextlib.contextmanager
 def _heap_set_aside() -> Iterator[None]:
-    """Collections skip what exists already, which makes them quick."""
+    """Make garbage collection quick within the context, by skipping objects that exist already."""
     with contextlib.ExitStack() as stack:
         if not gc.get_freeze_count():
             gc.freeze()
@@ -48,32 +49,38 @@ def _heap_set_aside() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _collecting() -> Iterator[None]:
-    """Compiling leaves cyclic garbage, which would set the run's peak memory if left to pile up."""
+    """Collect garbage at the end of the context.
+
+    Compiling leaves cyclic garbage, which would set the run's peak memory if left to pile up.
+    """
     yield
     gc.collect()
 
 
 @contextlib.contextmanager
 def _compiling_a_kernel() -> Iterator[None]:
+    """Make compiling within the context cheaper: unroll no loops, and leave no garbage."""
     with _heap_set_aside(), numba_private.loops_left_rolled(), _collecting():
         yield
 
 
 def helper(function: Callable[..., Any]) -> Any:
-    """A function that only kernels call. It compiles sooner without a wrapper for Python.
+    """Decorate a function that only kernels call, so that Numba compiles it into its callers.
 
-    It is always inlined. Otherwise the linker picks one of several optimised copies, which round
-    differently, and a run that compiles would differ from one that loads the cache.
+    It compiles sooner than a kernel, because it has no wrapper for Python. It is always inlined.
+    Otherwise the linker picks one of several optimised copies, which round differently, and a run
+    that compiles would differ from one that loads the cache.
     """
     return _inlined(function, numba_private.NO_COUNTING)
 
 
 def array_helper(function: Callable[..., Any]) -> Any:
-    """The same for one that must count references: it makes or returns an array."""
+    """Decorate a `helper` that makes or returns an array, and so needs reference counting."""
     return _inlined(function, numba_private.COUNTING)
 
 
 def _inlined(function: Callable[..., Any], counting: dict[str, Any]) -> Any:
+    """Return a Numba function that is always inlined, with or without reference `counting`."""
     options: dict[str, Any] = {
         **_OPTIONS,
         **numba_private.NO_C_WRAPPER,
@@ -86,25 +93,28 @@ def _inlined(function: Callable[..., Any], counting: dict[str, Any]) -> Any:
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """A function that Python calls."""
+    """Decorate a function that Python calls, so that Numba compiles it and caches it on disk."""
     return _dispatcher(function, {**_OPTIONS, **numba_private.NO_C_WRAPPER})
 
 
 class AddressedKernel:
-    """A function of (site, n) that kernels call by its address, so that they need not know it.
+    """Decorates an operation's forward or backward function, which kernels call by its address.
 
-    Each is compiled at its first use, and cached by itself.
+    The function takes `site`, the address of its row in a `Program`, and `n`, the number of
+    columns. The calling kernel need not know which function it calls, so each one is compiled at
+    its first use and cached by itself.
     """
 
     def __init__(self, function: Callable[[int, int], None]) -> None:
         self._function = getattr(function, "__func__", function)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """By its name, since an address holds in one process only."""
+        """Pickle the kernel by its name, since an address is valid in one process only."""
         return pkgutil.resolve_name, (f"{self._function.__module__}:{self._function.__qualname__}",)
 
     @functools.cached_property
     def address(self) -> int:
+        """The address of the machine code, which is compiled or loaded on first access."""
         return numba_private.c_address(
             _dispatcher(self._function, _OPTIONS), numba.intp, numba.intp
         )
@@ -114,8 +124,9 @@ _ENTRIES: dict[tuple[Any, Any], Callable[..., Any]] = {}
 
 
 def bound(function: Any, boxed: Any, *examples: Any) -> Callable[..., Any]:
-    """A kernel with its box filled in. Its other arguments are always of the examples' types,
-    which it does not check.
+    """Return a kernel with its first argument fixed to `boxed`, which skips Numba's dispatch.
+
+    The other arguments must always have the types of `examples`, because they are not checked.
     """
     if (key := (function, numba.typeof(boxed))) not in _ENTRIES:
         _ENTRIES[key] = function.compile((key[1], *map(numba.typeof, examples)))
@@ -123,16 +134,20 @@ def bound(function: Any, boxed: Any, *examples: Any) -> Callable[..., Any]:
 
 
 def _dispatcher(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    """Return a Numba function that compiles on first use, and is cached on disk where possible."""
     dispatcher = _cached(function, options) or numba.njit(function, **options)
     return numba_private.around_compiling(dispatcher, _compiling_a_kernel)
 
 
 def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
-    """None if our folder is not writable. Those that Numba then turns to lack its name."""
+    """Return a Numba function that is cached in `_cache_folder()`, or None if that is not writable.
+
+    Numba would then fall back on other folders, but their names lack the hash of the source.
+    """
     try:
         with numba_private.caching_in(_cache_folder()):
             dispatcher: Any = numba.njit(function, cache=True, **options)
     except RuntimeError:
         return None
-    numba_private.forgive_the_cache(dispatcher)
+    numba_private.ignore_cache_errors(dispatcher)
     return dispatcher if Path(dispatcher.stats.cache_path).is_relative_to(_cache_folder()) else None

@@ -1,4 +1,4 @@
-"""The default loss's derivatives, and generalised advantages."""
+"""The kernels for PPO's default loss and its derivatives, and for generalised advantages (GAE)."""
 
 from typing import NamedTuple
 
@@ -22,13 +22,15 @@ from ppo_lightning.fused.kernels.heads import (
 from ppo_lightning.fused.kernels.jit import helper, kernel
 from ppo_lightning.fused.kernels.scalars import ONE, ZERO
 
-# Places in a row of `measures`.
+# Indices into a row of `measures`.
 _POLICY_LOSS, _VALUE_LOSS, _ENTROPY_LOSS, _KL, _CLIP_FRACTION = map(
     MEASURES.index, (POLICY_LOSS, VALUE_LOSS, ENTROPY_LOSS, KL, CLIP_FRACTION)
 )
 
 
 class SampleArrays(NamedTuple):
+    """The arrays of a rollout that the loss reads, with a row for each sample."""
+
     masks: np.ndarray
     actions: np.ndarray
     log_probs: np.ndarray
@@ -37,7 +39,11 @@ class SampleArrays(NamedTuple):
 
 
 class LossCoefficients(NamedTuple):
-    """A limit that is turned off is infinite."""
+    """The hyperparameters of PPO's loss and gradient step, in the form that kernels take.
+
+    A limit that is turned off is infinite. `standardize` says whether advantages are standardised
+    within each minibatch.
+    """
 
     clip_range: np.float32
     ent_coef: np.float32
@@ -59,9 +65,11 @@ def generalized_advantages(
     gae_lambda: float,
     advantages: np.ndarray,
 ) -> None:
-    """As its namesake in `algorithm`, from the `values` of all the rollout's rows.
+    """Fill `advantages` with generalised advantage estimates (GAE).
 
-    `scales` is `Rollout.value_scales`, or has no rows.
+    It computes the same as `algorithm.advantages.generalized_advantages`, but from the `values` of
+    all the rollout's rows, where `successor` gives each sample's next row. `scales` is
+    `Rollout.value_scales`, or has no rows.
     """
     advantage = 0.0
     for i in range(len(rewards) - 1, -1, -1):
@@ -77,7 +85,10 @@ def generalized_advantages(
 def mean_and_spread(
     advantages: np.ndarray, rows: np.ndarray, hyperparameters: LossCoefficients
 ) -> tuple[np.float32, np.float32]:
-    """By which a minibatch's advantages are standardised."""
+    """Return the mean and the standard deviation that standardise a minibatch's advantages.
+
+    They are 0 and 1 if standardising is off, or if there are fewer than two samples.
+    """
     if not hyperparameters.standardize or len(rows) < 2:
         return ZERO, ONE
     mean, squares = 0.0, 0.0
@@ -100,7 +111,11 @@ def surrogate_backward(
     weight: np.float32,
     measures: np.ndarray,
 ) -> None:
-    """Replace log p by dLoss/dlog p: -r A, or 0 where the clipped term is the smaller."""
+    """Compute PPO's clipped policy loss, and overwrite `log_probs` with its derivatives for them.
+
+    A derivative is -ratio * advantage * weight, or 0 where the clipped term is the smaller. The
+    loss, the approximate KL divergence and the clip fraction are added to `measures`.
+    """
     loss, kl, n_clipped = ZERO, ZERO, 0
     for sample in range(len(rows)):
         log_ratio = log_probs[sample] - samples.log_probs[rows[sample]]
@@ -130,9 +145,10 @@ def loss_backward(
     weight: np.float32,
     measured: np.ndarray,
 ) -> None:
-    """For some `rows` of a minibatch, each with `weight`. The value follows the actor's outputs.
+    """Compute PPO's default loss on `rows` of a minibatch, with its derivatives in `d_outputs`.
 
-    d(V - R)^2/dV = 2 (V - R).
+    Each row counts with `weight`, and the diagnostics are added to `measured`. In `outputs`, the
+    value V follows the actor's outputs. The value loss has d(V - R)^2/dV = 2 (V - R).
     """
     log_probs, d_entropy, actions = head.scratch[2], head.scratch[3], samples.actions
     for sample in range(len(rows)):

@@ -1,4 +1,4 @@
-"""Every use of the parts of Numba and LLVM that their manuals do not promise to keep."""
+"""Holds every use of the parts of Numba and LLVM that their manuals do not promise to keep."""
 
 import contextlib
 import pickle
@@ -17,12 +17,12 @@ NO_C_WRAPPER = {"no_cfunc_wrapper": True}
 NO_PYTHON_WRAPPER = {"no_cpython_wrapper": True}
 # Counting the references to each array that is passed around takes longer than acting does.
 COUNTING, NO_COUNTING = {"_nrt": True}, {"_nrt": False}
-# The numbers in one of AVX2's registers.
+# How many float32 numbers one AVX2 register holds.
 LANES = 8
 
 
 def require_known_names() -> None:
-    """Those that only compiling would miss. It raises AttributeError."""
+    """Raise AttributeError if Numba lacks a private name that only compiling would find missing."""
     attrgetter("get_item_pointer", "unpack_tuple", "alloca_once_value")(cgutils)
     attrgetter("for_range", "is_true", "voidptr_t")(cgutils)
     attrgetter("config.CACHE_DIR", "core.dispatcher.Dispatcher.compile")(numba)
@@ -33,25 +33,27 @@ def require_known_names() -> None:
 
 
 def compiling_is_off() -> bool:
+    """Return whether Numba's compiler is turned off, as by NUMBA_DISABLE_JIT."""
     config: Any = numba.config
     return bool(config.DISABLE_JIT)
 
 
 def target() -> str:
-    """What the machine code depends on, besides its source."""
+    """Return what the machine code depends on besides its source: Numba's version and the CPU."""
     config: Any = numba.config
-    adapter = binding.get_host_cpu_name(), codegen.get_host_cpu_features()
-    return repr((numba.__version__, *adapter, config.CPU_NAME, config.CPU_FEATURES))
+    host = binding.get_host_cpu_name(), codegen.get_host_cpu_features()
+    return repr((numba.__version__, *host, config.CPU_NAME, config.CPU_FEATURES))
 
 
 def users_cache_folder() -> str:
+    """Return the cache folder that the user has set for Numba, or an empty string."""
     config: Any = numba.config
     return config.CACHE_DIR
 
 
 @contextlib.contextmanager
 def caching_in(folder: str) -> Iterator[None]:
-    """For the functions that are decorated meanwhile."""
+    """Make the functions that are decorated within the context keep their cache in `folder`."""
     config: Any = numba.config
     users_folder, config.CACHE_DIR = config.CACHE_DIR, folder
     try:
@@ -60,14 +62,18 @@ def caching_in(folder: str) -> Iterator[None]:
         config.CACHE_DIR = users_folder
 
 
-def forgive_the_cache(dispatcher: Any) -> None:
-    """A file that cannot be read or written, as on a full disk, costs only a compilation."""
+def ignore_cache_errors(dispatcher: Any) -> None:
+    """Make a Numba function ignore cache files that cannot be read or written, as on a full disk.
+
+    Such a failure then costs only a compilation.
+    """
     cache = attrgetter("_cache")(dispatcher)
     cache.load_overload = partial(_or_none, cache.load_overload)
     cache.save_overload = partial(_or_none, cache.save_overload)
 
 
 def _or_none(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function that reads or writes the cache, and return None if the file is unusable."""
     try:
         return function(*arguments)
     except (OSError, EOFError, pickle.UnpicklingError):
@@ -75,7 +81,7 @@ def _or_none(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def around_compiling(dispatcher: Any, context: Callable[[], Any]) -> Any:
-    """Have each new signature of a jitted function compiled, or loaded, within `context`."""
+    """Return the Numba function, changed to compile or load each signature within `context`."""
     compile_signature = dispatcher.compile
 
     def compile_within(signature: Any) -> Any:
@@ -87,16 +93,20 @@ def around_compiling(dispatcher: Any, context: Callable[[], Any]) -> Any:
 
 
 def c_address(dispatcher: Any, *types: Any) -> int:
-    """Of its version for arguments of those types, as C would call it."""
+    """Compile a Numba function for arguments of `types`, and return its address for C calls."""
     dispatcher.compile(types)
     compiled = dispatcher.overloads[types]
     return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name)
 
 
 class _CodeToInline(codegen.JITCodeLibrary):
-    """It is neither optimised nor turned into machine code, except as part of a kernel."""
+    """A Numba code library for a helper, which is left as LLVM code for its callers to inline.
+
+    It is neither optimised nor turned into machine code, except as part of a kernel.
+    """
 
     def _optimize_final_module(self) -> None:
+        """Skip optimising, keep a copy for callers to link, and emit no machine code."""
         self._for_callers = self._final_module.clone()
         for function in self._for_callers.functions:
             if not function.is_declaration and function.linkage == binding.Linkage.external:
@@ -110,7 +120,10 @@ class _CodeToInline(codegen.JITCodeLibrary):
 
 
 class HelperCompiler(compiler.Compiler):
-    """Numba's own would finish a helper again within each function on the way up to its kernel."""
+    """A Numba compiler for helpers, which leaves optimising to the kernel that inlines them.
+
+    Numba's own would optimise a helper again within each function on the way up to its kernel.
+    """
 
     def __init__(self, typing_context: Any, context: Any, library: Any, *rest: Any) -> None:
         super().__init__(typing_context, context, _CodeToInline(context.codegen(), "helper"), *rest)
@@ -118,7 +131,10 @@ class HelperCompiler(compiler.Compiler):
 
 @contextlib.contextmanager
 def loops_left_rolled() -> Iterator[None]:
-    """These loops are short, so unrolling them only slows the compiler. The option is LLVM-wide."""
+    """Turn off LLVM's loop unrolling within the context. The option applies to all of LLVM.
+
+    The kernels' loops are short, so unrolling them only slows the compiler.
+    """
     binding.set_option("ppo_lightning", "-unroll-max-count=1")
     try:
         yield
@@ -128,7 +144,7 @@ def loops_left_rolled() -> Iterator[None]:
 
 @intrinsic
 def address_of(typing_context: Any, array: Any) -> Any:
-    """A pointer to an array's first element, which keeps nothing alive."""
+    """Return a pointer to an array's first element. The pointer does not keep the array alive."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return context.make_array(array)(context, builder, *arguments).data
@@ -138,7 +154,7 @@ def address_of(typing_context: Any, array: Any) -> Any:
 
 @intrinsic
 def pointer_at(typing_context: Any, address: Any, dtype: Any) -> Any:
-    """An integer as a pointer to numbers of that NumPy type."""
+    """Return an integer address as a pointer to numbers of the NumPy type `dtype`."""
     pointer = numba.types.CPointer(dtype.dtype)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -149,7 +165,7 @@ def pointer_at(typing_context: Any, address: Any, dtype: Any) -> Any:
 
 @intrinsic
 def call_routine(typing_context: Any, address: Any, site: Any, n: Any) -> Any:
-    """The function at a `c_address`, which takes two integers."""
+    """Call the compiled function at `address`, a result of `c_address`, with `site` and `n`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         function, *given = arguments
@@ -160,7 +176,7 @@ def call_routine(typing_context: Any, address: Any, site: Any, n: Any) -> Any:
 
 
 class _Array:
-    """An intrinsic's argument, for reading and writing it a number or a vector at a time."""
+    """Generates the LLVM code that addresses an array argument of a Numba intrinsic."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
         self._context, self._builder, self._kind = context, builder, kind
@@ -168,13 +184,14 @@ class _Array:
         self.shape = cgutils.unpack_tuple(builder, self._fields.shape)
 
     def pointer(self, *indices: Any, to: Any) -> Any:
+        """Return a pointer to the element at `indices`, as the number or vector type `to`."""
         place = self._kind, self._fields, indices
         pointer = cgutils.get_item_pointer(self._context, self._builder, *place)
         return self._builder.bitcast(pointer, to.as_pointer())
 
 
 class _Scattered:
-    """The same for a `products.Scattered`."""
+    """Generates the LLVM code that addresses a `ScatteredMatrix` argument of a Numba intrinsic."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
         fields = cgutils.unpack_tuple(builder, value)
@@ -182,6 +199,7 @@ class _Scattered:
         self._builder, self.shape = builder, [places.shape[0] for places in self._places]
 
     def pointer(self, *indices: Any, to: Any) -> Any:
+        """Return a pointer to the element at `indices`, as the number or vector type `to`."""
         builder = self._builder
         down, across = (
             builder.load(places.pointer(index, to=index.type))
@@ -192,13 +210,14 @@ class _Scattered:
 
 
 def _matrix(context: Any, builder: Any, kind: Any, value: Any) -> _Array | _Scattered:
+    """Wrap an intrinsic's argument as an `_Array` or a `_Scattered`, according to its type."""
     is_array = isinstance(kind, numba.types.Array)
     return (_Array if is_array else _Scattered)(context, builder, kind, value)
 
 
 @intrinsic
 def shape_of(typing_context: Any, matrix: Any) -> Any:
-    """That of an array or of a `products.Scattered`."""
+    """Return the shape of a 2D array or of a `ScatteredMatrix`."""
     pair = numba.types.UniTuple(numba.intp, 2)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -209,15 +228,17 @@ def shape_of(typing_context: Any, matrix: Any) -> Any:
 
 
 def _lanes(indices: Sequence[int]) -> Any:
+    """Return `indices` as the constant LLVM vector that tells a shuffle which lanes to pick."""
     return ir.VectorType(ir.IntType(32), len(indices))(list(indices))
 
 
 def block_product(height: int, width: int, adds: bool) -> Any:
-    """A function of (a, b, offsets, c, row, column) that makes the block of c which starts there.
+    """Return an intrinsic that computes one `height` by `width` block of a matrix product.
 
-    c = a b, plus the old c if it `adds`, and otherwise any offset for each row. The rows of b and c
-    are contiguous. It is written in LLVM's vectors, since Numba's loops would keep the sums in
-    memory.
+    The intrinsic takes (a, b, offsets, c, row, column), and fills the block of c that starts at
+    that row and column. It computes c = a b, plus the old c if it `adds`, and otherwise plus any
+    offset for each row. The rows of b and c must be contiguous. It is written with LLVM's vectors,
+    since Numba's loops would keep the sums in memory instead of in registers.
     """
     number = ir.FloatType()
     vector = ir.VectorType(number, width)
@@ -261,7 +282,7 @@ def block_product(height: int, width: int, adds: bool) -> Any:
 
 @intrinsic
 def transpose_square(typing_context: Any, source: Any, target: Any, row: Any, column: Any) -> Any:
-    """For the square of `LANES` a side that starts at source[row, column]."""
+    """Transpose the `LANES` by `LANES` square that starts at source[row, column] into `target`."""
     assert source.layout == target.layout == "C"
     vector = ir.VectorType(ir.FloatType(), LANES)
     # Each of these choices of lanes is one instruction, and pairs the rows 1, 2 and 4 apart.

@@ -1,7 +1,7 @@
-"""Matrix products.
+"""Matrix products and transposes for the kernels.
 
 OpenBLAS repacks both factors on most calls, which takes nearly as long as multiplying two small
-ones. So small products are made in place, a block at a time.
+ones. So small products are computed from the factors as they lie, a block at a time.
 """
 
 from typing import Any, NamedTuple
@@ -22,13 +22,13 @@ from ppo_lightning.fused.kernels.scalars import ZERO
 _FEATURES = binding.get_host_cpu_features()
 # Blocks have been timed against BLAS only with AVX2 and AVX-512.
 _BLOCKS_PAY = bool(_FEATURES.get("avx2"))
-# Past this, repacking pays.
+# For a side longer than this, BLAS's repacking pays.
 _LONGEST_SIDE = 256
 _SHALLOW, _FEW_ROWS = 32, 4
 # A block's sums take eight or twelve registers, enough to keep the processor busy.
 _ROWS, BLOCK_COLUMNS = (4, 32) if _FEATURES.get("avx512f") else (6, 16)
 _fill_block = block_product(_ROWS, BLOCK_COLUMNS, adds=False)
-# Blocks that add: a narrow one, and where there are registers for it, one twice as wide.
+# Blocks that add to c: one `RUN` columns wide, and with AVX-512's registers, one twice as wide.
 RUN, _HAS_WIDE = 16, bool(_FEATURES.get("avx512f"))
 _TALL_ROWS = 8 if _HAS_WIDE else 4
 _add_to_narrow_block = block_product(_TALL_ROWS, RUN, adds=True)
@@ -36,7 +36,7 @@ _add_to_wide_block = block_product(_TALL_ROWS, RUN * (1 + _HAS_WIDE), adds=True)
 
 
 class ScatteredMatrix(NamedTuple):
-    """A matrix that is never built: its number [i, j] is `numbers[rows[i] + columns[j]]`."""
+    """A matrix that is never built: its entry [i, j] is `numbers[rows[i] + columns[j]]`."""
 
     numbers: np.ndarray
     rows: np.ndarray
@@ -45,7 +45,7 @@ class ScatteredMatrix(NamedTuple):
 
 @array_helper
 def multiply(a: np.ndarray, b: np.ndarray, offsets: np.ndarray, c: np.ndarray) -> None:
-    """c = a b, plus an offset for each row unless `offsets` is empty."""
+    """Compute c = a b, plus an offset for each row unless `offsets` is empty."""
     if _suits_blocks(len(a), len(b), b.shape[1]):
         multiply_in_blocks(a, b, offsets, c)
         return
@@ -64,6 +64,7 @@ def multiply(a: np.ndarray, b: np.ndarray, offsets: np.ndarray, c: np.ndarray) -
 
 @helper
 def add_row_sums(a: np.ndarray, sums: np.ndarray) -> None:
+    """Add the sum of each row of `a` to its entry of `sums`, which may be empty."""
     for row in range(len(sums)):
         total = ZERO
         for column in range(a.shape[1]):
@@ -73,7 +74,7 @@ def add_row_sums(a: np.ndarray, sums: np.ndarray) -> None:
 
 @array_helper
 def multiply_transposed(a: np.ndarray, b: np.ndarray, c: np.ndarray, spare: np.ndarray) -> None:
-    """c = a b^T. `spare` has room for the larger factor, and for the product."""
+    """Compute c = a b^T. `spare` must have room for the larger factor and for the product."""
     if min(len(a), len(b)) <= _FEW_ROWS:
         _dots(a, b, c)
         return
@@ -93,13 +94,16 @@ def multiply_transposed(a: np.ndarray, b: np.ndarray, c: np.ndarray, spare: np.n
 
 @helper
 def suits_panels(b: np.ndarray) -> bool:
-    """For `add_by_panels`, which has been timed against BLAS only with AVX2."""
+    """Return whether `add_by_panels` should be used instead of BLAS, for the factor `b`.
+
+    It has been timed against BLAS only with AVX2.
+    """
     return _BLOCKS_PAY and not _HAS_WIDE and len(b) > 4 * _LONGEST_SIDE and len(b) % RUN == 0
 
 
 @array_helper
 def add_by_panels(a: np.ndarray, b: np.ndarray, c: np.ndarray, spare: np.ndarray) -> None:
-    """c += a b^T for a flat c, which is passed only once. b is transposed a `RUN` at a time."""
+    """Compute c += a b^T in one sweep over a flat c, by transposing `RUN` rows of b at a time."""
     panel = matrix(spare, 0, b.shape[1], RUN)
     rows, columns = np.arange(0, len(c), len(b)), np.arange(RUN)
     for start in range(0, len(b), RUN):
@@ -109,7 +113,7 @@ def add_by_panels(a: np.ndarray, b: np.ndarray, c: np.ndarray, spare: np.ndarray
 
 @helper
 def _dots(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> None:
-    """c = a b^T, by dot products: where a factor has few rows, nothing else pays."""
+    """Compute c = a b^T by dot products, which is the fastest way if a factor has few rows."""
     if len(a) >= len(b):
         for j in range(len(b)):
             _apply(a, b[j], c[:, j])
@@ -120,7 +124,10 @@ def _dots(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> None:
 
 @helper
 def _apply(a: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
-    """y = a x. Four sums at once keep the processor busy; the last rows may be repeated."""
+    """Compute the matrix-vector product y = a x.
+
+    Four sums at once keep the processor busy, so the last row may be computed repeatedly.
+    """
     last = len(a) - 1
     for i in range(0, len(a), 4):
         i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
@@ -135,7 +142,10 @@ def _apply(a: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
 
 @helper
 def multiply_in_blocks(a: np.ndarray, b: np.ndarray, offsets: np.ndarray, c: np.ndarray) -> None:
-    """As `multiply`, where b and c have contiguous rows, at least as wide as a block."""
+    """Compute c = a b, plus any offset for each row, a block at a time and without BLAS.
+
+    The rows of b and c must be contiguous, and at least as wide as a block.
+    """
     for column in range(0, c.shape[1], BLOCK_COLUMNS):
         for row in range(0, len(c), _ROWS):
             # The last block overlaps its neighbour.
@@ -144,10 +154,13 @@ def multiply_in_blocks(a: np.ndarray, b: np.ndarray, offsets: np.ndarray, c: np.
 
 @helper
 def add_product(a: Any, b: Any, c: Any) -> None:
-    """c += a b. Any may be `ScatteredMatrix`, if b and c have contiguous rows, in whole `RUN`s."""
+    """Compute c += a b, where each matrix is an array or a `ScatteredMatrix`.
+
+    The rows of b and c must be contiguous, and their length a multiple of `RUN`.
+    """
     shape: tuple[int, int] = shape_of(c)  # type: ignore[call-arg]
     wide = shape[1] // (2 * RUN) * (2 * RUN) if _HAS_WIDE else 0
-    # A shallow b stays in the cache whole, and then c is best passed along its rows.
+    # A shallow b stays in the cache whole, and then c is best traversed row by row.
     span = max(wide, 1) if shape_of(b)[0] <= _SHALLOW else 2 * RUN
     for start in range(0, wide, span):
         for row in range(0, shape[0], _TALL_ROWS):
@@ -160,7 +173,7 @@ def add_product(a: Any, b: Any, c: Any) -> None:
 
 @helper
 def transpose(source: np.ndarray, target: np.ndarray) -> None:
-    """Both have contiguous rows."""
+    """Write the transpose of `source` into `target`. Both must have contiguous rows."""
     rows, columns = source.shape
     if min(rows, columns) < LANES:
         for row in range(rows):
@@ -177,4 +190,5 @@ def transpose(source: np.ndarray, target: np.ndarray) -> None:
 
 @helper
 def _suits_blocks(rows: int, depth: int, columns: int) -> bool:
+    """Return whether a product of these sizes should use `multiply_in_blocks` instead of BLAS."""
     return _BLOCKS_PAY and max(rows, depth) <= _LONGEST_SIDE and columns >= BLOCK_COLUMNS

@@ -1,7 +1,10 @@
-"""A network as the kernels run it: a table with a row, or site, for each of its operations.
+"""Runs a network forward and backward in the kernels, from a table of its operations.
 
-Values are [numbers, samples]. Then every loop runs along contiguous samples, whatever the width,
-and weights keep PyTorch's layout.
+Each row of the table is called a site. It has the addresses of one operation's kernels, and a slot
+for each array that they use. `graph/assembly.py` builds the table.
+
+Values are laid out as [features, samples]. Then every loop runs along contiguous samples, whatever
+the width, and weights keep PyTorch's layout.
 """
 
 from typing import NamedTuple
@@ -12,22 +15,31 @@ from ppo_lightning.fused.kernels.jit import array_helper, helper, kernel
 from ppo_lightning.fused.kernels.numba_private import call_routine
 from ppo_lightning.fused.kernels.pointers import floats_at, integers_at, matrix
 
-# A site has the addresses of two routines, and then an address and a size in each of these slots.
+# A site has the addresses of two kernels, and then an address and a size in each of these slots.
 # The size of a value is that of one sample. What is absent or not wanted has a size of 0.
-# Numba would compile a helper again for each plain `int` that it is given.
-# A domain is the samples, or a set's elements. It has two numbers: how many columns its values
-# have at present, and for a set, the address of the `PackedSets` table that they are taken from.
+# The slots are NumPy integers, since Numba would compile a helper again for each plain `int`.
+# X and X2 are the inputs and Y is the output. A leading D marks the loss's derivative for one.
 FORWARD, BACKWARD = np.arange(2)
 X, X2, Y, DX, DX2, DY = np.arange(2, 14, 2)
 WEIGHT, BIAS, D_WEIGHT, D_BIAS, CONSTANTS, TABLE, SCRATCH = np.arange(14, 28, 2)
-# Each of these holds a domain: that of the output, and that of `X`.
+# A domain is what a value's columns stand for: the samples, or a set's elements. It has two
+# numbers: the current count of columns, and for a set, the address of its `PackedSets` table.
+# `DOMAIN` holds the output's domain, and `X_DOMAIN` that of `X`.
 DOMAIN, X_DOMAIN, SITE_SIZE = np.arange(28, 34, 2)
 
 
 class Program(NamedTuple):
-    """It takes up to `capacity` samples at a time, and pads them to a `multiple`.
+    """A network in the form that kernels run: a table of operations, and its input and output.
 
-    A routine that a site does not need has the address 0.
+    Attributes:
+        sites: A row for each operation, in order. A kernel that it does not need has the address 0.
+        samples: The samples' domain, whose first number is the current number of columns.
+        input: The flat buffer for the input.
+        output: The flat buffer for the output.
+        d_output: The flat buffer for the loss's derivatives for the output.
+        n_outputs: The size of one sample's output.
+        capacity: The most samples that the program takes at a time.
+        multiple: The number of samples is padded to a multiple of this.
     """
 
     sites: np.ndarray
@@ -42,41 +54,45 @@ class Program(NamedTuple):
 
 @array_helper
 def flat(site: int, slot: int, n: int) -> np.ndarray:
-    """A value or its derivative, as one vector."""
+    """Return the value or the derivative in a site's `slot`, for `n` samples, as a flat vector."""
     fields = integers_at(site, SITE_SIZE)
     return floats_at(fields[slot], fields[slot + 1] * n)
 
 
 @array_helper
 def values(site: int, slot: int, n: int) -> np.ndarray:
-    """The same as [numbers, samples]."""
+    """Return the value or the derivative in a site's `slot` as a [features, n] matrix."""
     return matrix(flat(site, slot, n), 0, integers_at(site, SITE_SIZE)[slot + 1], n)
 
 
 @array_helper
 def numbers(site: int, slot: int) -> np.ndarray:
-    """A parameter, its gradient, the constants or the scratch."""
+    """Return a site's parameter, gradient, constants or scratch space as a flat vector."""
     return flat(site, slot, 1)
 
 
 @array_helper
 def table(site: int) -> np.ndarray:
+    """Return the integers that a site's operation supplied through `Operation.table`."""
     fields = integers_at(site, SITE_SIZE)
     return integers_at(fields[TABLE], fields[TABLE + 1])
 
 
 @array_helper
 def domain(site: int, slot: int) -> np.ndarray:
+    """Return the domain in a site's `slot`: its number of columns, and any set table's address."""
     return integers_at(integers_at(site, SITE_SIZE)[slot], 2)
 
 
 @helper
 def padded(program: Program, n: int) -> int:
+    """Return `n` samples rounded up to the program's `multiple`."""
     return (n + program.multiple - 1) // program.multiple * program.multiple
 
 
 @array_helper
 def _call(program: Program, index: int, direction: int) -> None:
+    """Call the `FORWARD` or the `BACKWARD` kernel of the site at `index`, if it has one."""
     routine, site = program.sites[index, direction], np.intp(program.sites[index].ctypes.data)
     if routine != 0:
         call_routine(routine, site, domain(site, DOMAIN)[0])  # type: ignore[call-arg]
@@ -84,7 +100,7 @@ def _call(program: Program, index: int, direction: int) -> None:
 
 @array_helper
 def forward(program: Program, inputs: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """The output for `inputs[rows]`. It has the padding's columns too."""
+    """Run the program on `inputs[rows]`, and return its output as [outputs, padded samples]."""
     n = program.samples[0] = padded(program, len(rows))
     x = matrix(program.input, 0, inputs.shape[1], n)
     # A cache line of samples at a time, or a long input would evict each line before it is full.
@@ -99,14 +115,14 @@ def forward(program: Program, inputs: np.ndarray, rows: np.ndarray) -> np.ndarra
 
 @helper
 def backward(program: Program) -> None:
-    """From `d_output`, for the columns of the last `forward`: add to each weight's gradient."""
+    """Backpropagate `d_output` through the last `forward`, and add to each weight's gradient."""
     for index in range(len(program.sites) - 1, -1, -1):
         _call(program, index, BACKWARD)
 
 
 @kernel
 def evaluate(program: Program, inputs: np.ndarray, rows: np.ndarray, result: np.ndarray) -> None:
-    """Fill `result` with the first number of the output for each of the `rows`."""
+    """Run the program on `inputs[rows]`, and write each row's first output into `result`."""
     for start in range(0, len(rows), program.capacity):
         tile = rows[start : start + program.capacity]
         output = forward(program, inputs, tile)

@@ -1,4 +1,8 @@
-"""Between the columns of two domains, by an index that repeats, as an element's owner does."""
+"""Copies values from samples to their set elements, and sums them back, by an index.
+
+The index, such as each element's owner, tends to repeat. So the functions work on runs, which are
+stretches of equal indices.
+"""
 
 import numpy as np
 
@@ -8,7 +12,7 @@ from ppo_lightning.fused.kernels.scalars import ZERO
 
 @array_helper
 def runs_in(index: np.ndarray) -> np.ndarray:
-    """For each stretch of equal numbers up to any -1: the number, its start and its stop."""
+    """Return a row (value, start, stop) for each run of equal numbers in `index`, up to any -1."""
     runs, count = np.empty((len(index), 3), np.uintp), 0
     for k in range(len(index)):
         if index[k] < 0:
@@ -22,7 +26,10 @@ def runs_in(index: np.ndarray) -> np.ndarray:
 
 @helper
 def spread_runs(source: np.ndarray, runs: np.ndarray, target: np.ndarray) -> None:
-    """Each run of `target` gets its column of `source`, and what is in no run gets 0."""
+    """Fill each run of `target`'s columns with the column of `source` that the run's index names.
+
+    Columns that are in no run get 0.
+    """
     used = runs[-1, 2] if len(runs) else np.uintp(0)
     for j in range(len(target)):
         for run in range(len(runs)):
@@ -35,7 +42,7 @@ def spread_runs(source: np.ndarray, runs: np.ndarray, target: np.ndarray) -> Non
 
 @helper
 def add_runs(source: np.ndarray, runs: np.ndarray, target: np.ndarray) -> None:
-    """The sum of each run of `source` is added to its column of `target`."""
+    """Sum each run of `source`'s columns, and add that to the `target` column that it indexes."""
     for j in range(len(target)):
         for run in range(len(runs)):
             total = ZERO

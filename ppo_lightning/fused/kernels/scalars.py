@@ -1,4 +1,4 @@
-"""Functions of one float32. Unlike those of the C library, they vectorise."""
+"""Float32 constants, and tanh and sigmoid in forms that vectorise, unlike the C library's."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ _SATURATION = np.float32(8)
 
 @helper
 def tanh(x: np.float32) -> np.float32:
-    """The comparisons let a NaN through."""
+    """Return tanh(x) by a rational approximation. The clamping lets a NaN through."""
     x = _SATURATION if x > _SATURATION else x
     x = -_SATURATION if x < -_SATURATION else x
     s = x * x
@@ -23,4 +23,5 @@ def tanh(x: np.float32) -> np.float32:
 
 @helper
 def sigmoid(x: np.float32) -> np.float32:
+    """Return 1 / (1 + exp(-x)), computed from `tanh`."""
     return HALF + HALF * tanh(HALF * x)

@@ -1,6 +1,6 @@
-"""A minibatch's forward, backward and step, and a whole pass of them in one kernel.
+"""The kernels of the PPO update: a minibatch's forward, backward and step, and a whole epoch.
 
-Several samples may share a column of the program. `columns` says which each has.
+Samples with equal inputs may share a column of the program. `columns` gives each sample's column.
 """
 
 from typing import NamedTuple
@@ -32,7 +32,11 @@ _KL = MEASURES.index(KL)
 
 
 class UpdateWorkspace(NamedTuple):
-    """`outputs` and `derivatives` have room for the program's, with a column for each sample."""
+    """All that the update's kernels read and write: networks, samples, coefficients and Adam state.
+
+    `outputs` and `derivatives` have room for the program's outputs and their derivatives, with a
+    column for each sample.
+    """
 
     program: program.Program
     head: HeadArrays
@@ -45,6 +49,7 @@ class UpdateWorkspace(NamedTuple):
 
 @array_helper
 def _by_sample(work: UpdateWorkspace, n: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the workspace's outputs and derivatives as [outputs, n] matrices."""
     size = work.program.n_outputs
     return matrix(work.outputs, 0, size, n), matrix(work.derivatives, 0, size, n)
 
@@ -53,6 +58,7 @@ def _by_sample(work: UpdateWorkspace, n: int) -> tuple[np.ndarray, np.ndarray]:
 def _forward(
     work: UpdateWorkspace, inputs: np.ndarray, distinct: np.ndarray, columns: np.ndarray
 ) -> None:
+    """Run the networks on `inputs[distinct]`, and copy each sample's column to `work.outputs`."""
     found, outputs = (
         program.forward(work.program, inputs, distinct),
         _by_sample(work, len(columns))[0],
@@ -64,6 +70,7 @@ def _forward(
 
 @helper
 def _backward(work: UpdateWorkspace, n_distinct: int, columns: np.ndarray) -> None:
+    """Sum the samples' derivatives into the program's columns, and backpropagate them."""
     derivatives, n = _by_sample(work, len(columns))[1], program.padded(work.program, n_distinct)
     d_output = matrix(work.program.d_output, 0, len(derivatives), n)
     clear(work.program.d_output[: d_output.size])
@@ -82,9 +89,10 @@ def run_epoch(
     columns: np.ndarray,
     measures: np.ndarray,
 ) -> tuple[int, bool]:
-    """Step on each minibatch, and fill its row of `measures`. `columns` counts from 0.
+    """Run one epoch of PPO: take a gradient step on each minibatch, and fill its row of `measures`.
 
-    Returns the number of minibatches measured, and whether the last one passed the KL limit.
+    Return the number of minibatches measured, and whether the last one exceeded the KL limit, which
+    ends the epoch before its step. `columns` is 0, 1, 2 and so on.
     """
     samples, hyperparameters, tile = work.samples, work.hyperparameters, work.program.capacity
     for k in range(len(bounds) - 1):
@@ -125,9 +133,10 @@ def forward(
     measured: np.ndarray,
     shown: np.ndarray,
 ) -> None:
-    """Run the networks on `inputs[distinct]`, and leave the default loss's derivatives.
+    """Run the networks on `inputs[distinct]`, and compute the default loss and its derivatives.
 
-    If `shown` has rows, they get each sample's log p, its entropy, and the program's outputs.
+    The diagnostics are added to `measured`. If `shown` has rows, they receive what a custom loss
+    reads: each sample's log-probability, its entropy, and the program's outputs.
     """
     work = boxed.contents
     head, samples, (outputs, derivatives) = work.head, work.samples, _by_sample(work, len(rows))
@@ -151,9 +160,10 @@ def forward(
 def backward(
     boxed: BoxedValue, n_distinct: int, columns: np.ndarray, rows: np.ndarray, d_shown: np.ndarray
 ) -> None:
-    """The gradients of the default loss, or of one whose derivatives for `shown` are given.
+    """Compute the weights' gradients for the last `forward`, of the default loss or a custom one.
 
-    Those of its last rows may be left out where they are 0.
+    For a custom loss, `d_shown` has its derivatives for the rows of `forward`'s `shown`. Its last
+    rows may be left out where they are 0. For the default loss, it is empty.
     """
     work = boxed.contents
     if len(d_shown):
@@ -170,6 +180,10 @@ def backward(
 
 @kernel
 def step(boxed: BoxedValue, other_squares: float) -> float:
-    """Gives the factor by which any further gradients are to be clipped too."""
+    """Clip the gradients and take an Adam step. Return the factor by which they were clipped.
+
+    `other_squares` is the sum of squares of any further gradients, which the caller must then scale
+    by the same factor.
+    """
     work = boxed.contents
     return clip_and_step(work.adam, work.hyperparameters.max_grad_norm, np.float32(other_squares))

@@ -1,7 +1,8 @@
-"""A 3x3 convolution with a stride and a padding of 1, in half as many multiplications.
+"""Computes a 3x3 convolution with a stride and a padding of 1, in half as many multiplications.
 
 This is Winograd's F(5, 3), down the image. A band of 7 rows of x, and the 3 rows of W, are each
-mixed into 7 planes. Each is convolved across the image, and the results are mixed into 5 rows:
+mixed (linearly transformed) into 7 planes. Each plane is convolved across the image, and the
+results are mixed into 5 rows:
 
     y = A^T [(B^T x) * (G W)]
 
@@ -24,12 +25,15 @@ from ppo_lightning.fused.kernels.program import flat, numbers, table
 from ppo_lightning.fused.kernels.scalars import ZERO
 
 BAND, PLANES = 5, 7
-# The samples whose planes stay in the cache together.
+# How many samples are processed at once, so that their planes stay in the cache together.
 _CHUNK = BLOCK_COLUMNS
 
 
 def mixers() -> np.ndarray:
-    """A, B^T and G, flat, for a site's constants. Evenly spread angles round the least."""
+    """Return Winograd's transform matrices A, B^T and G, flattened, for a site's constants.
+
+    They are built from evenly spread angles, which give the least rounding error.
+    """
     angles = np.pi * np.arange(PLANES)[:, None] / PLANES
     a, whole, g = (
         np.sin(angles) ** powers * np.cos(angles) ** powers[::-1]
@@ -40,6 +44,7 @@ def mixers() -> np.ndarray:
 
 @AddressedKernel
 def forward(site: int, n: int) -> None:
+    """Compute the convolution y = A^T [(B^T x) * (G W)] + bias, one band of rows at a time."""
     channels, height, width, outputs = table(site)[:4]
     x, y, bias = flat(site, slots.X, n), flat(site, slots.Y, n), numbers(site, slots.BIAS)
     a, b = _mixers(site)
@@ -64,7 +69,10 @@ def forward(site: int, n: int) -> None:
 
 @AddressedKernel
 def backward(site: int, n: int) -> None:
-    """With dz = A dy: d(G W) += (B^T x) dz^T, and dx += B (G W)^T dz."""
+    """Compute the convolution's derivatives for its input, its weights and its bias.
+
+    With dz = A dy, they are d(G W) += (B^T x) dz^T, and dx += B (G W)^T dz.
+    """
     channels, height, width, outputs = table(site)[:4]
     x, dx, dy = flat(site, slots.X, n), flat(site, slots.DX, n), flat(site, slots.DY, n)
     a, b = _mixers(site)
@@ -107,18 +115,20 @@ def backward(site: int, n: int) -> None:
 
 @array_helper
 def _planes(rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Room for a chunk's planes, each of that many `rows`, and where each plane starts."""
+    """Allocate a chunk's planes, of `rows` rows each, and return them with each plane's offset."""
     return room(1, PLANES * rows * _CHUNK)[0], np.arange(PLANES) * (rows * _CHUNK)
 
 
 @array_helper
 def _mixers(site: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the transform matrices A and B^T from a site's constants."""
     constants = numbers(site, slots.CONSTANTS)
     return matrix(constants, 0, PLANES, BAND), matrix(constants, PLANES * BAND, PLANES, PLANES)
 
 
 @array_helper
 def _mixed_weights(site: int) -> np.ndarray:
+    """Return the transformed weights G W, with a row for each plane."""
     u = room(PLANES, len(numbers(site, slots.WEIGHT)) // 3)
     u[:] = ZERO
     _exchange(site, numbers(site, slots.WEIGHT), u, True)
@@ -127,7 +137,10 @@ def _mixed_weights(site: int) -> np.ndarray:
 
 @array_helper
 def _exchange(site: int, weights: np.ndarray, u: np.ndarray, into_planes: bool) -> None:
-    """u += G W, or else W += G^T u. A plane of u is [3 columns, channels, outputs]."""
+    """Transform weights into planes, u += G W, or without `into_planes` back, W += G^T u.
+
+    A plane of u is laid out as [3 columns, channels, outputs].
+    """
     channels, _, _, outputs, of_channel, of_row, of_column = table(site)
     g = matrix(numbers(site, slots.CONSTANTS), PLANES * (BAND + PLANES), PLANES, 3)
     own, planes = room(1, outputs)[0], u.reshape(PLANES, 3 * channels, outputs)
@@ -147,7 +160,7 @@ def _exchange(site: int, weights: np.ndarray, u: np.ndarray, into_planes: bool) 
 
 @array_helper
 def _inside(b: np.ndarray, top: int, height: int) -> tuple[int, np.ndarray]:
-    """A band's first row of x, and the columns of B^T for those that are not padding."""
+    """Return a band's first row of x, and the columns of B^T for its rows that are not padding."""
     first = max(top - 1, 0)
     return first, b[:, first - top + 1 : height - top + 1]
 
@@ -164,7 +177,7 @@ def _mix_band(
     of_v: np.ndarray,
     samples: np.ndarray,
 ) -> None:
-    """v = B^T x, with each plane as [width, channels, samples]."""
+    """Transform one band of the input, v = B^T x, with each plane as [width, channels, samples]."""
     channels, height, width = table(site)[:3]
     first, inside = _inside(b, top, height)
     clear(v)
@@ -182,6 +195,7 @@ def _mix(
     target_rows: np.ndarray,
     samples: np.ndarray,
 ) -> None:
+    """Add `mixer` times rows of `source` to rows of `target`, with the rows given as offsets."""
     add_product(
         mixer,
         ScatteredMatrix(source, source_rows[: mixer.shape[1]], samples),
@@ -193,7 +207,7 @@ def _mix(
 def _across(
     site: int, u: np.ndarray, v: np.ndarray, column: int, m: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of a plane's weights, and those of its input, that a column's patch covers."""
+    """Return the rows of a plane's weights, and of its input, that one column's patch covers."""
     channels, _, width, outputs = table(site)[:4]
     first = max(column - 1, 0)
     terms = (min(column + 2, width) - first) * channels

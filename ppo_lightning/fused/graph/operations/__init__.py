@@ -1,1 +1,1 @@
-"""Each file is one operation, with its forward, its backward, its NumPy and its C."""
+"""The operations of a graph, each with its kernels and its code for the NumPy and C exports."""

@@ -1,4 +1,4 @@
-"""Two values, one after the other."""
+"""The operation for `torch.cat`."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,8 @@ from ppo_lightning.fused.kernels.program import DX, DX2, DY, X2, X, Y, flat
 
 
 class Concatenation(Operation):
+    """Joins two values along the first dimension of a sample, as `torch.cat(..., 1)` does."""
+
     calls = (torch.cat, torch.concat, torch.concatenate)
     c = "for (int i = 0; i < $m; i++) $y[i] = i < $n ? $x[i] : $x2[i - $n];"
 
@@ -21,7 +23,7 @@ class Concatenation(Operation):
 
     @classmethod
     def read(cls, tensors: Sequence[GraphValue], dim: int = 0) -> GraphValue:
-        """Along the first dimension of a sample."""
+        """Return any number of values joined along a sample's first dimension, pair by pair."""
         joined, *others = tensors
         require(isinstance(joined, GraphValue) and dim in (1, -len(joined.shape)) and dim)
         for other in others:
@@ -38,7 +40,7 @@ class Concatenation(Operation):
     @AddressedKernel
     @staticmethod
     def backward(site: int, n: int) -> None:
-        """Each gets its part of dy."""
+        """Give each input its part of dy."""
         dy = flat(site, DY, n)
         copy(dy, flat(site, DX, n))
         copy(dy[len(flat(site, X, n)) :], flat(site, DX2, n))

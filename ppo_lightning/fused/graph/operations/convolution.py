@@ -1,8 +1,8 @@
-"""`nn.Conv2d`, on [channels, height, width].
+"""The operation for `nn.Conv2d`, on samples of shape [channels, height, width].
 
-Each place of the output is one product, of the weights and of the input's rows that its patch
-covers. A table lists those, so that no patch is copied and no padding is multiplied. Wide 3x3
-layers take fused/kernels/winograd.py instead.
+Each position of the output is one matrix product, of the weights and of the input's rows that its
+patch covers. A table lists those rows, so that no patch is copied and no padding is multiplied.
+Wide 3x3 layers use `kernels/winograd.py` instead.
 """
 
 from collections.abc import Iterable
@@ -36,6 +36,8 @@ from ppo_lightning.fused.kernels.scalars import ZERO
 
 
 class Convolution(Operation):
+    """Applies a 2D convolution with a square kernel, and with no dilation or groups."""
+
     calls: ClassVar[tuple[Any, ...]] = (functional.conv2d,)
     multiple = RUN
     c = """
@@ -77,18 +79,23 @@ for (int i = 0; i < $m; i++) {
 
     @classmethod
     def read(cls, *args: Any, **kwargs: Any) -> GraphValue:
+        """Return the result of a `conv2d` call, computed by `Winograd` where that pays."""
         direct = cls(*args, **kwargs)
         return (Winograd(*args, **kwargs) if direct.suits_winograd() else direct).output
 
     def suits_winograd(self) -> bool:
-        """Whether that saves enough products to pay for its mixing."""
+        """Return whether Winograd's algorithm applies, and saves more than its transforms cost."""
         (channels, height, _), outputs = self.inputs[0].shape, self.output.shape[0]
         is_wide = channels >= RUN and outputs % RUN == 0
         saves = winograd.PLANES * -(-height // winograd.BAND) <= 0.7 * (3 * height - 2)
         return (self._side, self._stride, self._padding) == (3, 1, 1) and is_wide and saves
 
     def table(self) -> Iterable[int]:
-        """The outputs; the bounds of each place's terms; each term's weight; and its row of x."""
+        """Return the table of which weight multiplies which input at each output position.
+
+        It has the number of output channels, the bounds of each position's terms, each term's
+        offset in the weights, and each term's row of x.
+        """
         (channels, height, width), (outputs, rows, columns) = (
             self.inputs[0].shape,
             self.output.shape,
@@ -116,7 +123,7 @@ for (int i = 0; i < $m; i++) {
     @AddressedKernel
     @staticmethod
     def forward(site: int, n: int) -> None:
-        """y = W patch + b, at each place."""
+        """Compute y = W patch + b at each output position."""
         x, y, bias = flat(site, X, n), values(site, Y, n), numbers(site, BIAS)
         outputs, places, patch = _sizes(site)
         samples, units, rows = np.arange(n), np.arange(outputs), np.empty(patch, np.int64)
@@ -139,7 +146,7 @@ for (int i = 0; i < $m; i++) {
     @AddressedKernel
     @staticmethod
     def backward(site: int, n: int) -> None:
-        """At each place, dW^T += patch dy^T, db += the sum of dy, and d(patch) += W^T dy."""
+        """At each position, add patch dy^T to dW^T, the sum of dy to db, and W^T dy to d(patch)."""
         x, dx, dy = flat(site, X, n), flat(site, DX, n), values(site, DY, n)
         d_weights, d_bias = numbers(site, D_WEIGHT), numbers(site, D_BIAS)
         outputs, places, patch = _sizes(site)
@@ -181,7 +188,7 @@ for (int i = 0; i < $m; i++) {
 
 
 class Winograd(Convolution):
-    """The same operation, by other kernels."""
+    """Applies a 3x3 convolution by Winograd's algorithm, which needs fewer multiplications."""
 
     calls = ()
     forward, backward = winograd.forward, winograd.backward
@@ -191,18 +198,20 @@ class Winograd(Convolution):
         self.constants = {str(k): number for k, number in enumerate(winograd.mixers())}
 
     def table(self) -> Iterable[int]:
+        """Return the input's shape, the output's channels and the weights' last three strides."""
         return *self.inputs[0].shape, self.output.shape[0], *self._strides
 
 
 @helper
 def _sizes(site: int) -> tuple[int, int, int]:
-    """The channels and the places of the output, and the numbers in a whole patch."""
+    """Return the number of output channels, of output positions, and of inputs in a whole patch."""
     outputs = table(site)[0]
     return outputs, len(numbers(site, Y)) // outputs, len(numbers(site, WEIGHT)) // outputs
 
 
 @array_helper
 def _terms(site: int, place: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the weights' offsets and the rows of x that one output position multiplies."""
     entries, places = table(site), _sizes(site)[1]
     start, stop, count = entries[place + 1], entries[place + 2], entries[places + 1]
     listed = entries[places + 2 :]
@@ -211,6 +220,7 @@ def _terms(site: int, place: int) -> tuple[np.ndarray, np.ndarray]:
 
 @array_helper
 def _scaled(indices: np.ndarray, factor: int, room: np.ndarray) -> np.ndarray:
+    """Write `indices` times `factor` into `room`, and return the part that was filled."""
     for i in range(len(indices)):
         room[i] = indices[i] * factor
     return room[: len(indices)]

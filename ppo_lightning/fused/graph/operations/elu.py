@@ -1,4 +1,4 @@
-"""y = x above 0, and alpha (exp(x) - 1) below."""
+"""The operation for `nn.ELU`."""
 
 import numpy as np
 from torch.nn import functional
@@ -11,12 +11,14 @@ from ppo_lightning.fused.kernels.scalars import HALF, ONE, ZERO, tanh
 
 @helper
 def _expm1(x: np.float32) -> np.float32:
-    """exp(x) - 1 = 2 t / (1 - t), where t = tanh(x / 2). It is for x up to 0."""
+    """Return exp(x) - 1 for x <= 0, as 2 t / (1 - t), where t = tanh(x / 2)."""
     t = tanh(HALF * x)
     return (t + t) / (ONE - t)
 
 
 class Elu(Activation):
+    """Computes y = x above 0, and y = alpha (exp(x) - 1) below."""
+
     calls = (functional.elu,)
     c = "for (int i = 0; i < $m; i++) $y[i] = $x[i] > 0 ? $x[i] : $alpha * expm1f($x[i]);"
 
@@ -34,7 +36,7 @@ class Elu(Activation):
     @AddressedKernel
     @staticmethod
     def backward(site: int, n: int) -> None:
-        """dx = dy above 0, and dy alpha exp(x) below."""
+        """Compute dx = dy above 0, and dx = dy alpha exp(x) below."""
         alpha = numbers(site, CONSTANTS)[0]
         x, dy, dx = flat(site, X, n), flat(site, DY, n), flat(site, DX, n)
         for i in range(len(dx)):

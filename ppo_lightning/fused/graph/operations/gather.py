@@ -1,4 +1,4 @@
-"""The elements of a batch's sets, as the samples of a domain of their own."""
+"""The operation that unpacks a batch's set observations into their elements."""
 
 import numpy as np
 
@@ -7,15 +7,19 @@ from ppo_lightning.fused.kernels.jit import AddressedKernel
 from ppo_lightning.fused.kernels.pointers import floats_at
 from ppo_lightning.fused.kernels.program import DOMAIN, X2, X_DOMAIN, X, Y, domain, values
 
-# Whole blocks of the products, so that a column rounds the same wherever it stands.
+# Elements are padded to whole blocks of a matrix product, so that all columns round the same way.
 MULTIPLE = 32
 
 
 class Gather(Operation):
-    """A column holds an element's owner, its links and its features, as in `SetElements`.
+    """Unpacks one set observation of a batch, into a column for each element.
 
-    `span` is where each sample's set starts in the table, and its size. For edges, `nodes` is that
-    of their nodes. The columns after the last element have -1 as their owner and their links.
+    The operations that follow run over those elements instead of the samples: they have this
+    operation as their `domain`. A column holds an element's owner (its sample), its links and its
+    features, as in `SetElements`. The padding after the last element has -1 as its owner and links.
+
+    `span` has where each sample's set starts in the `PackedSets` table, and its size. For a graph's
+    edges, `nodes` is the span of its nodes.
     """
 
     def __init__(self, number: int, width: int, span: GraphValue, nodes: GraphValue | None) -> None:
@@ -25,6 +29,7 @@ class Gather(Operation):
     @AddressedKernel
     @staticmethod
     def forward(site: int, n: int) -> None:
+        """Copy each sample's elements from the table, and set the domain's number of columns."""
         own, samples = domain(site, DOMAIN), domain(site, X_DOMAIN)[0]
         spans, nodes = values(site, X, samples), values(site, X2, samples)
         total = 0

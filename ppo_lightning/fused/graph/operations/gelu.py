@@ -1,4 +1,4 @@
-"""y = x P(x), where P is the normal distribution function, or an approximation of it."""
+"""The operation for `nn.GELU`."""
 
 import math
 
@@ -37,6 +37,7 @@ _FLAT = np.float32(1 - 1e-6)
 def _probability_and_density(
     x: np.float32, k: tuple[np.float32, ...]
 ) -> tuple[np.float32, np.float32]:
+    """Return the normal distribution function P(x) and P'(x), approximated by polynomial `k`."""
     x = _SATURATION if x > _SATURATION else x
     x = -_SATURATION if x < -_SATURATION else x
     s = x * x
@@ -48,11 +49,14 @@ def _probability_and_density(
 
 @helper
 def _coefficients(site: int) -> tuple[np.float32, ...]:
+    """Return the six coefficients of the polynomial in GELU's approximation."""
     k = numbers(site, CONSTANTS)
     return k[0], k[1], k[2], k[3], k[4], k[5]
 
 
 class Gelu(Activation):
+    """Computes y = x P(x), where P approximates the normal distribution function."""
+
     calls = (functional.gelu,)
     c = """
 for (int i = 0; i < $m; i++) {
@@ -75,7 +79,7 @@ for (int i = 0; i < $m; i++) {
     @AddressedKernel
     @staticmethod
     def backward(site: int, n: int) -> None:
-        """dx = dy (P(x) + x P'(x))."""
+        """Compute dx = dy (P(x) + x P'(x))."""
         x, dy, dx, k = flat(site, X, n), flat(site, DY, n), flat(site, DX, n), _coefficients(site)
         for i in range(len(dx)):
             probability, density = _probability_and_density(x[i], k)

@@ -1,4 +1,4 @@
-"""y = z gain + bias, where z = (x - mean) / std over all the numbers of a sample."""
+"""The operations for `nn.LayerNorm`, and for `nn.GroupNorm` with one group."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
@@ -29,7 +29,10 @@ from ppo_lightning.fused.kernels.scalars import ONE, ZERO
 
 
 class LayerNorm(Operation):
-    """A gain and a bias may each serve a run of numbers, as those of a channel do."""
+    """Computes y = z gain + bias, where z = (x - mean) / std over all the numbers of a sample.
+
+    One gain and one bias may serve a run of consecutive numbers, such as a whole channel.
+    """
 
     calls: ClassVar[tuple[Any, ...]] = (functional.layer_norm,)
     c = """
@@ -56,6 +59,7 @@ class LayerNorm(Operation):
         require(self.size % self._count == 0)
 
     def table(self) -> Iterable[int]:
+        """Return how many consecutive numbers share each gain and bias."""
         return (self.size // self._count,)
 
     def scratch(self, capacity: int) -> int:
@@ -73,6 +77,7 @@ class LayerNorm(Operation):
     @AddressedKernel
     @staticmethod
     def forward(site: int, n: int) -> None:
+        """Normalise each sample, and keep its mean and 1 / std in `SCRATCH` for `backward`."""
         x, y, kept = values(site, X, n), values(site, Y, n), matrix(numbers(site, SCRATCH), 0, 4, n)
         mean, precision, share = kept[0], kept[1], ONE / np.float32(len(x))
         clear(numbers(site, SCRATCH)[: 2 * n])
@@ -93,7 +98,10 @@ class LayerNorm(Operation):
     @AddressedKernel
     @staticmethod
     def backward(site: int, n: int) -> None:
-        """With dz = dy gain: dx = (dz - mean(dz) - z mean(dz z)) / std."""
+        """Compute dx = (dz - mean(dz) - z mean(dz z)) / std, where dz = dy gain.
+
+        It also adds to the gradients of the gain and the bias.
+        """
         x, dy, dx = values(site, X, n), values(site, DY, n), values(site, DX, n)
         kept, share = matrix(numbers(site, SCRATCH), 0, 4, n), ONE / np.float32(len(x))
         mean, precision, offset, slope = kept[0], kept[1], kept[2], kept[3]
@@ -125,7 +133,7 @@ class LayerNorm(Operation):
 
 
 class GroupNorm(LayerNorm):
-    """Of one group."""
+    """Applies `nn.GroupNorm` with one group: a layer norm with a gain and a bias per channel."""
 
     calls = (functional.group_norm,)
 
@@ -143,5 +151,6 @@ class GroupNorm(LayerNorm):
 
 @helper
 def _of_row(site: int, slot: int, row: int, default: np.float32) -> np.float32:
+    """Return the gain or the bias for one row of the input, or `default` if the layer has none."""
     parameter = numbers(site, slot)
     return parameter[row // table(site)[0]] if len(parameter) else default

@@ -1,4 +1,4 @@
-"""y = x above 0, and slope x below."""
+"""The operation for `nn.LeakyReLU`."""
 
 import numpy as np
 from torch.nn import functional
@@ -10,6 +10,8 @@ from ppo_lightning.fused.kernels.scalars import ZERO
 
 
 class LeakyRelu(Activation):
+    """Computes y = x above 0, and y = slope x below."""
+
     calls = (functional.leaky_relu,)
     c = "for (int i = 0; i < $m; i++) $y[i] = $x[i] > 0 ? $x[i] : $slope * $x[i];"
 
@@ -27,7 +29,7 @@ class LeakyRelu(Activation):
     @AddressedKernel
     @staticmethod
     def backward(site: int, n: int) -> None:
-        """dx = dy above 0, and slope dy below."""
+        """Compute dx = dy above 0, and dx = slope dy below."""
         slope = numbers(site, CONSTANTS)[0]
         x, dy, dx = flat(site, X, n), flat(site, DY, n), flat(site, DX, n)
         for i in range(len(dx)):

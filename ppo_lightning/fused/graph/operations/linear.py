@@ -1,4 +1,4 @@
-"""y = W x + b."""
+"""The operation for `nn.Linear`."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -37,7 +37,11 @@ from ppo_lightning.fused.kernels.program import (
 
 
 class Linear(Operation):
-    """The kernels never build one-hots at the end of x: they add a column of W for each index."""
+    """Computes y = W x + b.
+
+    If x ends in one-hot vectors, the kernels never build them, but add a column of W for each
+    index.
+    """
 
     calls = (functional.linear,)
     c = """
@@ -59,13 +63,15 @@ for (int j = 0; j < $m; j++) {
             self._dense, self._hot = parts[0], last
 
     def kernel_inputs(self) -> tuple[GraphValue | None, ...]:
+        """Return the dense part of the input, and the indices of any one-hot vectors after it."""
         return self._dense, self._hot.inputs[0] if self._hot else None
 
     def table(self) -> Iterable[int]:
+        """Return where each of the input's one-hot vectors starts, if it ends in any."""
         return self._hot.table() if self._hot else ()
 
     def scratch(self, capacity: int) -> int:
-        """Room for the weights twice, and for the larger of x and y transposed."""
+        """Return the floats needed to hold the weights twice, and the larger of x and y."""
         inputs = self._dense.size if self._dense else 0
         return 2 * inputs * self.size + max(inputs, self.size) * capacity
 
@@ -75,6 +81,7 @@ for (int j = 0; j < $m; j++) {
     @AddressedKernel
     @staticmethod
     def forward(site: int, n: int) -> None:
+        """Compute y = W x + b, with a column of W looked up for each one-hot index."""
         x, y, indices, starts = (
             values(site, X, n),
             values(site, Y, n),
@@ -96,7 +103,7 @@ for (int j = 0; j < $m; j++) {
     @AddressedKernel
     @staticmethod
     def backward(site: int, n: int) -> None:
-        """dW += dy x^T, db += the sum of dy over the samples, and dx = W^T dy."""
+        """Compute dx = W^T dy, add dy x^T to dW, and add dy, summed over the samples, to db."""
         x, dy, dx = values(site, X, n), values(site, DY, n), values(site, DX, n)
         spare, gradient, d_bias = (
             numbers(site, SCRATCH),
@@ -132,4 +139,5 @@ for (int j = 0; j < $m; j++) {
 
 @array_helper
 def _rows(weights: np.ndarray, outputs: int) -> np.ndarray:
+    """Return a view of flat weights as a matrix with a row for each output."""
     return matrix(weights, 0, outputs, len(weights) // outputs)

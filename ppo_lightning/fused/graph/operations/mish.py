@@ -1,4 +1,4 @@
-"""y = x tanh(softplus(x))."""
+"""The operation for `nn.Mish`."""
 
 import numpy as np
 from torch.nn import functional
@@ -11,12 +11,14 @@ from ppo_lightning.fused.kernels.scalars import ONE, sigmoid
 
 @helper
 def _gate(s: np.float32) -> np.float32:
-    """tanh(softplus(x)) = (1 - q) / (1 + q), where q = (1 - s)^2 and s = sigmoid(x)."""
+    """Return tanh(softplus(x)) from s = sigmoid(x), as (1 - q) / (1 + q), where q = (1 - s)^2."""
     q = (ONE - s) * (ONE - s)
     return (ONE - q) / (ONE + q)
 
 
 class Mish(Activation):
+    """Computes y = x tanh(softplus(x))."""
+
     calls = (functional.mish,)
     c = "for (int i = 0; i < $m; i++) $y[i] = $x[i] * tanhf(log1pf(expf(fminf($x[i], 20))));"
 
@@ -30,7 +32,7 @@ class Mish(Activation):
     @AddressedKernel
     @staticmethod
     def backward(site: int, n: int) -> None:
-        """dx = dy (t + x s (1 - t^2)), where t is the gate."""
+        """Compute dx = dy (t + x s (1 - t^2)), where t = tanh(softplus(x)) and s = sigmoid(x)."""
         x, dy, dx = flat(site, X, n), flat(site, DY, n), flat(site, DX, n)
         for i in range(len(dx)):
             s = sigmoid(x[i])

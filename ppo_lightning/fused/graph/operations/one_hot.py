@@ -1,4 +1,4 @@
-"""A one-hot for each index in a value, side by side. Indices have no derivative."""
+"""The operation that one-hot encodes discrete observations."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,13 +13,18 @@ from ppo_lightning.fused.kernels.scalars import ONE
 
 
 class OneHot(Operation):
+    """Turns each index in a value into a one-hot vector, and puts the vectors side by side.
+
+    `starts` has the offset of each vector, and then the end of the last. Indices have no
+    derivative, so there is no `backward`.
+    """
+
     c = """
 for (int i = 0; i < $m; i++) $y[i] = 0;
 for (int i = 0; i < $n; i++)
     if ($x[i] >= 0 && $x[i] < $starts[i + 1] - $starts[i]) $y[$starts[i] + (int)$x[i]] = 1;"""
 
     def __init__(self, indices: GraphValue, starts: np.ndarray) -> None:
-        """`starts` has the place of each one-hot, and then the end of the last."""
         super().__init__((indices,), (int(starts[-1]),))
         self._starts = starts
 

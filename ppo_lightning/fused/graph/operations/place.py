@@ -1,4 +1,4 @@
-"""Each element's score goes to its place among its owner's logits, as `sets.Place`."""
+"""The operation for `policy.sets.ScatterScores`, for actions that pick an element of a set."""
 
 from typing import Any
 
@@ -12,7 +12,11 @@ from ppo_lightning.fused.kernels.scalars import ZERO
 
 
 class Place(Operation):
-    """`where` is each element's owner and its place."""
+    """Scatters each set element's score into the logits of the sample that owns the element.
+
+    `where` has each element's owner and its position in its set. The result has `size` logits for
+    each sample of `like`, which are 0 where there is no element.
+    """
 
     def __init__(self, scores: GraphValue, where: GraphValue, like: GraphValue, size: int) -> None:
         super().__init__((scores, where, like), (size,))
@@ -31,14 +35,14 @@ class Place(Operation):
         scores, where = flat(site, X, count), values(site, X2, count)
         clear(flat(site, Y, n))
         for k in range(count):
-            # A set that nothing is to be chosen from any more may be larger.
+            # A set from which no action will be chosen may have more elements than logits.
             if 0 <= where[1, k] < len(y):
                 y[int(where[1, k]), int(where[0, k])] = scores[k]
 
     @AddressedKernel
     @staticmethod
     def backward(site: int, n: int) -> None:
-        """Each gets dy at its place."""
+        """Give each score the dy of the logit that it was written to."""
         count, dy = domain(site, X_DOMAIN)[0], values(site, DY, n)
         dx, where = flat(site, DX, count), values(site, X2, count)
         for k in range(len(dx)):

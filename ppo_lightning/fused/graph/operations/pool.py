@@ -1,4 +1,4 @@
-"""The mean, the max and the number of the elements that have each index, as `sets.Pool`."""
+"""The operations for `policy.sets.PoolElements`, which reduce a set's elements to one vector."""
 
 import numpy as np
 
@@ -12,13 +12,20 @@ from ppo_lightning.fused.kernels.scalars import ONE, ZERO
 
 @array_helper
 def _counts(runs: np.ndarray, n: int) -> np.ndarray:
+    """Return how many elements have each index from 0 to n - 1, given the result of `runs_in`."""
     counts = np.zeros(n, np.float32)
     for run in range(len(runs)):
         counts[runs[run, 0]] += np.float32(runs[run, 2] - runs[run, 1])
     return counts
 
 
-class Mean(Operation):
+class MeanPool(Operation):
+    """Averages the elements of `x` that have the same `index`, such as those of one sample's set.
+
+    The result has an entry for each sample or element of `like`, which is 0 if no element has that
+    index.
+    """
+
     def __init__(self, x: GraphValue, index: GraphValue, like: GraphValue) -> None:
         super().__init__((x, index, like), x.shape)
         self.domain = like.source.domain
@@ -41,7 +48,7 @@ class Mean(Operation):
     @AddressedKernel
     @staticmethod
     def backward(site: int, n: int) -> None:
-        """Each gets dy over their number."""
+        """Give each element its group's dy, divided by the size of the group."""
         count, dy = domain(site, X_DOMAIN)[0], values(site, DY, n)
         runs = runs_in(flat(site, X2, count))
         counts = _counts(runs, n)
@@ -57,14 +64,17 @@ class Mean(Operation):
         return y / np.bincount(owners, minlength=len(y)).clip(1)[:, None].astype(x.dtype)
 
 
-class Max(Mean):
-    """Of numbers that are not below 0, where each index is one run."""
+class MaxPool(MeanPool):
+    """Takes the maximum over the elements of `x` that have the same `index`.
+
+    No number may be below 0, and the elements with the same index must be consecutive.
+    """
 
     @AddressedKernel
     @staticmethod
     def forward(site: int, n: int) -> None:
         count, y = domain(site, X_DOMAIN)[0], values(site, Y, n)
-        # Such floats are in the order of their bits, and a maximum of integers is vectorised.
+        # Non-negative floats sort as their bits do, and a maximum of integers is vectorised.
         runs, bits = runs_in(flat(site, X2, count)), values(site, X, count).view(np.int32)
         clear(flat(site, Y, n))
         tops = y.view(np.int32)
@@ -78,7 +88,10 @@ class Max(Mean):
     @AddressedKernel
     @staticmethod
     def backward(site: int, n: int) -> None:
-        """The largest share dy equally. At 0, the ReLU before it would pass nothing on."""
+        """Share dy equally among the elements that tie for the maximum.
+
+        A maximum of 0 gets none, because the ReLU before it would pass nothing on.
+        """
         count, y, dy = domain(site, X_DOMAIN)[0], values(site, Y, n), values(site, DY, n)
         runs, x, dx = (
             runs_in(flat(site, X2, count)),
@@ -104,8 +117,8 @@ class Max(Mean):
         return y
 
 
-class Size(Mean):
-    """log(1 + their number)."""
+class LogCountPool(MeanPool):
+    """Computes log(1 + count), where count is the number of elements that have each `index`."""
 
     def __init__(self, x: GraphValue, index: GraphValue, like: GraphValue) -> None:
         super().__init__(index, index, like)

@@ -1,4 +1,4 @@
-"""The product of two values of one shape, number by number, or of one and a constant."""
+"""The operations for elementwise multiplication, and for division by a constant."""
 
 import operator
 from typing import Any
@@ -13,6 +13,8 @@ from ppo_lightning.fused.kernels.program import DX, DX2, DY, X2, X, Y, flat
 
 
 class Product(Operation):
+    """Multiplies two values of the same shape, elementwise."""
+
     calls = (operator.mul, torch.mul, "mul")
     c = "for (int i = 0; i < $m; i++) $y[i] = $x[i] * $x2[i];"
 
@@ -22,6 +24,7 @@ class Product(Operation):
 
     @classmethod
     def read(cls, input: Any, other: Any) -> GraphValue:
+        """Return the product of two values, or of a value and a constant."""
         for x, factor in (input, other), (other, input):
             if isinstance(x, GraphValue) and isinstance(factor, int | float):
                 return Select(x, np.arange(x.size).reshape(x.shape), float(factor)).output
@@ -35,7 +38,7 @@ class Product(Operation):
     @AddressedKernel
     @staticmethod
     def backward(site: int, n: int) -> None:
-        """Each gets dy times the other."""
+        """Give each input dy times the other input."""
         _multiply(flat(site, DY, n), flat(site, X2, n), flat(site, DX, n))
         _multiply(flat(site, DY, n), flat(site, X, n), flat(site, DX2, n))
 
@@ -45,6 +48,8 @@ class Product(Operation):
 
 
 class Quotient(Operation):
+    """Translates division by a constant into multiplication by its reciprocal."""
+
     calls = (operator.truediv, torch.div, "div")
 
     @classmethod
@@ -55,5 +60,6 @@ class Quotient(Operation):
 
 @helper
 def _multiply(first: np.ndarray, second: np.ndarray, result: np.ndarray) -> None:
+    """Write the elementwise product of two vectors into `result`."""
     for i in range(len(result)):
         result[i] = first[i] * second[i]

@@ -1,7 +1,9 @@
-"""`nn.LSTM` and `nn.GRU`, through time.
+"""The operation for `nn.LSTM` and `nn.GRU`, with backpropagation through time.
 
-A sequence's samples are consecutive. Within this file a sample is a row, and the rows at one depth
-of all sequences step together.
+A sequence's samples are consecutive. Within this file a sample is a row, and its depth is its time
+step within its sequence. The rows at one depth of all sequences step together.
+
+`entered` is the input's term in the gates, W x + b. `recalled` is the hidden vector's, U h + b.
 """
 
 from typing import Any
@@ -32,10 +34,12 @@ from ppo_lightning.fused.kernels.scalars import ONE, sigmoid, tanh
 
 
 class Recurrence(Operation):
-    """From W x + b, and a state with a flag after it, to the next state.
+    """Runs an LSTM or a GRU along sequences of samples, and outputs the state after each sample.
 
-    The flag is 1 where a sequence opens. Elsewhere the state is what the sample before has left.
-    A state is the hidden vector, and for an LSTM the cell after it.
+    Its inputs are `entered`, which is W x + b, and `start`, which is a stored state followed by a
+    flag. Where the flag is 1, a sequence starts from the stored state. Elsewhere the state is the
+    one that the previous sample left. A state is the hidden vector, followed for an LSTM by the
+    cell.
     """
 
     c = """
@@ -75,6 +79,7 @@ class Recurrence(Operation):
     @AddressedKernel
     @staticmethod
     def forward(site: int, n: int) -> None:
+        """Unroll the sequences, and keep their states and gates in `SCRATCH` for `backward`."""
         x, weights, (before, gates, after) = values(site, X, n), _weights(site), _history(site, n)
         entered = room(n, len(x))
         transpose(x, entered)
@@ -86,7 +91,10 @@ class Recurrence(Operation):
     @AddressedKernel
     @staticmethod
     def backward(site: int, n: int) -> None:
-        """With m = U h + b: dU += dm h^T, and db += dm. A stored state has no derivative."""
+        """Backpropagate through time. With m = U h + b, add dm h^T to dU, and dm to db.
+
+        A stored state has no derivative.
+        """
         weights, (before, gates, after) = _weights(site), _history(site, n)
         d_after, (width, size) = room(n, after.shape[1]), weights.shape
         d_entered, d_recalled = room(n, width), room(n, width)
@@ -122,13 +130,14 @@ class Recurrence(Operation):
 
 @array_helper
 def _weights(site: int) -> np.ndarray:
+    """Return the hidden-to-hidden weights U as a [gates, hidden size] matrix."""
     weights, width = numbers(site, WEIGHT), len(numbers(site, BIAS))
     return matrix(weights, 0, width, len(weights) // width)
 
 
 @array_helper
 def _history(site: int, n: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each sample's state before its step, its gates, and its state after."""
+    """Return views of `SCRATCH` for each sample's previous state, its gates and its next state."""
     kept, state, gates = numbers(site, SCRATCH), len(numbers(site, Y)), 4 * _weights(site).shape[1]
     before, after = matrix(kept, 0, n, state), matrix(kept, n * state, n, state)
     return before, matrix(kept, 2 * n * state, n, gates), after
@@ -136,7 +145,7 @@ def _history(site: int, n: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 @array_helper
 def _by_depth(site: int, n: int) -> tuple[np.ndarray, np.ndarray]:
-    """The samples in the order of their depth in their sequences, and the bounds of each depth."""
+    """Return the samples sorted by time step within their sequences, and each step's bounds."""
     opens, order, bounds = values(site, X2, n)[-1], np.empty(n, np.int64), np.zeros(n + 2, np.int64)
     count = depth = 0
     for sample in range(n):
@@ -153,18 +162,23 @@ def _by_depth(site: int, n: int) -> tuple[np.ndarray, np.ndarray]:
 
 @array_helper
 def _row(array: np.ndarray, row: int) -> np.ndarray:
+    """Return a view of one row of a contiguous matrix."""
     return vector(array, row * array.shape[1], array.shape[1])
 
 
 @array_helper
 def _quarters(gates: np.ndarray, size: int) -> tuple[np.ndarray, ...]:
-    """A GRU's sums have only three, and then the last is not to be read."""
+    """Return views of four consecutive gates, of `size` numbers each.
+
+    A GRU's sums have only three gates, and then the last view must not be read.
+    """
     first, second = vector(gates, 0, size), vector(gates, size, size)
     return first, second, vector(gates, 2 * size, size), vector(gates, 3 * size, size)
 
 
 @helper
 def _sigmoid_of_sum(a: np.ndarray, b: np.ndarray, result: np.ndarray) -> None:
+    """Write sigmoid(a + b) into `result`."""
     for j in range(len(result)):
         result[j] = sigmoid(a[j] + b[j])
 
@@ -173,7 +187,10 @@ def _sigmoid_of_sum(a: np.ndarray, b: np.ndarray, result: np.ndarray) -> None:
 def lstm_cell(
     entered: np.ndarray, recalled: np.ndarray, before: np.ndarray, gates: np.ndarray, h: np.ndarray
 ) -> None:
-    """c' = f c + i g and h' = o tanh(c'). `gates` keeps i, f, g and o; a state is h, then c."""
+    """Take one LSTM step for one sample: c' = f c + i g, and h' = o tanh(c').
+
+    `gates` receives i, f, g and o, and `h` receives the next state. A state is h, followed by c.
+    """
     size = len(gates) // 4
     i, f, g, o = _quarters(gates, size)
     _, _, entered_g, entered_o = _quarters(entered, size)
@@ -193,7 +210,11 @@ def lstm_cell(
 def lstm_cell_backward(
     before: np.ndarray, gates: np.ndarray, after: np.ndarray, dh: np.ndarray, d_sums: np.ndarray
 ) -> None:
-    """dc' += dh' o (1 - tanh(c')^2), then through each gate. `dh` becomes (0, dc = dc' f)."""
+    """Backpropagate through one LSTM step, and write the gates' derivatives into `d_sums`.
+
+    It adds dh' o (1 - tanh(c')^2) to dc', and then goes back through each gate. `dh` arrives as
+    (dh', dc') and becomes (0, dc), where dc = dc' f.
+    """
     size = len(gates) // 4
     i, f, g, o = _quarters(gates, size)
     di, df, dg, do = _quarters(d_sums, size)
@@ -215,7 +236,10 @@ def lstm_cell_backward(
 def gru_cell(
     entered: np.ndarray, recalled: np.ndarray, before: np.ndarray, gates: np.ndarray, h: np.ndarray
 ) -> None:
-    """h' = (1 - z) n + z h, n = tanh(W x + r m), m = U h. `gates` keeps r, z, n and m."""
+    """Take one GRU step for one sample: h' = (1 - z) n + z h, where n = tanh(W x + r m), m = U h.
+
+    `gates` receives r, z, n and m, and `h` receives the next state.
+    """
     size = len(h)
     r, z, n, m = _quarters(gates, size)
     entered_n = vector(entered, 2 * size, size)
@@ -231,7 +255,11 @@ def gru_cell(
 def gru_cell_backward(
     h: np.ndarray, gates: np.ndarray, dh: np.ndarray, d_entered: np.ndarray, d_recalled: np.ndarray
 ) -> None:
-    """dn = dh' (1 - z), dz = dh' (h - n), dm = dn r, dr = dn m. `dh` becomes dh' z."""
+    """Backpropagate through one GRU step, into `d_entered` and `d_recalled`.
+
+    The derivatives are dn = dh' (1 - z), dz = dh' (h - n), dm = dn r and dr = dn m. `dh` arrives as
+    dh' and becomes dh' z.
+    """
     size = len(h)
     r, z, n, m = _quarters(gates, size)
     dr, dz, dn, _ = _quarters(d_entered, size)
@@ -258,7 +286,11 @@ def unroll(
     gates: np.ndarray,
     after: np.ndarray,
 ) -> None:
-    """`entered` is W x + b. `before` holds the sequences' first states, and gets the others."""
+    """Run an LSTM or a GRU along all sequences, one time step at a time, into `gates` and `after`.
+
+    `entered` is W x + b. `before` arrives with each sequence's first state, and receives the
+    others. `order` and `bounds` are the result of `_by_depth`.
+    """
     width, size = weights.shape
     hidden = room(1, bounds[1] * size)[0]
     products = room(1, bounds[1] * width)[0]
@@ -293,7 +325,10 @@ def unroll_backward(
     d_entered: np.ndarray,
     d_recalled: np.ndarray,
 ) -> None:
-    """From the deepest rows back, each adds its cell's dh and d(U h) U to the row before it."""
+    """Backpropagate through all sequences from their last steps, into `d_entered` and `d_recalled`.
+
+    Each row adds its cell's dh, and d(U h) U, to the `d_after` of the row before it.
+    """
     width, size = weights.shape
     d_hidden = room(1, bounds[1] * size)[0]
     gathered = room(1, bounds[1] * width)[0]

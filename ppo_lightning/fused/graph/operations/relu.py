@@ -1,4 +1,4 @@
-"""y = max(x, 0)."""
+"""The operation for `nn.ReLU`."""
 
 import numpy as np
 import torch
@@ -11,6 +11,8 @@ from ppo_lightning.fused.kernels.scalars import ZERO
 
 
 class Relu(Activation):
+    """Computes y = max(x, 0), in place."""
+
     calls = (torch.relu, functional.relu, "relu")
     in_place = True
     c = "for (int i = 0; i < $m; i++) $y[i] = $x[i] < 0 ? 0 : $x[i];"
@@ -25,7 +27,7 @@ class Relu(Activation):
     @AddressedKernel
     @staticmethod
     def backward(site: int, n: int) -> None:
-        """dx = dy [y > 0]."""
+        """Compute dx = dy where y > 0, and dx = 0 elsewhere."""
         y, d = flat(site, Y, n), flat(site, DY, n)
         for i in range(len(y)):
             d[i] = d[i] if y[i] > ZERO else ZERO

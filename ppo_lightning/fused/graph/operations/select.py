@@ -1,4 +1,4 @@
-"""Some of the numbers of a value, in any order, times a constant."""
+"""The operation for indexing and slicing within a sample, and for scaling by a constant."""
 
 import operator
 from collections.abc import Iterable
@@ -24,17 +24,24 @@ from ppo_lightning.fused.kernels.program import (
 
 
 class Select(Operation):
+    """Picks some of each sample's numbers, in any order, and multiplies them by a constant.
+
+    `places` are indices into a flattened sample, and the output has their shape.
+    """
+
     calls = (operator.getitem,)
     c = "for (int i = 0; i < $m; i++) $y[i] = $x[$places[i]] * $scale;"
 
     def __init__(self, x: GraphValue, places: np.ndarray, scale: float = 1.0) -> None:
-        """The output has the shape of `places`, which count through a flat sample."""
         super().__init__((x,), places.shape, scale=scale)
         self._places = places.ravel()
 
     @classmethod
     def of(cls, x: GraphValue, places: Any, scale: float = 1.0) -> GraphValue:
-        """The same in one step from where `x` was selected, or as a view if it would only copy."""
+        """Return the numbers of `x` at `places`, times `scale`, with as few operations as possible.
+
+        A selection from a selection becomes one operation, and one that would only copy is a view.
+        """
         places = np.asarray(places, np.int64)
         if type(x.source) is cls:
             earlier = x.source.arguments()
@@ -45,7 +52,7 @@ class Select(Operation):
 
     @classmethod
     def read(cls, x: GraphValue, index: Any) -> GraphValue:
-        """An index that keeps every sample, such as [:, :3] or [..., 0]."""
+        """Return `x[index]`, for an index that keeps every sample, such as [:, :3] or [..., 0]."""
         require(
             type(index) is tuple and all(isinstance(i, int | slice | EllipsisType) for i in index)
         )
@@ -71,7 +78,7 @@ class Select(Operation):
     @AddressedKernel
     @staticmethod
     def backward(site: int, n: int) -> None:
-        """Each number of dy, times the constant, goes back to its place."""
+        """Add each number of dy, times the constant, to the place in dx that it was picked from."""
         dx, dy, places = values(site, DX, n), values(site, DY, n), table(site)
         scale = numbers(site, CONSTANTS)[0]
         clear(flat(site, DX, n))

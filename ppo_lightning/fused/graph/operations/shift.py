@@ -1,4 +1,4 @@
-"""y = x + a constant."""
+"""The operation for adding a constant."""
 
 import numpy as np
 
@@ -9,6 +9,8 @@ from ppo_lightning.fused.kernels.program import CONSTANTS, DX, DY, X, Y, flat, n
 
 
 class Shift(Activation):
+    """Computes y = x + offset, for a constant offset."""
+
     c = "for (int i = 0; i < $m; i++) $y[i] = $x[i] + $offset;"
 
     @AddressedKernel

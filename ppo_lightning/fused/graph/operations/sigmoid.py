@@ -1,4 +1,4 @@
-"""y = 1 / (1 + exp(-x))."""
+"""The operation for `nn.Sigmoid`."""
 
 import numpy as np
 import torch
@@ -10,6 +10,8 @@ from ppo_lightning.fused.kernels.scalars import ONE, sigmoid
 
 
 class Sigmoid(Activation):
+    """Computes y = 1 / (1 + exp(-x)), in place."""
+
     calls = (torch.sigmoid, "sigmoid")
     in_place = True
     c = "for (int i = 0; i < $m; i++) $y[i] = 0.5f + 0.5f * tanhf(0.5f * $x[i]);"
@@ -24,7 +26,7 @@ class Sigmoid(Activation):
     @AddressedKernel
     @staticmethod
     def backward(site: int, n: int) -> None:
-        """dx = dy y (1 - y)."""
+        """Compute dx = dy y (1 - y)."""
         y, d = flat(site, Y, n), flat(site, DY, n)
         for i in range(len(y)):
             d[i] *= y[i] * (ONE - y[i])

@@ -1,4 +1,4 @@
-"""y = x sigmoid(x)."""
+"""The operation for `nn.SiLU`."""
 
 import numpy as np
 from torch.nn import functional
@@ -10,6 +10,8 @@ from ppo_lightning.fused.kernels.scalars import ONE, sigmoid
 
 
 class Silu(Activation):
+    """Computes y = x sigmoid(x)."""
+
     calls = (functional.silu,)
     c = "for (int i = 0; i < $m; i++) $y[i] = $x[i] * (0.5f + 0.5f * tanhf(0.5f * $x[i]));"
 
@@ -23,7 +25,7 @@ class Silu(Activation):
     @AddressedKernel
     @staticmethod
     def backward(site: int, n: int) -> None:
-        """dx = dy s (1 + x (1 - s)), where s = sigmoid(x)."""
+        """Compute dx = dy s (1 + x (1 - s)), where s = sigmoid(x)."""
         x, dy, dx = flat(site, X, n), flat(site, DY, n), flat(site, DX, n)
         for i in range(len(dx)):
             s = sigmoid(x[i])

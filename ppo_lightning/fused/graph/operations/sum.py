@@ -1,4 +1,4 @@
-"""The sum or the difference of two values of one shape, or of one and a constant."""
+"""The operations for elementwise addition, subtraction and negation."""
 
 import operator
 from typing import Any
@@ -15,6 +15,8 @@ from ppo_lightning.fused.kernels.program import DX, DX2, DY, X2, X, Y, flat
 
 
 class Sum(Operation):
+    """Adds two values of the same shape, elementwise."""
+
     calls = (operator.add, torch.add, "add")
     c = "for (int i = 0; i < $m; i++) $y[i] = $x[i] + $x2[i];"
 
@@ -24,6 +26,7 @@ class Sum(Operation):
 
     @classmethod
     def read(cls, input: Any, other: Any) -> GraphValue:
+        """Return the sum of two values, or of a value and a constant."""
         for x, offset in (input, other), (other, input):
             if isinstance(x, GraphValue) and isinstance(offset, int | float):
                 return Shift(x, offset=float(offset)).output
@@ -39,7 +42,7 @@ class Sum(Operation):
     @AddressedKernel
     @staticmethod
     def backward(site: int, n: int) -> None:
-        """Each gets dy."""
+        """Give each input a copy of dy."""
         copy(flat(site, DY, n), flat(site, DX, n))
         copy(flat(site, DY, n), flat(site, DX2, n))
 
@@ -49,6 +52,8 @@ class Sum(Operation):
 
 
 class Difference(Operation):
+    """Translates a - b into a + (-b), where either may be a constant."""
+
     calls = (operator.sub, torch.sub, "sub")
 
     @classmethod
@@ -57,6 +62,8 @@ class Difference(Operation):
 
 
 class Negation(Operation):
+    """Translates -x into multiplication by -1."""
+
     calls = (operator.neg, torch.neg, "neg")
 
     @classmethod

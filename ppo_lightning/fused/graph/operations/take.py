@@ -1,4 +1,4 @@
-"""y[k] = x[index[k]]: each element gets its owner's numbers, or each edge one of its nodes'."""
+"""The operation for `policy.sets.TakeElements`."""
 
 import numpy as np
 
@@ -10,6 +10,11 @@ from ppo_lightning.fused.kernels.runs import add_runs, runs_in, spread_runs
 
 
 class Take(Operation):
+    """Looks values up by index: y[k] = x[index[k]].
+
+    It gives each set element the features of its sample, or each edge those of one of its nodes.
+    """
+
     def __init__(self, x: GraphValue, index: GraphValue) -> None:
         super().__init__((x, index), x.shape)
         self.domain = index.source.domain
@@ -23,7 +28,7 @@ class Take(Operation):
     @AddressedKernel
     @staticmethod
     def backward(site: int, n: int) -> None:
-        """dx[i] = the sum of dy[k] over the k whose index is i."""
+        """Set dx[i] to the sum of dy[k] over all k whose index is i."""
         count = domain(site, X_DOMAIN)[0]
         clear(flat(site, DX, count))
         add_runs(values(site, DY, n), runs_in(flat(site, X2, n)), values(site, DX, count))

@@ -1,4 +1,4 @@
-"""y = tanh(x)."""
+"""The operation for `nn.Tanh`."""
 
 import numpy as np
 import torch
@@ -10,6 +10,8 @@ from ppo_lightning.fused.kernels.scalars import ONE, tanh
 
 
 class Tanh(Activation):
+    """Computes y = tanh(x), in place."""
+
     calls = (torch.tanh, "tanh")
     in_place = True
     c = "for (int i = 0; i < $m; i++) $y[i] = tanhf($x[i]);"
@@ -24,7 +26,7 @@ class Tanh(Activation):
     @AddressedKernel
     @staticmethod
     def backward(site: int, n: int) -> None:
-        """dx = dy (1 - y^2)."""
+        """Compute dx = dy (1 - y^2)."""
         y, d = flat(site, Y, n), flat(site, DY, n)
         for i in range(len(y)):
             d[i] *= ONE - y[i] * y[i]
