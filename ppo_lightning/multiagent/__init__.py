@@ -1,1 +1,1 @@
-"""PettingZoo's environments, here called games: several agents, who move at once or in turns."""
+"""Support for PettingZoo's multi-agent environments, whose agents act at once or in turns."""

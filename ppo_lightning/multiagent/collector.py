@@ -1,4 +1,4 @@
-"""Runs the groups' policies in one process's games, a rollout at a time."""
+"""Collects rollouts from one process's multi-agent environments, with one policy per group."""
 
 import functools
 import itertools
@@ -17,7 +17,7 @@ from ppo_lightning.multiagent.env_batch import MultiAgentRunner
 from ppo_lightning.multiagent.episodes import EpisodeStepper, MultiAgentEpisode, run_episodes
 from ppo_lightning.multiagent.players import BatchedPlayer
 from ppo_lightning.multiagent.self_play import OpponentPool
-from ppo_lightning.multiagent.transitions import MoveArrays, TransitionBuilder
+from ppo_lightning.multiagent.transitions import TransitionArrays, TransitionBuilder
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.behaviours import BehaviourPolicy, at_random
 from ppo_lightning.rollout.collector import Act, CollectedSteps, Collector
@@ -25,94 +25,114 @@ from ppo_lightning.rollout.rollout import Rollout
 from ppo_lightning.rollout.state import CollectorState, RunState
 from ppo_lightning.settings.options import Settings
 
-# With a pool, the other episodes are between the latest policies.
+# With an opponent pool, the remaining episodes are between the current policies.
 _SHARE_AGAINST_THE_POOL = 0.5
 
 
 class _TrainingStepper(EpisodeStepper):
-    """Each game takes `capacity` steps, and the moves of the latest policies go into `builders`."""
+    """Steps multi-agent environments for one rollout, and records the learners' transitions.
+
+    Each environment takes up to `capacity` steps, and goes idle if an episode ends after step
+    `closes_at`. The actions of the policies in training go into their groups' `builders`.
+    """
 
     def __init__(
         self,
-        games: MultiAgentRunner,
+        envs: MultiAgentRunner,
         cutoff: float,
-        in_step: bool,
+        lockstep: bool,
         builders: Sequence[TransitionBuilder],
-        frozen: Callable[[int, int], BatchedPlayer],
-        place: Callable[[int, int], NextEpisodeSeed],
-        seated: Callable[[MultiAgentEpisode, NextEpisodeSeed], MultiAgentEpisode],
+        pool_player: Callable[[int, int], BatchedPlayer],
+        seed_key_of: Callable[[int, int], NextEpisodeSeed],
+        begin_episode: Callable[[MultiAgentEpisode, NextEpisodeSeed], MultiAgentEpisode],
         capacity: int,
         closes_at: float,
         replay_limit: int,
     ) -> None:
-        super().__init__(games, cutoff, in_step)
-        self._builders = [builders[role.group] for role in games.multi_agent.roles]
-        self._frozen, self._seated, self._roles = frozen, seated, games.multi_agent.roles
+        super().__init__(envs, cutoff, lockstep)
+        self._builders = [builders[slot.group] for slot in envs.multi_agent.slots]
+        self._pool_player, self._begin_episode, self._slots = (
+            pool_player,
+            begin_episode,
+            envs.multi_agent.slots,
+        )
         self._capacity, self._closes_at, self._replay_limit = capacity, closes_at, replay_limit
-        self._place_of = place
-        # By game, and by the step and the game of their ends.
+        self._seed_key_of = seed_key_of
+        # Each environment's latest episode, and finished episodes by (last step, environment).
         self.latest, self.episodes = (
             dict[int, MultiAgentEpisode](),
             dict[tuple[int, int], Episode](),
         )
 
-    def player_for(self, match: MultiAgentEpisode, agent: int) -> BatchedPlayer:
-        if match.is_ours(agent):
+    def player_for(self, episode: MultiAgentEpisode, agent: int) -> BatchedPlayer:
+        if episode.is_learner(agent):
             return self._builders[agent].player
         if agent in self.fixed:
             return self.fixed[agent]
-        return self._frozen(match.opponent, self._roles[agent].group)
+        return self._pool_player(episode.opponent, self._slots[agent].group)
 
-    def sequel(self, match: MultiAgentEpisode) -> NextEpisodeSeed | None:
-        return self._place_of(match.env, match.t + 1) if match.t < self._closes_at else None
+    def next_seed(self, episode: MultiAgentEpisode) -> NextEpisodeSeed | None:
+        return (
+            self._seed_key_of(episode.env, episode.t + 1) if episode.t < self._closes_at else None
+        )
 
-    def carry_out(self, match: MultiAgentEpisode, actions: dict[int, Any]) -> None:
-        first_seat, builders = match.env * len(self._roles), self._builders
-        for agent, player, row in match.moves:
-            if match.is_ours(agent):
-                builders[agent].move(first_seat + agent, row, agent not in match.memories)
-            if match.env_actions is not None:
-                match.env_actions += player.steps.env_actions[row].tolist()
-                # A replay lays out only what our own policies would see.
-                match.checksums.append(0 if agent in self.fixed else player.checksum(row))
-        super().carry_out(match, actions)
-        turn = match.turn
-        for agent, reward in turn.rewards.items():
-            builders[agent].reward(first_seat + agent, reward)
-        for agent, numbers in match.numbers.items():
-            builders[agent].inform(first_seat + agent, numbers)
-        for agent, observed in turn.gone.items():
-            place, memory = self._roles[agent].place, match.left_with[agent]
-            builders[agent].close(first_seat + agent, place, observed, turn.state, memory, True)
-
-    def follow(
-        self, match: MultiAgentEpisode, broken: MultiAgentEpisode | None
-    ) -> MultiAgentEpisode | None:
-        if broken:
-            for agent, builder in enumerate(self._builders):
-                builder.lose(match.env * len(self._roles) + agent)
-            self._seated(match, self._place_of(match.env, match.t))
-        if match.game.length > self._replay_limit:
-            match.env_actions = None
-        if match.turn.is_over:
-            episode = self.episodes[match.t, match.env] = match.episode(
-                self.games.multi_agent.agents
-            )
-            if match.side:
-                episode["against_pool"] = episode["return"]
-            if (t := match.t) <= self._closes_at:
-                place = self._place_of(match.env, t)
-                match = MultiAgentEpisode.start(
-                    self.games, match.env, one_seed(*place), self.cutoff
+    def apply_actions(self, episode: MultiAgentEpisode, actions: dict[int, Any]) -> None:
+        """Step the episode, and record its actions, rewards and departures in the builders."""
+        first_env_agent, builders = episode.env * len(self._slots), self._builders
+        for agent, player, row in episode.pending_actions:
+            if episode.is_learner(agent):
+                builders[agent].add_action(
+                    first_env_agent + agent, row, agent not in episode.hidden_states
                 )
-                self._seated(match, place)
-                match.t = t
-        self.latest[match.env] = match
-        return None if match.turn.is_over or match.t == self._capacity else match
+            if episode.env_actions is not None:
+                episode.env_actions += player.steps.env_actions[row].tolist()
+                # A replay encodes observations only for this run's policies. 0 skips the check.
+                episode.checksums.append(0 if agent in self.fixed else player.checksum(row))
+        super().apply_actions(episode, actions)
+        step = episode.last_step
+        for agent, reward in step.rewards.items():
+            builders[agent].add_reward(first_env_agent + agent, reward)
+        for agent, info_values in episode.info_values.items():
+            builders[agent].add_info(first_env_agent + agent, info_values)
+        for agent, observed in step.departed.items():
+            place, hidden_state = self._slots[agent].place, episode.final_hidden_states[agent]
+            builders[agent].close(
+                first_env_agent + agent, place, observed, step.state, hidden_state, True
+            )
+
+    def after_step(
+        self, episode: MultiAgentEpisode, failed: MultiAgentEpisode | None
+    ) -> MultiAgentEpisode | None:
+        """Record an episode that has ended, start the next, and return the one to step, if any."""
+        if failed:
+            for agent, builder in enumerate(self._builders):
+                builder.discard_open(episode.env * len(self._slots) + agent)
+            self._begin_episode(episode, self._seed_key_of(episode.env, episode.t))
+        if episode.sub_env.length > self._replay_limit:
+            episode.env_actions = None
+        if episode.last_step.is_over:
+            summary = self.episodes[episode.t, episode.env] = episode.summary(
+                self.envs.multi_agent.agents
+            )
+            if episode.side:
+                summary["against_pool"] = summary["return"]
+            if (t := episode.t) <= self._closes_at:
+                seed_key = self._seed_key_of(episode.env, t)
+                episode = MultiAgentEpisode.start(
+                    self.envs, episode.env, one_seed(*seed_key), self.cutoff
+                )
+                self._begin_episode(episode, seed_key)
+                episode.t = t
+        self.latest[episode.env] = episode
+        return None if episode.last_step.is_over or episode.t == self._capacity else episode
 
 
 class MultiAgentCollector(Collector[MultiAgentRunner]):
-    """Each episode starts from a seed of its own, so its commands are all that a replay needs."""
+    """Collects rollouts from multi-agent environments, one `Rollout` for each group of agents.
+
+    Each episode starts from a seed of its own, so that seed and its actions are all that a resume
+    needs to replay it.
+    """
 
     run_episodes = staticmethod(run_episodes)
 
@@ -131,20 +151,20 @@ class MultiAgentCollector(Collector[MultiAgentRunner]):
             envs.multi_agent.sides,
             len(envs.agents),
         )
-        self._matches: list[MultiAgentEpisode] = []
-        self._carried: list[MoveArrays | None] = [None] * len(policies)
+        self._ongoing: list[MultiAgentEpisode] = []
+        self._carried: list[TransitionArrays | None] = [None] * len(policies)
 
     def _play(self, acts: Sequence[Act], number: int) -> CollectedSteps:
         if self._pool:
-            self._pool.grow(self._settings)
-            # One opponent for the episodes that begin now, so that its moves come in batches.
+            self._pool.add_snapshot_if_due(self._settings)
+            # One opponent for the episodes that begin now, so that its actions are batched.
             rng = generator(self._seed, RandomStream.OPPONENTS, self._rank, number)
             self._opponent = int(rng.choice(self._pool.members))
         episodes, env_steps = list[tuple[int, Episode]](), 0
-        # In a very short rollout, no transition may be whole yet.
+        # In a very short rollout, no transition may be complete yet.
         for attempt in itertools.count():
-            env_steps += self._advance(acts, (self._rank, number, attempt), episodes)
-            rollouts = self._settle()
+            env_steps += self._collect_steps(acts, (self._rank, number, attempt), episodes)
+            rollouts = self._build_rollouts()
             if any(rollout.n_samples for rollout in rollouts):
                 break
         keys = InfoKeysSeen()
@@ -153,116 +173,141 @@ class MultiAgentCollector(Collector[MultiAgentRunner]):
         has_masks = [builder.player.has_seen_masks for builder in self._builders]
         return CollectedSteps(rollouts, has_masks, episodes, env_steps, keys)
 
-    def _place(self, env: int, t: int) -> NextEpisodeSeed:
-        """Of the episode that starts at step `t` of this rollout. After a crash, it is another."""
+    def _seed_key(self, env: int, t: int) -> NextEpisodeSeed:
+        """Return the arguments of `one_seed` for the episode that starts at rollout step `t`.
+
+        They include the number of crashes, so that a run does not repeat the episode that crashed.
+        """
         crashes = range(1, self._state.crashes + 1)
         return self._seed, RandomStream.ENVIRONMENTS, self._rank, env, self.elapsed + t, *crashes
 
-    def _seated(self, match: MultiAgentEpisode, place: NextEpisodeSeed) -> MultiAgentEpisode:
-        match.env_actions = []
+    def _begin_episode(
+        self, episode: MultiAgentEpisode, seed_key: NextEpisodeSeed
+    ) -> MultiAgentEpisode:
+        """Start recording a new episode's actions, and draw whether it faces the opponent pool."""
+        episode.env_actions = []
         if self._pool:
             # The first draw is the episode's seed.
-            (rng := generator(*place)).integers(2**31)
+            (rng := generator(*seed_key)).integers(2**31)
             if rng.random() < _SHARE_AGAINST_THE_POOL:
-                match.side = self._sides[rng.integers(len(self._sides))]
-                match.opponent = self._opponent
-        return match
+                episode.side = self._sides[rng.integers(len(self._sides))]
+                episode.opponent = self._opponent
+        return episode
 
-    def _advance(
-        self, acts: Sequence[Act], place: tuple[int, ...], episodes: list[tuple[int, Episode]]
+    def _collect_steps(
+        self, acts: Sequence[Act], rollout_key: tuple[int, ...], episodes: list[tuple[int, Episode]]
     ) -> int:
-        """Fill new ledgers, and add to `episodes`. Gives the number of environment steps."""
-        games = self._envs
-        self._matches = self._matches or [
-            self._seated(MultiAgentEpisode.start(games, env, one_seed(*start), self._cutoff), start)
-            for env, start in enumerate(self._place(env, 0) for env in range(games.n_envs))
+        """Step the environments into new transition builders, and return the number of steps.
+
+        Each episode that finishes is appended to `episodes`, with its environment's index.
+        """
+        envs = self._envs
+        self._ongoing = self._ongoing or [
+            self._begin_episode(
+                MultiAgentEpisode.start(envs, env, one_seed(*start), self._cutoff), start
+            )
+            for env, start in enumerate(self._seed_key(env, 0) for env in range(envs.n_envs))
         ]
         self._builders = [
-            TransitionBuilder(self._learning_player(group, act, place), self._carried[group])
+            TransitionBuilder(self._learning_player(group, act, rollout_key), self._carried[group])
             for group, act in enumerate(acts)
         ]
 
         @functools.cache
-        def frozen(member: int, group: int) -> BatchedPlayer:
+        def pool_player(member: int, group: int) -> BatchedPlayer:
             assert self._pool is not None
-            rng = generator(self._seed, RandomStream.OPPONENTS, *place, member, group)
-            return self._pool.player(member, group, games.n_envs, rng, self._capacity)
+            rng = generator(self._seed, RandomStream.OPPONENTS, *rollout_key, member, group)
+            return self._pool.player(member, group, envs.n_envs, rng, self._capacity)
 
-        in_step = bool(self._multi_agent.fixed) or any(
+        lockstep = bool(self._multi_agent.fixed) or any(
             one.mixes_its_batch for one in self._policies
         )
         limits = self._capacity, self._closes_at, self._replay_limit
-        table = _TrainingStepper(
-            games, self._cutoff, in_step, self._builders, frozen, self._place, self._seated, *limits
+        stepper = _TrainingStepper(
+            envs,
+            self._cutoff,
+            lockstep,
+            self._builders,
+            pool_player,
+            self._seed_key,
+            self._begin_episode,
+            *limits,
         )
-        table.elapsed = self.elapsed
-        table.seat_the_fixed(generator(self._seed, RandomStream.FIXED, *place), self._capacity)
-        for match in self._matches:
-            match.t = 0
+        stepper.elapsed = self.elapsed
+        stepper.create_fixed_players(
+            generator(self._seed, RandomStream.FIXED, *rollout_key), self._capacity
+        )
+        for episode in self._ongoing:
+            episode.t = 0
         try:
-            table.play(self._matches)
+            stepper.run(self._ongoing)
         finally:
             for builder in self._builders:
                 builder.player.finish()
-        latest = [table.latest[env] for env in range(games.n_envs)]
-        self._matches = [match for match in latest if not match.turn.is_over]
-        self.elapsed += max(match.t for match in latest)
-        episodes += [(env, table.episodes[t, env]) for t, env in sorted(table.episodes)]
-        return sum(match.t for match in latest)
+        latest = [stepper.latest[env] for env in range(envs.n_envs)]
+        self._ongoing = [episode for episode in latest if not episode.last_step.is_over]
+        self.elapsed += max(episode.t for episode in latest)
+        episodes += [(env, stepper.episodes[t, env]) for t, env in sorted(stepper.episodes)]
+        return sum(episode.t for episode in latest)
 
-    def _learning_player(self, group: int, act: Act, place: tuple[int, ...]) -> BatchedPlayer:
+    def _learning_player(self, group: int, act: Act, rollout_key: tuple[int, ...]) -> BatchedPlayer:
+        """Return the player that samples actions from a group's current policy."""
         policy, rng = (
             self._policies[group],
-            generator(self._seed, RandomStream.ACTIONS, *place, group),
+            generator(self._seed, RandomStream.ACTIONS, *rollout_key, group),
         )
         behaviour = BehaviourPolicy(
             lambda steps: act(steps, self._noise(steps, rng)), policy.state_size
         )
         return BatchedPlayer(policy.layout, self._envs.n_envs, behaviour, self._capacity)
 
-    def _settle(self) -> list[Rollout]:
-        roles, n_agents = self._multi_agent.roles, self._n_agents
-        for match in self._matches:
-            for agent, observed in match.turn.due.items():
-                (group, place), memory = roles[agent], match.memories.get(agent)
-                seat = match.env * n_agents + agent
-                self._builders[group].close(seat, place, observed, match.turn.state, memory, False)
-        groups = np.tile([role.group for role in roles], self._envs.n_envs)
+    def _build_rollouts(self) -> list[Rollout]:
+        """Return each group's `Rollout`, and keep its open transitions for the next one."""
+        slots, n_agents = self._multi_agent.slots, self._n_agents
+        for episode in self._ongoing:
+            for agent, observed in episode.last_step.to_act.items():
+                (group, place), hidden_state = slots[agent], episode.hidden_states.get(agent)
+                env_agent = episode.env * n_agents + agent
+                self._builders[group].close(
+                    env_agent, place, observed, episode.last_step.state, hidden_state, False
+                )
+        groups = np.tile([slot.group for slot in slots], self._envs.n_envs)
         rollouts = []
         for group, name in enumerate(self._multi_agent.groups):
-            seats = np.flatnonzero(groups == group)
-            rollout, self._carried[group] = self._builders[group].settle(
-                self._multi_agent.agents, seats
+            env_agents = np.flatnonzero(groups == group)
+            rollout, self._carried[group] = self._builders[group].build_rollout(
+                self._multi_agent.agents, env_agents
             )
             rollouts.append(rollout.replace(group=name))
         return rollouts
 
     def _lengths(self) -> np.ndarray:
-        return np.array([match.game.length for match in self._matches])
+        return np.array([episode.sub_env.length for episode in self._ongoing])
 
     def _in_progress(self) -> CollectorState:
-        matches = [
+        ongoing = [
             {
-                "seed": match.seed,
-                "side": list(match.side),
-                "opponent": match.opponent,
-                "commands": np.array(match.env_actions, np.float64),
-                "checksums": np.array(match.checksums, np.int64),
-                "memories": dict(match.memories),
-                "fingerprint": self._fingerprint(match),
+                "seed": episode.seed,
+                "side": list(episode.side),
+                "opponent": episode.opponent,
+                "commands": np.array(episode.env_actions, np.float64),
+                "checksums": np.array(episode.checksums, np.int64),
+                "memories": dict(episode.hidden_states),
+                "fingerprint": self._fingerprint(episode),
             }
-            for match in self._matches
+            for episode in self._ongoing
         ]
         return {
-            "matches": matches,
+            "matches": ongoing,
             "carried": list(self._carried),
             "opponents": self._settings.agents.opponents,
         }
 
-    def _fingerprint(self, match: MultiAgentEpisode) -> int:
-        parts = [repr((list(match.turn.due), sorted(match.returns.items()))).encode()]
-        for agent, observed in match.turn.due.items():
-            layout = self._multi_agent.layouts[self._multi_agent.roles[agent].group].observations
+    def _fingerprint(self, episode: MultiAgentEpisode) -> int:
+        """Return a checksum of an episode's current observations and returns, to check a replay."""
+        parts = [repr((list(episode.last_step.to_act), sorted(episode.returns.items()))).encode()]
+        for agent, observed in episode.last_step.to_act.items():
+            layout = self._multi_agent.layouts[self._multi_agent.slots[agent].group].observations
             own = [leaf for leaf in layout.inputs if leaf.path[0] == OWN and leaf.size]
             parts += [read_leaf(leaf, {OWN: observed.observation}).tobytes() for leaf in own]
         return zlib.crc32(b"".join(parts))
@@ -273,48 +318,56 @@ class MultiAgentCollector(Collector[MultiAgentRunner]):
         if collector_state["opponents"] != self._settings.agents.opponents:
             return "agents.opponents has changed"
         lengths = to_numpy(collector_state["lengths"]).tolist()
-        episodes = zip(collector_state["matches"], lengths, changes, strict=True)
-        self._matches = [self._replay_match(env, *one) for env, one in enumerate(episodes)]
+        stored_episodes = zip(collector_state["matches"], lengths, changes, strict=True)
+        self._ongoing = [self._replay_episode(env, *one) for env, one in enumerate(stored_episodes)]
         self._carried = list(collector_state["carried"])
         return None
 
-    def _replay_match(
+    def _replay_episode(
         self, env: int, stored: dict[str, Any], length: int, changes: AttributeSchedule
     ) -> MultiAgentEpisode:
-        game, multi_agent = self._envs.sub_envs[env], self._multi_agent
-        # They only lay the observations out.
+        """Restore one episode in progress, by resetting with its seed and repeating its actions.
+
+        It raises `ReplayMismatchError` if the environment does not give the stored observations.
+        """
+        sub_env, multi_agent = self._envs.sub_envs[env], self._multi_agent
+        # These players never act. They only encode observations, for the checksums.
         readers = [
             BatchedPlayer(one, 1, at_random(np.random.default_rng(0)), 1)
             for one in multi_agent.layouts
         ]
-        make_changes(game.assign, changes, -1)
-        match = MultiAgentEpisode.start(self._envs, env, stored["seed"])
-        match.side, match.opponent = stored["side"], stored["opponent"]
-        match.env_actions = to_numpy(stored["commands"]).tolist()
+        make_changes(sub_env.assign, changes, -1)
+        episode = MultiAgentEpisode.start(self._envs, env, stored["seed"])
+        episode.side, episode.opponent = stored["side"], stored["opponent"]
+        episode.env_actions = to_numpy(stored["commands"]).tolist()
         env_actions, expected = (
-            iter(match.env_actions),
+            iter(episode.env_actions),
             iter(to_numpy(stored["checksums"]).tolist()),
         )
-        for played in range(length):
-            make_changes(game.assign, changes, played)
+        for t in range(length):
+            make_changes(sub_env.assign, changes, t)
             try:
                 actions = {}
-                for agent, observed in match.turn.due.items():
-                    group, place = multi_agent.roles[agent]
+                for agent, observed in episode.last_step.to_act.items():
+                    group, place = multi_agent.slots[agent]
                     seen = readers[group].steps.observations
-                    readers[group].lay_out(seen, 0, place, observed.observation, match.turn.state)
-                    match.checksums.append(readers[group].checksum(0))
-                    if next(expected) not in (0, match.checksums[-1]):
+                    readers[group].write_observation(
+                        seen, 0, place, observed.observation, episode.last_step.state
+                    )
+                    episode.checksums.append(readers[group].checksum(0))
+                    if next(expected) not in (0, episode.checksums[-1]):
                         raise ReplayMismatchError
                     layout = multi_agent.layouts[group].actions
                     actions[agent] = layout.decode(np.fromiter(env_actions, float, layout.width))
-                match.play(actions)
+                episode.step(actions)
             except Exception:
-                # On another course, a move that was legal may not be.
+                # If the replay has diverged, an action that was legal may no longer be.
                 raise ReplayMismatchError from None
-        make_changes(game.assign, changes, length)
-        memories = stored["memories"].items()
-        match.memories = {agent: m if m is None else to_numpy(m) for agent, m in memories}
-        if self._fingerprint(match) != stored["fingerprint"]:
+        make_changes(sub_env.assign, changes, length)
+        hidden_states = stored["memories"].items()
+        episode.hidden_states = {
+            agent: m if m is None else to_numpy(m) for agent, m in hidden_states
+        }
+        if self._fingerprint(episode) != stored["fingerprint"]:
             raise ReplayMismatchError
-        return match
+        return episode

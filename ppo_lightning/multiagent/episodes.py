@@ -1,4 +1,4 @@
-"""Games in progress, advanced a step at a time by whoever plays each agent."""
+"""Tracks multi-agent episodes in progress, and steps them with the player of each agent."""
 
 import abc
 import math
@@ -24,259 +24,326 @@ from ppo_lightning.errors import PPOError
 from ppo_lightning.multiagent.env import MultiAgentStep, NextEpisodeSeed
 from ppo_lightning.multiagent.env_batch import MultiAgentRunner, MultiAgentSubEnv
 from ppo_lightning.multiagent.fixed_players import fixed_player
-from ppo_lightning.multiagent.players import ROUNDS, BatchedPlayer, UnusableObservationError
+from ppo_lightning.multiagent.players import (
+    DEFAULT_CAPACITY,
+    BatchedPlayer,
+    UnusableObservationError,
+)
 from ppo_lightning.rollout.behaviours import BehaviourPolicy
 
-# From an episode's number and a group's to whoever plays that group against us.
+# Maps an episode's number and a group's index to the opponent that controls that group.
 Opponents = Callable[[int, int], BatchedPlayer]
 
 
 @dataclass
 class MultiAgentEpisode:
-    """One episode of the `env`th of the `games`, at step `t` of its players' buffers.
+    """The state of one episode in progress in a multi-agent environment.
 
-    Agents go by their places. If there is a `side`, the latest policies play only its agents,
-    against `opponent`.
+    Agents are keyed by their indices in `possible_agents`.
+
+    Attributes:
+        envs: The batch that holds the environment.
+        env: The environment's index in that batch.
+        seed: The seed of the episode's reset.
+        last_step: The result of the latest step or reset.
+        t: The current step in the players' buffers.
+        side: If it is not empty, the current policies control only these agents.
+        opponent: Identifies the opponent that controls the agents outside `side`.
+        returns: Each agent's return so far.
+        hidden_states: The recurrent state of each agent that has acted and not yet left.
+        active_agents: The agents that have acted and not yet left.
+        final_hidden_states: The recurrent state with which each agent left.
+        info_values: The tracked numbers in the latest info of each learner that had acted.
+        costs: The sums of those numbers so far, by key.
+        final_infos: The numbers in the last info of each learner that has left.
+        env_actions: All actions so far, flattened, or None if the episode is not to be replayed.
+        checksums: For each of those actions, the checksum of the observation that it answered.
+        pending_actions: Each agent that acts next, with its player and its row in that player's
+            buffer.
     """
 
-    games: MultiAgentRunner
+    envs: MultiAgentRunner
     env: int
     seed: int
-    turn: MultiAgentStep
+    last_step: MultiAgentStep
     t: int = 0
     side: Sequence[int] = ()
     opponent: int = 0
     returns: dict[int, float] = field(default_factory=dict)
-    # Of each agent that has moved, until it leaves.
-    memories: dict[int, np.ndarray | None] = field(default_factory=dict)
-    movers: set[int] = field(default_factory=set)
-    left_with: dict[int, np.ndarray | None] = field(default_factory=dict)
-    # The numbers that the latest step has shown to those who had moved, and the costs so far.
-    numbers: dict[int, dict[str, float]] = field(default_factory=dict)
+    hidden_states: dict[int, np.ndarray | None] = field(default_factory=dict)
+    active_agents: set[int] = field(default_factory=set)
+    final_hidden_states: dict[int, np.ndarray | None] = field(default_factory=dict)
+    info_values: dict[int, dict[str, float]] = field(default_factory=dict)
     costs: Counter[str] = field(default_factory=Counter)
-    reports: list[Episode] = field(default_factory=list)
-    # Every command so far, one after another, while there is a wish to replay them.
+    final_infos: list[Episode] = field(default_factory=list)
     env_actions: list[float] | None = None
-    # With them, that of the observation which each move answered.
     checksums: list[int] = field(default_factory=list)
-
-    # Each agent that is due, with its player and the row of its move there.
-    moves: list[tuple[int, BatchedPlayer, int]] = field(default_factory=list)
+    pending_actions: list[tuple[int, BatchedPlayer, int]] = field(default_factory=list)
 
     @classmethod
     def start(
         cls,
-        games: MultiAgentRunner,
+        envs: MultiAgentRunner,
         env: int,
         seed: int,
         cutoff: float = math.inf,
         failure: Any = None,
     ) -> "MultiAgentEpisode":
-        """After a `failure`, which is its place and its error, the game is first made anew."""
+        """Reset an environment, and return its new episode.
+
+        If the reset fails, or an earlier `failure` is given as (where it happened, the error), the
+        environment is recreated and gets a fresh seed, as far as restarts are allowed.
+        """
 
         def start(seed: int) -> MultiAgentEpisode:
-            return cls(games, env, seed, games.sub_envs[env].reset(seed, cutoff))
+            return cls(envs, env, seed, envs.sub_envs[env].reset(seed, cutoff))
 
         if failure is None:
             try:
                 return start(seed)
             except (Exception, SystemExit) as error:
                 failure = f"the reset of environment {env}", error
-        return games.recover(env, *failure, start)  # type: ignore[call-arg]
+        return envs.recover(env, *failure, start)  # type: ignore[call-arg]
 
     @property
-    def game(self) -> MultiAgentSubEnv:
-        return self.games.sub_envs[self.env]
+    def sub_env(self) -> MultiAgentSubEnv:
+        return self.envs.sub_envs[self.env]
 
-    def is_ours(self, agent: int) -> bool:
-        return (not self.side or agent in self.side) and agent not in self.games.multi_agent.fixed
+    def is_learner(self, agent: int) -> bool:
+        """Return whether a current policy controls the agent, not an opponent or fixed player."""
+        return (not self.side or agent in self.side) and agent not in self.envs.multi_agent.fixed
 
-    def play(self, actions: dict[int, Any]) -> None:
-        self.turn = turn = self.game.step(actions)
-        self.movers.update(actions)
+    def step(self, actions: dict[int, Any]) -> None:
+        """Step the environment, and update the returns, the costs and the set of active agents."""
+        self.last_step = step = self.sub_env.step(actions)
+        self.active_agents.update(actions)
         for agent in actions:
             self.returns.setdefault(agent, 0.0)
-        for agent, reward in turn.rewards.items():
+        for agent, reward in step.rewards.items():
             # Some environments go on giving 0 to agents who have never taken part.
             if reward:
                 self.returns[agent] = self.returns.get(agent, 0.0) + reward
-        if keys := self.games.multi_agent.layouts[0].step_keys:
-            self.numbers = {
+        if keys := self.envs.multi_agent.layouts[0].step_keys:
+            self.info_values = {
                 agent: read_numbers(observed.info, keys)
-                for agent, observed in (turn.due | turn.gone).items()
-                if agent in self.movers and self.is_ours(agent)
+                for agent, observed in (step.to_act | step.departed).items()
+                if agent in self.active_agents and self.is_learner(agent)
             }
-            for numbers in self.numbers.values():
-                self.costs.update(numbers)
-        self.movers.difference_update(turn.gone)
-        for agent, observed in turn.gone.items():
-            self.left_with[agent] = self.memories.pop(agent, None)
-            if self.is_ours(agent):
-                self.reports.append(read_ending(observed.info, self.games.info_keys))
+            for info_values in self.info_values.values():
+                self.costs.update(info_values)
+        self.active_agents.difference_update(step.departed)
+        for agent, observed in step.departed.items():
+            self.final_hidden_states[agent] = self.hidden_states.pop(agent, None)
+            if self.is_learner(agent):
+                self.final_infos.append(read_ending(observed.info, self.envs.info_keys))
 
-    def episode(self, names: Sequence[str]) -> Episode:
-        """The return, and each number in the last infos, is a mean over our agents."""
-        returns = {a: total for a, total in sorted(self.returns.items()) if self.is_ours(a)}
-        keys = dict.fromkeys(key for report in self.reports for key in report)
-        episode = {k: statistics.fmean(r[k] for r in self.reports if k in r) for k in keys}
-        episode["return"] = statistics.fmean(returns.values() or [0.0])
-        episode["length"] = float(self.game.length)
-        for key in self.games.multi_agent.layouts[0].constraints:
-            episode[COST + key] = self.costs[key] / max(len(returns), 1)
+    def summary(self, names: Sequence[str]) -> Episode:
+        """Return the episode's statistics: its return, length, costs and final info values.
+
+        All but the length are means over the learners. The return of each learner and each fixed
+        player is also given, under its name.
+        """
+        returns = {a: total for a, total in sorted(self.returns.items()) if self.is_learner(a)}
+        keys = dict.fromkeys(key for info in self.final_infos for key in info)
+        summary = {k: statistics.fmean(r[k] for r in self.final_infos if k in r) for k in keys}
+        summary["return"] = statistics.fmean(returns.values() or [0.0])
+        summary["length"] = float(self.sub_env.length)
+        for key in self.envs.multi_agent.layouts[0].constraints:
+            summary[COST + key] = self.costs[key] / max(len(returns), 1)
         returns |= {
-            a: total for a, total in self.returns.items() if a in self.games.multi_agent.fixed
+            a: total for a, total in self.returns.items() if a in self.envs.multi_agent.fixed
         }
-        return episode | {RETURN_OF + names[agent]: total for agent, total in returns.items()}
+        return summary | {RETURN_OF + names[agent]: total for agent, total in returns.items()}
 
 
 class EpisodeStepper(abc.ABC):
-    """Plays matches on, each at its own pace unless they must go `in_step`."""
+    """The loop that steps a batch of multi-agent episodes, for training and for evaluation.
 
-    def __init__(self, games: MultiAgentRunner, cutoff: float, in_step: bool) -> None:
-        self.games, self.cutoff, self._in_step = games, cutoff, in_step
-        # For messages: the steps before `t` was 0.
+    Each environment advances at its own pace, unless `lockstep` makes all wait for each other. A
+    subclass says who controls each agent, and what happens after a step.
+    """
+
+    def __init__(self, envs: MultiAgentRunner, cutoff: float, lockstep: bool) -> None:
+        self.envs, self.cutoff, self._lockstep = envs, cutoff, lockstep
+        # `elapsed` counts the steps before `t` was 0, for error messages.
         self.elapsed, self.fixed = 0, dict[int, BatchedPlayer]()
 
-    def seat_the_fixed(self, rng: np.random.Generator, rounds: int = ROUNDS) -> None:
-        multi_agent, n_games = self.games.multi_agent, self.games.n_envs
+    def create_fixed_players(
+        self, rng: np.random.Generator, capacity: int = DEFAULT_CAPACITY
+    ) -> None:
+        """Create a player for each agent in `agents.fixed`."""
+        multi_agent, n_envs = self.envs.multi_agent, self.envs.n_envs
         self.fixed = {
-            agent: fixed_player(multi_agent, agent, n_games, rng, rounds)
+            agent: fixed_player(multi_agent, agent, n_envs, rng, capacity)
             for agent in multi_agent.fixed
         }
 
     @abc.abstractmethod
-    def player_for(self, match: MultiAgentEpisode, agent: int) -> BatchedPlayer: ...
+    def player_for(self, episode: MultiAgentEpisode, agent: int) -> BatchedPlayer:
+        """Return the player that chooses this agent's actions in this episode."""
 
     @abc.abstractmethod
-    def follow(
-        self, match: MultiAgentEpisode, broken: MultiAgentEpisode | None
+    def after_step(
+        self, episode: MultiAgentEpisode, failed: MultiAgentEpisode | None
     ) -> MultiAgentEpisode | None:
-        """After each step: the one to move next. `match` replaces any that is `broken`."""
+        """Handle the result of a step, and return the episode to step next, or None to stop.
 
-    def sequel(self, match: MultiAgentEpisode) -> NextEpisodeSeed | None:
-        """The episode that is to start if the next step ends this one."""
+        If the step raised, `failed` is the episode that was lost, and `episode` is its replacement.
+        """
+
+    def next_seed(self, episode: MultiAgentEpisode) -> NextEpisodeSeed | None:
+        """Return the seed arguments of the episode to start if the next step ends this one."""
         return None
 
-    def carry_out(self, match: MultiAgentEpisode, actions: dict[int, Any]) -> None:
-        for agent, player, row in match.moves:
-            match.memories[agent] = player.memory_after(row)
-        match.play(actions)
+    def apply_actions(self, episode: MultiAgentEpisode, actions: dict[int, Any]) -> None:
+        """Store the acting agents' new hidden states, and step the episode with their actions."""
+        for agent, player, row in episode.pending_actions:
+            episode.hidden_states[agent] = player.hidden_state_after(row)
+        episode.step(actions)
 
-    def play(self, due: Sequence[MultiAgentEpisode]) -> None:
+    def run(self, pending: Sequence[MultiAgentEpisode]) -> None:
+        """Step the episodes until `after_step` has returned None for every environment."""
         waiting: dict[int, tuple[MultiAgentEpisode, dict[int, Any]]] = {}
-        while due or waiting:
-            chosen = self._choose(due)
+        while pending or waiting:
+            chosen = self._choose_actions(pending)
             waiting |= chosen
-            self.games.submit(
-                {env: (actions, self.sequel(match)) for env, (match, actions) in chosen.items()}
+            self.envs.submit(
+                {
+                    env: (actions, self.next_seed(episode))
+                    for env, (episode, actions) in chosen.items()
+                }
             )
-            ready = [self._step(*waiting.pop(env)) for env in self.games.ready(self._in_step)]
-            due = [match for match in ready if match]
+            ready = [self._step(*waiting.pop(env)) for env in self.envs.ready(self._lockstep)]
+            pending = [episode for episode in ready if episode]
 
-    def _step(self, match: MultiAgentEpisode, actions: dict[int, Any]) -> MultiAgentEpisode | None:
-        broken = None
+    def _step(
+        self, episode: MultiAgentEpisode, actions: dict[int, Any]
+    ) -> MultiAgentEpisode | None:
+        """Step one episode, restart its environment if that fails, and call `after_step`."""
+        failed = None
         try:
-            self.carry_out(match, actions)
+            self.apply_actions(episode, actions)
         except (Exception, SystemExit) as error:
-            failure = f"step {self.elapsed + match.t + 1} of environment {match.env}", error
-            broken, match = (
-                match,
-                MultiAgentEpisode.start(self.games, match.env, 0, self.cutoff, failure),
+            failure = f"step {self.elapsed + episode.t + 1} of environment {episode.env}", error
+            failed, episode = (
+                episode,
+                MultiAgentEpisode.start(self.envs, episode.env, 0, self.cutoff, failure),
             )
-        match.t = (broken or match).t + 1
-        return self.follow(match, broken)
+        episode.t = (failed or episode).t + 1
+        return self.after_step(episode, failed)
 
-    def _choose(
-        self, matches: Sequence[MultiAgentEpisode]
+    def _choose_actions(
+        self, ongoing: Sequence[MultiAgentEpisode]
     ) -> dict[int, tuple[MultiAgentEpisode, dict[int, Any]]]:
-        roles = self.games.multi_agent.roles
+        """Return each episode with its agents' actions, by environment, in one batch per player."""
+        slots = self.envs.multi_agent.slots
         try:
-            for match in matches:
-                turn, match.moves = match.turn, []
-                for agent, observed in turn.due.items():
-                    player, memory = self.player_for(match, agent), match.memories.get(agent)
-                    seen = roles[agent].place, observed, turn.state, memory
-                    match.moves.append((agent, player, player.show(match.t, match.env, *seen)))
+            for episode in ongoing:
+                step, episode.pending_actions = episode.last_step, []
+                for agent, observed in step.to_act.items():
+                    player, hidden_state = (
+                        self.player_for(episode, agent),
+                        episode.hidden_states.get(agent),
+                    )
+                    seen = slots[agent].place, observed, step.state, hidden_state
+                    episode.pending_actions.append(
+                        (agent, player, player.show(episode.t, episode.env, *seen))
+                    )
         except PPOError as error:
-            raise_at(self._place(match, agent), error)
-        for player in dict.fromkeys(player for match in matches for _, player, _ in match.moves):
+            raise_at(self._describe_step(episode, agent), error)
+        for player in dict.fromkeys(
+            player for episode in ongoing for _, player, _ in episode.pending_actions
+        ):
             try:
                 player.decide()
             except UnusableObservationError as error:
                 row, what = error.args
-                for match in matches:
-                    for agent in (agent for agent, *seat in match.moves if seat == [player, row]):
-                        raise_at(self._place(match, agent), PPOError(what))
+                for episode in ongoing:
+                    for agent in (
+                        agent
+                        for agent, *source in episode.pending_actions
+                        if source == [player, row]
+                    ):
+                        raise_at(self._describe_step(episode, agent), PPOError(what))
                 raise
         return {
-            match.env: (match, {agent: player.action(row) for agent, player, row in match.moves})
-            for match in matches
+            episode.env: (
+                episode,
+                {agent: player.action(row) for agent, player, row in episode.pending_actions},
+            )
+            for episode in ongoing
         }
 
-    def _place(self, match: MultiAgentEpisode, agent: int) -> str:
-        step, name = self.elapsed + match.t + 1, self.games.multi_agent.agents[agent]
-        return f"the start of step {step} of environment {match.env}, for {name}"
+    def _describe_step(self, episode: MultiAgentEpisode, agent: int) -> str:
+        """Return the step, the environment and the agent in words, for an error message."""
+        step, name = self.elapsed + episode.t + 1, self.envs.multi_agent.agents[agent]
+        return f"the start of step {step} of environment {episode.env}, for {name}"
 
 
 class _EvaluationStepper(EpisodeStepper):
+    """Steps evaluation episodes to their ends in lockstep, and keeps them in `finished`."""
+
     def __init__(
         self,
-        games: MultiAgentRunner,
+        envs: MultiAgentRunner,
         behaviours: Sequence[BehaviourPolicy],
         cutoff: int,
         opponents: Opponents | None,
     ) -> None:
-        super().__init__(games, cutoff, in_step=True)
-        pairs = zip(games.multi_agent.layouts, behaviours, strict=True)
-        self._ours = [BatchedPlayer(layout, games.n_envs, behaviour) for layout, behaviour in pairs]
+        super().__init__(envs, cutoff, lockstep=True)
+        pairs = zip(envs.multi_agent.layouts, behaviours, strict=True)
+        self._ours = [BatchedPlayer(layout, envs.n_envs, behaviour) for layout, behaviour in pairs]
         self._opponents, self.finished = opponents, dict[int, MultiAgentEpisode]()
 
-    def player_for(self, match: MultiAgentEpisode, agent: int) -> BatchedPlayer:
-        group = self.games.multi_agent.roles[agent].group
+    def player_for(self, episode: MultiAgentEpisode, agent: int) -> BatchedPlayer:
+        group = self.envs.multi_agent.slots[agent].group
         if agent in self.fixed:
             return self.fixed[agent]
-        if self._opponents is None or match.is_ours(agent):
+        if self._opponents is None or episode.is_learner(agent):
             return self._ours[group]
-        return self._opponents(match.opponent, group)
+        return self._opponents(episode.opponent, group)
 
-    def follow(
-        self, match: MultiAgentEpisode, broken: MultiAgentEpisode | None
+    def after_step(
+        self, episode: MultiAgentEpisode, failed: MultiAgentEpisode | None
     ) -> MultiAgentEpisode | None:
-        if broken:
-            match.side, match.opponent = broken.side, broken.opponent
-        self.finished[match.env] = match
-        return None if match.turn.is_over else match
+        if failed:
+            episode.side, episode.opponent = failed.side, failed.opponent
+        self.finished[episode.env] = episode
+        return None if episode.last_step.is_over else episode
 
 
 def run_episodes(
-    games: MultiAgentRunner,
+    envs: MultiAgentRunner,
     behaviours: Sequence[BehaviourPolicy],
     seeds: Sequence[int],
     cutoff: int,
     opponents: Opponents | None = None,
 ) -> list[Episode]:
-    """As `Collector.play_episodes`. Against `opponents`, we take each side in turn."""
-    table, sides, episodes, t = (
-        _EvaluationStepper(games, behaviours, cutoff, opponents),
-        games.multi_agent.sides,
+    """Run one evaluation episode from each seed, and return the statistics of each.
+
+    This implements `Collector.run_episodes`. Against `opponents`, the `behaviours` take each side
+    in turn.
+    """
+    stepper, sides, episodes, t = (
+        _EvaluationStepper(envs, behaviours, cutoff, opponents),
+        envs.multi_agent.sides,
         [],
         0,
     )
-    table.seat_the_fixed(generator(seeds[0], RandomStream.FIXED))
-    for start in range(0, len(seeds), games.n_envs):
-        matches, table.elapsed = [], -t
-        for env, number in enumerate(range(start, len(seeds))[: games.n_envs]):
-            matches.append(match := MultiAgentEpisode.start(games, env, seeds[number], cutoff))
-            match.t = t
+    stepper.create_fixed_players(generator(seeds[0], RandomStream.FIXED))
+    for start in range(0, len(seeds), envs.n_envs):
+        ongoing, stepper.elapsed = [], -t
+        for env, number in enumerate(range(start, len(seeds))[: envs.n_envs]):
+            ongoing.append(episode := MultiAgentEpisode.start(envs, env, seeds[number], cutoff))
+            episode.t = t
             if opponents:
-                match.side, match.opponent = sides[number % len(sides)], number
-        table.play(matches)
-        for ended in (table.finished[match.env] for match in matches):
-            unreported = {*games.multi_agent.layouts[0].constraints} - ended.costs.keys()
+                episode.side, episode.opponent = sides[number % len(sides)], number
+        stepper.run(ongoing)
+        for ended in (stepper.finished[episode.env] for episode in ongoing):
+            unreported = {*envs.multi_agent.layouts[0].constraints} - ended.costs.keys()
             episodes.append(
-                ended.episode(games.multi_agent.agents)
-                | {UNREPORTED + key: 1 for key in unreported}
+                ended.summary(envs.multi_agent.agents) | {UNREPORTED + key: 1 for key in unreported}
             )
-        # Earlier steps would have the same noise again.
-        t = max(match.t for match in table.finished.values())
+        # Reusing earlier buffer steps would repeat their action noise.
+        t = max(episode.t for episode in stepper.finished.values())
     return episodes

@@ -1,4 +1,4 @@
-"""The players of `agents.fixed`, who never learn."""
+"""The players of `agents.fixed`, which control agents but never learn."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -19,45 +19,69 @@ RANDOM = "random"
 
 
 def fixed_player(
-    multi_agent: AgentGroups, agent: int, n_games: int, rng: np.random.Generator, rounds: int
+    multi_agent: AgentGroups, agent: int, n_envs: int, rng: np.random.Generator, capacity: int
 ) -> BatchedPlayer:
-    given, layout = multi_agent.fixed[agent](), multi_agent.layouts[multi_agent.roles[agent].group]
+    """Return the player of one agent in `agents.fixed`: a checkpoint, random, or a function."""
+    given, layout = multi_agent.fixed[agent](), multi_agent.layouts[multi_agent.slots[agent].group]
     if isinstance(given, AgentPolicy):
-        return _CheckpointPlayer(given, n_games, rounds)
+        return _CheckpointPlayer(given, n_envs, capacity)
     if given == RANDOM:
-        return BatchedPlayer(layout, n_games, at_random(rng), rounds)
-    return _ScriptedPlayer(given, layout, n_games, rounds)
+        return BatchedPlayer(layout, n_envs, at_random(rng), capacity)
+    return _ScriptedPlayer(given, layout, n_envs, capacity)
 
 
 class _CheckpointPlayer(BatchedPlayer):
-    """A checkpoint's policy takes its most likely move, from the place that it had in its run."""
+    """A fixed player that takes the most likely action of a checkpoint's policy.
 
-    def __init__(self, part: AgentPolicy, n_games: int, rounds: int) -> None:
-        super().__init__(part.policy.layout, n_games, by_policy(part.policy, None), rounds)
-        self._place = part.place or 0
+    The policy observes the index that the agent had within its group in the checkpoint's run.
+    """
+
+    def __init__(self, agent_policy: AgentPolicy, n_envs: int, capacity: int) -> None:
+        super().__init__(
+            agent_policy.policy.layout, n_envs, by_policy(agent_policy.policy, None), capacity
+        )
+        self._place = agent_policy.place or 0
 
     def show(
-        self, t: int, game: int, place: int, observed: AgentObservation, state: Any, memory: Any
+        self,
+        t: int,
+        env: int,
+        place: int,
+        observed: AgentObservation,
+        state: Any,
+        hidden_state: Any,
     ) -> int:
-        return super().show(t, game, self._place, observed, None, memory)
+        return super().show(t, env, self._place, observed, None, hidden_state)
 
 
 class _ScriptedPlayer(BatchedPlayer):
-    """A function of the raw observation moves as soon as it is shown one."""
+    """A fixed player that calls a user's function on each raw observation.
+
+    The action is chosen in `show`, so `decide` has nothing left to do.
+    """
 
     def __init__(
-        self, rule: Callable[[Any], Any], layout: SpaceLayout, n_games: int, rounds: int
+        self, function: Callable[[Any], Any], layout: SpaceLayout, n_envs: int, capacity: int
     ) -> None:
-        has_moved = BehaviourPolicy(lambda _: nullcontext(ActionChooser(lambda _: True)))
-        super().__init__(layout, n_games, has_moved, rounds)
-        self._rule = rule
+        already_chosen = BehaviourPolicy(lambda _: nullcontext(ActionChooser(lambda _: True)))
+        super().__init__(layout, n_envs, already_chosen, capacity)
+        self._function = function
 
     def show(
-        self, t: int, game: int, place: int, observed: AgentObservation, state: Any, memory: Any
+        self,
+        t: int,
+        env: int,
+        place: int,
+        observed: AgentObservation,
+        state: Any,
+        hidden_state: Any,
     ) -> int:
-        row, steps = super().show(t, game, place, observed, state, memory), self.steps
-        actions, move = steps.layout.actions, self._rule(observed.observation)
-        steps.env_actions[row] = actions.env_actions_of(move, 1)[0].clip(*actions.mapping[2:])
-        if steps.masked and not actions.are_allowed(actions.encode(move, 1), steps.masks[[row]])[0]:
-            raise PPOError(f"its fixed player chose {move!r}, which the action mask forbids")
+        row, steps = super().show(t, env, place, observed, state, hidden_state), self.steps
+        actions, action = steps.layout.actions, self._function(observed.observation)
+        steps.env_actions[row] = actions.env_actions_of(action, 1)[0].clip(*actions.mapping[2:])
+        if (
+            steps.masked
+            and not actions.are_allowed(actions.encode(action, 1), steps.masks[[row]])[0]
+        ):
+            raise PPOError(f"its fixed player chose {action!r}, which the action mask forbids")
         return row

@@ -1,4 +1,4 @@
-"""Which agents share a policy, and how each one's observation becomes that policy's."""
+"""Assigns agents to groups that share a policy, and builds each policy's spaces."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,30 +16,39 @@ _NAMING_KEYS = ("network.critic_only_keys", "normalize.observations", "sets.orde
 
 
 class AgentSlot(NamedTuple):
-    """The number of an agent's group, and the agent's place within it."""
+    """The index of an agent's group, and the agent's index (`place`) within that group."""
 
     group: int
     place: int
 
 
 class AgentGroups:
-    """`agents` and `roles` are in the order of `possible_agents`. Names are text.
+    """Divides an environment's agents into groups, each of which shares one policy.
 
-    A group's policy observes a Dict of the agent's `own` observation, its place in the group as
+    A group's policy observes a Dict of the agent's `own` observation, its index in the group as
     `agent`, and for a central critic the `state`.
+
+    Attributes:
+        agents: The agents' names as strings, in the order of `possible_agents`.
+        groups: The agents in each group, by the group's name.
+        slots: Each agent's group and its index there, in the order of `agents`.
+        layouts: The layout of each group's policy.
+        given_players: The entries of `agents.fixed`, by agent index.
     """
 
     def __init__(self, spaces: MultiAgentSpaces, settings: Settings) -> None:
         self.spaces, self.agents = spaces, list(spaces.agents)
         given = settings.agents.groups
-        self.groups = _checked(given, spaces.agents) if given else _by_spaces(spaces.agents)
-        roles = {
+        self.groups = (
+            _checked_groups(given, spaces.agents) if given else _group_by_spaces(spaces.agents)
+        )
+        slots = {
             agent: AgentSlot(group, place)
             for group, members in enumerate(self.groups.values())
             for place, agent in enumerate(members)
         }
-        self.roles = [roles[agent] for agent in self.agents]
-        self._role_of = roles
+        self.slots = [slots[agent] for agent in self.agents]
+        self._slot_of = slots
         self.layouts = [self._layout(members, settings) for members in self.groups.values()]
         for setting in _NAMING_KEYS:
             keys = attrgetter(setting)(settings) or ()
@@ -47,24 +56,29 @@ class AgentGroups:
         if settings.agents.opponents == "pool" and len(self.agents) < 2:
             raise PPOError("agents.opponents is pool, but the environment has only one agent.")
         self.given_players = self._players_by_agent(settings)
-        # By the agent's place: what gives its player, which a checkpoint need not load to predict.
+        # Loaders by agent index, so that a checkpoint can predict without loading these players.
         self.fixed: dict[int, Callable[[], Any]] = {}
 
     def require_known_sets(self, sets: SetOptions) -> None:
-        """Refuse sets that no agent observes. It is for new runs, as stored ones may name some."""
-        wish = sets.choose_from or {}
+        """Refuse `sets` settings that name a key which no agent observes.
+
+        Only new runs are checked, because stored runs may name such keys.
+        """
+        choose_from = sets.choose_from or {}
         self._require_observed("sets.tables", sets.tables)
         self._require_observed(
-            "sets.choose_from", [wish] if isinstance(wish, str) else wish.values()
+            "sets.choose_from",
+            [choose_from] if isinstance(choose_from, str) else choose_from.values(),
         )
 
     def _require_observed(self, setting: str, keys: Iterable[str]) -> None:
+        """Raise if a setting names an observation key that no agent has."""
         for key in keys:
             if not any(_has_key(own, key) for own in self.spaces.agents.values()):
                 raise PPOError(f"{setting} names {key!r}, which no agent observes.")
 
     def _players_by_agent(self, settings: Settings) -> dict[int, Any]:
-        """An agent's own entry beats that of its group."""
+        """Return `agents.fixed` by agent index, checked. An agent's entry overrides its group's."""
         given, players = settings.agents.fixed, dict[int, Any]()
         for name in sorted(given, key=self.agents.__contains__):
             if not (members := [name] if name in self.agents else self.groups.get(name)):
@@ -80,6 +94,7 @@ class AgentGroups:
         return players
 
     def _layout(self, members: Sequence[str], settings: Settings) -> SpaceLayout:
+        """Return the layout of the observations and actions of one group's policy."""
         own = self.spaces.agents[members[0]]
         parts = [(OWN, own.observation), (AGENT, Discrete(len(members)))]
         keys = [f"{OWN}.{key}" for key in settings.network.critic_only_keys if _has_key(own, key)]
@@ -91,33 +106,42 @@ class AgentGroups:
 
     @property
     def sides(self) -> list[list[int]]:
-        """Who plays against whom: the groups if there are several, and else the agents."""
+        """The agent indices of each side that competes in self-play, without fixed players.
+
+        Each group is a side if there are several. Otherwise each agent is.
+        """
         groups: dict[int, list[int]] = {group: [] for group in range(len(self.groups))}
-        for agent, role in enumerate(self.roles):
-            groups[role.group] += [agent] * (agent not in self.given_players)
+        for agent, slot in enumerate(self.slots):
+            groups[slot.group] += [agent] * (agent not in self.given_players)
         sides = [side for side in groups.values() if side]
         return sides if len(sides) > 1 else [[agent] for agent in sides[0]]
 
     def role_of(self, agent: Any) -> AgentSlot:
+        """Return a named agent's group and its index there. None means the only agent."""
         if agent is None and len(self.agents) > 1:
             raise PPOError(
                 f"Say which agent is meant, with agent= or --agent: {_listed(self.agents)}."
             )
-        if (name := self.agents[0] if agent is None else str(agent)) not in self._role_of:
+        if (name := self.agents[0] if agent is None else str(agent)) not in self._slot_of:
             raise PPOError(f"There is no agent {agent!r}. The agents are {_listed(self.agents)}.")
-        return self._role_of[name]
+        return self._slot_of[name]
 
 
 def _listed(agents: Sequence[str]) -> str:
+    """Return up to 12 names as text for a message, with a count of the rest."""
     return ", ".join(agents[:12]) + f" and {len(agents) - 12} more" * (len(agents) > 12)
 
 
 def _has_key(spaces: EnvSpaces, key: str) -> bool:
+    """Return whether the observation space has a leaf at or under `key`."""
     return any(leaf.is_under(key) for leaf in leaves_of(spaces.observation, "observation"))
 
 
-def _by_spaces(agents: Mapping[str, EnvSpaces]) -> dict[str, list[str]]:
-    """A group is named after its first agent, without a number where that tells it apart."""
+def _group_by_spaces(agents: Mapping[str, EnvSpaces]) -> dict[str, list[str]]:
+    """Return the default groups, in which agents with equal spaces share a policy.
+
+    A group is named after its first agent, without the trailing number if the names stay distinct.
+    """
     groups: list[list[str]] = []
     for agent, spaces in agents.items():
         if (same := next((one for one in groups if agents[one[0]] == spaces), None)) is None:
@@ -128,9 +152,10 @@ def _by_spaces(agents: Mapping[str, EnvSpaces]) -> dict[str, list[str]]:
     return {stem if are_apart else one[0]: one for stem, one in zip(stems, groups, strict=True)}
 
 
-def _checked(
+def _checked_groups(
     groups: Mapping[str, Sequence[str]], agents: Mapping[str, EnvSpaces]
 ) -> dict[str, list[str]]:
+    """Return `agents.groups`, if it lists each agent once and a group's spaces are all equal."""
     seen: set[str] = set()
     for name, members in groups.items():
         for agent in members:

@@ -17,17 +17,20 @@ from ppo_lightning.settings.references import resolve
 
 @dataclass
 class FixedPlayerLoader:
-    """One of `agents.fixed`. Calling it gives what `fixed_player` takes, read only once."""
+    """Loads one entry of `agents.fixed` when it is called, for use by `fixed_player`.
+
+    The result is a function, "random", or a checkpoint's policy. A checkpoint is read only once.
+    """
 
     given: Any
     agent: str
     spaces: MultiAgentSpaces
-    ours: Settings
-    # That of a checkpoint's file, once it has been read or a restored run has said what it was.
+    settings: Settings
+    # The hash of the checkpoint's file, once it has been read or a restored run has supplied it.
     digest: str | None = None
 
     def require_digest(self, digest: str | None) -> None:
-        """Take note of the file's digest, and refuse one that differs from an earlier one."""
+        """Record the checkpoint file's hash, and raise if it differs from the earlier one."""
         if digest and self.digest not in (None, digest):
             raise PPOError(
                 f"{self.given} has changed since this run played against it, so {self.agent} would "
@@ -39,11 +42,12 @@ class FixedPlayerLoader:
     def __call__(self) -> Any:
         if not isinstance(self.given, str):
             return resolve(self.given, "agents.fixed")
-        return RANDOM if self.given == RANDOM else self._part
+        return RANDOM if self.given == RANDOM else self._agent_policy
 
     @functools.cached_property
-    def _part(self) -> AgentPolicy:
-        multi_agent, policies = stored_policies(read_checkpoint(self.given), self.ours)
+    def _agent_policy(self) -> AgentPolicy:
+        """The agent's frozen policy from the checkpoint, whose spaces must match this run's."""
+        multi_agent, policies = stored_policies(read_checkpoint(self.given), self.settings)
         self.require_digest(digest_of(self.given))
         if multi_agent is None or self.agent not in multi_agent.agents:
             raise PPOError(
@@ -52,6 +56,6 @@ class FixedPlayerLoader:
         require_same(
             self.spaces.agents[self.agent], multi_agent.spaces.agents[self.agent], self.given
         )
-        part = agent_policy(self.agent, multi_agent, policies)
-        part.policy.requires_grad_(False).eval()
-        return part
+        loaded = agent_policy(self.agent, multi_agent, policies)
+        loaded.policy.requires_grad_(False).eval()
+        return loaded

@@ -1,4 +1,4 @@
-"""Whatever chooses moves, for all the agents that it plays in all the games at once."""
+"""Chooses actions in one batch for all the agents that a policy controls, in all environments."""
 
 import contextlib
 import zlib
@@ -15,38 +15,51 @@ from ppo_lightning.errors import diverged
 from ppo_lightning.multiagent.env import AgentObservation
 from ppo_lightning.rollout.behaviours import BehaviourPolicy
 
-# A player that is not learned from reuses its buffer after this many rounds.
-ROUNDS = 32
+# A player whose actions are not trained on reuses its buffer after this many steps.
+DEFAULT_CAPACITY = 32
 
 
 class UnusableObservationError(Exception):
-    """The row whose observation or mask is at fault, and what is wrong."""
+    """Raised for an invalid observation or action mask, with the buffer row and the reason."""
 
 
 class BatchedPlayer:
-    """The agents who are due are `show`n their games, and it then `decide`s for all of them.
+    """Runs one behaviour policy for many agents in many environments, in one batch.
 
-    To the behaviour, each seat is an environment. A move's row follows from its game, its agent and
-    its step, so the order in which the games move changes none of them.
+    Call `show` for each agent that must act, then `decide` once, and read each result with
+    `action(row)`. To the behaviour policy, each column of the buffer `steps` is an environment. An
+    action's row depends only on its environment, agent and step, so the order in which environments
+    are stepped changes no action.
     """
 
     def __init__(
-        self, layout: SpaceLayout, n_games: int, behaviour: BehaviourPolicy, rounds: int = ROUNDS
+        self,
+        layout: SpaceLayout,
+        n_envs: int,
+        behaviour: BehaviourPolicy,
+        capacity: int = DEFAULT_CAPACITY,
     ) -> None:
-        seats = n_games * layout.movers
-        self.steps = steps = RolloutBuffer(layout, seats, rounds, layout.finds_masks, None)
+        n_columns = n_envs * layout.movers
+        self.steps = steps = RolloutBuffer(layout, n_columns, capacity, layout.finds_masks, None)
         steps.add_memory(behaviour.state_size)
         steps.first[:], steps.masks[:] = False, True
         self.action = layout.actions.row_decoder(steps.env_actions)
         self.has_seen_masks = False
         self._layout, self._begin = layout, behaviour.begin
-        self._at_work, self._lap, self._when = contextlib.ExitStack(), -1, np.full(seats, -1)
+        self._exit_stack, self._lap, self._pending_steps = (
+            contextlib.ExitStack(),
+            -1,
+            np.full(n_columns, -1),
+        )
         inputs = layout.observations.inputs
         (self._place_leaf,) = [leaf for leaf in inputs if leaf.path[0] not in (OWN, STATE)]
         self._own = [leaf for leaf in inputs if leaf.path[0] == OWN]
         self._with_state = [leaf for leaf in inputs if leaf is not self._place_leaf]
 
-    def lay_out(self, target: Observations, row: int, place: int, seen: Any, state: Any) -> None:
+    def write_observation(
+        self, target: Observations, row: int, place: int, seen: Any, state: Any
+    ) -> None:
+        """Write an agent's observation, its index in its group and any global state into a row."""
         layout = self._layout.observations
         leaves = self._own if state is None else self._with_state
         layout.write(target, row, {OWN: seen, STATE: state}, leaves=leaves)
@@ -55,23 +68,23 @@ class BatchedPlayer:
     def show(
         self,
         t: int,
-        game: int,
+        env: int,
         place: int,
         observed: AgentObservation,
         state: Any,
-        memory: np.ndarray | None,
+        hidden_state: np.ndarray | None,
     ) -> int:
-        """Gives the row of `steps` that will hold the agent's move."""
+        """Queue one agent's observation, and return the row of `steps` for its action."""
         steps, layout = self.steps, self._layout
         lap, t = divmod(t, steps.capacity)
         if lap != self._lap:
             self.finish()
-            self._lap, self._acting = lap, self._at_work.enter_context(self._begin(steps))
-        seat = game * layout.movers + place % layout.movers
-        row, self._when[seat] = t * steps.n_envs + seat, t
-        self.lay_out(steps.observations, row, place, observed.observation, state)
+            self._lap, self._acting = lap, self._exit_stack.enter_context(self._begin(steps))
+        column = env * layout.movers + place % layout.movers
+        row, self._pending_steps[column] = t * steps.n_envs + column, t
+        self.write_observation(steps.observations, row, place, observed.observation, state)
         if steps.states.shape[1]:
-            steps.states[row] = 0 if memory is None else memory
+            steps.states[row] = 0 if hidden_state is None else hidden_state
         if layout.observations.mask_leaf:
             mask = layout.mask_in({OWN: observed.observation})
         else:
@@ -81,29 +94,34 @@ class BatchedPlayer:
         return row
 
     def decide(self) -> None:
+        """Choose an action for every observation queued by `show`, or raise if one is unusable."""
         steps, layout = self.steps, self._layout
-        if not self._acting.choose(self._when):
-            rows, _ = steps.rows_at(self._when)
+        if not self._acting.choose(self._pending_steps):
+            rows, _ = steps.rows_at(self._pending_steps)
             fault = layout.observations.find_fault(steps.observations.take(rows))
             if steps.masked:
                 fault = fault or find_empty_mask(steps.masks[rows], layout.actions)
             if fault:
                 raise UnusableObservationError(rows[fault[0]], fault[1])
             raise diverged("the policy's actions are no longer finite")
-        self._when.fill(-1)
+        self._pending_steps.fill(-1)
 
     def checksum(self, row: int) -> int:
-        """Of what was shown there. It is never 0."""
+        """Return a checksum of the observation in a row. It is never 0."""
         features, images, _ = self.steps.observations
         checksum = zlib.crc32(features[row])
         for image in images:
             checksum = zlib.crc32(image[row], checksum)
         return checksum + 1
 
-    def memory_after(self, row: int) -> np.ndarray | None:
+    def hidden_state_after(self, row: int) -> np.ndarray | None:
+        """Return a copy of the recurrent state after a row's action, or None if there is none."""
         states = self.steps.states
         return states[row + self.steps.n_envs].copy() if states.shape[1] else None
 
     def finish(self) -> None:
-        """An engine may work out the log-probabilities only once it has nothing left to act on."""
-        self._at_work.close()
+        """End the behaviour policy's work on the buffer.
+
+        Call it before reading log-probabilities, because an engine may compute them only then.
+        """
+        self._exit_stack.close()

@@ -32,14 +32,18 @@ from ppo_lightning.settings.options import Settings
 
 
 class PettingZooSetup(AgentGroups):
-    """Implements the core's `MultiAgentSetup`, where its methods are described."""
+    """Supplies the core with the groups, runners, collector and opponents of a PettingZoo run.
+
+    It implements `MultiAgentSetup`, where its methods are described.
+    """
 
     collector = MultiAgentCollector
 
     def load_fixed_players(self, settings: Settings, loads_now: bool) -> None:
         if settings.demonstrations is not None:
             raise PPOError(
-                "demonstrations are for a single agent. In a game, see agents.fixed and init_from."
+                "demonstrations are for a single agent. In a multi-agent environment, see "
+                "agents.fixed and init_from."
             )
         for index, player in self.given_players.items():
             self.fixed[index] = FixedPlayerLoader(player, self.agents[index], self.spaces, settings)
@@ -47,6 +51,7 @@ class PettingZooSetup(AgentGroups):
                 self.fixed[index]()
 
     def _players_from_checkpoints(self) -> list[FixedPlayerLoader]:
+        """Return the loaders of the fixed players that are given as checkpoint paths."""
         return [
             one
             for one in self.fixed.values()
@@ -65,11 +70,11 @@ class PettingZooSetup(AgentGroups):
     def drive_here(
         self, recipe: EnvRecipe, made: Iterable[tuple[Any, Any]], watch: Watcher | None
     ) -> MultiAgentRunner:
-        games = [
+        sub_envs = [
             MultiAgentEnv(env, self.spaces, recipe.options, watch, remake) for env, remake in made
         ]
         return MultiAgentRunner(
-            games, games[0].agents, self, recipe.options, owned=not recipe.is_instance
+            sub_envs, sub_envs[0].agents, self, recipe.options, owned=not recipe.is_instance
         )
 
     def drive_in_workers(
@@ -77,11 +82,11 @@ class PettingZooSetup(AgentGroups):
     ) -> MultiAgentRunner:
         keys = self.layouts[0].step_keys
         served = functools.partial(WorkerMultiAgentEnv, self.spaces, recipe.options, keys)
-        games = start_remotes(RemoteMultiAgentEnv, recipe, env_identities, served, first)
-        return SubprocessMultiAgentRunner(games, self, recipe.options)
+        sub_envs = start_remotes(RemoteMultiAgentEnv, recipe, env_identities, served, first)
+        return SubprocessMultiAgentRunner(sub_envs, self, recipe.options)
 
     def end_rollout(self, state: RunState) -> None:
-        # Against a fixed player, the return is a score as it stands.
+        # Against a fixed player, the return already measures progress.
         if not (self.given_players or self.are_rivals(state)):
             own = self_play_state(state)
             own["are_rivals"] = bool(own["pool"]) or look_like_rivals(state.recent_episodes)

@@ -1,4 +1,4 @@
-"""The spaces of a game's agents, and that of its state."""
+"""Reads the spaces of a multi-agent environment's agents, and the space of its global state."""
 
 import sys
 from collections.abc import Sequence
@@ -19,7 +19,10 @@ _MAX_CENTRAL_AGENTS = 256
 
 
 def spaces_of(env: Any, options: EnvOptions, central: bool) -> MultiAgentSpaces:
-    """For a `central` critic, finding the state's space takes a reset."""
+    """Check a PettingZoo environment, and return its agents' spaces after frame stacking.
+
+    For a `central` critic, the environment is also reset to find the space of its state.
+    """
     if type(env).__name__ == "turn_based_aec_to_parallel_wrapper":
         raise PPOError(
             "turn_based_aec_to_parallel has every agent act at each turn, and ignores all but one. "
@@ -40,18 +43,20 @@ def spaces_of(env: Any, options: EnvOptions, central: bool) -> MultiAgentSpaces:
     if central and len(agents) > _MAX_CENTRAL_AGENTS and not takes_turns:
         raise PPOError(
             f"agents.critic central keeps the state once for each agent, so its limit is "
-            f"{_MAX_CENTRAL_AGENTS} agents that move at once, not {len(agents):,}. Use own."
+            f"{_MAX_CENTRAL_AGENTS} agents that act at once, not {len(agents):,}. "
+            "Set agents.critic to own."
         )
     return MultiAgentSpaces(own, _state_space(env, frames) if central else None, takes_turns)
 
 
 def frame_spaces(env: Any, options: EnvOptions) -> list[Space]:
-    """That of one observation of each agent."""
+    """Return each agent's observation space before frame stacking, without `ignore_keys`."""
     return [without(env.observation_space(one), options.ignore_keys) for one in env.possible_agents]
 
 
 def _stacked(frame: Space, count: int) -> Space:
-    # It names any leaf that is not supported, by the key that the user knows.
+    """Return the space of `count` stacked frames."""
+    # Called for its error, which names an unsupported leaf by the key that the user knows.
     leaves_of(frame, "observation")
     if count == 1:
         return frame
@@ -60,6 +65,7 @@ def _stacked(frame: Space, count: int) -> Space:
 
 
 def _state_space(env: Any, frames: Sequence[Space]) -> Space:
+    """Return the space of the environment's `state()`, or else of all observations joined."""
     IsolatedGenerators().call(env.reset, seed=0)
     if (state := own_state(env)) is None:
         return Box(-np.inf, np.inf, (sum(map(flatdim, frames)),))
@@ -68,7 +74,7 @@ def _state_space(env: Any, frames: Sequence[Space]) -> Space:
 
 
 def own_state(env: Any) -> Any:
-    """None if it has no `state` method of its own."""
+    """Return the environment's `state()`, or None if it does not implement that method."""
     try:
         # Some environments keep their own data under that name.
         return env.state() if callable(env.unwrapped.state) else None

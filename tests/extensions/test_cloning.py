@@ -83,7 +83,7 @@ def test_the_noise_is_that_of_the_demonstrator():
 
 def test_the_pull_holds_the_policy_near_the_clone(monkeypatch):
     def drift(pull):
-        monkeypatch.setattr("ppo_lightning.extensions.cloning.kl_penalty._PULL", pull)
+        monkeypatch.setattr("ppo_lightning.extensions.cloning.kl_penalty._KL_COEFFICIENT", pull)
         env = lambda: Bandit(score=lambda _, action: action[0])  # noqa: E731
         module = small(
             env, demonstrations=lambda _: [0.0], total_timesteps=2560, learning_rate=1e-3

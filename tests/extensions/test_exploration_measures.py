@@ -60,19 +60,23 @@ def test_the_price_of_noise_is_its_cost_over_the_spread_of_the_rewards(unit):
 def test_effort_is_alone_until_anything_else_moves_the_reward():
     actions = np.random.default_rng(0).uniform(-1, 1, (2000, 3))
     cost, goal = -0.01 * abs(actions).sum(1) - 5, np.arange(2000) == 7
-    assert ControlCost(actions, cost).alone == pytest.approx(1)
-    assert ControlCost(actions, cost + goal).alone < 1e-6
+    assert ControlCost(actions, cost).dominance == pytest.approx(1)
+    assert ControlCost(actions, cost + goal).dominance < 1e-6
     # What an action earns is no cost, however well the action explains it.
-    assert ControlCost(actions, actions[:, 0]).alone == 0
-    assert ControlCost(actions, np.ones(2000)).alone == ControlCost(actions[:, :0], cost).alone == 0
+    assert ControlCost(actions, actions[:, 0]).dominance == 0
+    assert (
+        ControlCost(actions, np.ones(2000)).dominance
+        == ControlCost(actions[:, :0], cost).dominance
+        == 0
+    )
 
 
 @pytest.mark.parametrize("shape", [(1024, 2000), (32, 17)])
 def test_more_dimensions_than_the_samples_can_fit_do_not_explain_everything(shape):
     rng = np.random.default_rng(0)
     actions = rng.uniform(-1, 1, shape)
-    assert ControlCost(actions, -np.square(actions).sum(1)).alone == pytest.approx(1)
-    assert ControlCost(actions, -rng.random(len(actions))).alone < 1e-6
+    assert ControlCost(actions, -np.square(actions).sum(1)).dominance == pytest.approx(1)
+    assert ControlCost(actions, -rng.random(len(actions))).dominance < 1e-6
 
 
 @pytest.mark.parametrize("price", [0, 0.05])
@@ -80,9 +84,9 @@ def test_a_prize_stands_above_rewards_that_are_otherwise_blank(price):
     actions, t = np.random.default_rng(0).uniform(-1, 1, (1000, 2)), np.arange(1000)
     cost = -1 - price * np.square(actions).sum(1)
     rare = 10 * (t == 7) + 6 * (t == 500) - 10 * (t == 900)
-    assert t[ControlCost(actions, cost + rare).is_prize].tolist() == [7, 500]
+    assert t[ControlCost(actions, cost + rare).is_sparse_reward].tolist() == [7, 500]
     for other in 0, rare + np.sin(t / 20), 10 * (t < 900):
-        assert not ControlCost(actions, cost + other).is_prize.any()
+        assert not ControlCost(actions, cost + other).is_sparse_reward.any()
 
 
 def test_nearness_is_to_the_nearest_goal_and_skips_a_column_that_never_varied():

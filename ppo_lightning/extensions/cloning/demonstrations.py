@@ -1,4 +1,4 @@
-"""Demonstrations from an `.npz` file, a mapping of arrays, a local Minari dataset or a function."""
+"""Reads demonstrations from an `.npz` file, arrays, a local Minari dataset or a function."""
 
 import contextlib
 import importlib.util
@@ -34,10 +34,10 @@ def read_demonstrations(
     seed: int,
     budget: int,
 ) -> Demonstrations:
-    """Return the checked steps of the `demonstrations` setting. A function is run to get them."""
+    """Load and check the `demonstrations` setting. If it is a function, run it to record them."""
     if not isinstance(given, str | LoggedSteps):
-        rule: Callable[[Any], Any] = resolve(given, "demonstrations")
-        return Demonstrations(*demonstrate(rule, layout, source, restarts, seed, budget))
+        function: Callable[[Any], Any] = resolve(given, "demonstrations")
+        return Demonstrations(*demonstrate(function, layout, source, restarts, seed, budget))
     try:
         if isinstance(given, LoggedSteps):
             return _checked(layout, *_from_arrays(given.arrays, layout))
@@ -59,7 +59,7 @@ def files_of(given: str) -> list[Path]:
 
 
 def _read_npz(path: str) -> dict[str, Any]:
-    """Return the file's arrays by name. One that has no use is not read, and is None."""
+    """Return an `.npz` file's arrays by name. One that cloning does not use is left as None."""
     try:
         with Path(path).expanduser().open("rb") as file:
             if not zipfile.is_zipfile(file):
@@ -76,6 +76,7 @@ def _read_npz(path: str) -> dict[str, Any]:
 
 
 def _read_array(archive: Any, name: str) -> np.ndarray:
+    """Return one array of an `.npz` archive, or raise if it is damaged or holds pickled objects."""
     try:
         return np.asarray(archive[name])
     except Exception as error:
@@ -89,7 +90,10 @@ def _read_array(archive: Any, name: str) -> np.ndarray:
 
 
 def _from_arrays(arrays: Mapping[str, Any], layout: SpaceLayout) -> tuple[Any, Any, Any, Any]:
-    """A leaf of a Dict or a Tuple is under a name such as `observations.a.b`."""
+    """Return the observations, actions, episode flags and action masks in a mapping of arrays.
+
+    A leaf of a Dict or a Tuple is under a name such as `observations.a.b`.
+    """
 
     def leaf_of(root: str, leaf: SpaceLeaf) -> Any:
         if (name := ".".join(map(str, (root, *leaf.path)))) in arrays:
@@ -113,6 +117,7 @@ def _from_arrays(arrays: Mapping[str, Any], layout: SpaceLayout) -> tuple[Any, A
 
 
 def _from_minari(name: str, layout: SpaceLayout) -> tuple[Any, Any, Any, Any]:
+    """Return the observations, actions, episode flags and masks of a local Minari dataset."""
     if not importlib.util.find_spec("minari"):
         raise missing_extra("Reading a Minari dataset", "minari")
     name = name.removeprefix(_MINARI)
@@ -137,7 +142,7 @@ def _from_minari(name: str, layout: SpaceLayout) -> tuple[Any, Any, Any, Any]:
         raise PPOError("it holds no episode")
 
     def joined(part: Any, values: list[Any]) -> Any:
-        """Each episode has an observation more than it has actions."""
+        """Concatenate the episodes' values, without each episode's extra final observation."""
         pairs = list(zip(values, episodes, strict=True))
         try:
             leaves = [
@@ -158,6 +163,7 @@ def _from_minari(name: str, layout: SpaceLayout) -> tuple[Any, Any, Any, Any]:
 
 @contextlib.contextmanager
 def _in_row(row: int) -> Iterator[None]:
+    """Add the row's number to the message of any `PPOError` raised inside."""
     try:
         yield
     except PPOError as error:
@@ -171,6 +177,7 @@ def _checked(
     flags: Mapping[str, np.ndarray],
     masks: Any,
 ) -> Demonstrations:
+    """Validate logged steps against the spaces and action masks, and return them encoded."""
     parts = {
         "observations": observations,
         "actions": actions,
@@ -218,10 +225,10 @@ def _checked(
     encoded = layout.actions.encode(actions, count)
     if allowed is not None and not (legal := layout.actions.are_allowed(encoded, allowed)).all():
         raise PPOError(f"in row {legal.argmin()}, the action is one that the action mask forbids")
-    return Demonstrations(seen, encoded, allowed, _starts(flags, count) if flags else None)
+    return Demonstrations(seen, encoded, allowed, _episode_starts(flags, count) if flags else None)
 
 
-def _starts(flags: Mapping[str, np.ndarray], count: int) -> np.ndarray:
+def _episode_starts(flags: Mapping[str, np.ndarray], count: int) -> np.ndarray:
     """Return which steps begin an episode, from flags on first steps or on last ones."""
     starts = np.arange(count) == 0
     for name, given in flags.items():

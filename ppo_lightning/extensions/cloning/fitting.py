@@ -1,4 +1,4 @@
-"""Behaviour cloning: fit the actor to demonstrations, and its noise to what it cannot explain."""
+"""Behaviour cloning: fits the actor to demonstrations, and its action noise to the residuals."""
 
 import copy
 import math
@@ -23,15 +23,15 @@ from ppo_lightning.policy.memory import SequenceIndex
 from ppo_lightning.policy.modes import updating
 from ppo_lightning.policy.policy import Policy
 
-_HELD_OUT, _MOST_HELD_OUT, _BATCH, _RATE = 0.1, 4096, 256, 3e-3
-# A clone's small errors add up along an episode, so a close fit pays. With images, a step is dear.
+_HELD_OUT, _MOST_HELD_OUT, _BATCH_SIZE, _LEARNING_RATE = 0.1, 4096, 256, 3e-3
+# A clone's small errors add up along an episode, so a close fit pays. Image steps are slow.
 _EPOCHS, _FEWEST_STEPS, _MOST_STEPS, _MOST_WITH_IMAGES, _CHECKS = 200, 300, 12_000, 3_000, 20
 # PPO needs noise to learn by, even after a demonstrator that has none.
 _LEAST_STD, _LABEL_SMOOTHING = 0.05, 0.1
 
 
 class Demonstrations(NamedTuple):
-    """Raw observations and the policy's actions for them.
+    """An expert's steps: raw observations, with actions encoded as the policy outputs them.
 
     `starts` flags each episode's first step, and is None if the data does not say.
     """
@@ -48,28 +48,31 @@ def clone(
     rng: np.random.Generator,
     progress: Callable[[range], Iterator[int]],
 ) -> str:
-    """It keeps the weights that do best on held-out rows, and says how well that is."""
-    has_memory = bool(policy.state_size)
-    if has_memory and data.starts is None:
+    """Train the actor to imitate the demonstrations, and return a report of how well it fits.
+
+    The weights that do best on the validation set are kept.
+    """
+    is_recurrent = bool(policy.state_size)
+    if is_recurrent and data.starts is None:
         raise PPOError(
             "With network.memory, the demonstrations must say where their episodes begin. Add "
             "episode_starts, or dones, or terminations and truncations."
         )
     starts = np.arange(len(data.actions)) == 0 if data.starts is None else data.starts
-    fit, (trained, held_out) = _CloningFit(policy, data, starts), _split(starts, has_memory, rng)
+    fit, (trained, held_out) = _CloningFit(policy, data, starts), _split(starts, is_recurrent, rng)
     held_out = held_out[:_MOST_HELD_OUT]
     weights = [
         p for p in policy.actor.parameters() if p.requires_grad and p is not policy.actor.log_std
     ]
     most = _MOST_WITH_IMAGES if data.observations.images else _MOST_STEPS
-    # With memory, a minibatch holds a whole episode.
-    size = max(_BATCH, has_memory * len(starts) / starts.sum())
+    # For a recurrent policy, a minibatch holds a whole episode.
+    size = max(_BATCH_SIZE, is_recurrent * len(starts) / starts.sum())
     steps = int(np.clip(_EPOCHS * len(trained) / size, _FEWEST_STEPS, most))
-    optimizer, least, best = torch.optim.Adam(weights, _RATE, fused=True), math.inf, None
+    optimizer, least, best = torch.optim.Adam(weights, _LEARNING_RATE, fused=True), math.inf, None
     with updating(policy), torch.enable_grad():
         for step in progress(range(1, steps + 1)):
-            optimizer.param_groups[0]["lr"] = _RATE * (1 - (step - 1) / steps)
-            fit.loss(_minibatch(trained, starts, has_memory, rng)).backward()
+            optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 - (step - 1) / steps)
+            fit.loss(_minibatch(trained, starts, is_recurrent, rng)).backward()
             optimizer.step()
             policy.zero_grad()
             if (steps - step) % (steps // _CHECKS) == 0:
@@ -77,13 +80,13 @@ def clone(
                     if (loss := float(fit.loss(held_out))) < least:
                         least, best = loss, copy.deepcopy(policy.actor.state_dict())
         policy.actor.load_state_dict(best or policy.actor.state_dict())
-        return fit.settle_noise(held_out)
+        return fit.fit_std_and_report(held_out)
 
 
 def standardize_like(policy: Policy, observations: Observations) -> None:
-    """Start the statistics from the data.
+    """Initialise the policy's empty observation statistics from the demonstrations.
 
-    A column that never varied in the data may vary later, and so is not shut off.
+    A column that never varied in the data may vary later, so it gets a variance of 1.
     """
     for statistics, moments in zip(
         policy.all_statistics, policy.moments_of(observations), strict=True
@@ -94,11 +97,15 @@ def standardize_like(policy: Policy, observations: Observations) -> None:
 
 
 def _split(
-    starts: np.ndarray, has_memory: bool, rng: np.random.Generator
+    starts: np.ndarray, is_recurrent: bool, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """By whole episodes, since neighbouring rows are alike, or with few of those by stretches."""
+    """Split the demonstrations' rows into training and validation sets.
+
+    Whole episodes stay together, because neighbouring steps are correlated. With few episodes, runs
+    of consecutive steps are used instead.
+    """
     units = starts.cumsum() - 1
-    if units[-1] < 4 and not (has_memory and units[-1]):
+    if units[-1] < 4 and not (is_recurrent and units[-1]):
         units = np.arange(len(starts)) * min(20, len(starts)) // len(starts)
     count = units[-1] + 1
     is_held = np.isin(units, rng.choice(count, math.ceil(_HELD_OUT * count), replace=False))
@@ -106,18 +113,24 @@ def _split(
 
 
 def _minibatch(
-    rows: np.ndarray, starts: np.ndarray, has_memory: bool, rng: np.random.Generator
+    rows: np.ndarray, starts: np.ndarray, is_recurrent: bool, rng: np.random.Generator
 ) -> np.ndarray:
-    """With memory, it is consecutive rows from an episode's start, and holds that whole episode."""
-    if not has_memory:
-        return rng.choice(rows, _BATCH)
+    """Sample the rows of one minibatch.
+
+    For a recurrent policy they are consecutive from an episode's start, and hold that whole
+    episode.
+    """
+    if not is_recurrent:
+        return rng.choice(rows, _BATCH_SIZE)
     openings = np.flatnonzero(starts[rows] | (np.diff(rows, prepend=-2) > 1))
     first = rng.integers(len(openings))
-    end = max(np.append(openings, len(rows))[first + 1], openings[first] + _BATCH)
+    end = max(np.append(openings, len(rows))[first + 1], openings[first] + _BATCH_SIZE)
     return rows[openings[first] : end]
 
 
 class _CloningFit:
+    """Holds demonstrations on the policy's device, and computes the cloning loss on their rows."""
+
     def __init__(self, policy: Policy, data: Demonstrations, starts: np.ndarray) -> None:
         self._policy, self._starts, device = policy, starts, policy.device
         self._inputs = policy.normalize(data.observations).to(device)
@@ -127,6 +140,7 @@ class _CloningFit:
         self._bounds = torch.from_numpy(policy.layout.actions.gaussian_bounds).to(device)
 
     def _distribution(self, rows: np.ndarray) -> Distribution:
+        """Return the policy's action distribution for these rows, from zeroed hidden states."""
         policy, states, sequences = self._policy, None, None
         if policy.state_size:
             states = torch.zeros(len(rows), policy.actor.state_size, device=policy.device)
@@ -136,11 +150,19 @@ class _CloningFit:
         return policy.act(self._inputs.take(rows), masks, states, sequences)[0]
 
     def _errors(self, mean: Tensor, actions: Tensor) -> Tensor:
-        """A mean past a bound is clipped, and so is right where the action is at that bound."""
+        """Return the mean action minus the demonstrated one.
+
+        A mean past a bound is clipped, so its error is 0 where the demonstration is at that bound.
+        """
         errors, (low, high) = mean - actions, self._bounds
         return errors * ~(((actions >= high) & (errors > 0)) | ((actions <= low) & (errors < 0)))
 
     def loss(self, rows: np.ndarray) -> Tensor:
+        """Return the mean cloning loss on these rows.
+
+        It is the distance to the mean for Gaussian actions, cross-entropy with label smoothing for
+        discrete ones, and the negative log-likelihood for any other distribution.
+        """
         distribution, terms = self._distribution(rows), []
         indices, numbers = self._actions[rows].tensor_split([self._segments], 1)
         for part in distribution if isinstance(distribution, MixedDistribution) else [distribution]:
@@ -156,7 +178,8 @@ class _CloningFit:
         return torch.stack(terms).sum(0).mean()
 
     @torch.no_grad()
-    def settle_noise(self, rows: np.ndarray) -> str:
+    def fit_std_and_report(self, rows: np.ndarray) -> str:
+        """Set a trainable `log_std` from the errors on these rows, and return a summary."""
         mode, actions, found = self._distribution(rows).mode(), self._actions[rows], []
         if segments := self._segments:
             share = (mode[:, :segments] == actions[:, :segments]).all(1).float().mean()

@@ -1,4 +1,4 @@
-"""The cloning that comes before a run's first rollout."""
+"""Runs behaviour cloning before the first rollout, and decides how far to rely on the clone."""
 
 import copy
 from collections.abc import Iterator
@@ -21,17 +21,22 @@ from ppo_lightning.run.live import LiveRun
 from ppo_lightning.torch_private import tree_map_only
 from ppo_lightning.update.extension import CLONE_PENALTY
 
-# The statistics of a clone that the run relies on weigh this many budgets, so that the
-# environment's take over no faster than the actor can follow.
+# If the run relies on the clone, its observation statistics count as this many times
+# `total_timesteps` samples, so that they drift no faster than the actor can follow.
 _WEIGHT_OF_STATISTICS = 4
 # A clone clearly helps if it gains this many standard deviations of the earlier policy's returns.
 _CLEAR_GAIN = 0.5
-# It can bear the initial noise if this share of its gain is left when both policies have that.
+# A clone tolerates the initial action noise if it keeps this share of its gain under that noise.
 _LEFT_UNDER_NOISE = 0.25
 
 
 class _CloneDecision(NamedTuple):
-    """A clone's weights, or None if it is set aside, and whether the run explores as without it."""
+    """The outcome of cloning, which the first process shares with the others.
+
+    Attributes:
+        weights: The clone's state dict, or None if the clone is discarded.
+        explores: Whether the run explores as it would without demonstrations.
+    """
 
     weights: dict[str, Any] | None
     explores: bool
@@ -40,7 +45,11 @@ class _CloneDecision(NamedTuple):
 def clone_demonstrations(
     run: LiveRun, policy: Policy, trainer: Trainer, rollout_source: RolloutSource
 ) -> None:
-    """Clone the demonstrations, and rely on the clone as far as trials of it bear out."""
+    """Clone the demonstrations into `policy`, and set the run up by how well the clone does.
+
+    A clone that does not help is discarded. Otherwise the run starts from it, and either explores
+    as usual or is kept near it by `CloneKLPenalty`.
+    """
 
     def work() -> _CloneDecision | None:
         # The first process clones for all.
@@ -62,7 +71,7 @@ def clone_demonstrations(
 
 
 def _explore_as_from_scratch(run: LiveRun, policy: Policy) -> None:
-    """Take back the cautious choices that the preset made for the demonstrations' sake."""
+    """Undo the cautious settings that the preset chose because there are demonstrations."""
     run.settings = policy.settings = run.settings.changed(run.choices_from_scratch)
     network = run.settings.network
     if "network.censor_actions" in run.choices_from_scratch:
@@ -74,42 +83,47 @@ def _explore_as_from_scratch(run: LiveRun, policy: Policy) -> None:
 def _clone_and_try(
     run: LiveRun, policy: Policy, trainer: Trainer, rollout_source: RolloutSource
 ) -> _CloneDecision:
+    """Clone the demonstrations, compare returns before and after, and decide how to go on."""
     settings, seed, budget = run.settings, run.state.seed, run.settings.total_timesteps
     how = policy.layout, run.source, rollout_source.restarts, seed, budget
     data, original = read_demonstrations(settings.demonstrations, *how), copy.deepcopy(policy)
-    noise, first_noise = policy.actor.log_std.detach(), original.actor.log_std.detach()
+    clone_log_std, initial_log_std = policy.actor.log_std.detach(), original.actor.log_std.detach()
 
     def progress(steps: range) -> Iterator[int]:
         return iter(
             tqdm(steps, "Cloning", disable=not trainer.progress_bar_callback, mininterval=1)
         )
 
-    def tried(player: Policy, log_std: Tensor) -> CloneTrial:
+    def run_trial(candidate: Policy, log_std: Tensor) -> CloneTrial:
         trial = CloneTrial(
-            player, log_std, rollout_source.lend(), one_seed(seed, RandomStream.CLONING, 3), budget
+            candidate,
+            log_std,
+            rollout_source.lend(),
+            one_seed(seed, RandomStream.CLONING, 3),
+            budget,
         )
         run.state.unasked_steps["trials"] = run.state.unasked_steps.get("trials", 0) + trial.steps
         return trial
 
-    def cloned() -> CloneTrial:
+    def clone_and_run_trial() -> CloneTrial:
         policy.actor.load_state_dict(original.actor.state_dict())
         rank_zero_info(clone(policy, data, generator(seed, RandomStream.CLONING, 0), progress))
-        return tried(policy, noise)
+        return run_trial(policy, clone_log_std)
 
     sets_statistics = not policy.observation_statistics.moments.samples
     if settings.normalize.observations:
         standardize_like(policy, data.observations)
-    trial = cloned()
+    trial = clone_and_run_trial()
     if is_narrow := sets_statistics and trial.widen_statistics():
         rank_zero_info(
             "The environment's observations range far wider than the demonstrations', so they are "
             "cloned again under its statistics."
         )
-        trial = cloned()
+        trial = clone_and_run_trial()
     # Without whole episodes to compare, or with constraints, the return cannot judge a clone.
     explores = is_narrow
     ours = None if settings.constraints else trial.returns
-    if ours is not None and (theirs := tried(original, noise).returns) is not None:
+    if ours is not None and (theirs := run_trial(original, clone_log_std).returns) is not None:
         gain = (ours - theirs).mean()
         rank_zero_info(
             f"In {EPISODES} episodes, the clone's mean return is {ours.mean():.4g}, against "
@@ -118,13 +132,13 @@ def _clone_and_try(
         if gain <= 0:
             return _CloneDecision(None, explores=True)
         explores = bool(gain < _CLEAR_GAIN * theirs.std())
-        if not explores and len(noise):
+        if not explores and len(clone_log_std):
             # Little noise makes for slow learning, so it is only for a clone that needs it.
-            ours, theirs = (tried(one, first_noise).returns for one in (policy, original))
+            ours, theirs = (run_trial(one, initial_log_std).returns for one in (policy, original))
             if ours is not None and theirs is not None:
                 explores = (ours - theirs).mean() > _LEFT_UNDER_NOISE * gain
     if explores:
-        noise.copy_(first_noise)
+        clone_log_std.copy_(initial_log_std)
     elif sets_statistics:
         for one in policy.all_statistics:
             if one.moments.samples:

@@ -1,1 +1,1 @@
-"""Lagrangian PPO, which keeps the mean of each cost under its limit."""
+"""Lagrangian PPO, which keeps the mean episode cost of each constraint under its threshold."""

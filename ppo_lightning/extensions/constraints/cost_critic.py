@@ -24,7 +24,10 @@ from ppo_lightning.update.objective import PreparedRollout
 
 
 class CostCritic:
-    """That of one constraint for one `policy`: a `Learner` of its own, whose actor is a dummy."""
+    """Learns the value function of one constraint's cost for one policy, to give cost advantages.
+
+    It reuses `Learner` on a separate `Policy`, whose actor is a frozen dummy.
+    """
 
     def __init__(self, key: str, group: int, context: ExtensionContext) -> None:
         policy, settings, state = context.policies[group], context.settings, context.state
@@ -39,15 +42,16 @@ class CostCritic:
         self._learner = Learner(own, number, settings, state, self._adapter, processes, True)
 
     def state_dicts(self) -> list[dict[str, Any]]:
-        """Return copies of the states of its network and its optimiser."""
+        """Return copies of the state dicts of the critic's network and optimiser."""
         return [copy.deepcopy(part.state_dict()) for part in self._parts]
 
     def load_state_dicts(self, states: Sequence[dict[str, Any]]) -> None:
+        """Restore the network and the optimiser from what `state_dicts` returned."""
         for part, stored in zip(self._parts, states, strict=True):
             part.load_state_dict(copy.deepcopy(stored))
 
     def learn(self, rollout: Rollout, undo: ExitStack) -> Tensor:
-        """Fit the critic to a rollout, and return the standardised advantages from before that."""
+        """Fit the critic to a rollout, and return standardised cost advantages from before."""
         learner, settings, costs = self._learner, self._settings, rollout.infos[self._key]
         for own, other in zip(self._own.all_statistics, self._policy.all_statistics, strict=True):
             own.assign(other.moments)
@@ -72,7 +76,7 @@ class CostCritic:
 
     @torch.no_grad()
     def _advantages(self, rollout: Rollout, costs: Tensor) -> Tensor:
-        """Of this process's own samples, by the critic before it has learned from them."""
+        """Return the GAE cost advantages of this process's samples, under the current critic."""
         inputs = self._own.normalize(rollout.observations)
         pieces = torch.arange(len(inputs.features)).split(512)
         values = torch.cat([self._own.values(inputs.take(rows.numpy()), None) for rows in pieces])
@@ -88,10 +92,12 @@ class CostCritic:
         return self._learner.diagnostics["value_loss"]
 
     def commit(self, seen: Sequence[RolloutStatistics]) -> None:
+        """Update the learner's running statistics, now that the policy's update has succeeded."""
         self._learner.commit(seen)
 
 
 def _for_a_critic_alone(settings: Settings) -> Settings:
+    """Return settings for a cost critic: a plain network, with the actor's features turned off."""
     network = settings.network
     plain = NetworkOptions(
         hidden_sizes=(),

@@ -1,4 +1,4 @@
-"""Plays the extra episodes that steer the Lagrange multipliers and judge the constraints."""
+"""Runs the extra episodes that steer the Lagrange multipliers and check the constraints."""
 
 import math
 import statistics
@@ -12,15 +12,19 @@ from ppo_lightning.rollout.evaluation import Evaluation
 from ppo_lightning.run.live import LiveRun
 from ppo_lightning.run.unasked import UnaskedEvaluator
 
-# The shares of the run's steps for the probes that steer the multipliers, and for
-# judging policies before the last. The last may take all that is left of the tenth.
+# The shares of the run's steps for the probes that steer the multipliers, and for judging policies
+# before the final one. The final policy may use all that is left of the `StepAllowance`.
 _SHARE_FOR_PROBES, _SHARE_FOR_JUDGING = 0.04, 0.02
 # More episodes than this would hardly narrow a bound, or steer a multiplier any better.
 _MOST_JUDGED, _MOST_PROBED = 10_000, 1_000
 
 
 class CostSampler(UnaskedEvaluator):
-    """Measures the costs of the policy that ships, within the steps that a run may take unasked."""
+    """Measures the costs of the policy as it would be deployed, by running extra episodes.
+
+    A probe is a few such episodes whose costs steer the Lagrange multipliers. All steps come out of
+    the run's `StepAllowance`.
+    """
 
     def __init__(
         self,
@@ -34,23 +38,28 @@ class CostSampler(UnaskedEvaluator):
 
     def check_cost_keys(self) -> None:
         """Take one step in the evaluation's environment, which raises if it lacks a cost."""
-        allowance, play = self._allowance(), self._player(1, self._fresh_seed(0))
-        allowance.spend("checks", 1, lambda _: play(1))
+        allowance, run_episodes = self._allowance(), self._player(1, self._fresh_seed(0))
+        allowance.spend("checks", 1, lambda _: run_episodes(1))
 
     def episodes_for_a_probe(self) -> int:
+        """Return how many episodes the next probe can afford, which may be 0."""
         allowance = self._allowance(as_in_training=True)
         steps = allowance.accrued("probes", _SHARE_FOR_PROBES)
         count = allowance.episodes_within(steps, allowance.training_length())
         return min(count, max(_MOST_PROBED, allowance.together))
 
     def probe(self, n_episodes: int) -> dict[str, CostEstimate]:
-        """Return the mean costs of the policy that ships, in the environment that it trains in."""
-        play = self._player(n_episodes, self._fresh_seed(1), as_in_training=True)
-        played = self._allowance(as_in_training=True).spend("probes", n_episodes, play)
-        return self._multipliers.estimate_costs(played.episode_costs) if played else {}
+        """Return estimates of the deployed policy's costs in the training environment, by key."""
+        run_episodes = self._player(n_episodes, self._fresh_seed(1), as_in_training=True)
+        result = self._allowance(as_in_training=True).spend("probes", n_episodes, run_episodes)
+        return self._multipliers.estimate_costs(result.episode_costs) if result else {}
 
     def judge(self, evaluation: Evaluation, matters: bool) -> dict[str, CostEstimate]:
-        """Estimate each cost. If the result `matters`, add fresh episodes until they can tell."""
+        """Return an estimate of each constraint's cost, starting from an evaluation's episodes.
+
+        If the result `matters`, fresh episodes are added until they show whether the constraints
+        hold, or no more are affordable.
+        """
         run, allowance = self._run, self._allowance()
         costs = {key: list(values) for key, values in evaluation.episode_costs.items()}
         length, count = statistics.fmean(evaluation.lengths), len(evaluation.lengths)
@@ -71,9 +80,9 @@ class CostSampler(UnaskedEvaluator):
             if affordable < (1 if run.budget_is_spent else max(needed, 1)):
                 return estimates
             more = min(affordable, max(count, math.ceil(min(needed, 3 * count))))
-            play = self._player(more, self._fresh_seed(3, count))
-            if not (played := allowance.spend("judging", more, play)):
+            run_episodes = self._player(more, self._fresh_seed(3, count))
+            if not (result := allowance.spend("judging", more, run_episodes)):
                 return estimates
-            for key, values in played.episode_costs.items():
+            for key, values in result.episode_costs.items():
                 costs[key] += values
             count += more

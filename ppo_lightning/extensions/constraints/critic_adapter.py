@@ -1,4 +1,4 @@
-"""The `TrainerAdapter` of a critic that the library trains for itself, with nothing of the user's in it."""
+"""Trains a cost critic without the Lightning Trainer or any of the user's hooks."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -19,6 +19,8 @@ from ppo_lightning.update.objective import Minibatch
 
 
 class CriticAdapter:
+    """The `TrainerAdapter` of a `CostCritic`: plain GAE, a squared value loss and its own Adam."""
+
     schedulers = ()
 
     def __init__(self, policy: Policy, settings: Settings, processes: ProcessGroup) -> None:
@@ -37,6 +39,8 @@ class CriticAdapter:
         return {VALUE_LOSS: self._settings.vf_coef * error}
 
     def gradient_step(self) -> GradientStep:
+        """Return a gradient step that averages the critic's gradients across processes."""
+
         def backward(loss: Tensor) -> None:
             loss.backward()
             for parameter in self.model.critic.parameters():
@@ -57,7 +61,7 @@ class CriticAdapter:
         return contextlib.nullcontext()
 
     def step_schedulers(self) -> None:
-        """It has none."""
+        """Do nothing, because a cost critic has no learning-rate schedulers."""
 
     def say(self, message: str) -> None:
-        """The policy's own host has said it all."""
+        """Drop the message, because the policy's own adapter has already shown it."""

@@ -1,4 +1,4 @@
-"""Evaluation during a run that has constraints."""
+"""Evaluates a run that has constraints, and falls back on a safe policy if the last is not."""
 
 import copy
 from typing import Any
@@ -16,23 +16,24 @@ from ppo_lightning.update.extension import CONSTRAINTS
 
 # Each probe makes its environments anew, so their number is limited.
 _MOST_PROBES = 50
-# A run is scored unasked past these shares of its budget, so that best.ckpt has a policy to fall
-# back on if the last one breaks a constraint.
+# Without `evaluation.every`, a run is evaluated past these shares of `total_timesteps`, so that
+# best.ckpt has a policy to fall back on if the last one breaks a constraint.
 _FALLBACKS = 0.6, 0.8
 
 
 class ConstraintEvaluator(EvaluationCallback):
     """The evaluation callback of a run with constraints.
 
-    It also probes the costs of the policy that ships, which steer the Lagrange multipliers, and
-    judges whether each policy that could be the best keeps the constraints.
+    It also measures the deterministic policy's costs with a few extra episodes (a probe), which
+    steer the Lagrange multipliers, and judges whether each policy that could be the best satisfies
+    the constraints.
     """
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         loop, options = TrainingLoop.of(module), self._run.settings.evaluation
         lagrangian = loop.extensions[CONSTRAINTS]
         assert isinstance(lagrangian, Lagrangian)
-        self._multipliers, self._kept = lagrangian.multipliers, lagrangian.evaluator_state
+        self._multipliers, self._saved_state = lagrangian.multipliers, lagrangian.evaluator_state
         self._policies = list(module.group_policies.values())
         self._sampler = CostSampler(
             self._run, self._policies, loop.rollout_source, self._multipliers
@@ -60,26 +61,30 @@ class ConstraintEvaluator(EvaluationCallback):
         # A constraint that a resume has added has no controller before its first rollout.
         if settings.constraints.keys() - multipliers.controllers.keys():
             return
-        if now - self._kept.get("probed_at", 0) < settings.total_timesteps / _MOST_PROBES:
+        if now - self._saved_state.get("probed_at", 0) < settings.total_timesteps / _MOST_PROBES:
             return
         if count := self._sampler.episodes_for_a_probe():
             probes = self._on_rank_0(trainer, lambda: self._sampler.probe(count))
             multipliers.note_probe(probes)
-            self._kept["probed_at"] = now
-            if probes and all(multipliers.is_within_limit(*probe) for probe in probes.items()):
+            self._saved_state["probed_at"] = now
+            if probes and all(multipliers.is_within_threshold(*probe) for probe in probes.items()):
                 weights = [copy.deepcopy(policy.state_dict()) for policy in self._policies]
-                self._kept["safe_policies"] = [now, weights]
+                self._saved_state["safe_policies"] = [now, weights]
 
     def _is_due(self) -> bool:
+        """Return whether to evaluate: as usual, or at a fallback point if the policy seems safe."""
         settings, state = self._run.settings, self._run.state
         if (is_due := super()._is_due()) or settings.evaluation.every:
             return is_due
         steps = [share * settings.total_timesteps for share in _FALLBACKS]
-        limits = settings.constraints.items()
-        seems_safe = all(self._multipliers.shipped_cost(key) <= limit for key, limit in limits)
+        thresholds = settings.constraints.items()
+        seems_safe = all(
+            self._multipliers.deployed_cost(key) <= threshold for key, threshold in thresholds
+        )
         return seems_safe and any(state.evaluated_at < step <= state.env_steps for step in steps)
 
     def _evaluate(self, trainer: Trainer, module: Any, seed: int | None) -> dict[str, float]:
+        """Evaluate the policy, and add each constraint's estimated mean cost to the metrics."""
         run, metrics = self._run, super()._evaluate(trainer, module, seed)
         run.cost_estimates = {}
         if (evaluation := run.evaluation) is None:
@@ -91,17 +96,22 @@ class ConstraintEvaluator(EvaluationCallback):
         )
         if self._fall_back(trainer):
             return self._evaluate(trainer, module, seed)
-        self._kept["judged_costs"] = {key: one.mean for key, one in run.cost_estimates.items()}
+        self._saved_state["judged_costs"] = {
+            key: one.mean for key, one in run.cost_estimates.items()
+        }
         return metrics | {f"eval/{key}": one.mean for key, one in run.cost_estimates.items()}
 
     def _fall_back(self, trainer: Trainer) -> bool:
-        """If the run's last policy breaks a constraint, restore the latest safe one, and say so."""
+        """Restore the latest safe policy if the run's final one breaks a constraint.
+
+        It returns whether it did so.
+        """
         is_broken = any(one.is_broken for one in self._run.cost_estimates.values())
         is_averaged = any(map(averages_weights, private.callbacks_of(trainer)))
-        can_go_back = "safe_policies" in self._kept and not is_averaged
+        can_go_back = "safe_policies" in self._saved_state and not is_averaged
         if not (self._run.budget_is_spent and is_broken and can_go_back):
             return False
-        step, weights = self._kept.pop("safe_policies")
+        step, weights = self._saved_state.pop("safe_policies")
         for policy, own in zip(self._policies, weights, strict=True):
             policy.load_state_dict(own)
         rank_zero_info(
@@ -111,6 +121,6 @@ class ConstraintEvaluator(EvaluationCallback):
 
 
 def judged_costs(module: Any) -> dict[str, float]:
-    """Return the mean of each cost in a run's latest evaluation, with all its further episodes."""
+    """Return the mean of each cost in a run's latest evaluation, including its extra episodes."""
     stored = module.live_run.state.features.get(CONSTRAINTS, {})
     return dict(stored.get("evaluator", {}).get("judged_costs", {}))

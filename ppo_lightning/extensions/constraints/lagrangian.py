@@ -1,4 +1,4 @@
-"""Lagrangian PPO: the extension that makes a policy keep the constraints on its costs."""
+"""Lagrangian PPO: the extension that makes a policy satisfy the constraints on its costs."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ from ppo_lightning.update.extension import CONSTRAINTS, Extension, ExtensionCont
 
 # The cost of an action for each unit that it lies past its bound, in standard deviations.
 _OVERSHOOT = 0.5
-# While noise is what breaks a constraint, the log standard deviation falls at this rate per budget.
+# While action noise is what breaks a constraint, `log_std` falls by this much per whole run.
 _NOISE_DECAY, _LEAST_LOG_STD = 8.0, -3.0
 
 
@@ -35,13 +35,13 @@ class Lagrangian(Extension):
 
     def __init__(self, context: ExtensionContext) -> None:
         self._policies, self._settings = context.policies, context.settings
-        self._limits = context.settings.constraints
+        self._thresholds = context.settings.constraints
         self.multipliers = LagrangeMultipliers(context)
         self.evaluator_state: dict[str, Any] = {}
         self._critics = {
             (group, key): CostCritic(key, group, context)
             for group in range(len(context.policies))
-            for key in self._limits
+            for key in self._thresholds
         }
         # As of the last update that succeeded, by "group/key".
         self._critic_states: dict[str, list[dict[str, Any]]] = {}
@@ -49,30 +49,32 @@ class Lagrangian(Extension):
     @property
     def is_binding(self) -> bool:
         """Whether any multiplier is above 0."""
-        return any(map(self.multipliers.value, self._limits))
+        return any(map(self.multipliers.value, self._thresholds))
 
     def shift(self, group: int, rollout: Rollout, undo: ExitStack) -> Tensor:
+        """Train the cost critics, and return minus the cost advantages times their multipliers."""
         policy = self._policies[group]
         overshoot = _OVERSHOOT * _overshoot(policy, rollout.actions)
         shifts = [
             -self.multipliers.value(key)
-            / _indecision(policy, rollout)
+            / _action_variability(policy, rollout)
             * (self._critics[group, key].learn(rollout, undo) + overshoot)
-            for key in self._limits
+            for key in self._thresholds
         ]
         return sum(shifts[1:], shifts[0])
 
     def conclude(self, group: int) -> dict[str, float]:
         found = {}
-        for key in self._limits:
+        for key in self._thresholds:
             found[f"multiplier/{key}"] = self.multipliers.value(key)
             found[f"cost_value_loss/{key}"] = self._critics[group, key].value_loss
         return found
 
     def commit(self, group: int, seen: Sequence[RolloutStatistics]) -> None:
+        """Save the cost critics' states, and lower the action noise if it causes the cost."""
         policy = self._policies[group]
         fits_noise = self._settings.exploration.fit_noise and not policy.is_frozen
-        for key in self._limits:
+        for key in self._thresholds:
             self._critics[group, key].commit(seen)
             self._critic_states[f"{group}/{key}"] = self._critics[group, key].state_dicts()
             if fits_noise and self.multipliers.is_noise_the_cost(key):
@@ -97,11 +99,11 @@ class Lagrangian(Extension):
                 critic.load_state_dicts(stored)
 
 
-def _indecision(policy: Policy, rollout: Rollout) -> float:
-    """Return how much a discrete policy's actions vary, where 1 is a toss of a coin.
+def _action_variability(policy: Policy, rollout: Rollout) -> float:
+    """Return how much a discrete policy's actions vary: 1 for a coin toss, or if continuous.
 
-    As that falls, so does the spread of the reward's advantages, which is the cost's unit. A policy
-    that is sure of a costly action would then never give it up.
+    As that falls, so does the spread of the reward's advantages, which is the cost's unit. Without
+    dividing by it, a policy that is sure of a costly action would never give it up.
     """
     if policy.layout.actions.n_gaussian:
         return 1.0

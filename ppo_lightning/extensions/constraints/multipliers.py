@@ -1,8 +1,8 @@
-"""The Lagrange multiplier of each constraint, under PI control (arXiv 2007.03964).
+"""Adjusts the Lagrange multiplier of each constraint by PI control (arXiv 2007.03964).
 
-The multiplier follows the cost of the policy that ships. Rollouts give the cost of the policy that
-samples, in plenty, and a few deterministic episodes show how the two differ. The error is relative
-to the limit, so the gains suit any units.
+The multiplier follows the cost of the deployed policy, which by default is deterministic. Rollouts
+give plenty of data on the cost of the sampling policy, and a few deterministic episodes (a probe)
+show how the two differ. The error is relative to the threshold, so the gains suit any units.
 """
 
 import math
@@ -16,18 +16,18 @@ from ppo_lightning.update.extension import ExtensionContext
 
 # Both gains are in proportion to the multiplier once that is large.
 _PROPORTIONAL = 1.5
-# The integral's gain over the whole budget, and the least and the most of it for one rollout.
+# The integral's gain over the whole run, and the least and the most of it for one rollout.
 _INTEGRAL, _LEAST_GAIN, _MOST_GAIN = 25.0, 0.05, 0.5
 # Both advantages are standardised, so past this the reward has no say anyway.
 _LARGEST = 100.0
 # The weight of the latest rollout in the sampling policy's cost, and the least weight of a probe.
 _SMOOTHING, _LEAST_WEIGHT = 0.3, 0.1
-# It aims this share of the limit below it, since the cost wanders around its aim.
+# The target is this share below the threshold, since the cost wanders around its target.
 _MARGIN = 0.1
 # By the end of the run, the multiplier falls more slowly by this share, so that the last policy is
-# likelier to be inside the limit than outside.
+# likelier to be under the threshold than over it.
 _LATE_CAUTION = 0.7
-# If no probe is affordable by this share of the budget, the sampling policy's cost has to serve.
+# If no probe is affordable by this share of the run, the sampling policy's cost has to serve.
 _WAIT_FOR_A_PROBE = 0.2
 _FEW_EPISODES = 10
 _START = {"multiplier": 0.0, "integral": 0.0}
@@ -35,10 +35,11 @@ Controller = dict[str, float]
 
 
 class LagrangeMultipliers:
-    """Steers one Lagrange multiplier for each constraint.
+    """Adjusts one Lagrange multiplier for each constraint, with a PI controller.
 
     Attributes:
-        controllers: The numbers that each constraint's controller keeps, by the constraint's key.
+        controllers: Each controller's state, by the constraint's key. In it, "cost" is the sampling
+            policy's smoothed episode cost, and "shipped" is the estimate for the deployed policy.
     """
 
     def __init__(self, context: ExtensionContext) -> None:
@@ -46,8 +47,8 @@ class LagrangeMultipliers:
         self._n_agents = context.n_agents
         self.controllers: dict[str, Controller] = {}
 
-    def shipped_cost(self, key: str) -> float:
-        """Return the estimated cost of the policy that ships, or infinity until it is known."""
+    def deployed_cost(self, key: str) -> float:
+        """Return the deployed policy's estimated episode cost, or infinity until it is known."""
         return self.controllers.get(key, {}).get("shipped", math.inf)
 
     def value(self, key: str) -> float:
@@ -55,18 +56,23 @@ class LagrangeMultipliers:
         return self.controllers.get(key, _START)["multiplier"]
 
     def is_noise_the_cost(self, key: str) -> bool:
-        """Return whether the constraint binds, and only the policy that samples is far outside it."""
-        controller, limit = self.controllers.get(key, _START), self._settings.constraints[key]
-        if not controller["multiplier"] or controller.get("shipped", math.inf) > limit:
+        """Return whether action noise is what breaks a constraint.
+
+        That is so if the constraint binds and the deployed policy satisfies it, while the sampling
+        policy is far over the threshold.
+        """
+        controller, threshold = self.controllers.get(key, _START), self._settings.constraints[key]
+        if not controller["multiplier"] or controller.get("shipped", math.inf) > threshold:
             return False
-        return controller["cost"] > (limit + abs(limit) or _cost_near_the_edge(controller))
+        return controller["cost"] > (threshold + abs(threshold) or _cost_near_the_edge(controller))
 
     def update(self, summaries: Sequence[RolloutSummary]) -> None:
-        """Move each multiplier by one rollout, which the run's state already includes.
+        """Update each multiplier from one rollout, which the run's state already includes.
 
-        The cost of an episode is that of a step times the episodes' length, which is known sooner.
+        An episode's cost is estimated as the mean cost per step times the mean episode length,
+        which is known sooner.
         """
-        state, settings, limits = self._state, self._settings, self._settings.constraints
+        state, settings, thresholds = self._state, self._settings, self._settings.constraints
         episodes = [episode for summary in summaries for episode in summary.episodes]
         if len(episodes) < _FEW_EPISODES:
             episodes = state.recent_episodes[-_FEW_EPISODES:]
@@ -76,30 +82,33 @@ class LagrangeMultipliers:
         gain = min(max(_INTEGRAL * steps / settings.total_timesteps, _LEAST_GAIN), _MOST_GAIN)
         progress = min(state.env_steps / settings.total_timesteps, 1)
         awaits_probe = settings.evaluation.deterministic and progress < _WAIT_FOR_A_PROBE
-        for key, limit in limits.items():
+        for key, threshold in thresholds.items():
             total = sum(seen.costs[key] for summary in summaries for seen in summary.groups)
             controller = self.controllers.setdefault(key, dict(_START))
             cost = length * total / (self._n_agents * steps)
             controller["cost"] = cost + (1 - _SMOOTHING) * (controller.get("cost", cost) - cost)
             window = max(episodes, state.recent_episodes, key=len)
-            if over := [one[COST + key] for one in window if one.get(COST + key, limit) > limit]:
+            if over := [
+                one[COST + key] for one in window if one.get(COST + key, threshold) > threshold
+            ]:
                 controller["worst"] = max(over)
                 # A commoner event would show in the latest few episodes.
                 if len(over) < len(window) / _FEW_EPISODES:
                     controller["rare_worst"] = max(over)
-            controller["shipped"] = _shipped_cost(controller)
+            controller["shipped"] = _deployed_cost(controller)
             if "probed_cost" in controller or not awaits_probe:
-                _step(controller, _error(controller, limit, progress), gain)
+                _step_controller(controller, _error(controller, threshold, progress), gain)
 
     def note_probe(self, probes: Mapping[str, CostEstimate]) -> None:
-        """Take in some deterministic episodes of the policy as it stands.
+        """Update the deployed policy's estimated costs from a few deterministic episodes.
 
-        They replace the estimate if their standard error is under a third of the cost, and are averaged
-        into it otherwise. Under a limit of 0, all that counts is whether they had any cost.
+        They replace the estimate if their standard error is under a third of the cost, and are
+        averaged into it otherwise. With a threshold of 0, all that counts is whether they had any
+        cost.
         """
         for key, probe in probes.items():
             controller = self.controllers[key]
-            expected, count, weight = _shipped_cost(controller), len(probe.costs), 1.0
+            expected, count, weight = _deployed_cost(controller), len(probe.costs), 1.0
             if count > 1:
                 variance = statistics.variance(probe.costs)
                 controller["variance"] = 0.2 * variance + 0.8 * controller.get("variance", variance)
@@ -115,28 +124,29 @@ class LagrangeMultipliers:
             if probe.is_broken:
                 controller["cost_when_broken"] = controller["cost"]
 
-    def is_within_limit(self, key: str, probe: CostEstimate) -> bool:
-        """Return whether a probe is, and also the estimate that it has been averaged into."""
+    def is_within_threshold(self, key: str, probe: CostEstimate) -> bool:
+        """Return whether both a probe's mean cost and the running estimate meet the threshold."""
         return not probe.is_broken and self.controllers[key]["probed_cost"] <= probe.limit
 
     def estimate_costs(self, costs: Mapping[str, Sequence[float]]) -> dict[str, CostEstimate]:
-        """Return an estimate for each constraint, from each episode's `costs` and what training saw."""
+        """Return a `CostEstimate` per constraint, from episode `costs` and training's worst."""
         estimates = {}
-        for key, limit in self._settings.constraints.items():
+        for key, threshold in self._settings.constraints.items():
             seen = self._recent_costs(key)[-_FEW_EPISODES:]
-            # Where many episodes once broke the limit, that was another policy, and no rare event. But
-            # episodes without any cost show nothing of how large one is.
+            # If many episodes once exceeded the threshold, that was another policy, and no rare
+            # event. But episodes without any cost show nothing of how large one is.
             name = "rare_worst" if all(costs[key]) else "worst"
             worst = self.controllers.get(key, {}).get(name, min(costs[key]))
-            estimates[key] = CostEstimate(costs[key], limit, max([worst, *seen]))
+            estimates[key] = CostEstimate(costs[key], threshold, max([worst, *seen]))
         return estimates
 
     def _recent_costs(self, key: str) -> list[float]:
+        """Return one constraint's cost in each recent training episode."""
         return [one[COST + key] for one in self._state.recent_episodes if COST + key in one]
 
 
-def _shipped_cost(controller: Controller) -> float:
-    """Return the latest probes' cost, moved as the sampling policy's has moved since."""
+def _deployed_cost(controller: Controller) -> float:
+    """Return the last probed cost, adjusted by the sampling policy's change in cost since then."""
     if "probed_cost" not in controller:
         return controller["cost"]
     probed, then = controller["probed_cost"], controller["cost_when_probed"]
@@ -146,29 +156,30 @@ def _shipped_cost(controller: Controller) -> float:
 
 
 def _cost_near_the_edge(controller: Controller) -> float:
-    """Return half of what the sampling policy cost when a probe last broke the limit."""
+    """Return half of what the sampling policy cost when a probe last broke the constraint."""
     return controller.get("cost_when_broken", 0) / 2
 
 
-def _error(controller: Controller, limit: float, progress: float) -> float:
-    """Return how far the shipped cost is above its aim, from -1 to 1."""
-    shipped, sampled = controller["shipped"], controller["cost"]
-    aim = limit - _MARGIN * abs(limit)
-    if shipped > aim > 0:
-        # A gradient from samples whose cost is mostly noise's says little of the policy's own.
-        own_share = min(2 * shipped / sampled, 1) if sampled > 0 else 1
-        return min(math.log(shipped / aim), 1) * own_share**4
-    if shipped or aim:
-        error = min(max((shipped - aim) / max(abs(shipped), abs(aim)), -1), 1)
+def _error(controller: Controller, threshold: float, progress: float) -> float:
+    """Return the controller's error: how far the deployed cost is above its target, in [-1, 1]."""
+    deployed, sampled = controller["shipped"], controller["cost"]
+    target = threshold - _MARGIN * abs(threshold)
+    if deployed > target > 0:
+        # If noise causes most of the sampled cost, its gradient says little of the deployed cost.
+        own_share = min(2 * deployed / sampled, 1) if sampled > 0 else 1
+        return min(math.log(deployed / target), 1) * own_share**4
+    if deployed or target:
+        error = min(max((deployed - target) / max(abs(deployed), abs(target)), -1), 1)
     else:
-        # A cost of 0 does not show how far inside a limit of 0 the policy is, but the sampling
+        # A cost of 0 does not show the policy's margin to a threshold of 0, but the sampling
         # policy's cost does. Near the edge it creeps closer at first, and backs away at the end.
         edge, creep = _cost_near_the_edge(controller), -0.1 + 0.7 * max(progress - 0.5, 0)
         error = min(sampled / edge - 1, creep) if edge > 0 else -1
     return error if error > 0 else error * (1 - _LATE_CAUTION * progress)
 
 
-def _step(controller: Controller, error: float, gain: float) -> None:
+def _step_controller(controller: Controller, error: float, gain: float) -> None:
+    """Take one PI step: update the controller's integral and multiplier from the error."""
     integral = controller["integral"]
     integral = min(max(integral + gain * error * max(integral, 1), 0), _LARGEST)
     reaction = _PROPORTIONAL * error * max(integral, 1)

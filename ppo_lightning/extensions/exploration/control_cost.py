@@ -1,4 +1,4 @@
-"""How much of a rollout's rewards is only the cost of its actions."""
+"""Measures how much of a rollout's rewards is only control cost, a penalty on action size."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,40 +13,48 @@ _SAMPLES_PER_GROUP, _MOST_GROUPS = 32, 32
 
 @dataclass
 class ControlCost:
-    """`actions` is [samples, continuous dimensions], and `rewards` is [samples]."""
+    """Separates a rollout's rewards into control cost and the rest, by regression on the actions.
+
+    `actions` is [samples, continuous dimensions], and `rewards` is [samples].
+    """
 
     actions: np.ndarray
     rewards: np.ndarray
 
     @property
-    def alone(self) -> float:
-        """1 where each reward is its own action's cost, and 0 once 5% of their variance is not."""
+    def dominance(self) -> float:
+        """How fully control cost explains the rewards, from 0 to 1.
+
+        It is 1 if each reward is only its action's cost, and near 0 once 5% of their variance is
+        not. It is 0 if the rewards are constant or any is positive.
+        """
         if not (self.actions.size and np.ptp(self.rewards)) or self.rewards.max() > 0:
             return 0.0
-        return float(np.exp(-100 * self._surplus.var()))
+        return float(np.exp(-100 * self._residuals.var()))
 
     @property
-    def is_blank(self) -> bool:
-        """Whether the rewards say nothing of the states: they are constant, or a cost of effort."""
-        return not np.ptp(self.rewards) or self.alone > 0.9
+    def is_uninformative(self) -> bool:
+        """Whether the rewards say nothing of the states: constant, or only control cost."""
+        return not np.ptp(self.rewards) or self.dominance > 0.9
 
     @property
-    def is_prize(self) -> np.ndarray:
-        """Which rewards stand far above the rest, where nearly all are blank."""
-        if not self.is_blank:
-            rare = abs(self._surplus) > abs(self._surplus).max() / 4
+    def is_sparse_reward(self) -> np.ndarray:
+        """A mask of the rare rewards that stand far above otherwise uninformative ones."""
+        if not self.is_uninformative:
+            rare = abs(self._residuals) > abs(self._residuals).max() / 4
             if (
                 rare.mean() < _RARE
-                and ControlCost(self.actions[~rare], self.rewards[~rare]).is_blank
+                and ControlCost(self.actions[~rare], self.rewards[~rare]).is_uninformative
             ):
-                return rare & (self._surplus > 0)
+                return rare & (self._residuals > 0)
         return np.zeros(len(self.rewards), bool)
 
     @cached_property
-    def _surplus(self) -> np.ndarray:
-        """What a regression on the actions' sizes leaves of the rewards, in their deviations.
+    def _residuals(self) -> np.ndarray:
+        """The residuals of a regression of the rewards on the actions and their sizes.
 
-        Where the dimensions are many, neighbouring ones form a group, which shares its terms.
+        They are in standard deviations of the rewards. Where the dimensions are many, neighbouring
+        ones form a group, which shares its terms.
         """
         actions, rewards = self.actions, self.rewards
         samples, dimensions = actions.shape
@@ -60,5 +68,8 @@ class ControlCost:
 
 
 def length_counts(rewards: np.ndarray, terminated: np.ndarray) -> bool:
-    """Whether each step pays or costs about the same, so that a termination is itself a reward."""
+    """Return whether episode length drives the return, so that a termination is itself a signal.
+
+    That is so if some episode terminates, and each step pays or costs about the same.
+    """
     return bool(terminated.any() and abs(rewards).min() > np.ptp(rewards))

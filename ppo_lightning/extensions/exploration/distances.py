@@ -1,4 +1,4 @@
-"""Measures of how new a state is."""
+"""Array functions for the exploration bonus: novelty, nearness to goals and standardisation."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ _ROWS_PER_PIECE = 256
 
 
 def novelty(states: np.ndarray, visited: np.ndarray) -> np.ndarray:
-    """log(1 + the mean distance from each of `states` to its nearest neighbours in `visited`).
+    """Return log(1 + the mean distance from each state to its nearest neighbours in `visited`).
 
     Both are [rows, columns], and each column is measured in its own standard deviations. Among
     discrete states, it is 0 for those that are visited often and grows as they get rarer.
@@ -31,7 +31,7 @@ def novelty(states: np.ndarray, visited: np.ndarray) -> np.ndarray:
 
 
 def nearness(states: np.ndarray, goals: np.ndarray, spread: np.ndarray) -> np.ndarray:
-    """-log(0.1 + the distance from each of `states` to the nearest of `goals`).
+    """Return -log(0.1 + the distance from each of `states` to the nearest of `goals`).
 
     Both are [rows, columns]. The distance is the root mean square in units of `spread`, [columns].
     """
@@ -41,9 +41,9 @@ def nearness(states: np.ndarray, goals: np.ndarray, spread: np.ndarray) -> np.nd
 
 
 def is_first_visit(states: np.ndarray, successors: np.ndarray, last: np.ndarray) -> np.ndarray:
-    """Whether each sample leads to a state that its trajectory has not been in. All are [samples].
+    """Return whether each sample leads to a state that its trajectory has not yet been in.
 
-    States go by their numbers, and `last` marks the end of each trajectory.
+    All arrays are [samples]. States are integer ids, and `last` marks the end of each trajectory.
     """
     trajectory = (np.cumsum(last) - last)[:, None]
     visits = np.column_stack([states, successors])
@@ -53,7 +53,7 @@ def is_first_visit(states: np.ndarray, successors: np.ndarray, last: np.ndarray)
 
 
 def centered(values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """The `chosen` get a mean of 0 and a spread of 1, and the rest are 0."""
+    """Return the `chosen` values with mean 0 and mean absolute deviation 1, and 0 elsewhere."""
     result, found = np.zeros(len(values)), values[chosen]
     if len(found) and np.ptp(found):
         result[chosen] = (found - found.mean()) / deviation(found)
@@ -61,5 +61,5 @@ def centered(values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
 
 
 def deviation(values: np.ndarray) -> float:
-    """The mean absolute deviation, which one rare large reward does not blow up."""
+    """Return the mean absolute deviation, which one rare large reward does not blow up."""
     return float(abs(values - values.mean()).mean())

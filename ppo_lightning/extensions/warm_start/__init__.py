@@ -1,1 +1,1 @@
-"""Transfers the weights of an earlier policy to a new run."""
+"""Warm starts: transfers the weights of an earlier policy to a new run."""

@@ -1,4 +1,4 @@
-"""Measure whether two policies act alike, by running both on the same sampled observations."""
+"""Measures whether two policies act alike, by running both on the same sampled observations."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from ppo_lightning.extensions.warm_start.labels import LabelledPolicy, matched
 from ppo_lightning.policy.modes import evaluating
 
 SAMPLES = 64
-# The steps through which a memory is followed.
+# A recurrent policy is compared after this many steps on the same observation.
 _STEPS = 3
 # In probability, or as a share of an action's scale. Float32 rounds by less.
 _TOLERANCE = 2e-3
@@ -40,7 +40,10 @@ def count_differences(old: LabelledPolicy, new: LabelledPolicy) -> int:
 
 
 def _act(one: LabelledPolicy, raw: Observations, logits: np.ndarray) -> tuple[Any, Any]:
-    """Return the probabilities of those `logits` with the rest masked, and the likeliest action."""
+    """Return a policy's probabilities for the given `logits`, and its deterministic actions.
+
+    All other logits are masked out.
+    """
     policy, actions = one.policy, one.policy.layout.actions
     inputs, masks = policy.normalize(raw).to(policy.device), None
     states = torch.zeros(SAMPLES, policy.actor.state_size) if policy.state_size else None
@@ -58,6 +61,7 @@ def _act(one: LabelledPolicy, raw: Observations, logits: np.ndarray) -> tuple[An
 def _sample_pair(
     old: LabelledPolicy, new: LabelledPolicy, rng: np.random.Generator
 ) -> list[Observations]:
+    """Return random observations for each of two policies, equal in the inputs that both have."""
     # What has been drawn, by label. The second policy gets the first one's values.
     drawn: dict[Any, np.ndarray] = {}
     known = [set(_categories_seen(one)) for one in (old, new)]
@@ -66,6 +70,7 @@ def _sample_pair(
     size = min([3, *(int(pointer.leaf.space.n) for pointer in pointers)])
 
     def table(one: LabelledPolicy, layout: ColumnLayout, statistics: Any, rows: int) -> np.ndarray:
+        """Draw rows of features from a policy's statistics, reusing values drawn for a label."""
         _, mean, variance = statistics.moments
         result = mean + np.sqrt(abs(variance)) * rng.standard_normal((rows, layout.width))
         for leaf, columns in layout.columns.items():
@@ -85,6 +90,7 @@ def _sample_pair(
         return result
 
     def sample(one: LabelledPolicy) -> Observations:
+        """Draw one policy's observations: its features, images and sets."""
         layout, (statistics, *of_sets) = one.policy.layout.observations, one.policy.all_statistics
         raw = layout.allocate(SAMPLES)
         raw.features[:] = table(one, layout, statistics, SAMPLES)
@@ -92,7 +98,7 @@ def _sample_pair(
             pixels = rng.random(image.shape, np.float32) * leaf.space.high
             image[:] = drawn.setdefault((leaf.name, leaf.shape), pixels)
         for own, sets, moments in zip(layout.sets, raw.sets, of_sets, strict=True):
-            # Elements have their places, and edges form a ring.
+            # The link columns give each element its index, and join the edges in a ring.
             links = (np.arange(size)[:, None] + np.arange(own.n_links)) % size
             elements = table(one, own, moments, SAMPLES * size).reshape(SAMPLES, size, own.width)
             for row in range(SAMPLES):
@@ -103,6 +109,7 @@ def _sample_pair(
 
 
 def _categories_seen(one: LabelledPolicy) -> list[Any]:
+    """Return the label of every category in a policy's categorical observations."""
     layout = one.policy.layout.observations
     leaves = [leaf for own in (layout, *layout.sets) for leaf in own.columns]
     return one.categories(*filter(is_categorical, leaves))

@@ -15,11 +15,11 @@ Labels = list[Any]
 
 @dataclass
 class LabelledPolicy:
-    """A policy, with what its spaces alone do not say about its inputs.
+    """A policy with labels for its inputs and outputs, by which weight transfer matches them.
 
     Attributes:
         is_stacked: Whether the first axis of the environment's observation is a stack of frames.
-        agents: The names of the agents in its group. Without them, agents go by their places.
+        agents: The names of the agents in its group. Without them, agents are matched by index.
     """
 
     policy: Policy
@@ -27,6 +27,7 @@ class LabelledPolicy:
     agents: Sequence[str] = ()
 
     def has_frames(self, leaf: SpaceLeaf) -> bool:
+        """Return whether a leaf is an observation whose first axis is a stack of frames."""
         layout = self.policy.layout
         is_own = leaf.path[: len(layout.root)] == layout.root
         return (
@@ -34,7 +35,10 @@ class LabelledPolicy:
         )
 
     def numbers(self, *leaves: SpaceLeaf) -> Labels:
-        """Return (name, (age, *place)) for each number. The newest or only frame has age 0."""
+        """Return a label (leaf name, (frame age, *index)) for each scalar in the leaves.
+
+        The newest or only frame has age 0.
+        """
         return [
             (leaf.name, (leaf.shape[0] - 1 - place[0], *place[1:]) if stacked else (0, *place))
             for leaf in leaves
@@ -43,13 +47,13 @@ class LabelledPolicy:
         ]
 
     def values(self, leaf: SpaceLeaf) -> list[Sequence[Any]]:
-        """Return the categories of each number of a categorical leaf."""
+        """Return the possible values of each scalar in a categorical leaf."""
         if self.agents and leaf.name == f"observation.{AGENT}":
             return [self.agents]
         return [range(a, a + n) for a, n in zip(leaf.start, leaf.categories, strict=True)]
 
     def categories(self, *leaves: SpaceLeaf) -> Labels:
-        """Return (*number's label, value) for each entry of a one-hot encoding, or each logit."""
+        """Return a label (*scalar's label, value) for each one-hot entry or logit of the leaves."""
         return [
             (*label, value)
             for leaf in leaves
@@ -59,7 +63,7 @@ class LabelledPolicy:
 
 
 def matched(old: Iterable[Any], new: Iterable[Any]) -> tuple[np.ndarray, np.ndarray]:
-    """Return the places, in each, of the labels that both have."""
+    """Return the indices in `old`, and the indices in `new`, of the labels that both have."""
     place_of = {label: place for place, label in enumerate(old)}
     pairs = [(place_of[label], place) for place, label in enumerate(new) if label in place_of]
     sources, targets = np.array(pairs, np.int64).reshape(-1, 2).T

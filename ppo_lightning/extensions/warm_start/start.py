@@ -18,7 +18,11 @@ from ppo_lightning.run.live import LiveRun
 
 
 def start_from(checkpoint: Mapping[str, Any], module: Any, run: LiveRun) -> None:
-    """`init_from`. A group takes the policy of that with its name, or with one of its agents."""
+    """Warm-start the module's policies from the checkpoint of `init_from`, and log what changed.
+
+    A group takes the stored policy with its name, or else one that shares an agent with it, or else
+    the only one. A group with no match starts untrained.
+    """
     multi_agent, stored = stored_policies(checkpoint, run.settings)
     if (multi_agent is None) != (run.multi_agent is None):
         require_same(run.spaces, content.stored_spaces(checkpoint), "the checkpoint")
@@ -61,7 +65,10 @@ def start_from(checkpoint: Mapping[str, Any], module: Any, run: LiveRun) -> None
 
 
 def _with_frames(old: Policy, new: Policy, run: LiveRun) -> tuple[LabelledPolicy, LabelledPolicy]:
-    """Label both policies with whether they see stacked frames, which match from the newest."""
+    """Return both policies as `LabelledPolicy`s, marked with whether they see stacked frames.
+
+    Stacks of different sizes are matched from the newest frame.
+    """
     stacked = [policy.settings.env_options.frame_stack > 1 for policy in (old, new)]
     before = {leaf.name: leaf.shape for leaf in old.layout.observations.leaves}
     reshaped = [x for x in new.layout.observations.leaves if before.get(x.name, x.shape) != x.shape]

@@ -1,4 +1,4 @@
-"""Carry a trained policy's weights over to a policy with other spaces, or wider layers.
+"""Transfers a trained policy's weights to a policy with other spaces, or wider layers.
 
 Every input and output has a label that says what it means. Weights follow their labels, and a new
 input starts with weights of 0, so the policy acts as it did until it trains. That is then checked.
@@ -28,12 +28,17 @@ from ppo_lightning.settings.rules import fields_of
 
 
 def _units(name: Hashable, count: int) -> Labels:
+    """Return a label for each of a layer's `count` units."""
     return [(name, unit) for unit in range(count)]
 
 
 class _AxisLabels:
-    """For each of a policy's weights, under a name that other leaves do not shift: the tensor, and
-    the labels of its outputs and its inputs. Where those are None, they go by their places.
+    """Labels the rows and columns of a policy's weights, so that two policies' can be matched.
+
+    Attributes:
+        weights: Each tensor with the labels of its outputs and of its inputs, under a name that
+            does not change when other leaves are added or removed. Where labels are None, that axis
+            is matched by position.
     """
 
     def __init__(self, labelled: LabelledPolicy) -> None:
@@ -63,11 +68,13 @@ class _AxisLabels:
         }
 
     def _name(self, module: nn.Module, name: Hashable) -> None:
+        """Key a module's weights by `name`, in place of their position in the state dict."""
         self._names |= {
             weight: (name, own) for own, weight in module.state_dict(keep_vars=True).items()
         }
 
     def _outputs(self) -> Labels:
+        """Return the labels of the actor's outputs, logits first, and label `log_std` too."""
         actions, pointers = self._policy.layout.actions, self._policy.layout.pointers
         chosen, query = (
             [pointer.leaf for pointer in pointers],
@@ -85,7 +92,10 @@ class _AxisLabels:
         return [label for own in logits for label in own] + means
 
     def _encoder(self, encoder: Any, role: str) -> Labels | None:
-        """Those of its features. They are not known if a user's network makes or reads them."""
+        """Label an encoder's weights, and return the labels of its output features.
+
+        The result is None if a user's network makes or reads the features.
+        """
         if encoder is None:
             return []
         if isinstance(encoder, FlatEncoder):
@@ -117,6 +127,7 @@ class _AxisLabels:
         return context + pooled
 
     def _elements(self, encoder: ElementEncoder, context: Labels | None) -> None:
+        """Label the inputs of the layers that encode a set's elements."""
         self._labels[encoder.first.weight] = None, self._encoder(encoder.read, "")
         self._labels[encoder.context.weight] = None, context
         for layer in encoder.messages:
@@ -124,6 +135,7 @@ class _AxisLabels:
                 self._labels[layer.edges.weight] = None, self._encoder(encoder.read_edges, "")
 
     def _network(self, network: Network, inputs: Labels | None, outputs: Labels | None) -> None:
+        """Label the recurrent layer's inputs and the built-in body of an actor or a critic."""
         if isinstance(network.memory, RecurrentMemory):
             self._labels[network.memory.rnn.all_weights[0][0]] = None, inputs
             inputs = inputs and inputs + _units("memory", network.memory.rnn.hidden_size)
@@ -155,9 +167,9 @@ def transfer_weights(old: LabelledPolicy, new: LabelledPolicy) -> list[str]:
     The two are then compared. A difference is refused, unless the actor has lost an input.
     """
     changes, lost = list(_changes(old, new)), list(_lost_inputs(old, new))
-    _carry_weights(old, new)
-    _keep_commands(old, new)
-    _carry_statistics(old, new)
+    _transfer_parameters(old, new)
+    _preserve_env_actions(old, new)
+    _transfer_statistics(old, new)
     count = count_differences(old, new)
     measured = f"its actions differ on {count} of {SAMPLES} sampled observations"
     if count and not lost:
@@ -175,7 +187,11 @@ def transfer_weights(old: LabelledPolicy, new: LabelledPolicy) -> list[str]:
     return [*changes, *lost, *[measured] * bool(lost)]
 
 
-def _carry_weights(source_policy: LabelledPolicy, target_policy: LabelledPolicy) -> None:
+def _transfer_parameters(source_policy: LabelledPolicy, target_policy: LabelledPolicy) -> None:
+    """Copy the actor's and critic's weights by their labels, or raise if the network differs.
+
+    Built-in layers may grow. The weights of new inputs start at 0.
+    """
     old, new = source_policy.policy, target_policy.policy
     match_saturations(new, old.state_dict())
     theirs = _AxisLabels(source_policy).weights
@@ -202,12 +218,15 @@ def _carry_weights(source_policy: LabelledPolicy, target_policy: LabelledPolicy)
         raise PPOError(f"The network cannot change: the checkpoint also has {name}.")
     for role in ("actor", "critic"):
         if getattr(new.settings.network, role) is None:
-            _keep_norms(getattr(old, role).body, getattr(new, role).body)
+            _preserve_layer_norms(getattr(old, role).body, getattr(new, role).body)
     new.trained_with_masks.copy_(old.trained_with_masks)
 
 
 def _with_outputs(weight: Tensor, source: Tensor, old: Labels, new: Labels) -> Tensor:
-    """A new category gets the mean of the others, so it is tried, and is never the likeliest."""
+    """Return `weight` with each output row replaced by the `source` row of the same label.
+
+    A new category gets the mean of the others, so it is tried, and is never the likeliest.
+    """
     (taken, put), result, known = matched(old, new), weight.clone(), set(old)
     result[put] = source[taken]
     for place, label in enumerate(new):
@@ -217,8 +236,11 @@ def _with_outputs(weight: Tensor, source: Tensor, old: Labels, new: Labels) -> T
     return result
 
 
-def _keep_norms(old: Any, new: Any) -> None:
-    """New units sit at their layer's mean, and the old ones make up for the variance so lost."""
+def _preserve_layer_norms(old: Any, new: Any) -> None:
+    """Adjust each widened layer before a LayerNorm, so that the old units' outputs stay the same.
+
+    New units sit at their layer's mean, and the old ones make up for the variance so lost.
+    """
     for before, layer, norm in zip(old, new, new[1:], strict=False):
         if isinstance(norm, nn.LayerNorm) and (kept := len(before.bias)) < len(layer.bias):
             stretch = (len(layer.bias) / kept) ** 0.5
@@ -230,8 +252,8 @@ def _keep_norms(old: Any, new: Any) -> None:
                 tensor *= stretch
 
 
-def _keep_commands(old: LabelledPolicy, new: LabelledPolicy) -> None:
-    """Make the actor give the environment the same values as before, under other bounds."""
+def _preserve_env_actions(old: LabelledPolicy, new: LabelledPolicy) -> None:
+    """Rescale the actor's outputs, so that it takes the same actions under new action bounds."""
     before, after, policy = old.policy.layout.actions, new.policy.layout.actions, new.policy
     taken, put = matched(old.numbers(*before.columns), new.numbers(*after.columns))
     is_gaussian = (put >= len(after.segments)) & (after.mapping[0, put] > 0)
@@ -257,8 +279,11 @@ def _keep_commands(old: LabelledPolicy, new: LabelledPolicy) -> None:
         last.low.bias[rows], last.high.bias[rows] = limits
 
 
-def _carry_statistics(old: LabelledPolicy, new: LabelledPolicy) -> None:
-    """The scale of the rewards is not carried, since those may be in other units now."""
+def _transfer_statistics(old: LabelledPolicy, new: LabelledPolicy) -> None:
+    """Copy the observation statistics of the inputs that both policies have.
+
+    The reward scale is not copied, because the rewards may be in other units now.
+    """
 
     def by_name(one: LabelledPolicy) -> dict[str, tuple[Any, Labels]]:
         observations = one.policy.layout.observations
@@ -324,7 +349,7 @@ def _changes(old: LabelledPolicy, new: LabelledPolicy) -> Iterator[str]:
             {leaf.name: leaf.space for leaf in getattr(one.policy.layout, part).leaves}
             for one in (old, new)
         )
-        # A group's policy always has the agent's place in common.
+        # A group's policy always observes the agent's index, so that does not count.
         shared = [name for name in before.keys() & after.keys() if name != "observation.agent"]
         if not shared:
             raise PPOError(
