@@ -1,1 +1,1 @@
-"""All that knows Lightning, but for the module itself. Start with `fit.py`."""
+"""The callbacks and helpers that run PPO in a Lightning Trainer. Start with `attach.py`."""

@@ -1,4 +1,4 @@
-"""The Trainer's backward pass, optimisers and schedulers, as the `TrainerAdapter` of a `Learner`."""
+"""Gives a `Learner` access to the Trainer's backward pass, optimisers and schedulers."""
 
 import contextlib
 import math
@@ -32,7 +32,11 @@ _STEP_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_s
 
 
 class LightningAdapter:
-    """Where agents form several groups, it may serve one `group`, beside the `others`' policies."""
+    """Implements `TrainerAdapter` with a Lightning Trainer's optimisers, schedulers and precision.
+
+    `base` is `PPOModule`, against which the module's methods count as overridden. If agents form
+    several groups, an adapter may serve one `group`, and `others` are the other groups' policies.
+    """
 
     def __init__(
         self,
@@ -46,7 +50,7 @@ class LightningAdapter:
         self._trainer, self._base = trainer, base
         self.model, self.objective = trainer.lightning_module, objective
         self._wrapped_trainable = self._trainable()
-        # How often each scheduler had stepped, after the last time that we stepped it.
+        # Each scheduler's step count after the library last stepped it.
         self._stepped: dict[object, int] = {}
         wrapper, saved = trainer.strategy.model, self.model.state_dict()
         buffers = [name for name, _ in self.model.named_buffers() if name in saved]
@@ -58,12 +62,14 @@ class LightningAdapter:
 
     @property
     def optimizers(self) -> Sequence[Optimizer]:
+        """The Trainer's optimisers, except those that hold only other groups' parameters."""
         if not self._others:
             return self._trainer.optimizers
         theirs = {parameter for other in self._others for parameter in other.parameters()}
         return [one for one in self._trainer.optimizers if not theirs.issuperset(held_by([one]))]
 
     def for_group(self, name: str, policies: Mapping[str, nn.Module]) -> "LightningAdapter":
+        """Return an adapter for the group of agents `name`, or this one if it is the only group."""
         if len(policies) == 1:
             return self
         others = [policy for group, policy in policies.items() if group != name]
@@ -74,6 +80,10 @@ class LightningAdapter:
         return [config.scheduler for config in self._trainer.lr_scheduler_configs]
 
     def step_schedulers(self) -> None:
+        """Step each learning-rate scheduler that is due after this rollout.
+
+        A scheduler that needs a metric is left to the user, with a warning if it is not stepped.
+        """
         for config in self._trainer.lr_scheduler_configs:
             scheduler, name = config.scheduler, type(config.scheduler).__name__
             count = getattr(scheduler, "last_epoch", 0)
@@ -83,7 +93,7 @@ class LightningAdapter:
                     rank_zero_warn(f"{name} has not been stepped yet, which is left to you.")
                 self._stepped[scheduler] = count
             elif count > self._stepped.get(scheduler, count):
-                # The update is being counted in, so `check_schedulers` refuses, once it is whole.
+                # The user stepped it too. `check_schedulers` raises once this update is committed.
                 continue
             elif (self._trainer.current_epoch + 1) % config.frequency == 0:
                 self.model.lr_scheduler_step(scheduler, None)
@@ -92,7 +102,7 @@ class LightningAdapter:
                     self._stepped[scheduler] = after
 
     def check_schedulers(self) -> None:
-        """Each must step exactly once: by us, or else by the user."""
+        """Raise if both the user and the library step a scheduler, or if nothing can step it."""
         for scheduler in self.schedulers:
             name, count = type(scheduler).__name__, getattr(scheduler, "last_epoch", 0)
             if not self._needs_a_metric(scheduler):
@@ -108,9 +118,11 @@ class LightningAdapter:
                 )
 
     def _needs_a_metric(self, scheduler: LRScheduler) -> bool:
+        """Return whether this is a `ReduceLROnPlateau` that no custom `lr_scheduler_step` steps."""
         return isinstance(scheduler, ReduceLROnPlateau) and not self.overrides("lr_scheduler_step")
 
     def _runs_users_hooks(self) -> bool:
+        """Return whether the fit runs any hook or callback that the user wrote."""
         methods = [name for name in dir(ModelHooks) if name.startswith("on_")]
         methods += ["training_step", "rewards", "advantages", "loss", "evaluate"]
         return any(map(self.overrides, methods)) or any(
@@ -120,7 +132,7 @@ class LightningAdapter:
         )
 
     def warn_of_unused_rate(self, peak: float, is_resumed: bool) -> None:
-        """Warn if no optimiser will take the `peak` of the `learning_rate` that the user gave."""
+        """Warn if no optimiser will use `peak`, the peak of the user's `learning_rate`."""
         scheduled = [scheduler.optimizer for scheduler in self.schedulers]
         free = [one for one in self.optimizers if not (is_resumed and one in scheduled)]
         # A scheduler may have lowered the rate already, and keeps the first under another key.
@@ -141,15 +153,18 @@ class LightningAdapter:
             rank_zero_warn(f"learning_rate asks for {peak:g}, but {cause}")
 
     def accept_old_optimizers(self) -> None:
+        """Let each Adam optimiser load state of checkpoint format 1, which omits frozen weights."""
         for optimizer in self.optimizers:
             if type(optimizer) is torch.optim.Adam:
                 optimizer.register_load_state_dict_pre_hook(add_frozen_parameters)
 
     def keep_optimizers(self, run: LiveRun) -> None:
+        """Store the state of the optimisers and schedulers in `run`, for a later fit or save."""
         run.optimizer_states = [optimizer.state_dict() for optimizer in self.optimizers]
         run.lr_schedulers = [scheduler.state_dict() for scheduler in self.schedulers]
 
     def load_optimizers(self, run: LiveRun) -> None:
+        """Restore the optimisers and schedulers from the state that `run` holds, if any."""
         for optimizer, state in zip(self.optimizers, run.optimizer_states, strict=False):
             optimizer.load_state_dict(state)
         for scheduler, state in zip(self.schedulers, run.lr_schedulers, strict=False):
@@ -159,6 +174,7 @@ class LightningAdapter:
         return _replaces(self.model, self._base, method)
 
     def obstacles(self) -> Iterator[str]:
+        """Yield each reason why the backward pass and optimiser step cannot bypass Lightning."""
         trainer, plugin = self._trainer, self._trainer.precision_plugin
         if type(plugin) is not Precision or self.model.dtype != torch.float32:
             yield f"the precision is {trainer.precision} ({type(plugin).__name__})"
@@ -172,12 +188,14 @@ class LightningAdapter:
                     yield f"the callback {type(callback).__name__} has the hook {name}"
 
     def precision(self) -> AbstractContextManager[Any]:
+        """Return the context, such as autocast, in which forward passes must run."""
         plugin = self._trainer.precision_plugin
         return contextlib.nullcontext() if type(plugin) is Precision else plugin.forward_context()
 
     def gradient_step(self) -> GradientStep:
-        # Lightning's ways to step and to go backward each cost a tenth of a small update, and on
-        # one device they serve only its hooks.
+        """Return the backward and step functions that suit the strategy, precision and hooks."""
+        # Lightning's wrappers around the step and the backward pass each cost a tenth of a small
+        # update, and on one device they serve only its hooks.
         is_hooked = any(self.obstacles())
         found: Any = self.model.optimizers() if is_hooked else self.optimizers
         listed, own = found if isinstance(found, list) else [found], self.optimizers
@@ -185,7 +203,7 @@ class LightningAdapter:
         backward: Callable[[Tensor], None] = self.model.manual_backward
         if isinstance(self._trainer.strategy.model, DistributedDataParallel):
             if self._others or self._trainable() != self._wrapped_trainable:
-                backward = self._backward_past_ddp
+                backward = self._backward_without_ddp
         elif not is_hooked:
             backward = _bare_backward
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
@@ -198,8 +216,11 @@ class LightningAdapter:
     def _trainable(self) -> set[Tensor]:
         return {p for p in self.model.parameters() if p.requires_grad and p.numel()}
 
-    def _backward_past_ddp(self, loss: Tensor) -> None:
-        """DDP averages the gradients of what was trainable when it wrapped the module."""
+    def _backward_without_ddp(self, loss: Tensor) -> None:
+        """Run the backward pass without DDP's synchronisation, and average the gradients here.
+
+        DDP itself expects exactly the parameters that were trainable when it wrapped the module.
+        """
         strategy: Any = self._trainer.strategy
         with strategy.block_backward_sync():
             self.model.manual_backward(loss)
@@ -211,11 +232,15 @@ class LightningAdapter:
             gradient.copy_(mean.view(gradient.shape))
 
     def say(self, message: str) -> None:
+        """Log a message on rank 0, naming the group of agents if there are several."""
         rank_zero_info(f"{message} (Group {self._group}.)" if self._group else message)
 
 
 def _step_scaled(scaler: Any, optimizers: Sequence[Any]) -> None:
-    """All step at the scale of their one backward pass, or after an overflow none does."""
+    """Step several optimisers under one gradient scaler, and then update the scale once.
+
+    All step at the scale of their shared backward pass. After an overflow, none does.
+    """
     found = {one: [p.grad for p in held_by([one]) if p.grad is not None] for one in optimizers}
     # The scaler refuses an optimiser that has no gradients.
     if not (busy := [optimizer for optimizer in optimizers if found[optimizer]]):
@@ -241,5 +266,5 @@ def _bare_backward(loss: Tensor) -> None:
 
 
 def _replaces(instance: object, base: type, method: str) -> bool:
-    """In its class, or on the instance itself."""
+    """Return whether `instance` overrides `base`'s method, in its class or on itself."""
     return getattr(getattr(instance, method), "__func__", None) is not getattr(base, method)

@@ -1,4 +1,4 @@
-"""The callbacks that a Trainer is given, one for each job, in the order in which they act."""
+"""Installs the library's callbacks on a Trainer, in the order in which they must act."""
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
@@ -15,7 +15,7 @@ from ppo_lightning.callbacks.jobs import ClusterJob
 from ppo_lightning.callbacks.loop import TrainingLoop
 from ppo_lightning.callbacks.metrics import MetricsLogger
 from ppo_lightning.callbacks.monitors import MonitorSupport
-from ppo_lightning.callbacks.progress import over_the_budget
+from ppo_lightning.callbacks.progress import replace_progress_bar
 from ppo_lightning.callbacks.saving import (
     RunCheckpoints,
     SaveOnException,
@@ -32,7 +32,7 @@ from ppo_lightning.run.live import LiveRun
 
 
 def attach(trainer: Trainer, module: LightningModule, run: LiveRun, base: type) -> None:
-    """Suit a Trainer, even a bare one, to a run that is counted in environment steps.
+    """Set up a Trainer, even one with default arguments, for a run counted in environment steps.
 
     `base` is `PPOModule`, against which `module`'s methods count as overridden.
     """
@@ -50,11 +50,12 @@ def attach(trainer: Trainer, module: LightningModule, run: LiveRun, base: type) 
         _prepare_to_fit(trainer, module, run, base)
     else:
         resuming.choose_for_test(trainer, module, run.state)
-    callbacks.append(alone := SingleProcessRank())
-    alone.begin(trainer)
+    callbacks.append(single_process := SingleProcessRank())
+    single_process.begin(trainer)
 
 
 def _prepare_to_fit(trainer: Trainer, module: LightningModule, run: LiveRun, base: type) -> None:
+    """Check the Trainer's options, and put the library's and the user's callbacks in order."""
     refusals.check_trainer(trainer, run.settings)
     run.begin_fit()
     if private.is_in_child_process(trainer):
@@ -67,7 +68,11 @@ def _prepare_to_fit(trainer: Trainer, module: LightningModule, run: LiveRun, bas
     job = next((one for one in callbacks if isinstance(one, ClusterJob)), ClusterJob())
     resuming.choose_for_fit(trainer, module, run.state, job, saver, wandb)
     # A Trainer that has fitted before holds that fit's callbacks.
-    users = [one for one in callbacks if not isinstance(one, _OURS) and not is_default_saver(one)]
+    users = [
+        one
+        for one in callbacks
+        if not isinstance(one, _LIBRARY_CALLBACKS) and not is_default_saver(one)
+    ]
     averagers = [one for one in users if averages_weights(one)]
     savers = [one for one in users if isinstance(one, Checkpoint)]
     ordered: list[Callback | None] = [
@@ -80,7 +85,7 @@ def _prepare_to_fit(trainer: Trainer, module: LightningModule, run: LiveRun, bas
         *averagers,
         *map(AveragedPolicySync, averagers),
         evaluator_for(run, signals, saver),
-        *(over_the_budget(one, run) for one in users if one not in averagers + savers),
+        *(replace_progress_bar(one, run) for one in users if one not in averagers + savers),
         MonitorSupport(run),
         *savers,
         AgreeOnStopping(run, signals),
@@ -92,7 +97,7 @@ def _prepare_to_fit(trainer: Trainer, module: LightningModule, run: LiveRun, bas
     callbacks[:] = [callback for callback in ordered if callback is not None]
 
 
-_OURS = (
+_LIBRARY_CALLBACKS = (
     *(
         SaveOnException,
         StopSignals,

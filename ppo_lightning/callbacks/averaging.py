@@ -1,4 +1,4 @@
-"""Lightning's `WeightAveraging`, suited to a policy that also has statistics and index tables."""
+"""Adapts Lightning's `WeightAveraging` to a policy that has running statistics and index tables."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -13,17 +13,23 @@ from ppo_lightning.policy.normalization import RunningMoments
 
 
 def averages_weights(callback: Callback) -> bool:
-    # It came with Lightning 2.6.
+    """Return whether the callback is Lightning's `WeightAveraging`."""
+    # Lightning has `WeightAveraging` only since 2.6.
     return isinstance(callback, getattr(lightning.pytorch.callbacks, "WeightAveraging", ()))
 
 
 class AveragedPolicySync(Callback):
-    """It must follow `averaging`, and come before whatever evaluates or saves."""
+    """Keeps the non-weight state of a `WeightAveraging` callback's averaged policy correct.
+
+    Normalisation statistics, indices and flags are copied, not averaged. This callback must come
+    after `averaging`, and before any callback that evaluates or saves.
+    """
 
     def __init__(self, averaging: Callback) -> None:
         self._averaging = averaging
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        """Wrap the averaging function so that it averages only floating-point tensors."""
         if stage != "fit":
             return
         model = private.averaged_model(self._averaging)
@@ -41,7 +47,7 @@ class AveragedPolicySync(Callback):
         model.avg_fn, model.multi_avg_fn = average, None
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        """The statistics are running means already, so the copy takes them as they are."""
+        """Copy the normalisation statistics, already running means, to the averaged policy."""
         copy = private.averaged_model(self._averaging).module
         for name, part in module.named_modules():
             if isinstance(part, RunningMoments):
@@ -53,7 +59,11 @@ class AveragedPolicySync(Callback):
 
 @contextlib.contextmanager
 def averaged_weights(trainer: Trainer, callbacks: Sequence[Callback]) -> Iterator[None]:
-    """As in a validation. An evaluation must score the weights that a checkpoint would hold."""
+    """Swap the averaged weights, if any, into the module for the duration of the block.
+
+    Lightning does the same for validation. An evaluation must score the weights that a checkpoint
+    would hold.
+    """
     with contextlib.ExitStack() as swapped:
         for callback in callbacks:
             if averages_weights(callback):

@@ -1,4 +1,4 @@
-"""When a run stops."""
+"""Callbacks that decide when a run stops."""
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
@@ -8,7 +8,7 @@ from ppo_lightning.run.live import LiveRun
 
 
 class StopAtBudget(Callback):
-    """Stops at `total_timesteps`, in place of Lightning's 1,000 epochs."""
+    """Stops the fit at `total_timesteps`, in place of Lightning's default of 1,000 epochs."""
 
     def __init__(self, run: LiveRun, trainer: Trainer) -> None:
         self._run = run
@@ -29,6 +29,7 @@ class StopAtBudget(Callback):
             self._stop(trainer)
 
     def _stop(self, trainer: Trainer) -> None:
+        """Stop the Trainer, and warn if that overrules its `min_epochs` or `min_steps`."""
         trainer.should_stop = True
         least = max(trainer.min_epochs or 0, trainer.min_steps or 0)
         if trainer.global_step < least:
@@ -40,7 +41,7 @@ class StopAtBudget(Callback):
 
 
 class AgreeOnStopping(Callback):
-    """A stop or a requeue that one process asks for is everyone's."""
+    """Makes all processes stop, or requeue their SLURM job, when any one of them asks to."""
 
     def __init__(self, run: LiveRun, signals: StopSignals) -> None:
         self._run, self._signals = run, signals

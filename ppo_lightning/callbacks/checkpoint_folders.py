@@ -1,4 +1,4 @@
-"""Which folder of checkpoints belongs to which run.
+"""Decides which checkpoint folder belongs to which run.
 
 The first run has the folder that the Trainer names. Others get `run_2`, `run_3` and so on in it.
 """
@@ -17,16 +17,21 @@ from ppo_lightning.checkpoint.file import plain_parts_of
 from ppo_lightning.checkpoint.lock import InUseError, sole_use_of
 from ppo_lightning.checkpoint.migrations import SECTION
 
-# Under which a checkpoint holds the state of `RunCheckpoints`.
+# The key under which a checkpoint holds the state of `RunCheckpoints`.
 SAVER_KEY = "ppo_lightning"
 
 
 def saver_state(checkpoint: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return the state of `RunCheckpoints` that a checkpoint holds, or an empty dict."""
     return (checkpoint or {}).get("callbacks", {}).get(SAVER_KEY, {})
 
 
 class RunPosition(NamedTuple):
-    """A point in a run. A module and an old file name no `run`, but their `seconds` are unique."""
+    """Identifies a run and how far it has trained.
+
+    `run` is the run's id. A module in memory and an old checkpoint have none, but their `seconds`
+    of training are unique enough to tell them apart.
+    """
 
     seed: int
     env_steps: int
@@ -35,24 +40,30 @@ class RunPosition(NamedTuple):
 
     @classmethod
     def of(cls, checkpoint: Mapping[str, Any] | None) -> "RunPosition | None":
+        """Return the position at which a checkpoint was saved, or None without a checkpoint."""
         if checkpoint is None:
             return None
         state, run = checkpoint[SECTION]["run"], saver_state(checkpoint).get("run")
         return cls(state["seed"], state["env_steps"], state["seconds"], run)
 
     def leads_to(self, other: "RunPosition") -> bool:
+        """Return whether `other` is this position, or a later one in the same run."""
         if self.run and other.run:
             return self.run == other.run and self.env_steps <= other.env_steps
         return self[:3] == other[:3]
 
 
 def exists(url: str) -> bool:
+    """Return whether a local path or an fsspec URL exists."""
     filesystem, path = fsspec.core.url_to_fs(url)
     return filesystem.exists(path)
 
 
 def names_in(folder: str, pattern: str) -> list[str]:
-    """Those that are `pattern` with a number for its `*`, in the numbers' order."""
+    """Return the names in `folder` that match `pattern`, with a number for `*`, in numeric order.
+
+    A folder that cannot be listed has none.
+    """
     filesystem, path = fsspec.core.url_to_fs(folder)
     try:
         names = [Path(entry).name for entry in filesystem.ls(path, detail=False)]
@@ -64,66 +75,83 @@ def names_in(folder: str, pattern: str) -> list[str]:
     return [name for name in found if name in names]
 
 
-def _places_in(folder: str) -> list[str]:
+def _run_folders_in(folder: str) -> list[str]:
+    """Return `folder` and its `run_N` subfolders, each of which may hold one run's checkpoints."""
     return [folder, *(f"{folder}/{name}" for name in names_in(folder, "run_*"))]
 
 
-def _latest_in(place: str) -> str | None:
-    return next(filter(exists, (f"{place}/last.ckpt", f"{place}/best.ckpt")), None)
+def _latest_in(run_folder: str) -> str | None:
+    """Return the path of the folder's `last.ckpt`, or else of its `best.ckpt`, or else None."""
+    return next(filter(exists, (f"{run_folder}/last.ckpt", f"{run_folder}/best.ckpt")), None)
 
 
-def _locked(place: str) -> contextlib.AbstractContextManager[None]:
-    local = local_path(place)
+def _locked(run_folder: str) -> contextlib.AbstractContextManager[None]:
+    """Return a context that locks a local folder. A remote folder is not locked."""
+    local = local_path(run_folder)
     return contextlib.nullcontext() if local is None else sole_use_of(Path(local))
 
 
 def is_same_path(first: str, second: str) -> bool:
+    """Return whether two paths or URLs name the same location, once links are resolved."""
     return len({os.path.realpath(local_path(url) or url) for url in (first, second)}) == 1
 
 
 @contextlib.contextmanager
-def own_place(
+def claim_run_folder(
     folder: str, start: RunPosition | None, source: str | None
 ) -> Iterator[tuple[str, bool]]:
-    """Where a fit may save, locked, and whether its run is there already.
+    """Choose and lock the folder in which a fit saves its checkpoints.
 
-    The fit goes on from `start`, perhaps read from the file `source`. It replaces only files that
-    lead up to that, so neither another run's nor later ones of its own.
+    Yields that folder, and whether it already holds the fit's run. The fit continues from `start`,
+    which may have been read from the file `source`. It may replace only checkpoints that lead up to
+    `start`, so neither another run's nor later ones of its own run.
     """
-    places = _places_in(folder) if start or source else []
+    run_folders = _run_folders_in(folder) if start or source else []
     own = itertools.chain(
-        (place for place in places if source and is_same_path(source, f"{place}/last.ckpt")),
-        (place for place in places if start and _leads_to(_latest_in(place), start)),
+        (
+            run_folder
+            for run_folder in run_folders
+            if source and is_same_path(source, f"{run_folder}/last.ckpt")
+        ),
+        (
+            run_folder
+            for run_folder in run_folders
+            if start and _leads_to(_latest_in(run_folder), start)
+        ),
     )
-    if place := next(own, None):
-        with _locked(place):
-            yield place, True
+    if run_folder := next(own, None):
+        with _locked(run_folder):
+            yield run_folder, True
         return
     others = (f"{folder}/run_{number}" for number in itertools.count(2))
     with contextlib.ExitStack() as lock:
-        for place in itertools.filterfalse(_latest_in, itertools.chain([folder], others)):
+        for run_folder in itertools.filterfalse(_latest_in, itertools.chain([folder], others)):
             try:
-                lock.enter_context(_locked(place))
+                lock.enter_context(_locked(run_folder))
             except InUseError:
                 continue
             # Another fit may have come and gone meanwhile.
-            if not _latest_in(place):
-                yield place, False
+            if not _latest_in(run_folder):
+                yield run_folder, False
                 return
             lock.close()
 
 
 def _leads_to(path: str | None, start: RunPosition) -> bool:
-    moment = RunPosition.of(plain_parts_of(path))
-    return moment is not None and moment.leads_to(start)
+    """Return whether the checkpoint at `path` was saved at `start`, or earlier in the same run."""
+    position = RunPosition.of(plain_parts_of(path))
+    return position is not None and position.leads_to(start)
 
 
 def last_of_closest_run(found: str, settings: Mapping[str, Any], start: RunPosition | None) -> str:
-    """For `ckpt_path="last"`, where Lightning has `found` the first run's.
+    """Return the `last.ckpt` that `ckpt_path="last"` should load, if several runs share a folder.
 
-    That of the module's own run, or else of the one most like it, or else the newest.
+    `found` is Lightning's choice, which is the first run's. The module's own run is preferred, then
+    the run whose settings are most like `settings`, and then the newest.
     """
-    others = [f"{place}/last.ckpt" for place in _places_in(str(Path(found).parent))[1:]]
+    others = [
+        f"{run_folder}/last.ckpt" for run_folder in _run_folders_in(str(Path(found).parent))[1:]
+    ]
     paths = [found, *filter(os.path.exists, others)]
 
     def closeness(path: str) -> tuple[bool, bool, int, float]:

@@ -1,4 +1,4 @@
-"""Lightning's way to checkpoints on disk, replaced by a safe one."""
+"""Replaces Lightning's checkpoint reader and writer with safe ones."""
 
 from typing import Any
 
@@ -11,12 +11,17 @@ from ppo_lightning.checkpoint.file import read_checkpoint
 
 
 def save_atomically(trainer: Trainer) -> None:
+    """Give the Trainer an `AtomicCheckpointIO`, unless the user has chosen another plugin."""
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning's own goes through the system's temporary folder, and hides a PermissionError."""
+    """Writes checkpoints atomically, and reads them with the library's checks and migrations.
+
+    Lightning's own plugin writes through the system's temporary folder, and hides a
+    `PermissionError`.
+    """
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None

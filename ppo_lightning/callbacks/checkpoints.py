@@ -1,4 +1,4 @@
-"""A module's part in saving and loading its checkpoints."""
+"""Implements the methods of `PPOModule` that save and load its checkpoints."""
 
 from collections.abc import Collection, Mapping
 from importlib.metadata import version
@@ -26,6 +26,7 @@ from ppo_lightning.update.preset import stored_values
 
 
 def add_run(checkpoint: dict[str, Any], module: LightningModule, run: LiveRun) -> None:
+    """Add the run's settings, state and spaces to a checkpoint that is about to be saved."""
     checkpoint["hyper_parameters"] = to_plain(dict(module.hparams))
     # After ddp_spawn, the caller's module has never met its Trainer or any optimiser.
     if checkpoint.get("optimizer_states") == []:
@@ -46,6 +47,10 @@ def restore_run(
     run: LiveRun,
     policies: Mapping[str, Policy],
 ) -> None:
+    """Check that a checkpoint suits the module, and restore the run's state from it.
+
+    When a fit resumes, this also logs how the run will differ from the one that was saved.
+    """
     checks.require_same_policy(
         checkpoint, policies, run.spaces, run.settings, ["network.learn_std"]
     )
@@ -76,7 +81,7 @@ def restore_run(
 def freeze_as_stored(checkpoint: Mapping[str, Any], module: LightningModule) -> None:
     """Freeze the parameters that were frozen when the checkpoint was saved.
 
-    It is for a module that is made from the checkpoint. One that the user brings stays as it is.
+    This is for a module that is built from the checkpoint. One that the user built stays as it is.
     """
     for name in (names := _no_longer_frozen(checkpoint, module)):
         module.get_parameter(name).requires_grad_(False)
@@ -85,11 +90,13 @@ def freeze_as_stored(checkpoint: Mapping[str, Any], module: LightningModule) -> 
 
 
 def _no_longer_frozen(checkpoint: Mapping[str, Any], module: LightningModule) -> list[str]:
+    """Return the names of the parameters that are frozen in the checkpoint but trainable now."""
     frozen = set(checkpoint[SECTION].get("frozen", ()))
     return [name for name, p in module.named_parameters() if p.requires_grad and name in frozen]
 
 
 def save_module(module: LightningModule, path: Any) -> None:
+    """Save the module as a checkpoint, through its Trainer if it is attached to one."""
     trainer = private.trainer_of(module)
     if trainer and trainer.lightning_module is module:
         trainer.save_checkpoint(path, weights_only=False)
@@ -112,6 +119,7 @@ def load_module(
     weights_only: bool | None,
     overrides: Mapping[str, Any],
 ) -> subclasses.Module:
+    """Build a module of class `cls` from a checkpoint. `overrides` replace stored settings."""
     checkpoint = read_checkpoint(source, weights_only is not False)
     arguments = content.stored_arguments(checkpoint, overrides, allow_import)
     if overrides.get("env") is not None:

@@ -1,4 +1,4 @@
-"""Evaluation during training."""
+"""Evaluates the policy during training."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -19,10 +19,10 @@ Result = TypeVar("Result")
 
 
 class EvaluationCallback(Callback):
-    """Evaluates each time the run passes a multiple of `evaluation.every`, and at the budget.
+    """Evaluates the policy every `evaluation.every` steps, and at `total_timesteps`.
 
-    Without that setting, a policy that arrives trained is still scored at the start and at the
-    budget.
+    Without that setting, a policy that was trained before this run is still evaluated at the start
+    and at `total_timesteps`.
     """
 
     def __init__(self, run: LiveRun, signals: StopSignals, saver: RunCheckpoints | None) -> None:
@@ -33,15 +33,15 @@ class EvaluationCallback(Callback):
         self._unasked = UnaskedEvaluator(
             self._run, policies, TrainingLoop.of(module).rollout_source
         )
-        # The run may have stopped in the middle of one, whose episodes could crash it again.
+        # The run may have stopped during an evaluation, whose episodes could crash it again.
         seed = state.seed + state.crashes if state.crashes else None
         self._evaluate_if_due(trainer, module, seed)
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: object) -> None:
         self._evaluate_if_due(trainer, module, None)
 
-    def _on_rank_0(self, trainer: Trainer, play: Callable[[], Result]) -> Result:
-        """Let the first process play episodes, and give every process the result."""
+    def _on_rank_0(self, trainer: Trainer, run_episodes: Callable[[], Result]) -> Result:
+        """Call `run_episodes` on rank 0, with any averaged weights, and broadcast its result."""
         run, state = self._run, self._run.state
         result: Any = None
         if trainer.is_global_zero:
@@ -50,7 +50,7 @@ class EvaluationCallback(Callback):
                 self._signals.allowed(run.processes.count == 1),
             ):
                 try:
-                    result = play()
+                    result = run_episodes()
                 except Exception:
                     state.crashes += 1
                     raise
@@ -59,6 +59,7 @@ class EvaluationCallback(Callback):
         return shared_result
 
     def _is_due(self) -> bool:
+        """Return whether the policy should be evaluated now."""
         run, state, every = self._run, self._run.state, self._run.settings.evaluation.every
         if state.arrived_trained and not state.is_arrival_scored:
             # So that best.ckpt is never worse than the policy that the run was given.
@@ -68,6 +69,7 @@ class EvaluationCallback(Callback):
         return bool(every and state.env_steps // every > state.evaluated_at // every)
 
     def _evaluate_if_due(self, trainer: Trainer, module: Any, seed: int | None) -> None:
+        """Run and log an evaluation if one is due, and stop at `evaluation.target_return`."""
         run, state = self._run, self._run.state
         if not self._is_due():
             return
@@ -83,7 +85,7 @@ class EvaluationCallback(Callback):
             trainer.should_stop = True
 
     def _evaluate(self, trainer: Trainer, module: Any, seed: int | None) -> dict[str, float]:
-        """Return the metrics of an evaluation, or none if the budget cannot afford one."""
+        """Evaluate the policy and return the metrics, or none if the step allowance is too low."""
         is_asked = self._run.settings.evaluation.every
         self._run.evaluation = evaluation = self._on_rank_0(
             trainer, lambda: module.evaluate(seed=seed) if is_asked else self._unasked.score(seed)
@@ -98,7 +100,10 @@ class EvaluationCallback(Callback):
 def evaluator_for(
     run: LiveRun, signals: StopSignals, saver: RunCheckpoints | None
 ) -> EvaluationCallback:
-    """Return the run's evaluator, and import the one for constraints only if it has any."""
+    """Return the run's evaluation callback.
+
+    The callback for constraints is imported only if the run has constraints.
+    """
     if not run.settings.constraints:
         return EvaluationCallback(run, signals, saver)
     from ppo_lightning.extensions.constraints.evaluator import ConstraintEvaluator

@@ -1,4 +1,4 @@
-"""A job that SLURM requeues or torchrun restarts goes on with its own fits, and no one else's.
+"""Lets a job that SLURM requeues or torchrun restarts resume its own fits, and no other job's.
 
 Lightning would resume any `hpc_ckpt_N.ckpt` in `default_root_dir`. Here each fit of a job has a
 folder under `.slurm` or `.torchrun` there, with those files and a record of where its run is.
@@ -31,12 +31,17 @@ _RECORD, _SAVES = "run.json", "hpc_ckpt_*.ckpt"
 
 
 class ClusterJob(Callback):
-    """If an earlier start of the job began this fit: its `checkpoint`, and its `folders`."""
+    """Finds where a fit left off before its SLURM or torchrun job was restarted.
+
+    If an earlier start of the job began this fit, `look_up` sets `checkpoint` to the file to resume
+    from, and `folders` to the record of the run's id and its checkpoint and log folders.
+    """
 
     def __init__(self) -> None:
         self.teardown()
 
     def teardown(self, *_: object, **__: object) -> None:
+        """Forget the fit that was looked up, so that the next fit looks up its own."""
         self._own: str | None = None
         self.checkpoint: str | None = None
         self.folders: dict[str, str | None] = {}
@@ -44,6 +49,10 @@ class ClusterJob(Callback):
     on_exception = teardown
 
     def look_up(self, trainer: Trainer, module: Any, ckpt_path: Any) -> None:
+        """Claim this fit's folder within the job, and find any checkpoint to resume from.
+
+        It does nothing unless the process runs under SLURM, or under torchrun with restarts.
+        """
         if private.is_fast_dev_run(trainer) or self._own:
             return
         root, fit = trainer.default_root_dir, _name_of_fit(module, ckpt_path)
@@ -51,7 +60,7 @@ class ClusterJob(Callback):
             stem = f"{root}/.slurm/{_slurm_job(trainer)}-{fit}"
         elif _torchrun_restarts():
             stem = f"{root}/.torchrun/{_torchrun_job()}-{fit}"
-            _meet_afresh(trainer.strategy)
+            _restart_process_group(trainer.strategy)
         else:
             return
         # Where nothing can be written, nothing will have been saved.
@@ -63,24 +72,30 @@ class ClusterJob(Callback):
             self._read(own, module.settings.total_timesteps)
 
     def _read(self, own: str, budget: int) -> None:
+        """Set `checkpoint` and `folders` from what an earlier start left in the fit's folder.
+
+        The later of the requeue checkpoint and the run's `last.ckpt` is chosen. A fresh launch of
+        torchrun does not resume a run that has already reached `budget` steps.
+        """
         with fsspec.open(f"{own}/{_RECORD}", "rb") as file:
             record = json.load(file)
         self.checkpoint = next((f"{own}/{name}" for name in names_in(own, _SAVES)[::-1]), None)
         last = record["checkpoints"] and f"{record['checkpoints']}/last.ckpt"
-        if moment := RunPosition.of(plain_parts_of(last)):
-            if moment.run != record["run"]:
+        if position := RunPosition.of(plain_parts_of(last)):
+            if position.run != record["run"]:
                 # The folder has passed to another run.
                 return
             is_relaunch = _torchrun_restarts() and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
-            if is_relaunch and moment.env_steps >= budget and SLURMEnvironment.job_id() is None:
+            if is_relaunch and position.env_steps >= budget and SLURMEnvironment.job_id() is None:
                 return
             saved = RunPosition.of(plain_parts_of(self.checkpoint))
-            if saved is None or saved.env_steps <= moment.env_steps:
+            if saved is None or saved.env_steps <= position.env_steps:
                 self.checkpoint = last
         if self.checkpoint:
             self.folders = record
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        """Record the run's id and its checkpoint and log folders, for the job's next start."""
         if self._own is None or not trainer.is_global_zero:
             return
         record: dict[str, Any] = dict.fromkeys(["run", "checkpoints", "logs"])
@@ -95,6 +110,7 @@ class ClusterJob(Callback):
 
 
 def _slurm_job(trainer: Trainer) -> str:
+    """Return a name for the SLURM job, which includes the task if the fit has only one process."""
     variables = os.environ
     job = variables["SLURM_JOB_ID"]
     if "SLURM_ARRAY_JOB_ID" in variables:
@@ -104,6 +120,7 @@ def _slurm_job(trainer: Trainer) -> str:
 
 
 def _torchrun_restarts() -> bool:
+    """Return whether torchrun launched this process, and would restart it after a failure."""
     return int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0
 
 
@@ -111,10 +128,11 @@ def _is_on_one_machine() -> bool:
     return os.environ.get("WORLD_SIZE") == os.environ.get("LOCAL_WORLD_SIZE")
 
 
-def _meet_afresh(strategy: Strategy) -> None:
-    """torchrun's store still holds the dead ranks' addresses, on which a new rank could hang.
+def _restart_process_group(strategy: Strategy) -> None:
+    """Start the process group under fresh keys of torchrun's store, after a restart.
 
-    Only on one machine do all ranks know the same number for this attempt.
+    The store still holds the dead ranks' addresses, on which a new rank could hang. This works only
+    on one machine, because only there do all ranks know the same number for this attempt.
     """
     if not isinstance(strategy, DDPStrategy) or distributed.is_initialized():
         return
@@ -130,16 +148,20 @@ def _meet_afresh(strategy: Strategy) -> None:
 
 
 def _torchrun_job() -> str:
-    """On one machine it is this launch. Several machines share only their `--rdzv-id`."""
+    """Return a hash that identifies the torchrun job across its restarts.
+
+    On one machine it identifies this launch. Several machines share only their `--rdzv-id`.
+    """
     job: object = os.environ.get("TORCHELASTIC_RUN_ID")
     if _is_on_one_machine():
-        # Its folder of logs is new for each launch, and holds one for each attempt.
+        # torchrun's log folder is new for each launch, and has a subfolder for each attempt.
         job = job, os.environ.get("TORCHELASTIC_ERROR_FILE", "").partition("attempt_")[0]
     return hashlib.sha256(repr(job).encode()).hexdigest()[:12]
 
 
 def _name_of_fit(module: Any, ckpt_path: Any) -> str:
-    # A seed that was drawn is another at each start.
+    """Return a hash of the module's class and settings and of `ckpt_path`, to identify a fit."""
+    # Use the seed as the user gave it, because a randomly drawn one differs at each start.
     settings = to_plain({**module.hparams, "seed": module.settings.seed})
     source = None if ckpt_path in (None, "hpc") else str(ckpt_path)
     digest = hashlib.sha256(repr((type(module).__name__, settings, source)).encode()).hexdigest()
@@ -147,11 +169,15 @@ def _name_of_fit(module: Any, ckpt_path: Any) -> str:
 
 
 def _claim(folder: str, trainer: Trainer) -> bool:
-    """It succeeds once for each start of the job and each process, which cannot confer yet."""
+    """Try to claim a fit's folder by creating a marker file in it, and return whether that worked.
+
+    It succeeds once for each start of the job and each process, because the processes cannot
+    communicate yet.
+    """
     strategy: Any = trainer.strategy
     start = f"{os.environ.get('SLURM_RESTART_COUNT', 0)}-{len(names_in(folder, _SAVES))}"
     if _torchrun_restarts():
-        # It counts only the restarts that this machine has caused, but each is a new process.
+        # torchrun counts only the restarts that this machine caused, but each is a new process.
         start = f"{os.getpid()}-{psutil.Process().create_time():.0f}"
     url = f"{folder}/start-{start}-{getattr(strategy, 'node_rank', 0)}-{strategy.local_rank}"
     if (local := local_path(url)) is None:

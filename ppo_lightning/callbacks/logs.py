@@ -1,4 +1,4 @@
-"""Loggers, none of which is worth a run."""
+"""Keeps a logger's failure from ending a run."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,7 +9,8 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 
 @contextlib.contextmanager
-def forgiving(logger: Logger) -> Iterator[None]:
+def warn_on_failure(logger: Logger) -> Iterator[None]:
+    """Turn any exception in the block into a warning that `logger` cannot write."""
     try:
         yield
     except Exception as error:
@@ -17,6 +18,7 @@ def forgiving(logger: Logger) -> Iterator[None]:
 
 
 def flush(trainer: Trainer) -> None:
+    """Make each of the Trainer's loggers write what it has buffered, and warn if one fails."""
     for logger in trainer.loggers:
-        with forgiving(logger):
+        with warn_on_failure(logger):
             logger.save()

@@ -1,7 +1,7 @@
-"""The loop of a fit: collect a rollout, and then commit or roll back its update.
+"""The training loop: collects a rollout, and then commits or rolls back its update.
 
-Lightning calls the methods in the order in which they stand here, with one epoch, of one batch, for
-each rollout.
+Lightning calls the methods in the order in which they stand here. Each rollout is one Lightning
+epoch of one batch.
 """
 
 import contextlib
@@ -32,16 +32,20 @@ from ppo_lightning.update.learner_group import LearnerGroup
 
 
 class TrainingLoop(Callback):
-    """A callback, so that a subclass of `PPOModule` may override any hook without calling super."""
+    """Drives a fit: owns the training environments and the learners, and commits each update.
+
+    It is a callback so that a subclass of `PPOModule` may override any hook without calling super.
+    """
 
     def __init__(self, run: LiveRun, signals: StopSignals, base: type) -> None:
         self._run, self._signals, self._base = run, signals, base
         self._rollout_source: RolloutSource | None = None
-        # Each process's, from the collection of a rollout until it is committed.
+        # One summary for each process, held from a rollout's collection until it is committed.
         self._summaries: list[RolloutSummary] = []
 
     @classmethod
     def running(cls, module: LightningModule) -> "TrainingLoop | None":
+        """Return the loop of the module's current fit, or None outside a fit."""
         trainer = private.trainer_of(module)
         loops = private.callbacks_of(trainer) if trainer else []
         return next((one for one in loops if isinstance(one, cls) and one.is_running), None)
@@ -52,6 +56,7 @@ class TrainingLoop(Callback):
 
     @classmethod
     def of(cls, module: LightningModule) -> "TrainingLoop":
+        """Return the loop of the module's current fit, and raise outside a fit."""
         if loop := cls.running(module):
             return loop
         raise PPOError(
@@ -70,7 +75,10 @@ class TrainingLoop(Callback):
         return self._learners.extensions
 
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
-        """The optimisers exist. Of a checkpoint, all but their state has been restored."""
+        """Check the setup, create the rollout source and learners, and run any behaviour cloning.
+
+        By now the optimisers exist, and all of a checkpoint but their state has been restored.
+        """
         run, state, settings = self._run, self._run.state, self._run.settings
         self._adapter = adapter = LightningAdapter(trainer, module, self._base)
         adapter.accept_old_optimizers()
@@ -127,10 +135,14 @@ class TrainingLoop(Callback):
         self._global_step = trainer.global_step
 
     def collect(self) -> Rollout | GroupRollouts:
-        """The dataset's one batch. If one process fails or is told to stop, all of them raise."""
+        """Collect one rollout, which is the only batch of a Lightning epoch.
+
+        If one process fails or is told to stop, all of them raise.
+        """
         run, policies, rollouts = self._run, self._learners.policies, list[Rollout]()
 
         def collect_here() -> tuple[RolloutSummary, list[str]]:
+            """Collect this process's rollouts, and return their summary and any notes to log."""
             with self._signals.allowed(), within_memory("A rollout"):
                 parts, summary = self.rollout_source.collect(
                     [one.act for one in self._learners.learners]
@@ -170,7 +182,10 @@ class TrainingLoop(Callback):
     def updating(
         self, module: LightningModule, batch: Rollout | GroupRollouts
     ) -> Iterator[list[tuple[Learner, Rollout]]]:
-        """Around the passes of `training_step`, whose update is committed or rolled back."""
+        """Wrap the PPO epochs of `training_step`: commit the update, or roll it back on an error.
+
+        Yields each learner together with its rollout.
+        """
         run = self._run
         if not self._summaries:
             raise PPOError("training_step learns from a rollout only once. Raise n_epochs instead.")
@@ -198,6 +213,7 @@ class TrainingLoop(Callback):
             self._commit(trainer)
 
     def _commit(self, trainer: Trainer) -> None:
+        """Count the rollout and its update into the run's state, and advance `global_step`."""
         run = self._run
         run.can_save = False
         self._learners.commit(self._summaries)
@@ -224,9 +240,10 @@ class TrainingLoop(Callback):
             self._learners.store_state()
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        """Close the environments and, in a child process, send the run's state to the parent."""
         self._close()
         if private.is_in_child_process(trainer):
-            # PyTorch marks the hook, which a bound method does not allow.
+            # PyTorch sets an attribute on the hook, which a bound method does not allow.
             module.register_state_dict_post_hook(partial(self._run.add_progress_to))
 
     def on_exception(
@@ -237,6 +254,7 @@ class TrainingLoop(Callback):
             self._close()
 
     def _close(self) -> None:
+        """Close the environments, after keeping the learners' state if it is consistent."""
         rollout_source, self._rollout_source = self._rollout_source, None
         if rollout_source is None:
             return
@@ -247,4 +265,5 @@ class TrainingLoop(Callback):
 
 
 def _parts(batch: Rollout | GroupRollouts) -> list[Rollout]:
+    """Return a batch as a list with one rollout for each group of agents."""
     return list(batch.groups.values()) if isinstance(batch, GroupRollouts) else [batch]

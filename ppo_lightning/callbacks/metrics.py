@@ -1,4 +1,4 @@
-"""A rollout's row of metrics, under Stable-Baselines3's keys, and its way to the loggers."""
+"""Builds each rollout's row of metrics, under Stable-Baselines3's keys, and logs it."""
 
 import math
 import statistics
@@ -10,12 +10,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from ppo_lightning.callbacks import private
-from ppo_lightning.callbacks.logs import flush, forgiving
+from ppo_lightning.callbacks.logs import flush, warn_on_failure
 from ppo_lightning.envs.values import COST, RETURN_OF, Episode
 from ppo_lightning.rollout.evaluation import Evaluation
 from ppo_lightning.run.live import LiveRun
 
-# A Trainer does not tell this default from a wish, and at it a short run would log nothing.
+# A Trainer cannot tell this default from the user's choice. At it, a short run would log nothing.
 _LIGHTNINGS_LOG_INTERVAL = 50
 _FLUSH_SECONDS = 2
 _ENOUGH_EPISODES = 20
@@ -35,11 +35,15 @@ _EVALUATION_KEYS: dict[str, Callable[[Evaluation], float | None]] = {
 
 
 class ExplicitLogInterval(int):
-    """A `log_every_n_steps` that is known to be the user's wish."""
+    """Marks a `log_every_n_steps` as set by the user, even if it equals Lightning's default."""
 
 
 class MetricsLogger(Callback):
-    """Makes each rollout's row. The loggers get every `log_every_n_steps`th, and the last."""
+    """Builds a row of metrics after each rollout, and sends it to the Trainer's loggers.
+
+    The loggers get every `log_every_n_steps`th row, and the last. At Lightning's default interval,
+    they get every row.
+    """
 
     def __init__(self, run: LiveRun) -> None:
         self._run = run
@@ -56,6 +60,7 @@ class MetricsLogger(Callback):
         self._steps_before, self._seconds_before = state.env_steps, state.seconds
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
+        """Decide whether this rollout is logged, and set the step at which it is."""
         state, given = self._run.state, self._given_interval
         is_default = given == _LIGHTNINGS_LOG_INTERVAL and not isinstance(
             given, ExplicitLogInterval
@@ -68,6 +73,7 @@ class MetricsLogger(Callback):
         private.swap_log_interval(trainer, int(self._is_due))
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
+        """Build and publish the rollout's `rollout/`, `train/` and `time/` metrics."""
         run, state = self._run, self._run.state
         seconds = time.perf_counter() - self._started
         state.seconds = self._seconds_before + seconds
@@ -103,9 +109,12 @@ class MetricsLogger(Callback):
 
 
 def episode_metrics(episodes: Sequence[Episode], info_keys: Sequence[str]) -> dict[str, float]:
-    """Means over a window of episodes. A key that no episode has is left out, not NaN."""
+    """Return the `rollout/` metrics, which are means over a window of episodes.
+
+    A key that no episode has is left out, rather than logged as NaN.
+    """
     metrics, keys = {}, set[str]().union(*episodes)
-    # A constraint's sum comes last, and so beats the last info's number under the same key.
+    # A constraint's sum comes last, so it overrides a final info's value under the same key.
     for key in sorted(keys, key=lambda key: (key.startswith(COST), key)):
         found = [episode[key] for episode in episodes if key in episode]
         if values := list(filter(math.isfinite, found)):
@@ -113,12 +122,14 @@ def episode_metrics(episodes: Sequence[Episode], info_keys: Sequence[str]) -> di
             metrics[f"rollout/{name}"] = statistics.fmean(values)
     for key in info_keys if len(episodes) >= _ENOUGH_EPISODES else ():
         if f"info/{key}" not in keys:
-            rank_zero_warn(f"env_options.info_keys names {key!r}, which no last info has held.")
+            rank_zero_warn(
+                f"env_options.info_keys names {key!r}, which no episode's final info has held."
+            )
     return metrics
 
 
 def intermittent_keys(run: LiveRun) -> set[str]:
-    """The keys that the run logs, but not after every rollout."""
+    """Return the metric keys that the run may log, but not after every rollout."""
     settings, multi_agent = run.settings, run.multi_agent
     names = [*settings.step_keys]
     names += [RETURN_OF + agent for agent in multi_agent.agents] if multi_agent else []
@@ -129,6 +140,7 @@ def intermittent_keys(run: LiveRun) -> set[str]:
 
 
 def evaluation_metrics(evaluation: Evaluation) -> dict[str, float]:
+    """Return an evaluation's results as `eval/` metrics."""
     values = {key: measure(evaluation) for key, measure in _EVALUATION_KEYS.items()}
     own = (
         evaluation.info
@@ -140,16 +152,23 @@ def evaluation_metrics(evaluation: Evaluation) -> dict[str, float]:
 
 
 def score_in(row: Mapping[str, float]) -> float | None:
-    """That of the evaluation in a row of metrics, which tells a better policy from a worse one."""
+    """Return the evaluation score by which policies are ranked, or None if the row has none.
+
+    It is `eval/against_random` if the row has that, and otherwise `eval/mean_reward`.
+    """
     return row.get("eval/against_random", row.get("eval/mean_reward"))
 
 
 def publish(
     trainer: Trainer, metrics: Mapping[str, float], env_steps: int, to_loggers: bool = True
 ) -> None:
-    """`self.log` would cost a tenth of a fused rollout, and round the step to float32."""
+    """Put metrics in `trainer.callback_metrics` and, if `to_loggers`, log them at `env_steps`.
+
+    This avoids `self.log`, which would take a tenth as long as a rollout of the fused engine, and
+    round the step to float32.
+    """
     for logger in trainer.loggers if to_loggers else ():
-        with forgiving(logger):
+        with warn_on_failure(logger):
             logger.log_metrics(dict(metrics), step=env_steps)
     values = torch.tensor(list(metrics.values()), dtype=torch.float64)
     trainer.callback_metrics.update(zip(metrics, values.unbind(), strict=True))

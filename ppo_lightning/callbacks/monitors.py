@@ -1,4 +1,4 @@
-"""The user's callbacks that watch a metric or a clock, under manual optimisation."""
+"""Makes the user's `EarlyStopping` and `ModelCheckpoint` work under PPO's manual optimisation."""
 
 import time
 
@@ -19,10 +19,11 @@ _SCORES = (
 
 
 class MonitorSupport(Callback):
-    """A key that is not logged after every rollout is looked at only when it is fresh.
+    """Lets `EarlyStopping` and `ModelCheckpoint` monitor metrics that only some rollouts log.
 
-    So one that has not appeared yet is no error, `patience` counts evaluations, and a file is never
-    filed under the score of earlier weights. It must come before the savers.
+    They check such a metric only when it is fresh. So a metric that has not appeared yet is no
+    error, `patience` counts evaluations, and a checkpoint is never ranked by the score of earlier
+    weights. This callback must come before the checkpoint callbacks.
     """
 
     def __init__(self, run: LiveRun) -> None:
@@ -31,6 +32,7 @@ class MonitorSupport(Callback):
         self._due_at: dict[ModelCheckpoint, float] = {}
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        """Raise if a callback would take the lowest return or success rate for the best."""
         scores = intermittent_keys(self._run).intersection(_SCORES)
         for one in private.callbacks_of(trainer):
             if not isinstance(one, EarlyStopping | ModelCheckpoint):
@@ -59,7 +61,10 @@ class MonitorSupport(Callback):
             rank_zero_warn(f"A ModelCheckpoint has saved nothing: {key} was never logged.")
 
     def _save_if_due(self, trainer: Trainer, saver: ModelCheckpoint, is_fresh: bool) -> None:
-        """By itself, it would ignore `train_time_interval`, and take an old score for new."""
+        """Make a `ModelCheckpoint` save once its interval has passed and its metric is fresh.
+
+        By itself, it would ignore `train_time_interval`, and take an old score for a new one.
+        """
         every, interval = private.step_triggers(saver)
         if interval is not None:
             now, seconds = time.monotonic(), interval.total_seconds()

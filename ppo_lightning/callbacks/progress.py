@@ -1,4 +1,4 @@
-"""One progress bar over the whole budget, or plain lines where there is no terminal."""
+"""Shows one progress bar over `total_timesteps`, or plain lines if there is no terminal."""
 
 import sys
 import time
@@ -15,6 +15,8 @@ _FIELDS = "{n:,}/{total:,} steps{postfix}, {speed} steps/s, {remaining} left"
 
 
 class _Bar(tqdm):
+    """A tqdm bar with a `speed` field, which is the rate as a whole number of steps per second."""
+
     @property
     def format_dict(self) -> dict[str, Any]:
         fields = super().format_dict
@@ -22,8 +24,11 @@ class _Bar(tqdm):
         return fields | {"speed": f"{rate:,.0f}"}
 
 
-def over_the_budget(callback: Callback, run: LiveRun) -> Callback:
-    """Ours in place of one of Lightning's own progress bars, whose epochs are a batch long."""
+def replace_progress_bar(callback: Callback, run: LiveRun) -> Callback:
+    """Return a `BudgetProgressBar` in place of a stock progress bar, and any other callback as is.
+
+    Lightning's bars show one epoch, which here is only one batch long.
+    """
     if type(callback) not in (TQDMProgressBar, RichProgressBar, BudgetProgressBar):
         return callback
     assert isinstance(callback, TQDMProgressBar | RichProgressBar | BudgetProgressBar)
@@ -31,7 +36,10 @@ def over_the_budget(callback: Callback, run: LiveRun) -> Callback:
 
 
 class BudgetProgressBar(ProgressBar):
-    """A `refresh_rate` of 0 shows nothing."""
+    """Shows a fit's progress in environment steps, with its speed and its latest returns.
+
+    A `refresh_rate` of 0 shows nothing.
+    """
 
     def __init__(self, run: LiveRun, refresh_rate: float) -> None:
         super().__init__()
@@ -63,10 +71,11 @@ class BudgetProgressBar(ProgressBar):
             self._draw(trainer)
 
     def _draw(self, trainer: Trainer) -> None:
+        """Update the bar in a terminal or a notebook, creating it on the first call."""
         # The last rollout is collected whole, and may pass the budget.
         total = max(self._run.settings.total_timesteps, self._run.state.env_steps)
         if self._bar is None:
-            # Made after the first rollout, so that compiling does not colour the estimate.
+            # Made after the first rollout, so that compiling does not distort the estimate.
             self._bar = _Bar(
                 total=total,
                 initial=self._run.state.env_steps,
@@ -80,6 +89,7 @@ class BudgetProgressBar(ProgressBar):
         self._shown_step = self._run.state.env_steps
 
     def _print_line(self, trainer: Trainer) -> None:
+        """Print the progress as a plain line, if there has been any since it was last shown."""
         steps, budget, now = (
             self._run.state.env_steps,
             self._run.settings.total_timesteps,
@@ -96,6 +106,7 @@ class BudgetProgressBar(ProgressBar):
         self._shown_step, self._shown_at = steps, now
 
     def _scores(self, trainer: Trainer) -> str:
+        """Return the latest returns and the user's progress-bar metrics as text."""
         names = {"rollout/ep_rew_mean": "return", "eval/mean_reward": "evaluation"}
         if self._run.are_rivals:
             names = {

@@ -1,4 +1,4 @@
-"""What a module or a fit cannot honour, and so says at once."""
+"""Raises a clear error for options and changes that a module or a fit could not honour."""
 
 import math
 from collections.abc import Mapping
@@ -25,6 +25,7 @@ _NEVER_CALLED = (
 
 
 def check_trainer(trainer: Trainer, settings: Settings) -> None:
+    """Raise for Trainer options that PPO cannot use, or a target return without evaluations."""
     if trainer.gradient_clip_val:
         raise PPOError(
             "Set max_grad_norm on PPOModule, in place of the Trainer's gradient_clip_val."
@@ -38,6 +39,7 @@ def check_trainer(trainer: Trainer, settings: Settings) -> None:
 
 
 def check_start(trainer: Trainer, run: LiveRun, adapter: TrainerAdapter) -> None:
+    """Raise if the Trainer, the module's class or its settings do not suit this run."""
     if trainer.global_step and not run.state.env_steps:
         raise PPOError(
             "This Trainer has fitted another run, whose checkpoints and logs this one would "
@@ -66,7 +68,7 @@ def check_start(trainer: Trainer, run: LiveRun, adapter: TrainerAdapter) -> None
 
 
 def check_changes(module: Any, policies: Mapping[str, Policy]) -> None:
-    """During a fit that has gone on so far with `policies`."""
+    """Raise if the user has replaced one of `policies`, or edited `hparams`, during a fit."""
     if module.group_policies != policies:
         raise PPOError(
             "module.policy cannot be replaced during a fit. Copy the weights into it instead: "
@@ -76,21 +78,28 @@ def check_changes(module: Any, policies: Mapping[str, Policy]) -> None:
 
 
 def _check_hyperparameters(hparams: Mapping[str, object], settings: Settings) -> None:
+    """Raise if a number in `hparams` differs from its setting, since editing it has no effect."""
     for name in vars(settings).keys() & hparams.keys():
-        # The seed there is the one that was drawn, and code is there by its name.
+        # `hparams` holds the seed that was drawn, and names in place of classes and functions.
         is_number = name != "seed" and isinstance(hparams[name], int | float)
         if is_number and hparams[name] != getattr(settings, name):
-            raise _unread(f"hparams.{name}", name)
+            raise _no_effect_error(f"hparams.{name}", name)
 
 
 def check_children(children: Mapping[str, object]) -> None:
-    """`nn.Module` registers an assigned network without asking the property of that name."""
+    """Raise if the user has assigned a network to `module.actor` or `module.critic`.
+
+    `nn.Module` registers such a network as a child without calling the property of that name.
+    """
     for name in {"actor", "critic"} & children.keys():
         raise PPOError(f"Give your own {name} as PPOModule(..., network={{'{name}': module}}).")
 
 
 def with_fixed_settings(cls: Class) -> Class:
-    """Give the class a `_FixedSetting` for each setting that is not in a group."""
+    """Decorate a class so that assigning a new value to a setting, such as `module.gamma`, raises.
+
+    Each setting that is not in a group gets a `_FixedSetting`.
+    """
     for field in fields(Settings):
         if field.name not in GROUPS:
             setattr(cls, field.name, _FixedSetting(field.name))
@@ -98,7 +107,10 @@ def with_fixed_settings(cls: Class) -> Class:
 
 
 class _FixedSetting:
-    """An ordinary attribute, except that it refuses another value for the setting of its name."""
+    """A descriptor that raises if a module's attribute is set to contradict its setting.
+
+    In every other way, it acts as an ordinary attribute.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -111,15 +123,16 @@ class _FixedSetting:
         return vars(module)[self._name]
 
     def __set__(self, module: Any, value: object) -> None:
-        # A subclass may assign it before the module has settings.
+        # A subclass may assign the attribute before the module has settings.
         if hasattr(module, "live_run") and self._contradicts(module.settings, value):
-            raise _unread(f"module.{self._name}", self._name)
+            raise _no_effect_error(f"module.{self._name}", self._name)
         vars(module)[self._name] = value
 
     def __delete__(self, module: object) -> None:
         del vars(module)[self._name]
 
     def _contradicts(self, settings: Settings, value: object) -> bool:
+        """Return whether `value` looks like an attempt to give the setting another value."""
         if isinstance(value, Tensor):
             return False
         try:
@@ -131,7 +144,8 @@ class _FixedSetting:
         return bool(value != getattr(settings, self._name))
 
 
-def _unread(attribute: str, name: str) -> PPOError:
+def _no_effect_error(attribute: str, name: str) -> PPOError:
+    """Return the error for an assignment to a setting, which would have no effect."""
     return PPOError(
         f"Nothing reads {attribute}. Pass {name} when you make or load the module, or give an "
         "attribute of your own another name."

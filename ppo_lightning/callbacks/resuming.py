@@ -1,4 +1,4 @@
-"""The checkpoint that a fit or a test starts from, which is chosen before every hook."""
+"""Chooses the checkpoint that a fit or a test starts from. This happens before any hook runs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ from ppo_lightning.callbacks.weights_and_biases import WandbExtras
 from ppo_lightning.checkpoint.file import plain_parts_of
 from ppo_lightning.errors import PPOError
 from ppo_lightning.rollout.state import RunState
-from ppo_lightning.run.live import FROM_THE_SPACES
+from ppo_lightning.run.live import INFERRED_FROM_SPACES
 from ppo_lightning.settings.references import to_plain
 
 
@@ -26,19 +26,29 @@ def choose_for_fit(
     saver: RunCheckpoints | None,
     wandb: WandbExtras | None,
 ) -> None:
-    def choose(given: Any, lightnings: Callable[[], Any]) -> Any:
+    """Arrange which checkpoint the fit resumes from, and tell `saver` and `wandb` about it.
+
+    A restarted cluster job's checkpoint comes first, and then Lightning's choice. A checkpoint that
+    the user did not ask for is resumed only if its settings match the module's.
+    """
+
+    def choose(given: Any, lightning_choice: Callable[[], Any]) -> Any:
         job.look_up(trainer, module, given)
-        path = job.checkpoint or lightnings()
+        path = job.checkpoint or lightning_choice()
         # With an `OnExceptionCheckpoint`, Lightning takes None for "last".
         if path and not job.checkpoint and given in (None, "last"):
             path = _closest_last(path, module, state)
         checkpoint = plain_parts_of(path)
-        if checkpoint and not (given or job.checkpoint) and not _is_like(checkpoint, module):
+        if (
+            checkpoint
+            and not (given or job.checkpoint)
+            and not _has_same_settings(checkpoint, module)
+        ):
             path = checkpoint = None
         if checkpoint:
             _require_averaging(checkpoint, trainer)
         if saver:
-            start = RunPosition.of(checkpoint) if path else _moment_of(state)
+            start = RunPosition.of(checkpoint) if path else _position_of(state)
             saver.start_from(start, path and str(path), job.folders.get("checkpoints"))
         if wandb and checkpoint:
             wandb.follow(checkpoint, path)
@@ -48,11 +58,13 @@ def choose_for_fit(
 
 
 def choose_for_test(trainer: Trainer, module: Any, state: RunState) -> None:
-    def choose(given: Any, lightnings: Callable[[], Any]) -> Any:
+    """Arrange which checkpoint `trainer.test` loads, if any."""
+
+    def choose(given: Any, lightning_choice: Callable[[], Any]) -> Any:
         # A bare `trainer.test()` loads the best checkpoint, and without evaluations there is none.
         if not (given or getattr(trainer.checkpoint_callback, "best_model_path", None)):
             return None
-        path = lightnings()
+        path = lightning_choice()
         return _closest_last(path, module, state) if path and given == "last" else path
 
     private.choose_checkpoint(trainer, choose)
@@ -69,20 +81,24 @@ def _require_averaging(checkpoint: dict[str, Any], trainer: Trainer) -> None:
         )
 
 
-def _is_like(checkpoint: dict[str, Any], module: Any) -> bool:
-    """Whether the program that made `module` may have written it. A budget may have grown."""
+def _has_same_settings(checkpoint: dict[str, Any], module: Any) -> bool:
+    """Return whether a checkpoint's settings match the module's, as if one script made both.
+
+    `total_timesteps` may differ, and so may the seed if the user gave none.
+    """
     own, stored = to_plain(dict(module.hparams)), checkpoint["hyper_parameters"]
     free = {"total_timesteps", *(["seed"] if module.settings.seed is None else [])}
-    for group, key in (name.split(".") for name in FROM_THE_SPACES):
+    for group, key in (name.split(".") for name in INFERRED_FROM_SPACES):
         if own[group][key] is None:
             own[group][key] = stored[group][key]
     return all(stored.get(name) == own[name] for name in own.keys() - free)
 
 
 def _closest_last(found: str, module: LightningModule, state: RunState) -> str:
-    return last_of_closest_run(found, to_plain(dict(module.hparams)), _moment_of(state))
+    """Return the `last.ckpt` that best matches the module, among the runs beside `found`."""
+    return last_of_closest_run(found, to_plain(dict(module.hparams)), _position_of(state))
 
 
-def _moment_of(state: RunState) -> RunPosition | None:
-    """None for a module that has never been fitted."""
+def _position_of(state: RunState) -> RunPosition | None:
+    """Return the position of a module's run, or None if the module has never been fitted."""
     return RunPosition(state.seed, state.env_steps, state.seconds) if state.trained_by else None

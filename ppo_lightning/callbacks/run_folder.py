@@ -1,4 +1,4 @@
-"""A run's folder, as the command makes it: `config.yaml`, the metrics and `checkpoints/`."""
+"""Writes `config.yaml` and the metrics into the run folder of `ppo-lightning fit`."""
 
 import functools
 import itertools
@@ -21,7 +21,10 @@ from ppo_lightning.settings.yaml_text import read_file
 
 
 def folder_to_continue(ckpt_path: str | None, root: str | None) -> Path | None:
-    """A run's `last.ckpt` continues in its own folder, unless another `root` is asked for."""
+    """Return the run folder in which a resumed fit continues, or None if it needs a new one.
+
+    A run's `last.ckpt` continues in its own folder, unless the user asks for another `root`.
+    """
     path = Path(local_path(ckpt_path or ".") or ".").resolve()
     folder = path.parent.parent
     is_last = path.parts[-2:] == ("checkpoints", "last.ckpt") and (folder / CONFIG_FILE).is_file()
@@ -29,7 +32,7 @@ def folder_to_continue(ckpt_path: str | None, root: str | None) -> Path | None:
         return None
     if root is None or folder.is_relative_to(Path(local_path(root) or root).resolve()):
         return folder
-    # The run's own config names a root too, but that is no wish to leave a folder that has moved.
+    # A root that only comes from the run's own config is no request to leave a moved folder.
     match read_file(folder / CONFIG_FILE):
         case {"trainer": {"default_root_dir": own_root}} if own_root == root:
             return folder
@@ -37,9 +40,9 @@ def folder_to_continue(ckpt_path: str | None, root: str | None) -> Path | None:
 
 
 class FolderLogger(CSVLogger):
-    """Writes to `ROOT/ENV_N`, or goes on in the folder of a run that is resumed.
+    """Logs metrics to a new run folder, `ROOT/ENV_N`, or to the folder of a resumed run.
 
-    Lightning's own logger deletes the metrics that it finds in a folder.
+    Lightning's own `CSVLogger` would delete the metrics that it finds in a folder.
     """
 
     def __init__(self, root: str, env: str, continued: Path | None) -> None:
@@ -52,11 +55,15 @@ class FolderLogger(CSVLogger):
 
     @rank_zero_only
     def begin_at(self, env_steps: int) -> None:
-        """Until then, nothing is written."""
+        """Start writing metrics, and drop any earlier rows past `env_steps`.
+
+        Nothing is written before this call.
+        """
         self._writer, self._step = MetricsWriter(Path(self.log_dir), env_steps), env_steps
 
     @functools.cached_property
     def version(self) -> str:
+        """The name of the run's folder. For a new run, the first access creates the folder."""
         if self._continued:
             return self._continued.name
         if rank_zero_only.rank > 0:  # type: ignore[attr-defined]
@@ -77,7 +84,7 @@ class FolderLogger(CSVLogger):
         return None
 
     def log_hyperparams(self, params: Any = None) -> None:
-        """They are in config.yaml."""
+        """Do nothing, because `SaveConfig` writes the settings to `config.yaml`."""
 
     @rank_zero_only
     def log_metrics(self, metrics: Any, step: int | None = None) -> None:
@@ -86,6 +93,7 @@ class FolderLogger(CSVLogger):
         self._rows.append(plain | {"step": self._step})
 
     def save(self) -> None:
+        """Write the buffered rows. A failure is reported once, and does not stop the run."""
         if self._writer is None:
             return
         rows, self._rows = self._rows, []
@@ -101,7 +109,7 @@ class FolderLogger(CSVLogger):
 
 
 class SaveConfig(Callback):
-    """Writes the settings in force, drawn seed included, so that the file repeats the run."""
+    """Writes `config.yaml` with the settings in force and the seed, so that it repeats the run."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         self._config = config
@@ -115,7 +123,7 @@ class SaveConfig(Callback):
     @rank_zero_only
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         if private.is_fast_dev_run(trainer):
-            # It has no folder of its own.
+            # A `fast_dev_run` has no folder of its own.
             return
         config = {**self._config, "model": to_plain(dict(module.hparams))}
         text = yaml.safe_dump(config, sort_keys=False, encoding="utf-8")
@@ -127,12 +135,16 @@ class SaveConfig(Callback):
                 logger.log_hyperparams({"trainer": config["trainer"]})
 
     def _keep_earlier(self, text: bytes) -> None:
-        """Copy a config that is about to change. No checkpoint holds its Trainer's options."""
+        """Back up an existing `config.yaml` as `config.N.yaml` if it differs from `text`.
+
+        No checkpoint holds the Trainer's options, so they would otherwise be lost.
+        """
         if self._path.exists() and (earlier := self._path.read_bytes()) != text:
             copies = (self._path.with_suffix(f".{number}.yaml") for number in itertools.count(1))
             with replacing(next(path for path in copies if not path.exists())) as file:
                 file.write(earlier)
 
     def resume_command(self, checkpoint: str) -> str:
+        """Return the shell command that resumes this run from `checkpoint`."""
         flags = ["--config", str(self._path.resolve()), "--ckpt_path", checkpoint]
         return shlex.join(["ppo-lightning", "fit", *flags])

@@ -1,4 +1,4 @@
-"""When `last.ckpt` and `best.ckpt` are saved."""
+"""Decides when `last.ckpt` and `best.ckpt` are saved."""
 
 import contextlib
 import math
@@ -18,12 +18,12 @@ from ppo_lightning.callbacks import private
 from ppo_lightning.callbacks.checkpoint_folders import (
     SAVER_KEY,
     RunPosition,
+    claim_run_folder,
     exists,
     is_same_path,
-    own_place,
     saver_state,
 )
-from ppo_lightning.callbacks.logs import flush, forgiving
+from ppo_lightning.callbacks.logs import flush, warn_on_failure
 from ppo_lightning.callbacks.metrics import score_in
 from ppo_lightning.callbacks.run_folder import SaveConfig
 from ppo_lightning.checkpoint.atomic import local_path
@@ -32,54 +32,74 @@ from ppo_lightning.errors import PPOError
 from ppo_lightning.run.live import LiveRun
 from ppo_lightning.settings.references import to_plain
 
-# Holds the folder that a saver was given and the one that it was moved to, for its next fit.
-_MOVE = "ppo_lightning_move"
+# The attribute in which a `ModelCheckpoint` keeps its given and redirected folders between fits.
+_REDIRECT = "ppo_lightning_move"
 SAVE_SECONDS = 60.0
-_OF_THE_TASK = "kwargs", "max_episode_steps", "wrappers", "episode_cutoff"
+# The `env_options` that change the task, and so make scores incomparable.
+_TASK_OPTIONS = "kwargs", "max_episode_steps", "wrappers", "episode_cutoff"
 
 
 def is_default_saver(callback: Callback) -> bool:
-    """It would save after every rollout, which takes a tenth as long as a fused one."""
+    """Return whether the callback is a `ModelCheckpoint` with default options.
+
+    The library replaces such a callback. It would save after every rollout, which takes a tenth as
+    long as a rollout of the fused engine.
+    """
     return type(callback) is ModelCheckpoint and (
         private.options_of(callback) == private.options_of(ModelCheckpoint())
     )
 
 
 def saver_for(run: LiveRun, callbacks: Sequence[Callback]) -> "RunCheckpoints | None":
-    """Ours goes into the folder of the Trainer's first. With checkpointing off, it has none."""
+    """Return the `RunCheckpoints` callback for a fit, or None if checkpointing is off.
+
+    It saves in the folder of the Trainer's first `ModelCheckpoint`. Any `ModelCheckpoint` that an
+    earlier fit redirected gets its original folder back.
+    """
     if not any(isinstance(callback, Checkpoint) for callback in callbacks):
         return None
     savers = [callback for callback in callbacks if isinstance(callback, ModelCheckpoint)]
     for saver in savers:
-        given, moved = vars(saver).get(_MOVE, (None, None))
+        given, moved = vars(saver).get(_REDIRECT, (None, None))
         if moved and saver.dirpath == moved:
             saver.dirpath = given
         elif saver.dirpath:
             # Lightning takes a `file://` URL for a path within the working folder.
-            saver.dirpath = _plain(str(saver.dirpath), f"{Path.cwd().resolve()}{os.sep}")
+            saver.dirpath = _as_path(str(saver.dirpath), f"{Path.cwd().resolve()}{os.sep}")
     return RunCheckpoints(run, savers[0].dirpath if savers else None)
 
 
-def _plain(url: str, prefix: str = "") -> str:
+def _as_path(url: str, prefix: str = "") -> str:
+    """Return a local URL as a path, and a remote one unchanged.
+
+    A `prefix` that stands before `file:` is removed first.
+    """
     url = url.removeprefix(prefix) if url.startswith(f"{prefix}file:") else url
     return local_path(url) or url
 
 
-def _settle(saver: ModelCheckpoint, given: str, place: str, goes_on: bool) -> None:
-    """Each saver in the folder that was `given` follows the run to its `place`."""
-    _, before = vars(saver).get(_MOVE, (None, None))
+def _redirect(saver: ModelCheckpoint, given: str, run_folder: str, continues_run: bool) -> None:
+    """Point a `ModelCheckpoint` at the run's folder, if it was going to save in the folder `given`.
+
+    Unless the fit continues the same run there, the callback also forgets the files that it saved.
+    """
+    _, before = vars(saver).get(_REDIRECT, (None, None))
     if is_same_path(str(saver.dirpath), given):
-        vars(saver)[_MOVE] = saver.dirpath, place
-        goes_on, saver.dirpath = goes_on and before in (None, place), place
+        vars(saver)[_REDIRECT] = saver.dirpath, run_folder
+        continues_run, saver.dirpath = continues_run and before in (None, run_folder), run_folder
         if saver.save_last == "link" or saver.save_weights_only:
-            # Neither can stand in for ours.
+            # Neither a link nor a weights-only file may replace the run's own last.ckpt.
             saver.CHECKPOINT_NAME_LAST = "last-v1"
-    if not goes_on:
+    if not continues_run:
         private.forget_files(saver)
 
 
 class SaveOnException(Callback):
-    """After an exception, before any other callback or the closing of an environment can fail."""
+    """Saves `last.ckpt` when a fit raises.
+
+    It is the first callback, so that it saves before another callback, or the closing of an
+    environment, can fail too.
+    """
 
     def __init__(self, saver: "RunCheckpoints") -> None:
         self._saver = saver
@@ -87,13 +107,15 @@ class SaveOnException(Callback):
     def on_exception(
         self, trainer: Trainer, module: LightningModule, exception: BaseException
     ) -> None:
-        self._saver.rescue(trainer)
+        self._saver.save_after_exception(trainer)
 
 
 class RunCheckpoints(ModelCheckpoint):
-    """`last.ckpt` after the first update, each minute and at any stop; `best.ckpt` by evaluation.
+    """Saves a run's `last.ckpt` and `best.ckpt`.
 
-    It is a `ModelCheckpoint` so that `ckpt_path="last"` and `"best"` and the loggers find it.
+    `last.ckpt` is saved after the first update, then each minute, and at any stop. `best.ckpt` is
+    saved when an evaluation is the best so far. This is a `ModelCheckpoint` so that
+    `ckpt_path="last"`, `ckpt_path="best"` and the loggers find it.
     """
 
     def __init__(self, run: LiveRun, dirpath: Any) -> None:
@@ -107,14 +129,18 @@ class RunCheckpoints(ModelCheckpoint):
         self.start_from(None, None, None)
 
     def start_from(self, start: RunPosition | None, source: str | None, folder: str | None) -> None:
-        """`source` is the file that holds `start`. A `folder` beats the Trainer's."""
+        """Record the position from which the fit continues, so that `setup` can find its folder.
+
+        `source` is the checkpoint that holds `start`. A `folder` overrides the Trainer's.
+        """
         self._start, self._source, self._folder = start, source, folder
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        """Choose and lock the run's checkpoint folder on rank 0, and tell every process of it."""
         super().setup(trainer, module, stage)
         if stage != "fit" or private.is_fast_dev_run(trainer):
             return
-        given = _plain(str(self.dirpath))
+        given = _as_path(str(self.dirpath))
         outcome: Any
         try:
             outcome = self._claim(self._folder or given) if trainer.is_global_zero else None
@@ -122,17 +148,26 @@ class RunCheckpoints(ModelCheckpoint):
             outcome = error
         if isinstance(outcome := trainer.strategy.broadcast(outcome), PPOError):
             raise outcome
-        place, goes_on, self.run_id, best = outcome
+        run_folder, continues_run, self.run_id, best = outcome
         for saver in private.callbacks_of(trainer):
             if isinstance(saver, ModelCheckpoint):
-                _settle(saver, given, place, goes_on)
+                _redirect(saver, given, run_folder, continues_run)
         # A second fit of a module loads no checkpoint, and must still beat the best.
         self.load_state_dict(best)
 
     def _claim(self, folder: str) -> tuple[str, bool, str, dict[str, Any]]:
-        place, goes_on = self._lock.enter_context(own_place(folder, self._start, self._source))
-        last, best = (saver_state(plain_parts_of(f"{place}/{n}.ckpt")) for n in ("last", "best"))
-        return place, goes_on, last.get("run") or uuid.uuid4().hex, best
+        """Lock a folder for this run's checkpoints.
+
+        Returns the folder, whether it already holds the run, the run's id, and this callback's
+        state as stored in the folder's `best.ckpt`.
+        """
+        run_folder, continues_run = self._lock.enter_context(
+            claim_run_folder(folder, self._start, self._source)
+        )
+        last, best = (
+            saver_state(plain_parts_of(f"{run_folder}/{n}.ckpt")) for n in ("last", "best")
+        )
+        return run_folder, continues_run, last.get("run") or uuid.uuid4().hex, best
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._lock.close()
@@ -151,10 +186,11 @@ class RunCheckpoints(ModelCheckpoint):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore the best score, if `best.ckpt` exists and was scored under the same settings."""
         score = state_dict.get("best_score")
         # In a new folder there is no best file yet, so any score earns one.
         is_open = self.best_model_score is None and exists(self._path("best"))
-        # A score from other episodes, or under other constraints, is none to compare with.
+        # A score from other episodes, or under other constraints, is not comparable.
         is_open &= state_dict.get("scored_under", self._scoring()) == self._scoring()
         if is_open and isinstance(score, float | torch.Tensor):
             self.best_model_path = self._path("best")
@@ -170,7 +206,7 @@ class RunCheckpoints(ModelCheckpoint):
         names = "n_episodes", "env", "kwargs", "deterministic"
         return {
             "evaluation": {name: stored["evaluation"][name] for name in names},
-            "env": [stored["env"], *map(stored["env_options"].get, _OF_THE_TASK)],
+            "env": [stored["env"], *map(stored["env_options"].get, _TASK_OPTIONS)],
             "constraints": stored["constraints"],
         }
 
@@ -196,6 +232,7 @@ class RunCheckpoints(ModelCheckpoint):
             self._save(trainer, "last")
 
     def _save_if_best(self, trainer: Trainer) -> None:
+        """Save `best.ckpt` and `last.ckpt` if the latest metrics hold the best evaluation yet."""
         row, excess = self._run.row, self._run.excess
         if (score := score_in(row)) is not None and self.is_the_best(row, excess):
             self.best_model_path = self._path("best")
@@ -205,6 +242,10 @@ class RunCheckpoints(ModelCheckpoint):
             self._save(trainer, "best", "last")
 
     def _save_best_unscored(self, trainer: Trainer) -> None:
+        """Save the current policy as `best.ckpt` if no evaluation has scored any policy.
+
+        In a run that began with a trained policy, an existing `best.ckpt` is kept.
+        """
         if self.best_model_score is None:
             is_new = not exists(self._path("best"))
             self.best_model_path = self._path("best")
@@ -217,13 +258,13 @@ class RunCheckpoints(ModelCheckpoint):
         assert score is not None
         if best is None or self._is_against_random != ("eval/against_random" in row):
             return True
-        # A policy that is shown to keep the constraints beats any other, and then the nearer wins.
+        # A policy that is shown to satisfy the constraints beats any other. Else the nearer wins.
         if excess != self._excess:
             return excess < self._excess
         if not self._is_against_random:
             return bool(score > best)
-        # A random player is soon always beaten, so a tie goes to the later policy. The pool grows
-        # stronger, so its scores cannot be ranked, but a policy must hold its own against it.
+        # A random player is soon always beaten, so a tie goes to the later policy. The opponent
+        # pool grows stronger, so scores against it cannot be ranked, but must not be below par.
         par = row["eval/mean_reward"]
         return bool(score >= best) and row.get("eval/against_pool", par) >= par
 
@@ -234,8 +275,12 @@ class RunCheckpoints(ModelCheckpoint):
         rank_zero_info(f"Saved {self.last_model_path}")
         trainer.strategy.barrier()
 
-    def rescue(self, trainer: Trainer) -> None:
-        """A failure waits for `on_exception`, so that the other callbacks can still clean up."""
+    def save_after_exception(self, trainer: Trainer) -> None:
+        """Save `last.ckpt` after an exception, if the state is consistent, and say how to resume.
+
+        If saving fails, `on_exception` raises that error later, so that the other callbacks can
+        still clean up.
+        """
         with self._lock:
             if not self._run.can_save:
                 return
@@ -260,12 +305,14 @@ class RunCheckpoints(ModelCheckpoint):
             raise failure
 
     def _resume_command(self, trainer: Trainer) -> str:
+        """Return the shell command, or else the Python call, that resumes from `last.ckpt`."""
         for callback in private.callbacks_of(trainer):
             if isinstance(callback, SaveConfig):
                 return callback.resume_command(self.last_model_path)
         return f"trainer.fit(module, ckpt_path={self.last_model_path!r})"
 
     def _save(self, trainer: Trainer, *names: str) -> None:
+        """Flush the loggers, and write one checkpoint under each of `names`, on rank 0 only."""
         self.last_model_path, self._saved_at = self._path("last"), time.monotonic()
         if not trainer.is_global_zero or private.is_fast_dev_run(trainer):
             return
@@ -278,5 +325,5 @@ class RunCheckpoints(ModelCheckpoint):
             trainer.strategy.save_checkpoint(checkpoint, self._path(name))
         self._run.can_save = True
         for logger in trainer.loggers:
-            with forgiving(logger):
+            with warn_on_failure(logger):
                 logger.after_save_checkpoint(self)

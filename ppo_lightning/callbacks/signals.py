@@ -1,4 +1,4 @@
-"""Signals to stop, and SLURM's notice to requeue, held back until they can spoil nothing."""
+"""Defers stop signals, and SLURM's requeue signal, until it is safe to act on them."""
 
 import contextlib
 import functools
@@ -14,7 +14,11 @@ from ppo_lightning.errors import SignalExit
 
 
 class StopSignals(Callback):
-    """Lightning puts the previous handlers back when the fit ends."""
+    """Catches SIGINT, SIGTERM, SIGHUP and SLURM's requeue signal, and defers them to a safe point.
+
+    A stop signal raises inside an `allowed` block, or at the end of training. Lightning puts the
+    previous handlers back when the fit ends.
+    """
 
     def __init__(self) -> None:
         self._received: int | None = None
@@ -22,12 +26,13 @@ class StopSignals(Callback):
         self.requeue_is_due = False
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        """Install the signal handlers, which only the main thread can do."""
         if threading.current_thread() is not threading.main_thread():
             return
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._handle)
         requeue_signal, hang_up = private.requeue_signal(trainer), getattr(signal, "SIGHUP", None)
-        # Under nohup it is ignored, and the run is meant to go on.
+        # Under nohup, SIGHUP is ignored, and the run is meant to go on.
         if hang_up and hang_up != requeue_signal and signal.getsignal(hang_up) is signal.SIG_DFL:
             signal.signal(hang_up, self._handle)
         if requeue_signal and callable(handler := signal.getsignal(requeue_signal)):
@@ -39,10 +44,12 @@ class StopSignals(Callback):
         self.raise_if_received()
 
     def requeue(self) -> None:
+        """Run Lightning's deferred handler, which saves a checkpoint and requeues the SLURM job."""
         self._requeue()
         self.requeue_is_due = False
 
     def _handle(self, number: int, frame: Any) -> None:
+        """Record a stop signal, and raise at once if inside an `allowed` block."""
         self._received = number
         if self._immediate:
             # Only once, so that a second signal cannot break into the saving.
@@ -50,6 +57,7 @@ class StopSignals(Callback):
             self.raise_if_received()
 
     def raise_if_received(self) -> None:
+        """Raise `KeyboardInterrupt` or `SignalExit` if a stop signal has arrived."""
         if self._received == signal.SIGINT:
             raise KeyboardInterrupt
         if self._received:
@@ -57,7 +65,10 @@ class StopSignals(Callback):
 
     @contextlib.contextmanager
     def allowed(self, immediate: bool = True) -> Iterator[None]:
-        """Work that can be abandoned at any moment. Without `immediate`, signals go on waiting."""
+        """Let a stop signal interrupt the block, whose work must be safe to abandon at any moment.
+
+        If `immediate` is false, signals stay deferred.
+        """
         if not immediate:
             yield
             return

@@ -1,6 +1,7 @@
-"""A Trainer of one process is its own rank 0, also as one of several tasks of `srun`.
+"""Makes a single-process Trainer act as rank 0, even as one of several tasks of `srun`.
 
-Lightning reads the rank from the environment at import, and past rank 0 its loggers do nothing.
+Lightning reads the rank from environment variables at import, and its loggers do nothing on any
+other rank.
 """
 
 import contextlib
@@ -20,7 +21,10 @@ from ppo_lightning.checkpoint.atomic import local_path
 
 @contextlib.contextmanager
 def as_own_rank_zero(trainer: Trainer) -> Iterator[int]:
-    """It gives the rank that is set aside meanwhile, or 0."""
+    """Make a single-process Trainer count as rank 0 within the block.
+
+    Yields the launcher's rank that is set aside meanwhile, or 0 if none is.
+    """
     guard: Any = rank_zero_only
     if trainer.world_size > 1 or not (rank := guard.rank):
         yield 0
@@ -33,12 +37,17 @@ def as_own_rank_zero(trainer: Trainer) -> Iterator[int]:
 
 
 class SingleProcessRank(Callback):
-    """It must be the last."""
+    """Makes a single-process Trainer act as rank 0 under a cluster launcher.
+
+    It must be the last callback, because its teardown restores the launcher's rank, after which the
+    other callbacks' rank-0 work would be skipped.
+    """
 
     def __init__(self) -> None:
         self._undo, self._task = contextlib.ExitStack(), 0
 
     def begin(self, trainer: Trainer) -> None:
+        """Switch to rank 0, and give each CSV or TensorBoard logger a folder of its own."""
         self._undo.close()
         self._task = self._undo.enter_context(as_own_rank_zero(trainer))
         for logger in trainer.loggers if trainer.world_size == 1 else ():
@@ -52,14 +61,18 @@ class SingleProcessRank(Callback):
         self._end(trainer, "failed")
 
     def _end(self, trainer: Trainer, status: str) -> None:
+        """Finalise the loggers while the process is still rank 0, and then restore its rank."""
         with self._undo:
-            # Lightning asks only after the last hook, when the rank is back.
+            # Lightning finalises them only after the last hook, when the rank has been restored.
             for logger in trainer.loggers if self._task else ():
                 logger.finalize(status)
 
 
 def _claim_version(logger: Any, task: int) -> None:
-    """Fits that start together would all pick the same one."""
+    """Reserve a logger's `version_N` folder, which fits that start together would all pick.
+
+    If the version is the SLURM job's id, each task after the first adds its own number to it.
+    """
     given = private.version_given(logger)
     if task and given is not None and given == SLURMEnvironment.job_id():
         private.set_version(logger, f"version_{given}_task_{task}")

@@ -1,4 +1,4 @@
-"""The line that ends a fit. It gives what was measured, the held-out score first."""
+"""Prints the summary that ends a fit: what was measured, with the held-out score first."""
 
 import contextlib
 import math
@@ -19,12 +19,12 @@ from ppo_lightning.rollout.evaluation import Evaluation
 from ppo_lightning.run.live import LiveRun
 from ppo_lightning.run.unasked import UnaskedEvaluator
 
-# A run is scored for this line alone only if it is this long, and its steps are this quick.
+# A run is evaluated just for the summary only if it has this many steps, and they are this quick.
 _LEAST_STEPS, _QUICK_SECONDS = 10_000, 1e-3
 
 
 class FitSummary(Callback):
-    """Prints the final policy's score, whether it keeps its constraints, and how training went."""
+    """Prints the final policy's score, the state of its constraints, and how training went."""
 
     def __init__(self, run: LiveRun) -> None:
         self._run = run
@@ -49,7 +49,10 @@ class FitSummary(Callback):
         return options.env is not None or bool(options.kwargs)
 
     def _held_out(self, trainer: Trainer, module: Any) -> Evaluation | None:
-        """Return an evaluation of the final policy that had no say in when the run stopped."""
+        """Return an evaluation of the final policy that did not decide when the run stopped.
+
+        It runs new episodes if they are needed and worth their cost. Otherwise it returns None.
+        """
         run, state = self._run, self._run.state
         if self._is_evaluated and run.budget_is_spent:
             return run.evaluation
@@ -62,7 +65,7 @@ class FitSummary(Callback):
         unasked = UnaskedEvaluator(run, policies, TrainingLoop.of(module).rollout_source)
         if unasked.would_end_training_episodes:
             return None
-        # The run is saved, and no remark on it is worth an error.
+        # The run is already saved, so a failed evaluation must not turn it into an error.
         with (
             contextlib.suppress(Exception),
             averaged_weights(trainer, private.callbacks_of(trainer)),
@@ -71,6 +74,7 @@ class FitSummary(Callback):
         return None
 
     def _score(self, final: Evaluation | None) -> Iterator[str]:
+        """Yield the sentences about the final policy's score."""
         state = self._run.state
         if final is None:
             if self._has_own_evaluation_env:
@@ -86,27 +90,31 @@ class FitSummary(Callback):
             yield f"The first evaluation, at step {step:,}, scored {score:.5g}."
 
     def _constraints(self) -> Iterator[str]:
+        """Yield a sentence for each constraint, on whether the final policy satisfies it."""
         run = self._run
-        for key, limit in run.settings.constraints.items():
-            subject = f"limit of {limit:g} on {key}"
+        for key, threshold in run.settings.constraints.items():
+            subject = f"constraint on {key} (threshold {threshold:g})"
             if not self._is_evaluated:
                 sampled = run.row.get(f"rollout/{key}")
                 yield (
-                    f"It is not known whether the {subject} is kept, since the final policy was "
-                    "not evaluated"
+                    f"It is not known whether the {subject} is satisfied, since the final policy "
+                    "was not evaluated"
                     + ("." if sampled is None else f"; in training it cost {sampled:.4g}.")
                 )
                 continue
             found = run.cost_estimates[key]
             mean = f"the final policy's mean is {found.mean:.4g} in {len(found.costs):,} episode(s)"
             if found.is_broken:
-                yield f"The {subject} was not met: {mean}."
+                yield f"The {subject} is not satisfied: {mean}."
             elif found.is_kept:
-                yield f"The {subject} is kept: {mean}."
+                yield f"The {subject} is satisfied: {mean}."
             else:
-                yield f"It is not known whether the {subject} is kept: {mean}, too few to tell."
+                yield (
+                    f"It is not known whether the {subject} is satisfied: {mean}, too few to tell."
+                )
 
     def _training(self, policies: Sequence[Policy], final: Evaluation | None) -> Iterator[str]:
+        """Yield the sentences on how the training return changed from start to end."""
         state = self._run.state
         if not state.recent_episodes:
             yield (
@@ -133,12 +141,12 @@ class FitSummary(Callback):
         is_alike = self._run.settings.evaluation.deterministic and not self._has_own_evaluation_env
         is_lower = final and is_alike and _is_clearly_above(latest, final.returns)
         if final and is_lower and end - final.mean_return > max(abs(end - start), abs(end) / 2) / 4:
-            yield "Deterministic play scores far below sampled play (deterministic=False)."
+            yield "Deterministic actions score far below sampled ones (deterministic=False)."
         if not has_risen:
             yield from self._facts(policies, {*earliest, *latest})
 
     def _facts(self, policies: Sequence[Policy], returns: set[float]) -> Iterator[str]:
-        """Yield what was measured of a run whose return has not risen. None is called its cause."""
+        """Yield measurements that may help with a return that has not risen, but name no cause."""
         state = self._run.state
         seen = [policy.observation_statistics.moments for policy in policies]
         layouts = [policy.layout.observations for policy in policies]

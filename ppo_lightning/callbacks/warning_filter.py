@@ -1,4 +1,4 @@
-"""A warning about Lightning's insides, which no user can act on."""
+"""Hides a warning about Lightning's internals, which no user can act on."""
 
 import warnings
 from typing import Any
@@ -7,7 +7,11 @@ from lightning.pytorch import Callback
 
 
 class WarningFilter(Callback):
-    """`catch_warnings` would also drop the filters that the user adds meanwhile."""
+    """Hides the `FutureWarning` about Lightning's use of `LeafSpec` while the Trainer runs.
+
+    It removes its own filter afterwards. `catch_warnings` would also drop the filters that the user
+    adds meanwhile.
+    """
 
     _filter: Any = None
 

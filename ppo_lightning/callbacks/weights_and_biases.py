@@ -1,4 +1,4 @@
-"""What a `WandbLogger` gets beyond metrics: one run across resumes, videos and the best policy."""
+"""Adds to Weights & Biases (W&B) logging: one run across resumes, videos and the best policy."""
 
 import os
 import sys
@@ -24,14 +24,19 @@ _VIDEO_STEPS = 500
 
 
 def stored_run(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
-    """The `id`, `project` and `entity` of the W&B run that wrote it, whether that was `offline`,
-    and the path of the run's `last` checkpoint.
+    """Return the record of the W&B run that wrote a checkpoint, or None if there is none.
+
+    It holds the run's `id`, `project` and `entity`, whether it was `offline`, and the path of its
+    `last` checkpoint.
     """
     return checkpoint[SECTION].get("wandb")
 
 
 def _is_overtaken(checkpoint: dict[str, Any], path: Any) -> bool:
-    """Whether its W&B run has gone on since, so that more rows there would run backwards."""
+    """Return whether the W&B run that wrote a checkpoint has since trained past it.
+
+    If so, resuming that run would log steps that go backwards.
+    """
     run, steps = checkpoint[SECTION]["wandb"], checkpoint[SECTION]["run"]["env_steps"]
     for last in {run["last"], os.path.join(os.path.dirname(path), "last.ckpt")} - {None}:  # noqa: PTH118, PTH120
         later = plain_parts_of(last)
@@ -42,23 +47,34 @@ def _is_overtaken(checkpoint: dict[str, Any], path: Any) -> bool:
 
 
 class WandbExtras(Callback):
+    """Continues one W&B run across resumes, and uploads evaluation videos and `best.ckpt` to it."""
+
     def __init__(self, run: LiveRun, logger: WandbLogger, saver: RunCheckpoints | None) -> None:
         self._run, self._logger, self._saver = run, logger, saver
         self._parts = private.WandbLoggerParts(logger)
-        # A film needs an environment of its own.
-        self._films = run.settings.evaluation.video and not run.settings.evaluation.reuse_envs
+        # Recording a video needs an environment of its own.
+        self._records_videos = (
+            run.settings.evaluation.video and not run.settings.evaluation.reuse_envs
+        )
         self._identity: dict[str, Any] | None = None
         # A run that the user opened with wandb.init is the user's to close.
         self._closes = self._parts.has_run or not getattr(sys.modules.get("wandb"), "run", None)
 
     def follow(self, checkpoint: dict[str, Any], path: Any) -> None:
-        """Go on with its run, unless the user has named or opened another, or another place."""
+        """Make the logger resume the W&B run that wrote the checkpoint.
+
+        It does not if the user has named or opened another run, or named another project or entity.
+        If the run has gone past the checkpoint, a new run starts in the same project.
+        """
         if not (stored := stored_run(checkpoint)):
             return
-        wishes, place = self._parts.wishes, {key: stored[key] for key in ("project", "entity")}
-        if self._logger.version or any(wishes[k] not in (None, v) for k, v in place.items()):
+        user_options, place = (
+            self._parts.user_options,
+            {key: stored[key] for key in ("project", "entity")},
+        )
+        if self._logger.version or any(user_options[k] not in (None, v) for k, v in place.items()):
             return
-        if stored["offline"] and not (wishes["mode"] or os.environ.get("WANDB_MODE")):
+        if stored["offline"] and not (user_options["mode"] or os.environ.get("WANDB_MODE")):
             place["mode"] = "offline"
         if _is_overtaken(checkpoint, path):
             rank_zero_info("The W&B run has gone past this checkpoint, so a new one starts.")
@@ -82,8 +98,9 @@ class WandbExtras(Callback):
 
     @rank_zero_only
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        """Record and upload a video of one episode, if the policy has just been evaluated."""
         run = self._run
-        if not self._films or "eval/mean_reward" not in run.row:
+        if not self._records_videos or "eval/mean_reward" not in run.row:
             return
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "evaluation.mp4")
@@ -92,8 +109,8 @@ class WandbExtras(Callback):
                     policies = list(module.group_policies.values())
                     PolicyEvaluator(run).record(policies, path, 1, _VIDEO_STEPS, in_training=True)
             except Exception as error:
-                # No video is worth a run.
-                self._films = False
+                # A failed video must not end the run.
+                self._records_videos = False
                 warnings.warn(
                     f"No evaluation videos (evaluation.video=False hides this): {error}",
                     stacklevel=1,
@@ -111,6 +128,7 @@ class WandbExtras(Callback):
 
     @rank_zero_only
     def _finish(self, exit_code: int) -> None:
+        """Upload `best.ckpt`, and close the W&B run unless the user opened it."""
         if self._identity is None:
             return
         wandb = self._logger.experiment
@@ -118,7 +136,7 @@ class WandbExtras(Callback):
         if best and not self._parts.logs_models:
             wandb.log_artifact(best, name=f"model-{wandb.id}", type="model", aliases=["best"])
         if self._closes:
-            # With log_model, it logs the checkpoints now. Lightning would ask only after the close.
+            # With log_model, this uploads the checkpoints. Lightning would do so after the close.
             self._logger.finalize("failed" if exit_code else "success")
             wandb.finish(exit_code)
             # If the logger is used again, it opens the same run.

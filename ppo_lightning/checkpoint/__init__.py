@@ -1,1 +1,1 @@
-"""A checkpoint's file, its content, its checks and its migrations."""
+"""Reads, writes, checks and migrates checkpoints."""

@@ -1,4 +1,4 @@
-"""The one way in which a file is written."""
+"""Writes files atomically, so that a failure never leaves a file half written."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ PARTIAL_FILES = ".*.partial"
 
 
 def local_path(url: str | os.PathLike[str]) -> str | None:
-    """Where Lightning's own writer would put it, or None if that is in remote storage."""
+    """Return the local path to which Lightning would write `url`, or None for remote storage."""
     if (text := os.fspath(url)).startswith(("~", "file:/", "local:/")):
         return fsspec.core.strip_protocol(text)
     return None if "://" in text else text
@@ -24,9 +24,10 @@ def local_path(url: str | os.PathLike[str]) -> str | None:
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file to write. The previous file stays whole until the new one is wholly on disk.
+    """Yield a binary file that atomically replaces `path` when the block succeeds.
 
-    As with `open`, a link is followed, and the file keeps its permissions.
+    The previous file stays whole until the new one is wholly on disk. As with `open`, a link is
+    followed, and the file keeps its permissions.
     """
     if (local := local_path(path)) is None:
         raise PPOError(f"Cannot write {path}: it is a URL. Name a file on this machine.")

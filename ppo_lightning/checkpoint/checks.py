@@ -1,4 +1,4 @@
-"""Whether a checkpoint suits a module."""
+"""Checks whether a checkpoint is compatible with a module."""
 
 from collections.abc import Collection, Iterator, Mapping
 from operator import attrgetter
@@ -18,15 +18,17 @@ from ppo_lightning.update.preset import stored_values
 
 # The attribute of the module that holds the policy of each group of agents but the first.
 MORE_POLICIES = "more_policies"
-DEFINING = [name for name, field in fields_of(Settings) if field.metadata["defines_policy"]]
+# The settings that define the policy, and so cannot differ from a checkpoint's.
+POLICY_SETTINGS = [name for name, field in fields_of(Settings) if field.metadata["defines_policy"]]
 
 
 def is_a_policys(key: str) -> bool:
-    """Of a key of the module's `state_dict`."""
+    """Return whether a key of the module's `state_dict` belongs to one of its policies."""
     return key.startswith(("policy.", f"{MORE_POLICIES}."))
 
 
 def prefixes_of(count: int) -> list[str]:
+    """Return the `state_dict` prefix of each policy of a module that has `count` policies."""
     return ["policy.", *(f"{MORE_POLICIES}.{n}." for n in range(count - 1))]
 
 
@@ -37,20 +39,21 @@ def require_same_policy(
     settings: Settings,
     also_fixed: Collection[str] = (),
 ) -> None:
-    """Refuse a checkpoint whose weights would mean something else in `policies`.
+    """Raise if a checkpoint's spaces, architecture or weight shapes do not match `policies`.
 
-    Each policy gets any `ActionSaturation` that the checkpoint's has, since no setting describes those.
+    `also_fixed` names more settings that must match. Each policy also gets any `ActionSaturation`
+    that the checkpoint's policy has, since no setting describes those.
     """
     require_same(
         spaces, stored_spaces(checkpoint), "the checkpoint", settings.sets, for_weights=True
     )
     for name, stored in stored_values(
-        checkpoint["hyper_parameters"], [*DEFINING, *also_fixed]
+        checkpoint["hyper_parameters"], [*POLICY_SETTINGS, *also_fixed]
     ).items():
         wanted = reference_to_plain(attrgetter(name)(settings))
         # A user's class may have moved since, so only the shapes below can tell two apart.
         are_classes = name.startswith("network.") and {type(wanted), type(stored)} == {dict}
-        # The order of the groups is that of their weights.
+        # The groups' order decides which weights are whose.
         is_reordered = name == "agents.groups" and repr(wanted) != repr(stored)
         if is_reordered or (wanted != stored and not are_classes):
             raise PPOError(
@@ -81,7 +84,10 @@ def require_same_policy(
 
 
 def require_same_meaning(stored: Settings, wanted: Settings) -> None:
-    """For `init_from`, whose weights may grow, but must go on meaning what they did."""
+    """Raise if a setting differs that would change what the weights of `init_from` compute.
+
+    A warm start may enlarge the networks, but the stored weights must keep their meaning.
+    """
     names = ["network.activation", "network.layer_norm"]
     names += ["network.rescale_actions", "network.share_encoder"]
     for name in names + ["normalize.observations"] * isinstance(
@@ -99,7 +105,10 @@ def require_same_start(
     spaces: EnvSpaces | MultiAgentSpaces,
     settings: Settings,
 ) -> None:
-    """Also refuse settings that act only at the start of a run, and so would be ignored."""
+    """Raise if a resume changes the policy, or a setting that acts only at the start of a run.
+
+    Such a setting, like `seed` or `network.log_std_init`, would be silently ignored.
+    """
     require_same_policy(
         checkpoint, policies, spaces, settings, ["network.learn_std", "network.log_std_init"]
     )
@@ -110,6 +119,7 @@ def require_same_start(
 
 
 def require_resumable(checkpoint: Mapping[str, Any]) -> None:
+    """Raise if a checkpoint lacks the optimiser, scheduler or loop state that a resume needs."""
     for key in ("optimizer_states", "lr_schedulers", "loops"):
         if key not in checkpoint:
             raise PPOError(
@@ -119,7 +129,7 @@ def require_resumable(checkpoint: Mapping[str, Any]) -> None:
 
 
 def resume_notes(checkpoint: Mapping[str, Any], settings: Settings) -> Iterator[str]:
-    """The ways in which a resumed run is not what its settings alone would suggest."""
+    """Yield a message for each way in which a resumed run is not what its settings suggest."""
     stored, run = checkpoint["hyper_parameters"], checkpoint[SECTION]["run"]
     if settings.total_timesteps != stored["total_timesteps"]:
         grows = settings.total_timesteps > stored["total_timesteps"]

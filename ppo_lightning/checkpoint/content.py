@@ -1,4 +1,4 @@
-"""What ppo-lightning puts in a checkpoint, and the module's arguments as they come out again."""
+"""Converts a module's arguments and spaces to the plain values in a checkpoint, and back."""
 
 from collections.abc import Collection, Mapping
 from operator import attrgetter
@@ -34,7 +34,10 @@ SWITCHES = {
 
 
 def plain_arguments(arguments: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Code is stored by the name that imports it."""
+    """Return the arguments of `PPOModule` as plain values that a checkpoint can store.
+
+    A class or a function is stored as the name that imports it.
+    """
     plain: dict[str, Any] = {}
     for key, value in arguments.items():
         name = prefix + key
@@ -58,6 +61,7 @@ def plain_arguments(arguments: Mapping[str, Any], prefix: str = "") -> dict[str,
 def section(
     state: RunState, spaces: EnvSpaces | MultiAgentSpaces, precision: str
 ) -> dict[str, Any]:
+    """Return the library's section of a checkpoint: format, spaces, run state and precision."""
     return {
         "format_version": FORMAT_VERSION,
         "spaces": _describe(spaces),
@@ -67,6 +71,7 @@ def section(
 
 
 def _describe(spaces: EnvSpaces | MultiAgentSpaces) -> Any:
+    """Return an environment's spaces as plain values, which `stored_spaces` reads back."""
     if isinstance(spaces, EnvSpaces):
         return [describe(space) for space in spaces]
     return {
@@ -77,6 +82,7 @@ def _describe(spaces: EnvSpaces | MultiAgentSpaces) -> Any:
 
 
 def stored_spaces(checkpoint: Mapping[str, Any]) -> EnvSpaces | MultiAgentSpaces:
+    """Return the observation and action spaces that a checkpoint was trained on."""
     if not isinstance(stored := checkpoint[SECTION]["spaces"], Mapping):
         return EnvSpaces(*map(rebuild, stored))
     agents = {agent: EnvSpaces(*map(rebuild, own)) for agent, own in stored["agents"].items()}
@@ -88,9 +94,10 @@ def stored_spaces(checkpoint: Mapping[str, Any]) -> EnvSpaces | MultiAgentSpaces
 def stored_arguments(
     checkpoint: Mapping[str, Any], given: Mapping[str, Any], allow_import: Collection[str]
 ) -> dict[str, Any]:
-    """The stored arguments of `PPOModule`, under those `given`, field by field within a group.
+    """Return a checkpoint's arguments for `PPOModule`, overridden by those `given`.
 
-    Stored code that is not allowed is replaced by something that raises if it is needed.
+    A group of settings is overridden field by field. Stored code that `allow_import` does not allow
+    is replaced by a placeholder that raises if it is needed.
     """
     allowed = [allow_import] if isinstance(allow_import, str) else allow_import
     stored = vetted(checkpoint["hyper_parameters"], allowed)
@@ -116,9 +123,10 @@ def stored_arguments(
 def overruled_switches(
     checkpoint: Mapping[str, Any], settings: Settings, left_open: Collection[str] = ()
 ) -> list[str]:
-    """Return the stored `SWITCHES` that the preset chose, and that would alter a new value.
+    """Return the `SWITCHES` to turn off on loading, as they would alter a newly given setting.
 
-    The user has given those of `settings` that are not `left_open`.
+    Only switches that the user left to the preset count. A setting counts as newly given if it was
+    given in `settings`, is not in `left_open`, and differs from the checkpoint's value.
     """
     stored = checkpoint["hyper_parameters"]
 
@@ -140,9 +148,10 @@ def overruled_switches(
 def evaluation_under(
     checkpoint: Mapping[str, Any], given: Mapping[str, Any], allow_import: Collection[str]
 ) -> EvaluationOptions | None:
-    """Return the stored evaluation without whatever would hide the `given` env and env_options.
+    """Return the evaluation options under which a loaded policy runs in the `given` environment.
 
-    It is None if nothing would.
+    They are the stored options, without any `env` or `kwargs` that would hide the `env` and
+    `env_options` given on loading. Returns None if nothing would hide them.
     """
     stored = checkpoint["hyper_parameters"]["evaluation"]
     options = _given_fields(given.get("env_options"))
@@ -166,7 +175,7 @@ def evaluation_under(
 def vetted(
     stored: Mapping[str, Any], allow_import: Collection[str], prefix: str = ""
 ) -> dict[str, Any]:
-    """Stored settings, in which code that is not allowed raises if it is needed."""
+    """Return stored settings, with code that `allow_import` does not allow made to raise on use."""
     usable = dict(stored)
     for key, value in stored.items():
         name = prefix + key
@@ -187,6 +196,7 @@ def vetted(
 
 
 def _fields(group: Any) -> dict[str, Any]:
+    """Return all fields of a group of settings, which may be a dataclass, a dict or None."""
     return vars(group) if isinstance(group, Options) else dict(group or {})
 
 

@@ -1,4 +1,4 @@
-"""Read a checkpoint without running anything in it."""
+"""Reads a checkpoint file, by default without running any code in it."""
 
 import contextlib
 import hashlib
@@ -19,11 +19,14 @@ from ppo_lightning.errors import PPOError
 
 
 class _HoldsObjectsError(PPOError):
-    pass
+    """Raised if a checkpoint holds Python objects that `weights_only` loading refuses."""
 
 
 def read_checkpoint(source: Any, weights_only: bool = True) -> dict[str, Any]:
-    """`source` is a path, a URL that fsspec can open, a run's folder or a binary file."""
+    """Read a checkpoint, check that it is intact, and upgrade it to the current format.
+
+    `source` is a path, a URL that fsspec can open, a run's folder or a binary file.
+    """
     try:
         content = _content_of(file_in(source))
     except IsADirectoryError as error:
@@ -65,7 +68,7 @@ def digest_of(source: Any) -> str:
 
 
 def file_in(source: Any, names: Sequence[str] = ("best", "last")) -> Any:
-    """For a run's folder, the first of its checkpoints with one of those names."""
+    """Return the first checkpoint of `names` in a run's folder, or else `source` unchanged."""
     if not (isinstance(source, str | os.PathLike) and Path(source).is_dir()):
         return source
     places = (
@@ -75,7 +78,10 @@ def file_in(source: Any, names: Sequence[str] = ("best", "last")) -> Any:
 
 
 def plain_parts_of(path: Any) -> dict[str, Any] | None:
-    """To learn whose file it is: None if it is no checkpoint, and blanks for any Python objects."""
+    """Read a checkpoint only to learn which run it belongs to, or return None if that fails.
+
+    If the file holds Python objects, those become inert placeholders and the weights are left out.
+    """
     with contextlib.suppress(Exception):
         try:
             return read_checkpoint(path)
@@ -93,6 +99,7 @@ def plain_parts_of(path: Any) -> dict[str, Any] | None:
 
 
 def _content_of(source: Any) -> io.BytesIO:
+    """Return all bytes of a path, a URL or an open binary file."""
     if hasattr(source, "read"):
         return io.BytesIO(source.read())
     filesystem, path = fsspec.core.url_to_fs(os.fspath(source))

@@ -1,4 +1,4 @@
-"""One fit at a time in a folder of checkpoints."""
+"""Locks a checkpoint folder, so that only one fit at a time writes to it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,12 +11,16 @@ from ppo_lightning.errors import PPOError
 
 
 class InUseError(PPOError):
-    pass
+    """Raised if another fit holds the lock on a folder."""
 
 
 @contextlib.contextmanager
 def sole_use_of(folder: Path) -> Iterator[None]:
-    """The lock is the operating system's, so it ends with its process however that ends."""
+    """Lock a folder for the duration of the block, and delete any half-written files in it.
+
+    Raises `InUseError` if it is locked already. The lock is the operating system's, so it is
+    released however the process ends.
+    """
     lock = filelock.FileLock(path := folder / ".lock", timeout=0, thread_local=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Bring a checkpoint, a search or a comparison of any release up to today's format.
+"""Upgrades a checkpoint, a search or a comparison from any release to the current format.
 
 A setting or an entry of `RunState` that a file lacks gets its default, so a new one needs no new
 format. A format, with its migration here, is for a change in what stored values mean.
@@ -25,12 +25,16 @@ from ppo_lightning.rollout.state import RunState
 from ppo_lightning.settings.options import GROUPS, Settings
 from ppo_lightning.settings.references import holds_unsaved
 
+# The key under which a checkpoint holds the library's own entries.
 SECTION = "ppo_lightning"
 STATISTICS = "observation_statistics._extra_state"
 
 
 def _from_format_1(checkpoint: dict[str, Any]) -> None:
-    """Its optimisers also lack what was frozen, which only `add_frozen_parameters` can mend."""
+    """Upgrade a checkpoint from format 1, which had no preset and a shorter W&B record.
+
+    Its optimisers also lack the frozen parameters, which only `add_frozen_parameters` can mend.
+    """
     checkpoint["hyper_parameters"]["preset"] = None
     if wandb := checkpoint[SECTION].get("wandb"):
         # Only an offline run has no entity.
@@ -38,7 +42,10 @@ def _from_format_1(checkpoint: dict[str, Any]) -> None:
 
 
 def add_frozen_parameters(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-    """For format 1, as a hook before loading: only the optimiser can say what was frozen."""
+    """Return an optimiser's state of format 1 with the frozen parameters that it left out.
+
+    This runs as a hook before loading, because only the optimiser can say which were frozen.
+    """
     (stored, *others), parameters = state_dict["param_groups"], optimizer.param_groups[0]["params"]
     trained = [place for place, parameter in enumerate(parameters) if parameter.requires_grad]
     if others or not len(stored["params"]) == len(trained) < len(parameters):
@@ -50,7 +57,11 @@ def add_frozen_parameters(optimizer: Optimizer, state_dict: dict[str, Any]) -> d
 
 
 def _from_format_3(checkpoint: dict[str, Any]) -> None:
-    """Its policies added 1e-8 to each variance. With that stored, they act as they did."""
+    """Upgrade a checkpoint from format 3: its replay limit, checksums and observation variances.
+
+    Its policies added 1e-8 to each variance. With that added to the stored values, they act as they
+    did.
+    """
     if (options := checkpoint["hyper_parameters"]["env_options"])["replay_limit"] == 10_000:
         options["replay_limit"] = None
     for collector_state in checkpoint[SECTION]["run"]["collector_states"]:
@@ -69,9 +80,9 @@ def _from_format_3(checkpoint: dict[str, Any]) -> None:
 
 
 def _from_format_4(checkpoint: dict[str, Any]) -> None:
-    """Name the settings under which its policy reads observations as it was trained to.
+    """Upgrade a checkpoint from format 4, with settings that read observations as it did.
 
-    It took an image's shorter end for the channels, and every Sequence for a set.
+    That format took an image's shorter end for the channels, and every `Sequence` for a set.
     """
     stored, spaces = checkpoint["hyper_parameters"], checkpoint[SECTION]["spaces"]
     is_multi_agent, frames = isinstance(spaces, Mapping), stored["env_options"]["frame_stack"]
@@ -84,8 +95,8 @@ def _from_format_4(checkpoint: dict[str, Any]) -> None:
     )
     images = {leaf: is_shorter_first(leaf) for leaf in leaves + state if is_image(leaf)}
     stored["network"]["channels"] = channels_setting(images)
-    wish = stored["sets"]["choose_from"]
-    chosen = wish.values() if isinstance(wish, Mapping) else [wish]
+    choose_from = stored["sets"]["choose_from"]
+    chosen = choose_from.values() if isinstance(choose_from, Mapping) else [choose_from]
     unchosen = [leaf for leaf in leaves if leaf.key not in chosen] + state
     if any(isinstance(leaf.space, Sequence) for leaf in unchosen):
         stored["sets"]["ordered"] = ()
@@ -93,7 +104,7 @@ def _from_format_4(checkpoint: dict[str, Any]) -> None:
 
 
 def _gather_features(run: dict[str, Any]) -> None:
-    """Move each feature's entries, which stood among the run's own up to format 4, to its place."""
+    """Move each feature's state into `run["features"]`. Up to format 4 it was at the top level."""
     run.pop("horizons", None)
     run["collector_states"] = run.pop("bookmarks", [])
     features = run["features"] = {}
@@ -114,7 +125,10 @@ def _gather_features(run: dict[str, Any]) -> None:
 
 
 def _drop_rules_of_format_4(checkpoint: dict[str, Any]) -> None:
-    """It lowered gamma for good in short episodes, and counted exploration noise as a cost."""
+    """Remove the state of two training rules that format 4 had, and note them for a resume.
+
+    One lowered gamma permanently in short episodes. The other counted exploration noise as a cost.
+    """
     stored, run = checkpoint["hyper_parameters"], checkpoint[SECTION]["run"]
     if stored["update"]["fit_horizon"]:
         stored["update"]["fit_horizon"] = False
@@ -124,22 +138,23 @@ def _drop_rules_of_format_4(checkpoint: dict[str, Any]) -> None:
         del controller["gap"], controller["error"]
     if controllers:
         run["dropped_rules"].append("counted the cost of exploration noise against a constraint")
-    # Nothing recorded whether every info held them.
+    # Nothing recorded whether every info held the constraints' keys.
     run["sparse_costs"] = sorted(controllers)
     # The first returns were those that ended first, and so the shortest.
     run["first_returns"] = []
-    # Ten episodes judged its best policy, which is too few to show that a constraint is kept.
+    # Ten episodes judged its best policy, which is too few to show that a constraint holds.
     for saver in checkpoint.get("callbacks", {}).values() if controllers else ():
         if isinstance(saver, dict) and {"best_score", "excess"} <= saver.keys():
             saver["excess"] += 1
 
 
-# Format 2 only lacks a setting.
+# Format 2 needs no migration, because it only lacks a setting.
 _MIGRATIONS = {1: _from_format_1, 3: _from_format_3, 4: _from_format_4}
 FORMAT_VERSION = 5
 
 
 def _add_defaults(checkpoint: dict[str, Any], name: str) -> None:
+    """Fill in the settings and run state that a checkpoint lacks, and raise for unknown entries."""
     stored, run = checkpoint["hyper_parameters"], checkpoint[SECTION]["run"]
     settings = asdict(Settings(preset=None))
     parts = [(stored.setdefault(group, {}), settings[group]) for group in GROUPS]
@@ -153,7 +168,7 @@ def _add_defaults(checkpoint: dict[str, Any], name: str) -> None:
 
 
 def upgrade(checkpoint: Any, name: str = "The file") -> None:
-    """In place."""
+    """Upgrade a checkpoint to the current format in place, or raise if it is invalid or too new."""
     section = checkpoint.get(SECTION) if isinstance(checkpoint, dict) else None
     version = section.get("format_version") if isinstance(section, dict) else None
     if not isinstance(version, int) or version < 1:
@@ -178,13 +193,16 @@ def upgrade(checkpoint: Any, name: str = "The file") -> None:
     checkpoint[SECTION]["format_version"] = FORMAT_VERSION
 
 
-# What `compare` and `tune` store. Since version 0.4, that is a `ConfigRecord` of tools/search/resuming.py.
+# What `compare` and `tune` store: since version 0.4, a `ConfigRecord` (tools/search/resuming.py).
 
 
 def _record_without_fingerprint(
     config: dict[str, Any], settings: dict[str, Any], is_from_0_1: bool
 ) -> dict[str, Any]:
-    """In version 0.1, no preset was the default."""
+    """Return a `ConfigRecord`'s fields for a search or comparison that stored no such record.
+
+    In version 0.1, the default was to use no preset.
+    """
     if is_from_0_1 and config.get("model", {}).get("preset") is None:
         settings = settings | {"preset": None}
     return {"config": config, "settings": settings, "fingerprint": None}
@@ -208,7 +226,7 @@ def upgrade_comparison(stored: Any, settings: dict[str, Any]) -> Any:
 
 
 def upgrade_study(name: str, attributes: Mapping[str, Any], config: dict[str, Any]) -> Any:
-    """Return a study's record, or None if it cannot be a search of `config`.
+    """Return the config record of an Optuna study, or None if it cannot be a search of `config`.
 
     An older study has none, and gets the one that it would have had for `config`. `is_study_of_0_1`
     or `trials_fit` must then show that it belongs to that config.
@@ -233,9 +251,10 @@ def is_study_of_0_1(name: str, config: dict[str, Any], seeds: int, space: str) -
 def trials_fit(
     trials: list[Any], seeds: int, distributions: dict[str, Any], start: dict[str, Any]
 ) -> bool:
-    """Return whether Optuna's trials are of that space, seeds and start, as far as they show it.
+    """Return whether Optuna trials match a search's space, seed count and starting values.
 
-    Versions 0.2 and 0.3 stored nothing else of a search, besides a hash that cannot be made again.
+    Only what the trials record can be checked. Versions 0.2 and 0.3 stored nothing else of a
+    search, besides a hash that cannot be computed again.
     """
     for trial in trials:
         changes = trial.user_attrs.get("changes")
@@ -256,9 +275,10 @@ def parse_study_score(text: str) -> Any:
 
 
 def upgrade_score(stored: Any, has_several_agents: bool) -> dict[str, Any] | None:
-    """Return the fields of a stored `RunScore`, or None if it is in doubt.
+    """Return the fields of a stored `RunScore`, or None if its meaning is in doubt.
 
-    Version 0.1 stored one number. In a game that could be either measure, and a NaN any failure.
+    Version 0.1 stored one number. In a multi-agent environment that could be the mean return or the
+    score against a random player, and a NaN could be any failure.
     """
     if isinstance(stored, dict):
         return stored

@@ -1,4 +1,4 @@
-"""What a pickle holds, without importing or calling anything that it names."""
+"""Reads the data in a pickle, without importing or calling anything that it names."""
 
 import io
 import pickle
@@ -8,7 +8,7 @@ import numpy as np
 
 
 class _InertObject:
-    """Stands in for every class and function, and only notes what it was given."""
+    """A placeholder for any class or function in a pickle, which only records what it is given."""
 
     name = ""
     arguments: tuple[Any, ...]
@@ -33,14 +33,17 @@ class _InertObject:
         self.entries[key] = value
 
     def append(self, item: Any) -> None:
-        """No sequence that is an object is of use here."""
+        """Discard the item, because no caller needs the content of a list-like object."""
 
 
 def _stand_in(name: str) -> type[_InertObject]:
+    """Return a placeholder class for the pickled class or function called `name`."""
     return type("Record", (_InertObject,), {"name": name})
 
 
 class InertUnpickler(pickle.Unpickler):
+    """An unpickler that runs no code: it loads every class and function as a placeholder."""
+
     def find_class(self, module: str, name: str) -> type[_InertObject]:
         # Without its module, a name is the same in gym and Gymnasium, and in NumPy 1 and 2.
         return _stand_in(name)
@@ -50,7 +53,10 @@ class InertUnpickler(pickle.Unpickler):
 
 
 class PickledObject:
-    """An object's attributes. Among them, arrays and dicts are themselves."""
+    """The class name and attributes of a pickled object, which was never constructed.
+
+    Attributes that are NumPy arrays or dicts are returned as real ones.
+    """
 
     def __init__(self, class_name: str, attributes: dict[str, Any]) -> None:
         self.class_name, self._attributes = class_name, attributes
@@ -62,10 +68,12 @@ class PickledObject:
 
 
 def read_pickle(content: bytes) -> Any:
+    """Return a pickle's content as plain values, arrays and `PickledObject`s, running no code."""
     return _value_of(InertUnpickler(io.BytesIO(content)).load())
 
 
 def _value_of(item: Any) -> Any:
+    """Convert a placeholder to the dict, array, number or `PickledObject` that it stands for."""
     match item:
         case dict(entries) | _InertObject(name="OrderedDict", entries=entries):
             return {key: _value_of(value) for key, value in entries.items()}
@@ -81,6 +89,7 @@ def _value_of(item: Any) -> Any:
 
 
 def _numbers(content: Any, dtype: _InertObject) -> np.ndarray:
+    """Decode the bytes of a pickled NumPy array into a flat array in native byte order."""
     if isinstance(content, _InertObject):
         # Protocol 2 writes bytes as text.
         content = content.arguments[0].encode("latin-1")

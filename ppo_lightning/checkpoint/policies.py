@@ -1,4 +1,4 @@
-"""A checkpoint's policies without its module: to start a run from, or to play against."""
+"""Loads a checkpoint's policies without its module, for a warm start or as opponents."""
 
 import copy
 from collections.abc import Mapping
@@ -16,16 +16,21 @@ from ppo_lightning.policy.policy import Policy
 from ppo_lightning.policy.saturation import match_saturations
 from ppo_lightning.settings.options import Settings
 
-OWN_PARTS = ("encoder", "actor", "critic", "memory", "distribution")
+# The `network` settings for which a user may give a custom class or module.
+CUSTOM_PARTS = ("encoder", "actor", "critic", "memory", "distribution")
 
 
 def stored_policies(
     checkpoint: Mapping[str, Any], ours: Settings
 ) -> tuple[MultiAgentSetup | None, dict[str, Policy]]:
-    """A part that is the user's own is never imported. It is taken to be like that in `ours`."""
+    """Rebuild a checkpoint's policies, and return its multi-agent setup and each group's policy.
+
+    A custom part of the network is never imported. The same part in the settings `ours` is used in
+    its place.
+    """
     parts = {
         name: copy.deepcopy(part) if isinstance(part, nn.Module) else part
-        for name in OWN_PARTS
+        for name in CUSTOM_PARTS
         if isinstance(checkpoint["hyper_parameters"]["network"][name], Mapping)
         and (part := getattr(ours.network, name))
     }

@@ -1,4 +1,4 @@
-"""Make a subclass of `PPOModule` from arguments that were stored or written down."""
+"""Constructs a subclass of `PPOModule` from the arguments in a checkpoint or a config."""
 
 import inspect
 import re
@@ -11,6 +11,8 @@ from ppo_lightning.settings.references import UnusableReference, holds_unsaved, 
 
 
 class _HasHyperparameters(Protocol):
+    """Any object with `hparams`. It stands for `PPOModule` without importing Lightning."""
+
     @property
     def hparams(self) -> MutableMapping[str, Any]: ...
 
@@ -21,7 +23,7 @@ _GIVEN_TWICE = re.compile(r"got multiple values for (?:keyword )?argument '(\w+)
 
 
 def own_parameters(cls: type) -> dict[str, inspect.Parameter]:
-    """Those that the class and its bases take, besides the settings."""
+    """Return the constructor parameters of `cls` and its bases, except `env` and settings."""
     found: dict[str, inspect.Parameter] = {}
     for parameters in _constructors(cls):
         found = parameters | found
@@ -39,7 +41,11 @@ def _constructors(cls: type) -> Iterator[dict[str, inspect.Parameter]]:
 
 
 def taken_by(cls: type, arguments: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
-    """Leave out the stored `arguments` that `cls` has no use for. Those `given` all stay."""
+    """Return the stored `arguments` that the constructor of `cls` accepts, and all those `given`.
+
+    An argument whose value could not be saved gets its default if that matches what was stored, and
+    otherwise a placeholder that raises on use.
+    """
     signature, own = inspect.signature(cls).parameters, own_parameters(cls)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.values())
     taken = {k: v for k, v in arguments.items() if takes_any or k in signature or k in given}
@@ -53,9 +59,10 @@ def taken_by(cls: type, arguments: Mapping[str, Any], given: Collection[str]) ->
 
 
 def construct(cls: type[Module], arguments: Mapping[str, Any], given: Mapping[str, Any]) -> Module:
-    """Make the module, without the arguments that the class passes to its base by itself.
+    """Construct the module, leaving out the arguments that `cls` itself passes to its base class.
 
-    Only calling it shows which those are. Any of them that was `given` must agree with the class.
+    Only calling the constructor shows which those are. Any of them that the user has `given` must
+    agree with the class's own value.
     """
     free = dict(arguments)
     while True:
@@ -82,6 +89,7 @@ def _refuse_missing_argument(cls: type, error: TypeError) -> None:
 
 
 def _agrees(given: Any, actual: Any) -> bool:
+    """Return whether `given` equals `actual`, ignoring dict keys that only `actual` has."""
     if isinstance(given, dict) and isinstance(actual, dict):
         return all(_agrees(value, actual.get(key)) for key, value in given.items())
     if isinstance(given, list | tuple) and isinstance(actual, list | tuple):

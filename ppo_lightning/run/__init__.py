@@ -1,1 +1,1 @@
-"""A run as its module holds it: how it is planned, and what is live."""
+"""The run that a `PPOModule` holds: its planning, its state in memory, and its evaluation."""

@@ -1,4 +1,4 @@
-"""The environment steps that a run may take for evaluations that the user has not asked for."""
+"""Limits the environment steps that a run spends on evaluations that the user did not ask for."""
 
 import math
 import statistics
@@ -13,10 +13,10 @@ SHARE_OF_BUDGET = 0.1
 
 @dataclass
 class StepAllowance:
-    """Keeps all unasked evaluations together within a tenth of the budget.
+    """Keeps the evaluations that the user did not ask for within a tenth of `total_timesteps`.
 
     Attributes:
-        run: Its state holds the steps taken so far, by their purpose.
+        run: The run, whose state counts the steps taken so far for each purpose.
         together: How many environments step together, whether or not all their episodes count.
     """
 
@@ -25,6 +25,7 @@ class StepAllowance:
 
     @property
     def left(self) -> float:
+        """The number of steps that such evaluations may still take."""
         spent = sum(self.run.state.unasked_steps.values())
         return SHARE_OF_BUDGET * self.run.settings.total_timesteps - spent
 
@@ -44,16 +45,21 @@ class StepAllowance:
         return self.together * max(math.floor(steps / (self.together * length)), 0)
 
     def spend(
-        self, purpose: str, n_episodes: int, play: Callable[[int], Evaluation]
+        self, purpose: str, n_episodes: int, run_episodes: Callable[[int], Evaluation]
     ) -> Evaluation | None:
-        """Run `play` with the most steps that an episode may take, and count those that it took.
+        """Run an evaluation within the allowance, and charge its steps to `purpose`.
 
-        Returns None if that cut an episode, since its return and its costs are then not known.
+        `run_episodes` gets the most steps that an episode may take. Returns None if no steps are
+        left, or if that limit truncated an episode, whose return and costs are then not known.
         """
-        seats = self.together * math.ceil(n_episodes / self.together)
-        if (max_steps := int(self.left // seats)) < 1:
+        episode_slots = self.together * math.ceil(n_episodes / self.together)
+        if (max_steps := int(self.left // episode_slots)) < 1:
             return None
-        played, spent = play(max_steps), self.run.state.unasked_steps
-        steps = seats * max(played.lengths) if self.together > 1 else sum(played.lengths)
+        evaluation, spent = run_episodes(max_steps), self.run.state.unasked_steps
+        steps = (
+            episode_slots * max(evaluation.lengths)
+            if self.together > 1
+            else sum(evaluation.lengths)
+        )
         spent[purpose] = spent.get(purpose, 0) + steps
-        return None if played.n_cut and max_steps in played.lengths else played
+        return None if evaluation.n_cut and max_steps in evaluation.lengths else evaluation

@@ -1,4 +1,4 @@
-"""The episodes that score or show a run's policy: in which environments, and from which seeds."""
+"""Evaluates, records or shows a run's policy, and chooses the environments and seeds for that."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -32,6 +32,8 @@ from ppo_lightning.settings.rules import integer
 
 @dataclass
 class PolicyEvaluator:
+    """Runs episodes to evaluate, record or show a policy, as the run's settings describe them."""
+
     run: LiveRun
 
     def evaluate(
@@ -44,9 +46,10 @@ class PolicyEvaluator:
         max_steps: int | None = None,
         as_in_training: bool = False,
     ) -> Evaluation:
-        """Play in fresh environments, unless those of the fit's `rollout_source` are to be reused.
+        """Evaluate the policies in new environments, or in the training ones if those are reused.
 
-        With `as_in_training`, they are made as for training, whatever `evaluation` says.
+        `rollout_source` is the current fit's, or None outside a fit. With `as_in_training`, the
+        environments are made as for training, whatever the `evaluation` settings say.
         """
         options, in_training = self.run.settings.evaluation, rollout_source is not None
         n_episodes = options.n_episodes if n_episodes is None else n_episodes
@@ -62,22 +65,25 @@ class PolicyEvaluator:
         )
         if rollout_source and self.borrows_training_envs(as_in_training):
             return evaluate_in(rollout_source.lend(), policies, self.run.state, *how)
-        # Copies of a simulator may share one world, or a licence.
+        # No more environments than in training: a simulator's may share one world, or a licence.
         wanted = self._env_identities(min(n_episodes, self._n_envs, MAX_ENVS), seed, in_training)
         restarts = RestartBudget(self.run.settings.env_options.max_restarts, seed)
         source, restarts = (
             self.run.source if as_in_training else self.source(in_training),
             rollout_source.restarts if rollout_source else restarts,
         )
-        multi_agent, policies = self._suited_to(source, policies)
+        multi_agent, policies = self._resized_for(source, policies)
         envs = source.open(policies[0].layout, multi_agent, wanted, None, restarts)
         with contextlib.closing(envs):
             return evaluate_in(envs, policies, self.run.state, *how)
 
-    def _suited_to(
+    def _resized_for(
         self, source: EnvSource, policies: Sequence[Policy]
     ) -> tuple[MultiAgentSetup | None, Sequence[Policy]]:
-        """Its sets may be larger than those of training."""
+        """Return the multi-agent setup and the policies, resized for the environment of `source`.
+
+        The sets in that environment's observations may be larger than those of training.
+        """
         sets = self.run.settings.sets
         if not (sets.choose_from or sets.tables):
             return self.run.multi_agent, policies
@@ -88,9 +94,10 @@ class PolicyEvaluator:
         return multi_agent, [*map(Policy.resized, policies, layouts)]
 
     def borrows_training_envs(self, as_in_training: bool) -> bool:
-        """Return whether an evaluation during a fit plays in the training environments.
+        """Return whether an evaluation during a fit runs in the training environments.
 
-        One that nobody has asked for must work with any `env`.
+        It does with `evaluation.reuse_envs`. One that the user did not ask for also does if more
+        environments cannot be made freely, because it must work with any `env`.
         """
         options = self.run.settings.evaluation
         is_unasked = as_in_training or (
@@ -99,14 +106,14 @@ class PolicyEvaluator:
         return options.reuse_envs or (is_unasked and not self.run.source.is_plentiful)
 
     def stepping_together(self, as_in_training: bool) -> int:
-        """Return how many environments such an evaluation occupies, however few its episodes."""
+        """Return how many environments step together in an evaluation, however few its episodes."""
         source = self.run.source
         if self.borrows_training_envs(as_in_training):
             return self._n_envs if source.is_batched or as_in_training else 1
         return source.own_count or (min(self._n_envs, MAX_ENVS) if source.is_batched else 1)
 
     def test_seed(self) -> int:
-        """Return the seed of a test's episodes, which have had no say in choosing a checkpoint."""
+        """Return the seed of test episodes, which differ from those that chose `best.ckpt`."""
         return one_seed(self._seed(in_training=False), RandomStream.TEST)
 
     @property
@@ -114,7 +121,10 @@ class PolicyEvaluator:
         return self.run.source.own_count or self.run.settings.n_envs or DEFAULT_N_ENVS
 
     def _env_identities(self, count: int, seed: int, in_training: bool) -> list[EnvIdentity]:
-        """In training, their indices follow those of the training environments."""
+        """Return the indices and seeds of `count` evaluation environments.
+
+        During training, their indices follow those of the training environments.
+        """
         processes, seed = self.run.processes, one_seed(seed, RandomStream.EVALUATION, 3)
         skip = self._n_envs * in_training
         return env_identities(
@@ -129,18 +139,18 @@ class PolicyEvaluator:
         max_steps: int | None = None,
         in_training: bool = False,
     ) -> Evaluation:
-        """Film the first of them."""
+        """Record the first `n_episodes` evaluation episodes as a video, and return the results."""
         n_episodes = N_EPISODES.apply("n_episodes", n_episodes)
         source, seed = self.source(in_training), self._seed(in_training)
         how = n_episodes, seed, self.run.settings.evaluation.deterministic, max_steps
         index = self._env_identities(1, seed, in_training)[0].number
-        multi_agent, policies = self._suited_to(source, policies)
+        multi_agent, policies = self._resized_for(source, policies)
         return record(policies, multi_agent, source, path, *how, index)
 
     def show(self, policies: Sequence[Policy], n_episodes: int) -> Evaluation:
-        """In the environment's own window, which it draws by itself."""
+        """Run episodes in the environment's own window, with `render_mode="human"`."""
         source, seed = self.source(False), self._seed(False)
-        multi_agent, policies = self._suited_to(source, policies)
+        multi_agent, policies = self._resized_for(source, policies)
         how = N_EPISODES.apply("n_episodes", n_episodes), seed, source.options.episode_cutoff
         with naming("Rendering", source.env):
             envs = source.drive(source.make_renderable("human"), policies[0].layout, multi_agent)
@@ -151,17 +161,22 @@ class PolicyEvaluator:
                 return evaluate(envs, ours, *how)
 
     def score_rule(self, rule: Callable[[Any], Any]) -> Evaluation:
-        """A function of the observation plays them, in place of the policy."""
+        """Evaluate `rule`, a function from observation to action, in place of the policy."""
         source, seed = self.source(False), self._seed(False)
         layout = lay_out(source.probe().spaces, self.run.settings)[1][0]
         return evaluate_rule(source, layout, rule, self.run.settings.evaluation.n_episodes, seed)
 
     def _seed(self, in_training: bool) -> int:
-        """Every evaluation of a run plays the same episodes, whatever seed a resume names."""
+        """Return the default seed of an evaluation's episodes.
+
+        During training it is the run's own seed, whatever seed a resume names, so that every
+        evaluation has the same episodes. Otherwise a `seed` setting comes first.
+        """
         given = self.run.settings.seed
         return self.run.state.seed if given is None or in_training else given
 
     def source(self, in_training: bool) -> EnvSource:
+        """Return the source of evaluation environments, with `evaluation.env` and its kwargs."""
         settings = self.run.settings
         evaluation = self.run.as_loaded or settings.evaluation
         env = evaluation.env

@@ -1,4 +1,4 @@
-"""A run as it stands in memory. A checkpoint holds its `state`, and the rest is made anew."""
+"""Holds a run's state in memory. A checkpoint stores `LiveRun.state`, and the rest is rebuilt."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -24,23 +24,27 @@ from ppo_lightning.settings.options import OF_THE_WEIGHTS, EvaluationOptions, Se
 from ppo_lightning.update.preset import stored_values
 
 _PROGRESS = "_progress"
-# Left at None, these follow from the spaces.
-FROM_THE_SPACES = ("network.channels", "sets.ordered")
+# The settings that, if left at None, are inferred from the spaces.
+INFERRED_FROM_SPACES = ("network.channels", "sets.ordered")
 
 
-def _reading_of(layout: SpaceLayout) -> list[bool]:
+def _observation_formats(layout: SpaceLayout) -> list[bool]:
+    """Return whether each image of a layout is channels-first, and whether each set is ordered."""
     images, sets = layout.observations.images, layout.observations.sets
     return [leaf.channels_first for leaf in images] + [one.is_ordered for one in sets]
 
 
 @dataclass
 class LiveRun:
-    """A module has one, which it shares with the callbacks of each of its fits."""
+    """A training run in memory: its settings, environment source, spaces and progress.
+
+    Each `PPOModule` has one, which it shares with the callbacks of each of its fits.
+    """
 
     settings: Settings
     source: EnvSource
     spaces: EnvSpaces | MultiAgentSpaces
-    # With one agent, there is no roster and one layout.
+    # With one agent, `multi_agent` is None and there is one layout.
     multi_agent: MultiAgentSetup | None
     layouts: Sequence[SpaceLayout]
     state: RunState
@@ -48,12 +52,13 @@ class LiveRun:
     left_open: Sequence[str]
     # Until a fit begins, this is what the launcher's variables say.
     processes: ProcessGroup
-    # As under a checkpoint's keys, for a fit that goes on without one.
+    # The same state as a checkpoint holds under these keys, for a fit that continues without one.
     optimizer_states: list[dict[str, Any]] = field(default_factory=list)
     lr_schedulers: list[dict[str, Any]] = field(default_factory=list)
-    # Where a loaded policy is scored until a fit, which keeps the stored evaluation held out.
+    # The evaluation options of a policy that was loaded with another environment. They last only
+    # until a fit, which uses the stored options so that its evaluation stays held out.
     as_loaded: EvaluationOptions | None = None
-    # The preset's choices that would be otherwise without demonstrations.
+    # What the preset would have chosen without demonstrations, where that differs.
     choices_from_scratch: dict[str, Any] = field(default_factory=dict)
     # Whether the user has given a `learning_rate` that the run has not yet trained with.
     has_new_rate: bool = False
@@ -62,17 +67,17 @@ class LiveRun:
     _seeds_drawn: Counter[int] = field(default_factory=Counter)
 
     def begin_fit(self) -> None:
-        """These attributes are those of one fit."""
+        """Create or reset the attributes that last for only one fit."""
         self.processes, self.as_loaded = ProcessGroup(), None
         # The environment steps of the rollout that has been collected, and is not yet committed.
         self.incoming_steps = 0
-        # Of the latest rollout: its update's diagnostics, and then its whole row of metrics.
+        # The diagnostics of the latest update, and the latest rollout's whole row of metrics.
         self.diagnostics: dict[str, float] = {}
         self.row: dict[str, float] = {}
         # The latest evaluation, and what it and any further episodes showed of each constraint.
         self.evaluation: Evaluation | None = None
         self.cost_estimates: dict[str, CostEstimate] = {}
-        # True once there are weights and optimisers worth saving, and while they are whole.
+        # True once there are weights and optimisers worth saving, except in mid-update or mid-save.
         self.can_save = False
 
     @property
@@ -81,21 +86,24 @@ class LiveRun:
 
     @property
     def are_rivals(self) -> bool:
-        """Whether the agents play against each other, so that their mean return says nothing."""
+        """Whether the agents compete against each other, so that their mean return says nothing."""
         return self.multi_agent is not None and self.multi_agent.are_rivals(self.state)
 
     @property
     def excess(self) -> float:
-        """How far the latest evaluation is from showing that all constraints are kept."""
+        """How far the latest evaluation is from showing that all constraints hold. Zero is best."""
         return max((one.excess for one in self.cost_estimates.values()), default=0.0)
 
     @property
     def is_scored_unasked(self) -> bool:
-        """Whether it is evaluated even without `evaluation.every`."""
+        """Whether the policy is evaluated even without `evaluation.every`."""
         return self.state.arrived_trained or bool(self.settings.constraints)
 
     def next_seed(self) -> int:
-        """Another for each `seeded` block. A resumed run draws what the unbroken one would."""
+        """Return a new seed for a `PPOModule.seeded` block.
+
+        A resumed run draws the same seeds as an uninterrupted one.
+        """
         rollouts = self.state.rollouts
         self._seeds_drawn = Counter({rollouts: self._seeds_drawn[rollouts] + 1})
         place = rollouts, self._seeds_drawn[rollouts]
@@ -104,14 +112,15 @@ class LiveRun:
     # Saving and restoring
 
     def plain_settings(self) -> dict[str, Any]:
-        """The arguments of `PPOModule`, as they are logged and stored."""
+        """Return the arguments of `PPOModule` as the plain values that are logged and stored."""
         arguments = {"env": self.source.env, **vars(self.settings), "seed": self.state.seed}
         return content.plain_arguments(arguments)
 
     def keep_presets_choices(self, checkpoint: Mapping[str, Any]) -> bool:
-        """Go on as the run began, whatever the preset would choose today, or the spaces suggest.
+        """Adopt a checkpoint's values for the settings that the user left to be chosen.
 
-        Returns whether that calls for other networks.
+        The run then continues as it began, whatever the preset would choose today or the spaces
+        suggest. Returns whether the networks must be rebuilt.
         """
         stored = checkpoint["hyper_parameters"]
         before, of_the_weights = self.settings, attrgetter(*OF_THE_WEIGHTS)
@@ -120,21 +129,21 @@ class LiveRun:
             overruled = content.overruled_switches(checkpoint, before, self.left_open)
             values |= dict.fromkeys(overruled, False)
             self.settings = before.changed(content.vetted(values, allow_import=()))
-        reads_otherwise = self._keep_reading(stored)
-        return reads_otherwise or of_the_weights(self.settings) != of_the_weights(before)
+        formats_changed = self._keep_observation_formats(stored)
+        return formats_changed or of_the_weights(self.settings) != of_the_weights(before)
 
-    def _keep_reading(self, stored: Mapping[str, Any]) -> bool:
-        """Read images and sequences as the checkpoint does, unless the user has said how.
+    def _keep_observation_formats(self, stored: Mapping[str, Any]) -> bool:
+        """Adopt a checkpoint's `network.channels` and `sets.ordered`, unless the user set them.
 
         Returns whether that has changed the layouts.
         """
-        names = [name for name in FROM_THE_SPACES if attrgetter(name)(self.settings) is None]
+        names = [name for name in INFERRED_FROM_SPACES if attrgetter(name)(self.settings) is None]
         values = {k: v for k, v in stored_values(stored, names).items() if v is not None}
         if not values:
             return False
         self.settings = self.settings.changed(values)
         multi_agent, layouts = lay_out(self.spaces, self.settings)
-        if [*map(_reading_of, layouts)] == [*map(_reading_of, self.layouts)]:
+        if [*map(_observation_formats, layouts)] == [*map(_observation_formats, self.layouts)]:
             return False
         if multi_agent and self.multi_agent:
             multi_agent.fixed = self.multi_agent.fixed
@@ -142,12 +151,16 @@ class LiveRun:
         return True
 
     def restore(self, checkpoint: Mapping[str, Any]) -> None:
+        """Take the run's progress, and its optimisers' and schedulers' state, from a checkpoint."""
         self.state = RunState.from_plain(checkpoint[SECTION]["run"])
         self.optimizer_states = checkpoint.get("optimizer_states", [])
         self.lr_schedulers = checkpoint.get("lr_schedulers", [])
 
     def add_progress_to(self, module: object, state_dict: dict[str, Any], *_: object) -> None:
-        """A hook that lets a child process's progress travel to the caller with its weights."""
+        """Add the run's progress to a `state_dict`, as a hook in a child process.
+
+        Only the `state_dict` goes back to the parent, where `take_progress_from` reads it.
+        """
         state_dict[_PROGRESS] = {
             SECTION: {"run": self.state.to_plain()},
             "optimizer_states": self.optimizer_states,
@@ -155,5 +168,6 @@ class LiveRun:
         }
 
     def take_progress_from(self, module: object, state_dict: dict[str, Any], *_: object) -> None:
+        """Restore and remove any progress that `add_progress_to` has put in a `state_dict`."""
         if _PROGRESS in state_dict:
             self.restore(state_dict.pop(_PROGRESS))

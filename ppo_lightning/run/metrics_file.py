@@ -1,7 +1,7 @@
-"""A run's metrics: the record in `metrics.jsonl`, and the `metrics.csv` that is derived from it.
+"""Reads and writes a run's `metrics.jsonl`, and the `metrics.csv` that is derived from it.
 
 People open the CSV in spreadsheets, which lock it and save it in dialects of their own. So it is
-read only in a folder without a record, such as one of Lightning's `CSVLogger`.
+read only in a folder without `metrics.jsonl`, such as one of Lightning's `CSVLogger`.
 """
 
 import contextlib
@@ -21,12 +21,15 @@ Row = dict[str, Any]
 
 
 def metrics_in(folder: Path) -> Path | None:
-    """The file to read them from."""
+    """Return the folder's `metrics.jsonl`, or else its `metrics.csv`, or else None."""
     return next(filter(Path.exists, (folder / RECORD_FILE, folder / CSV_FILE)), None)
 
 
 def read_rows(path: Path) -> list[Row]:
-    """Each has its `step`. A run that is in progress, or was killed, may leave half a last line."""
+    """Return the rows of a metrics file, each with its `step`.
+
+    An incomplete last line is skipped, since a run in progress or a killed one may leave that.
+    """
     try:
         text = path.read_text("utf-8-sig")
         rows = _csv_rows(text) if path.name == CSV_FILE else map(json.loads, text.split("\n")[:-1])
@@ -40,6 +43,7 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def _csv_rows(text: str) -> Iterator[Row]:
+    """Yield the rows of a CSV text, without empty cells or an incomplete last line."""
     rows = list(csv.DictReader(io.StringIO(text)))
     if rows and None in rows[-1].values() and not text.endswith("\n"):
         rows.pop()
@@ -56,18 +60,22 @@ def _number_or_text(cell: str) -> float | str:
 
 
 class MetricsWriter:
-    """It goes on with the metrics in `folder`. Rows past `last_step` are dropped, to come again."""
+    """Appends rows of metrics to the `metrics.jsonl` and `metrics.csv` in a run's folder.
+
+    Existing rows are kept up to `last_step`. Later ones are dropped, because the resumed run will
+    log those steps again.
+    """
 
     def __init__(self, folder: Path, last_step: int) -> None:
         self._record, self._csv = folder / RECORD_FILE, folder / CSV_FILE
         earlier = read_rows(path) if (path := metrics_in(folder)) else []
         self._unsaved = [row for row in earlier if row["step"] <= last_step]
-        # The files as they were left by the last write that succeeded.
+        # The files' sizes and columns after the last write that succeeded.
         self._record_size = self._csv_size = 0
         self._columns: list[str] = []
 
     def add(self, rows: Sequence[Row]) -> None:
-        """What cannot be written now is made up for by the next call."""
+        """Append rows to both files. If a write raises, the next call makes up for it."""
         self._unsaved += rows
         if self._unsaved:
             self._add_to_record(self._unsaved)
@@ -76,14 +84,16 @@ class MetricsWriter:
             self._add_to_csv(rows)
 
     def _add_to_record(self, rows: Sequence[Row]) -> None:
+        """Append rows to `metrics.jsonl`. The first write replaces the whole file."""
         lines = "".join(json.dumps(row, default=str) + "\n" for row in rows).encode()
         with self._record.open("r+b") if self._record_size else replacing(self._record) as file:
-            # Over whatever a failed attempt has left.
+            # Overwrite whatever a failed attempt has left.
             file.seek(self._record_size)
             file.write(lines)
         self._record_size += len(lines)
 
     def _add_to_csv(self, rows: Sequence[Row]) -> None:
+        """Append rows to the CSV, or rebuild it if it was changed or needs a new column."""
         size, self._csv_size = self._csv_size, 0
         is_untouched = size and self._csv.exists() and self._csv.stat().st_size == size
         if is_untouched and set[str]().union(*rows).issubset(self._columns):

@@ -1,14 +1,14 @@
-"""All that is settled before a module has weights: its spaces, its agents and its settings."""
+"""Settles a run's spaces, agents and settings, before its module has any weights."""
 
 from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any
 
 from ppo_lightning.algorithm.seeds import fresh_seed
-from ppo_lightning.checkpoint.checks import DEFINING
+from ppo_lightning.checkpoint.checks import POLICY_SETTINGS
 from ppo_lightning.checkpoint.content import SWITCHES
 from ppo_lightning.checkpoint.file import read_checkpoint
-from ppo_lightning.checkpoint.policies import OWN_PARTS
+from ppo_lightning.checkpoint.policies import CUSTOM_PARTS
 from ppo_lightning.envs.making.recipe import env_identities
 from ppo_lightning.envs.making.source import EnvSource, StoredEnv
 from ppo_lightning.envs.spaces.layout import require_same
@@ -24,7 +24,10 @@ from ppo_lightning.update import preset
 
 
 def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]:
-    """The run, whose settings have a preset's choices, and the checkpoint of any `init_from`."""
+    """Build the `LiveRun` for an environment and the user's settings, filled in by the preset.
+
+    Returns the run, and the checkpoint that `init_from` names, if any.
+    """
     start = read_checkpoint(given.init_from) if given.init_from else None
     given = _with_architecture_of(start, given) if start else given
     state = RunState(fresh_seed() if given.seed is None else given.seed)
@@ -49,9 +52,11 @@ def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]
     run = LiveRun(settings, source, spaces, multi_agent, layouts, state, left_open, processes)
     run.has_new_rate = given.was_given("learning_rate")
     if given.demonstrations is not None and left_open:
-        alone = given.changed({"demonstrations": None})
-        alone = alone.changed(preset.choose(alone, layouts, source.own_count, can_stagger))
-        values = {name: attrgetter(name)(alone) for name in left_open}
+        from_scratch = given.changed({"demonstrations": None})
+        from_scratch = from_scratch.changed(
+            preset.choose(from_scratch, layouts, source.own_count, can_stagger)
+        )
+        values = {name: attrgetter(name)(from_scratch) for name in left_open}
         run.choices_from_scratch = {
             name: value for name, value in values.items() if value != attrgetter(name)(settings)
         }
@@ -73,7 +78,9 @@ def check_evaluation(run: LiveRun) -> None:
         return
     if evaluation.reuse_envs:
         if evaluation.env is not None or evaluation.kwargs:
-            raise PPOError("evaluation.reuse_envs leaves no place for evaluation.env or .kwargs.")
+            raise PPOError(
+                "evaluation.reuse_envs cannot be combined with evaluation.env or .kwargs."
+            )
         if settings.env_options.vectorization == "envpool":
             raise PPOError("evaluation.reuse_envs needs resets with a seed, which EnvPool lacks.")
     elif evaluation.every or evaluation.env is not None or evaluation.kwargs:
@@ -83,15 +90,19 @@ def check_evaluation(run: LiveRun) -> None:
 
 
 def _with_architecture_of(start: Mapping[str, Any], given: Settings) -> Settings:
-    """But for what the user has given, and for their own classes, which are never imported."""
-    names = [name for name in DEFINING if not given.was_given(name)]
+    """Return `given` with the policy's architecture filled in from the `init_from` checkpoint.
+
+    Settings that the user gave are kept. Custom network classes are never imported from the
+    checkpoint, so the user must give those again.
+    """
+    names = [name for name in POLICY_SETTINGS if not given.was_given(name)]
     names = [name for name in names if name not in ("agents.groups", "normalize.rewards")]
     stored = preset.stored_values(start["hyper_parameters"], names)
     for name, value in stored.items():
-        if name.removeprefix("network.") in OWN_PARTS and isinstance(value, Mapping):
+        if name.removeprefix("network.") in CUSTOM_PARTS and isinstance(value, Mapping):
             raise PPOError(f"{given.init_from} was trained with your own {name}. Give it again.")
     parts = start["hyper_parameters"]["network"]
-    for name in OWN_PARTS:
+    for name in CUSTOM_PARTS:
         if isinstance(parts[name], Mapping) != (
             not isinstance(getattr(given.network, name), str | None)
         ):

@@ -1,4 +1,4 @@
-"""Measures a run's policy while it trains: its score, and whether it keeps its constraints."""
+"""Runs the evaluations that the library needs even though the user did not ask for them."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -11,12 +11,16 @@ from ppo_lightning.run.allowance import StepAllowance
 from ppo_lightning.run.evaluator import PolicyEvaluator
 from ppo_lightning.run.live import LiveRun
 
-# With constraints, the share of the budget for each unasked score.
+# With constraints, the share of `total_timesteps` that each call of `score` aims to take.
 _SHARE_FOR_A_SCORE = 0.007
 
 
 class UnaskedEvaluator:
-    """Plays the episodes that nobody has asked for, within the run's `StepAllowance`."""
+    """Runs the evaluations that the user did not ask for, within the run's `StepAllowance`.
+
+    They score a policy that was trained before the run or that has constraints, and the final
+    policy for the summary.
+    """
 
     def __init__(
         self, run: LiveRun, policies: Sequence[Policy], rollout_source: RolloutSource
@@ -26,6 +30,7 @@ class UnaskedEvaluator:
 
     @property
     def would_end_training_episodes(self) -> bool:
+        """Whether an evaluation would borrow the training environments, ending their episodes."""
         return self._evaluator.borrows_training_envs(as_in_training=False)
 
     def _allowance(self, as_in_training: bool = False) -> StepAllowance:
@@ -34,17 +39,22 @@ class UnaskedEvaluator:
     def _player(
         self, n_episodes: int, seed: int | None, as_in_training: bool = False
     ) -> Callable[[int], Evaluation]:
+        """Return a function that runs an evaluation, given the most steps an episode may take."""
         how = self._policies, n_episodes, seed, None, self._rollout_source
         return lambda max_steps: self._evaluator.evaluate(*how, max_steps, as_in_training)
 
-    def _fresh_seed(self, *place: int) -> int:
+    def _fresh_seed(self, *key: int) -> int:
+        """Return a seed for new episodes, which differs for each rollout, crash and `key`."""
         state = self._run.state
         return one_seed(
-            state.seed, RandomStream.FRESH_EPISODES, state.rollouts, state.crashes, *place
+            state.seed, RandomStream.FRESH_EPISODES, state.rollouts, state.crashes, *key
         )
 
     def score(self, seed: int | None) -> Evaluation | None:
-        """Return an evaluation on as many of the run's episodes as it can afford each time."""
+        """Evaluate the policy on the same number of episodes each time, to compare its scores.
+
+        Returns None if the allowance does not cover them.
+        """
         state = self._run.state
         if state.unasked_episodes is None:
             state.unasked_episodes = self._episodes_for_a_score()
@@ -53,7 +63,10 @@ class UnaskedEvaluator:
         return self._allowance().spend("scores", count, self._player(count, seed))
 
     def _episodes_for_a_score(self) -> int:
-        """Every score has the same episodes, so that they can be compared."""
+        """Return how many episodes the allowance affords for each call of `score`.
+
+        If the length of an episode is not known, one is run to measure it.
+        """
         run, allowance = self._run, self._allowance()
         length = run.source.time_limit or allowance.training_length()
         if not (run.source.time_limit or run.state.recent_episodes):
@@ -67,7 +80,10 @@ class UnaskedEvaluator:
         return min(most, run.settings.evaluation.n_episodes)
 
     def estimate(self) -> Evaluation | None:
-        """Return an evaluation on episodes that have played no part in the run."""
+        """Evaluate the policy on episodes that have played no part in the run.
+
+        Returns None if the allowance does not cover any.
+        """
         allowance, run = self._allowance(), self._run
         length = statistics.fmean(
             run.evaluation.lengths if run.evaluation else [allowance.training_length()]

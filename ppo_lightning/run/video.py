@@ -1,4 +1,4 @@
-"""A policy's episodes as an MP4 or a GIF, on a machine with no screen too."""
+"""Records a policy's episodes as an MP4 or a GIF, even on a machine with no screen."""
 
 import contextlib
 import ctypes.util
@@ -27,7 +27,7 @@ _GIF_FPS = 50
 
 
 class _Camera:
-    """Sends each frame straight to the file, so that a long episode costs no memory."""
+    """Renders an environment's frames straight to a video file, so that none pile up in RAM."""
 
     def __init__(self, env: Any, path: Path) -> None:
         self.env, self._path, self._steps = env, path, 0
@@ -37,11 +37,13 @@ class _Camera:
         self._fps = fps / self._every
 
     def watch(self, _: object, was_a_step: bool) -> None:
+        """Capture a frame after a reset or a step, skipping steps if a GIF would be too fast."""
         self._steps += was_a_step
         if not was_a_step or self._steps % self._every == 0:
-            self._shoot()
+            self._capture_frame()
 
-    def _shoot(self) -> None:
+    def _capture_frame(self) -> None:
+        """Render one frame and append it to the file, which the first frame opens."""
         import imageio.v2 as imageio
 
         frame = self.env.render()
@@ -57,40 +59,47 @@ class _Camera:
         try:
             self._writer.append_data(frame)
         except OSError as error:
-            raise PPOError(f"ffmpeg could not write the film in {self._path.parent}") from error
+            raise PPOError(f"ffmpeg could not write the video in {self._path.parent}") from error
 
     def finish(self) -> None:
+        """Close the video file, if it is open."""
         writer, self._writer = self._writer, None
         if writer is not None:
             writer.close()
 
 
 @contextlib.contextmanager
-def _filming(env: Any, path: Path) -> Iterator[_Camera]:
-    """The encoders want a file of their own. Only a whole film takes the place of `path`."""
+def _recording(env: Any, path: Path) -> Iterator[_Camera]:
+    """Yield a camera that records to a temporary file, which replaces `path` once it is complete.
+
+    The encoders need to open a file of their own.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        camera = _Camera(env, film := Path(folder, f"film{path.suffix}"))
+        camera = _Camera(env, video := Path(folder, f"film{path.suffix}"))
         try:
             yield camera
             with replacing(path) as file:
                 camera.finish()
                 if path.suffix == ".mp4":
-                    _require_playable(film)
-                with film.open("rb") as whole:
+                    _require_playable(video)
+                with video.open("rb") as whole:
                     shutil.copyfileobj(whole, file)
         finally:
             with contextlib.suppress(OSError):
                 camera.finish()
 
 
-def _require_playable(film: Path) -> None:
-    """ffmpeg runs in a process of its own, and nothing tells of its failure at the end."""
+def _require_playable(video: Path) -> None:
+    """Raise if an MP4 file cannot be read back.
+
+    ffmpeg runs in a process of its own, and nothing reports its failure at the end.
+    """
     import imageio_ffmpeg
 
     try:
-        imageio_ffmpeg.count_frames_and_secs(film)
+        imageio_ffmpeg.count_frames_and_secs(video)
     except RuntimeError as error:
-        raise OSError(f"ffmpeg could not finish it in {film.parent}") from error
+        raise OSError(f"ffmpeg could not finish it in {video.parent}") from error
 
 
 def record(
@@ -104,14 +113,17 @@ def record(
     max_steps: int | None = None,
     index: int = 0,
 ) -> Evaluation:
-    """The same episodes as an evaluation with this seed, each cut at `max_steps` if given."""
+    """Record episodes as a video at `path`, and return their results.
+
+    They are the episodes of an evaluation with this seed, each truncated at `max_steps` if given.
+    """
     if path.suffix not in (".mp4", ".gif"):
         raise PPOError(f"Cannot record to {path}: the name must end in .mp4 or .gif.")
     if not all(map(importlib.util.find_spec, ("imageio", "imageio_ffmpeg"))):
         raise missing_extra("Recording", "video")
     env, cutoff = source.make_renderable("rgb_array", index), source.options.episode_cutoff
     with (
-        _filming(env, path) as camera,
+        _recording(env, path) as camera,
         contextlib.closing(
             source.drive(env, policies[0].layout, multi_agent, camera.watch)
         ) as envs,
@@ -124,19 +136,25 @@ def record(
 
 @contextlib.contextmanager
 def _offscreen(env: gymnasium.Env) -> Iterator[None]:
-    added = {name: value for name, value in _screenless(env).items() if name not in os.environ}
+    """Set the environment variables for rendering without a screen, for the block's duration."""
+    added = {
+        name: value for name, value in _headless_variables(env).items() if name not in os.environ
+    }
     before = set(os.environ)
     os.environ.update(added)
     try:
         yield
     finally:
-        # MuJoCo sets the last itself.
+        # MuJoCo sets PYOPENGL_PLATFORM itself.
         for name in {*added, "PYOPENGL_PLATFORM"} - before:
             os.environ.pop(name, None)
 
 
-def _screenless(env: gymnasium.Env) -> dict[str, str]:
-    """Without a display, pygame complains, and MuJoCo's default way of drawing aborts."""
+def _headless_variables(env: gymnasium.Env) -> dict[str, str]:
+    """Return the environment variables that rendering needs if there is no display.
+
+    Without them, pygame complains, and MuJoCo's default rendering backend aborts.
+    """
     has_screen = sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ)
     if has_screen:
         return {}

@@ -68,4 +68,4 @@ class Changeable(Bandit):
 
 
 def test_it_says_when_the_policy_relies_on_its_noise(caplog):
-    assert "far below sampled play" in last_line(caplog, Changeable, 10_000)
+    assert "far below sampled ones" in last_line(caplog, Changeable, 10_000)

@@ -99,7 +99,8 @@ def test_a_limit_that_cannot_be_met_is_said_at_the_end(caplog):
     with caplog.at_level(logging.INFO):
         learn(Ticking, 512, constraints={"cost": 10})
     assert (
-        "The limit of 10 on cost was not met: the final policy's mean is 15 " in caplog.messages[-1]
+        "The constraint on cost (threshold 10) is not satisfied: the final policy's mean is 15 "
+        in caplog.messages[-1]
     )
 
 
@@ -155,7 +156,10 @@ def test_the_best_checkpoint_keeps_a_limit_on_a_rare_cost(every):
 def test_too_few_episodes_leave_it_unknown(caplog):
     with caplog.at_level(logging.INFO):
         learn(Gamble, 512, constraints={"crash": 0.055}, evaluation={"every": 512})
-    assert "It is not known whether the limit of 0.055 on crash is kept" in caplog.messages[-1]
+    assert (
+        "It is not known whether the constraint on crash (threshold 0.055) is satisfied"
+        in caplog.messages[-1]
+    )
 
 
 @pytest.mark.parametrize(
