@@ -1,1 +1,1 @@
-"""Gymnasium values to and from flat arrays, and one step contract for every environment."""
+"""Makes and steps environments, and converts their values to and from flat arrays."""

@@ -1,4 +1,4 @@
-"""The interface through which the core reaches multi-agent environments."""
+"""Defines the interface through which the core uses multi-agent environments."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
@@ -19,7 +19,7 @@ class MultiAgentSetup(Protocol):
         agents: The agents' names, in the order of `possible_agents`.
         groups: The agents that share each policy, by the group's name.
         layouts: The layout of each group's policy.
-        fixed: What loads each player of `agents.fixed`, by the agent's index.
+        fixed: The loader of each player of `agents.fixed`, by the agent's index.
         collector: The subclass of `Collector` that steps such environments.
     """
 
@@ -31,25 +31,31 @@ class MultiAgentSetup(Protocol):
     collector: Any
 
     def role_of(self, agent: Any) -> tuple[int, int]:
-        """Return the index of an agent's group, and the agent's index within that."""
+        """Return the index of an agent's group, and the agent's index within that group."""
 
     def require_known_sets(self, sets: SetOptions) -> None:
-        """Refuse settings that name a set which no agent observes."""
+        """Raise if the settings name a set of elements that no agent observes."""
 
     def load_fixed_players(self, settings: Settings, loads_now: bool) -> None:
-        """Fill `fixed`. A player's checkpoint is read now, or else when it first has to move."""
+        """Fill `fixed` with a loader for each agent that is not trained.
+
+        A player's checkpoint is read at once with `loads_now`, or else when it first has to act.
+        """
 
     def opponent_digests(self) -> dict[str, str | None]:
         """Return the hash of each fixed player's checkpoint, by its path."""
 
     def require_opponent_digests(self, digests: Mapping[str, str | None]) -> None:
-        """Refuse a fixed player's checkpoint that has changed since `opponent_digests`."""
+        """Raise if a fixed player's checkpoint has changed since `opponent_digests` hashed it."""
 
     def drive_here(self, recipe: Any, made: Iterable[tuple[Any, Any]], watch: Any) -> Any:
-        """Return `EnvRunner` that step these environments, each with what remakes it, in this process."""
+        """Return an `EnvRunner` that steps multi-agent environments in this process.
+
+        `made` pairs each environment with the function that recreates it after a failure.
+        """
 
     def drive_in_workers(self, recipe: Any, env_identities: Sequence[Any], first: Any) -> Any:
-        """Return `EnvRunner` that make and step the environments in subprocesses."""
+        """Return an `EnvRunner` that makes and steps multi-agent environments in subprocesses."""
 
     def end_rollout(self, state: Any) -> None:
         """Find out from the run's recent episodes whether the agents are rivals."""

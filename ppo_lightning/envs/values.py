@@ -1,6 +1,6 @@
-"""The one place where what an environment returns is read, checked and copied.
+"""Reads, checks and copies the observations, rewards and infos that an environment returns.
 
-A subprocess runs this too, so it imports no PyTorch.
+Worker subprocesses run this module too, so it does not import PyTorch.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ OLD_GYM = (
     "(observation, reward, terminated, truncated, info). Or wrap it with shimmy's "
     "GymV21CompatibilityV0."
 )
-# Gymnasium-Robotics and ManiSkill use the second.
+# The info keys that report success. Gymnasium-Robotics and ManiSkill use the second.
 SUCCESS_KEYS = "is_success", "success"
 _STEP_VALUES = (
     "step must return (observation, reward, terminated, truncated, info), where terminated and "
@@ -34,24 +34,25 @@ _STEP_VALUES = (
     "own expects five values"
 )
 _UNPACKING = re.compile(r"to unpack \(expected 5\b|unpack non-iterable|truth value of an array")
-# "return" and "length", "info/KEY" for each number that the last info reported, and "cost/KEY"
-# for the sum of each constraint's.
+# One episode's statistics: "return", "length", "info/KEY" for each number that the last info
+# reported, and "cost/KEY" for each constraint's total cost.
 Episode = dict[str, float]
-# In an evaluation's episodes: a constraint's key that no info held, and the observations' checksum.
+# Further keys in an evaluation's episodes: the prefix of a constraint's key that no info held, and
+# the checksum of the observations.
 UNREPORTED, CHECKSUM = "unreported/", "checksum"
-# In an episode with several agents, an agent's own return has this before the agent's name.
+# In a multi-agent episode, the key of an agent's own return is this prefix and the agent's name.
 RETURN_OF = "return/"
 COST = "cost/"
 _LIKE_AN_INFO = dict | Mapping | list | None
 
 
 def to_numpy(values: Any) -> np.ndarray:
-    """A tensor may be on any device."""
+    """Convert an array-like value, or a tensor on any device, to a NumPy array."""
     return values.numpy(force=True) if hasattr(values, "detach") else np.asarray(values)
 
 
 def read_leaf(leaf: SpaceLeaf, whole: Any, convert: Callable[[Any], Any] = to_numpy) -> Any:
-    """A leaf's part of `whole`, as an array of numbers."""
+    """Return one leaf's part of an observation or action, `whole`, as an array of numbers."""
     try:
         value = convert(leaf.pick(whole))
     except (LookupError, TypeError, ValueError) as error:
@@ -62,6 +63,7 @@ def read_leaf(leaf: SpaceLeaf, whole: Any, convert: Callable[[Any], Any] = to_nu
 
 
 def require_shape(leaf: SpaceLeaf, value: Any, batch: tuple[int, ...] = ()) -> None:
+    """Raise unless `value` has the shape of the leaf's space, after the `batch` dimensions."""
     if tuple(value.shape) != batch + leaf.shape:
         raise PPOError(
             f"{leaf.name} has shape {tuple(value.shape)}, but its space needs {batch + leaf.shape}"
@@ -69,9 +71,9 @@ def require_shape(leaf: SpaceLeaf, value: Any, batch: tuple[int, ...] = ()) -> N
 
 
 def require_storable(leaf: SpaceLeaf, value: Any) -> None:
-    """Refuse a value that would be ruined in its space's own dtype."""
+    """Raise if casting `value` to its space's dtype would overflow, or zero its fractions."""
     dtype = leaf.space.dtype
-    # Naming a dtype takes longer than a step of a small game.
+    # Return early, since getting a dtype's name takes longer than a step of a small environment.
     if dtype.kind == "f" or value.dtype is dtype:
         return
     if (given := str(value.dtype).removeprefix("torch.")) == dtype.name:
@@ -87,6 +89,7 @@ def require_storable(leaf: SpaceLeaf, value: Any) -> None:
 
 
 def read_reward(reward: Any) -> float:
+    """Return a reward as a float, or raise if it is not one number."""
     try:
         return float(to_numpy(reward).item())
     except (TypeError, ValueError):
@@ -94,11 +97,13 @@ def read_reward(reward: Any) -> float:
 
 
 def require_info(info: Any, method: str = "step") -> None:
+    """Raise unless the info that the environment's `method` returned is a mapping."""
     if type(info) is not dict and not isinstance(info, Mapping):
         raise PPOError(f"the info that {method} returns must be a dict, not {info!r:.80}")
 
 
 def unpack_reset(outcome: Any) -> tuple[Any, dict[str, Any]]:
+    """Return the observation and info of a reset, or raise if it follows the old gym interface."""
     is_pair = isinstance(outcome, tuple) and len(outcome) == 2
     if not (is_pair and isinstance(outcome[1], _LIKE_AN_INFO)):
         raise PPOError(OLD_GYM)
@@ -107,7 +112,10 @@ def unpack_reset(outcome: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def with_cost_in_info(outcome: Any) -> Any:
-    """Turn a step of six values, with the cost third, into Gymnasium's five. Others stay as is."""
+    """Convert a six-value step result to Gymnasium's five, by moving the cost into the info.
+
+    The cost comes third, as in Safety-Gymnasium. Any other result is returned as it is.
+    """
     if not (isinstance(outcome, tuple | list) and len(outcome) == 6):
         return outcome
     observation, reward, cost, terminated, truncated, info = outcome
@@ -119,17 +127,18 @@ def with_cost_in_info(outcome: Any) -> Any:
 
 
 def _with_cost(info: Mapping[str, Any], cost: Any) -> dict[str, Any]:
+    """Return a copy of `info` that holds `cost` under the key "cost"."""
     merged = {key: value for key, value in info.items() if key != "_cost"} | {"cost": cost}
-    # In a batch, the last step of an episode is read from there.
+    # In a vector environment, an episode's last step is read from `final_info`.
     if isinstance(final := info.get("final_info"), Mapping):
         merged["final_info"] = _with_cost(final, cost)
     return merged
 
 
 def explain_unpacking(error: BaseException) -> BaseException:
-    """Return a `PPOError` if `error` came from unpacking a step of the wrong shape, or else itself.
+    """Return a `PPOError` if `error` came from unpacking a malformed step, or else `error`.
 
-    Any wrapper may be the first to unpack a step, so this is known only by Python's words.
+    Any wrapper may be the first to unpack a step, so the case is recognised by Python's message.
     """
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if type(error) not in (ValueError, TypeError) or not (frames and _UNPACKING.search(str(error))):
@@ -146,7 +155,10 @@ def explain_unpacking(error: BaseException) -> BaseException:
 
 
 def read_ending(info: Mapping[str, Any], info_keys: Sequence[str]) -> Episode:
-    """The numbers in an episode's last info, taken before a reset can overwrite them."""
+    """Return the success flag, `info_keys` and recorded return from an episode's last info.
+
+    Call it before the reset, which may overwrite the info.
+    """
     if not info:
         return {}
     keys = [key for key in ("is_success", *info_keys) if info.get(key) is not None]
@@ -162,26 +174,30 @@ def read_ending(info: Mapping[str, Any], info_keys: Sequence[str]) -> Episode:
 
 
 class InfoKeysSeen:
-    """Records which of the wanted keys some info has `held`, and which some info has `lacked`."""
+    """Records which wanted keys were present in some info (`held`), or absent (`lacked`)."""
 
     def __init__(self) -> None:
         self.held, self.lacked = set[str](), set[str]()
 
     def note(self, wanted: Sequence[str], numbers: Mapping[str, float]) -> None:
+        """Record which of the `wanted` keys are among the `numbers` read from one info."""
         self.held.update(numbers)
         if len(numbers) < len(wanted):
             self.lacked.update(key for key in wanted if key not in numbers)
 
     def absorb(self, other: "InfoKeysSeen") -> None:
+        """Merge another record into this one."""
         self.held |= other.held
         self.lacked |= other.lacked
 
 
 def read_numbers(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float]:
+    """Return the values of `keys` in `info` as floats, leaving out missing keys and None."""
     return {key: _number(key, info[key]) for key in keys if info.get(key) is not None}
 
 
 def _number(key: str, value: Any) -> float:
+    """Convert the value of `info[key]` to a float, or raise if it is not one number."""
     try:
         return float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, RuntimeError):
@@ -191,7 +207,7 @@ def _number(key: str, value: Any) -> float:
 
 
 def read_frame(leaves: Sequence[SpaceLeaf], observation: Any) -> list[np.ndarray]:
-    """A checked copy of each leaf, in its space's dtype, for a stack of frames to keep."""
+    """Return a checked copy of each leaf of an observation, in its dtype, for frame stacking."""
     values = [read_leaf(leaf, observation) for leaf in leaves]
     for leaf, value in zip(leaves, values, strict=True):
         require_shape(leaf, value)
@@ -201,11 +217,15 @@ def read_frame(leaves: Sequence[SpaceLeaf], observation: Any) -> list[np.ndarray
 
 @functools.cache
 def _multipliers(width: int) -> np.ndarray:
+    """Return a fixed odd multiplier for each of `width` columns, for `checksums`."""
     return np.array([zlib.crc32(b"%d" % column) | 1 for column in range(width)], np.uint32)
 
 
 def checksums(features: np.ndarray, images: Sequence[np.ndarray]) -> np.ndarray:
-    """One for each row, by which a replay notices another course. None is 0, which is unknown."""
+    """Return a checksum for each row of observations, to detect a replay that has diverged.
+
+    A checksum is never 0, because 0 stands for an unknown one.
+    """
     bits = np.ascontiguousarray(features, np.float32).view(np.uint32)
     sums = (bits @ _multipliers(bits.shape[1])).astype(np.int64) + 1
     for image in images:
@@ -214,14 +234,20 @@ def checksums(features: np.ndarray, images: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def checksum_of(flat: Sequence[SpaceLeaf], images: Sequence[SpaceLeaf], observation: Any) -> int:
-    """That of the row which holds `observation`, where the `flat` leaves make the features."""
+    """Return the checksum that `checksums` would give one raw observation once it is stored.
+
+    The `flat` leaves are those that make up the feature columns.
+    """
     columns = [read_leaf(leaf, observation).ravel() - leaf.start for leaf in flat]
     pictures = [read_leaf(leaf, observation).astype(leaf.space.dtype)[None] for leaf in images]
     return int(checksums(np.concatenate([[], *columns])[None], pictures)[0])
 
 
 def raise_at(place: str, error: BaseException, advice: str = "") -> NoReturn:
-    """Say where an error arose. An environment's own error keeps its type and its traceback."""
+    """Raise `error` again, saying at which `place` in the run it arose, with any `advice`.
+
+    An environment's own exception keeps its type and its traceback.
+    """
     if isinstance(error, SignalExit):
         raise error
     if isinstance(error, SystemExit):

@@ -1,4 +1,4 @@
-"""Which kind of `EnvRunner` runs what has been made: copies, games or a batch, here or in workers."""
+"""Chooses and builds the `EnvRunner` for a set of environments, locally or in subprocesses."""
 
 import functools
 import itertools
@@ -28,7 +28,11 @@ def drive_here(
     cutoff: int | None = None,
     env_identities: Sequence[EnvIdentity] = (),
 ) -> EnvRunner:
-    """A copy can be made anew if it has one of `env_identities`. Nothing can `watch` a batch."""
+    """Return the runner that steps the environments `made` in this process.
+
+    A sub-environment can be recreated after a failure only if it has an entry in `env_identities`.
+    `watch` is ignored for a vector environment.
+    """
     options, keys, owned = recipe.options, recipe.options.info_keys, not recipe.is_instance
     remakers = [
         functools.partial(recipe.remake, *identity) for identity in env_identities[: len(made)]
@@ -41,8 +45,8 @@ def drive_here(
         takes_seeds = options.vectorization != "envpool"
         envs = VectorEnvRunner(made[0], layout, keys, owned, bootstraps, takes_seeds)
     else:
-        copies = [SingleEnv(env, keys, cutoff, remake, watch) for env, remake in pairs]
-        envs = LocalRunner(copies, layout, time_limit_of(made[0]) or cutoff, owned)
+        sub_envs = [SingleEnv(env, keys, cutoff, remake, watch) for env, remake in pairs]
+        envs = LocalRunner(sub_envs, layout, time_limit_of(made[0]) or cutoff, owned)
     envs.claim(made, recipe.setting)
     return envs
 
@@ -55,7 +59,10 @@ def drive_in_workers(
     multi_agent: MultiAgentSetup | None,
     cutoff: int | None,
 ) -> EnvRunner:
-    """The `first` may have been made already."""
+    """Make environments in worker subprocesses, and return the runner that steps them.
+
+    `first` is the proxy of environment 0, if that has been made already.
+    """
     options = recipe.options
     if multi_agent:
         return multi_agent.drive_in_workers(recipe, env_identities, first)

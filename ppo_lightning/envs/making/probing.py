@@ -1,16 +1,22 @@
-"""What one environment shows of itself. A subprocess runs this too, so it imports no PyTorch."""
+"""Reads an environment's spaces and time limit, and the size of a vector environment.
+
+Worker subprocesses run this module too, so it does not import PyTorch.
+"""
 
 from typing import Any, NamedTuple
 
 from ppo_lightning.envs.making.recipe import EnvRecipe, is_batch, is_multi_agent
-from ppo_lightning.envs.making.wrappers import attribute, refuse_moving_statistics, time_limit_of
+from ppo_lightning.envs.making.wrappers import attribute, refuse_normalizing_wrappers, time_limit_of
 from ppo_lightning.envs.spaces.leaves import EnvSpaces, MultiAgentSpaces, without
 from ppo_lightning.envs.stepping import batches
 from ppo_lightning.errors import PPOError
 
 
 class EnvDescription(NamedTuple):
-    """A batch also has its number of environments, and perhaps settings that it implies."""
+    """An environment's spaces and time limit.
+
+    A vector environment also has its number of environments, `batch_size`, and may imply settings.
+    """
 
     spaces: EnvSpaces | MultiAgentSpaces
     time_limit: int | None
@@ -19,9 +25,12 @@ class EnvDescription(NamedTuple):
 
 
 def examine(env: Any, recipe: EnvRecipe, central: bool) -> EnvDescription:
-    """With `central`, the spaces of several agents include that of their state."""
+    """Return the description of a single-agent, multi-agent or vector environment.
+
+    With `central`, a multi-agent environment's spaces include the state for a central critic.
+    """
     options = recipe.options
-    refuse_moving_statistics(env)
+    refuse_normalizing_wrappers(env)
     if is_multi_agent(env):
         from ppo_lightning.multiagent.spaces import spaces_of
 

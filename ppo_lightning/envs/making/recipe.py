@@ -1,6 +1,6 @@
-"""From an id, a factory or an instance to one wrapped environment, game or batch.
+"""Makes one wrapped single-agent, multi-agent or vector env from an id, factory or instance.
 
-A subprocess runs this too, so it imports no PyTorch.
+Worker subprocesses run this module too, so it does not import PyTorch.
 """
 
 import contextlib
@@ -21,13 +21,17 @@ from ppo_lightning.errors import PPOError, missing_extra
 from ppo_lightning.settings.options import EnvOptions
 from ppo_lightning.settings.references import resolve
 
-# The extra that brings each package.
+# The pip extra of this library that installs each package.
 _EXTRAS = {"mujoco": "mujoco", "Box2D": "box2d", "ale_py": "atari", "cv2": "atari"}
 _EXTRAS |= {"envpool": "envpool", "pygame": "video", "pettingzoo": "multiagent"}
 
 
 class EnvIdentity(NamedTuple):
-    """An environment's number for `index_key`, and the seed of what its constructor draws."""
+    """The index and seed with which one environment is made.
+
+    `number` is passed as the keyword `env_options.index_key`. `seed` seeds the global random number
+    generators while the constructor runs.
+    """
 
     number: int
     seed: int
@@ -36,13 +40,20 @@ class EnvIdentity(NamedTuple):
 def env_identities(
     count: int, seed: int, rank: int, ranks: int, skip: int = 0
 ) -> list[EnvIdentity]:
-    """The ranks take turns at the indices, so that a rank's first is known before their number."""
+    """Return the indices and seeds of one rank's `count` environments.
+
+    The indices are interleaved across ranks, so that a rank's first index is known before the
+    number of ranks is. The indices pass over the rank's first `skip`.
+    """
     seeds = spawn_seeds(count, seed, RandomStream.ENVIRONMENTS, rank)
     return [EnvIdentity((skip + env) * ranks + rank, one) for env, one in enumerate(seeds)]
 
 
 class EnvRecipe(NamedTuple):
-    """How to make one more. `setting` is the name under which the user gave `env`."""
+    """All that is needed to make an environment: the user's `env` and its options.
+
+    `setting` is the name of the setting under which the user gave `env`, for error messages.
+    """
 
     env: Any
     options: EnvOptions
@@ -55,9 +66,10 @@ class EnvRecipe(NamedTuple):
     def make(
         self, index: int, seed: int, n_envs: int = 1, trains: bool = False
     ) -> tuple[Any, bool]:
-        """One, and whether it drew from the global generators, which follow `seed` meanwhile.
+        """Return a wrapped environment, and whether making it drew global random numbers.
 
-        The rest is for a native batch or EnvPool, which is made all at once.
+        The global generators are seeded with `seed` meanwhile. `n_envs` and `trains` apply only to
+        a native vector environment or EnvPool, whose environments are made all at once.
         """
         options, generators = self.options, IsolatedGenerators(seed)
         if key := options.index_key:
@@ -66,6 +78,7 @@ class EnvRecipe(NamedTuple):
         return made, generators.have_drawn
 
     def remake(self, index: int, seed: int, broken: Any) -> Any:
+        """Close a `broken` environment, ignoring any error, and return a new one."""
         with contextlib.suppress(Exception):
             broken.close()
         return self.make(index, seed)[0]
@@ -74,6 +87,7 @@ class EnvRecipe(NamedTuple):
 def _wrapped(
     env: Any, options: EnvOptions, setting: str, n_envs: int, seed: int, trains: bool
 ) -> Any:
+    """Make the environment that `env` names, and apply the wrappers that `options` ask for."""
     with naming(setting, env):
         if options.vectorization == "envpool":
             return _make_pool(env, options, n_envs, seed, trains)
@@ -96,12 +110,16 @@ def _wrapped(
 
 
 def is_batch(env: Any) -> bool:
-    """Isaac Lab's is a `gymnasium.Env` that says so."""
+    """Return whether `env` is a vector environment.
+
+    Isaac Lab's is not a `VectorEnv`, but a `gymnasium.Env` that sets `is_vector_env`.
+    """
     simulator = getattr(env, "unwrapped", None)
     return isinstance(env, VectorEnv) or getattr(simulator, "is_vector_env", False) is True
 
 
 def is_multi_agent(env: Any) -> bool:
+    """Return whether `env` is a PettingZoo environment, without importing PettingZoo."""
     # Whoever has made one has imported PettingZoo.
     zoo = sys.modules.get("pettingzoo")
     return zoo is not None and isinstance(env, zoo.ParallelEnv | zoo.AECEnv)
@@ -109,7 +127,7 @@ def is_multi_agent(env: Any) -> bool:
 
 @contextlib.contextmanager
 def naming(setting: str, env: Any) -> Iterator[None]:
-    """Turn the ways in which making an environment fails into one message."""
+    """Turn the usual errors from making an environment into a `PPOError` that names `setting`."""
     try:
         yield
     except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
@@ -132,7 +150,10 @@ def naming(setting: str, env: Any) -> Iterator[None]:
 
 
 def factory_of(env: Any) -> Any:
-    """`env` is an id, `module:name` of an id or of a factory, or a factory. An id gives None."""
+    """Return the factory that `env` is or names, or None if `env` is a Gymnasium id.
+
+    `env` is an id, a factory, or `module:name` of either. Any such module is imported.
+    """
     if not isinstance(env, str):
         return env
     module, _, name = env.rpartition(":")
@@ -143,6 +164,7 @@ def factory_of(env: Any) -> Any:
 
 
 def _make(env: Any, options: EnvOptions) -> Any:
+    """Make one environment by calling its factory, or by `gymnasium.make` for an id."""
     if (factory := factory_of(env)) is not None:
         return factory(**options.kwargs)
     name = env.rpartition(":")[2]
@@ -156,7 +178,10 @@ def _make(env: Any, options: EnvOptions) -> Any:
 
 @contextlib.contextmanager
 def _without_mujoco_deprecations() -> Iterator[None]:
-    """MuJoCo prints those of Gymnasium's own models, and logs them to a file, at every making."""
+    """Silence MuJoCo's deprecation warnings, and pass its other warnings on to Python.
+
+    MuJoCo prints them for Gymnasium's own models, and logs them to a file, each time one is made.
+    """
     mujoco, messages = importlib.import_module("mujoco"), list[str]()
     users_handler = mujoco.get_mju_user_warning()
     mujoco.set_mju_user_warning(messages.append)
@@ -170,20 +195,26 @@ def _without_mujoco_deprecations() -> Iterator[None]:
 
 
 def _refuse_wrapping(options: EnvOptions, kind: str) -> None:
+    """Raise if wrappers or frame stacking are set, since a vector environment takes neither."""
     if options.wrappers or options.frame_stack > 1:
         raise PPOError(f"env_options.wrappers and env_options.frame_stack cannot apply to {kind}.")
 
 
 def _batch_keywords(options: EnvOptions) -> dict[str, Any]:
+    """Return the keyword arguments for making a vector environment, with any time limit."""
     limit = {"max_episode_steps": options.max_episode_steps} if options.max_episode_steps else {}
     return {**options.kwargs, **limit}
 
 
 def _make_pool(name: str, options: EnvOptions, n_envs: int, seed: int, trains: bool) -> VectorEnv:
+    """Make an EnvPool of `n_envs` environments.
+
+    Unless it `trains`, any `reward_clip` or `episodic_life` among the keywords is turned off.
+    """
     _refuse_wrapping(options, "EnvPool")
     kwargs = {"num_envs": n_envs, "seed": seed // 2, **_batch_keywords(options)}
     if not trains:
-        # A score is of whole games, in the game's own points.
+        # An evaluation scores whole Atari games, in unclipped points.
         kwargs |= dict.fromkeys(kwargs.keys() & {"reward_clip", "episodic_life"}, False)
     envpool = importlib.import_module("envpool")
     if name not in envpool.list_all_envs():
@@ -196,7 +227,10 @@ def _make_pool(name: str, options: EnvOptions, n_envs: int, seed: int, trains: b
 
 
 def _make_native(env: Any, options: EnvOptions, n_envs: int) -> VectorEnv:
-    """`env` is an id with a vector entry point, or a factory that takes `num_envs`."""
+    """Make a natively vectorised environment of `n_envs` environments.
+
+    `env` is an id with a vector entry point, or a factory that takes `num_envs`.
+    """
     _refuse_wrapping(options, "a native batch")
     if factory := factory_of(env):
         batch = factory(num_envs=n_envs, **_batch_keywords(options))

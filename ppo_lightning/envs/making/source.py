@@ -1,4 +1,4 @@
-"""From the user's `env` to running environments: probe one, and make the rest."""
+"""Turns the user's `env` into running environments: probes one, and then makes the rest."""
 
 import contextlib
 import copy
@@ -16,7 +16,7 @@ from ppo_lightning.envs.making.probing import EnvDescription, examine
 from ppo_lightning.envs.making.recipe import EnvIdentity, EnvRecipe, env_identities, is_batch
 from ppo_lightning.envs.making.wrappers import (
     Watcher,
-    refuse_moving_statistics,
+    refuse_normalizing_wrappers,
     repeatable,
     wrap,
 )
@@ -34,19 +34,22 @@ from ppo_lightning.settings.references import importable_name, to_plain
 
 @dataclasses.dataclass(frozen=True)
 class StoredEnv:
-    """An `env` whose spaces a checkpoint already knows, so that loading need not make it."""
+    """An `env` setting with its spaces from a checkpoint, so that loading need not make it."""
 
     env: Any
     spaces: EnvSpaces | MultiAgentSpaces
 
 
 def env_to_plain(env: Any) -> Any:
-    """What a checkpoint keeps: an id, or `module:name` of a factory."""
+    """Return `env` in the form that a checkpoint keeps: an id, or `module:name` of a factory."""
     return importable_name(env, ":") or to_plain(env)
 
 
 class _ProbedEnv(NamedTuple):
-    """The environment that was probed, here or in a worker, until its first use."""
+    """The environment that was made for probing, or its proxy, kept until a runner takes it.
+
+    `has_drawn` says whether making it drew global random numbers, and so depended on its seed.
+    """
 
     held: Any
     identity: EnvIdentity
@@ -55,15 +58,18 @@ class _ProbedEnv(NamedTuple):
 
 
 def _close(held: Any, maker: int) -> None:
-    # A forked process may collect it too.
+    """Close an environment, but only in the process with the id `maker`, which made it."""
+    # A forked process may garbage-collect the `EnvSource` too.
     if os.getpid() == maker:
         held.close()
 
 
 class EnvSource:
-    """An instance is used as it is: never copied, since a copy can lose its state, nor closed.
+    """Makes a run's environments, and their runners, from the user's `env` setting.
 
-    One environment is made `first`, to learn its spaces. Where a start may be costly, it is kept.
+    One environment, with the identity `first`, is made early to learn the spaces. It is kept for
+    later use where making another may be costly. An instance is used as it is. It is never closed,
+    and never copied, since a copy can lose its state.
     """
 
     def __init__(
@@ -75,7 +81,7 @@ class EnvSource:
         self.env = env.env if isinstance(env, StoredEnv) else env
         self._recipe = EnvRecipe(self.env, options, setting)
         self.is_instance = self._recipe.is_instance
-        self._is_made_whole = options.vectorization in ("envpool", "native")
+        self._is_made_as_batch = options.vectorization in ("envpool", "native")
         self._is_costly = options.vectorization == "async" or any(
             (settings.n_envs == 1, settings.evaluation.reuse_envs, options.index_key)
         )
@@ -85,14 +91,17 @@ class EnvSource:
             _check_options(self._recipe)
 
     def __deepcopy__(self, memo: object) -> "EnvSource":
-        """A copy of the module, such as weight averaging makes, must not copy an instance."""
+        """Return this same source, so that copying the module never copies an env instance.
+
+        Weight averaging, for example, makes such a copy.
+        """
         return self
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_spare": None}
 
     def make_one(self, index: int = 0, **kwargs: Any) -> Any:
-        """In this process, with further keywords."""
+        """Make one environment in this process, with `kwargs` added to `env_options.kwargs`."""
         self.release()
         options = self.options.changed(
             {"vectorization": "sync", "kwargs": {**self.options.kwargs, **kwargs}}
@@ -100,13 +109,13 @@ class EnvSource:
         return self._recipe._replace(options=options).make(index, self._first.seed)[0]
 
     def make_renderable(self, mode: str, index: int = 0) -> Any:
-        """One environment that draws in that `mode`, if it is of a kind that can be asked to."""
+        """Make one environment that renders in `mode`, or raise if it does not support that."""
         try:
             env = self.make_one(index, render_mode=mode)
         except PPOError:
             # A factory need not take the argument, and may have chosen the mode itself.
             env = self.make_one(index)
-        refuse_moving_statistics(env)
+        refuse_normalizing_wrappers(env)
         if getattr(env, "render_mode", None) != mode or is_batch(env):
             raise PPOError(
                 f"Showing the policy needs {self._recipe.setting} to be one environment that "
@@ -116,37 +125,43 @@ class EnvSource:
 
     @property
     def has_native_batch(self) -> bool:
+        """Whether `env` is a Gymnasium id that is registered with a vector entry point."""
         spec = gymnasium.registry.get(str(self.env).rpartition(":")[2])
         return bool(spec and spec.vector_entry_point)
 
     def probe(self) -> EnvDescription:
+        """Return the environment's description, making one environment the first time."""
         if self._probe is None:
             in_a_worker = self.options.vectorization == "async"
             self._probe = self._probe_in_a_worker() if in_a_worker else self._probe_here()
             if self._probe.batch_size and self.options.max_restarts:
                 raise PPOError(
-                    "env_options.max_restarts cannot apply to a batch, whose environments are not "
-                    "made one by one. Give the id or the factory of one environment."
+                    "env_options.max_restarts cannot apply to a vector environment, whose "
+                    "environments are not made one by one. Give the id or the factory of one "
+                    "environment."
                 )
         return self._probe
 
     def _keep(self, held: Any, has_drawn: bool) -> None:
+        """Keep the probed environment as the spare, to be closed if this source is collected."""
         closer = weakref.finalize(self, _close, held, os.getpid())
         self._spare = _ProbedEnv(held, self._first, has_drawn, closer)
 
     def _probe_here(self) -> EnvDescription:
+        """Make and describe one environment in this process, and keep it if that is worthwhile."""
         env, has_drawn = self._recipe.make(*self._first)
-        # Before it is closed, which would break whatever is using it.
+        # Check first, because closing the environment would break a runner that is using it.
         require_unused([env], self._recipe.setting)
         probe = examine(env, self._recipe, self._central)
         if not self.is_instance:
-            # A factory's batch has a size of its own, and some such simulators start only once.
+            # Keep a factory's vector environment: it has its own size, and some start only once.
             self._keep(env, has_drawn and not probe.batch_size)
-            if self._is_made_whole or not (self._is_costly or probe.batch_size):
+            if self._is_made_as_batch or not (self._is_costly or probe.batch_size):
                 self.release()
         return probe
 
     def _probe_in_a_worker(self) -> EnvDescription:
+        """Make and describe one environment in a subprocess, and keep it for later use."""
         remote = EnvProxy(EnvWorker(self._recipe, self._first.seed), 0, self._first, None)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(remote.close)
@@ -160,13 +175,16 @@ class EnvSource:
         return probe
 
     def release(self) -> None:
-        """Close the environment that was kept."""
+        """Close the environment that was kept from probing, if there is one."""
         spare, self._spare = self._spare, None
         if spare:
             spare.close()
 
     def _take_spare(self, wanted: EnvIdentity) -> Any:
-        """It serves if a new one would be the same."""
+        """Hand over the environment kept from probing if it equals the one `wanted`, or None.
+
+        A kept environment whose index or seed would make it differ is closed.
+        """
         if (spare := self._spare) is None:
             return None
         is_elsewhere = self.options.index_key and spare.identity.number != wanted.number
@@ -177,6 +195,7 @@ class EnvSource:
         return spare.held
 
     def spaces(self) -> EnvSpaces | MultiAgentSpaces:
+        """Return the environment's spaces: a checkpoint's until it is probed, or else its own."""
         return self._stored if self._stored and self._probe is None else self.probe().spaces
 
     @property
@@ -185,7 +204,7 @@ class EnvSource:
 
     @property
     def is_plentiful(self) -> bool:
-        """Whether a few more environments can be made without being asked for."""
+        """Whether a few extra environments may be made although the user did not ask for them."""
         return not (self._is_costly or self.own_count or self.options.max_restarts)
 
     @property
@@ -194,13 +213,19 @@ class EnvSource:
 
     @property
     def own_count(self) -> int | None:
-        """How many environments it comes with, if that cannot be chosen."""
-        if self._probe is None or self._is_made_whole:
+        """The number of environments in an instance or a ready-made vector env, or else None.
+
+        None means that the number can be chosen, or that the environment has not been probed.
+        """
+        if self._probe is None or self._is_made_as_batch:
             return None
         return self._probe.batch_size or (1 if self.is_instance else None)
 
     def count(self, n_envs: int | None) -> int:
-        """How many environments a process trains in. An instance has its own number."""
+        """Return how many environments each process trains in, given the setting `n_envs`.
+
+        An instance has its own number, which `n_envs` must not contradict.
+        """
         if self.own_count and n_envs not in (None, self.own_count):
             raise PPOError(
                 f"n_envs is {n_envs}, but {self._recipe.setting} holds {self.own_count} "
@@ -217,9 +242,10 @@ class EnvSource:
         update: UpdateOptions | None,
         restarts: RestartBudget,
     ) -> EnvRunner:
-        """One for each that is `wanted`, unless they come with their own number.
+        """Make the environments, check their spaces, and return the runner that steps them.
 
-        `update` is that of the run which trains in them, and None for an evaluation.
+        There is one for each identity in `wanted`, unless `env` comes with its own number. `update`
+        holds the options of the run that trains in them, and is None for an evaluation.
         """
         options, recipe, probe = self.options, self._recipe, self.probe()
         require_same(
@@ -247,13 +273,13 @@ class EnvSource:
         return envs
 
     def shares_a_process(self, count: int) -> bool:
-        """Return whether any two of `count` environments that are made one by one would."""
+        """Return whether any two of `count` separately made environments would share a process."""
         options = self.options
         processes = (options.n_workers or count) if options.vectorization == "async" else 1
-        return processes < count and not (self._is_made_whole or self.own_count)
+        return processes < count and not (self._is_made_as_batch or self.own_count)
 
     def open_pair(self, layout: SpaceLayout, multi_agent: MultiAgentSetup | None) -> EnvRunner:
-        """Make two environments in one process, to test whether they are independent."""
+        """Return a runner of two environments in one process, to test if they are independent."""
         changes = {"wrappers": [*self.options.wrappers, repeatable], "n_workers": 1}
         recipe = self._recipe._replace(options=self.options.changed(changes))
         wanted = env_identities(2, 0, 0, 1)
@@ -274,23 +300,36 @@ class EnvSource:
         return envs
 
     def watched(self, layout: SpaceLayout, watch: Watcher) -> EnvRunner:
-        """One environment in this process, for a function of its raw observations to play."""
+        """Return a runner of one local environment that passes each raw observation to `watch`.
+
+        It lets a hand-written policy, which is a function of raw observations, run episodes.
+        """
         self.probe()
         if layout.root:
-            raise PPOError("A rule plays one agent, so it cannot play a PettingZoo game.")
-        if self._is_made_whole:
-            raise PPOError("A rule cannot replay a batch's episodes. Set vectorization to sync.")
+            raise PPOError(
+                "A policy given as a function controls one agent, so it cannot act in a "
+                "PettingZoo environment."
+            )
+        if self._is_made_as_batch:
+            raise PPOError(
+                "A policy given as a function cannot replay a vector environment's episodes. Set "
+                "vectorization to sync."
+            )
         if self.is_batched:
-            raise PPOError("A rule cannot replay a VectorEnv's episodes. Give one environment.")
+            raise PPOError(
+                "A policy given as a function cannot replay a VectorEnv's episodes. Give one "
+                "environment."
+            )
         env = self.make_one(self._first.number)
         return drive_here(self._recipe, [env], layout, None, watch, env_identities=[self._first])
 
     def _make_here(self, wanted: Sequence[EnvIdentity], spare: Any, trains: bool) -> list[Any]:
+        """Return the environments `wanted`, made in this process, starting with any `spare`."""
         made = [spare] if spare else []
-        for identity in wanted[len(made) : 1 if self._is_made_whole or self.own_count else None]:
+        for identity in wanted[len(made) : 1 if self._is_made_as_batch or self.own_count else None]:
             made.append(self._recipe.make(*identity, len(wanted), trains)[0])
-        if type(made[0]) is SyncVectorEnv and not self._is_made_whole:
-            # It is only a list of environments, which step faster and can be replayed on their own.
+        if type(made[0]) is SyncVectorEnv and not self._is_made_as_batch:
+            # Unpack it: on their own, its environments step faster and can be replayed.
             return [wrap(one, self.options) for one in made[0].envs]
         return made
 
@@ -301,12 +340,12 @@ class EnvSource:
         multi_agent: MultiAgentSetup | None,
         watch: Watcher | None = None,
     ) -> EnvRunner:
-        """Take charge of one that `make_one` has made."""
+        """Return a runner for one environment that `make_one` has made."""
         return drive_here(self._recipe, [env], layout, multi_agent, watch)
 
 
 def refuse_options_for_instance(recipe: EnvRecipe) -> None:
-    """Refuse options that say how to make an environment, if it has been made already."""
+    """Raise if `env` is an instance, but options are set that say how to make an environment."""
     _, options, setting = recipe
     for name in ("kwargs", "vectorization", "index_key", "max_restarts") * recipe.is_instance:
         if getattr(options, name) != getattr(EnvOptions(), name):
@@ -317,6 +356,7 @@ def refuse_options_for_instance(recipe: EnvRecipe) -> None:
 
 
 def _check_options(recipe: EnvRecipe) -> None:
+    """Raise if the environment options contradict each other or the kind of `env`."""
     env, options, setting = recipe
     refuse_options_for_instance(recipe)
     for name in ("n_workers", "step_timeout"):

@@ -1,6 +1,6 @@
-"""The wrappers that we put around an environment, and what we read from those that it has.
+"""Applies the library's wrappers to an environment, and inspects the wrappers that it has.
 
-A subprocess runs this too, so it imports no PyTorch.
+Worker subprocesses run this module too, so it does not import PyTorch.
 """
 
 import copy
@@ -22,13 +22,14 @@ from ppo_lightning.settings.memory_limit import require_memory
 from ppo_lightning.settings.options import EnvOptions
 from ppo_lightning.settings.references import resolve
 
-# It is shown what each reset and each step has led to, and told whether that was a step.
+# A callback that gets the observation of each reset and step, and whether it came from a step.
 Watcher = Callable[[Any, bool], None]
-# These hand a step on unread, perhaps to a wrapper that expects six values.
+# These `step` methods pass the result on unread, perhaps to a wrapper that expects six values.
 _PASSING_STEPS = gymnasium.Wrapper.step, gymnasium.ActionWrapper.step, OrderEnforcing.step
 
 
 def wrap(env: Any, options: EnvOptions) -> gymnasium.Env:
+    """Apply the time limit, wrappers, ignored keys and frame stacking that `options` ask for."""
     _require_gymnasium(env)
     wanted, own = options.max_episode_steps, time_limit_of(env)
     if wanted and own and own < wanted:
@@ -53,7 +54,10 @@ def wrap(env: Any, options: EnvOptions) -> gymnasium.Env:
 
 
 def require_room_for_frames(space: gymnasium.Space, count: int) -> None:
-    """The stacked space has bounds and flags for each number."""
+    """Raise if `count` frames of `space` cannot be stacked, or would not fit in RAM.
+
+    The stacked space itself is large, because it has bounds and flags for each number.
+    """
     for leaf in (leaves := leaves_of(space, "observation")):
         if leaf.varies_in_size:
             raise PPOError(f"env_options.frame_stack cannot stack {leaf.name}. Use network.memory.")
@@ -62,14 +66,20 @@ def require_room_for_frames(space: gymnasium.Space, count: int) -> None:
 
 
 class _CopyObservation(gymnasium.ObservationWrapper):
-    """Beneath a wrapper that keeps observations, which the environment may go on to overwrite."""
+    """Copies each observation, since the environment may overwrite it later.
+
+    It goes beneath a wrapper that keeps earlier observations, such as a frame stack.
+    """
 
     def observation(self, observation: Any) -> Any:
         return copy.deepcopy(observation)
 
 
 class _CheckObservation(gymnasium.ObservationWrapper):
-    """Beneath our frame stack, which would cast and reshape before anything else could look."""
+    """Checks and copies each observation before `env_options.frame_stack` stacks it.
+
+    The stacking wrapper would otherwise cast and reshape a wrong value before it could be noticed.
+    """
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
@@ -80,6 +90,8 @@ class _CheckObservation(gymnasium.ObservationWrapper):
 
 
 class ObservationWatcher(gymnasium.Wrapper):
+    """Passes each observation to `watch`, with True after a step and False after a reset."""
+
     def __init__(self, env: gymnasium.Env, watch: Watcher) -> None:
         super().__init__(env)
         self._watch = watch
@@ -94,9 +106,9 @@ class ObservationWatcher(gymnasium.Wrapper):
 
 
 class _CostStepAdapter:
-    """Stands in for an environment's `step`, and moves a sixth value, the cost, into the info.
+    """Stands in for an environment's `step`, and moves the cost of a six-value step into the info.
 
-    At a step of five values it removes itself, so that other environments lose no speed.
+    At a step of five values it removes itself, so that environments without costs lose no speed.
     """
 
     def __init__(self, env: Any) -> None:
@@ -112,7 +124,7 @@ class _CostStepAdapter:
 
 
 def accept_costs(env: Any) -> None:
-    """Let Gymnasium's wrappers in `env`, which unpack five values, hold a step of six."""
+    """Patch `env` so that Gymnasium's wrappers, which unpack five values, accept a step of six."""
     for layer in layers_of(env):
         inside: list[Any] = layer.envs if isinstance(layer, SyncVectorEnv) else []
         for one in inside:
@@ -128,12 +140,17 @@ def accept_costs(env: Any) -> None:
 
 
 class _RepeatableSeeding(gymnasium.Wrapper):
-    """At a seeded reset, replaces the generators that the environment holds with seeded ones."""
+    """Makes an environment repeatable, by seeding its random number generators for it.
+
+    A seeded reset replaces the generators that the environment holds. Each step seeds Python's and
+    PyTorch's global ones.
+    """
 
     _seed = 0
 
     def step(self, action: Any) -> Any:
-        # Neighbours share these if the environment seeds them in `reset` but seldom draws.
+        # An environment that seeds the global generators in `reset`, but seldom draws from them,
+        # would share them with the others in its process.
         self._seed += 1
         random.seed(self._seed)
         if torch := sys.modules.get("torch"):
@@ -158,26 +175,29 @@ def repeatable(env: Any) -> Any:
 
 
 def layers_of(env: Any) -> Iterator[Any]:
-    """Its wrappers from the outside in, and then the environment itself."""
+    """Yield an environment's wrappers from the outside in, and then the unwrapped environment."""
     yield env
     while isinstance(env, gymnasium.Wrapper | VectorWrapper):
         yield (env := env.env)
 
 
 def attribute(env: Any, name: str, default: Any = None) -> Any:
-    """Of the outermost layer that has it."""
+    """Return the attribute `name` of the outermost wrapper or environment with it, or `default`."""
     return next((getattr(one, name) for one in layers_of(env) if hasattr(one, name)), default)
 
 
-def refuse_moving_statistics(env: Any) -> None:
-    """Gymnasium's normalising wrappers keep statistics that no checkpoint would hold."""
+def refuse_normalizing_wrappers(env: Any) -> None:
+    """Raise if `env` has a Gymnasium normalising wrapper that still updates its statistics.
+
+    No checkpoint would hold those statistics.
+    """
     flag = "update_running_mean"
     for layer in layers_of(env):
         # A vector wrapper may be made from a single environment's.
         moves = any(getattr(one, flag, False) for one in (layer, getattr(layer, "wrapper", None)))
         if isinstance(layer, SyncVectorEnv):
             for one in layer.envs:
-                refuse_moving_statistics(one)
+                refuse_normalizing_wrappers(one)
         elif isinstance(layer, AsyncVectorEnv) and all(layer.call("has_wrapper_attr", flag)):
             moves = any(layer.call(flag))
         if moves:
@@ -189,11 +209,13 @@ def refuse_moving_statistics(env: Any) -> None:
 
 
 def time_limit_of(env: gymnasium.Env) -> int | None:
+    """Return the shortest limit among an environment's `TimeLimit` wrappers, or None."""
     limits = [layer._max_episode_steps for layer in layers_of(env) if isinstance(layer, TimeLimit)]
     return min(limits, default=None)
 
 
 def _require_gymnasium(env: Any) -> None:
+    """Raise, with advice, unless `env` is a `gymnasium.Env` whose `reset` takes a seed."""
     if not hasattr(env, "step"):
         raise PPOError(
             f"env must be a Gymnasium id, a factory, an Env, a VectorEnv or one of PettingZoo's "

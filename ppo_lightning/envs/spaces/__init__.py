@@ -1,1 +1,1 @@
-"""Gymnasium's spaces, laid out as the flat arrays that the networks and the buffer use."""
+"""Lays out Gymnasium's spaces as the flat arrays that the networks and the buffer use."""

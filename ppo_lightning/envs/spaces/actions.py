@@ -1,4 +1,4 @@
-"""Actions as categorical segments followed by Gaussian dimensions."""
+"""Converts between an action space's values and the policy's flat rows of actions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,17 +14,18 @@ from ppo_lightning.errors import PPOError
 
 # Environments write "no bound" as the largest number of their dtype as often as they write inf.
 UNBOUNDED = 1e15
-# From here up to that, a range is as likely to mean "no bound" as to be meant.
+# A range from this size up to `UNBOUNDED` is as likely to mean "no bound" as to be a real one.
 _DOUBTFUL_RANGE = 199_998
-# The number of choices times the categories of the largest.
+# The limit on the number of discrete choices times the categories of the largest choice.
 _MAX_TABLE = 2**22
 
 
 class ActionLayout:
-    """The policy's action is a row of category indices, then of Gaussian samples.
+    """Lays out an action space as a flat row: category indices, and then Gaussian samples.
 
-    Its *command* is the same row in the environment's units and within its bounds. An array of
-    commands is float64, and a tensor has `dtype`: some devices and runtimes have no float64.
+    `segments` holds the number of categories of each discrete choice. An *env action* is the same
+    row in the environment's units and within its bounds. An array of env actions is float64, and a
+    tensor has `dtype`, because some devices and runtimes have no float64.
     """
 
     def __init__(self, space: Space, rescale: bool) -> None:
@@ -64,7 +65,7 @@ class ActionLayout:
 
     @property
     def gaussian_bounds(self) -> np.ndarray:
-        """Those of the continuous columns alone."""
+        """The `bounds` of the continuous columns alone."""
         return self.bounds[:, len(self.segments) :]
 
     @property
@@ -72,11 +73,14 @@ class ActionLayout:
         return bool((abs(self.mapping[2:]) < UNBOUNDED).all())
 
     def clipped_numbers(self, actions: np.ndarray) -> np.ndarray:
-        """The continuous columns of the policy's `actions`, as far as they take effect."""
+        """Return the continuous columns of the policy's `actions`, clipped to their bounds."""
         return actions[:, len(self.segments) :].clip(*self.gaussian_bounds)
 
     def require_meant_bounds(self) -> None:
-        """Noise on the scale of a stand-in for "no bound" would never find the useful actions."""
+        """Raise if a rescaled action's range is so large that it may stand for "no bound".
+
+        Exploration noise on that scale would never find the useful actions.
+        """
         for leaf, columns in self.columns.items():
             half = self.mapping[0, columns].max(initial=0)
             if 2 * half >= _DOUBTFUL_RANGE:
@@ -87,17 +91,21 @@ class ActionLayout:
                 )
 
     def _fits_float32(self, leaf: SpaceLeaf) -> bool:
+        """Return whether float32 can hold every value of an action leaf exactly."""
         if leaf.space.dtype.kind == "f":
             return leaf.space.dtype.itemsize <= 4
         return bool(abs(self.mapping[2:, self.columns[leaf]]).max(initial=0) <= MAX_CATEGORIES)
 
     def to_env_actions(self, actions: Array, mapping: Array) -> Array:
-        """`mapping` is `self.mapping`, as the same kind of array as `actions`."""
+        """Scale, shift and clip the policy's `actions` into the environment's units and bounds.
+
+        `mapping` is `self.mapping`, as the same kind of array as `actions`.
+        """
         scale, offset, low, high = mapping
         return (actions * scale + offset).clip(low, high)
 
     def decode(self, env_actions: Array) -> Any:
-        """A row of commands, or a batch of rows, as a fresh value of the space."""
+        """Convert a row of env actions, or a batch of rows, to a new value of the action space."""
         if (
             isinstance(self.space, Discrete)
             and type(env_actions) is np.ndarray
@@ -119,13 +127,13 @@ class ActionLayout:
         return assemble(self.space, iter(values))
 
     def encode(self, batch: Any, rows: int) -> np.ndarray:
-        """The policy's actions, [rows, width], that would give the environment `batch`."""
+        """Convert a `batch` of the action space's values to policy actions, [rows, width]."""
         scale, offset = self.mapping[:2]
         actions = (self.env_actions_of(batch, rows) - offset) / np.where(scale, scale, 1)
         return actions.astype(np.float32)
 
     def env_actions_of(self, batch: Any, rows: int) -> np.ndarray:
-        """The inverse of `decode`."""
+        """Check and flatten a `batch` of the action space's values: the inverse of `decode`."""
         env_actions = np.zeros((rows, self.width))
         for leaf, columns in self.columns.items():
             value = read_leaf(leaf, batch)
@@ -146,12 +154,15 @@ class ActionLayout:
         return env_actions
 
     def are_allowed(self, actions: np.ndarray, masks: np.ndarray) -> np.ndarray:
-        """For each row of the policy's actions, whether its mask allows all of its categories."""
+        """Return, for each row of the policy's actions, whether its mask allows all its choices."""
         logits = actions[:, : len(self.segments)].astype(int) + np.cumsum([0, *self.segments])[:-1]
         return np.asarray(np.take_along_axis(masks, logits, 1).all(1))
 
     def row_decoder(self, env_actions: np.ndarray) -> Callable[[int], Any]:
-        """`decode` by row number, with shortcuts for the two commonest spaces."""
+        """Return a function that takes a row number, and decodes that row of `env_actions`.
+
+        It has shortcuts for the two commonest spaces.
+        """
         dtype = self.space.dtype
         if isinstance(self.space, Discrete):
             return lambda row: int(env_actions.item(row))
@@ -165,6 +176,7 @@ class ActionLayout:
 
 
 def _mapping(leaf: SpaceLeaf, rescale: bool) -> np.ndarray:
+    """Return the scale, offset, lower and upper bound of an action leaf's columns, [4, size]."""
     if not isinstance(leaf.space, Box):
         return np.stack(
             [np.ones(leaf.size), leaf.start, leaf.start, leaf.start + leaf.categories - 1]

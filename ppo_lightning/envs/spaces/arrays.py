@@ -1,4 +1,4 @@
-"""The little that differs between NumPy environments and tensor environments."""
+"""Provides array helpers that work alike on NumPy arrays and on PyTorch tensors."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -14,25 +14,29 @@ _COLUMNS = 2048
 
 
 def torch_dtype(dtype: Any) -> torch.dtype:
+    """Return the PyTorch dtype that matches a NumPy dtype."""
     return torch.from_numpy(np.zeros(0, dtype)).dtype
 
 
 def zeros(shape: tuple[int, ...], dtype: Any, device: torch.device | None) -> Array:
-    """An ndarray if `device` is None."""
+    """Return zeros as a tensor on `device`, or as a NumPy array if `device` is None."""
     if device is None:
         return np.zeros(shape, dtype)
     return torch.zeros(shape, dtype=torch_dtype(dtype), device=device)
 
 
 def like(values: Any, other: Array) -> Array:
-    """`values` as the same kind of array as `other`, in their own dtype."""
+    """Convert `values` to the same kind of array as `other`, on its device, keeping their dtype."""
     if isinstance(other, torch.Tensor):
         return torch.as_tensor(values, device=other.device).detach()
     return to_numpy(values)
 
 
 def as_tensor(array: Array, device: torch.device | None) -> torch.Tensor:
-    """In half the time of `torch.as_tensor`, and without waiting for a GPU."""
+    """Return `array` as a tensor on `device`, or where it is if `device` is None.
+
+    This takes half the time of `torch.as_tensor`, and does not wait for a GPU.
+    """
     tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
     if device is None or device == tensor.device:
         return tensor
@@ -44,14 +48,17 @@ def concatenate(arrays: Sequence[Array]) -> Array:
 
 
 def cast(values: Array, dtype: Any) -> Array:
-    """A copy in the NumPy `dtype`."""
+    """Return a copy of an array or tensor in the NumPy `dtype`."""
     if isinstance(values, torch.Tensor):
         return values.to(torch_dtype(dtype), copy=True)
     return values.astype(dtype)
 
 
 def gather_in_place(array: Array, rows: np.ndarray) -> Array:
-    """`array[rows]`, written over `array` a few columns at a time, so as not to hold it twice."""
+    """Return `array[rows]`, written over the start of `array` if it fits there.
+
+    A few columns are moved at a time, so that the data is never held twice.
+    """
     if len(rows) > len(array):
         return array[rows]
     flat = array.reshape(len(array), -1)

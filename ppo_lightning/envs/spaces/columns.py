@@ -1,4 +1,4 @@
-"""Leaves side by side, as the columns of a row of numbers."""
+"""Places the leaves of a space side by side, as the columns of a row of numbers."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,10 @@ def is_categorical(leaf: SpaceLeaf) -> bool:
 
 
 class ColumnLayout:
-    """A categorical element is one column, which holds its index from 0."""
+    """Assigns columns of a flat row to each leaf, and knows which values each column may hold.
+
+    A categorical element takes one column, which holds its index from 0.
+    """
 
     def __init__(self, leaves: Sequence[SpaceLeaf]) -> None:
         self.columns: dict[SpaceLeaf, slice] = {}
@@ -27,7 +30,7 @@ class ColumnLayout:
         # Every usable feature lies within these bounds, and NaN lies within none.
         self.high = np.full(self.width, np.finfo(np.float32).max, np.float32)
         self.low = -self.high
-        # The columns of every Box, of those of integers, and of those that float32 would round.
+        # Flags for the columns of any Box, of an integer Box, and of a Box that float32 rounds.
         self.continuous, self.integers, self.precise = np.zeros((3, self.width), bool)
         for leaf, columns in self.columns.items():
             if isinstance(leaf.space, Box):
@@ -38,10 +41,11 @@ class ColumnLayout:
                 self.low[columns], self.high[columns] = 0, leaf.categories - 1
 
     def are_usable(self, features: Array) -> Array:
+        """Return, for each feature, whether it is finite and within any range of categories."""
         return (features >= like(self.low, features)) & (features <= like(self.high, features))
 
     def find_unusable(self, features: Array) -> tuple[int, str] | None:
-        """The first row that no network can use, and what is wrong with it."""
+        """Return the first row that no network can use and what is wrong with it, or None."""
         usable = self.are_usable(features)
         if not self.continuous.all():
             usable &= like(self.continuous, features) | (features == features.round())

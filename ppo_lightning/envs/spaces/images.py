@@ -1,4 +1,4 @@
-"""Which leaves are images, and which axis of each holds its channels."""
+"""Decides which observation leaves are images, and which axis of each holds its channels."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +15,11 @@ _PICTURE_CHANNELS = 4
 
 
 def is_image(leaf: SpaceLeaf) -> bool:
-    """Bytes in a grid with channels, or a picture of bytes or of floats within [0, 255]."""
+    """Return whether an observation leaf is treated as an image.
+
+    An image is a grid of bytes or booleans with channels, a large plane of those, or a large grid
+    with channels of other numbers within [0, 255].
+    """
     space = leaf.space
     if not isinstance(space, Box) or not 2 <= len(leaf.shape) <= 4:
         return False
@@ -29,8 +33,9 @@ def is_image(leaf: SpaceLeaf) -> bool:
 def with_channels(leaf: SpaceLeaf, channels: str | None) -> SpaceLeaf:
     """Return an image's leaf with `channels_first` set as `network.channels` says.
 
-    Where nothing decides, the shorter end stands in, so that a module can be made to resume a
-    checkpoint that knows. `require_known_channels` keeps a new run from training on that guess.
+    If neither the setting nor the shape decides, the shorter end is taken for the channels, so that
+    a module can be made to resume a checkpoint that knows. `require_known_channels` keeps a new run
+    from training on that guess.
     """
     if channels in ("first", "last") and not _is_planes(leaf):
         return replace(leaf, channels_first=channels == "first")
@@ -39,13 +44,13 @@ def with_channels(leaf: SpaceLeaf, channels: str | None) -> SpaceLeaf:
 
 
 def is_shorter_first(leaf: SpaceLeaf) -> bool:
-    """Whether the first of an image's last three axes is shorter than the last."""
+    """Return whether the first of an image's last three axes is shorter than the last."""
     first, _, last = (1, *leaf.shape)[-3:]
     return first < last
 
 
 def require_known_channels(images: Sequence[SpaceLeaf], channels: str | None) -> None:
-    """Refuse images whose channels neither their shapes nor `network.channels` can tell."""
+    """Raise if an image's channel axis is unknown, or `network.channels` would misread it."""
     for leaf in images:
         by_shape = _channels_first_by_shape(leaf)
         if channels is None and by_shape is None:
@@ -62,7 +67,7 @@ def require_known_channels(images: Sequence[SpaceLeaf], channels: str | None) ->
 
 
 def channels_setting(channels_first: Mapping[SpaceLeaf, bool]) -> str | None:
-    """Return the `network.channels` under which each of those images is read as it says."""
+    """Return the `network.channels` value that gives each image its channel order in the map."""
     images = channels_first.items()
     if all(_channels_first_by_shape(leaf) == is_first for leaf, is_first in images):
         return None
@@ -73,18 +78,18 @@ def channels_setting(channels_first: Mapping[SpaceLeaf, bool]) -> str | None:
 
 
 def _is_planes(leaf: SpaceLeaf) -> bool:
-    """Whether it is one plane or a frame stack of planes, and so has no axis of channels."""
+    """Return whether an image is one plane or a frame stack of planes, with no channel axis."""
     return len(leaf.shape) <= 2 + leaf.is_frame_stack
 
 
 def _is_picture(leaf: SpaceLeaf) -> bool:
-    """Whether it has a few colours beside two long sides, as (210, 160, 3) does."""
+    """Return whether an image has a few channels beside two long sides, as (210, 160, 3) does."""
     first, middle, last = (1, *leaf.shape)[-3:]
     return min(first, last) <= _PICTURE_CHANNELS and min(middle, max(first, last)) >= _PICTURE_SIDE
 
 
 def _channels_first_by_shape(leaf: SpaceLeaf) -> bool | None:
-    """Whether the shape alone puts the channels first, or None if it does not decide."""
+    """Return whether an image's shape alone puts its channels first, or None if it cannot tell."""
     if _is_planes(leaf):
         return True
     first, middle, last = leaf.shape[-3:]

@@ -1,4 +1,4 @@
-"""An environment's two spaces, laid out as flat arrays."""
+"""Lays out an environment's observation and action spaces as flat arrays, and compares spaces."""
 
 import copy
 import math
@@ -19,12 +19,16 @@ from ppo_lightning.envs.values import MASK_KEY
 from ppo_lightning.errors import PPOError
 from ppo_lightning.settings.options import SetOptions, Settings
 
-# The keys of what the policy of a group of agents observes.
+# The keys of a multi-agent policy's observation: the agent's own, its index, and the global state.
 OWN, AGENT, STATE = "own", "agent", "state"
 
 
 class SetChoice(NamedTuple):
-    """An action that picks an element of the set with that `number`, and its `logits`."""
+    """A `Discrete` action that picks one element of an observed set, as in a pointer network.
+
+    `number` is the set's index among the observation's sets, and `logits` is the action's slice of
+    the policy's logits.
+    """
 
     leaf: SpaceLeaf
     number: int
@@ -32,9 +36,11 @@ class SetChoice(NamedTuple):
 
 
 class SpaceLayout:
-    """What the environment gives is at the path `root` of the observation.
+    """Describes how one policy's observations, actions and action masks are stored as arrays.
 
-    In one step of one environment, the policy makes at most `movers` moves.
+    The environment's own observation is at the path `root` of the policy's. `movers` is the most
+    actions that the policy takes in one step of one environment, which exceeds 1 if several agents
+    share it and act at once. `pointers` are the actions that pick an element of a set.
     """
 
     def __init__(
@@ -59,18 +65,24 @@ class SpaceLayout:
         )
         if tables and settings.env_options.frame_stack > 1:
             raise PPOError("env_options.frame_stack cannot stack sets.tables. Use network.memory.")
-        wish = settings.normalize.observations
-        if not isinstance(wish, bool):
+        requested = settings.normalize.observations
+        if not isinstance(requested, bool):
             # A central critic's state has no key.
-            wish = [*self._own_keys(wish), *[STATE] * (STATE in critic_only_keys and bool(root))]
-            chosen = self.observations.named(wish, "normalize.observations")
+            requested = [
+                *self._own_keys(requested),
+                *[STATE] * (STATE in critic_only_keys and bool(root)),
+            ]
+            chosen = self.observations.named(requested, "normalize.observations")
         self.standardized = set(
-            self.observations.inputs * wish if isinstance(wish, bool) else chosen
+            self.observations.inputs * requested if isinstance(requested, bool) else chosen
         )
         self.pointers = self.find_pointers(sets.choose_from)
 
     def _own_keys(self, keys: Sequence[str]) -> list[str]:
-        """In a game, another group may have the rest."""
+        """Translate observation keys from the settings to the keys of this layout.
+
+        In a multi-agent environment, keys that this group lacks are dropped: another may have them.
+        """
         if not self.root:
             return list(keys)
         leaves = leaves_of(self.spaces.observation, "observation")
@@ -78,32 +90,35 @@ class SpaceLayout:
         return [key for key in keys if any(leaf.is_under(key) for leaf in leaves)]
 
     def _ordered_keys(self, sets: SetOptions) -> list[str]:
-        """Return the keys of the sequences whose elements get their positions."""
+        """Return the keys of the sequences whose elements get their positions as features."""
         leaves = leaves_of(self.spaces.observation, "observation")
         sequences = [leaf for leaf in leaves if isinstance(leaf.space, SequenceSpace)]
         if sets.ordered is None:
-            wish = sets.choose_from or {}
-            chosen = self._own_keys([wish] if isinstance(wish, str) else list(wish.values()))
+            requested = sets.choose_from or {}
+            chosen = self._own_keys(
+                [requested] if isinstance(requested, str) else list(requested.values())
+            )
             return [leaf.key for leaf in sequences if leaf.key not in chosen]
         # A central critic's state has no key, so it keeps its order unless nothing does.
         of_state = [leaf.key for leaf in sequences if self.root and leaf.is_under(STATE)]
         return self._own_keys(sets.ordered) + of_state * bool(sets.ordered)
 
-    def find_pointers(self, wish: str | Mapping[str, str] | None) -> list[SetChoice]:
+    def find_pointers(self, requested: str | Mapping[str, str] | None) -> list[SetChoice]:
+        """Return the actions that pick an element of a set, as `sets.choose_from` asks."""
         actions, observations = self.actions, self.observations
         choices = {leaf.key: leaf for leaf in actions.leaves if isinstance(leaf.space, Discrete)}
-        if isinstance(wish, str):
-            if len(choices) != 1 and self._own_keys([wish]):
+        if isinstance(requested, str):
+            if len(choices) != 1 and self._own_keys([requested]):
                 raise PPOError(
                     f"sets.choose_from needs one Discrete action, and there is {actions.space}. "
                     "For a Dict action, give a mapping from its keys to sets."
                 )
-            wish = dict.fromkeys(choices, wish)
+            requested = dict.fromkeys(choices, requested)
         sets = {
             leaf.key: k for leaf, k in observations.set_of.items() if leaf in observations.public
         }
         pointers, starts = [], np.cumsum([0, *actions.segments]).tolist()
-        for action, given in (wish or {}).items():
+        for action, given in (requested or {}).items():
             for key in self._own_keys([given]):
                 if action not in choices or key not in sets:
                     raise PPOError(
@@ -117,14 +132,17 @@ class SpaceLayout:
 
     @property
     def open_mapping(self) -> np.ndarray:
-        """That of the actions, where one that picks an element may pick from a set of any size."""
+        """`ActionLayout.mapping`, with the upper bound lifted for actions that pick from a set.
+
+        Such an action can then pick from a set of any size.
+        """
         mapping = self.actions.mapping.copy()
         for pointer in self.pointers:
             mapping[3, self.actions.columns[pointer.leaf]] = 2**31
         return mapping
 
     def with_sizes(self, sizes: Mapping[SpaceLeaf, int]) -> "SpaceLayout":
-        """The same, where those Discrete actions have other numbers of categories."""
+        """Return a copy of this layout in which some `Discrete` actions have other `sizes`."""
         other, space = copy.copy(self), copy.deepcopy(self.actions.space)
         for ours, theirs in zip(self.actions.leaves, leaves_of(space, "action"), strict=True):
             if ours in sizes:
@@ -134,22 +152,22 @@ class SpaceLayout:
         return other
 
     def forbid_absent(self, mask: np.ndarray, observations: Observations, row: int) -> None:
-        """Leave only the places in `mask` at which the sets of that row have an element."""
+        """Clear the flags in `mask` that would pick an element that the set in `row` lacks."""
         for leaf, number, logits in self.pointers:
-            places, own = observations.sets[number][row][:, 0].astype(np.int64), mask[logits]
-            if len(places) and places[-1] >= len(own):
+            indices, own = observations.sets[number][row][:, 0].astype(np.int64), mask[logits]
+            if len(indices) and indices[-1] >= len(own):
                 raise PPOError(
-                    f"{self.observations.sets[number].name} has an element at place {places[-1]}, "
+                    f"{self.observations.sets[number].name} has an element at index {indices[-1]}, "
                     f"past the limit of {leaf.name}, {leaf.space}"
                 )
-            allowed, own[:] = own[places], False
-            own[places] = allowed
-            if not len(places):
+            allowed, own[:] = own[indices], False
+            own[indices] = allowed
+            if not len(indices):
                 name = self.observations.sets[number].name
                 raise PPOError(f"{name} is empty, but {leaf.name} must choose from it")
 
     def mask_in(self, observation: Any) -> Any:
-        """Of an observation with a mask leaf, or a batch. In stacked frames, it is the newest."""
+        """Return the action mask in an observation or a batch, the newest if frames are stacked."""
         leaf = self.observations.mask_leaf
         assert leaf is not None
         mask, frame = leaf.pick(observation), leaf.shape[1:]
@@ -166,7 +184,9 @@ def require_same(
     sets: SetOptions | None = None,
     for_weights: bool = False,
 ) -> None:
-    """Refuse spaces that the same weights could not serve. Those `sets` may be of any size.
+    """Raise unless one policy could serve both `ours` and `theirs`, the spaces of `owner`.
+
+    Tables that `sets` names, and actions that pick from sets, may differ in size.
 
     With `for_weights`, networks made for `ours` are to load weights trained for `theirs`. The upper
     bound of an image must then be equal too, because the networks divide by it.
@@ -197,6 +217,7 @@ def require_same(
 
 
 def _describe_agents(spaces: EnvSpaces | MultiAgentSpaces) -> str:
+    """Describe an environment's agents for an error message."""
     if isinstance(spaces, EnvSpaces):
         return "one agent"
     return f"{list(spaces.agents)}, who move {'in turns' if spaces.takes_turns else 'at once'}"
@@ -205,19 +226,23 @@ def _describe_agents(spaces: EnvSpaces | MultiAgentSpaces) -> str:
 def _signature(
     space: Space, root: str, sets: SetOptions | None = None, with_scales: bool = False
 ) -> list[Any]:
-    """All that a policy depends on. The bounds of a Box of observations are no part of it."""
+    """Return the properties of a space that a policy depends on, for comparison.
+
+    The bounds of a Box of observations are not among them, except for an image's upper bound
+    `with_scales`.
+    """
     signature: list[Any] = []
     detail: list[Any]
     for leaf in leaves_of(space, root):
-        shape, wish = leaf.shape, sets and sets.choose_from
-        chooses = isinstance(wish, str) or leaf.key in (wish or ())
+        shape, requested = leaf.shape, sets and sets.choose_from
+        chooses = isinstance(requested, str) or leaf.key in (requested or ())
         if leaf.varies_in_size:
             kinds = (element_space(leaf.space, of_edges) for of_edges in (False, True))
             detail = [isinstance(leaf.space, Graph), getattr(leaf.space, "stack", None)]
             detail += [None if kind is None else _signature(kind, "element") for kind in kinds]
         elif sets and root == "observation" and any(map(leaf.is_under, sets.tables)):
             shape, detail = shape[1:], []
-        elif wish and root == "observation" and leaf.path[-1:] == (MASK_KEY,):
+        elif requested and root == "observation" and leaf.path[-1:] == (MASK_KEY,):
             shape, detail = (), []
         elif root == "action" and chooses and isinstance(leaf.space, Discrete):
             detail = leaf.start.tolist()

@@ -1,4 +1,4 @@
-"""A space as a list of leaves, and as plain data for checkpoints."""
+"""Flattens a nested space into a list of leaves, and converts spaces to and from plain data."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -24,12 +24,14 @@ _ADVICE = {
 
 
 class EnvSpaces(NamedTuple):
+    """The observation space and the action space of one environment or agent."""
+
     observation: Space
     action: Space
 
 
 class MultiAgentSpaces(NamedTuple):
-    """Those of each of several agents, by its name, and that of a central critic's `state`."""
+    """A multi-agent environment's spaces: each agent's by name, and a central critic's `state`."""
 
     agents: dict[str, EnvSpaces]
     state: Space | None
@@ -38,21 +40,22 @@ class MultiAgentSpaces(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class SpaceLeaf:
-    """A space that is no Dict and no Tuple, and where it sits in those."""
+    """An innermost part of a space, neither a Dict nor a Tuple, and the `path` to it."""
 
     name: str
     path: tuple[Any, ...]
     space: Any
-    # These two are of an observation's leaves, once those are laid out.
+    # These two apply to an observation's leaves, and are set when those are laid out.
     is_frame_stack: bool = False
     channels_first: bool = True
 
     @property
     def key(self) -> str:
-        """`a.b` for a nested leaf, and the root's name for one that is the whole space."""
+        """The name that settings use: `a.b` for a nested leaf, or the root's for a whole space."""
         return self.name.partition(".")[2] or self.name
 
     def is_under(self, key: str) -> bool:
+        """Return whether this leaf has the dotted `key`, or is nested inside it."""
         return f"{self.key}.".startswith(f"{key}.")
 
     @property
@@ -61,7 +64,7 @@ class SpaceLeaf:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """One that varies in size has no numbers of its own, only those of its elements."""
+        """The shape of the leaf's space, or (0,) for a Sequence or Graph, which varies in size."""
         return (0,) if self.space.shape is None else tuple(self.space.shape)
 
     @property
@@ -70,7 +73,7 @@ class SpaceLeaf:
 
     @property
     def categories(self) -> np.ndarray:
-        """How many values each element can take. Not for a Box."""
+        """The number of values that each element can take. A Box has no such number."""
         if isinstance(self.space, MultiBinary):
             return np.full(self.size, 2)
         counts = self.space.n if isinstance(self.space, Discrete) else self.space.nvec
@@ -83,20 +86,24 @@ class SpaceLeaf:
         return np.ravel(start).astype(np.int64)
 
     def pick(self, value: Any) -> Any:
-        """This leaf's part of a value of the whole space."""
+        """Return this leaf's part of a value of the whole space."""
         for key in self.path:
             value = value[key]
         return value
 
 
 def _children(space: Space) -> list[tuple[Any, Space]] | None:
+    """Return the (key, subspace) pairs of a Dict or Tuple, or None for any other space."""
     if isinstance(space, Dict):
         return list(space.spaces.items())
     return list(enumerate(space.spaces)) if isinstance(space, Tuple) else None
 
 
 def leaves_of(space: Space, root: str, path: tuple[Any, ...] = ()) -> list[SpaceLeaf]:
-    """The leaves in the space's own order. `root` is "observation" or "action"."""
+    """Return a space's leaves in its own order, or raise if one is not supported.
+
+    `root` starts each leaf's name, and is usually "observation" or "action".
+    """
     if (children := _children(space)) is not None:
         return [leaf for key, child in children for leaf in leaves_of(child, root, (*path, key))]
     leaf = SpaceLeaf(".".join(map(str, (root, *path))), path, space)
@@ -119,13 +126,16 @@ def leaves_of(space: Space, root: str, path: tuple[Any, ...] = ()) -> list[Space
 
 
 def holds_sets(space: Space) -> bool:
-    """Whether a Sequence or a Graph is anywhere in the space."""
+    """Return whether a Sequence or a Graph is anywhere in the space."""
     children = _children(space) or ()
     return isinstance(space, SequenceSpace | Graph) or any(holds_sets(c) for _, c in children)
 
 
 def without(space: Space, keys: Sequence[str]) -> Space:
-    """The space less those dotted `keys` of its Dicts. Its values may go on holding them."""
+    """Return the space with those dotted `keys` removed from its Dicts.
+
+    The environment's observations may go on holding those keys.
+    """
     for key in keys:
         if (pruned := _without(space, key)) is None:
             raise PPOError(f"env_options.ignore_keys names {key!r}, which is no key of {space}.")
@@ -134,6 +144,7 @@ def without(space: Space, keys: Sequence[str]) -> Space:
 
 
 def _without(space: Space, key: str) -> Space | None:
+    """Return the space with one dotted `key` removed, or None if it has no such key."""
     children = dict(space.spaces) if isinstance(space, Dict) else {}
     for name, child in children.items():
         if name == key:
@@ -145,7 +156,7 @@ def _without(space: Space, key: str) -> Space | None:
 
 
 def assemble(space: Space, values: Iterator[Any]) -> Any:
-    """Nest one value for each leaf as the space does. A leaf whose value is None is left out."""
+    """Build a nested value of `space` from one value for each leaf, leaving out any None."""
     if (children := _children(space)) is None:
         return next(values)
     parts = {key: assemble(child, values) for key, child in children}
@@ -157,7 +168,7 @@ def assemble(space: Space, values: Iterator[Any]) -> Any:
 
 
 def describe(space: Any) -> dict[str, Any]:
-    """Plain data from which `rebuild` makes the same space."""
+    """Return a space as plain data for a checkpoint, from which `rebuild` makes it again."""
     if (children := _children(space)) is not None:
         kind = "Dict" if isinstance(space, Dict) else "Tuple"
         return {"kind": kind, "spaces": [[key, describe(child)] for key, child in children]}
@@ -182,6 +193,7 @@ def describe(space: Any) -> dict[str, Any]:
 
 
 def rebuild(described: dict[str, Any]) -> Space:
+    """Make a space from the plain data that `describe` returned."""
     match described:
         case {"kind": "Dict", "spaces": children}:
             return Dict([(key, rebuild(child)) for key, child in children])

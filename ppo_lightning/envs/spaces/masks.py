@@ -1,4 +1,4 @@
-"""Action masks as one flag for each logit."""
+"""Finds an environment's action masks, and converts each to one flag for each logit."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,7 +14,7 @@ from ppo_lightning.envs.spaces.observations import Observations
 from ppo_lightning.envs.values import MASK_KEY, MASK_METHOD, to_numpy
 from ppo_lightning.errors import PPOError
 
-# From an observation and its info to their mask.
+# A function that returns the action mask for an observation and its info.
 MaskReader = Callable[[Any, Mapping[str, Any]], Any]
 LATE_MASK = f"info has {MASK_KEY!r}, which the info of reset must hold too"
 
@@ -22,7 +22,10 @@ LATE_MASK = f"info has {MASK_KEY!r}, which the info of reset must hold too"
 def find_masks(
     layout: SpaceLayout, find_method: Callable[[], Any], reset_info: Mapping[str, Any]
 ) -> MaskReader | None:
-    """The observation's key comes first, then the environment's method, and then the info."""
+    """Return a function that reads the environment's action mask, or None if it has none.
+
+    A key of the observation is preferred, then the environment's method, and then the info.
+    """
     if not layout.finds_masks:
         return None
     if layout.observations.mask_leaf:
@@ -37,6 +40,7 @@ def find_masks(
 
 
 def _mask_in_info(observation: Any, info: Mapping[str, Any]) -> Any:
+    """Return the action mask in `info`, or raise if it is missing."""
     if MASK_KEY not in info:
         raise PPOError(f"info lacks {MASK_KEY!r}, which every info must hold if the first does")
     return info[MASK_KEY]
@@ -57,15 +61,18 @@ def _as_flags(mask: Array) -> Array:
 def write_allowed(
     layout: SpaceLayout, target: Array, mask: Any, observations: Observations, row: int
 ) -> None:
-    """Fill one row, by the environment's `mask` if it has one and by the sets to choose from."""
+    """Write one row's allowed actions into `target`, from the environment's `mask` if any.
+
+    An action that picks from a set is also limited to the elements that are present.
+    """
     pointers, actions = layout.pointers, layout.actions
     if mask is None:
         target[...] = True
     elif pointers and len(actions.segments) == 1 and np.ndim(mask) == 1 and len(mask) < len(target):
-        # It may have a flag for each element that is there.
-        places = observations.sets[pointers[0].number][row][:, 0]
-        if len(places) and len(mask) <= places[-1]:
-            raise PPOError(f"the action mask has {len(mask)} flags for {len(places)} elements")
+        # A short mask may have flags only for the elements that are present.
+        indices = observations.sets[pointers[0].number][row][:, 0]
+        if len(indices) and len(mask) <= indices[-1]:
+            raise PPOError(f"the action mask has {len(mask)} flags for {len(indices)} elements")
         target[: len(mask)], target[len(mask) :] = _as_flags(to_numpy(mask)), False
     else:
         write_mask(target, mask, actions)
@@ -77,7 +84,7 @@ def write_mask(target: Array, mask: Any, actions: ActionLayout) -> None:
     """Fill `target`, [logits] or [batch, logits], from a flat mask or one nested like the space."""
     if type(mask) is type(target) and mask.shape == target.shape:
         target[...] = mask
-        # Comparing bytes clears a sound mask in a fraction of the time of `_as_flags`.
+        # Comparing bytes accepts a valid mask in a fraction of the time of `_as_flags`.
         if mask.dtype != target.dtype and not (
             type(mask) is np.ndarray and mask.tobytes() == target.astype(mask.dtype).tobytes()
         ):
@@ -104,6 +111,7 @@ def write_mask(target: Array, mask: Any, actions: ActionLayout) -> None:
 
 
 def _parts(mask: Any, space: Any, batch: tuple[int, ...]) -> Iterator[Any]:
+    """Yield the flat pieces of a nested mask in the space's order. A missing piece allows all."""
     if isinstance(space, Box):
         return
     if mask is None:
@@ -122,12 +130,13 @@ def _parts(mask: Any, space: Any, batch: tuple[int, ...]) -> Iterator[Any]:
 
 
 def _is_nested(mask: Any, batch: tuple[int, ...]) -> bool:
+    """Return whether `mask` is a sequence of several masks, rather than flags or rows of flags."""
     # In a batch, a list holds the rows.
     return isinstance(mask, tuple if batch else (tuple, list)) and not np.isscalar(mask[0])
 
 
 def find_empty_mask(masks: Array, actions: ActionLayout) -> tuple[int, str] | None:
-    """The first row of `masks` that leaves a segment with nothing to choose."""
+    """Return the first row whose mask leaves some choice no action, and a message, or None."""
     starts = np.cumsum([0, *actions.segments[:-1]])
     empty = np.argwhere(~np.logical_or.reduceat(to_numpy(masks), starts, axis=1))
     if not len(empty):

@@ -1,4 +1,4 @@
-"""Observations as one row of features, with images beside it in their own dtype."""
+"""Stores each observation as a row of features, with its images and sets beside it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -19,14 +19,16 @@ from ppo_lightning.envs.values import read_leaf, require_shape, require_storable
 from ppo_lightning.errors import PPOError
 from ppo_lightning.settings.options import Settings
 
-# Environments often return float64 under a float32 space, and so few columns cost nothing.
+# Up to this many columns are stored as float64, which costs little. Environments often return
+# float64 under a float32 space.
 _FEW_COLUMNS = 256
 
 
 class Observations(NamedTuple):
-    """`features` is [rows, columns]. Each image is [rows, ...] in the environment's own layout.
+    """A batch of observations, split into flat features, images and sets.
 
-    Each of `sets` is an array of objects, or once it is normalised, `PackedSets`.
+    `features` is [rows, columns]. Each image is [rows, ...], in the environment's own layout and
+    dtype. Each of `sets` is an array of objects, or once it is normalised, `PackedSets`.
     """
 
     features: Array
@@ -34,11 +36,13 @@ class Observations(NamedTuple):
     sets: tuple[Any, ...] = ()
 
     def take(self, rows: Any) -> "Observations":
+        """Return the observations at `rows`."""
         images = self.images and tuple(image[rows] for image in self.images)
         sets = self.sets and tuple(one[_index_for(one, rows)] for one in self.sets)
         return Observations(self.features[rows], images, sets)
 
     def put(self, rows: Any, source: "Observations") -> None:
+        """Overwrite the observations at `rows` with `source`."""
         for own, other in zip(self.arrays, source.arrays, strict=True):
             own[rows] = other
 
@@ -47,6 +51,7 @@ class Observations(NamedTuple):
         return self.features, *self.images, *self.sets
 
     def with_arrays(self, arrays: Iterable[Array]) -> "Observations":
+        """Return observations of this structure, from a flat list of features, images and sets."""
         features, *rest = arrays
         return Observations(
             features, *map(tuple, (rest[: len(self.images)], rest[len(self.images) :]))
@@ -54,11 +59,15 @@ class Observations(NamedTuple):
 
     @staticmethod
     def join(parts: Sequence["Observations"]) -> "Observations":
+        """Concatenate several batches of observations."""
         same = zip(*(part.arrays for part in parts), strict=True)
         return parts[0].with_arrays(map(concatenate, same))
 
     def to(self, device: torch.device | None) -> "Observations":
-        """As tensors. With None they stay where they are, and share memory with their source."""
+        """Return the observations as tensors on `device`.
+
+        With None they stay where they are, and share storage with their source.
+        """
         images = self.images and tuple(as_tensor(one, device) for one in self.images)
         sets = self.sets and tuple(
             s.to(device) if isinstance(s, PackedSets) else s for s in self.sets
@@ -67,11 +76,12 @@ class Observations(NamedTuple):
 
 
 def _index_for(sets: Any, rows: Any) -> Any:
+    """Return `rows` in a form that can index `sets`: a NumPy array needs a NumPy index."""
     return to_numpy(rows) if isinstance(sets, np.ndarray) and torch.is_tensor(rows) else rows
 
 
 def observed_leaves(space: Space, root: tuple[str, ...], frame_stack: int) -> list[SpaceLeaf]:
-    """Return an observation's leaves, of which those under `root` hold `frame_stack` frames."""
+    """Return an observation space's leaves, marking those under `root` if frames are stacked."""
     return [
         replace(leaf, is_frame_stack=frame_stack > 1 and leaf.path[: len(root)] == root)
         for leaf in leaves_of(space, "observation")
@@ -79,10 +89,11 @@ def observed_leaves(space: Space, root: tuple[str, ...], frame_stack: int) -> li
 
 
 class ObservationLayout(ColumnLayout):
-    """Where each leaf is stored: among the columns, the images or the sets.
+    """Maps each leaf of an observation space to feature columns, an image or a set.
 
-    What the environment gives is at the path `root`. In a game, the agent's place and a central
-    critic's state lie beside it.
+    The environment's own observation is at the path `root`. In a multi-agent environment, the
+    agent's index and a central critic's state lie beside it. `inputs` are the leaves that the
+    networks get, and `public` are those of them that the actor may see.
     """
 
     def __init__(
@@ -134,11 +145,12 @@ class ObservationLayout(ColumnLayout):
         fixed = [leaf for leaf in self.inputs if leaf not in self.set_of]
         self.images = [leaf for leaf in fixed if is_image(leaf)]
         super().__init__([leaf for leaf in fixed if leaf not in self.images])
-        # That of an observation which is a row of features as it stands.
+        # The observation's shape if it is already a flat row of features, or else None.
         is_vector = isinstance(space, Box) and space.shape == (self.width,)
         self.vector_shape = (self.width,) if is_vector else None
 
     def named(self, keys: Sequence[str], setting: str) -> list[SpaceLeaf]:
+        """Return the input leaves under the dotted `keys` of `setting`, or raise for a bad key."""
         names = {leaf: leaf.key for leaf in self.inputs}
         matched: set[SpaceLeaf] = set()
         for key in keys:
@@ -152,6 +164,7 @@ class ObservationLayout(ColumnLayout):
         return [leaf for leaf in self.inputs if leaf in matched]
 
     def allocate(self, rows: int, device: torch.device | None = None) -> Observations:
+        """Return zeroed storage for `rows` observations, in tensors if a `device` is given."""
         images = (zeros((rows, *leaf.shape), leaf.space.dtype, device) for leaf in self.images)
         is_exact = self.precise.any() or (device is None and self.width <= _FEW_COLUMNS)
         features = zeros((rows, self.width), np.float64 if is_exact else np.float32, device)
@@ -187,7 +200,7 @@ class ObservationLayout(ColumnLayout):
             target.features[rows, self.columns[leaf]] = value
 
     def batch_in(self, observation: Any) -> tuple[int, ...]:
-        """The shape of the batch that a user has given, which is () for one observation."""
+        """Return the batch shape of a user's input: (n,) for a batch, or () for one observation."""
         leaf = self.public[0]
         if leaf in self.set_of:
             return self.sets[self.set_of[leaf]].batch_in(observation)
@@ -195,12 +208,15 @@ class ObservationLayout(ColumnLayout):
         return shape[: len(shape) > len(leaf.shape)]
 
     def is_plain(self, observation: Any, batch: tuple[int, ...]) -> bool:
-        """Whether it is rows of features as it stands."""
+        """Return whether `observation` is an array that can be stored as features unchanged."""
         is_numbers = type(observation) is np.ndarray and observation.dtype.kind in "biuf"
         return is_numbers and bool(self.vector_shape) and observation.shape == (*batch, self.width)
 
     def find_fault(self, observations: Observations) -> tuple[int, str] | None:
-        """As `find_unusable`. A set is checked as it is written."""
+        """Return the first row with an unusable feature or image and what is wrong, or None.
+
+        Sets are not checked here, because each is checked as it is written.
+        """
         faults = [fault] if (fault := self.find_unusable(observations.features)) else []
         for leaf, image in zip(self.images, observations.images, strict=True):
             if leaf.space.dtype.kind == "f":

@@ -1,8 +1,9 @@
-"""Leaves that hold any number of elements: a Sequence, a Graph, or a table padded with zeros.
+"""Stores observations with any number of elements: a Sequence, a Graph, or a zero-padded table.
 
-As the environment gave it, a set is an array with a row for each element: its links, and then its
-features. An element's link is its place, and an edge's two links are the places of its nodes. A
-batch of sets is an array of objects, so that it takes the memory of the elements that are there.
+Each of these is called a set. It is stored as an array with a row for each element: its links, and
+then its features. An element's link is its index in the set, and an edge's two links are the
+indices of its nodes. A batch of sets is an array of objects, so that only the elements that are
+present take up RAM.
 """
 
 from collections.abc import Mapping
@@ -22,7 +23,7 @@ from ppo_lightning.errors import PPOError
 from ppo_lightning.settings.memory_limit import require_memory
 from ppo_lightning.settings.options import SetOptions
 
-# Up to this many elements, nothing is worth the time that it takes to look at the memory.
+# Up to this many elements, checking the free RAM is not worth its time.
 FEW_ELEMENTS = 2**16
 # Storing a rollout's sets, joining them and standardising them takes this many copies at once.
 _COPIES = 4
@@ -30,10 +31,10 @@ SMALLER_SETS = "Lower n_envs, n_steps, batch_size or sets.hidden_size, or give s
 
 
 class SetLayout(ColumnLayout):
-    """The elements of a `leaf`, or with `are_edges` the edges between those.
+    """Lays out the elements of one set, or with `are_edges` a graph's edges, as rows of numbers.
 
-    `parts` are the leaves of an element. If the set `is_ordered`, their columns are followed by
-    two for the element's position.
+    `parts` are the leaves of an element. If the set `is_ordered`, their columns are followed by two
+    for the element's position.
     """
 
     def __init__(
@@ -60,24 +61,25 @@ class SetLayout(ColumnLayout):
                 "the inner one to a Box, or join them into one set with a feature for the group."
             )
         self.parts = [] if self.element is None else leaves_of(self.element, self.name)
-        # An edge's links count nodes, so `counted` is a part of a node there too.
+        # An edge's links index nodes, so for edges too, `counted` is a part of a node.
         own = leaves_of(space.node_space, self.name) if are_edges else self.parts
         if not any(part.size for part in own):
             raise PPOError(f"The elements of {self.name} hold no numbers: {self.element}.")
         self.counted = own[0]
         self.position = SpaceLeaf(f"{self.name}[position]", (), Box(0, 1, (2,)))
         super().__init__(self.parts + [self.position] * is_ordered)
-        self._is_stacked, self._unweighed = getattr(space, "stack", True), 0
+        self._is_stacked, self._unchecked_elements = getattr(space, "stack", True), 0
         self.empty = np.zeros((0, self.n_links + self.width))
 
     def _part_of(self, observation: Any) -> Any:
+        """Return this set's part of an observation, or raise if it is missing."""
         try:
             return self.leaf.pick(observation)
         except (LookupError, TypeError) as error:
             raise PPOError(f"{self.leaf.name} is missing ({error!r})") from None
 
     def batch_in(self, observation: Any) -> tuple[int, ...]:
-        """The shape of the batch, which is () for one observation. A batch is a list of sets."""
+        """Return the batch shape of a user's input: (n,) for a list of sets, or () for one set."""
         value = self._part_of(observation)
         if isinstance(value, Mapping) or hasattr(value, "nodes") or not _length(self.name, value):
             return ()
@@ -94,6 +96,7 @@ class SetLayout(ColumnLayout):
     def write(
         self, target: np.ndarray, rows: Any, observation: Any, batch: tuple[int, ...]
     ) -> None:
+        """Store one observation's set in a row of `target`, or a batch's sets in several rows."""
         value = self._part_of(observation)
         if not batch:
             self._store(target, rows, value)
@@ -104,17 +107,20 @@ class SetLayout(ColumnLayout):
             self._store(target, row, one)
 
     def _store(self, target: np.ndarray, row: int, value: Any) -> None:
-        """Keep one set. No space tells how large sets are, so memory is checked as they come."""
+        """Store one set in `target[row]`, and check now and then that there is enough RAM.
+
+        This cannot be checked in advance, because a space does not say how large its sets are.
+        """
         target[row] = elements = self.read(value)
-        self._unweighed += len(elements)
-        if self._unweighed > FEW_ELEMENTS:
-            self._unweighed, count = 0, sum(map(len, target))
+        self._unchecked_elements += len(elements)
+        if self._unchecked_elements > FEW_ELEMENTS:
+            self._unchecked_elements, count = 0, sum(map(len, target))
             needed = (_COPIES - 1) * count * self.empty.itemsize * self.empty.shape[1]
             detail = f" for its first {count:,} elements"
             require_memory(needed, f"A rollout of {self.name}", detail, SMALLER_SETS)
 
     def read(self, value: Any) -> np.ndarray:
-        """A checked copy of one set."""
+        """Check one set from the environment, and return a copy with a row for each element."""
         links: Any = None
         if isinstance(self.leaf.space, Graph):
             value, links = self._of_graph(value)
@@ -135,7 +141,7 @@ class SetLayout(ColumnLayout):
             found = np.reshape(found, (count, leaf.size))
             features[:, self.columns[leaf]] = found - self.starts.get(leaf, 0)
         if self.is_ordered:
-            # From both ends. The reciprocal sets an end apart in a sequence of any length.
+            # The position from each end. The reciprocal makes an end stand out at any length.
             features[:, -2] = 1 / (1 + rows[:, 0])
             features[:, -1] = features[::-1, -2]
         if fault := self.find_unusable(features):
@@ -143,7 +149,7 @@ class SetLayout(ColumnLayout):
         return rows[features.any(1)] if self.is_table else rows
 
     def _count(self, value: Any, parts: list[SpaceLeaf]) -> int:
-        """Return how many elements there are. Stacked, each of their `parts` is an array."""
+        """Return the number of elements in a set. If it is stacked, each of `parts` is an array."""
         if not (length := _length(self.name, value)) or not self._is_stacked:
             return length
         try:
@@ -152,6 +158,7 @@ class SetLayout(ColumnLayout):
             raise PPOError(f"{self.name} lacks a part of its elements ({error!r})") from None
 
     def _of_graph(self, graph: Any) -> tuple[Any, np.ndarray | None]:
+        """Return a graph's nodes and None, or with `are_edges` its edges and checked links."""
         if not (isinstance(graph, tuple) and len(graph) == 3):
             raise PPOError(f"{self.leaf.name} must be a GraphInstance, not {graph!r:.80}")
         nodes, edges, links = graph
@@ -172,12 +179,14 @@ class SetLayout(ColumnLayout):
         return edges, links
 
     def allocate(self, rows: int) -> np.ndarray:
+        """Return an array of `rows` empty sets."""
         sets = np.empty(rows, object)
         sets.fill(self.empty)
         return sets
 
 
 def element_space(space: Any, of_edges: bool = False) -> Any:
+    """Return the space of one element of a set: a node or edge, a table's row, or an item."""
     if isinstance(space, Graph):
         return space.edge_space if of_edges else space.node_space
     if isinstance(space, Box):
@@ -187,6 +196,7 @@ def element_space(space: Any, of_edges: bool = False) -> Any:
 
 
 def _length(name: str, value: Any) -> int:
+    """Return `len(value)`, or raise an error that names the set if it has no length."""
     try:
         return len(value)
     except TypeError:
@@ -195,7 +205,10 @@ def _length(name: str, value: Any) -> int:
 
 @dataclass(frozen=True)
 class PackedSets:
-    """A batch of sets as the networks get it: each has `counts` rows of `table`, from `starts`."""
+    """A batch of sets packed into one `table` of elements, which is how the networks get it.
+
+    Set `i` has `counts[i]` rows, starting at row `starts[i]`.
+    """
 
     table: Array
     starts: Array
@@ -203,6 +216,7 @@ class PackedSets:
 
     @classmethod
     def of(cls, sets: np.ndarray, layout: SetLayout) -> "PackedSets":
+        """Pack an array of objects, each the rows of one set, into one table."""
         counts = np.fromiter(map(len, sets), np.int64, len(sets))
         return cls(np.concatenate([layout.empty, *sets]), counts.cumsum() - counts, counts)
 
@@ -210,4 +224,5 @@ class PackedSets:
         return PackedSets(self.table, self.starts[rows], self.counts[rows])
 
     def to(self, device: torch.device | None) -> "PackedSets":
+        """Return the same sets as tensors on `device`."""
         return PackedSets(*(as_tensor(array, device) for array in vars(self).values()))

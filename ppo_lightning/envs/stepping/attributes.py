@@ -1,6 +1,6 @@
-"""An environment's attributes as plain values and arrays, which a checkpoint can hold.
+"""Converts an environment's attributes to and from plain data that a checkpoint can hold.
 
-A subprocess runs this too, so PyTorch is used only where it has been imported.
+Worker subprocesses run this module too, so it uses PyTorch only if that is already imported.
 """
 
 import contextlib
@@ -18,11 +18,14 @@ _SMALL = 1_000
 
 
 class NotPlainError(Exception):
-    """The value cannot be stored, or cannot be made again in this process."""
+    """Raised when a value cannot be stored as plain data, or cannot be restored in this process."""
 
 
 def stored(value: Any, most: float = math.inf) -> Any:
-    """A copy, in which no list, dict or array has more than `most` entries."""
+    """Return a copy of `value` as plain data and arrays, or raise `NotPlainError`.
+
+    No list, dict or array in it may have more than `most` entries.
+    """
     kind, torch = type(value), sys.modules.get("torch")
     if value is None or kind in (bool, int, float, str):
         return value
@@ -44,7 +47,10 @@ def stored(value: Any, most: float = math.inf) -> Any:
 
 
 def revived(value: Any) -> Any:
-    """A copy of what was `stored`. It imports nothing."""
+    """Rebuild the original value from the plain data that `stored` returned.
+
+    Nothing is imported, so an enum whose module is not loaded raises `NotPlainError`.
+    """
     match value:
         case {"ppo_lightning.tensor": [array, device]}:
             return sys.modules["torch"].tensor(array, device=device)
@@ -61,7 +67,11 @@ def revived(value: Any) -> Any:
 
 
 def plain_attributes(layers: Iterable[Any]) -> dict[str, Any]:
-    """The small ones that can be `stored`. Of `layers` with the same name, the first counts."""
+    """Return the small attributes of an environment and its wrappers, as plain data by name.
+
+    Attributes that cannot be `stored` are left out. If several `layers` have an attribute of the
+    same name, the first layer's is used.
+    """
     values = {name: value for layer in [*layers][::-1] for name, value in vars(layer).items()}
     found = {}
     for name, value in values.items():

@@ -1,4 +1,4 @@
-"""What running environments offer, whether they are copies of one, games or a batch."""
+"""Defines the base classes of runners, which step single-agent, multi-agent or vector envs."""
 
 import abc
 import contextlib
@@ -16,12 +16,15 @@ from ppo_lightning.envs.stepping.restarts import RestartBudget
 from ppo_lightning.envs.stepping.single import EpisodeReplay
 from ppo_lightning.errors import same_environment
 
-# By their ids: the simulators that are in use, each with whatever is using it.
+# Maps the `id` of each unwrapped environment that is in use to the runner that is using it.
 _USERS: "weakref.WeakValueDictionary[int, EnvRunner]" = weakref.WeakValueDictionary()
 
 
 def require_unused(envs: Iterable[Any], setting: str) -> list[int]:
-    """One object that served twice would mix two episodes. Gives the simulators' ids."""
+    """Raise if an environment appears twice or is in use, and return the unwrapped ones' `id`s.
+
+    An object that served as two environments would mix their episodes.
+    """
     ids = [id(simulator) for env in envs for simulator in _simulators_in(env)]
     if len(set(ids)) < len(ids) or any(one in _USERS for one in ids):
         raise same_environment(setting)
@@ -29,19 +32,20 @@ def require_unused(envs: Iterable[Any], setting: str) -> list[int]:
 
 
 def _simulators_in(env: Any) -> list[Any]:
+    """Return the unwrapped environment, or each unwrapped one inside a `SyncVectorEnv`."""
     *_, bare = layers_of(env)
     inside = bare.envs if isinstance(bare, SyncVectorEnv) else [bare]
     return [getattr(one, "unwrapped", one) for one in inside]
 
 
 class SubEnv(Protocol):
-    """One environment or game, here or in a subprocess."""
+    """The interface of one single-agent or multi-agent environment, local or in a subprocess."""
 
     def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
     def assign(self, name: str, value: Any) -> None: ...
     def attributes(self) -> dict[str, Any]: ...
     def renew(self) -> None:
-        """Make the environment anew, after a failure."""
+        """Recreate the environment after a failure."""
 
     def close(self) -> None: ...
 
@@ -51,19 +55,23 @@ T = TypeVar("T")
 
 
 class EnvRunner(Generic[C]):
-    """A batch has no `copies` that can be reached one by one, and so cannot be replayed.
+    """The base class that holds a set of running environments, much like a `VecEnv`.
 
-    `time_limit` is the longest that an episode can be, where that is known. The user's own
-    instances are not `owned`, and stay open.
+    It reads and sets their attributes, restarts those that fail, and closes them. For a vector
+    environment `sub_envs` is empty: its environments cannot be reached one by one, so their
+    episodes cannot be replayed.
+
+    `time_limit` is the greatest length of an episode, where that is known. The user's own instances
+    are not `owned`, and stay open.
     """
 
-    # As the game knows them. A lone agent has no name.
+    # The agents' names in a multi-agent environment. It is empty for a single agent.
     agents: Sequence[Any] = ()
     # The run's `MultiAgentSetup`, if there are several agents.
     multi_agent: Any = None
 
-    def __init__(self, copies: Sequence[C], time_limit: int | None, owned: bool) -> None:
-        self.sub_envs, self.n_envs = copies, len(copies)
+    def __init__(self, sub_envs: Sequence[C], time_limit: int | None, owned: bool) -> None:
+        self.sub_envs, self.n_envs = sub_envs, len(sub_envs)
         self.time_limit, self.owned = time_limit, owned
         self.restarts = RestartBudget()
         # The attributes that the run has changed, with each environment's value.
@@ -71,22 +79,26 @@ class EnvRunner(Generic[C]):
         self._claimed: list[int] = []
 
     def claim(self, envs: Iterable[Any], setting: str) -> None:
-        """Until `close`, nothing else may use them."""
+        """Reserve `envs` for this runner until `close`, or raise if any is already in use."""
         self._claimed = require_unused(envs, setting)
         _USERS.update(dict.fromkeys(self._claimed, self))
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each environment's attribute, or its result if it is a method."""
-        return tuple(copy.call(name, args, kwargs) for copy in self.sub_envs)
+        """Return each environment's attribute `name`, or its result if it is a method."""
+        return tuple(sub_env.call(name, args, kwargs) for sub_env in self.sub_envs)
 
     def set_attr(self, name: str, values: Sequence[Any]) -> None:
-        """Give an attribute that exists one value in each environment."""
-        for copy, value in zip(self.sub_envs, values, strict=True):
-            copy.assign(name, value)
+        """Set an existing attribute in each environment, to its own entry of `values`."""
+        for sub_env, value in zip(self.sub_envs, values, strict=True):
+            sub_env.assign(name, value)
         self.assigned[name] = values
 
     def recover(self, env: int, place: str, error: BaseException, start: Callable[[int], T]) -> T:
-        """Make a failed environment anew, and `start` it with a fresh seed, or else raise."""
+        """Recreate a failed environment, and return the result of `start` for a fresh seed.
+
+        Attributes that `set_attr` changed are set again. The error is raised if the restart budget
+        does not allow a restart.
+        """
 
         def renew(seed: int) -> T:
             self.sub_envs[env].renew()
@@ -97,19 +109,23 @@ class EnvRunner(Generic[C]):
         return self.restarts.recover(place, error, renew)
 
     def attributes(self) -> list[dict[str, Any]]:
-        """Each environment's `plain_attributes`, as far as they can be reached."""
-        return [copy.attributes() for copy in self.sub_envs]
+        """Return the `plain_attributes` of each sub-environment that can be reached."""
+        return [sub_env.attributes() for sub_env in self.sub_envs]
 
     def close(self) -> None:
+        """Give up the claim on the environments, and close them if this runner owns them."""
         while self._claimed:
             del _USERS[self._claimed.pop()]
         with contextlib.ExitStack() as closing:
-            for copy in self.sub_envs if self.owned else ():
-                closing.callback(copy.close)
+            for sub_env in self.sub_envs if self.owned else ():
+                closing.callback(sub_env.close)
 
 
 class SingleAgentRunner(EnvRunner[C], abc.ABC):
-    """Each takes one action at every step, so they write straight into the policy's `RolloutBuffer`."""
+    """The base class of runners that step single-agent environments into a `RolloutBuffer`.
+
+    Each environment takes one action at every step, so results go straight into the buffer.
+    """
 
     layout: SpaceLayout
 
@@ -119,14 +135,18 @@ class SingleAgentRunner(EnvRunner[C], abc.ABC):
         seeds: list[int],
         capacity: int,
         device: torch.device,
-        scripts: Sequence[EpisodeReplay] = (),
+        replays: Sequence[EpisodeReplay] = (),
     ) -> RolloutBuffer:
-        """Start new episodes, in a buffer with room for `capacity` steps of each environment.
+        """Start new episodes, and return a buffer for `capacity` steps of each environment.
 
-        A simulator's tensors stay tensors if they are on `device`, which is the policy's. Copies
-        play any `scripts` first, and raise `ReplayMismatchError` if one goes astray.
+        A simulator's tensors stay tensors if they are on `device`, which is the policy's.
+        Sub-environments first restore the episodes in `replays`, and `ReplayMismatchError` is
+        raised if one diverges from its recording.
         """
 
     @abc.abstractmethod
     def run(self, steps: RolloutBuffer, acting: ActionChooser, count: int) -> None:
-        """Take `count` steps in each, and record what follows. It may raise `UnusableValueError`."""
+        """Take `count` steps in each environment, and record the results in `steps`.
+
+        `acting` chooses the actions. If it cannot, `UnusableValueError` is raised.
+        """

@@ -1,4 +1,4 @@
-"""The conventions of batched simulators: Gymnasium's, EnvPool's, ManiSkill's and Isaac Lab's."""
+"""Adapts to the conventions of vector environments: Gymnasium, EnvPool, ManiSkill, Isaac Lab."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,17 +14,19 @@ from ppo_lightning.envs.spaces.leaves import EnvSpaces
 from ppo_lightning.envs.values import RECORD_KEY, SUCCESS_KEYS, Episode, read_ending, to_numpy
 from ppo_lightning.errors import PPOError
 
-# Under same-step autoreset. The second is ManiSkill's name.
+# The info keys of the final observation under same-step autoreset. The second is ManiSkill's.
 FINAL_KEYS = ("final_obs", "final_observation")
 
 
 def spaces_of(env: Any) -> EnvSpaces:
+    """Return the observation and action spaces of one environment in a vector environment."""
     return EnvSpaces(
         attribute(env, "single_observation_space"), attribute(env, "single_action_space")
     )
 
 
 def vector_time_limit(env: Any) -> int | None:
+    """Return a vector environment's limit on episode length, or None if it declares none."""
     inner = getattr(env.unwrapped, "envs", [None])[0]
     if isinstance(inner, gymnasium.Env):
         return time_limit_of(inner)
@@ -36,6 +38,7 @@ def vector_time_limit(env: Any) -> int | None:
 
 
 def autoreset_mode(env: Any) -> AutoresetMode | None:
+    """Return a vector environment's autoreset mode, or None if that is not yet known."""
     # In Gymnasium 1.1, making a SyncVectorEnv writes its mode into its environments' class.
     if isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
         return env.unwrapped.autoreset_mode
@@ -51,8 +54,12 @@ def autoreset_mode(env: Any) -> AutoresetMode | None:
         ) from None
 
 
-def mode_shown_by(env: Any, info: Mapping[str, Any]) -> AutoresetMode:
-    """For one that declares none, from the info of a step that has ended an episode."""
+def infer_autoreset_mode(env: Any, info: Mapping[str, Any]) -> AutoresetMode:
+    """Infer an undeclared autoreset mode from the info of a step that has ended an episode.
+
+    A final observation in the info shows `SAME_STEP`. Without one the mode is unknown, which
+    raises.
+    """
     if not any(key in info for key in FINAL_KEYS):
         raise PPOError(
             f"an episode has ended, and {type(env.unwrapped).__name__} does not say when it "
@@ -63,7 +70,7 @@ def mode_shown_by(env: Any, info: Mapping[str, Any]) -> AutoresetMode:
 
 
 def implied_settings(env: Any, observation_space: Space) -> dict[str, Any]:
-    """What Isaac Lab's environments say of themselves, by the settings' dotted names."""
+    """Return the settings, by dotted name, that an Isaac Lab environment's properties imply."""
     implied: dict[str, Any] = {}
     if getattr(attribute(env, "cfg"), "is_finite_horizon", False):
         implied["update.bootstrap"] = False
@@ -74,40 +81,52 @@ def implied_settings(env: Any, observation_space: Space) -> dict[str, Any]:
 
 
 def is_per_env(values: Any) -> bool:
-    """Gymnasium batches what it cannot stack as an array of objects."""
+    """Return whether `values` is an array of objects, with one for each environment.
+
+    Gymnasium batches values in this way when it cannot stack them.
+    """
     return isinstance(values, np.ndarray) and values.dtype == object
 
 
-def share_of(env: int, info: Mapping[str, Any], key: str) -> Any:
-    """One environment's value in a batched info, where `_key` says who has one, or else None."""
+def info_value_of(env: int, info: Mapping[str, Any], key: str) -> Any:
+    """Return one environment's value of `key` in a vector environment's info, or else None.
+
+    By Gymnasium's convention, `info["_" + key]` flags the environments that have a value.
+    """
     if key not in info or not (f"_{key}" not in info or info[f"_{key}"][env]):
         return None
     if isinstance(values := info[key], Mapping):
-        return {name: share_of(env, values, name) for name in values if str(name)[0] != "_"}
+        return {name: info_value_of(env, values, name) for name in values if str(name)[0] != "_"}
     # One number may stand for the whole batch.
     return values if not getattr(values, "ndim", isinstance(values, Sequence)) else values[env]
 
 
 class EpisodeEndReader:
-    """Reads episodes' ends from a batch's infos, and tells a lost life from the end of a game."""
+    """Reads the statistics of finished episodes from a vector environment's infos.
+
+    It tells the loss of a life, as in Atari, from the real end of an episode. `recorders` is the
+    vector environment whose sub-environments each have `RecordEpisodeStatistics`, or None.
+    """
 
     def __init__(self, env: Any, info_keys: Sequence[str], recorders: Any) -> None:
         self._info_keys, self._recorders = info_keys, recorders
         self._points = np.zeros(attribute(env, "num_envs"))
-        # Ends that are a game's only if the reset that follows reaches the recorder.
+        # Possible lost lives. Each ends an episode only if the next reset reaches the recorder.
         self._in_doubt: dict[int, tuple[Episode, float]] = {}
 
     def restart(self) -> None:
+        """Forget the episodes in progress, after all the environments have been reset."""
         self._points[:], self._in_doubt = 0, {}
-        self._began = self._beginnings()
+        self._began = self._start_times()
 
-    def _beginnings(self) -> Sequence[float]:
+    def _start_times(self) -> Sequence[float]:
+        """Return the time at which each sub-environment's recorder saw its episode start."""
         return self._recorders.call("episode_start_time") if self._recorders else ()
 
     def read(
         self, ended: Sequence[int], truncated: np.ndarray, info: Mapping[str, Any]
     ) -> dict[int, Episode]:
-        """After each step: the reports of the games that are known to have ended with it."""
+        """Return, by environment, the statistics of the episodes known to end with this step."""
         if not (info or self._recorders):
             return {env: {} for env in ended}
         # EnvPool's Atari gives the game's own points and its own end beside the clipped ones.
@@ -116,9 +135,11 @@ class EpisodeEndReader:
         reports = {}
         for env in ended:
             last = info.get("final_info", info)
-            own = {key: share_of(env, last, key) for key in (*SUCCESS_KEYS, *self._info_keys)}
+            own = {key: info_value_of(env, last, key) for key in (*SUCCESS_KEYS, *self._info_keys)}
             # A recorder around the whole batch writes beside the final info, not into it.
-            own[RECORD_KEY] = share_of(env, last, RECORD_KEY) or share_of(env, info, RECORD_KEY)
+            own[RECORD_KEY] = info_value_of(env, last, RECORD_KEY) or info_value_of(
+                env, info, RECORD_KEY
+            )
             report = read_ending(own, self._info_keys)
             if is_pool:
                 if info["terminated"][env] or truncated[env]:
@@ -131,10 +152,10 @@ class EpisodeEndReader:
         return reports
 
     def after_resets(self, reset: np.ndarray) -> dict[int, Episode]:
-        """The reports of the games that those resets have shown to be over."""
+        """Return, by environment, the statistics of episodes that a reset has shown to be over."""
         if not self._recorders or not reset.any():
             return {}
-        self._began = self._beginnings()
+        self._began = self._start_times()
         settled = {env: self._in_doubt.pop(env) for env in list(self._in_doubt) if reset[env]}
         return {
             env: report for env, (report, began) in settled.items() if self._began[env] != began

@@ -1,4 +1,4 @@
-"""The buffer through which a policy and a set of environments talk."""
+"""Defines the rollout buffer, through which a policy and its environments exchange data."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -19,30 +19,33 @@ _MAX_FLAGS = 2**31
 
 
 class UnusableValueError(Exception):
-    """`ActionChooser.choose` has given False."""
+    """Raised when `ActionChooser.choose` meets an unusable input or action, such as NaN."""
 
 
 class ActionChooser(NamedTuple):
-    """A policy at work in one `RolloutBuffer`.
+    """The functions through which a policy chooses actions for one `RolloutBuffer`.
 
-    `choose` writes the commands of a step: the same one for all the environments, or one for each,
-    where -1 is none. Either way they get the same values. It gives False rather than act on an
-    unusable input or give an unusable command.
+    `choose` writes one step's actions into the buffer. It takes a step index for all the
+    environments, or an array with an index for each, where -1 skips that environment. Both forms
+    give the same values. It returns False rather than act on an unusable input or write an unusable
+    action.
     """
 
     choose: Callable[[Any], bool]
-    # Whether each environment's values depend on the others', so that all must move together.
+    # Whether each environment's values depend on the others', so that all must step together.
     in_step: bool = False
-    # Given a range of environments, it makes what a worker needs to act for those by itself.
+    # Given a range of environments, returns a factory with which a worker builds its own chooser.
     portable: Callable[[range], "Callable[[RolloutBuffer], ActionChooser]"] | None = None
 
 
 class RolloutBuffer:
-    """Row `t * n_envs + i` is step `t` of environment `i`; its next observation is `n_envs` on.
+    """A buffer of the steps that a set of environments take in one rollout.
 
-    The policy reads `observations`, `masks` and `first`, and writes `actions`, `env_actions`,
-    `log_probs` and `states`. The environments read `env_actions` and write the rest. With a `device`,
-    the wide arrays are tensors there; rewards and flags always stay on the host.
+    Row `t * n_envs + i` is step `t` of environment `i`, and its next observation is `n_envs` rows
+    later. The policy reads `observations`, `masks` and `first`, and writes `actions`,
+    `env_actions`, `log_probs` and `states`. The environments read `env_actions` and write the rest.
+    With a `device`, the wide arrays are tensors on it. Rewards and flags always stay in NumPy
+    arrays.
     """
 
     def __init__(
@@ -56,7 +59,7 @@ class RolloutBuffer:
         self.layout, self.n_envs, self.capacity, self.device = layout, n_envs, capacity, device
         rows = capacity * n_envs
         self.observations = layout.observations.allocate(rows + n_envs, device)
-        # Whether the environments give masks. An action that picks an element has one anyway.
+        # Whether the environments give masks. An action that picks from a set is masked anyway.
         self.has_own_masks, masked = masked, masked or bool(layout.pointers)
         if masked:
             _require_room_for_masks(rows, layout.actions.n_logits)
@@ -65,7 +68,7 @@ class RolloutBuffer:
         self.masked = masked
         self.first = np.zeros(rows + n_envs, bool)
         self.first[:n_envs] = True
-        # The memory on arriving at a row. It is cleared when read, where the row is `first`.
+        # The recurrent hidden state before each row. It is zeroed when read if the row is `first`.
         self.states: Array = zeros((rows + n_envs, 0), np.float32, device)
 
         self.actions = zeros((rows, layout.actions.width), np.float32, device)
@@ -73,7 +76,7 @@ class RolloutBuffer:
         self.env_actions = zeros((rows, layout.actions.width), precision, device)
         self.log_probs = zeros((rows,), np.float32, device)
         self.rewards = np.zeros(rows)
-        # The layout's `step_keys`, or 0 where an info lacks one.
+        # Each step's info values for the layout's `step_keys`, or 0 where an info lacks one.
         self.infos, self.keys = np.zeros((rows, len(layout.step_keys))), InfoKeysSeen()
         self.terminated = np.zeros(rows, bool)
         self.truncated = np.zeros(rows, bool)
@@ -85,60 +88,68 @@ class RolloutBuffer:
         self.idle = np.zeros(n_envs, bool)
         self.length = 0
         self.elapsed = self.first_env = 0
-        # An episode that a failure has cut has no report.
+        # The last row and statistics of each episode. One that a failure cut short has None.
         self.endings: list[tuple[int, Episode | None]] = []
         self._final_rows: list[int] = []
         self._finals: list[Observations] = []
-        # True once a simulator has reset without showing how the episode ended.
+        # True once a simulator has reset without giving the episode's final observation.
         self.lacks_finals = False
 
     def rows(self, t: int) -> slice:
+        """Return the rows that hold step `t` of all the environments."""
         return slice(t * self.n_envs, (t + 1) * self.n_envs)
 
     def rows_at(self, when: int | np.ndarray) -> tuple[Any, Any]:
-        """For `ActionChooser.choose`: a row for each environment, and which of those are meant."""
+        """Return a row for each environment at the step(s) `when`, and which environments act.
+
+        `when` is the argument of `ActionChooser.choose`. A skipped environment gets another's row
+        as a placeholder.
+        """
         if isinstance(when, int):
             return self.rows(when), slice(None)
         rows, meant = when * self.n_envs + np.arange(self.n_envs), np.flatnonzero(when >= 0)
         return np.where(when >= 0, rows, rows[meant[0]]), meant
 
     def grid(self, array: Array) -> Array:
-        """The steps taken so far, as [steps, environments, ...]."""
+        """Return an array's rows for the steps taken so far, as [steps, environments, ...]."""
         return array[: self.length * self.n_envs].reshape(
             self.length, self.n_envs, *array.shape[1:]
         )
 
     def add_memory(self, size: int) -> None:
+        """Allocate `states`, for a recurrent hidden state of `size` numbers in each row."""
         self.states = zeros((len(self.first), size), np.float32, self.device)
 
     def write_info(self, row: int, info: Mapping[str, Any]) -> None:
+        """Store the numbers that one step's info holds under the layout's `step_keys`."""
         numbers = read_numbers(info, self.layout.step_keys)
         self.keys.note(self.layout.step_keys, numbers)
         self.infos[row] = [numbers.get(key, 0.0) for key in self.layout.step_keys]
 
     def keep_final(self, rows: list[int], observations: Observations) -> None:
-        """Keep the observations that ended episodes at `rows`, since a reset takes their place."""
+        """Store the final observations of episodes that ended at `rows`, which a reset replaces."""
         self._final_rows += rows
         self._finals.append(observations)
 
     def finals(self) -> tuple[np.ndarray, Observations]:
+        """Return the rows at which episodes ended, and those episodes' final observations."""
         self._finals = [Observations.join(self._finals or [self.observations.take(slice(0))])]
         return np.array(self._final_rows, np.int64), self._finals[0]
 
     def retire(self, env: int, t: int) -> None:
-        """Environment `env` takes no real step from `t` on."""
+        """Mark environment `env` as idle, so that its rows from step `t` on are not valid."""
         self.idle[env] = True
         self.valid[t * self.n_envs + env :: self.n_envs] = False
         self.masks[t * self.n_envs + env :: self.n_envs] = True
 
     def cut(self, row: int) -> None:
-        """The step at `row` has failed. Its trajectory stops before it, as at a rollout's end."""
+        """Discard the failed step at `row`, cutting its trajectory as a rollout's end does."""
         self.valid[row] = self.terminated[row] = self.truncated[row] = False
         self.rewards[row] = self.infos[row] = 0
         self.endings.append((row, None))
 
     def part(self, envs: range, count: int) -> "RolloutBuffer":
-        """A buffer for `count` steps of those environments, which starts where this one does."""
+        """Return a new buffer for `count` steps of `envs`, starting from this one's first step."""
         part = RolloutBuffer(self.layout, len(envs), count, self.has_own_masks, None)
         part.add_memory(self.states.shape[1])
         part.closes_at, part.elapsed = self.closes_at, self.elapsed
@@ -152,7 +163,7 @@ class RolloutBuffer:
         return part
 
     def absorb(self, part: "RolloutBuffer") -> None:
-        """Take in the steps of a `part`."""
+        """Copy the steps of a smaller buffer, made by `part`, into this buffer."""
         envs = slice(part.first_env, part.first_env + part.n_envs)
         rows = np.arange(len(self.first)).reshape(-1, self.n_envs)[:, envs].ravel()
         self.observations.put(rows[: len(part.first)], part.observations)
@@ -166,7 +177,7 @@ class RolloutBuffer:
         self.length = max(self.length, part.length)
 
     def rewind(self) -> None:
-        """Make room for more steps, which go on from the latest observations."""
+        """Empty the buffer for more steps, which go on from the latest observations."""
         start, end = self.rows(0), self.rows(self.length)
         if len(self.observations.features) > self.n_envs:
             self.observations.put(start, self.observations.take(end))
@@ -184,7 +195,10 @@ class RolloutBuffer:
         self.length = 0
 
     def detach_observations(self, rows: np.ndarray) -> Observations:
-        """Those `rows`, in the buffer's own memory. Until `reallocate`, it has only the latest."""
+        """Return the observations at `rows`, reusing the buffer's storage for images to save RAM.
+
+        Until `reallocate` is called, the buffer holds only the latest observations.
+        """
         features, images, sets = self.observations
         self.observations = self.observations.take(
             self.length * self.n_envs + np.arange(self.n_envs)
@@ -193,19 +207,23 @@ class RolloutBuffer:
         return Observations(features[rows], images, tuple(one[rows] for one in sets))
 
     def reallocate(self) -> None:
+        """Allocate new storage for observations after `detach_observations`, keeping the latest."""
         latest = self.observations.take(self.rows(0))
         # The spare rows are for the final observations that `detach_observations` adds.
         self.observations = self.layout.observations.allocate(len(self.first) * 9 // 8, self.device)
         self.observations.put(self.rows(0), latest)
 
     def where(self, row: int) -> str:
-        """Steps count from 1, over the whole run. Rows before 0 are the first reset."""
+        """Describe a row for an error message, as in "step 5 of environment 2".
+
+        Steps count from 1, over the whole run. Negative rows stand for the first reset.
+        """
         t, env = divmod(row, self.n_envs)
         step, env = self.elapsed + t + 1, self.first_env + env
         return f"step {step} of environment {env}" if step else f"the reset of environment {env}"
 
     def check(self) -> None:
-        """Raise on the earliest reward, observation or mask that would spoil training."""
+        """Raise for the earliest reward, observation or action mask that would spoil training."""
         seen = slice((self.length + 1) * self.n_envs)
         arrivals = [self.layout.observations.find_fault(self.observations.take(seen))]
         if self.masked:
@@ -222,7 +240,10 @@ class RolloutBuffer:
 
 
 def _require_room_for_masks(rows: int, categories: int) -> None:
-    """Only a reset shows that there are any."""
+    """Raise if a rollout's action masks would be too large to store.
+
+    This cannot be checked earlier, because only a reset shows whether there are masks.
+    """
     masks = f"Masks of {categories:,} actions for {rows:,} steps"
     if rows * categories > _MAX_FLAGS:
         raise PPOError(f"{masks} pass the limit of {_MAX_FLAGS:,} flags. Lower n_envs or n_steps.")
@@ -231,9 +252,10 @@ def _require_room_for_masks(rows: int, categories: int) -> None:
 
 
 def lockstep(steps: RolloutBuffer, acting: ActionChooser, count: int) -> Iterator[int]:
-    """Each of `count` steps whose commands have been written, until all environments are idle.
+    """Choose actions for all the environments at once, and yield the step's index, `count` times.
 
-    The caller counts each into `steps.length`.
+    It stops early once all the environments are idle. The caller takes each step, and updates
+    `steps.length`.
     """
     choose, may_go_idle = acting.choose, steps.closes_at < math.inf
     for t in range(count):

@@ -1,4 +1,4 @@
-"""Refuses an environment whose spaces change while it runs. This module imports no PyTorch."""
+"""Detects an environment whose spaces change while it runs. This module imports no PyTorch."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -19,38 +19,42 @@ _ADVICE = {
 
 
 class FixedSpaces:
-    """Compares an environment's spaces with those that it started with.
+    """Checks that an environment's spaces stay equal to those that it started with.
 
-    `read` gives each space after its kind, "action" or "observation". An equal space may replace
-    another.
+    `read` returns pairs of a kind, "action" or "observation", and the current space. Replacing a
+    space with an equal one is allowed.
     """
 
     def __init__(self, read: Callable[[], Iterable[tuple[str, Any]]]) -> None:
         self._read, self._steps = read, 0
-        self._first = [_outline(space, kind) for kind, space in read()]
+        self._first = [_space_summary(space, kind) for kind, space in read()]
 
     @property
     def checks_steps(self) -> bool:
-        """Whether the first steps, each of which is checked, are still going on."""
+        """Whether the environment is still in its first steps, each of which is checked."""
         return self._steps < _CHECKED_STEPS
 
     def after_step(self) -> None:
-        """Check each of the first steps, and later ones now and then."""
+        """Count a step, and check the spaces: after each of the first steps, then periodically."""
         self._steps += 1
         if self._steps < _CHECKED_STEPS or not self._steps % _CHECKED_STEPS:
             self.check()
 
     def check(self) -> None:
+        """Raise if a space differs from the one that the environment started with."""
         for (kind, space), first in zip(self._read(), self._first, strict=True):
-            if _outline(space, kind) != first:
+            if _space_summary(space, kind) != first:
                 raise PPOError(
                     f"{kind}_space has changed to {space!s:.80}, but a policy is built for the "
                     f"space that the environment starts with. {_ADVICE[kind]}"
                 )
 
 
-def _outline(space: Any, kind: str) -> Any:
-    """Return a copy of what a policy depends on, which leaves out an observation's bounds."""
+def _space_summary(space: Any, kind: str) -> Any:
+    """Return a copy of the properties of a space that a policy depends on, for comparison.
+
+    The bounds of an observation are not among them.
+    """
     # `isinstance` is slow for the abstract classes Dict and Tuple, so they come last.
     if isinstance(space, Box):
         return (space.low.tolist(), space.high.tolist()) if kind == "action" else space.shape
@@ -59,7 +63,7 @@ def _outline(space: Any, kind: str) -> Any:
     if isinstance(space, MultiDiscrete):
         return "MultiDiscrete", space.nvec.tolist(), space.start.tolist()
     if isinstance(space, Dict):
-        return {key: _outline(child, kind) for key, child in space.spaces.items()}
+        return {key: _space_summary(child, kind) for key, child in space.spaces.items()}
     if isinstance(space, Tuple):
-        return [_outline(child, kind) for child in space.spaces]
+        return [_space_summary(child, kind) for child in space.spaces]
     return type(space), getattr(space, "shape", None)

@@ -1,4 +1,4 @@
-"""Environments stepped one after another from this process: the hot loop of most runs."""
+"""Steps environments one after another in this process, which is the hot loop of most runs."""
 
 import functools
 import itertools
@@ -24,11 +24,11 @@ from ppo_lightning.errors import PPOError
 
 
 class SteppableEnv(SubEnv, Protocol):
-    """A `SingleEnv`, here or in a subprocess."""
+    """The interface of `SingleEnv`, and of its proxy for a subprocess, that `LocalRunner` uses."""
 
     def stepper(self) -> Callable[[Any], Any]: ...
     def start(
-        self, seed: int, script: EpisodeReplay | None
+        self, seed: int, replay: EpisodeReplay | None
     ) -> tuple[Any, dict[str, Any]] | None: ...
     def end_episode(self, info: dict[str, Any], goes_on: bool) -> EpisodeEnd: ...
     def origin(self) -> Origin | None: ...
@@ -36,16 +36,19 @@ class SteppableEnv(SubEnv, Protocol):
 
 
 class LocalRunner(SingleAgentRunner[SteppableEnv]):
-    """A SyncVectorEnv would cost more than a step of CartPole."""
+    """Steps single-agent environments one after another, much like `DummyVecEnv`.
+
+    Gymnasium's `SyncVectorEnv` is not used, because its overhead exceeds a step of CartPole.
+    """
 
     def __init__(
         self,
-        copies: Sequence[SteppableEnv],
+        sub_envs: Sequence[SteppableEnv],
         layout: SpaceLayout,
         time_limit: int | None,
         owned: bool,
     ) -> None:
-        super().__init__(copies, time_limit, owned)
+        super().__init__(sub_envs, time_limit, owned)
         self.layout = layout
         self._mask_readers: list[MaskReader | None] = [None] * self.n_envs
 
@@ -54,18 +57,18 @@ class LocalRunner(SingleAgentRunner[SteppableEnv]):
         seeds: list[int],
         capacity: int,
         device: torch.device,
-        scripts: Sequence[EpisodeReplay] = (),
+        replays: Sequence[EpisodeReplay] = (),
     ) -> RolloutBuffer:
         self._mask_readers = [None] * self.n_envs
-        for env, (seed, script) in enumerate(itertools.zip_longest(seeds, scripts)):
-            place, copy = f"the reset of environment {env}", self.sub_envs[env]
+        for env, (seed, replay) in enumerate(itertools.zip_longest(seeds, replays)):
+            place, sub_env = f"the reset of environment {env}", self.sub_envs[env]
             try:
-                outcome = copy.start(seed, script)
+                outcome = sub_env.start(seed, replay)
             except (Exception, SystemExit) as error:
                 outcome = self.recover(
-                    env, place, error, functools.partial(copy.start, script=None)
+                    env, place, error, functools.partial(sub_env.start, replay=None)
                 )
-                outcome = None if script else outcome
+                outcome = None if replay else outcome
             if outcome is None:
                 raise ReplayMismatchError
             try:
@@ -74,20 +77,21 @@ class LocalRunner(SingleAgentRunner[SteppableEnv]):
                     steps = RolloutBuffer(self.layout, self.n_envs, capacity, is_masked, None)
                 if steps.has_own_masks != is_masked:
                     raise PPOError("only some of the environments have an action mask")
-                self._arrive(steps, env, *outcome)
+                self._write_policy_inputs(steps, env, *outcome)
             except (Exception, SystemExit) as error:
                 raise_at(place, error)
         return steps
 
     def look_for_masks(self, env: int, reset_info: Mapping[str, Any]) -> bool:
+        """Find out how environment `env` gives action masks, and return whether it has any."""
         find_method = functools.partial(self.sub_envs[env].find, MASK_METHOD)
         self._mask_readers[env] = find_masks(self.layout, find_method, reset_info)
         return self._mask_readers[env] is not None
 
-    def _turns(
+    def _ready_steps(
         self, steps: RolloutBuffer, acting: ActionChooser, count: int
     ) -> Iterator[tuple[int, range]]:
-        """A step whose commands are written, and the environments that are to carry it out."""
+        """Yield each step whose actions have been chosen, with the environments that take it."""
         return zip(lockstep(steps, acting, count), itertools.repeat(range(self.n_envs)))
 
     def run(self, steps: RolloutBuffer, acting: ActionChooser, count: int) -> None:
@@ -98,7 +102,7 @@ class LocalRunner(SingleAgentRunner[SteppableEnv]):
         write = self._observation_writer(steps)
         features, shape = steps.observations.features, self.layout.observations.vector_shape
         steppers = [self._stepper(steps, env) for env in range(n_envs)]
-        for t, envs in self._turns(steps, acting, count):
+        for t, envs in self._ready_steps(steps, acting, count):
             for env in envs:
                 if (step := steppers[env]) is None:
                     continue
@@ -115,7 +119,7 @@ class LocalRunner(SingleAgentRunner[SteppableEnv]):
                         rewards[row] = reward
                     except (TypeError, ValueError, RuntimeError):
                         rewards[row] = read_reward(reward)
-                    # The commonest case of all is worth saving a call for.
+                    # A flat vector is the commonest observation, so it is written without a call.
                     if type(observation) is np.ndarray and observation.shape == shape:
                         features[row + n_envs] = observation
                     else:
@@ -141,7 +145,10 @@ class LocalRunner(SingleAgentRunner[SteppableEnv]):
     def _end_episode(
         self, steps: RolloutBuffer, row: int, info: dict[str, Any]
     ) -> BaseException | None:
-        """Go on with a new one, or else go idle. It gives what a reset that failed has raised."""
+        """Record an episode's end, and start the next episode or make the environment idle.
+
+        Return the exception if the reset failed.
+        """
         t, env = divmod(row, self.n_envs)
         report, restart, failure = self.sub_envs[env].end_episode(info, t < steps.closes_at)
         if report is not None:
@@ -152,37 +159,44 @@ class LocalRunner(SingleAgentRunner[SteppableEnv]):
         steps.keep_final([row], steps.observations.take([row + self.n_envs]))
         steps.first[row + self.n_envs] = True
         if restart:
-            self._arrive(steps, row + self.n_envs, *restart)
+            self._write_policy_inputs(steps, row + self.n_envs, *restart)
         return failure
 
     def _restart(self, steps: RolloutBuffer, row: int, error: BaseException) -> None:
+        """Recreate the environment that failed at `row` and start a new episode, or else raise."""
         start = functools.partial(self._start, steps, row + self.n_envs)
         self.recover(row % self.n_envs, steps.where(row), error, start)
 
     def start_over(self, steps: RolloutBuffer, env: int, seed: int) -> None:
-        """Between rollouts, drop one environment's episode for a new one."""
+        """Abandon one environment's episode and start a new one, between rollouts."""
         try:
             self._start(steps, env, seed)
         except (Exception, SystemExit) as error:
             self._restart(steps, env - self.n_envs, error)
 
     def _start(self, steps: RolloutBuffer, row: int, seed: int) -> None:
+        """Reset the environment that `row` belongs to, and write its first observation there."""
         env = row % self.n_envs
         outcome = self.sub_envs[env].start(seed, None)
         assert outcome is not None
         self.look_for_masks(env, outcome[1])
         if not steps.idle[env]:
             steps.first[row] = True
-            self._arrive(steps, row, *outcome)
+            self._write_policy_inputs(steps, row, *outcome)
 
-    def _arrive(
+    def _write_policy_inputs(
         self, steps: RolloutBuffer, row: int, observation: Any, info: dict[str, Any]
     ) -> None:
+        """Write an observation and its action mask into `row`."""
         self.layout.observations.write(steps.observations, row, observation)
         self._write_mask(steps, row, observation, info)
 
     def _observation_writer(self, steps: RolloutBuffer) -> Callable[[int, Any], None]:
-        """`ObservationLayout.write`, with shortcuts for a lone category and a lone image."""
+        """Return a function that writes one observation into a row of `steps`.
+
+        It is `ObservationLayout.write`, with shortcuts for a `Discrete` space and for a single
+        image.
+        """
         layout, features = self.layout.observations, steps.observations.features
         space = layout.space
 
@@ -209,6 +223,7 @@ class LocalRunner(SingleAgentRunner[SteppableEnv]):
     def _write_mask(
         self, steps: RolloutBuffer, row: int, observation: Any, info: dict[str, Any]
     ) -> None:
+        """Write the action mask for an observation into `row`, if the buffer holds masks."""
         if steps.masked:
             read = self._mask_readers[row % self.n_envs]
             mask = read(observation, info) if read else None

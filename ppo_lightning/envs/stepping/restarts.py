@@ -1,4 +1,4 @@
-"""The run's allowance for making failed environments anew."""
+"""Restarts failed environments, up to the limit of `env_options.max_restarts`."""
 
 import logging
 import time
@@ -16,24 +16,28 @@ _LONGEST_PAUSE = 5.0
 
 
 class WorkerError(PPOError):
-    """An environment's subprocess has died or has timed out."""
+    """Raised when an environment's subprocess has died or has timed out."""
 
 
 class SharedWorkerError(Exception):
-    """The environment has been lost with its subprocess, through another's fault."""
+    """Raised for an environment whose subprocess died through another environment's fault."""
 
     def __str__(self) -> str:
         return "The environment was lost when its subprocess died."
 
 
 def say(message: str) -> None:
-    """In any process, and beside Lightning's own lines."""
+    """Log a warning from any process, through Lightning's logger so that it joins those lines."""
     logging.getLogger("lightning.pytorch.ppo_lightning").warning(message)
 
 
 @dataclass
 class RestartBudget:
-    """Those of one process. `before` is the whole run's count, and `new` is not yet in it."""
+    """Counts one process's environment restarts against the number `allowed` in the run.
+
+    `before` is the whole run's count so far, and `new` counts this process's restarts that are not
+    yet part of it.
+    """
 
     allowed: int = 0
     seed: int = 0
@@ -41,7 +45,11 @@ class RestartBudget:
     new: int = 0
 
     def recover(self, place: str, error: BaseException, renew: Callable[[int], T]) -> T:
-        """From the `error` at that place, by what `renew` gives for a fresh seed, or else raise."""
+        """Call `renew` with fresh seeds until it succeeds, and return its result.
+
+        `error` is the failure, and `place` says where it arose. Each failure uses up one restart,
+        except a `SharedWorkerError`, and is raised if none is left.
+        """
         failures = 0
         while True:
             if not isinstance(error, SharedWorkerError):
@@ -57,11 +65,13 @@ class RestartBudget:
                 error, place = again, f"the restart after {place}" if failures == 1 else place
 
     def give_up(self, place: str, error: BaseException) -> NoReturn:
+        """Raise an environment's `error`, with the advice to set `env_options.max_restarts`."""
         raise_at(place, error, "To go on with a new one, set env_options.max_restarts.")
 
     def _count(self, place: str, error: BaseException) -> None:
+        """Count and log one restart, or raise if none is left or a restart would not help."""
         error = explain_unpacking(error)
-        # Another copy would return the same wrong thing.
+        # A new environment would return the same invalid value, so a restart would not help.
         is_ours = isinstance(error, PPOError) and not isinstance(error, WorkerError)
         if is_ours or isinstance(error, SignalExit):
             raise_at(place, error)

@@ -1,4 +1,4 @@
-"""One environment as a run drives it, in this process or in a subprocess alike."""
+"""Steps, resets and replays one environment, in the main process or in a subprocess."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -21,21 +21,21 @@ from ppo_lightning.envs.values import (
 )
 from ppo_lightning.errors import no_attribute
 
-# The seed of an episode's reset, or the generators' states just before it.
+# How an episode began: its reset's seed, or the random number generators' states just before it.
 Origin = int | dict[str, Any]
-# Attributes' names and values, each after the number of steps that the episode had taken when it
-# was set. Below 0 is before the reset.
+# Changes to attributes, as (steps that the episode had taken, name, value). A negative number of
+# steps means before the reset.
 AttributeSchedule = Sequence[tuple[int, str, Any]]
 _OWN_SEED = "own_seed"
-# Gymnasium's recorder of episodes, and Stable-Baselines3's, each with what a reset replaces in it.
+# The episode recorders of Gymnasium and Stable-Baselines3, with an attribute that a reset replaces.
 _RECORDERS = {"RecordEpisodeStatistics": "episode_start_time", "Monitor": "rewards"}
 
 
 class EpisodeReplay(NamedTuple):
-    """An episode in progress, to be restored by playing it again: many environments do not pickle.
+    """The recording of an episode in progress, from which replaying its actions restores it.
 
-    Before each action, `checksum` of the observation must give its entry in `checksums`, unless
-    that is 0.
+    Episodes are restored in this way because many environments do not pickle. Before each action,
+    `checksum` of the observation must equal its entry in `checksums`, unless that entry is 0.
     """
 
     origin: Origin
@@ -48,17 +48,22 @@ class EpisodeReplay(NamedTuple):
 def make_changes(
     assign: Callable[[str, Any], None], changes: AttributeSchedule, played: int
 ) -> None:
+    """Apply the attribute changes that were made after `played` steps, or -1 for before a reset."""
     for when, name, value in changes:
         if max(when, -1) == played:
             assign(name, value)
 
 
 class ReplayMismatchError(Exception):
-    """A script has not led to the observations that it was recorded with."""
+    """Raised when replaying an episode does not lead to the observations that were recorded."""
 
 
 class EpisodeEnd(NamedTuple):
-    """`report` is None if only a life was lost. `restart` is what any reset gave."""
+    """The result of ending an episode: its statistics, and the outcome of the reset after it.
+
+    `report` is None if only a life was lost, as in Atari. `restart` is the reset's observation and
+    info, or None if there was no reset or it failed.
+    """
 
     report: Episode | None
     restart: tuple[Any, dict[str, Any]] | None
@@ -67,7 +72,11 @@ class EpisodeEnd(NamedTuple):
 
 
 class SingleEnv:
-    """Where a recorder keeps the score, an episode ends only with a reset that reaches it."""
+    """Wraps one Gymnasium environment so that a run can step, reset, replay and recreate it.
+
+    If a recorder such as `RecordEpisodeStatistics` or `Monitor` keeps the score, an episode ends
+    only with a reset that reaches the recorder. Any other end is the loss of a life, as in Atari.
+    """
 
     def __init__(
         self,
@@ -77,12 +86,17 @@ class SingleEnv:
         remake: Callable[[Any], Any] | None = None,
         watch: Watcher | None = None,
     ) -> None:
-        """`cutoff` is a time limit to add. `remake` closes the environment, and gives a new one."""
+        """Wrap `env`, and add a time limit of `cutoff` steps if that is given.
+
+        `remake` closes a failed environment and returns a new one. `watch` is shown each
+        observation.
+        """
         self._info_keys, self._cutoff, self._remake = info_keys, cutoff, remake
         self._watch = watch
-        self._take(env)
+        self._attach(env)
 
-    def _take(self, env: gymnasium.Env) -> None:
+    def _attach(self, env: gymnasium.Env) -> None:
+        """Start to use `env`: wrap it, note its spaces, and find its episode recorders."""
         env = ObservationWatcher(env, self._watch) if self._watch else env
         self.env = TimeLimit(env, self._cutoff) if self._cutoff else env
         accept_costs(self.env)
@@ -100,13 +114,15 @@ class SingleEnv:
         ]
 
     def renew(self) -> None:
+        """Replace the environment with a new one, after a failure."""
         assert self._remake is not None
-        self._take(self._remake(self.env))
+        self._attach(self._remake(self.env))
 
     def stepper(self) -> Callable[[Any], Any]:
-        """Return the function that takes a step, until the episode or the rollout ends.
+        """Return the function that takes a step, valid until the episode or the rollout ends.
 
-        For speed it is the environment's own, once the first steps have shown that to be enough.
+        For speed it is the environment's own `step`, once the first steps have shown that to be
+        enough.
         """
         self._spaces.check()
         if self._spaces.checks_steps or self._has_costs:
@@ -116,60 +132,76 @@ class SingleEnv:
         return self.env.step
 
     def _checked_step(self, action: Any) -> Any:
+        """Take a step, check the spaces, and move any cost into the info."""
         outcome = self._generators.call(self.env.step, action)
         self._spaces.after_step()
         five = with_cost_in_info(outcome)
         self._has_costs |= five is not outcome
         return five
 
-    def start(self, seed: int, script: EpisodeReplay | None) -> tuple[Any, dict[str, Any]] | None:
-        """Where `script` leads, or None if it takes another course. Without one, a new episode."""
-        return self._play(script) if script else self._reset(seed)[0]
+    def start(self, seed: int, replay: EpisodeReplay | None) -> tuple[Any, dict[str, Any]] | None:
+        """Reset with `seed`, or restore the episode in `replay`, and return (observation, info).
+
+        Return None if the replay diverges from its recording.
+        """
+        return self._replay(replay) if replay else self._reset(seed)[0]
 
     def end_episode(self, info: dict[str, Any], goes_on: bool) -> EpisodeEnd:
+        """Read an episode's statistics from its last `info`, and reset if the run `goes_on`.
+
+        The environment is also reset if only a reset can show whether just a life was lost.
+        """
         self._spaces.check()
         report = read_ending(info, self._info_keys)
         may_be_a_life = self._recorders and RECORD_KEY not in info
         if not (goes_on or may_be_a_life):
             return EpisodeEnd(report, None)
         try:
-            restart, is_new_game = self._reset(None)
+            restart, is_new_episode = self._reset(None)
         except (Exception, SystemExit) as error:
             return EpisodeEnd(report, None, error)
-        return EpisodeEnd(report if is_new_game or not may_be_a_life else None, restart)
+        return EpisodeEnd(report if is_new_episode or not may_be_a_life else None, restart)
 
     def origin(self) -> Origin | None:
-        """That of the episode in progress, or None if it cannot be replayed."""
+        """Return the seed or generator states that began this episode, or None if unknown.
+
+        An episode without an origin cannot be replayed.
+        """
         return self._origin
 
     def _reset(self, seed: int | None) -> tuple[tuple[Any, dict[str, Any]], bool]:
-        """Its outcome, and whether it reached the recorder."""
+        """Reset, and return (observation, info) and whether the reset reached the recorder."""
         self._generators.reseed(self._generators.next_seed() if seed is None else seed)
         origin = self._generator_states() if seed is None else seed
         marks = [(layer, name, getattr(layer, name)) for layer, name in self._recorders[:1]]
         outcome = unpack_reset(self._generators.call(self.env.reset, seed=seed))
-        is_new_game = all(getattr(layer, name) is not mark for layer, name, mark in marks)
-        if is_new_game or seed is not None:
+        is_new_episode = all(getattr(layer, name) is not mark for layer, name, mark in marks)
+        if is_new_episode or seed is not None:
             self._origin = origin
-        return outcome, is_new_game
+        return outcome, is_new_episode
 
     def _generator_states(self) -> dict[str, Any] | None:
+        """Return the random number generators' states, or None unless `np_random` is a PCG64."""
         bits = getattr(self.env.unwrapped.np_random, "bit_generator", None)
         if not isinstance(bits, np.random.PCG64):
             return None
         return {**bits.state, _OWN_SEED: self._generators.seed}
 
-    def _play(self, script: EpisodeReplay) -> tuple[Any, dict[str, Any]] | None:
-        make_changes(self.assign, script.changes, -1)
-        outcome = self._reset_as_at(script.origin)
-        make_changes(self.assign, script.changes, 0)
-        for played, action in enumerate(script.actions, 1):
-            if script.checksums[played - 1] not in (0, script.checksum(outcome[0])):
+    def _replay(self, replay: EpisodeReplay) -> tuple[Any, dict[str, Any]] | None:
+        """Replay a recorded episode, and return its last (observation, info), or None.
+
+        None means that the replay has diverged from its recording.
+        """
+        make_changes(self.assign, replay.changes, -1)
+        outcome = self._reset_as_at(replay.origin)
+        make_changes(self.assign, replay.changes, 0)
+        for played, action in enumerate(replay.actions, 1):
+            if replay.checksums[played - 1] not in (0, replay.checksum(outcome[0])):
                 return None
             try:
                 observation, _, terminated, truncated, info = self.stepper()(action)
             except Exception:
-                # On another course, a move that was legal may not be.
+                # If the replay has diverged, a recorded action may no longer be legal.
                 return None
             outcome = observation, info
             if terminated or truncated:
@@ -177,10 +209,11 @@ class SingleEnv:
                 if report is not None or restart is None:
                     return None
                 outcome = restart
-            make_changes(self.assign, script.changes, played)
+            make_changes(self.assign, replay.changes, played)
         return outcome
 
     def _reset_as_at(self, origin: Origin) -> tuple[Any, dict[str, Any]]:
+        """Repeat the reset that began a recorded episode, from its seed or generator states."""
         if isinstance(origin, int):
             return self._reset(origin)[0]
         bits = np.random.PCG64()
@@ -191,16 +224,18 @@ class SingleEnv:
         return unpack_reset(self._generators.call(self.env.reset, seed=None))
 
     def find(self, name: str) -> Any:
-        """The attribute of the environment or of a wrapper, or None."""
+        """Return the attribute `name` of the environment or of a wrapper, or None."""
         return self.env.get_wrapper_attr(name) if self.env.has_wrapper_attr(name) else None
 
     def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Return the environment's attribute `name`, or its result if it is a method."""
         if not self.env.has_wrapper_attr(name):
             raise no_attribute(name)
         value = self.env.get_wrapper_attr(name)
         return value(*args, **kwargs) if callable(value) else value
 
     def assign(self, name: str, value: Any) -> None:
+        """Set an existing attribute of the environment or of a wrapper."""
         # Gymnasium would put a misspelt name on the outermost wrapper, where nothing reads it.
         if not self.env.has_wrapper_attr(name):
             raise no_attribute(name)

@@ -1,4 +1,7 @@
-"""Start a process that imports no main script, knows our environments, and ends when we do."""
+"""Helps to start subprocesses that skip the main script and exit with their parent.
+
+It also hands the parent's registered Gymnasium environments on to them.
+"""
 
 import contextlib
 import dataclasses
@@ -23,7 +26,11 @@ _ENTRY_POINTS = ("entry_point", "vector_entry_point")
 
 @contextlib.contextmanager
 def starting_a_process(spawns: bool) -> Iterator[None]:
-    """A worker of a `Pool` may start one too, and a spawned one skips the main script's imports."""
+    """Provide the context in which to call `Process.start`.
+
+    It lets a daemon, such as a worker of a `multiprocessing.Pool`, have children. With `spawns`, it
+    hides the main script, so that the new process does not import it.
+    """
     here, main = multiprocessing.current_process(), sys.modules["__main__"]
     was_daemon, here.daemon = here.daemon, False
     if spawns:
@@ -35,7 +42,11 @@ def starting_a_process(spawns: bool) -> Iterator[None]:
 
 
 def end_with_the_parent(lifeline: Connection | None = None, saving_seconds: int = 0) -> None:
-    """In the new process. It also ends when the parent closes the other end of `lifeline`."""
+    """Make the calling subprocess exit when its parent ends, or closes its end of `lifeline`.
+
+    For up to `saving_seconds` before that, the process sends itself SIGTERM, so that a fit can
+    save.
+    """
     parent, parent_id = multiprocessing.parent_process(), os.getppid()
     assert parent is not None
 
@@ -44,19 +55,19 @@ def end_with_the_parent(lifeline: Connection | None = None, saving_seconds: int 
         while os.getppid() == parent_id and not wait([lifeline or parent.sentinel], 0.2):
             pass
         for _ in range(2 * saving_seconds):
-            # A fit takes the first as the sign to save. The first after the fit ends the process.
+            # The first SIGTERM makes a fit save. The first one after the fit ends the process.
             os.kill(os.getpid(), signal.SIGTERM)
             time.sleep(0.5)
         for child in multiprocessing.active_children():
             child.kill()
         os._exit(1)
 
-    # A thread of its own, since a step that hangs would notice nothing.
+    # Watch from another thread, since the main one may be stuck in a step that hangs.
     threading.Thread(target=watch, daemon=True).start()
 
 
 class _LateEntryPoint(NamedTuple):
-    """Imports an environment's module only if that environment is made."""
+    """A pickled entry point that imports an environment's module only when it is called."""
 
     pickled: bytes
 
@@ -65,7 +76,10 @@ class _LateEntryPoint(NamedTuple):
 
 
 def pickled_registry() -> dict[str, bytes]:
-    """The ids that a new process would not know. One that does not pickle is left out."""
+    """Return Gymnasium's registered specs, pickled and by id, for a spawned process to `register`.
+
+    A spec that does not pickle is left out.
+    """
     specs = {}
     for name, spec in gymnasium.registry.items():
         with contextlib.suppress(Exception):
@@ -75,12 +89,13 @@ def pickled_registry() -> dict[str, bytes]:
 
 
 def _portable(entry: Any) -> Any:
+    """Return an entry point in a form that works in a process without the main script."""
     if isinstance(entry, str) and entry.startswith("__main__:"):
         entry = pkgutil.resolve_name(entry)
     return _LateEntryPoint(cloudpickle.dumps(entry)) if callable(entry) else entry
 
 
 def register(specs: dict[str, bytes]) -> None:
-    """In the new process, from `pickled_registry`."""
+    """Add the specs from the parent's `pickled_registry` to this process's Gymnasium registry."""
     for name, spec in specs.items():
         gymnasium.registry[name] = pickle.loads(spec)

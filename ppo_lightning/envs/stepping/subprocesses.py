@@ -1,7 +1,8 @@
-"""Single-agent environments in subprocesses, none of which waits for another within a rollout.
+"""Steps single-agent environments in subprocesses, which need not wait for each other.
 
-The parent acts for whichever are ready, and all that they return goes the way of a local one's.
-Where a step is quicker than a message, each worker takes the actor along and plays by itself.
+The parent chooses actions for whichever workers are ready, and handles their results with the same
+code as a local environment's. Where a step is quicker than a message, each worker gets a copy of
+the actor and collects its share of the rollout by itself.
 """
 
 import functools
@@ -23,29 +24,36 @@ from ppo_lightning.envs.stepping.single import EpisodeEnd, EpisodeReplay, Origin
 from ppo_lightning.envs.stepping.workers import EnvProxy, EnvWorker, arrivals, forks
 from ppo_lightning.envs.values import MASK_KEY
 
-# For a slower step, the messages cost less than the time and memory of a worker's own kernels.
+# Workers run their own actors only for steps quicker than this. For a slower step, the messages
+# cost less than the time and RAM of a worker's own kernels.
 QUICK_STEP_SECONDS = 1e-3
-# An actor that takes longer waits as long for further workers, so that it serves them together.
+# An actor slower than this waits that long again for more workers, to serve them in one batch.
 _SLOW_ACTOR_SECONDS = 1e-3
 
 
 class RemoteEnv(EnvProxy):
-    """A `SingleEnv` in a subprocess."""
+    """The parent's proxy for a `SingleEnv` that runs in a subprocess."""
 
     began_at: Origin | None = None
 
     def stepper(self) -> Callable[[Any], Any]:
+        """Return a function that fetches the result of a step that the runner has requested.
+
+        The function ignores its action, which `SubprocessRunner` has already sent to the worker.
+        """
+
         def step(action: Any) -> Any:
             outcome, self._ending = self.ask("advance")
             return outcome
 
         return step
 
-    def start(self, seed: int, script: EpisodeReplay | None) -> tuple[Any, dict[str, Any]] | None:
-        outcome, self.began_at = self.ask("begin", seed, script)
+    def start(self, seed: int, replay: EpisodeReplay | None) -> tuple[Any, dict[str, Any]] | None:
+        outcome, self.began_at = self.ask("begin", seed, replay)
         return outcome
 
     def end_episode(self, info: dict[str, Any], goes_on: bool) -> EpisodeEnd:
+        """Return the `EpisodeEnd` that the worker sent along with the episode's last step."""
         report, restart, failure, self.began_at = self._ending
         return EpisodeEnd(report, restart, failure and failure.rebuilt())
 
@@ -53,52 +61,57 @@ class RemoteEnv(EnvProxy):
         return self.began_at
 
     def find(self, name: str) -> None:
-        """What the mask's method returns comes in the info."""
+        """Return None, because the worker calls the action mask method and sends it in the info."""
 
 
 class SubprocessRunner(LocalRunner):
+    """Steps single-agent environments in worker subprocesses, much like `SubprocVecEnv`."""
+
     def __init__(
         self, remotes: Sequence[RemoteEnv], layout: SpaceLayout, time_limit: int | None
     ) -> None:
         super().__init__(remotes, layout, time_limit, owned=True)
         self._remotes, self._is_quick = remotes, False
-        self._shares = {r.worker: range(r.neighbours[0], r.neighbours[-1] + 1) for r in remotes}
+        self._envs_by_worker = {
+            r.worker: range(r.neighbours[0], r.neighbours[-1] + 1) for r in remotes
+        }
 
     def reset(
         self,
         seeds: list[int],
         capacity: int,
         device: torch.device,
-        scripts: Sequence[EpisodeReplay] = (),
+        replays: Sequence[EpisodeReplay] = (),
     ) -> RolloutBuffer:
-        starts = list(itertools.zip_longest(seeds, scripts))
-        for worker, envs in self._shares.items():
+        starts = list(itertools.zip_longest(seeds, replays))
+        for worker, envs in self._envs_by_worker.items():
             worker.send("begin", {env: starts[env] for env in envs})
-        return super().reset(seeds, capacity, device, scripts)
+        return super().reset(seeds, capacity, device, replays)
 
     def run(self, steps: RolloutBuffer, acting: ActionChooser, count: int) -> None:
-        # A worker that dies would take the steps with it that it has not yet handed over.
+        # Not with restarts: a worker that died would lose the steps that it had not handed over.
         if acting.portable and self._is_quick and not self.restarts.allowed:
             self._run_in_the_workers(steps, acting.portable, count)
             return
-        began, workers = time.perf_counter(), len(self._shares)
+        began, workers = time.perf_counter(), len(self._envs_by_worker)
         super().run(steps, acting, count)
         seconds = (time.perf_counter() - began) * workers / (count * self.n_envs)
         # A spawned worker would have to import PyTorch.
         if acting.portable and forks() and workers <= (os.cpu_count() or 1):
             self._is_quick = seconds < QUICK_STEP_SECONDS
 
-    def _turns(
+    def _ready_steps(
         self, steps: RolloutBuffer, acting: ActionChooser, count: int
     ) -> Iterator[tuple[int, range]]:
-        decode, shares = self.layout.actions.row_decoder(steps.env_actions), self._shares
+        """Send actions to the free workers, and yield each one's step and envs once it answers."""
+        decode, shares = self.layout.actions.row_decoder(steps.env_actions), self._envs_by_worker
         times, due, busy = dict.fromkeys(shares, 0), list(shares), list[EnvWorker]()
         while True:
             active = {w: [env for env in shares[w] if not steps.idle[env]] for w in due}
             due = [worker for worker in due if times[worker] < count and active[worker]]
             began = time.perf_counter()
             if due and not acting.choose(
-                times[due[0]] if acting.in_step else self._when(due, times)
+                times[due[0]] if acting.in_step else self._step_indices(due, times)
             ):
                 for worker, envs in shares.items():
                     for env in envs:
@@ -118,23 +131,27 @@ class SubprocessRunner(LocalRunner):
                 yield times[worker], shares[worker]
                 times[worker] += 1
 
-    def _when(self, due: Sequence[EnvWorker], times: dict[EnvWorker, int]) -> np.ndarray:
+    def _step_indices(self, due: Sequence[EnvWorker], times: dict[EnvWorker, int]) -> np.ndarray:
+        """Return the next step of each environment in the `due` workers, and -1 for the others."""
         when = np.full(self.n_envs, -1)
         for worker in due:
-            when[self._shares[worker].start : self._shares[worker].stop] = times[worker]
+            when[self._envs_by_worker[worker].start : self._envs_by_worker[worker].stop] = times[
+                worker
+            ]
         return when
 
     def _run_in_the_workers(
         self, steps: RolloutBuffer, portable: Callable[..., Any], count: int
     ) -> None:
-        for worker, envs in self._shares.items():
-            task = functools.partial(_play, steps.part(envs, 0), portable(envs), count)
+        """Have each worker collect `count` steps with its own actor, and merge the results."""
+        for worker, envs in self._envs_by_worker.items():
+            task = functools.partial(_collect_in_worker, steps.part(envs, 0), portable(envs), count)
             worker.send("play", {envs.start: (task,)})
-        waiting, is_usable = list(self._shares), True
+        waiting, is_usable = list(self._envs_by_worker), True
         while waiting:
             for worker in arrivals(waiting):
                 waiting.remove(worker)
-                envs = self._shares[worker]
+                envs = self._envs_by_worker[worker]
                 try:
                     part, origins, was_usable = self._remotes[envs.start].ask("play")
                 except WorkerError as error:
@@ -147,15 +164,19 @@ class SubprocessRunner(LocalRunner):
             raise UnusableValueError
 
 
-def _play(
+def _collect_in_worker(
     start: RolloutBuffer,
     actor: Callable[[RolloutBuffer], ActionChooser],
     count: int,
-    copies: list[Any],
+    sub_envs: list[Any],
 ) -> Any:
-    """In a worker."""
+    """Collect `count` steps of a worker's environments inside that worker, going on from `start`.
+
+    Return the filled buffer, the `Origin` of each episode in progress, and whether the actor could
+    choose every action.
+    """
     steps, is_usable = start.part(range(start.n_envs), count), True
-    envs = LocalRunner(copies, steps.layout, None, owned=False)
+    envs = LocalRunner(sub_envs, steps.layout, None, owned=False)
     for env in range(envs.n_envs if steps.has_own_masks else 0):
         envs.look_for_masks(env, {MASK_KEY: None})
     try:
@@ -166,4 +187,4 @@ def _play(
             steps.retire(env, steps.length + 1)
     # Many small arrays are slow to pickle.
     steps.finals()
-    return steps, [copy.origin() for copy in copies], is_usable
+    return steps, [sub_env.origin() for sub_env in sub_envs], is_usable

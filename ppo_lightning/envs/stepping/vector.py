@@ -1,4 +1,4 @@
-"""A batch of environments, in arrays or in tensors, under any autoreset mode."""
+"""Steps a vector environment that works in arrays or in tensors, under any autoreset mode."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -33,9 +33,11 @@ from ppo_lightning.torch_private import tree_map_only
 
 
 class VectorEnvRunner(SingleAgentRunner[Any]):
-    """With `bootstraps`, a time limit needs the observation that it cut the episode at.
+    """Steps one vector environment, and records its results in a `RolloutBuffer`.
 
-    Unless it `takes_seeds`, it was seeded when it was made, as EnvPool is.
+    With `bootstraps`, the environment must give the final observation of each truncated episode.
+    Without `takes_seeds`, `reset` gets no seed, because the environment was seeded when it was
+    made, as EnvPool is.
     """
 
     def __init__(
@@ -59,10 +61,11 @@ class VectorEnvRunner(SingleAgentRunner[Any]):
         self._read_mask: MaskReader | None = None
         # Under NEXT_STEP, the environments whose next step is only a reset.
         self._resetting = np.zeros(self.n_envs, bool)
-        # One of a tensor simulator's own, where the policy is on another device.
-        self._far_tensor: torch.Tensor | None = None
+        # A tensor from the simulator, which shows its device if the buffer is not kept there.
+        self._simulator_tensor: torch.Tensor | None = None
 
     def _read_spaces(self) -> list[tuple[str, Any]]:
+        """Return the current spaces, each with its kind, for `FixedSpaces` to compare."""
         observation, action = batches.spaces_of(self._env)
         # Gymnasium's vector environments keep the space that their first one had at the start.
         holds_envs = isinstance(bare := self._env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
@@ -74,7 +77,7 @@ class VectorEnvRunner(SingleAgentRunner[Any]):
         seeds: list[int],
         capacity: int,
         device: torch.device,
-        scripts: Sequence[EpisodeReplay] = (),
+        replays: Sequence[EpisodeReplay] = (),
     ) -> RolloutBuffer:
         self._generators.reseed(seeds[0])
         self._resetting = np.zeros(self.n_envs, bool)
@@ -84,15 +87,17 @@ class VectorEnvRunner(SingleAgentRunner[Any]):
             self._endings.restart()
             self._read_mask = find_masks(self.layout, self._mask_method, info)
             sample = self.layout.observations.inputs[0].pick(observations)
-            is_near = isinstance(sample, torch.Tensor) and sample.device == device
-            # Sets are kept on the host.
-            is_near &= not self.layout.observations.sets
-            self._far_tensor = sample if isinstance(sample, torch.Tensor) and not is_near else None
+            on_policy_device = isinstance(sample, torch.Tensor) and sample.device == device
+            # Sets are always stored in NumPy arrays.
+            on_policy_device &= not self.layout.observations.sets
+            self._simulator_tensor = (
+                sample if isinstance(sample, torch.Tensor) and not on_policy_device else None
+            )
             masked = self._read_mask is not None
             steps = RolloutBuffer(
-                self.layout, self.n_envs, capacity, masked, device if is_near else None
+                self.layout, self.n_envs, capacity, masked, device if on_policy_device else None
             )
-            self._arrive(steps, 0, observations, info)
+            self._write_policy_inputs(steps, 0, observations, info)
         except (Exception, SystemExit) as error:
             raise_at("the reset of the vector environment", error)
         return steps
@@ -106,13 +111,15 @@ class VectorEnvRunner(SingleAgentRunner[Any]):
             steps.length = t + 1
 
     def _for_the_simulator(self, value: Any) -> Any:
-        if (far := self._far_tensor) is None:
+        """Convert the arrays in `value` to tensors on the simulator's device, if it needs that."""
+        if (example := self._simulator_tensor) is None:
             return value
         return tree_map_only(
-            np.ndarray, lambda a: far.new_tensor(a, dtype=torch_dtype(a.dtype)), value
+            np.ndarray, lambda a: example.new_tensor(a, dtype=torch_dtype(a.dtype)), value
         )
 
     def _step(self, steps: RolloutBuffer, t: int) -> None:
+        """Step the vector environment with the actions of step `t`, and record the results."""
         rows, was_resetting = steps.rows(t), self._resetting
         actions = self._for_the_simulator(self.layout.actions.decode(steps.env_actions[rows]))
         observations, rewards, terminated, truncated, info = with_cost_in_info(
@@ -128,13 +135,13 @@ class VectorEnvRunner(SingleAgentRunner[Any]):
         done, valid = terminated | truncated, ~(was_resetting | steps.idle)
         any_done = bool(np.count_nonzero(done))
         if self._mode is None and any_done:
-            self._mode = batches.mode_shown_by(self._env, info)
+            self._mode = batches.infer_autoreset_mode(self._env, info)
         resets_late = self._mode in (None, AutoresetMode.NEXT_STEP)
         steps.valid[rows], steps.rewards[rows] = valid, np.where(valid, rewards, 0)
         steps.first[steps.rows(t + 1)] = is_reset = was_resetting if resets_late else done
         for env in np.flatnonzero(valid).tolist() if self.layout.step_keys else ():
             own = info.get("final_info", info) if done[env] else info
-            numbers = {key: batches.share_of(env, own, key) for key in self.layout.step_keys}
+            numbers = {key: batches.info_value_of(env, own, key) for key in self.layout.step_keys}
             steps.write_info(rows.start + env, numbers)
         ended = []
         if resets_late:
@@ -148,9 +155,10 @@ class VectorEnvRunner(SingleAgentRunner[Any]):
         if self._mode is AutoresetMode.DISABLED and any_done:
             observations, info = self._reset_finished(steps, done, info)
         self._report(steps, t, self._endings.after_resets(is_reset))
-        self._arrive(steps, t + 1, observations, info)
+        self._write_policy_inputs(steps, t + 1, observations, info)
 
     def _per_env(self, field: str, values: Any) -> np.ndarray:
+        """Return `values` as an array with one entry for each environment, or raise."""
         if type(values) is np.ndarray and values.shape == (self.n_envs,):
             return values
         values = to_numpy(values)
@@ -166,6 +174,7 @@ class VectorEnvRunner(SingleAgentRunner[Any]):
         observations: Any,
         info: Mapping[str, Any],
     ) -> None:
+        """Store the final observations of the episodes that `ended` at step `t`."""
         rows = [t * self.n_envs + env for env in ended]
         if self._mode is AutoresetMode.SAME_STEP:
             if key := next((key for key in batches.FINAL_KEYS if key in info), None):
@@ -188,6 +197,7 @@ class VectorEnvRunner(SingleAgentRunner[Any]):
         steps.keep_final(rows, finals.take(ended))
 
     def _report(self, steps: RolloutBuffer, t: int, reports: Mapping[int, Episode]) -> None:
+        """Record finished episodes, and make their environments idle from step `closes_at` on."""
         for env, report in reports.items():
             steps.endings.append((t * self.n_envs + env, report))
             if t >= steps.closes_at:
@@ -196,22 +206,25 @@ class VectorEnvRunner(SingleAgentRunner[Any]):
     def _reset_finished(
         self, steps: RolloutBuffer, done: np.ndarray, step_info: dict[str, Any]
     ) -> Any:
+        """Reset the `done` environments without autoreset, and return the observations and info."""
         options = {"reset_mask": self._for_the_simulator(like(done, steps.env_actions))}
-        # The reset may reuse the info, and its own speaks only of the environments that it reset.
+        # Copy the masks: the reset may reuse the info, and reports only on those that it reset.
         kept = [
-            copy.deepcopy(batches.share_of(env, step_info, MASK_KEY)) for env in range(self.n_envs)
+            copy.deepcopy(batches.info_value_of(env, step_info, MASK_KEY))
+            for env in range(self.n_envs)
         ]
         observations, info = self._generators.call(self._env.reset, options=options)
         if MASK_KEY in info:
             masks = np.empty(self.n_envs, object)
             for env, finished in enumerate(done):
-                masks[env] = batches.share_of(env, info, MASK_KEY) if finished else kept[env]
+                masks[env] = batches.info_value_of(env, info, MASK_KEY) if finished else kept[env]
             info = {MASK_KEY: masks}
         return observations, info
 
-    def _arrive(
+    def _write_policy_inputs(
         self, steps: RolloutBuffer, t: int, observations: Any, info: dict[str, Any]
     ) -> None:
+        """Write the observations and action masks from which step `t` will be chosen."""
         rows = steps.rows(t)
         self.layout.observations.write(steps.observations, rows, observations, (self.n_envs,))
         if not steps.masked:
@@ -232,7 +245,10 @@ class VectorEnvRunner(SingleAgentRunner[Any]):
         target[like(self._resetting, target)] = True
 
     def _mask_method(self) -> Callable[[], Any] | None:
-        """The vector environment's own method, or else that of each environment inside it."""
+        """Return a function that gives the action masks, or None if there is no such method.
+
+        The vector environment's own method is preferred to those of its sub-environments.
+        """
         if owner := self._owner_of(MASK_METHOD):
             return getattr(owner, MASK_METHOD)
         if inner := self._with_attribute_inside(MASK_METHOD):
@@ -240,11 +256,15 @@ class VectorEnvRunner(SingleAgentRunner[Any]):
         return None
 
     def _owner_of(self, name: str) -> Any:
-        """The outermost of the vector environment's layers that has the attribute, if any has."""
+        """Return the outermost wrapper or vector environment with the attribute `name`, or None."""
         return next((layer for layer in layers_of(self._env) if hasattr(layer, name)), None)
 
     def _with_attribute_inside(self, name: str) -> Any:
-        """The layer that can reach single environments, if each of those has the attribute."""
+        """Return the unwrapped vector environment if all its sub-environments have `name`.
+
+        Otherwise return None. Only `SyncVectorEnv` and `AsyncVectorEnv` can reach their
+        sub-environments.
+        """
         env = self._env.unwrapped
         holds_envs = isinstance(env, SyncVectorEnv | AsyncVectorEnv)
         return env if holds_envs and all(env.call("has_wrapper_attr", name)) else None

@@ -1,4 +1,4 @@
-"""What runs in a subprocess that holds some environments. Nothing here imports PyTorch."""
+"""Holds the code that runs in an environment subprocess. Nothing here imports PyTorch."""
 
 import contextlib
 import copy
@@ -30,13 +30,17 @@ from ppo_lightning.envs.values import (
 )
 from ppo_lightning.errors import same_environment
 
-# A worker's pulse, in shared memory: the environment at work, and since when. A step or a reset
-# has its time in the second place, and any other call in the third. A time of 0 is none.
+# A worker's heartbeat, as three numbers in shared memory: the environment being called, the start
+# time of a step or reset, and the start time of any call. A time of 0 means that none is running.
 Pulse = Any
 
 
 class WorkerException(NamedTuple):
-    """An exception, in parts that are sure to cross a pipe."""
+    """An exception from a subprocess, in parts that can always be sent through a pipe.
+
+    `whole` is the pickled exception and `kind` its pickled class. Each is None if it does not
+    pickle.
+    """
 
     whole: bytes | None
     kind: bytes | None
@@ -46,11 +50,13 @@ class WorkerException(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException) -> "WorkerException":
+        """Capture `error`, with its traceback and notes, for sending to the parent."""
         trace = "".join(traceback.format_exception(error))
         whole, kind = _if_it_pickles(error), _if_it_pickles(type(error))
         return cls(whole, kind, str(error), trace, getattr(error, "__notes__", []))
 
     def rebuilt(self) -> BaseException:
+        """Return the original exception, with the subprocess's traceback as its cause."""
         error = pickle.loads(self.whole) if self.whole else None
         if error is None or str(error) != self.text:
             # Its constructor may want other arguments than it passes on.
@@ -62,6 +68,7 @@ class WorkerException(NamedTuple):
 
 
 def _if_it_pickles(value: object) -> bytes | None:
+    """Return `value` pickled, or None if it cannot be both pickled and unpickled."""
     with contextlib.suppress(Exception):
         pickle.loads(content := cloudpickle.dumps(value))
         return content
@@ -69,6 +76,7 @@ def _if_it_pickles(value: object) -> bytes | None:
 
 
 def attempt(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function`, and return its result, or a `WorkerException` if it raises."""
     try:
         return function(*args)
     except BaseException as error:
@@ -76,14 +84,17 @@ def attempt(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def unpacked(answer: Any) -> Any:
-    """In the parent."""
+    """Return a worker's answer in the parent, or raise it if it is an exception."""
     if isinstance(answer, WorkerException | BaseException):
         raise answer.rebuilt() if isinstance(answer, WorkerException) else answer
     return answer
 
 
 class WorkerEnv(SingleEnv):
-    """Answers with all that the parent will want of a step, which saves further round trips."""
+    """A `SingleEnv` inside a subprocess, which answers the requests of a `RemoteEnv`.
+
+    Each answer holds all that the parent needs of a step, which saves further round trips.
+    """
 
     def __init__(
         self,
@@ -114,18 +125,27 @@ class WorkerEnv(SingleEnv):
         return super()._reset(seed)
 
     def _slim(self, outcome: Any) -> Any:
-        """The rest of an info is not read, and may not pickle."""
+        """Return an (observation, info) pair whose info holds only the action mask, if any.
+
+        The rest of an info is not read, and may not pickle.
+        """
         observation, info = outcome
         if self._mask_method:
             return observation, {MASK_KEY: self._mask_method()}
         has_mask = self._finds_masks and MASK_KEY in info
         return observation, {MASK_KEY: info[MASK_KEY]} if has_mask else {}
 
-    def begin(self, seed: int, script: EpisodeReplay | None) -> tuple[Any, Any]:
-        outcome = self.start(seed, script)
+    def begin(self, seed: int, replay: EpisodeReplay | None) -> tuple[Any, Any]:
+        """Start or replay an episode, and return its (observation, info) pair and its `Origin`."""
+        outcome = self.start(seed, replay)
         return outcome and self._slim(outcome), self.origin()
 
     def advance(self, action: Any, goes_on: bool) -> tuple[tuple[Any, ...], Any]:
+        """Take a step, and return its five values along with the episode's end, or None.
+
+        The end holds the fields of `EpisodeEnd`, and then the `Origin` of the episode now in
+        progress.
+        """
         observation, reward, terminated, truncated, info = self.stepper()(action)
         require_info(info)
         outcome = read_reward(reward), bool(terminated), bool(truncated)
@@ -144,13 +164,17 @@ class WorkerEnv(SingleEnv):
 
 
 class _WorkerServer:
-    """A request is a method's name, and its arguments for each of some environments' numbers."""
+    """Holds a subprocess's environments, and carries out the parent's requests on them.
+
+    A request is a method's name, and a mapping from environments' numbers to its arguments.
+    """
 
     def __init__(self, recipe: EnvRecipe, pulse: Pulse) -> None:
         self._recipe, self._pulse = recipe, memoryview(pulse).cast("B").cast("d")
         self._made, self._served = dict[int, Any](), dict[int, Any]()
 
     def answer(self, method: str, calls: Mapping[int, Sequence[Any]]) -> dict[int, Any]:
+        """Carry out one request, and return each environment's result or exception."""
         answers, pulse = {}, self._pulse
         for number, args in calls.items():
             pulse[1], pulse[2], pulse[0] = 0, time.monotonic(), number
@@ -164,6 +188,7 @@ class _WorkerServer:
         return answers
 
     def make(self, number: int, index: int, seed: int) -> bool:
+        """Make or recreate an environment, and return whether that drew global random numbers."""
         with contextlib.suppress(Exception):
             self.close(number)
         env, has_drawn = self._recipe.make(index, seed)
@@ -176,9 +201,11 @@ class _WorkerServer:
         return examine(self._made[number], self._recipe, central)
 
     def drive(self, number: int, served: Callable[..., Any]) -> None:
+        """Wrap an environment in the object, made by `served`, that answers its requests."""
         self._served[number] = served(self._made[number], self._pulse, number)
 
     def play(self, _: int, task: Callable[[list[Any]], Any]) -> Any:
+        """Run `task` on the list of all this worker's environments, and return its result."""
         return task([self._served[number] for number in sorted(self._served)])
 
     def close(self, number: int) -> None:
@@ -188,8 +215,11 @@ class _WorkerServer:
 
 
 def serve(connection: Connection, pulse: Pulse, recipe: Any, seed: int) -> None:
-    """A process that was not forked gets its recipe pickled, with the parent's registrations."""
-    _stand_alone()
+    """Run a worker's main loop, which answers the parent's requests until one says "close".
+
+    A process that was not forked gets its recipe pickled, with the parent's Gymnasium registry.
+    """
+    _set_up_process()
     own_the_process(seed)
     server, method = None, ""
     while method != "close":
@@ -205,14 +235,16 @@ def serve(connection: Connection, pulse: Pulse, recipe: Any, seed: int) -> None:
 
 
 def _unpickled(recipe: EnvRecipe | tuple[bytes, dict[str, bytes]]) -> EnvRecipe:
+    """Return the recipe, unpickling it and registering the parent's environments if need be."""
     if isinstance(recipe, EnvRecipe):
         return recipe
     register(recipe[1])
     return pickle.loads(recipe[0])
 
 
-def _stand_alone() -> None:
-    # These reach the whole process group, and stopping is the parent's business.
+def _set_up_process() -> None:
+    """Set up a worker's signals, allow it child processes, and make it exit with its parent."""
+    # These signals reach the whole process group, and the parent decides when to stop.
     for name in {"SIGINT", "SIGHUP"} & signal.Signals.__members__.keys():
         signal.signal(signal.Signals[name], signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,8 +1,8 @@
-"""Subprocesses that hold environments, as their parent sees them.
+"""Starts, calls and monitors the subprocesses that hold environments, from the parent's side.
 
-Gymnasium's `AsyncVectorEnv` waits for all its copies at each step, loses exceptions that do not
-pickle, shares the global generators' states between forked workers, and imports the main script in
-spawned ones.
+Gymnasium's `AsyncVectorEnv` is not used, because it waits for all its sub-environments at each
+step, loses exceptions that do not pickle, shares the states of the global random number generators
+between forked workers, and imports the main script in spawned ones.
 """
 
 import contextlib
@@ -27,17 +27,21 @@ from ppo_lightning.errors import PPOError
 
 _CLOSING_SECONDS = 10
 _CHECK_SECONDS = 0.1
-# A call is named once it has taken this long, and this many times the longest one before it.
+# A call gets a warning once it has taken this long, and this many times the longest one before it.
 SILENT_SECONDS, _SILENT_FACTOR = 10.0, 20
 
 
 def forks() -> bool:
+    """Return whether `multiprocessing` starts processes by forking."""
     method = multiprocessing.get_start_method(allow_none=True)
     return (method or multiprocessing.get_all_start_methods()[0]) == "fork"
 
 
 class EnvWorker:
-    """It starts with its first request, and again with the first after its death."""
+    """The parent's handle on one subprocess that holds some environments.
+
+    The subprocess starts at the first request, and starts again at the first request after it dies.
+    """
 
     def __init__(self, recipe: EnvRecipe, seed: int) -> None:
         self._job: Any = recipe
@@ -49,13 +53,16 @@ class EnvWorker:
         self._seed, self._timeout, self._parent = seed, recipe.options.step_timeout, os.getpid()
         self._process: BaseProcess | None = None
         self._pulse = multiprocessing.RawArray("d", 3)
-        self._checked = self._since = self._named = self._longest = self._usual = 0.0
-        # The environments whose answers are still to come, and those that wait to be taken.
-        self.owed: list[int] = []
+        self._checked = self._since = self._warned_since = self._longest = self._usual = 0.0
+        # The environments whose answers are still to come, and the answers not yet fetched.
+        self.pending: list[int] = []
         self.answers: dict[int, Any] = {}
 
     def send(self, method: str, calls: Mapping[int, Sequence[Any]]) -> None:
-        """Call a method of each of those environments, with its arguments, and do not wait."""
+        """Ask the subprocess to call `method` for some environments, and do not await the answer.
+
+        `calls` maps each environment's number to its arguments.
+        """
         self.settle()
         if self._process is None:
             self.connection, theirs = multiprocessing.Pipe()
@@ -67,68 +74,78 @@ class EnvWorker:
                 process.start()
             theirs.close()
         request = (pickle if method in ("advance", "play") else cloudpickle).dumps((method, calls))
-        self.owed, self._checked = list(calls), time.monotonic()
-        # If it has died, that shows when its answer is due.
+        self.pending, self._checked = list(calls), time.monotonic()
+        # If the subprocess has died, that is noticed while waiting for its answer.
         with contextlib.suppress(ConnectionError):
             self.connection.send_bytes(request)
 
     def settle(self) -> None:
-        if self.owed:
+        """Wait until any pending request has been answered or has failed."""
+        if self.pending:
             arrivals([self])
 
     @property
     def at_work(self) -> int:
-        """The number of the environment that was called last."""
+        """The number of the environment that the subprocess called last."""
         return int(self._pulse[0])
 
     def receive(self) -> None:
+        """Read the subprocess's reply into `answers`, or record that the subprocess has died."""
         try:
             answers = pickle.loads(self.connection.recv_bytes())
         except (EOFError, ConnectionError):
             assert self._process is not None
             self._process.join(_CLOSING_SECONDS)
-            self._lose(f"its subprocess died (exit code {self._process.exitcode})")
+            self._fail_pending(f"its subprocess died (exit code {self._process.exitcode})")
             return
         self.answers |= (
-            dict.fromkeys(self.owed, answers) if type(answers) is WorkerException else answers
+            dict.fromkeys(self.pending, answers) if type(answers) is WorkerException else answers
         )
-        self.owed = []
+        self.pending = []
 
     def check(self, now: float) -> None:
-        """Whether one that has not answered has died, has timed out, or is oddly silent."""
+        """Check whether a subprocess that has not answered has died, timed out or seems to hang."""
         if now - self._checked < _CHECK_SECONDS:
             return
         assert self._process is not None
         (_, stepping, calling), self._checked = self._pulse[:], now
         # A child of the environment's may hold the pipe open after the worker has died.
         if not self._process.is_alive():
-            self._lose(f"its subprocess died (exit code {self._process.exitcode})")
+            self._fail_pending(f"its subprocess died (exit code {self._process.exitcode})")
         elif self._timeout and stepping:
             if now - stepping > self._timeout:
-                self._lose(f"it took longer than env_options.step_timeout, {self._timeout:g} s")
-        elif (since := stepping or calling) and since != self._named:
-            self._notice_silence(since, now)
+                self._fail_pending(
+                    f"it took longer than env_options.step_timeout, {self._timeout:g} s"
+                )
+        elif (since := stepping or calling) and since != self._warned_since:
+            self._warn_if_hanging(since, now)
 
-    def _notice_silence(self, since: float, now: float) -> None:
+    def _warn_if_hanging(self, since: float, now: float) -> None:
+        """Warn, once for each call, if a call is taking far longer than any before it."""
         if since != self._since:
             self._since, self._usual = since, self._longest
         self._longest = max(self._longest, now - since)
         if now - since > max(SILENT_SECONDS, _SILENT_FACTOR * self._usual):
-            self._named, self._longest = since, self._usual
+            self._warned_since, self._longest = since, self._usual
             say(
                 f"Environment {self.at_work} has been silent for {now - since:.0f} s. To give up "
                 "on a step or a reset that hangs, set env_options.step_timeout."
             )
 
-    def _lose(self, cause: str) -> None:
-        culprit = self.at_work if self.at_work in self.owed else self.owed[0]
-        self.answers |= {env: SharedWorkerError() for env in self.owed} | {
+    def _fail_pending(self, cause: str) -> None:
+        """Kill the subprocess, and record an error as the answer of each pending environment.
+
+        The environment that was running gets a `WorkerError`, and the others a `SharedWorkerError`.
+        """
+        culprit = self.at_work if self.at_work in self.pending else self.pending[0]
+        self.answers |= {env: SharedWorkerError() for env in self.pending} | {
             culprit: WorkerError(cause)
         }
         self._kill()
 
     def _kill(self) -> None:
-        process, self._process, self.owed = self._process, None, []
+        """Kill the subprocess and its children, and close the pipe."""
+        process, self._process, self.pending = self._process, None, []
         assert process is not None
         if process.is_alive():
             with contextlib.suppress(psutil.Error):
@@ -139,12 +156,16 @@ class EnvWorker:
         self.connection.close()
 
     def close(self, envs: Sequence[int]) -> None:
-        """One that is still at work gets a moment to finish, and may never do so."""
+        """Close the environments `envs`, and end the subprocess.
+
+        A busy subprocess gets only a moment to answer before it is killed, since it may never do
+        so.
+        """
         if self._process is None or os.getpid() != self._parent:
             return
-        if self.owed and self.connection.poll(_CHECK_SECONDS):
+        if self.pending and self.connection.poll(_CHECK_SECONDS):
             self.receive()
-        if (process := self._process) and not self.owed:
+        if (process := self._process) and not self.pending:
             self.send("close", dict.fromkeys(envs, ()))
             process.join(_CLOSING_SECONDS)
         if self._process:
@@ -152,9 +173,9 @@ class EnvWorker:
 
 
 def arrivals(workers: Sequence[EnvWorker], linger: float = 0) -> list[EnvWorker]:
-    """Those that have answered or failed: one, and any that follow within `linger` seconds."""
+    """Wait until a worker answers or fails, and return all that do so within `linger` seconds."""
     until = None
-    while waiting := [worker for worker in workers if worker.owed]:
+    while waiting := [worker for worker in workers if worker.pending]:
         now = time.monotonic()
         if len(waiting) < len(workers):
             until = until or now + linger
@@ -168,11 +189,15 @@ def arrivals(workers: Sequence[EnvWorker], linger: float = 0) -> list[EnvWorker]
                 worker.receive()
             else:
                 worker.check(time.monotonic())
-    return [worker for worker in workers if not worker.owed]
+    return [worker for worker in workers if not worker.pending]
 
 
 class EnvProxy:
-    """One environment in a `worker`. `served` makes the object that answers for it there."""
+    """The parent's proxy for one environment in a worker subprocess.
+
+    `served` is called in the subprocess, to make the object that answers this environment's
+    requests. `neighbours` are the numbers of all the environments in the same worker.
+    """
 
     def __init__(
         self, worker: EnvWorker, number: int, identity: tuple[int, int], served: Any
@@ -181,7 +206,11 @@ class EnvProxy:
         self.neighbours = [number]
 
     def ask(self, method: str, *args: Any) -> Any:
-        """The request may have been sent ahead, with those for its neighbours."""
+        """Call `method` for this environment in the subprocess, and return its result or raise.
+
+        If the request was already sent, along with those of the worker's other environments, this
+        only fetches the answer.
+        """
         worker = self.worker
         worker.settle()
         if self.number not in worker.answers:
@@ -216,7 +245,11 @@ def start_remotes(
     served: Callable[..., Any],
     first: EnvProxy | None,
 ) -> list[R]:
-    """One for each index and seed, shared out in order. The `first` may exist already."""
+    """Make environments in worker subprocesses, and return a proxy of class `kind` for each.
+
+    There is one environment for each index and seed in `env_identities`, and they are divided among
+    the workers in order. `first` is the proxy of environment 0, if that exists already.
+    """
     count = min(recipe.options.n_workers or len(env_identities), len(env_identities))
     remotes = list[R]()
     with contextlib.ExitStack() as on_failure:
