@@ -1,7 +1,7 @@
-"""The `ppo-lightning` command.
+"""The `ppo-lightning` command line, which dispatches to one module for each command.
 
-Each command has a file with `add_arguments` and `run`. Whatever needs PyTorch is imported within
-`run`, so that help and the refusal of a config come at once.
+Each command's module has `add_arguments` and `run`. Whatever needs PyTorch is imported within
+`run`, so that `--help` and errors in a config appear at once.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from ppo_lightning.settings.references import ImportRefusedError
 
 _COMMANDS = {
     "fit": "Train a policy, or with --ckpt_path resume a run.",
-    "check": "Play an environment at random, and name what would keep a policy from learning.",
+    "check": "Run an environment with random actions, and report what would prevent learning.",
     "test": "Score a checkpoint's policy, with a confidence interval.",
     "play": "Show a checkpoint's policy in the environment's own window.",
     "record": "Write a video or a GIF of a checkpoint's policy.",
@@ -35,6 +35,10 @@ _COMMANDS = {
 
 
 def main(args: list[str] | None = None) -> None:
+    """Run the command line with `args`, which default to those of the process.
+
+    An error that the user can correct is printed without a traceback, and exits with status 2.
+    """
     args = sys.argv[1:] if args is None else args
     try:
         with _as_a_program():
@@ -58,7 +62,10 @@ def main(args: list[str] | None = None) -> None:
 
 
 def _choose_command(args: list[str]) -> tuple[str, list[str]]:
-    """Its name and its arguments. Configs may come first, and a section of theirs may name it."""
+    """Return the name of the command to run, and the arguments for its own parser.
+
+    `--config` may come before the command. If no command is typed, a config's section may name it.
+    """
     parser = argparse.ArgumentParser(
         "ppo-lightning",
         description="PPO for any Gymnasium environment.",
@@ -71,9 +78,11 @@ def _choose_command(args: list[str]) -> tuple[str, list[str]]:
         action="version",
         version=f"%(prog)s {importlib.metadata.version('ppo-lightning')}",
     )
-    parser.add_argument("-c", "--config", action="append", default=[], help="A YAML file.")
+    parser.add_argument("-c", "--config", action="append", default=[], help="A YAML config file.")
     parser.add_argument("command", nargs="?", choices=_COMMANDS, metavar="command")
-    parser.add_argument("rest", nargs=argparse.REMAINDER, metavar="...", help="Its own arguments.")
+    parser.add_argument(
+        "rest", nargs=argparse.REMAINDER, metavar="...", help="The command's arguments."
+    )
     found = parser.parse_args(args or ["--help"])
     named = (key for source in found.config for key in read_config(source) if key in _COMMANDS)
     if not (name := found.command or next(named, None)):
@@ -82,6 +91,7 @@ def _choose_command(args: list[str]) -> tuple[str, list[str]]:
 
 
 def _run(args: list[str]) -> None:
+    """Import the chosen command's module, parse its arguments and run it."""
     name, args = _choose_command(args)
     command = importlib.import_module(f"{__name__}.{name}")
     command.add_arguments(parser := Parser(name, _COMMANDS[name], list(_COMMANDS)))
@@ -94,7 +104,10 @@ def _run(args: list[str]) -> None:
 
 @contextlib.contextmanager
 def _as_a_program() -> Iterator[None]:
-    """All of it is undone afterwards, for those who call `main` from Python."""
+    """Make the working folder importable, and hide Lightning's advertisement for LitLogger.
+
+    Both are undone on exit, for those who call `main` from Python.
+    """
 
     def is_no_advertisement(record: logging.LogRecord) -> bool:
         return "litlogger" not in record.getMessage()
@@ -111,5 +124,6 @@ def _as_a_program() -> Iterator[None]:
 
 
 def _fail(message: str) -> NoReturn:
+    """Print an error message to stderr, and exit with status 2."""
     print(f"error: {message}", file=sys.stderr)
     sys.exit(2)

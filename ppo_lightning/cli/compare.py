@@ -1,4 +1,4 @@
-"""`ppo-lightning compare`."""
+"""The `ppo-lightning compare` command, which trains several configs on the same seeds."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -10,19 +10,21 @@ from ppo_lightning.tools.search.limits import read_counts
 
 
 def add_arguments(parser: Parser) -> None:
+    """Add the options of `compare` to its parser."""
     add = parser.add_argument
-    add("configs", nargs="+", help="Config files. Differences are from the first.")
-    add("--seeds", default=5, help="How many seeds, counted from 0.")
+    add("configs", nargs="+", help="Config files. The first is the baseline for the others.")
+    add("--seeds", default=5, help="How many seeds to train each config on, counted from 0.")
     add("--out", default="comparison", help="The folder for the runs and the results.")
     add("--jobs", default=1, help="Runs to train at once.")
-    parser.add_given("--module", "A subclass of PPOModule, for every config.")
-    parser.add_given("--model.NAME", "Any setting of fit, to change in every config.")
+    parser.add_config_flag("--module", "A subclass of PPOModule, for every config.")
+    parser.add_config_flag("--model.NAME", "Any setting of fit, to change in every config.")
 
 
 def run(options: Namespace, given: MergedConfig) -> None:
+    """Compare the config files, with the flags applied to each, and print the table of scores."""
     if given.has_flag("seed"):
         raise PPOError(
-            "compare chooses each run's seed. Leave --model.seed out; --seeds counts them."
+            "compare chooses each run's seed. Leave --model.seed out; --seeds sets how many."
         )
     seeds, jobs = read_counts(seeds=options.seeds, jobs=options.jobs)
     from ppo_lightning.tools.comparing import names_of, run_comparison

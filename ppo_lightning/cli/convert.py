@@ -1,4 +1,4 @@
-"""`ppo-lightning convert`."""
+"""The `ppo-lightning convert` command, which turns an RL Zoo entry into a config for `fit`."""
 
 import sys
 from argparse import Namespace
@@ -15,12 +15,14 @@ from ppo_lightning.settings.references import to_plain
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("file", help="The RL Zoo's ppo.yml, or a file of its form.")
-    parser.add_argument("--env", required=True, help="The id whose entry to convert.")
+    """Add the options of `convert` to its parser."""
+    parser.add_argument("file", help="The RL Zoo's ppo.yml, or a file in the same format.")
+    parser.add_argument("--env", required=True, help="The environment id whose entry to convert.")
     parser.add_argument("--out", default="converted.yaml", help="The config to write.")
 
 
 def run(options: Namespace, given: MergedConfig) -> None:
+    """Write the converted config, and list what could not be converted in it and on stderr."""
     if given.model:
         raise PPOError("convert takes no model settings. Give them to fit, after the config.")
     (model, missing), out = convert(options.file, options.env), Path(options.out).expanduser()

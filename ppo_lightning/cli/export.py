@@ -1,4 +1,4 @@
-"""`ppo-lightning export`."""
+"""The `ppo-lightning export` command, which writes a policy as a standalone file."""
 
 from argparse import Namespace
 
@@ -7,17 +7,23 @@ from ppo_lightning.cli.launch.parser import Parser, add_module_arguments
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("--output", default="policy.onnx", help="An .onnx, .pt2, .py or .c.")
+    """Add the options of `export` to its parser."""
+    parser.add_argument(
+        "--output", default="policy.onnx", help="The .onnx, .pt2, .py or .c file to write."
+    )
     parser.add_argument("--agent", help="With several agents, the one to export.")
     parser.add_argument(
-        "--probabilities", action="store_true", help="Also give those of the categories."
+        "--probabilities",
+        action="store_true",
+        help="Also output each discrete action's probability.",
     )
     add_module_arguments(parser)
 
 
 def run(options: Namespace, given: MergedConfig) -> None:
-    from ppo_lightning.cli.launch.modules import loaded
+    """Load the checkpoint, and export its policy to `--output`."""
+    from ppo_lightning.cli.launch.modules import loaded_module
 
-    with loaded(options, given) as module:
+    with loaded_module(options, given) as module:
         module.export(options.output, agent=options.agent, probabilities=options.probabilities)
     print(f"Wrote {options.output}")

@@ -1,4 +1,4 @@
-"""`ppo-lightning fit`."""
+"""The `ppo-lightning fit` command, which trains a policy or resumes a run."""
 
 import sys
 from argparse import Namespace
@@ -12,17 +12,19 @@ from ppo_lightning.settings.references import to_plain
 
 
 def add_arguments(parser: Parser) -> None:
+    """Add the options of `fit` to its parser."""
     add_module_arguments(parser)
-    parser.add_given("--trainer.NAME", "Any argument of Lightning's Trainer.")
+    parser.add_config_flag("--trainer.NAME", "Any argument of Lightning's Trainer.")
     parser.add_argument(
         "--print_config", action="store_true", help="Print every option as YAML, and exit."
     )
 
 
 def run(options: Namespace, given: MergedConfig) -> None:
+    """Start or resume training. With `--print_config`, print the full config and exit instead."""
     from ppo_lightning.checkpoint.file import file_in
     from ppo_lightning.cli.launch.fitting import prepare_fit, trainer_section
-    from ppo_lightning.cli.launch.modules import seeding, trust_in
+    from ppo_lightning.cli.launch.modules import seeding, weights_only_kwargs
 
     if options.print_config:
         config = {
@@ -36,7 +38,7 @@ def run(options: Namespace, given: MergedConfig) -> None:
     options.ckpt_path = file_in(options.ckpt_path, ["last"])
     with seeding(options):
         trainer, module = prepare_fit(options, given)
-        trainer.fit(module, ckpt_path=options.ckpt_path, **trust_in(options))
+        trainer.fit(module, ckpt_path=options.ckpt_path, **weights_only_kwargs(options))
 
 
 def _as_resumed(options: Namespace, given: MergedConfig, trainer: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`ppo-lightning play`."""
+"""The `ppo-lightning play` command, which shows a policy in the environment's own window."""
 
 from argparse import Namespace
 
@@ -7,15 +7,17 @@ from ppo_lightning.cli.launch.parser import Parser, add_module_arguments
 
 
 def add_arguments(parser: Parser) -> None:
+    """Add the options of `play` to its parser."""
     parser.add_argument("--n_episodes", type=int, default=3, help="Episodes to show.")
     add_module_arguments(parser)
 
 
 def run(options: Namespace, given: MergedConfig) -> None:
-    from ppo_lightning.cli.launch.modules import loaded
+    """Render episodes of the checkpoint's policy, and print each one's return and length."""
+    from ppo_lightning.cli.launch.modules import loaded_module
     from ppo_lightning.run.evaluator import PolicyEvaluator
 
-    with loaded(options, given) as module:
+    with loaded_module(options, given) as module:
         result = PolicyEvaluator(module.live_run).show(
             list(module.group_policies.values()), options.n_episodes
         )

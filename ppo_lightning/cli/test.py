@@ -1,4 +1,4 @@
-"""`ppo-lightning test`."""
+"""The `ppo-lightning test` command, which evaluates a checkpoint's policy."""
 
 from argparse import Namespace
 
@@ -7,14 +7,16 @@ from ppo_lightning.cli.launch.parser import Parser, add_module_arguments
 
 
 def add_arguments(parser: Parser) -> None:
+    """Add the options of `test` to its parser."""
     add_module_arguments(parser)
 
 
 def run(options: Namespace, given: MergedConfig) -> None:
-    from ppo_lightning.cli.launch.modules import loaded
+    """Evaluate the checkpoint's policy, and print its mean return and any other scores."""
+    from ppo_lightning.cli.launch.modules import loaded_module
     from ppo_lightning.run.evaluator import PolicyEvaluator
 
-    with loaded(options, given) as module:
+    with loaded_module(options, given) as module:
         result = module.evaluate(seed=PolicyEvaluator(module.live_run).test_seed())
     print(
         f"Mean return {result.describe()}"

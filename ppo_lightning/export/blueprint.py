@@ -1,4 +1,4 @@
-"""A policy as plain values and arrays, from which the NumPy file and the C file are written."""
+"""Describes a policy as plain values and arrays, from which the .py and .c files are written."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -25,12 +25,14 @@ Step = dict[str, Any]
 Blueprint = dict[str, Any]
 
 
-def blueprint_of(part: AgentPolicy) -> Blueprint:
-    """The values are the `inputs` side by side, each of the `sets`, and each of `operations`.
+def blueprint_of(agent_policy: AgentPolicy) -> Blueprint:
+    """Trace the actor, and return its blueprint: its inputs, operations and action decoding.
 
-    Where an action picks an element, the `outputs` are several values, since their sizes vary.
+    Operations refer to values by number. Value 0 is the `inputs` concatenated, then comes one for
+    each of the `sets`, and then one for each of the `operations`. Where an action picks an element
+    of a set, the `outputs` are several values, since their sizes vary.
     """
-    policy, layout = part.policy, part.policy.layout
+    policy, layout = agent_policy.policy, agent_policy.policy.layout
     try:
         if policy.head.has_own_distribution:
             raise UntraceableError("network.distribution is set")
@@ -50,7 +52,7 @@ def blueprint_of(part: AgentPolicy) -> Blueprint:
     actions, mask = layout.actions, layout.observations.mask_leaf
     chosen = (actions.columns[pointer.leaf].start for pointer in layout.pointers)
     return {
-        "inputs": list(_inputs(part)),
+        "inputs": list(_inputs(agent_policy)),
         "sets": [_set(policy, one.number) for one in sets],
         "operations": [
             {
@@ -62,7 +64,7 @@ def blueprint_of(part: AgentPolicy) -> Blueprint:
             for operation in operations
         ],
         "outputs": [number[part.source] for part in outputs],
-        # For each of those, the segment whose size it decides.
+        # For each output that scores a set's elements, the categorical action that picks one.
         "pointers": [next(chosen) if isinstance(part.source, Place) else None for part in outputs],
         "state": number[graph.states[0].source] if graph.states else None,
         "segments": actions.segments,
@@ -74,12 +76,14 @@ def blueprint_of(part: AgentPolicy) -> Blueprint:
 
 
 def _parts_of(value: GraphValue) -> list[GraphValue]:
+    """Return the values that `value` concatenates, or `value` alone if it is no concatenation."""
     if not isinstance(value.source, Concatenation):
         return [value]
     return [part for one in value.source.inputs for part in _parts_of(one)]
 
 
 def _set(policy: Policy, number: int) -> Step:
+    """Return the blueprint entry for reading and normalising the observation's set `number`."""
     layout, transform = (
         policy.layout.observations.sets[number],
         policy.set_statistics[number].transform,
@@ -115,6 +119,7 @@ def _set(policy: Policy, number: int) -> Step:
 
 
 def _place(policy: Policy, leaf: SpaceLeaf) -> Step:
+    """Return where one leaf is in the observation: its index, its path of keys and its shape."""
     number, path = (
         policy.layout.observations.leaves.index(leaf),
         leaf.path[len(policy.layout.root) :],
@@ -122,16 +127,16 @@ def _place(policy: Policy, leaf: SpaceLeaf) -> Step:
     return {"number": number, "path": list(path), "shape": list(leaf.shape), "size": leaf.size}
 
 
-def _inputs(part: AgentPolicy) -> Iterator[Step]:
-    """The parts of the graph's `GraphInput`."""
-    policy, layout = part.policy, part.policy.layout.observations
+def _inputs(agent_policy: AgentPolicy) -> Iterator[Step]:
+    """Yield a blueprint entry for each part of the traced graph's input row, in order."""
+    policy, layout = agent_policy.policy, agent_policy.policy.layout.observations
     statistics = policy.observation_statistics
 
     def step_for(leaf: SpaceLeaf) -> Step:
         if leaf in layout.critic_only:
             return {"kind": "constant", "size": leaf.size, "value": 0}
-        if part.place is not None and leaf.path == (AGENT,):
-            return {"kind": "constant", "size": 1, "value": part.place}
+        if agent_policy.place is not None and leaf.path == (AGENT,):
+            return {"kind": "constant", "size": 1, "value": agent_policy.place}
         if leaf in layout.images:
             return {"kind": "image", **_place(policy, leaf)}
         if is_categorical(leaf):
@@ -153,6 +158,7 @@ def _inputs(part: AgentPolicy) -> Iterator[Step]:
 
 
 def _nesting(space: Space, leaves: Iterator[SpaceLeaf], columns: dict[SpaceLeaf, slice]) -> Step:
+    """Return the blueprint entry that rebuilds an action of `space` from a flat row of numbers."""
     if isinstance(space, Dict | Tuple):
         children = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
         parts = [[key, _nesting(child, leaves, columns)] for key, child in children]

@@ -1,4 +1,4 @@
-"""The policy as one C99 file, which allocates nothing and includes only math.h."""
+"""Writes a policy as one C99 file, which allocates nothing and includes only math.h."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from ppo_lightning.envs.spaces.leaves import MAX_CATEGORIES
 from ppo_lightning.errors import PPOError
 from ppo_lightning.export.blueprint import Blueprint, Step
 
-# A file gets only those that it calls, since an unused one is a warning.
+# C helper functions. A file gets only those that it calls, since an unused one is a warning.
 _FUNCTIONS = {
     "clip": """
 static float clip(float x, float low, float high) {
@@ -47,16 +47,18 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 def source_of(blueprint: Blueprint, agent: str | None, probabilities: bool) -> str:
-    return _Writer(blueprint, probabilities).source(function_name(agent))
+    """Return the C source of a policy. With `probabilities`, it outputs those too."""
+    return _CWriter(blueprint, probabilities).source(function_name(agent))
 
 
 def function_name(agent: str | None) -> str:
-    """Return the name of the C function. It holds the agent's, so that several can be linked."""
+    """Return the C function's name, which includes the agent's so that several can be linked."""
     name = "policy_predict" if agent is None else f"policy_predict_{agent}"
     return re.sub(r"[^\w]", lambda c: f"_{ord(c[0]):x}", name, flags=re.A)
 
 
-def _too_fine(what: str, step: Step) -> PPOError:
+def _precision_error(what: str, step: Step) -> PPOError:
+    """Return the error for an observation or action whose values a C float cannot tell apart."""
     return PPOError(
         f"A .c file works in float, which cannot tell the values of {what}{step['path'] or ''} "
         "apart. Subtract an offset in the environment, or export to .py, .onnx or .pt2."
@@ -64,11 +66,15 @@ def _too_fine(what: str, step: Step) -> PPOError:
 
 
 def _number(value: Any) -> str:
+    """Format a number as a C float literal, clipped to the finite range of a float."""
     return f"{np.float32(min(max(float(value), -_LARGEST), _LARGEST)):.8e}f"
 
 
 def _is_too_fine(mapping: np.ndarray, dtype: np.dtype) -> bool:
-    """Whether float would round away an integer, or a thousandth of the policy's range."""
+    """Return whether a C float is too coarse for one action dimension.
+
+    It is if rounding would lose an integer, or a thousandth of the policy's range.
+    """
     scale, offset, low, high = mapping
     if dtype.kind != "f":
         # Without bounds, its values stay near the offset.
@@ -77,13 +83,16 @@ def _is_too_fine(mapping: np.ndarray, dtype: np.dtype) -> bool:
 
 
 def _leaves(part: Step) -> Iterator[Step]:
+    """Yield the leaves of the blueprint's nested action entry, in order."""
     for _, child in part.get("parts", ()):
         yield from _leaves(child)
     if "parts" not in part:
         yield part
 
 
-class _Writer:
+class _CWriter:
+    """Generates the C code of a blueprint: its constant tables and one prediction function."""
+
     def __init__(self, blueprint: Blueprint, probabilities: bool) -> None:
         self._tables: list[str] = []
         self._lines: list[str] = []
@@ -95,26 +104,28 @@ class _Writer:
             self._parameters.append("const unsigned char *action_mask")
             self._sizes["MASK"] = sum(blueprint["segments"])
             self._legend.append("action_mask: a flag for each category, not 0 where it is allowed")
-        sizes = [self._read(blueprint["inputs"])]
+        sizes = [self._emit_inputs(blueprint["inputs"])]
         for step in blueprint["operations"]:
-            self._run(step, sizes)
+            self._emit_operation(step, sizes)
         if (state := blueprint["state"]) is not None:
-            self._copy(f"v{state}[i]", "state[i]", sizes[state])
-        self._act(blueprint, f"v{blueprint['outputs'][0]}")
+            self._emit_copy(f"v{state}[i]", "state[i]", sizes[state])
+        self._emit_action(blueprint, f"v{blueprint['outputs'][0]}")
         if probabilities:
-            self._give_probabilities(blueprint["segments"], f"v{blueprint['outputs'][0]}")
+            self._emit_probabilities(blueprint["segments"], f"v{blueprint['outputs'][0]}")
 
-    def _give_probabilities(self, segments: list[int], outputs: str) -> None:
+    def _emit_probabilities(self, segments: list[int], outputs: str) -> None:
+        """Emit the softmax of each categorical action into the `probabilities` parameter."""
         self._parameters.append("float *probabilities")
         self._sizes["PROBABILITIES"], mask = (
             sum(segments),
             "action_mask" if self._has_masks else "0",
         )
-        self._legend.append("probabilities: gets that of each category")
+        self._legend.append("probabilities: receives the probability of each category")
         for start, size in zip(np.cumsum([0, *segments]), segments, strict=False):
             self._lines.append(f"softmax({outputs}, {mask}, {start}, {size}, probabilities);")
 
     def _table(self, values: np.ndarray) -> str:
+        """Declare `values` as a constant C array, and return its name."""
         kind, show = ("float", _number) if values.dtype.kind == "f" else ("long", str)
         name, numbers = f"table_{len(self._tables)}", ", ".join(map(show, values.ravel()))
         rows = re.sub(r"((?:\S+ ){5}\S+) ", r"\1\n    ", numbers)
@@ -122,17 +133,21 @@ class _Writer:
         return name
 
     def _describe(self, array: str, start: int, step: Step) -> int:
-        """Gives where the next leaf starts. A key is the user's text, and must stay a comment."""
+        """Add a leaf's index range to the header comment, and return where the next leaf starts.
+
+        Its keys are the user's text, so they are sanitised to stay inside the comment.
+        """
         name = re.sub(r"[^\w.]", "_", ".".join(map(str, step["path"])), flags=re.ASCII)
         stop = start + math.prod(step["shape"])
         self._legend.append(f"{array}[{start}] to [{stop - 1}]: {name or f'the {array}'}")
         return stop
 
-    def _copy(self, source: object, target: str, count: int) -> None:
+    def _emit_copy(self, source: object, target: str, count: int) -> None:
+        """Emit a loop over `i` that assigns the expression `source` to `target`, `count` times."""
         self._lines.append(f"for (int i = 0; i < {count}; i++) {target} = {source};")
 
-    def _read(self, inputs: list[Step]) -> int:
-        """Fill `v0`, and give its size."""
+    def _emit_inputs(self, inputs: list[Step]) -> int:
+        """Emit the code that fills the network's input array `v0`, and return that array's size."""
         starts, size = [0], sum(step["size"] for step in inputs)
         leaves = sorted((step for step in inputs if "number" in step), key=itemgetter("number"))
         for leaf in leaves:
@@ -141,18 +156,19 @@ class _Writer:
         self._sizes["OBSERVATION"], filled = starts[-1], 0
         self._lines.append(f"float v0[{size}];")
         for step in inputs:
-            self._fill(step, start_of.get(step.get("number")), filled)
+            self._emit_input(step, start_of.get(step.get("number")), filled)
             filled += step["size"]
         return size
 
-    def _fill(self, step: Step, read: int | None, filled: int) -> None:
+    def _emit_input(self, step: Step, read: int | None, filled: int) -> None:
+        """Emit code for one input, from offset `read` of the observation to `filled` of `v0`."""
         size, target, given = step["size"], f"v0[{filled} + i]", f"observation[{read} + i]"
         start = step.get("start", 0)
         if (
             step.get("needs_float64")
             or abs(np.r_[start, start + step.get("categories", 0)]).max() > MAX_CATEGORIES
         ):
-            raise _too_fine("observation", step)
+            raise _precision_error("observation", step)
         if step["kind"] == "numbers":
             shift, *rest = step["transform"]
             table = self._table(np.stack([shift, shift - shift.astype(np.float32), *rest]))
@@ -160,19 +176,22 @@ class _Writer:
                 f"standardize(observation + {read}, {size}, {table}, v0 + {filled});"
             )
         elif step["kind"] == "indices":
-            self._copy(f"{given} - {self._table(start)}[i]", target, size)
+            self._emit_copy(f"{given} - {self._table(start)}[i]", target, size)
         elif step["kind"] == "state":
             self._parameters.append("float *state")
             self._sizes["STATE"] = size
             self._legend.append(
-                "state: the memory, which each call updates; 0 at an episode's start"
+                "state: the hidden state, which each call updates; 0 at an episode's start"
             )
-            self._copy("state[i]", target, size)
+            self._emit_copy("state[i]", target, size)
         else:
-            self._copy(step.get("value", given), target, size)
+            self._emit_copy(step.get("value", given), target, size)
 
-    def _run(self, step: Step, sizes: list[int]) -> None:
-        """`sizes` has that of each value so far, and gets one more."""
+    def _emit_operation(self, step: Step, sizes: list[int]) -> None:
+        """Emit one operation from its C template.
+
+        `sizes` holds the size of each value so far, and the operation's own is appended.
+        """
         names: dict[str, object] = {"y": f"v{len(sizes)}", "m": step["size"]}
         for ending, source in zip(("", "2"), step["inputs"], strict=False):
             names |= {f"x{ending}": f"v{source}", f"n{ending}": sizes[source]}
@@ -185,13 +204,14 @@ class _Writer:
         self._lines += f"float {names['y']}[{step['size']}]; /* {step['kind'].__name__} */", code
         sizes.append(step["size"])
 
-    def _act(self, blueprint: Blueprint, outputs: str) -> None:
+    def _emit_action(self, blueprint: Blueprint, outputs: str) -> None:
+        """Emit code that turns the network's `outputs` into the deterministic, bounded action."""
         segments, written = blueprint["segments"], 0
         starts, mask = np.cumsum([0, *segments]), "action_mask" if self._has_masks else "0"
         for leaf in _leaves(blueprint["action"]):
             for place, column in enumerate(range(*leaf["columns"]), written):
                 if _is_too_fine(blueprint["mapping"][:, column], np.dtype(leaf["dtype"])):
-                    raise _too_fine("action", leaf)
+                    raise _precision_error("action", leaf)
                 scale, offset, low, high = map(_number, blueprint["mapping"][:, column])
                 if column < len(segments):
                     value = (
@@ -206,6 +226,7 @@ class _Writer:
         self._sizes["ACTION"] = written
 
     def source(self, function: str) -> str:
+        """Return the whole C file, in which the prediction function is named `function`."""
         body = textwrap.indent("\n".join(self._lines), "    ")
         functions = ""
         for name, code in reversed(_FUNCTIONS.items()):

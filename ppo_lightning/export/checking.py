@@ -17,44 +17,57 @@ from ppo_lightning.policy.prediction import action_probabilities, predict
 
 # The size of each example's sets. Neither is the size that a file was traced with.
 _SET_SIZES = [7] + [3] * 31
-# Two steps of float32. What they change shows how far the policy magnifies rounding.
+# A relative perturbation of two float32 ulps. Its effect shows how far rounding is magnified.
 _NUDGE = 2**-22
 
 
-class PolicyAnswers(NamedTuple):
-    """What a policy or a file gives, with a row for each example. `env_actions` are the actions."""
+class Predictions(NamedTuple):
+    """The actions, recurrent states and probabilities from a policy or an exported file.
+
+    Each array has a row for each example.
+    """
 
     env_actions: np.ndarray
     states: np.ndarray
     probabilities: np.ndarray
 
 
-def check(part: AgentPolicy, run: Runner, path: Path) -> str | None:
-    """Refuse a file that differs from `predict`. If the file itself cannot be tried, return why."""
-    if part.policy.device.type != "cpu" or part.policy.actor.log_std.dtype != torch.float32:
+def check(agent_policy: AgentPolicy, run: Runner, path: Path) -> str | None:
+    """Run the exported file on synthetic observations, and raise if it differs from `predict`.
+
+    Return None if the file was checked, or the reason why the file itself could not be.
+    """
+    if (
+        agent_policy.policy.device.type != "cpu"
+        or agent_policy.policy.actor.log_std.dtype != torch.float32
+    ):
         # The file is in float32, whatever the module is in.
-        part = part._replace(policy=copy.deepcopy(part.policy).to("cpu", torch.float32))
-    examples, nudged = ([*map(ExampleMaker(part, by).make, _SET_SIZES)] for by in (0, _NUDGE))
+        agent_policy = agent_policy._replace(
+            policy=copy.deepcopy(agent_policy.policy).to("cpu", torch.float32)
+        )
+    examples, nudged = (
+        [*map(ExampleMaker(agent_policy, by).make, _SET_SIZES)] for by in (0, _NUDGE)
+    )
     try:
-        expected = _predict(part, examples)
-        near, again = _predict(part, nudged), _predict(part, examples)
+        expected = _predict(agent_policy, examples)
+        near, again = _predict(agent_policy, nudged), _predict(agent_policy, examples)
     except Exception as error:
-        # A network of the user's may rely on more than its space and the statistics tell.
+        # A network of the user's may rely on more than its space and the statistics describe.
         return f"predict fails on the observations that were made up to check it ({error})"
     if not all(np.isfinite(one).all() for one in (*expected, *near)):
         return "predict is not finite on the observations that were made up to check it"
-    if fault := _find_difference(part.policy.layout.actions, again, expected, expected):
+    if fault := _find_difference(agent_policy.policy.layout.actions, again, expected, expected):
         raise PPOError(
             f"Cannot export to {path}: predict itself does not repeat, since {fault} from one call "
             "to the next. The networks must draw no noise, and keep state only in network.memory."
         )
-    if part.policy.state_size:
+    if agent_policy.policy.state_size:
         states = np.vstack([0 * expected.states[0], *expected.states[:-1]])
         examples = [one._replace(state=states[row]) for row, one in enumerate(examples)]
     advice = "Nothing was written. Try another format, or simplify your own network's forward."
     try:
         outputs, unchecked = run(examples)
-        found = _read(part.policy.layout.actions, outputs, examples, expected)
+        found = _read(agent_policy.policy.layout.actions, outputs, examples, expected)
     except Exception as error:
         raise PPOError(
             f"Cannot export to {path}: the file fails where predict works. {advice} It said: "
@@ -62,7 +75,9 @@ def check(part: AgentPolicy, run: Runner, path: Path) -> str | None:
         ) from error
     # C gives every number as a float.
     in_float32 = path.suffix == ".c"
-    if fault := _find_difference(part.policy.layout.actions, found, expected, near, in_float32):
+    if fault := _find_difference(
+        agent_policy.policy.layout.actions, found, expected, near, in_float32
+    ):
         raise PPOError(
             f"Cannot export to {path}: the file computes another function than predict, since "
             f"{fault} on observations like those of training. {advice}"
@@ -70,27 +85,30 @@ def check(part: AgentPolicy, run: Runner, path: Path) -> str | None:
     return unchecked
 
 
-def _predict(part: AgentPolicy, examples: Sequence[Example]) -> PolicyAnswers:
-    """Predict for the examples as the steps of one episode, so that the states are real ones."""
-    actions, rows, state = part.policy.layout.actions, list[Any](), None
+def _predict(agent_policy: AgentPolicy, examples: Sequence[Example]) -> Predictions:
+    """Run the policy on the examples as steps of one episode, for realistic hidden states."""
+    actions, rows, state = agent_policy.policy.layout.actions, list[Any](), None
     for one in examples:
-        given = *policy_input(part, one.observation), state, None, one.mask
+        given = *policy_input(agent_policy, one.observation), state, None, one.mask
         probabilities = action_probabilities(*given) if actions.segments else np.zeros(0)
         action, state = predict(*given, None)
         rows.append(
             (actions.env_actions_of(action, 1)[0], [] if state is None else state, probabilities)
         )
-    return PolicyAnswers(*map(np.array, zip(*rows, strict=True)))
+    return Predictions(*map(np.array, zip(*rows, strict=True)))
 
 
 def _read(
     actions: ActionLayout,
     outputs: list[list[np.ndarray]],
     examples: Sequence[Example],
-    like: PolicyAnswers,
-) -> PolicyAnswers:
-    """Lay out a file's outputs. One that gives no probabilities gets those of `like`."""
-    found = PolicyAnswers(*map(np.copy, like))
+    like: Predictions,
+) -> Predictions:
+    """Arrange an exported file's raw outputs like the policy's, so that the two can be compared.
+
+    A file that outputs no probabilities gets those of `like`.
+    """
+    found = Predictions(*map(np.copy, like))
     columns = np.r_[tuple(actions.columns[leaf] for leaf in actions.leaves)]
     for row, (arrays, example) in enumerate(zip(outputs, examples, strict=True)):
         numbers = np.concatenate([np.ravel(array) for array in arrays], dtype=float)
@@ -103,13 +121,17 @@ def _read(
 
 def _find_difference(
     actions: ActionLayout,
-    found: PolicyAnswers,
-    expected: PolicyAnswers,
-    near: PolicyAnswers,
+    found: Predictions,
+    expected: Predictions,
+    near: Predictions,
     in_float32: bool = False,
 ) -> str | None:
-    """Say what differs by more than rounding explains. `near` are the nudged examples' answers."""
-    rounding = PolicyAnswers(*(8 * abs(a - b) for a, b in zip(near, expected, strict=True)))
+    """Describe the first difference that rounding cannot explain, or return None.
+
+    `near` holds the predictions for slightly perturbed examples, which show how far rounding can
+    move a result.
+    """
+    rounding = Predictions(*(8 * abs(a - b) for a, b in zip(near, expected, strict=True)))
     for name in "states", "probabilities":
         ours, theirs = getattr(found, name), getattr(expected, name)
         allowed = 1e-5 + 1e-3 * abs(theirs).max(initial=0) + getattr(rounding, name).max(initial=0)

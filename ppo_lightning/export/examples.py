@@ -1,4 +1,4 @@
-"""Makes up inputs like those that a policy saw in training, from its observation statistics."""
+"""Generates synthetic inputs for checking an export, from the policy's observation statistics."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,16 +16,17 @@ from ppo_lightning.torch_private import tree_map_only
 
 
 class Example(NamedTuple):
-    """One input, in the form that each kind of file takes.
+    """One synthetic input to a policy, in the form that each export format takes.
 
     Attributes:
-        observation: As `predict` takes it.
-        stacked: The same with each set as arrays, as a traced file takes it.
-        numbers: The arrays that the actor reads, in the order of their space.
+        observation: The observation, as `predict` takes it.
+        stacked: The observation with each set as arrays, as an .onnx or .pt2 file takes it.
+        numbers: The arrays that the actor reads, in the order of their space, for a .c file.
         mask: A flag for each category, or None if the policy takes no mask.
         passes_mask: Whether the mask is an input of its own, and no part of the observation.
-        categories: Those that exist. A set may have fewer elements than its action has categories.
-        state: The memory's, if there is one.
+        categories: The indices of the action categories that exist. A set may have fewer elements
+            than its action has categories.
+        state: The recurrent layer's hidden state, if there is one.
     """
 
     observation: Any
@@ -38,13 +39,17 @@ class Example(NamedTuple):
 
 
 class ExampleMaker:
-    """Gives the same examples each time. With a `nudge`, their numbers move by that share."""
+    """Generates a reproducible sequence of inputs like those that a policy saw in training.
 
-    def __init__(self, part: AgentPolicy, nudge: float = 0) -> None:
-        self._part, self._nudge, self._rng = part, nudge, np.random.default_rng(0)
+    With a `nudge`, the same examples are made with their numbers perturbed by that fraction.
+    """
+
+    def __init__(self, agent_policy: AgentPolicy, nudge: float = 0) -> None:
+        self._agent_policy, self._nudge, self._rng = agent_policy, nudge, np.random.default_rng(0)
 
     def make(self, set_size: int) -> Example:
-        policy, layout = self._part.policy, self._part.policy.layout.observations
+        """Return the next example, in which each set has up to `set_size` elements."""
+        policy, layout = self._agent_policy.policy, self._agent_policy.policy.layout.observations
         sizes = dict.fromkeys(layout.set_of.values(), set_size)
         for pointer in policy.layout.pointers:
             sizes[pointer.number] = min(sizes[pointer.number], int(pointer.leaf.space.n))
@@ -54,7 +59,7 @@ class ExampleMaker:
         for leaf in layout.leaves:
             if leaf is layout.mask_leaf:
                 flags = mask.astype(leaf.space.dtype or bool)
-                # Stacked frames all get the same.
+                # Stacked frames all get the same mask.
                 whole = flags if policy.layout.pointers else np.resize(flags, leaf.shape)
                 values.append((whole, flags[categories] if policy.layout.pointers else whole))
             elif leaf not in layout.public:
@@ -64,18 +69,23 @@ class ExampleMaker:
             else:
                 value = self._draw(leaf, (), layout, policy.observation_statistics.moments)
                 values.append((value, value))
-            if leaf in layout.public and (self._part.place is None or leaf.path != (AGENT,)):
+            if leaf in layout.public and (
+                self._agent_policy.place is None or leaf.path != (AGENT,)
+            ):
                 numbers.append(values[-1][0])
         observation, stacked = (assemble(layout.space, iter(v)) for v in zip(*values, strict=True))
-        if self._part.place is not None:
+        if self._agent_policy.place is not None:
             observation, stacked = observation[OWN], stacked[OWN]
         passes_mask = bool(policy.trained_with_masks) and not layout.mask_leaf
         given = mask if passes_mask or layout.mask_leaf else None
         return Example(observation, stacked, numbers, given, passes_mask, categories)
 
     def _mask(self, set_sizes: dict[int, int]) -> tuple[np.ndarray, np.ndarray]:
-        """Return a mask that leaves each segment a choice, and the categories that exist."""
-        layout = self._part.policy.layout
+        """Return a random action mask, and the indices of the categories that exist.
+
+        The mask allows at least one category of each categorical action.
+        """
+        layout = self._agent_policy.policy.layout
         counts = {one.logits.start: set_sizes[one.number] for one in layout.pointers}
         mask, exists = np.zeros((2, layout.actions.n_logits), bool)
         start = 0
@@ -87,8 +97,8 @@ class ExampleMaker:
         return mask, np.flatnonzero(exists)
 
     def _set(self, number: int, size: int) -> tuple[Any, Any]:
-        """Return a set as `predict` takes it, and as a traced file does."""
-        layouts = self._part.policy.layout.observations.sets
+        """Return a random set or graph twice: as `predict` takes it, and as a traced file does."""
+        layouts = self._agent_policy.policy.layout.observations.sets
         space, elements = layouts[number].leaf.space, self._elements(number, size)
         if isinstance(space, Graph):
             edges = self._elements(number + 1, size + 1) if layouts[number + 1].columns else None
@@ -100,7 +110,8 @@ class ExampleMaker:
         return tuple(_unstacked(elements, size)), elements
 
     def _elements(self, number: int, size: int) -> Any:
-        policy = self._part.policy
+        """Return `size` random elements of the observation's set `number`, stacked as arrays."""
+        policy = self._agent_policy.policy
         layout: SetLayout = policy.layout.observations.sets[number]
         moments = policy.all_statistics[1 + number].moments
         leaves = (self._draw(leaf, (size,), layout, moments) for leaf in layout.parts)
@@ -109,6 +120,7 @@ class ExampleMaker:
     def _draw(
         self, leaf: SpaceLeaf, batch: tuple[int, ...], layout: ColumnLayout, moments: Moments
     ) -> Any:
+        """Return a random value of one leaf space, following any running statistics of it."""
         space, size = leaf.space, (*batch, leaf.size)
         if not isinstance(space, Box):
             value = leaf.start + self._rng.integers(leaf.categories, size=size)
@@ -127,5 +139,6 @@ class ExampleMaker:
 
 
 def _unstacked(elements: Any, size: int) -> Iterator[Any]:
+    """Yield the elements of a stacked set one by one."""
     for row in range(size):
         yield tree_map_only(np.ndarray, lambda array, row=row: array[row], elements)  # type: ignore[misc]

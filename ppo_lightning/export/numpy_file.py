@@ -1,4 +1,4 @@
-"""The policy as a Python file: `numpy_runtime.py`, the operations' functions, and the blueprint."""
+"""Writes a policy as a Python file: `numpy_runtime.py`, its operations and its blueprint."""
 
 import base64
 import enum
@@ -16,17 +16,20 @@ from ppo_lightning.fused.graph.operation import Operation
 
 
 def source_of(blueprint: Blueprint) -> str:
+    """Return the source of a Python file that runs the policy with NumPy alone."""
     entries = "".join(f"POLICY[{key!r}] = {_literal(part)}\n" for key, part in blueprint.items())
     functions = map(_function, dict.fromkeys(step["kind"] for step in blueprint["operations"]))
     return "\n\n".join([inspect.getsource(numpy_runtime), *functions, entries])
 
 
 def _function(kind: Any) -> str:
+    """Return the source of an operation class's `numpy` method, as a top-level function."""
     source = textwrap.dedent(inspect.getsource(kind.numpy))
     return source.replace("@staticmethod\ndef numpy", f"def {_literal(kind)}")
 
 
 def _literal(value: Any) -> str:
+    """Return ASCII Python source for a blueprint value, with arrays encoded in base64."""
     if isinstance(value, type) and issubclass(value, Operation):
         return f"_{value.__name__}"
     if isinstance(value, np.ndarray):
@@ -37,7 +40,7 @@ def _literal(value: Any) -> str:
     if isinstance(value, list | tuple):
         items = "".join(f"{_literal(item)}, " for item in value)
         return f"[{items}]" if isinstance(value, list) else f"({items})"
-    # One that is also an integer or a text is the same key as that.
+    # An enum that is also an int or a str is the same dict key as its value.
     value = value.value if isinstance(value, enum.Enum) and isinstance(value, int | str) else value
     value = value.item() if isinstance(value, np.generic) else value
     if value is not None and type(value) not in (bool, int, float, str, bytes):

@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
-# The end of the file fills it in.
+# The policy's structure and weights, which are filled in at the end of the exported file.
 POLICY: dict[str, Any] = {}
 
 
 def predict(observation: Any, state: Any = None, action_masks: Any = None) -> tuple[Any, Any]:
-    """The most likely action for one raw observation or a batch, and the memory's next state.
+    """Return the most likely action and the next state, for one raw observation or a batch.
 
-    With memory, pass back the last `state`, or None at an episode's start. `action_masks` has a
-    flag for each category, true where it is allowed, or is `True` to allow them all.
+    For a recurrent policy, pass back the last `state`, or None at an episode's start.
+    `action_masks` has a flag for each category, true where it is allowed, or is `True` to allow
+    them all.
     """
     logits, means, state, batch = _run(observation, state, action_masks)
     scale, offset, low, high = POLICY["mapping"]
@@ -27,7 +28,7 @@ def predict(observation: Any, state: Any = None, action_masks: Any = None) -> tu
 
 
 def action_probabilities(observation: Any, state: Any = None, action_masks: Any = None) -> Any:
-    """That of each category, laid out as the flags of a mask are."""
+    """Return the probability of each action category, in the same order as `action_masks`."""
     logits, _, _, batch = _run(observation, state, action_masks)
     if not logits:
         raise ValueError("The action has no categories to give probabilities of.")
@@ -36,7 +37,11 @@ def action_probabilities(observation: Any, state: Any = None, action_masks: Any 
 
 
 def _run(observation: Any, state: Any, action_masks: Any) -> tuple[list[Any], Any, Any, Any]:
-    """Each segment's logits, the means, the next state, and the shape of the batch."""
+    """Run the network, and return its logits, its means, the next state and the batch's shape.
+
+    The logits are a list, with a masked array for each categorical action. The means are those of
+    the continuous actions.
+    """
     batch = _batch_in(observation)
     values = [np.hstack([_read(step, observation, state, batch) for step in POLICY["inputs"]])]
     values += [_elements(step, _pick(observation, step), batch) for step in POLICY["sets"]]
@@ -64,7 +69,10 @@ def _run(observation: Any, state: Any, action_masks: Any) -> tuple[list[Any], An
 
 
 def _batch_in(observation: Any) -> tuple[int, ...]:
-    """Where there are only sets, a batch is a list of them."""
+    """Return the batch shape: `()` for one observation, and `(n,)` for a batch of n.
+
+    Where the observation holds only sets, a batch is a list of them.
+    """
     for step in POLICY["inputs"]:
         if "path" in step:
             shape = np.shape(_pick(observation, step))
@@ -74,7 +82,11 @@ def _batch_in(observation: Any) -> tuple[int, ...]:
 
 
 def _elements(step: dict[str, Any], value: Any, batch: tuple[int, ...]) -> np.ndarray:
-    """A row for each: its owner in the batch, its place or its two nodes, and its features."""
+    """Return the elements of a set or a graph as a matrix, with one row for each.
+
+    A row holds the element's index in the batch, then its position in the set or an edge's two
+    nodes, and then its normalised features.
+    """
     parts, first_node, name = [], 0, f"observation{step['path'] or ''}"
     for owner, one in enumerate(value if batch else [value]):
         links = None
@@ -107,16 +119,22 @@ def _elements(step: dict[str, Any], value: Any, batch: tuple[int, ...]) -> np.nd
 
 
 def _count(elements: Any, step: dict[str, Any]) -> int:
+    """Return the number of elements in a set."""
     return len(elements) and len(_pick(elements, step["counted"]))
 
 
 def _pick(observation: Any, step: dict[str, Any]) -> Any:
+    """Return the part of a nested observation at the step's path of keys."""
     for key in step["path"]:
         observation = observation[key]
     return observation
 
 
 def _read(step: dict[str, Any], observation: Any, state: Any, batch: tuple[int, ...]) -> np.ndarray:
+    """Return one part of the network's input as float32 rows, validated and normalised.
+
+    The part is a piece of the observation, the recurrent state or a constant.
+    """
     size = batch[0] if batch else 1, step["size"]
     if step["kind"] == "state" and state is not None:
         return np.reshape(state, size).astype(np.float32)
@@ -138,10 +156,11 @@ def _read(step: dict[str, Any], observation: Any, state: Any, batch: tuple[int, 
 
 
 def _masks(observation: Any, given: Any, rows: int, sizes: list[int]) -> np.ndarray:
+    """Return the action masks as boolean rows, from the argument or else from the observation."""
     n_logits = sum(sizes)
     if given is None and POLICY["mask"] and POLICY["mask"]["path"][-1] in observation:
         given = np.reshape(_pick(observation, POLICY["mask"]), (rows, -1))
-        # Of stacked frames, the newest.
+        # With stacked frames, use the newest frame's mask.
         given = given if POLICY["sets"] else given[:, -n_logits:]
     if given is None and POLICY["trained_with_masks"]:
         raise ValueError(
@@ -161,6 +180,7 @@ def _masks(observation: Any, given: Any, rows: int, sizes: list[int]) -> np.ndar
 
 
 def _action(part: dict[str, Any], env_actions: np.ndarray, batch: tuple[int, ...]) -> Any:
+    """Rebuild an action in the structure, shape and dtype of its space from rows of numbers."""
     if "parts" in part:
         values = {key: _action(child, env_actions, batch) for key, child in part["parts"]}
         return values if part["kind"] == "dict" else tuple(values.values())
@@ -171,4 +191,5 @@ def _action(part: dict[str, Any], env_actions: np.ndarray, batch: tuple[int, ...
 
 
 def array(text: str) -> np.ndarray:
+    """Decode an array, such as a layer's weights, from the base64 text that this file stores."""
     return np.load(io.BytesIO(base64.b64decode(text)))

@@ -19,7 +19,7 @@ from ppo_lightning.export.examples import Example
 from ppo_lightning.export.traced import quietly
 from ppo_lightning.torch_private import tree_leaves, tree_map
 
-# It reads the inputs of one call after another as text, and prints each call's outputs as a line.
+# A test program, which reads each call's inputs as text and prints its outputs as one line.
 _C_MAIN = """
 #include <stdio.h>
 #define READ(array, n) for (int i = 0; i < n; i++) { \\
@@ -40,9 +40,9 @@ int main(void) {
 
 
 class ExportOutputs(NamedTuple):
-    """What a file gave for each example: the action's leaves, any state and any probabilities.
+    """An exported file's outputs for each example: the action, any state and any probabilities.
 
-    If something else had to stand in for the file, `unchecked` says why, and what.
+    If something else had to be run in place of the file, `unchecked` says why, and what.
     """
 
     outputs: list[list[np.ndarray]]
@@ -53,6 +53,8 @@ Runner = Callable[[Sequence[Example]], ExportOutputs]
 
 
 def of_pt2(content: bytes) -> Runner:
+    """Return a function that loads the bytes of a .pt2 file and runs them on examples."""
+
     def run(examples: Sequence[Example]) -> ExportOutputs:
         with quietly():
             return ExportOutputs(_run_program(torch.export.load(io.BytesIO(content)), examples))
@@ -61,6 +63,11 @@ def of_pt2(content: bytes) -> Runner:
 
 
 def of_onnx(content: bytes, names: list[str], program: torch.export.ExportedProgram) -> Runner:
+    """Return a function that runs the bytes of an ONNX file on examples, with onnxruntime.
+
+    `names` are the file's inputs. Without onnxruntime, the `program` that it came from is run.
+    """
+
     def run(examples: Sequence[Example]) -> ExportOutputs:
         try:
             import onnxruntime
@@ -84,6 +91,7 @@ def of_onnx(content: bytes, names: list[str], program: torch.export.ExportedProg
 
 
 def _run_program(program: torch.export.ExportedProgram, examples: Sequence[Example]) -> Any:
+    """Run a `torch.export` program on the examples, and return each one's output arrays."""
     module = program.module()
     to_tensors = partial(tree_map, lambda one: None if one is None else torch.from_numpy(one))
     with torch.no_grad():
@@ -105,14 +113,17 @@ def _in_batches(call: Callable[..., Any], examples: Sequence[Example]) -> list[l
 
 
 def _arrays(nested: Any) -> list[np.ndarray]:
+    """Return the leaves of a nested structure as arrays, without those that are None."""
     return [np.asarray(leaf) for leaf in tree_leaves(nested) if leaf is not None]
 
 
 def of_numpy(source: str) -> Runner:
+    """Return a function that runs the source of an exported .py file on examples."""
     return lambda examples: ExportOutputs(_run_numpy(source, {}, examples))
 
 
 def _run_numpy(source: str, entries: dict[str, Any], examples: Sequence[Example]) -> Any:
+    """Execute the source, add `entries` to its `POLICY`, and return each example's outputs."""
     exec(source, file := dict[str, Any]())
     file["POLICY"] |= entries
     outputs = []
@@ -125,6 +136,11 @@ def _run_numpy(source: str, entries: dict[str, Any], examples: Sequence[Example]
 
 
 def of_c(source: str, function: str, blueprint: dict[str, Any]) -> Runner:
+    """Return a function that compiles the source of a .c file and runs it on examples.
+
+    If it cannot be built or run here, the `blueprint` that it came from is run in NumPy.
+    """
+
     def run(examples: Sequence[Example]) -> ExportOutputs:
         try:
             return ExportOutputs(_run_c(source, function, examples))
@@ -142,7 +158,10 @@ def of_c(source: str, function: str, blueprint: dict[str, Any]) -> Runner:
 
 
 def _run_c(source: str, function: str, examples: Sequence[Example]) -> list[list[np.ndarray]]:
-    """Build a program around the function. A process of its own cannot crash this one."""
+    """Compile the C function into a test program, and return its outputs for each example.
+
+    The program runs in a process of its own, so that it cannot crash this one.
+    """
     compiler = next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None)
     if compiler is None:
         raise FileNotFoundError("there is no cc, gcc or clang on the PATH")

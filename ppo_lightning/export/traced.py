@@ -1,4 +1,4 @@
-"""The policy as an ONNX or a `torch.export` file."""
+"""Writes a policy as an ONNX or a .pt2 file, by tracing it with `torch.export`."""
 
 import contextlib
 import copy
@@ -26,13 +26,16 @@ _CPU = torch.device("cpu")
 
 
 class StandalonePolicy(nn.Module):
-    """Deterministic `predict` on a batch, in operations that can be traced."""
+    """A CPU copy of a policy that maps a batch of raw observations to deterministic actions.
+
+    It does what `predict` does, using only operations that `torch.export` can trace.
+    """
 
     mapping: Tensor
 
-    def __init__(self, part: AgentPolicy, probabilities: bool) -> None:
+    def __init__(self, agent_policy: AgentPolicy, probabilities: bool) -> None:
         super().__init__()
-        (policy, self._place, _), self._gives_probabilities = part, probabilities
+        (policy, self._place, _), self._gives_probabilities = agent_policy, probabilities
         self.policy = copy.deepcopy(policy).to(_CPU, torch.float32).requires_grad_(False)
         layout = policy.layout
         if layout.pointers and policy.head.has_own_distribution:
@@ -45,7 +48,10 @@ class StandalonePolicy(nn.Module):
         self.takes_mask = bool(policy.trained_with_masks) and not layout.observations.mask_leaf
 
     def forward(self, observation: Any, *rest: Tensor) -> Any:
-        """`rest` is the action mask and then the state, each where it applies."""
+        """Return the action, followed by the next state and the probabilities where they apply.
+
+        `rest` is the action mask and then the recurrent state, each where it applies.
+        """
         policy, layout, masks = (
             self.policy,
             self.policy.layout,
@@ -75,7 +81,10 @@ class StandalonePolicy(nn.Module):
         return (action, *more) if more else action
 
     def _lay_out(self, observation: Any, rows: int) -> Observations:
-        """Normalised."""
+        """Convert a batch of raw observations into the features, images and sets of the network.
+
+        The features and the sets are normalised.
+        """
         layout = self.policy.layout.observations
         # Some runtimes have no float64, so it is used only where it has to be.
         needs_float64 = self.policy.observation_statistics.needs_float64.any()
@@ -102,7 +111,7 @@ class StandalonePolicy(nn.Module):
         return Observations(features, tuple(images), tuple(sets))
 
     def example(self) -> tuple[tuple[Any, ...], list[str], list[Tensor]]:
-        """A batch of inputs, each tensor's name, and the tensors whose second size may vary."""
+        """Return inputs to trace with, their names, and the tensors whose second size may vary."""
         layout = self.policy.layout.observations
         values, names, varying = list[Any](), list[str](), list[Tensor]()
         for leaf in layout.leaves:
@@ -113,12 +122,12 @@ class StandalonePolicy(nn.Module):
             elif is_needed:
                 value = zeros((2, *leaf.shape), leaf.space.dtype, _CPU)
                 if leaf is layout.mask_leaf and self.policy.layout.pointers:
-                    varying.append(value := value.new_ones(2, self._flags))
+                    varying.append(value := value.new_ones(2, self._mask_size))
                 names.append(leaf.name)
             values.append(value if is_needed else None)
         rest = {}
         if self.takes_mask:
-            rest["action_mask"] = torch.ones(2, self._flags, dtype=torch.bool)
+            rest["action_mask"] = torch.ones(2, self._mask_size, dtype=torch.bool)
             varying += [rest["action_mask"]] * bool(self.policy.layout.pointers)
         if self.policy.state_size:
             rest["state"] = torch.zeros(2, self.policy.actor.state_size)
@@ -129,20 +138,20 @@ class StandalonePolicy(nn.Module):
         return (observation, *rest.values()), [*names, *rest], varying
 
     @property
-    def _flags(self) -> int:
-        """Those of the example's mask."""
+    def _mask_size(self) -> int:
+        """The number of entries in each action mask of the example inputs."""
         pointers, n_logits = self.policy.layout.pointers, self.policy.layout.actions.n_logits
         return n_logits + sum(traced_sets.EXAMPLE_SIZE - one.leaf.space.n for one in pointers)
 
 
 def content_of(
-    part: AgentPolicy, suffix: str, probabilities: bool
+    agent_policy: AgentPolicy, suffix: str, probabilities: bool
 ) -> tuple[bytes, torch.export.ExportedProgram, list[str]]:
-    """Return the file's bytes, the program that they were made from, and its inputs' names."""
-    policy = part.policy
+    """Return the bytes of an .onnx or .pt2 file, the traced program and its inputs' names."""
+    policy = agent_policy.policy
     if suffix == ".onnx" and not importlib.util.find_spec("onnxscript"):
         raise missing_extra("Exporting to ONNX", "export")
-    standalone = StandalonePolicy(part, probabilities).eval()
+    standalone = StandalonePolicy(agent_policy, probabilities).eval()
     arguments, input_names, varying = standalone.example()
     # Without a bound, PyTorch 2.7 cannot trace a slice.
     batch, shapes = torch.export.Dim("batch", max=2**31), torch.export.ShapesCollection()
@@ -178,7 +187,10 @@ def content_of(
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """The exporters report their own deprecations and absent packages, which no user can mend."""
+    """Silence warnings and logs while PyTorch's exporters run.
+
+    They report their own deprecations and missing packages, which no user can fix.
+    """
     disabled = logging.root.manager.disable
     logging.disable(max(disabled, logging.WARNING))
     try:

@@ -1,4 +1,7 @@
-"""Sets in an ONNX or a `torch.export` file. Those of one batch have equally many elements."""
+"""Handles set and graph observations in an ONNX or a .pt2 file, with traceable operations.
+
+All the sets in one batch must have the same number of elements.
+"""
 
 from typing import Any
 
@@ -18,7 +21,11 @@ _CPU, EXAMPLE_SIZE = torch.device("cpu"), 5
 
 
 def example_of(layouts: list[SetLayout]) -> tuple[Any, list[str]]:
-    """A batch of one leaf, stacked, and its tensors' names. A graph is a dict of its fields."""
+    """Return an example batch of one set or graph to trace with, and its tensors' names.
+
+    A graph is a dict of its fields, and has two `layouts`: that of its nodes, and that of its
+    edges.
+    """
 
     def stacked(layout: SetLayout) -> Any:
         count = EXAMPLE_SIZE + layout.are_edges
@@ -35,6 +42,7 @@ def example_of(layouts: list[SetLayout]) -> tuple[Any, list[str]]:
 
 
 def _leaves(layout: SetLayout, observation: Any) -> list[Tensor]:
+    """Return the tensors in the observation that hold a set's element features."""
     value = layout.leaf.pick(observation)
     if isinstance(layout.leaf.space, Graph) and layout.parts:
         value = value["edges" if layout.are_edges else "nodes"]
@@ -42,12 +50,13 @@ def _leaves(layout: SetLayout, observation: Any) -> list[Tensor]:
 
 
 def size_of(layout: SetLayout, observation: Any) -> tuple[int, int]:
-    """The batch's, and each set's."""
+    """Return the batch size, and the number of elements in each of the batch's sets."""
     rows, count, *_ = _leaves(layout, observation)[0].shape
     return rows, count
 
 
 def elements_of(policy: Policy, number: int, observation: Any) -> SetElements:
+    """Return the observation's set `number` as the network takes it: normalised, a row each."""
     layouts = policy.layout.observations.sets
     layout, links = layouts[number], None
     if layout.are_edges:
@@ -78,7 +87,11 @@ def elements_of(policy: Policy, number: int, observation: Any) -> SetElements:
 def pointed_logits(
     policy: Policy, outputs: Tensor, inputs: Observations, observation: Any
 ) -> tuple[list[Tensor], Tensor]:
-    """From the body's `outputs`: each segment's logits, forbidden where absent, and the rest."""
+    """Return the logits and the continuous means of a policy whose action picks from a set.
+
+    `outputs` are those of the actor's body. The logits are a list, with a tensor for each
+    categorical action, in which absent elements are masked out.
+    """
     assert policy.pointing is not None
     layout, logits, start = policy.layout, [], 0
     chosen = {layout.actions.columns[one.leaf].start: k for k, one in enumerate(layout.pointers)}

@@ -1,1 +1,1 @@
-"""Models and settings from Stable-Baselines3 and its RL Zoo."""
+"""Imports trained models from Stable-Baselines3, and settings from its RL Zoo."""

@@ -1,4 +1,4 @@
-"""A frame stack that starts each episode as `VecFrameStack` does."""
+"""Configures frame stacking for an imported model, to start episodes as `VecFrameStack` does."""
 
 from typing import Any
 
@@ -13,10 +13,14 @@ from ppo_lightning.sb3.vec_normalize import VecNormalizeStatistics
 from ppo_lightning.settings.options import EnvOptions, Settings
 
 
-def stacking_like(
+def frame_stack_settings(
     model: SB3Model, statistics: VecNormalizeStatistics, env: Any, options: EnvOptions
 ) -> dict[str, Any]:
-    """The settings to change. `frame_stack` repeats the first frame where the model saw zeros."""
+    """Return the changes to the settings that pad the frame stack as the model's was padded.
+
+    `frame_stack` repeats an episode's first frame, where the model saw zeros. So it is replaced by
+    Gymnasium's `FrameStackObservation`, with matching padding.
+    """
     if options.frame_stack == 1:
         return {}
     unstacked = Settings(env_options=options.changed({"frame_stack": 1, "ignore_keys": ()}))
@@ -26,7 +30,7 @@ def stacking_like(
     frames = leaves_of(spaces.observation, "observation")
     shapes = {leaf.path: leaf.shape for leaf in leaves_of(model.spaces.observation, "observation")}
     if any(shapes.get(leaf.path) == (options.frame_stack, *leaf.shape) for leaf in frames):
-        # Only Gymnasium's own stack adds an axis.
+        # The model was trained with Gymnasium's frame stack, since only that adds an axis.
         return {}
     blanks = [_blank(leaf, statistics) for leaf in frames]
     padding = assemble(spaces.observation, (blank.tolist() for blank in blanks))
@@ -41,7 +45,7 @@ def stacking_like(
 
 
 def _blank(leaf: SpaceLeaf, statistics: VecNormalizeStatistics) -> np.ndarray:
-    """The raw frame that reaches the stack as zeros."""
+    """Return the raw frame that `VecNormalize`, if it was used, turns into the stack's zeros."""
     space, moments = leaf.space, statistics.observations.get(leaf.path)
     if not isinstance(space, Box):
         return np.zeros(leaf.shape, int)

@@ -1,4 +1,4 @@
-"""A module that acts as a Stable-Baselines3 model does."""
+"""Implements `PPOModule.from_sb3`, which builds a module that acts as an SB3 model does."""
 
 from collections.abc import Mapping
 from operator import attrgetter
@@ -10,7 +10,7 @@ from ppo_lightning.envs.spaces.images import channels_setting
 from ppo_lightning.envs.spaces.leaves import EnvSpaces, leaves_of
 from ppo_lightning.envs.spaces.observations import observed_leaves
 from ppo_lightning.errors import PPOError
-from ppo_lightning.sb3.frame_stack import stacking_like
+from ppo_lightning.sb3.frame_stack import frame_stack_settings
 from ppo_lightning.sb3.model_file import (
     SB3Model,
     policy_settings,
@@ -24,6 +24,10 @@ from ppo_lightning.settings.options import GROUPS, Settings
 
 
 def import_model(cls: Any, path: Any, env: Any, statistics: Any, given: Mapping[str, Any]) -> Any:
+    """Return a module of class `cls` with the settings and weights of the model at `path`.
+
+    `statistics` is the model's `VecNormalize` or its file, and `given` holds the user's settings.
+    """
     model = read_model(path)
     module = cls(env, **_arguments_for(model, statistics, env, given))
     copy_model(model, statistics, module.policy)
@@ -34,7 +38,10 @@ def import_model(cls: Any, path: Any, env: Any, statistics: Any, given: Mapping[
 def _arguments_for(
     model: SB3Model, statistics: Any, env: Any, given: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """What is `given` beats how the model was trained, but cannot change how it acts."""
+    """Return the module's arguments: the model's settings, merged with the user's `given` ones.
+
+    The user's may override how the model was trained, but not anything that changes how it acts.
+    """
     settings = Settings.among(given)
     if settings.init_from:
         raise PPOError("init_from cannot be given to from_sb3, which brings its own weights.")
@@ -51,7 +58,7 @@ def _arguments_for(
     settings = settings.changed(
         {k: v for k, v in (found | fixed).items() if not settings.was_given(k)}
     )
-    settings = settings.changed(stacking_like(model, normalized, env, settings.env_options))
+    settings = settings.changed(frame_stack_settings(model, normalized, env, settings.env_options))
     if settings.network.channels is None and (channels := _channels_like(model, env, settings)):
         settings = settings.changed({"network.channels": channels})
     values = settings.given_values()

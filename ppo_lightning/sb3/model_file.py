@@ -1,6 +1,6 @@
-"""A Stable-Baselines3 `.zip`, read without running its code, and the settings that match it.
+"""Reads a Stable-Baselines3 `.zip` without running its code, and derives the matching settings.
 
-Its `data` is JSON. Beside each pickled object stand that object's attributes as text.
+The archive's `data` is JSON. Beside each pickled object, it holds that object's attributes as text.
 """
 
 import base64
@@ -33,6 +33,8 @@ _ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu"}
 
 
 class SB3Model(NamedTuple):
+    """The content of a Stable-Baselines3 `.zip`: its saved attributes, weights and spaces."""
+
     path: Path
     data: dict[str, Any]
     weights: dict[str, Tensor]
@@ -47,36 +49,42 @@ class SB3Model(NamedTuple):
         return bool(self.data["policy_class"].get("__module__") == _MASKABLE)
 
     def layers(self, prefix: str) -> list[str]:
-        """The names of the layers in one of its `nn.Sequential`s that have weights, in order."""
+        """Return the names of the layers with weights in the `nn.Sequential` `prefix`, in order."""
         found = (
             re.fullmatch(rf"{re.escape(prefix)}\.(\d+)\.weight", name) for name in self.weights
         )
         return [f"{prefix}.{n}" for n in sorted(int(match[1]) for match in found if match)]
 
     def hidden_layers(self, network: str) -> list[str]:
-        """Before version 1.8, both networks could start with the same layers."""
+        """Return the names of the hidden layers of `policy_net` or `value_net`, in order.
+
+        Before Stable-Baselines3 1.8, both networks could start with shared layers, which are
+        included.
+        """
         return self.layers("mlp_extractor.shared_net") + self.layers(f"mlp_extractor.{network}")
 
 
 def cannot_import(cause: str, way_out: str = "Train a new policy here instead") -> PPOError:
+    """Return the error for a model that cannot be imported, with its cause and what to do."""
     return PPOError(f"The model cannot be imported, because {cause}. {way_out}.")
 
 
 def read_model(path: str | os.PathLike[str]) -> SB3Model:
+    """Read a PPO or MaskablePPO `.zip`. Other algorithms and unsupported policies are refused."""
     path = Path(path).expanduser()
-    # Like Stable-Baselines3's `load`, it takes the name that `save` was given.
+    # Like Stable-Baselines3's `load`, accept the name that `save` was given, without `.zip`.
     if not path.is_file() and Path(f"{path}.zip").is_file():
         path = Path(f"{path}.zip")
     try:
         with zipfile.ZipFile(path) as archive:
             data, weights = json.loads(archive.read("data")), io.BytesIO(archive.read("policy.pth"))
-        seen, done = (
+        observation_space, action_space = (
             space_from(read_pickle(_pickle_of(data[f"{n}_space"])))
             for n in ("observation", "action")
         )
         tensors = dict(torch.load(weights, "cpu", weights_only=True))
-        model = SB3Model(path, data, tensors, EnvSpaces(seen, done))
-        home = str(data["policy_class"]["__module__"])
+        model = SB3Model(path, data, tensors, EnvSpaces(observation_space, action_space))
+        policy_module = str(data["policy_class"]["__module__"])
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise PPOError(f"Cannot read {path}: {error.strerror}.") from error
     except Exception as error:
@@ -85,21 +93,30 @@ def read_model(path: str | os.PathLike[str]) -> SB3Model:
         ) from error
     if "clip_range" not in data:
         kind = {"cg_max_steps": "TRPO", "gae_lambda": "A2C"}
-        name = next((kind[key] for key in kind if key in data), home.split(".")[-2:][0].upper())
+        name = next(
+            (kind[key] for key in kind if key in data), policy_module.split(".")[-2:][0].upper()
+        )
         raise PPOError(f"{path} holds a model of another algorithm ({name}), and not of PPO.")
-    _require_carried_over(model, home)
+    _require_supported_policy(model, policy_module)
     return model
 
 
 def _pickle_of(stored: Mapping[str, str]) -> bytes:
+    """Return the pickle bytes of an object that is stored in the model's JSON."""
     return base64.b64decode(stored[":serialized:"])
 
 
-def _require_carried_over(model: SB3Model, home: str) -> None:
-    if "recurrent" in home:
-        raise cannot_import("RecurrentPPO's LSTM replaces its input, and ours stands beside it")
-    if home not in ("stable_baselines3.common.policies", _MASKABLE):
-        raise cannot_import(f"it has a custom policy class, from {home}")
+def _require_supported_policy(model: SB3Model, policy_module: str) -> None:
+    """Raise for a recurrent or custom policy, gSDE, or a custom features extractor.
+
+    `policy_module` is the name of the module that defines the policy's class.
+    """
+    if "recurrent" in policy_module:
+        raise cannot_import(
+            "RecurrentPPO's LSTM replaces its input, but here the two are concatenated"
+        )
+    if policy_module not in ("stable_baselines3.common.policies", _MASKABLE):
+        raise cannot_import(f"it has a custom policy class, from {policy_module}")
     if model.data.get("use_sde"):
         raise cannot_import("it explores by gSDE (use_sde), which is not offered here")
     extractor = _class_in(model, "features_extractor_class")
@@ -110,11 +127,12 @@ def _require_carried_over(model: SB3Model, home: str) -> None:
 
 
 def _class_in(model: SB3Model, key: str) -> str:
+    """Return the dotted name of the class under `key` in `policy_kwargs`, or else ""."""
     return str(model.policy_kwargs.get(key, "")).removeprefix("<class '").removesuffix("'>")
 
 
 def policy_settings(model: SB3Model) -> dict[str, Any]:
-    """Those under which the same weights act in the same way, by their dotted names."""
+    """Return the network settings under which the model's weights act the same, by dotted name."""
     activation = _class_in(model, "activation_fn").removeprefix("torch.nn.modules.activation.")
     if activation and activation not in _ACTIVATIONS:
         raise cannot_import(
@@ -142,7 +160,10 @@ def policy_settings(model: SB3Model) -> dict[str, Any]:
 
 
 def training_settings(model: SB3Model, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Those with which it was trained. What is `given` need not be found."""
+    """Return the hyperparameters that the model was trained with, by dotted name.
+
+    It warns of those that cannot be read or have no equivalent, unless the user has `given` them.
+    """
     data = model.data
     found, lost = {}, []
     for name in _SAME_NAMES:
@@ -173,7 +194,10 @@ def training_settings(model: SB3Model, given: Mapping[str, Any]) -> dict[str, An
 
 
 def _unpickled_setting(stored: Mapping[str, str]) -> Any:
-    """A schedule, or one of NumPy's numbers. Acting needs neither, so a failure is no error."""
+    """Return a pickled schedule or NumPy number as a setting's value, or None if it is unreadable.
+
+    Acting needs neither, so a failure is not an error.
+    """
     try:
         return read_schedule(_pickle_of(stored))
     except Exception:

@@ -1,4 +1,4 @@
-"""The Python that the RL Zoo writes into its YAML, such as `dict(net_arch=[64])`, as values."""
+"""Parses the Python snippets in the RL Zoo's YAML, such as `dict(net_arch=[64])`, into values."""
 
 import ast
 from typing import Any
@@ -7,7 +7,10 @@ from ppo_lightning.errors import PPOError
 
 
 def parse_python(text: str, key: str) -> Any:
-    """Nothing is evaluated. A name, such as `nn.ReLU`, becomes that text."""
+    """Return the value of a Python snippet without running it. `key` names it in errors.
+
+    A name, such as `nn.ReLU`, becomes that text.
+    """
     try:
         return _value_of(ast.parse(text.strip(), mode="eval").body)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
@@ -18,6 +21,7 @@ def parse_python(text: str, key: str) -> Any:
 
 
 def _value_of(node: ast.expr) -> Any:
+    """Return the value of a syntax node, which may be a literal, a name or a `dict(...)` call."""
     match node:
         case ast.Call(func=ast.Name(id="dict"), args=[], keywords=keywords):
             if len({keyword.arg for keyword in keywords} - {None}) < len(keywords):

@@ -1,22 +1,26 @@
-"""The schedules of Stable-Baselines3 and of its Zoo, as a number or as (start, end)."""
+"""Reads the pickled schedules of Stable-Baselines3 and its Zoo as a number or as (start, end)."""
 
 import pickletools
 from typing import Any
 
 from ppo_lightning.checkpoint.pickled import PickledObject, read_pickle
 
-Line = float | tuple[float, float]
+ConstantOrLinear = float | tuple[float, float]
 _ZOO_MODULES = {"rl_zoo3.utils", "utils.utils"}
 _PASSES_ON = "get_schedule_fn.<locals>.<lambda>"
 
 
-def read_schedule(content: bytes) -> Line | None:
-    """None for one that only running it could tell from another."""
+def read_schedule(content: bytes) -> ConstantOrLinear | None:
+    """Return a pickled schedule as a constant or as (start, end), without running its code.
+
+    Return None for a schedule that could be identified only by running it.
+    """
     parts = [argument for _, argument, _ in pickletools.genops(content)]
     return _closure(parts) if "CodeType" in parts else _instance(read_pickle(content))
 
 
-def _instance(schedule: Any) -> Line | None:
+def _instance(schedule: Any) -> ConstantOrLinear | None:
+    """Return the value of a number or of a known schedule object, or None for anything else."""
     match schedule:
         case float() | int():
             return float(schedule)
@@ -31,8 +35,12 @@ def _instance(schedule: Any) -> Line | None:
     return None
 
 
-def _closure(parts: list[Any]) -> Line | None:
-    """Older versions made closures, each over one number. They are known by their names."""
+def _closure(parts: list[Any]) -> ConstantOrLinear | None:
+    """Return the value of a schedule that was pickled as a closure, or None if it is unknown.
+
+    Older versions made closures, each over one number. They are recognised by their names among
+    `parts`, the arguments of the pickle's opcodes.
+    """
     texts = {part for part in parts if isinstance(part, str)}
     names = {text for text in texts if ".<locals>." in text} - {_PASSES_ON}
     numbers = [part for part in parts if isinstance(part, float)]

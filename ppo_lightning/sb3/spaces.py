@@ -1,4 +1,4 @@
-"""A model's spaces, and where the numbers of the environment's spaces stand in them."""
+"""Matches a Stable-Baselines3 model's spaces to the environment's, element by element."""
 
 from typing import Any
 
@@ -11,13 +11,16 @@ from ppo_lightning.envs.spaces.images import is_image
 from ppo_lightning.envs.spaces.leaves import EnvSpaces, SpaceLeaf, leaves_of
 from ppo_lightning.errors import PPOError
 
-# The leaves in the model's order. Each array has the model's shape, and holds our flat indices.
-Places = dict[SpaceLeaf, np.ndarray]
+# For each leaf, in the model's order: an array of the model's shape that holds our flat indices.
+IndexMaps = dict[SpaceLeaf, np.ndarray]
 _SAME_ENV = "Give the environment that it was trained in, with the same wrappers and frame_stack."
 
 
 def space_from(stored: Any) -> Space:
-    """Without any `start`, which Stable-Baselines3 ignores."""
+    """Rebuild a Gymnasium space from its pickled attributes.
+
+    Any `start` is dropped, because Stable-Baselines3 ignores it.
+    """
     match stored:
         case PickledObject(spaces=dict(children)):
             return Dict([(key, space_from(child)) for key, child in children.items()])
@@ -30,14 +33,17 @@ def space_from(stored: Any) -> Space:
     return Discrete(stored.n)
 
 
-def is_picture(space: Any) -> bool:
-    """By Stable-Baselines3's rule, which is narrower than ours."""
+def is_sb3_image(space: Any) -> bool:
+    """Return whether Stable-Baselines3 treats a space as an image, by a stricter rule than ours."""
     is_bytes = isinstance(space, Box) and space.dtype == np.uint8 and len(space.shape) == 3
     return bool(is_bytes and (space.low == 0).all() and (space.high == 255).all())
 
 
-def match_spaces(theirs: EnvSpaces, leaves: list[SpaceLeaf], actions: Space) -> Places:
-    """Refuses observed `leaves` and `actions` that would mean something else to the model."""
+def match_spaces(theirs: EnvSpaces, leaves: list[SpaceLeaf], actions: Space) -> IndexMaps:
+    """Return, for each observation leaf, where the model's elements are in the environment's.
+
+    Raise if the observation `leaves` or the `actions` would mean something else to the model.
+    """
     ((stored, action),) = _pairs(theirs.action, leaves_of(actions, "action"), "action")
     if isinstance(action.space, Box):
         _require_same_bounds(stored, action)
@@ -62,6 +68,10 @@ def channels_first_in(theirs: Space, leaves: list[SpaceLeaf]) -> dict[SpaceLeaf,
 
 
 def _pairs(space: Space, leaves: list[SpaceLeaf], root: str) -> list[tuple[SpaceLeaf, SpaceLeaf]]:
+    """Pair each leaf of the model's `space` with the environment's leaf at the same path.
+
+    Raise if their keys, types or categories differ, or if the environment's do not start at 0.
+    """
     theirs, ours = leaves_of(space, root), {leaf.path: leaf for leaf in leaves}
     if {stored.path for stored in theirs} != set(ours):
         raise PPOError(
@@ -88,6 +98,7 @@ def _pairs(space: Space, leaves: list[SpaceLeaf], root: str) -> list[tuple[Space
 
 
 def _require_same_bounds(stored: SpaceLeaf, action: SpaceLeaf) -> None:
+    """Raise unless the environment's Box of actions holds floats, and matches the model's Box."""
     if stored.shape != action.shape:
         raise _mismatch(stored, action, "shape")
     for bound in ("low", "high"):
@@ -101,11 +112,15 @@ def _require_same_bounds(stored: SpaceLeaf, action: SpaceLeaf) -> None:
 
 
 def _places(stored: SpaceLeaf, leaf: SpaceLeaf) -> np.ndarray:
+    """Return an array of the model's shape that holds each element's flat index in our `leaf`.
+
+    It accounts for frame stacking, transposed images and flattening.
+    """
     ours = np.arange(leaf.size).reshape(leaf.shape)
     # VecFrameStack joins frames along their last or first axis, and we along a new one.
     joined = [np.concatenate(list(ours), axis) for axis in (-1, 0)] if ours.ndim > 1 else []
     for places in (ours, *joined):
-        if is_picture(stored.space) and places.ndim == 3 and np.argmin(places.shape):
+        if is_sb3_image(stored.space) and places.ndim == 3 and np.argmin(places.shape):
             # As VecTransposeImage does.
             places = places.transpose(2, 0, 1)
         if places.shape == stored.shape:
@@ -117,6 +132,7 @@ def _places(stored: SpaceLeaf, leaf: SpaceLeaf) -> np.ndarray:
 
 
 def _mismatch(stored: SpaceLeaf, leaf: SpaceLeaf, field: str) -> PPOError:
+    """Return the error for a space whose `field` differs between the model and the environment."""
     return PPOError(
         f"The model's {leaf.name} space has the {field} {getattr(stored.space, field)}, but that "
         f"of env is {leaf.space}. {_SAME_ENV}"

@@ -1,4 +1,4 @@
-"""The statistics of a `VecNormalize`, from the object or from its file."""
+"""Reads the statistics of a `VecNormalize`, from the object or from its file."""
 
 import contextlib
 import os
@@ -18,7 +18,10 @@ _LARGEST_NEIGHBOUR = 2**24
 
 
 class VecNormalizeStatistics(NamedTuple):
-    """`observations` are by the path of their leaf. What was not normalised is left out."""
+    """The running means and variances that a `VecNormalize` kept of observations and returns.
+
+    `observations` is keyed by each leaf's path in the space. What was not normalised is left out.
+    """
 
     observations: dict[tuple[str, ...], Moments]
     returns: Moments | None
@@ -26,11 +29,16 @@ class VecNormalizeStatistics(NamedTuple):
 
 
 def read_statistics(given: Any, model: SB3Model) -> VecNormalizeStatistics:
+    """Return the statistics in `given`, which is a `VecNormalize`, its file, False or None.
+
+    False means that there are none. So does None, which is refused if the model was trained with
+    some.
+    """
     if given is None and model.data.get("_last_original_obs"):
         raise PPOError(
             "The model was trained under VecNormalize, and acts differently without it. Pass the "
             "path of its file, such as vecnormalize.pkl, as statistics=. If it scaled only the "
-            "rewards, statistics=False gives the same actions, with values in its unit."
+            "rewards, statistics=False gives the same actions, but value estimates stay scaled."
         )
     if given is None or given is False:
         return VecNormalizeStatistics({}, None, 0.0)
@@ -62,6 +70,7 @@ def read_statistics(given: Any, model: SB3Model) -> VecNormalizeStatistics:
 
 
 def _read_file(path: Path) -> Any:
+    """Read the attributes of a pickled `VecNormalize`, without running its code."""
     try:
         return read_pickle(path.read_bytes())
     except OSError as error:
@@ -73,15 +82,17 @@ def _read_file(path: Path) -> Any:
 
 
 def _moments(running: Any) -> Moments:
+    """Convert a `RunningMeanStd` of Stable-Baselines3 into `Moments`."""
     mean, variance = (np.array(part, np.float64, ndmin=1) for part in (running.mean, running.var))
     return Moments(float(running.count), mean, variance)
 
 
 def _scaled_rewards(source: Any, folder: Path | None) -> bool | None:
-    """Whether training did, or None if nothing tells.
+    """Return whether rewards were normalised in training, or None if that cannot be found out.
 
-    Stable-Baselines3's recipe for loading switches `norm_reward` off, and only the file remembers.
-    The recipe keeps that beside the model, and the Zoo one folder down.
+    Stable-Baselines3's recipe for loading switches `norm_reward` off, and only the saved file keeps
+    the earlier value. So that file is looked for in the model's `folder`, where the recipe keeps
+    it, and one folder down, where the Zoo does.
     """
     if source.norm_reward:
         return True

@@ -1,4 +1,4 @@
-"""Copy a Stable-Baselines3 model's weights and statistics into a policy."""
+"""Copies a Stable-Baselines3 model's weights and normalisation statistics into a policy."""
 
 import math
 from typing import Any
@@ -18,7 +18,7 @@ from ppo_lightning.policy.images import PixelScaling
 from ppo_lightning.policy.networks import Network
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.sb3.model_file import SB3Model, cannot_import
-from ppo_lightning.sb3.spaces import Places, is_picture, match_spaces
+from ppo_lightning.sb3.spaces import IndexMaps, is_sb3_image, match_spaces
 from ppo_lightning.sb3.vec_normalize import VecNormalizeStatistics, read_statistics
 
 Layer = tuple[Tensor, Tensor]
@@ -26,6 +26,10 @@ Layer = tuple[Tensor, Tensor]
 
 @torch.no_grad()
 def copy_model(model: SB3Model, statistics: Any, policy: Policy) -> None:
+    """Copy the model's weights and `VecNormalize` statistics into `policy`, so that it acts alike.
+
+    Raise if the spaces or the architectures do not match.
+    """
     if policy.layout.root:
         raise cannot_import("env has several agents", "Give the environment of one")
     unread, layout = set(model.weights), policy.layout.observations
@@ -58,7 +62,10 @@ def copy_model(model: SB3Model, statistics: Any, policy: Policy) -> None:
 
 
 def _cnn_of(model: SB3Model, extractor: str, leaf: SpaceLeaf) -> list[str]:
-    """The names of its layers. Before version 1.7, only the shared extractor was stored."""
+    """Return the names of the layers of the model's CNN for one leaf, or none if it has no CNN.
+
+    Before Stable-Baselines3 1.7, only the shared features extractor was stored.
+    """
     for name in (extractor, "features_extractor"):
         prefix = f"{name}.extractors.{leaf.path[0]}" if leaf.path else name
         if convolutions := model.layers(f"{prefix}.cnn"):
@@ -66,10 +73,11 @@ def _cnn_of(model: SB3Model, extractor: str, leaf: SpaceLeaf) -> list[str]:
     return []
 
 
-def _require_same_images(model: SB3Model, layout: ObservationLayout, places: Places) -> None:
+def _require_same_images(model: SB3Model, layout: ObservationLayout, places: IndexMaps) -> None:
+    """Raise unless the model and our policy give the same leaves a CNN, with the same axes."""
     for stored, leaf in zip(leaves_of(model.spaces.observation, ""), places, strict=True):
         has_cnn = bool(_cnn_of(model, "pi_features_extractor", leaf))
-        if is_picture(stored.space) and not has_cnn:
+        if is_sb3_image(stored.space) and not has_cnn:
             raise cannot_import("it flattens an image into an MLP, and here an image gets a CNN")
         if leaf in layout.images and not has_cnn:
             raise cannot_import(
@@ -93,6 +101,7 @@ def _require_same_images(model: SB3Model, layout: ObservationLayout, places: Pla
 
 
 def _take(model: SB3Model, unread: set[str], name: str) -> Layer:
+    """Return the weight and the bias of the layer `name`, and remove them from `unread`."""
     weight, bias = f"{name}.weight", f"{name}.bias"
     if weight not in model.weights or bias not in model.weights:
         raise cannot_import(f"it has no {name}")
@@ -101,6 +110,7 @@ def _take(model: SB3Model, unread: set[str], name: str) -> Layer:
 
 
 def _copy_layers(layers: list[Layer], target: nn.Module, what: str) -> None:
+    """Load `layers` into the linear and convolutional layers of `target`, checking shapes."""
     ours = [layer for layer in target.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
     theirs, needed = [[*w.shape] for w, _ in layers], [[*layer.weight.shape] for layer in ours]
     if theirs != needed:
@@ -119,6 +129,7 @@ def _copy_cnns(
     network: Network,
     layout: ObservationLayout,
 ) -> None:
+    """Copy the model's CNNs into a network's image encoders, adjusting for the scale of pixels."""
     for encoder in network.modules():
         if not isinstance(encoder, ImageEncoder):
             continue
@@ -129,8 +140,12 @@ def _copy_cnns(
         _copy_layers(layers, encoder, "CNN")
 
 
-def _in_our_order(weight: Tensor, policy: Policy, places: Places) -> Tensor:
-    """Its features follow the keys. Ours are the numbers, then the one-hots, then the images."""
+def _in_our_order(weight: Tensor, policy: Policy, places: IndexMaps) -> Tensor:
+    """Reorder the input columns of the model's first layer to match our policy's features.
+
+    The model's features follow the observation's keys. Ours are the continuous values, then the
+    one-hots, then the images.
+    """
     layout = policy.layout.observations
     cnns = {
         layout.images[e.index]: e.width
@@ -149,8 +164,13 @@ def _in_our_order(weight: Tensor, policy: Policy, places: Places) -> Tensor:
     return torch.cat([columns[leaf] for leaf in order], 1)
 
 
-def _copy_statistics(statistics: VecNormalizeStatistics, policy: Policy, places: Places) -> float:
-    """Gives what its values must be multiplied by, to be in our unit of reward."""
+def _copy_statistics(
+    statistics: VecNormalizeStatistics, policy: Policy, places: IndexMaps
+) -> float:
+    """Copy the observation and return statistics into the policy.
+
+    Return the factor that converts the model's value estimates to the policy's reward scale.
+    """
     if statistics.observations:
         layout = policy.layout.observations
         policy.observation_statistics.assign(_observation_moments(statistics, layout, places))
@@ -161,8 +181,9 @@ def _copy_statistics(statistics: VecNormalizeStatistics, policy: Policy, places:
 
 
 def _observation_moments(
-    statistics: VecNormalizeStatistics, layout: ObservationLayout, places: Places
+    statistics: VecNormalizeStatistics, layout: ObservationLayout, places: IndexMaps
 ) -> Moments:
+    """Return the `VecNormalize` observation statistics in the order of our policy's columns."""
     count, mean, variance = 0.0, np.zeros(layout.width), np.ones(layout.width)
     for leaf in layout.inputs:
         own = statistics.observations.get(leaf.path)

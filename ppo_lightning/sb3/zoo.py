@@ -1,4 +1,4 @@
-"""An entry of the RL Zoo's `ppo.yml`, as the arguments of `PPOModule`."""
+"""Converts an entry of the RL Zoo's `ppo.yml` into the arguments of `PPOModule`."""
 
 import difflib
 import importlib.util
@@ -14,7 +14,7 @@ from ppo_lightning.settings.options import Settings
 from ppo_lightning.settings.rules import BOOLEAN, integer, number
 from ppo_lightning.settings.yaml_text import read_file
 
-# Stable-Baselines3's, where an entry is silent and ours differ.
+# The defaults of Stable-Baselines3 that differ from ours, for keys that an entry leaves out.
 _DEFAULTS = {"n_envs": 1, "n_steps": 2048, "learning_rate": 3e-4}
 _RECURRENT_DEFAULTS = _DEFAULTS | {"n_steps": 128, "batch_size": 128}
 _OTHER_ALGORITHMS = (
@@ -30,7 +30,7 @@ _OTHER_ALGORITHMS = (
     "tqc",
     "trpo",
 )
-# What our memory is, in RecurrentPPO's words.
+# The `policy_kwargs` of RecurrentPPO that describe our LSTM.
 _OUR_LSTM = {"enable_critic_lstm": True, "shared_lstm": False, "n_lstm_layers": 1}
 _FLAT_MINIGRID = "minigrid.wrappers.FlatObsWrapper"
 _COUNTS = ("n_envs", "n_steps", "batch_size", "n_epochs")
@@ -48,7 +48,7 @@ _REASONS = {
     "use_sde": "gSDE is not offered, so the noise is Gaussian, from this library's log_std_init",
     "clip_range_vf": "override value_loss to clip the critic's change",
     "activation_fn": "only tanh and relu are offered, so it is tanh",
-    "ortho_init": "the first weights are always orthogonal",
+    "ortho_init": "the initial weights are always orthogonal",
     "features_extractor_class": "give your nn.Module as network.encoder",
     "optimizer_class": "override configure_optimizers",
     "callback": "give a Lightning callback under trainer.callbacks",
@@ -57,21 +57,25 @@ _REASONS = {
 
 
 def convert(path: str, env: str) -> tuple[dict[str, Any], list[str]]:
-    """The arguments, and a line for each thing that cannot be carried over."""
+    """Convert the entry for `env` in the Zoo file at `path`.
+
+    Return the arguments of `PPOModule`, and a message for each thing that could not be converted.
+    """
     algorithm = Path(path).stem
     if algorithm in _OTHER_ALGORITHMS:
         raise PPOError(f"{path} holds the settings of {algorithm.upper()}. Give the Zoo's ppo.yml.")
     entry = _entry_for(env, path)
     policy = str(entry.get("policy", "MlpPolicy"))
     if algorithm == "ppo_lstm" and policy in _POLICIES:
-        # Its default entry names a policy that RecurrentPPO lacks.
+        # That file's default entry names a policy that RecurrentPPO lacks.
         entry["policy"] = policy.replace("Policy", "LstmPolicy")
-    conversion = _Conversion(entry, env)
+    conversion = _ZooConversion(entry, env)
     Settings.among(conversion.model)
     return {"preset": None} | conversion.model, conversion.missing
 
 
 def _entry_for(env: str, path: str) -> dict[str, Any]:
+    """Return the Zoo file's entry for `env`, falling back on its `atari` or `default` entry."""
     entries = read_file(path)
     if not isinstance(entries, Mapping) or "model" in entries:
         raise PPOError(f"{path} is not a file of the RL Zoo, which has an entry for each id.")
@@ -84,7 +88,10 @@ def _entry_for(env: str, path: str) -> dict[str, Any]:
 
 
 def _can_be_found(name: str) -> bool:
-    """Only Gymnasium is imported to find out. Importing another package would run its code."""
+    """Return whether the wrapper with this dotted name seems to be installed.
+
+    Only Gymnasium is imported to find out, because importing another package would run its code.
+    """
     package = name.partition(".")[0]
     if package != "gymnasium":
         return bool(package.isidentifier() and importlib.util.find_spec(package))
@@ -95,6 +102,7 @@ def _can_be_found(name: str) -> bool:
 
 
 def _mapping(value: Any, key: str) -> dict[str, Any]:
+    """Return an entry's value as a dict. It may be a mapping, text such as `dict(a=1)` or None."""
     value = parse_python(value, key) if isinstance(value, str) else value
     if not isinstance(value, Mapping | None):
         raise PPOError(f"{key} must be a mapping, or text such as dict(a=1), not {value!r:.80}.")
@@ -102,11 +110,15 @@ def _mapping(value: Any, key: str) -> dict[str, Any]:
 
 
 def _reference(name: str, init_args: dict[str, Any]) -> Any:
+    """Return a class as a config names it: by its path, with its `init_args` if it has any."""
     return {"class_path": name, "init_args": init_args} if init_args else name
 
 
-class _Conversion:
-    """Each step takes its keys out of the entry. Whatever is left is missing."""
+class _ZooConversion:
+    """Converts one Zoo entry into module arguments (`model`) and what has no match (`missing`).
+
+    Each step takes its keys out of the entry, and whatever is left is reported as missing.
+    """
 
     def __init__(self, entry: dict[str, Any], env: str) -> None:
         defaults = _RECURRENT_DEFAULTS if "Lstm" in str(entry.get("policy")) else _DEFAULTS
@@ -124,16 +136,18 @@ class _Conversion:
             "update": {"recompute_advantages": False},
             "normalize": self._normalization(),
         }
-        self._miss(self._entry)
-        self._miss(self._policy, "policy_kwargs.")
+        self._report_missing(self._entry)
+        self._report_missing(self._policy, "policy_kwargs.")
 
-    def _miss(self, left: Mapping[str, Any], prefix: str = "") -> None:
+    def _report_missing(self, left: Mapping[str, Any], prefix: str = "") -> None:
+        """Add a message to `missing` for each key in `left` that has a value, with the reason."""
         for key, value in left.items():
             if value is not None:
                 reason = _REASONS.get(key, "there is no such setting here")
                 self.missing.append(f"{prefix}{key} ({value!r:.60}): {reason}.")
 
     def _numbers(self) -> dict[str, Any]:
+        """Return the numeric hyperparameters. A `lin_X` schedule becomes `[X, 0.0]`."""
         found: dict[str, Any] = {}
         for key in [key for key in (*_COUNTS, *_SCHEDULES, *_NUMBERS) if key in self._entry]:
             value = self._entry.pop(key)
@@ -145,6 +159,7 @@ class _Conversion:
         return found
 
     def _environment(self) -> dict[str, Any]:
+        """Return `env_options`, from the entry's wrappers, keyword arguments and frame stack."""
         entry, given = self._entry, self._entry.pop("env_wrapper", None) or []
         if self._env.package == "minigrid" and not given:
             # No network reads its mission as text, so the Zoo's own entries all flatten it.
@@ -175,17 +190,17 @@ class _Conversion:
             "kwargs": kwargs,
             "wrappers": wrappers,
             "frame_stack": entry.pop("frame_stack", None),
-            # A game lasts up to 108,000 frames.
+            # An Atari episode lasts up to 108,000 frames.
             "episode_cutoff": self._env.package == "ale_py" and 27_000,
             "info_keys": [
                 key for key in ([keys] if isinstance(keys, str) else keys) if key != "is_success"
             ],
         }
-        self._miss(monitor, "monitor_kwargs.")
+        self._report_missing(monitor, "monitor_kwargs.")
         return {name: value for name, value in options.items() if value}
 
     def _atari(self, arguments: dict[str, Any], kwargs: dict[str, Any]) -> list[Any]:
-        """The wrappers that stand in for AtariWrapper. It adds to the game's `kwargs`."""
+        """Return the Gymnasium wrappers that replace `AtariWrapper`. It may add to `kwargs`."""
         shared = ("noop_max", "frame_skip", "screen_size")
         init_args = {key: arguments.pop(key) for key in shared if key in arguments}
         lacks = ["press FIRE"]
@@ -195,21 +210,22 @@ class _Conversion:
             kwargs["frameskip"] = 1
             lacks.append("add its frame skip to the game's own")
         self.missing.append(
-            "AtariWrapper: Gymnasium's preprocessing stands in, which does not "
+            "AtariWrapper: Gymnasium's preprocessing is used instead, which does not "
             f"{', or '.join(lacks)}."
         )
         rewards = _ATARI_REWARDS if arguments.pop("clip_reward", True) else []
-        self._miss(arguments, "AtariWrapper.")
+        self._report_missing(arguments, "AtariWrapper.")
         return [_reference("gymnasium.wrappers.AtariPreprocessing", init_args), *rewards]
 
     def _network(self, numbers: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the `network` settings, from the entry's policy name and `policy_kwargs`."""
         entry, policy = self._entry, self._policy
         name = str(entry.pop("policy", "MlpPolicy"))
         if name.replace("Lstm", "") not in _POLICIES:
-            self._miss({"policy": name})
+            self._report_missing({"policy": name})
         network: dict[str, Any] = {"rescale_actions": False}
         if entry.get("use_sde"):
-            # That of gSDE scales a matrix of noise, and would be far too small here.
+            # gSDE's `log_std_init` scales a matrix of noise, and would be far too small here.
             policy.pop("log_std_init", None)
         else:
             entry.pop("use_sde", None)
@@ -233,19 +249,20 @@ class _Conversion:
                 ("features_dim", 512) if name.startswith("Cnn") else ("cnn_output_dim", 256)
             )
             network |= {"image_features": extractor.pop(key, width), "share_encoder": shares}
-            self._miss(extractor, "features_extractor_kwargs.")
+            self._report_missing(extractor, "features_extractor_kwargs.")
         if "Lstm" in name:
             network |= {"memory": "lstm", "memory_size": policy.pop("lstm_hidden_size", 256)}
             # RecurrentPPO's gradients flow through all of an episode that a minibatch holds.
             sizes = filter(None, (numbers["n_steps"], numbers["batch_size"]))
             network["sequence_length"] = min(sizes, default=1)
             self._policy = {k: v for k, v in policy.items() if (k, v) not in _OUR_LSTM.items()}
-            self.missing.append(f"{name}: here the LSTM's output stands beside its input.")
+            self.missing.append(f"{name}: here the LSTM's output is concatenated with its input.")
         return network
 
     def _widths(self, net_arch: Any) -> dict[str, Any]:
+        """Return the hidden layer sizes of the actor and the critic, from a `net_arch`."""
         if isinstance(net_arch, list) and net_arch and isinstance(net_arch[-1], Mapping):
-            # The form of before version 1.8, whose first layers both networks shared.
+            # The form before Stable-Baselines3 1.8, whose first layers both networks shared.
             *shared, own = net_arch
             net_arch = {key: [*shared, *own.get(key, [])] for key in ("pi", "vf")}
             self.missing += [f"net_arch: each network gets its own copy of {shared}."] * bool(
@@ -253,13 +270,16 @@ class _Conversion:
             )
         if not isinstance(net_arch, Mapping):
             return {"hidden_sizes": net_arch}
-        self._miss({k: v for k, v in net_arch.items() if k not in ("pi", "vf")}, "net_arch.")
+        self._report_missing(
+            {k: v for k, v in net_arch.items() if k not in ("pi", "vf")}, "net_arch."
+        )
         actor, critic = net_arch.get("pi", []), net_arch.get("vf", [])
         return {"hidden_sizes": actor} | (
             {} if critic == actor else {"critic_hidden_sizes": critic}
         )
 
     def _normalization(self) -> dict[str, Any]:
+        """Return the `normalize` settings, from the keys `normalize` and `normalize_advantage`."""
         given = self._entry.pop("normalize", False)
         given = parse_python(given, "normalize") if isinstance(given, str) else given
         options = {} if isinstance(given, bool) else _mapping(given, "normalize")
@@ -269,5 +289,7 @@ class _Conversion:
             "rewards": options.pop("norm_reward", is_on),
             "advantages": self._entry.pop("normalize_advantage", True),
         }
-        self._miss({k: v for k, v in options.items() if (k, v) != ("clip_obs", 10)}, "normalize.")
+        self._report_missing(
+            {k: v for k, v in options.items() if (k, v) != ("clip_obs", 10)}, "normalize."
+        )
         return found

@@ -1,4 +1,7 @@
-"""The Zoo imports many packages before it looks an id up. Here the id names its own."""
+"""Finds the package that registers an environment id of the RL Zoo.
+
+The Zoo imports many packages before it looks an id up. Here an id names its own, as `module:Id`.
+"""
 
 import importlib.util
 import re
@@ -17,7 +20,10 @@ _PACKAGES = {
 
 
 class LocatedEnv(NamedTuple):
-    """The `id` and `kwargs` for `fit`, and a line for whatever it will still lack."""
+    """A Zoo environment as `fit` takes it: its id, its package and its keyword arguments.
+
+    `missing` has a message for whatever the user must still install or name.
+    """
 
     id: str
     package: str
@@ -26,6 +32,7 @@ class LocatedEnv(NamedTuple):
 
 
 def locate(env: str) -> LocatedEnv:
+    """Resolve a Zoo id to a `module:Id` that `fit` can make, replacing ids that ale-py dropped."""
     module, _, name = env.rpartition(":")
     package, kwargs, missing = _package_of(name), {}, []
     if old := re.fullmatch(r"(\w+)Deterministic(-v[04])", name):
@@ -43,10 +50,11 @@ def locate(env: str) -> LocatedEnv:
 
 
 def _package_of(name: str) -> str:
+    """Return the module that registers a known third-party environment id, or "" for any other."""
     for pattern, package in _PACKAGES.items():
         if re.fullmatch(pattern, name):
             return package
-    # Only its registry tells Pong-v4 from Ant-v4.
+    # Only importing ale-py, which registers its ids, tells Pong-v4 from Ant-v4.
     if re.fullmatch(r"\w+-v[04]", name) and importlib.util.find_spec("ale_py"):
         importlib.import_module("ale_py")
         if "AtariEnv" in str(getattr(gymnasium.registry.get(name), "entry_point", "")):

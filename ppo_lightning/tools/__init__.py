@@ -1,1 +1,1 @@
-"""`tune` and `compare`: many runs of the public module."""
+"""Tools built on the public `PPOModule`: `check`, `tune`, `compare` and `plot`."""

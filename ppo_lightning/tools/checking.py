@@ -1,4 +1,4 @@
-"""`check`: a few seconds of random play, and what they show to be wrong with an environment."""
+"""Implements `check`, which finds faults in an environment from seconds of random actions."""
 
 import contextlib
 import math
@@ -25,10 +25,10 @@ from ppo_lightning.rollout.rollout import Rollout
 from ppo_lightning.rollout.state import RunState
 from ppo_lightning.tools.symptoms import RolloutSymptoms
 
-# It plays for longer while it has not yet seen the reward vary, or enough episodes end.
+# The longer time applies until the reward has varied and enough episodes have ended.
 _SECONDS, _PATIENT_SECONDS = 2.0, 10.0
 _ROLLOUT_SECONDS, _FEWEST_STEPS, _MOST_STEPS = 0.3, 4, 2048
-# An action may take some steps to show.
+# An action may take some steps to have a visible effect.
 _ENOUGH_TO_COMPARE = 20
 _MOST_STEPS_SIDE_BY_SIDE = 512
 _UNSEEDED = (
@@ -40,12 +40,12 @@ _UNSEEDED = (
 
 @dataclass(frozen=True)
 class Check:
-    """What `check` has found.
+    """The result of `check`: the problems found in an environment, and a random baseline.
 
     Attributes:
-        problems: A sentence for each. It is empty for a sound environment.
-        random_return: The mean return of random play, or NaN if no episode ended.
-        steps_per_second: Of random play, with the given vectorisation.
+        problems: A message for each problem. It is empty for a sound environment.
+        random_return: The mean return of random actions, or NaN if no episode ended.
+        steps_per_second: The speed of stepping with random actions, with the given vectorisation.
     """
 
     problems: list[str]
@@ -54,61 +54,82 @@ class Check:
 
 
 def check(env: Any, **settings: Any) -> Check:
-    """Play at random for a few seconds, train nothing, and name what would keep PPO from learning.
+    """Take random actions for a few seconds, and report what would keep PPO from learning.
+
+    Nothing is trained.
 
     Args:
-        env: As for `PPOModule`.
+        env: The environment, in any form that `PPOModule` takes.
         **settings: Arguments of `PPOModule`.
     """
     return check_module(PPOModule(env, **settings))
 
 
 def check_module(module: PPOModule) -> Check:
-    trial = _RandomPlay(module)
+    """Run `check` on a module's environment. An exception there is reported as a problem."""
+    checker = _RandomActionChecker(module)
     with seeded_globals(0):
         try:
-            problems = trial.find_problems()
+            problems = checker.find_problems()
         except PPOError as error:
             problems = [str(error)]
         except Exception as error:
-            problems = [" ".join([f"It raised {error!r}.", *getattr(error, "__notes__", [])])]
-    mean = statistics.fmean(trial.returns) if trial.returns else math.nan
-    return Check(problems, mean, trial.steps / (trial.seconds or math.inf))
+            problems = [
+                " ".join([f"The check raised {error!r}.", *getattr(error, "__notes__", [])])
+            ]
+    mean = statistics.fmean(checker.returns) if checker.returns else math.nan
+    return Check(problems, mean, checker.steps / (checker.seconds or math.inf))
 
 
-class _RandomPlay:
+class _RandomActionChecker:
+    """Collects rollouts with random actions in a module's environment, and looks for faults.
+
+    It also records the episodes' returns, the steps taken and the seconds that they took.
+    """
+
     def __init__(self, module: PPOModule) -> None:
         self._run, self._policies = module.live_run, list(module.group_policies.values())
         self.returns, self.steps, self.seconds = list[float](), 0, 0.0
-        self._n_copies, self._n_steps = 0, _FEWEST_STEPS
+        self._n_envs, self._n_steps = 0, _FEWEST_STEPS
 
     def _opened(self) -> contextlib.closing[EnvRunner]:
+        """Open the sub-environments, in a context manager that closes them."""
         run = self._run
         count = run.source.count(run.settings.n_envs)
         if "n_envs" in run.left_open and run.settings.env_options.vectorization == "sync":
-            # With fewer, each gets further into its episodes.
+            # With fewer sub-environments, each gets further into its episodes.
             count = run.source.own_count or 2
         wanted = env_identities(count, run.state.seed, 0, 1)
         return contextlib.closing(
             run.source.open(run.layouts[0], run.multi_agent, wanted, None, RestartBudget())
         )
 
-    def _rollouts(self, envs: EnvRunner, n_steps: int, actions: int) -> Iterator[list[Rollout]]:
-        """Always from the same seeds. `actions` is the seed of the random player."""
+    def _rollouts(self, envs: EnvRunner, n_steps: int, action_seed: int) -> Iterator[list[Rollout]]:
+        """Yield random-action rollouts without end, as a list with one for each policy.
+
+        Every call starts from the same environment seeds. `action_seed` seeds the random actions.
+        """
         changes = {"n_steps": n_steps, "env_options.whole_episodes": False}
         settings = self._run.settings.changed(changes | {"env_options.replay_limit": 0})
-        state, player = RunState(self._run.state.seed), at_random(np.random.default_rng(actions))
+        state, player = (
+            RunState(self._run.state.seed),
+            at_random(np.random.default_rng(action_seed)),
+        )
         collector = collector_for(envs)(envs, self._policies, settings, state, 0)
         acts = [lambda steps, noise: player.begin(steps)] * len(self._policies)
         while True:
             began = time.perf_counter()
             rollouts, self._summary = collector.collect(acts, 0)
-            self._took = time.perf_counter() - began
+            self._rollout_seconds = time.perf_counter() - began
             yield rollouts
 
     def find_problems(self) -> list[str]:
+        """Run every check, and return a message for each problem.
+
+        State shared between sub-environments is reported alone, as it may cause the others.
+        """
         try:
-            problems = self._find_in_random_play()
+            problems = self._find_with_random_actions()
         except Exception:
             # Shared state may be the cause.
             if self._shares_state():
@@ -117,10 +138,11 @@ class _RandomPlay:
         return [SHARED_STATE] if self._shares_state() else problems
 
     def _shares_state(self) -> bool:
+        """Return whether stepping one sub-environment changes what happens in another."""
         run, source = self._run, self._run.source
         if source.shares_a_process(source.count(run.settings.n_envs)):
             opened = contextlib.closing(source.open_pair(run.layouts[0], run.multi_agent))
-        elif self._n_copies > 1 and source.own_count:
+        elif self._n_envs > 1 and source.own_count:
             opened = self._opened()
         else:
             return False
@@ -128,25 +150,32 @@ class _RandomPlay:
             n_steps = min(self._n_steps, _MOST_STEPS_SIDE_BY_SIDE)
             return share_state(envs, collector_for(envs).run_episodes, len(self._policies), n_steps)
 
-    def _find_in_random_play(self) -> list[str]:
+    def _find_with_random_actions(self) -> list[str]:
+        """Return the problems with seeding, actions, observations, rewards and episode ends."""
         with self._opened() as envs:
-            self._n_copies = len(envs.sub_envs)
+            self._n_envs = len(envs.sub_envs)
             next(self._rollouts(envs, _FEWEST_STEPS, 0))
-            n_steps = int(np.clip(_FEWEST_STEPS * _ROLLOUT_SECONDS / self._took, 32, _MOST_STEPS))
-            self._n_steps = n_steps = n_steps if self._took < 1 else _FEWEST_STEPS
+            n_steps = int(
+                np.clip(_FEWEST_STEPS * _ROLLOUT_SECONDS / self._rollout_seconds, 32, _MOST_STEPS)
+            )
+            self._n_steps = n_steps = n_steps if self._rollout_seconds < 1 else _FEWEST_STEPS
             found = self._compare_repeats(envs, n_steps)
             starts = [next(self._rollouts(envs, 1, 0)) for _ in range(2)]
             others = self._find_symptoms(envs, n_steps)
         # A physics engine may keep caches through a reset, and drift apart only later.
         if found == [_UNSEEDED] and _are_equal(*starts):
-            found *= not _are_equal(self._first_of_new(n_steps), self._first_of_new(n_steps))
+            found *= not _are_equal(
+                self._rollouts_of_new_envs(n_steps), self._rollouts_of_new_envs(n_steps)
+            )
         return found + others
 
-    def _first_of_new(self, n_steps: int) -> list[Rollout]:
+    def _rollouts_of_new_envs(self, n_steps: int) -> list[Rollout]:
+        """Return the first rollouts of newly created environments."""
         with self._opened() as envs:
             return next(self._rollouts(envs, n_steps, 0))
 
     def _find_symptoms(self, envs: EnvRunner, n_steps: int) -> list[str]:
+        """Collect rollouts for a few seconds, and return what `RolloutSymptoms` finds in them."""
         problems, groups = list[str](), [RolloutSymptoms() for _ in self._policies]
         for rollouts in self._rollouts(envs, n_steps, 2):
             self._count(self._summary)
@@ -161,12 +190,17 @@ class _RandomPlay:
         return problems
 
     def _count(self, summary: RolloutSummary) -> None:
+        """Add a rollout's episode returns, steps and duration to the totals."""
         self.returns += [episode["return"] for episode in summary.episodes]
-        self.steps, self.seconds = self.steps + summary.env_steps, self.seconds + self._took
+        self.steps, self.seconds = (
+            self.steps + summary.env_steps,
+            self.seconds + self._rollout_seconds,
+        )
 
     def _compare_repeats(self, envs: EnvRunner, n_steps: int) -> list[str]:
+        """Return a problem if a seed does not reproduce its rollout, or actions are ignored."""
         if self._run.settings.env_options.vectorization == "envpool":
-            # Its resets take no seed.
+            # EnvPool's resets take no seed.
             return []
         first, again, other = (next(self._rollouts(envs, n_steps, seed)) for seed in (0, 0, 1))
         if not _are_equal(first, again):
@@ -180,6 +214,8 @@ class _RandomPlay:
 
 
 def _are_equal(ours: Sequence[Rollout], theirs: Sequence[Rollout]) -> bool:
+    """Return whether two lists of rollouts have the same observations, rewards and terminations."""
+
     def outcomes(rollout: Rollout) -> list[torch.Tensor]:
         features, images, sets = rollout.observations
         elements = (torch.from_numpy(np.concatenate(one)) for one in sets)

@@ -1,4 +1,4 @@
-"""`compare`: several configs on the same seeds."""
+"""Implements `compare`, which trains several configs on the same seeds and reports scores."""
 
 import csv
 import importlib.util
@@ -23,13 +23,13 @@ from ppo_lightning.module import PPOModule
 from ppo_lightning.run.metrics_file import metrics_in
 from ppo_lightning.tools.plots import figures
 from ppo_lightning.tools.plots.runs import find_runs
-from ppo_lightning.tools.search.configs import ConfigLike, RunConfig, require_no_input
+from ppo_lightning.tools.search.configs import ConfigLike, RunConfig, refuse_overwriting_input
 from ppo_lightning.tools.search.limits import read_counts
 from ppo_lightning.tools.search.resuming import (
     BuiltConfig,
     ConfigRecord,
-    as_it_began,
     record_of,
+    resumed_config,
     settings_in,
     warn_of_unchecked,
 )
@@ -62,7 +62,8 @@ def compare(
     Args:
         configs: Config files, or a mapping from names to configs. There, a config is a file, a
             mapping of its sections, or a mapping of `PPOModule`'s arguments. A function from an
-            observation to an action may stand in for one, and plays in the first's environment.
+            observation to an action may replace a config as a baseline. It is scored in the first
+            config's environment.
         seeds: How many seeds to run, counted from 0. They replace a config's own.
         out: The folder for the runs, `scores.csv`, `table.md` and `curves.png`. What it already
             holds of the same configs is resumed.
@@ -70,12 +71,12 @@ def compare(
     """
     seeds, jobs = read_counts(seeds=seeds, jobs=jobs)
     named = configs if isinstance(configs, Mapping) else names_of(configs)
-    entrants = {str(name): c if callable(c) else RunConfig.read(c) for name, c in named.items()}
-    return run_comparison(entrants, seeds, Path(out), jobs)
+    candidates = {str(name): c if callable(c) else RunConfig.read(c) for name, c in named.items()}
+    return run_comparison(candidates, seeds, Path(out), jobs)
 
 
 def names_of(files: Sequence[str | os.PathLike[str]]) -> dict[str, str]:
-    """A file goes by its stem, unless another has the same."""
+    """Map a display name to each config file: its stem, or its path if stems are shared."""
     if isinstance(files, str | os.PathLike):
         files = [files]
     paths, stems = [os.fspath(file) for file in files], [Path(file).stem for file in files]
@@ -88,9 +89,14 @@ def names_of(files: Sequence[str | os.PathLike[str]]) -> dict[str, str]:
 
 
 def run_comparison(
-    entrants: Mapping[str, RunConfig | Rule], seeds: int, out: Path, jobs: int
+    candidates: Mapping[str, RunConfig | Rule], seeds: int, out: Path, jobs: int
 ) -> Comparison:
-    configs = {name: one for name, one in entrants.items() if isinstance(one, RunConfig)}
+    """Train and score each candidate on each seed, write the results to `out` and return them.
+
+    A candidate is a config, or a rule: a function from an observation to an action. Runs that `out`
+    already holds are resumed, and their stored scores are reused.
+    """
+    configs = {name: one for name, one in candidates.items() if isinstance(one, RunConfig)}
     if not configs:
         raise PPOError("compare needs at least one config, which names the environment.")
     if not importlib.util.find_spec("matplotlib"):
@@ -102,10 +108,12 @@ def run_comparison(
             modules[name] = config.build()
         except PPOError as error:
             raise PPOError(f"In {name}: {error}") from error
-    if len(entrants) > len(configs) and has_several_agents(next(iter(modules.values()))):
-        raise PPOError("A rule plays one agent, so leave it out of a comparison in a game.")
+    if len(candidates) > len(configs) and has_several_agents(next(iter(modules.values()))):
+        raise PPOError(
+            "A function acts for one agent, so leave it out of a multi-agent comparison."
+        )
     for file_name in _RESULT_FILES:
-        require_no_input(out / file_name, list(configs.values()))
+        refuse_overwriting_input(out / file_name, list(configs.values()))
     with sole_use_of(out):
         for name, config in configs.items():
             configs[name], modules[name] = _claim(folders[name], config, modules[name], name)
@@ -115,18 +123,19 @@ def run_comparison(
             for seed in range(seeds)
             if (score := _stored_score(folders[name], seed, module))
         }
-        scores, faults = _score_the_rest({**entrants, **configs}, folders, seeds, jobs, stored)
+        scores, faults = _score_the_rest({**candidates, **configs}, folders, seeds, jobs, stored)
         if not any(name in configs for name, _ in scores):
             raise next(fault for (name, _), fault in faults.items() if name in configs)
         pools = all(module.settings.agents.opponents == "pool" for module in modules.values())
         measure = measure_of(scores.values(), pools)
         failures = {run: cause_of(fault) for run, fault in faults.items()}
-        comparison = Comparison.of(scores, list(entrants), range(seeds), measure, failures)
+        comparison = Comparison.of(scores, list(candidates), range(seeds), measure, failures)
         _write_results(comparison, folders, out)
     return comparison
 
 
 def _folders(names: Sequence[str], out: Path) -> dict[str, Path]:
+    """Return a distinct folder under `out` for each config's name, safe on any file system."""
     stems = [re.sub(r"[^\w]+", "_", name)[-100:] or "_" for name in names]
     # Some file systems do not tell upper from lower case.
     folded = [stem.casefold() for stem in stems]
@@ -137,14 +146,17 @@ def _folders(names: Sequence[str], out: Path) -> dict[str, Path]:
 
 
 def _claim(folder: Path, config: RunConfig, module: PPOModule, name: str) -> BuiltConfig:
-    """Return the config as its runs in `folder` began. Runs of another config are refused."""
+    """Record the config in `folder`, and return it with the settings that any runs there have.
+
+    A folder that holds runs of another config is refused.
+    """
     built, record = BuiltConfig(config, module), record_of(config, module)
     if any(folder.glob(f"*/{_SCORE_FILE}")) or any(folder.glob("*/checkpoints/*.ckpt")):
         stored = _stored_record(folder)
-        if not (stored and (resumed := as_it_began(stored, record, built))):
+        if not (stored and (resumed := resumed_config(stored, record, built))):
             raise PPOError(
                 f"{folder} holds runs of other settings or code than {name} has now, or of some "
-                "that cannot be shown to be the same. Remove that folder, or give another out."
+                "that cannot be shown to be the same. Remove that folder, or change `out`."
             )
         if stored["fingerprint"] is None:
             warn_of_unchecked(folder)
@@ -155,6 +167,7 @@ def _claim(folder: Path, config: RunConfig, module: PPOModule, name: str) -> Bui
 
 
 def _stored_record(folder: Path) -> ConfigRecord | None:
+    """Return the record of the config whose runs `folder` holds, in the current format."""
     last = next(folder.glob("*/checkpoints/last.ckpt"), None)
     checkpoint = plain_parts_of(last) if last else None
     settings = settings_in(checkpoint["hyper_parameters"]) if checkpoint else {}
@@ -169,6 +182,7 @@ def _read_json(path: Path) -> Any:
 
 
 def _stored_score(folder: Path, seed: int, module: PPOModule) -> RunScore | None:
+    """Return the score that an earlier call stored for this seed, or None if it needs scoring."""
     if not (path := folder / f"seed_{seed}" / _SCORE_FILE).exists():
         return None
     try:
@@ -178,21 +192,24 @@ def _stored_score(folder: Path, seed: int, module: PPOModule) -> RunScore | None
 
 
 def _score_the_rest(
-    entrants: Mapping[str, RunConfig | Rule],
+    candidates: Mapping[str, RunConfig | Rule],
     folders: Mapping[str, Path],
     seeds: int,
     jobs: int,
     stored: Mapping[tuple[str, int], RunScore],
 ) -> tuple[dict[tuple[str, int], RunScore], dict[tuple[str, int], Exception]]:
-    """By name and seed, all the scores, and the faults of the runs that have none."""
+    """Run whatever has no stored score in worker processes, and store each config's new scores.
+
+    Return all the scores, and the exceptions of the runs that have none, both by name and seed.
+    """
     scores, faults = dict(stored), {}
-    first = next(one for one in entrants.values() if isinstance(one, RunConfig))
+    first = next(one for one in candidates.values() if isinstance(one, RunConfig))
     calls: dict[tuple[str, int], tuple[Any, ...]] = {}
-    for seed, (name, entrant) in itertools.product(range(seeds), entrants.items()):
-        if not isinstance(entrant, RunConfig):
-            calls[name, seed] = score_rule, first, seed, entrant
+    for seed, (name, candidate) in itertools.product(range(seeds), candidates.items()):
+        if not isinstance(candidate, RunConfig):
+            calls[name, seed] = score_rule, first, seed, candidate
         elif (name, seed) not in stored:
-            calls[name, seed] = score_run, entrant, seed, folders[name] / f"seed_{seed}"
+            calls[name, seed] = score_run, candidate, seed, folders[name] / f"seed_{seed}"
     with workers(jobs) as pool:
         for (name, seed), score in score_each(pool, calls, "compare"):
             if isinstance(score, Exception):
@@ -206,6 +223,7 @@ def _score_the_rest(
 
 
 def _write_results(comparison: Comparison, folders: Mapping[str, Path], out: Path) -> None:
+    """Write `scores.csv`, `table.md` and `curves.png` to `out`."""
     writer = csv.writer(text := io.StringIO())
     writer.writerow(["config", "seed", comparison.measure])
     for name, scores in comparison.scores.items():

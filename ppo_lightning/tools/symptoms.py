@@ -1,4 +1,4 @@
-"""What the rollouts of random play show of the observations, the rewards and the episodes' ends."""
+"""Finds faults in an environment's observations, rewards and episode ends from random rollouts."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -12,17 +12,25 @@ _KEPT_ROWS = 10_000
 
 
 class RolloutSymptoms:
-    """Those of one group of agents."""
+    """Accumulates statistics of one policy's random-action rollouts, and reports faults in them.
+
+    It detects frozen observations, constant rewards, episodes that never end, and a time limit that
+    is reported as a termination.
+    """
 
     def __init__(self) -> None:
-        self._samples = self._followed = self._changed = 0
+        # All steps, those that did not terminate, and those of them that changed the observation.
+        self._samples = self._non_terminal = self._changed = 0
         self._rewards: set[float] = set()
         # Of the episodes that have ended, how many had each length.
         self._terminated, self._truncated = Counter[int](), Counter[int]()
-        self._depths: np.ndarray | None = None
-        self._clocked: list[np.ndarray] = []
+        # The step number that each sub-environment has reached in its episode.
+        self._last_step_numbers: np.ndarray | None = None
+        # Rows of a step number followed by features of that step's observation.
+        self._timed_features: list[np.ndarray] = []
 
     def add(self, rollout: Rollout) -> None:
+        """Add a rollout to the statistics. It must continue from the previous one."""
         count, goes_on = rollout.n_samples, ~rollout.terminated.numpy()
         if not count:
             return
@@ -33,12 +41,15 @@ class RolloutSymptoms:
             changed |= ~np.fromiter(are_equal, bool)
         for part in (features, *images):
             changed |= (part[:count] != part[rollout.successor]).flatten(1).any(1).numpy()
-        self._samples, self._followed = self._samples + count, self._followed + goes_on.sum()
+        self._samples, self._non_terminal = (
+            self._samples + count,
+            self._non_terminal + goes_on.sum(),
+        )
         self._changed += (changed & goes_on).sum()
         self._rewards |= {float(rollout.rewards.min()), float(rollout.rewards.max())}
-        depths = self._depths_in(rollout)
-        self._terminated.update(depths[~goes_on].tolist())
-        self._truncated.update(depths[rollout.truncated.numpy() & goes_on].tolist())
+        step_numbers = self._step_numbers_in(rollout)
+        self._terminated.update(step_numbers[~goes_on].tolist())
+        self._truncated.update(step_numbers[rollout.truncated.numpy() & goes_on].tolist())
         if self._samples - count < _KEPT_ROWS:
             totals = [image[:count].flatten(1).sum(1).numpy() for image in images]
             totals += [[*map(len, one[:count])] for one in sets]
@@ -47,30 +58,37 @@ class RolloutSymptoms:
                 for one in sets
                 for k in range(one[0].shape[1])
             ]
-            self._clocked.append(np.column_stack([depths, features[:count].numpy(), *totals]))
+            self._timed_features.append(
+                np.column_stack([step_numbers, features[:count].numpy(), *totals])
+            )
 
-    def _depths_in(self, rollout: Rollout) -> np.ndarray:
-        """Each sample's number within its episode, from 1."""
+    def _step_numbers_in(self, rollout: Rollout) -> np.ndarray:
+        """Return each sample's step number within its episode, counted from 1."""
         _, first, valid = rollout.reward_grid
-        depths, latest = np.zeros(valid.shape, int), 0 if self._depths is None else self._depths
+        step_numbers, latest = (
+            np.zeros(valid.shape, int),
+            0 if self._last_step_numbers is None else self._last_step_numbers,
+        )
         for t in range(len(valid)):
-            depths[t] = latest = latest * ~(first[t] & valid[t]) + valid[t]
-        self._depths = depths[-1]
-        return depths.T[valid.T]
+            step_numbers[t] = latest = latest * ~(first[t] & valid[t]) + valid[t]
+        self._last_step_numbers = step_numbers[-1]
+        return step_numbers.T[valid.T]
 
     @property
     def _returns_vary(self) -> bool:
+        """Whether returns can differ: rewards vary, or lengths do while the reward is not 0."""
         lengths = self._terminated + self._truncated
         return len(self._rewards) > 1 or (self._rewards != {0} and len(lengths) > 1)
 
     @property
     def is_settled(self) -> bool:
-        """Whether more play is unlikely to change the findings."""
+        """Whether more rollouts are unlikely to change the findings."""
         ended = self._terminated.total() + self._truncated.total()
         return self._returns_vary and ended >= _ENOUGH_EPISODES
 
     def problems(self, time_limit: int | None) -> Iterator[str]:
-        if self._followed >= _ENOUGH_STEPS and not self._changed:
+        """Yield a message for each fault. `time_limit` is the environment's, if it has one."""
+        if self._non_terminal >= _ENOUGH_STEPS and not self._changed:
             yield (
                 f"The observation is frozen: it did not change in any of {self._followed:,} steps. "
                 "Let step return the new state."
@@ -80,7 +98,7 @@ class RolloutSymptoms:
                 f"The reward never varies: it was {min(self._rewards):g} in all {self._samples:,} "
                 "random steps. Unless it is meant to be that rare, look at how it is computed."
             )
-        longest = 0 if self._depths is None else self._depths.max()
+        longest = 0 if self._last_step_numbers is None else self._last_step_numbers.max()
         if not (self._terminated or self._truncated or time_limit) and longest >= _ENDLESS_STEPS:
             yield (
                 f"Episodes never end: none did within {longest:,} steps, so there is no return to "
@@ -94,12 +112,17 @@ class RolloutSymptoms:
             )
 
     def _hidden_time_limit(self) -> int | None:
+        """Return the step at which a time limit seems to be reported as a termination, or None.
+
+        The sign is that many episodes terminate at the greatest length, while a linear fit cannot
+        predict the step number from the observation.
+        """
         longest = max(self._terminated + self._truncated, default=0)
         if longest < 5 or self._terminated[longest] < 3 + 4 * self._terminated[longest - 1]:
             return None
-        # A task with a fixed horizon rightly terminates, if it tells the policy how far it is.
-        rows = np.vstack(self._clocked).astype(float)
+        # A task with a fixed horizon rightly terminates, if its observation shows the time.
+        rows = np.vstack(self._timed_features).astype(float)
         rows -= rows.mean(0)
-        depths, seen = rows[:, 0], rows[:, 1:] / (rows[:, 1:].std(0) + 1e-12)
-        left = depths - seen @ np.linalg.lstsq(seen, depths, rcond=None)[0]
-        return longest if left.var() > 0.01 * depths.var() else None
+        step_numbers, seen = rows[:, 0], rows[:, 1:] / (rows[:, 1:].std(0) + 1e-12)
+        residuals = step_numbers - seen @ np.linalg.lstsq(seen, step_numbers, rcond=None)[0]
+        return longest if residuals.var() > 0.01 * step_numbers.var() else None

@@ -1,4 +1,4 @@
-"""`tune`: search from a config, and keep only what still scores better on fresh seeds."""
+"""Implements `tune`, a hyperparameter search that confirms its best trials on fresh seeds."""
 
 import dataclasses
 import importlib.util
@@ -16,7 +16,7 @@ import yaml
 from ppo_lightning.checkpoint.atomic import replacing
 from ppo_lightning.errors import PPOError, missing_extra
 from ppo_lightning.settings.references import holds_unsaved
-from ppo_lightning.tools.search.configs import ConfigLike, RunConfig, require_no_input
+from ppo_lightning.tools.search.configs import ConfigLike, RunConfig, refuse_overwriting_input
 from ppo_lightning.tools.search.limits import read_counts
 from ppo_lightning.tools.search.runs import has_several_agents, score_each, score_run
 from ppo_lightning.tools.search.scores import Comparison, RunScore, measure_of
@@ -30,20 +30,21 @@ if TYPE_CHECKING:
 _TRIAL_SEEDS, _FRESH_SEEDS = 10_000, 20_000
 _FINALISTS, _LEAST_FRESH_SEEDS = 3, 3
 _START = "start"
-# Only a lead counts, and so 5% of the searches among equal configs name a sure winner.
+# The test is one-sided, so 5% of searches among equal configs report a significant winner.
 _CONFIDENCE = 0.9
 
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    """What `tune` found. Printed, it is a report.
+    """The result of `tune`: the best config and the scores that chose it. Print it for a report.
 
     Attributes:
-        arguments: those of the module, for the best config.
-        changes: how they differ from the starting config's, by dotted name. It is empty if no
-            finalist scored better than the start.
-        comparison: the scores of the start and of the finalists, on seeds that no trial used.
-            They chose the winner, so its own is biased upwards. `compare` gives an estimate.
+        arguments: the module's arguments for the best config.
+        changes: the settings that differ from the starting config, by dotted name. It is empty if
+            no finalist scored better than the starting config.
+        comparison: the scores of the starting config and of the finalists (the best trials), on
+            seeds that no trial used. They chose the winner, so its score is biased upwards.
+            `compare` gives an estimate on seeds that the search has not used.
         winner: the best config's name in `comparison`.
     """
 
@@ -54,35 +55,37 @@ class Tuning:
 
     @classmethod
     def of(
-        cls, start: RunConfig, entrants: Mapping[str, Mapping[str, Any]], found: Comparison
+        cls, start: RunConfig, candidates: Mapping[str, Mapping[str, Any]], found: Comparison
     ) -> Self:
+        """Build the result from the candidates' changes to `start` and their fresh-seed scores."""
         winner, comparison = found.best, dataclasses.replace(found, confidence=_CONFIDENCE)
-        return cls(start.changed(entrants[winner]).model, entrants[winner], comparison, winner)
+        return cls(start.changed(candidates[winner]).model, candidates[winner], comparison, winner)
 
     def __str__(self) -> str:
         lines = [str(self.comparison), self._verdict()]
         if len(self.comparison.scores) > 1:
             lines.append(
-                f"These are selection scores: they chose {self.winner}, so its own is biased "
+                f"These are selection scores: they chose {self.winner}, so its score is biased "
                 "upwards. For an estimate, run compare, whose seeds the search has not used."
             )
         return "\n".join(lines)
 
     def _verdict(self) -> str:
+        """Return the sentences that name the winner, and say how sure its lead is."""
         found = self.comparison
         scored = [name for name in found.scores if not math.isnan(found.estimate(name).value)]
         if not self.changes:
             if set(scored) <= {_START}:
-                return "No other trial has a score on every fresh seed, so the start stands."
-            return "No trial was better than the starting config on fresh seeds, so it stands."
+                return "No other trial has a score on every fresh seed, so nothing is changed."
+            return "No trial was better than the starting config on fresh seeds, so it is kept."
         listed = ", ".join(f"{name}: {json.dumps(v)}" for name, v in self.changes.items())
         verdict = f"The best on fresh seeds is {self.winner}, with {listed}."
         lead = found.difference(self.winner, _START)
         if _START not in scored:
-            return f"{verdict} The start diverged, so no lead over it was measured."
+            return f"{verdict} The starting config diverged, so no lead over it was measured."
         if lead.value <= 0:
-            return f"{verdict} Its mean score is no higher than the start's."
-        return verdict + " Its lead over the start may be chance." * (not lead.low > 0)
+            return f"{verdict} Its mean score is no higher than the starting config's."
+        return verdict + " Its lead over the starting config may be chance." * (not lead.low > 0)
 
 
 def tune(
@@ -101,7 +104,7 @@ def tune(
         config: Where to start: a file, a mapping of its sections, or a mapping of `PPOModule`'s
             arguments. It is the first trial.
         trials: How many trials the study is to hold, counting those that it has already.
-        seeds: How many seeds score a trial. A poor one is pruned before its last.
+        seeds: How many seeds score a trial. A poor trial is pruned before its last seed.
         out: The file for the best config. The study is kept beside it, so that the same call
             resumes a search that was stopped.
         jobs: How many runs to train at once.
@@ -123,6 +126,10 @@ def run_search(
     storage: str | None,
     space: SpaceLike | None,
 ) -> Tuning:
+    """Run or resume the trials, score the finalists on fresh seeds, and return the result.
+
+    The arguments are those of `tune`, already read. The best config is written to `out`, if given.
+    """
     if not importlib.util.find_spec("optuna"):
         raise missing_extra("Tuning", "tune")
     from ppo_lightning.tools.search import study as studies
@@ -137,23 +144,23 @@ def run_search(
         storage = storage or studies.file_storage(out.with_suffix(".db"))
         database = studies.file_of(storage)
         for output in filter(None, [out, database]):
-            require_no_input(output, [start], space)
+            refuse_overwriting_input(output, [start], space)
         if database and database.resolve() == out.resolve():
-            raise PPOError(f"{out} is the study's storage. Give out another name.")
+            raise PPOError(f"{out} is the study's storage. Give `out` another name.")
     with studies.quietly(), workers(jobs) as pool:
         study, (start, module), dimensions = open_search(storage, start, module, space, seeds, out)
         pools = module.settings.agents.opponents == "pool" and "agents.opponents" not in dimensions
         trial_seeds = range(_TRIAL_SEEDS, _TRIAL_SEEDS + seeds)
         run_trials(study, start, trials, trial_seeds, pool, jobs, pools)
         finalists = {f"finalist {k}": one for k, one in enumerate(study.best(_FINALISTS), 1)}
-        entrants = {_START: {}, **finalists}
+        candidates = {_START: {}, **finalists}
         fresh = range(_FRESH_SEEDS, _FRESH_SEEDS + max(seeds, _LEAST_FRESH_SEEDS))
-        scores, failures = _score_afresh(
-            study, start, entrants, fresh, pool, has_several_agents(module)
+        scores, failures = _score_on_fresh_seeds(
+            study, start, candidates, fresh, pool, has_several_agents(module)
         )
         measure = study.measure(measure_of(scores.values(), pools))
-    comparison = Comparison.of(scores, list(entrants), fresh, measure, failures)
-    tuning = Tuning.of(start, entrants, comparison)
+    comparison = Comparison.of(scores, list(candidates), fresh, measure, failures)
+    tuning = Tuning.of(start, candidates, comparison)
     if out is not None:
         best = start.changed(tuning.changes).plain()
         with replacing(out) as file:
@@ -162,6 +169,7 @@ def run_search(
 
 
 def _require_writable(out: Path, start: RunConfig) -> None:
+    """Raise before the search begins if the best config could not be written to `out`."""
     if holds_unsaved(start.plain()):
         raise PPOError(
             f"The config holds a Python object that has no importable name, so {out} could not "
@@ -176,25 +184,29 @@ def _require_writable(out: Path, start: RunConfig) -> None:
         raise PPOError(f"Cannot write {out}: {error.strerror}.") from error
 
 
-def _score_afresh(
+def _score_on_fresh_seeds(
     study: "Study",
     start: RunConfig,
-    entrants: Mapping[str, Mapping[str, Any]],
+    candidates: Mapping[str, Mapping[str, Any]],
     seeds: Sequence[int],
     pool: JobPool,
     has_several_agents: bool,
 ) -> tuple[dict[tuple[str, int], RunScore], dict[tuple[str, int], str]]:
-    """By name and seed, the scores, and why the other runs failed. Only scores are stored."""
+    """Score each candidate on the fresh `seeds`, reusing the scores that the study holds.
+
+    Return the scores, and why the other runs failed, both by name and seed. Only scores are stored,
+    so a failed run is tried again by the next call.
+    """
     scores, faults, calls = {}, {}, {}
-    for seed, (name, changes) in itertools.product(seeds, entrants.items()):
-        if score := study.recall([changes, seed], has_several_agents):
+    for seed, (name, changes) in itertools.product(seeds, candidates.items()):
+        if score := study.stored_score([changes, seed], has_several_agents):
             scores[name, seed] = score
         else:
             calls[name, seed] = score_run, start.changed(changes), seed
     for (name, seed), outcome in score_each(pool, calls, "fresh seeds"):
         if isinstance(outcome, RunScore):
             scores[name, seed] = outcome
-            study.remember([entrants[name], seed], outcome)
+            study.store_score([candidates[name], seed], outcome)
         elif name == _START:
             # Without its score, no finalist can be judged.
             raise outcome

@@ -92,7 +92,7 @@ def test_searches_put_the_limits_first():
     ranked = sorted(found, key=lambda run: found[run].ranking("mean_return"))
     assert [name for name, _ in ranked] == ["fast", "nearly", "safe"]
     comparison = Comparison.of(found, ["fast", "nearly", "safe"], [0], "mean_return", {})
-    assert comparison.best == "safe" and "fast broke a limit on 1 of 1" in str(comparison)
+    assert comparison.best == "safe" and "fast violated a constraint on 1 of 1" in str(comparison)
 
 
 def test_a_limit_that_cannot_be_met_is_said_at_the_end(caplog):

@@ -193,7 +193,7 @@ def test_equal_configs_give_a_sure_winner_in_one_search_of_twenty():
         ([5, 5, 5], [6, 6, 6], {}, "may be chance"),
         ([0, 1, 2], [9, np.nan, 9], {}, "No other trial has a score on every fresh seed"),
         ([0, np.nan, 2], [0, 1, 2], {}, "no lead over it was measured"),
-        ([7, 8, 9], [0, 1, 3], {"start": [1, 1, 1]}, "no higher than the start's"),
+        ([7, 8, 9], [0, 1, 3], {"start": [1, 1, 1]}, "no higher than the starting config's"),
     ],
 )
 def test_the_report_says_only_what_the_fresh_seeds_showed(start, finalist, excess, said):

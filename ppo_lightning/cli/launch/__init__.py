@@ -1,1 +1,1 @@
-"""From configs and flags to a module and a Trainer."""
+"""Builds a `PPOModule` and a Lightning Trainer from config files and command-line flags."""

@@ -1,8 +1,9 @@
-"""What the user wrote, in configs and in flags, and the one way in which it all merges.
+"""Merges config files and command-line flags into the arguments of the module.
 
-Each is a list of assignments, made in order over a checkpoint's settings. A group, such as
-`network`, is no value: only the settings in it are assigned. A mapping replaces an earlier one,
-and a dotted name such as `env_options.kwargs.length` changes one entry of it.
+Each config or flag becomes a list of assignments, which are applied in order on top of a
+checkpoint's settings. A group, such as `network`, is never replaced whole: only the settings in it
+are assigned. A setting that is a mapping replaces an earlier one, and a dotted name such as
+`env_options.kwargs.length` changes one entry of it.
 """
 
 import itertools
@@ -38,9 +39,10 @@ _RULES = {"int": integer(), "float": number(), "bool": BOOLEAN, "str": TEXT}
 
 
 class Assignment(NamedTuple):
-    """One setting's value. `text` is the value as it was typed, if it came from a flag.
+    """A value that a config or a flag gives to one setting, named by its dotted name.
 
-    `source` tells the assignments of one config from those of another, and is None for a flag.
+    `text` is the value as it was typed, if it came from a flag. `source` tells the assignments of
+    one config from those of another, and is None for a flag.
     """
 
     name: str
@@ -51,14 +53,21 @@ class Assignment(NamedTuple):
 
 @dataclass
 class MergedConfig:
+    """Everything that the user gave in config files and flags, kept in the order given.
+
+    `model` holds the assignments to the module's arguments, `module` names a subclass of
+    `PPOModule`, `trainer` holds the Trainer's options, and `files` lists the files that were read.
+    """
+
     model: list[Assignment] = field(default_factory=list)
     module: str | type | None = None
     trainer: TrainerOptions = field(default_factory=TrainerOptions)
-    # What the configs hold besides those three.
+    # What the configs hold besides `model`, `module` and `trainer`.
     others: dict[str, Any] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
 
     def add_flag(self, flag: str, text: str) -> None:
+        """Add a `--module`, `--trainer.*` or `--model.*` flag, with its value as it was typed."""
         if flag == "--module":
             self.module = text
         elif flag.startswith("--trainer"):
@@ -70,9 +79,14 @@ class MergedConfig:
         self,
         source: str | Mapping[str, Any],
         command: str = "fit",
-        env_actions: Sequence[str] = ("fit",),
+        commands: Sequence[str] = ("fit",),
     ) -> dict[str, Any]:
-        """It may have a section for each of the `env_actions`. Returns what it adds to `others`."""
+        """Add a config from a file name, YAML text or a mapping, and return its other entries.
+
+        The other entries are those besides `model`, `module` and `trainer`, and also go into
+        `others`. The config may have a section for each of the `commands`. Only that of `command`
+        is applied, after the top level, and `tune` takes the section of `fit`.
+        """
         if isinstance(source, str):
             config, label = read_config(source), source
             self.files += [] if _is_inline(source) else [source]
@@ -81,13 +95,13 @@ class MergedConfig:
         own = config.get("fit" if command == "tune" else command) or {}
         if not isinstance(own, Mapping):
             raise PPOError(f"A command's section in {label:.80} must hold sections such as model.")
-        others = self._add_sections(config, label, env_actions)
-        others |= self._add_sections(own, label, env_actions)
+        others = self._add_sections(config, label, commands)
+        others |= self._add_sections(own, label, commands)
         self.others |= others
         return others
 
     def _add_sections(
-        self, sections: Mapping[str, Any], label: str, env_actions: Sequence[str]
+        self, sections: Mapping[str, Any], label: str, commands: Sequence[str]
     ) -> dict[str, Any]:
         """Add `model`, `module` and `trainer`, and return the other entries."""
         others, source = {}, len(self.model)
@@ -100,7 +114,7 @@ class MergedConfig:
                 self.module = value if value is None or isinstance(value, type) else str(value)
             elif section == "trainer":
                 self.trainer.add_section({name: value} if name else value, label, self.files)
-            elif key not in env_actions:
+            elif key not in commands:
                 others[key] = value
         return others
 
@@ -109,31 +123,41 @@ class MergedConfig:
         return any(one.name == name and one.source is None for one in self.model)
 
     def drop_seed_of_configs(self) -> None:
-        """Leave `model.seed` to `--seed_everything`, unless a flag gave that too."""
+        """Drop any `model.seed` that came from a config, so that `--seed_everything` decides.
+
+        A `--model.seed` flag is kept.
+        """
         self.model = [one for one in self.model if one.name != "seed" or one.source is None]
 
-    def arguments_to_play(self, cls: type, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the `arguments` of a command that plays a checkpoint and does not train.
+    def inference_arguments(self, cls: type, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the module's arguments for a command that runs a checkpoint without training.
 
-        Such a command makes only the evaluation's environment. So `env` and `env_options` replace
+        Such a command makes only the evaluation environment. So `env` and `env_options` replace
         what the checkpoint, or an earlier config, says of it under `evaluation`. Within one config,
-        or one row of flags, `evaluation` still wins, as it does in a fit.
+        or one sequence of flags, `evaluation` still wins, as it does in a fit.
         """
         so_far = MergedConfig()
         for _, group in itertools.groupby(self.model, lambda one: one.source):
             for one in (together := list(group)):
                 earlier = so_far.arguments(cls, stored).get("evaluation", {})
-                so_far.model += _in_evaluation(one, {**stored["evaluation"], **earlier})
+                so_far.model += _evaluation_changes(one, {**stored["evaluation"], **earlier})
             so_far.model += together
         return so_far.arguments(cls, stored)
 
     def check_settings(self) -> None:
-        """What can be refused before PyTorch is imported."""
+        """Raise for an unknown or invalid setting, without importing PyTorch.
+
+        Nothing is checked if a subclass is named, since it may have arguments of its own.
+        """
         if self.module is None:
             Settings.among(self.arguments(None, {}))
 
     def arguments(self, cls: type | None, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of `cls` that were assigned. `stored` has the mappings that may be added to."""
+        """Apply the assignments in order, and return them as nested keyword arguments for `cls`.
+
+        Only assigned arguments are returned. `stored` holds a checkpoint's hyperparameters, whose
+        mappings a dotted name may add to.
+        """
         own = own_parameters(cls) if cls else {}
         known = ["env", *(name for name, _ in fields_of(Settings)), *own]
         values: dict[str, Any] = {}
@@ -158,37 +182,44 @@ class MergedConfig:
         return arguments
 
 
-def _in_evaluation(given: Assignment, evaluation: Mapping[str, Any]) -> Iterator[Assignment]:
-    """Yield the changes to the `evaluation` settings that keep them from hiding `given`."""
-    name, value, hiding = given.name, given.value, evaluation["kwargs"]
-    hiding = hiding if isinstance(hiding, Mapping) else {}
+def _evaluation_changes(given: Assignment, evaluation: Mapping[str, Any]) -> Iterator[Assignment]:
+    """Yield the changes to the `evaluation` settings that keep them from overriding `given`."""
+    name, value, overrides = given.name, given.value, evaluation["kwargs"]
+    overrides = overrides if isinstance(overrides, Mapping) else {}
     if name == "env" and evaluation["env"] is not None:
         yield Assignment("evaluation.env", None)
-    elif name == "env_options.max_episode_steps" and value and "max_episode_steps" in hiding:
+    elif name == "env_options.max_episode_steps" and value and "max_episode_steps" in overrides:
         yield Assignment("evaluation.kwargs.max_episode_steps", value)
-    elif name == "env_options.kwargs" and isinstance(value, Mapping) and hiding:
-        yield Assignment("evaluation.kwargs", {k: v for k, v in hiding.items() if k not in value})
-    elif name.startswith("env_options.kwargs.") and hiding:
+    elif name == "env_options.kwargs" and isinstance(value, Mapping) and overrides:
+        yield Assignment(
+            "evaluation.kwargs", {k: v for k, v in overrides.items() if k not in value}
+        )
+    elif name.startswith("env_options.kwargs.") and overrides:
         path = name.split(".")[2:]
-        # Named even where nothing is hidden, because the loader gets `env_options.kwargs` whole,
-        # and would take its stored entries for new ones.
-        changed = _with_entry(hiding, path, value) if path[0] in hiding else hiding
+        # Assigned even if unchanged, because the loader gets `env_options.kwargs` whole, and
+        # would take its stored entries for new ones.
+        changed = _with_entry(overrides, path, value) if path[0] in overrides else overrides
         yield Assignment("evaluation.kwargs", changed)
 
 
 def entry(mapping: Any, name: str) -> Any:
+    """Return the value at a dotted name in nested mappings, or None if there is none."""
     for key in name.split("."):
         mapping = mapping.get(key) if isinstance(mapping, Mapping) else None
     return mapping
 
 
 def _with_entry(mapping: Any, path: Sequence[str], value: Any) -> dict[str, Any]:
+    """Return a copy of nested mappings in which the entry at `path` is set to `value`."""
     entries, (key, *deeper) = dict(mapping) if isinstance(mapping, Mapping) else {}, path
     return entries | {key: _with_entry(entries.get(key), deeper, value) if deeper else value}
 
 
 def read_config(source: str) -> dict[str, Any]:
-    """`source` is a file's name, or YAML text."""
+    """Read a config from a file name or from YAML text, and return its sections.
+
+    A Stable-Baselines3 model or an RL Zoo file is refused with advice on how to import it.
+    """
     if not _is_inline(source) and source.endswith(".zip"):
         raise PPOError(
             f"{source} is no config. If it is a model of Stable-Baselines3, import it in "
@@ -210,11 +241,15 @@ def read_config(source: str) -> dict[str, Any]:
 
 
 def _is_inline(source: str) -> bool:
+    """Return whether `source` is YAML text, as opposed to a file name."""
     return source.lstrip().startswith("{") or "\n" in source
 
 
 def assignments(place: str, value: Any, text: str | None = None) -> Iterator[Assignment]:
-    """`place` is what follows `model`, with its dot."""
+    """Yield an `Assignment` for each setting in `value`, descending into groups of settings.
+
+    `place` is the part of the name that follows `model`, with its dot, such as `.network`.
+    """
     if place and place[1:] not in GROUPS:
         yield Assignment(place[1:], value, text)
     elif isinstance(value, Options):

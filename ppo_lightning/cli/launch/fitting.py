@@ -1,4 +1,4 @@
-"""A fit in a run's folder, from what configs and flags say."""
+"""Builds the Trainer and the module for `fit` from configs and flags, with a folder for the run."""
 
 import argparse
 import functools
@@ -26,7 +26,7 @@ from ppo_lightning.checkpoint.content import stored_arguments
 from ppo_lightning.checkpoint.migrations import SECTION
 from ppo_lightning.cli.launch.config import MergedConfig
 from ppo_lightning.cli.launch.modules import checkpoint_of, class_of_run, named_class
-from ppo_lightning.cli.launch.parser import refusal
+from ppo_lightning.cli.launch.parser import parser_error
 from ppo_lightning.cli.launch.trainer_options import RUNS_FOLDER
 from ppo_lightning.errors import PPOError
 from ppo_lightning.module import PPOModule
@@ -38,13 +38,18 @@ _TRAINER_DEFAULTS = {"devices": 1, "default_root_dir": "runs", "enable_model_sum
 
 
 class _TrainerParser(ArgumentParser):
+    """A jsonargparse parser for the Trainer's options that raises `PPOError` instead of exiting."""
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise refusal(message)
+        raise parser_error(message)
 
 
 @functools.cache
 def _trainer_parser() -> ArgumentParser:
-    """Reading the Trainer's signature takes longer than a short run."""
+    """Return the parser for the Trainer's options.
+
+    It is cached, because reading the Trainer's signature takes longer than a short run.
+    """
     parser = _TrainerParser(allow_abbrev=False)
     parser.add_argument("--config", action="config")
     parser.add_class_arguments(
@@ -55,16 +60,17 @@ def _trainer_parser() -> ArgumentParser:
 
 
 def trainer_section(given: MergedConfig) -> dict[str, Any]:
-    """Every option of the Trainer, as a config holds it."""
+    """Return a config's `trainer` section with every option, including those at their defaults."""
     return _plain(_trainer_parser().parse_args(given.trainer.args).trainer)
 
 
 def _plain(options: Namespace) -> dict[str, Any]:
+    """Return parsed Trainer options as plain values, under the key `trainer`."""
     return parse_value(_trainer_parser().dump(Namespace(trainer=_without_enums(options))))
 
 
 def _without_enums(value: Any) -> Any:
-    """Replace each enum that stands for text, as `Timer`'s default does. YAML cannot hold it."""
+    """Replace each Lightning enum, such as `Timer`'s default, by its text, which YAML can hold."""
     if isinstance(value, Namespace):
         return Namespace(**{name: _without_enums(item) for name, item in vars(value).items()})
     if isinstance(value, list):
@@ -75,18 +81,25 @@ def _without_enums(value: Any) -> Any:
 def prepare_fit(
     options: argparse.Namespace, given: MergedConfig, folder: Path | None = None
 ) -> tuple[Trainer, PPOModule]:
-    """Without a `folder`, the run goes on in its own, or gets a new one."""
-    of_trainer = _trainer_parser().parse_args(given.trainer.args).trainer
+    """Return the Trainer and the module for a new or resumed run, ready for `trainer.fit`.
+
+    The run writes to `folder`. Without one, it continues in its own folder, or gets a new one.
+    """
+    trainer_options = _trainer_parser().parse_args(given.trainer.args).trainer
     checkpoint = checkpoint_of(options) if options.ckpt_path else None
     module = make_module(options, given, checkpoint)
     if checkpoint and "precision" not in given.trainer.section:
-        of_trainer.precision = checkpoint[SECTION]["precision"]
-    return _make_trainer(options, given, of_trainer, module, checkpoint, folder), module
+        trainer_options.precision = checkpoint[SECTION]["precision"]
+    return _make_trainer(options, given, trainer_options, module, checkpoint, folder), module
 
 
 def make_module(
     options: argparse.Namespace, given: MergedConfig, checkpoint: dict[str, Any] | None
 ) -> PPOModule:
+    """Build the module from the config, on top of the checkpoint's settings if there is one.
+
+    Changes that do not fit the checkpoint are refused. Its weights are not loaded here.
+    """
     if checkpoint is None:
         cls = named_class(given.module)
         arguments = given.arguments(cls, {})
@@ -95,7 +108,7 @@ def make_module(
         return subclasses.construct(cls, arguments, arguments)
     cls = class_of_run(checkpoint, options, given)
     changes = given.arguments(cls, checkpoint["hyper_parameters"])
-    _refuse_another_start(checkpoint, changes)
+    _refuse_start_only_changes(checkpoint, changes)
     arguments = stored_arguments(checkpoint, changes, options.allow_import)
     module = subclasses.construct(cls, subclasses.taken_by(cls, arguments, changes), changes)
     require_same_start(checkpoint, module.group_policies, module.live_run.spaces, module.settings)
@@ -103,7 +116,7 @@ def make_module(
     return module
 
 
-def _refuse_another_start(checkpoint: dict[str, Any], changes: dict[str, Any]) -> None:
+def _refuse_start_only_changes(checkpoint: dict[str, Any], changes: dict[str, Any]) -> None:
     """Refuse settings that only a new run reads. A resume may repeat those that it began with."""
     stored, run = checkpoint["hyper_parameters"], checkpoint[SECTION]["run"]
     if changes.get("preset", stored["preset"]) != stored["preset"]:
@@ -129,19 +142,23 @@ def _refuse_another_start(checkpoint: dict[str, Any], changes: dict[str, Any]) -
 def _make_trainer(
     options: argparse.Namespace,
     given: MergedConfig,
-    of_trainer: Namespace,
+    trainer_options: Namespace,
     module: PPOModule,
     checkpoint: dict[str, Any] | None,
-    place: Path | None,
+    run_folder: Path | None,
 ) -> Trainer:
-    config = {"seed_everything": options.seed_everything, **_plain(of_trainer)}
+    """Build the Trainer, with the callbacks and the logger that write the run's folder.
+
+    `run_folder` is that folder, or None to continue in an earlier one or make a new one.
+    """
+    config = {"seed_everything": options.seed_everything, **_plain(trainer_options)}
     if type(module) is not PPOModule:
         config["module"] = importable_name(type(module)) or to_plain(given.module)
-    wanted, of_trainer.logger = of_trainer.logger, False
-    if of_trainer.barebones:
+    wanted, trainer_options.logger = trainer_options.logger, False
+    if trainer_options.barebones:
         raise PPOError("trainer.barebones allows no metrics.csv. Leave it out, or use Python.")
-    arguments = _instantiate(of_trainer)
-    arguments.default_root_dir = root = str(place or _local_root(arguments.default_root_dir))
+    arguments = _instantiate(trainer_options)
+    arguments.default_root_dir = root = str(run_folder or _local_root(arguments.default_root_dir))
     job = ClusterJob()
     arguments.callbacks = [
         *_listed(arguments.callbacks),
@@ -150,15 +167,19 @@ def _make_trainer(
     ]
     trainer = _construct(arguments, module)
 
-    # Only a Trainer knows whether this process is alone, and so which folder is its own.
-    if place is None:
+    # Only a Trainer knows whether this is the run's only process, and so which folder is its own.
+    if run_folder is None:
         job.look_up(trainer, module, options.ckpt_path)
         given_root = (
-            of_trainer.default_root_dir if "default_root_dir" in given.trainer.section else None
+            trainer_options.default_root_dir
+            if "default_root_dir" in given.trainer.section
+            else None
         )
         requeued = job.folders.get("logs")
-        place = Path(requeued) if requeued else folder_to_continue(options.ckpt_path, given_root)
-    folder = FolderLogger(root, _name_of_env(module), place)
+        run_folder = (
+            Path(requeued) if requeued else folder_to_continue(options.ckpt_path, given_root)
+        )
+    folder = FolderLogger(root, _name_of_env(module), run_folder)
     with as_own_rank_zero(trainer):
         for logger in _listed(wanted):
             if isinstance(logger, Namespace) and logger.get("init_args.save_dir") == RUNS_FOLDER:
@@ -173,6 +194,7 @@ def _make_trainer(
 
 
 def _local_root(root: Any) -> str:
+    """Return `default_root_dir` as a local path. An empty or remote one is refused."""
     if not root:
         raise PPOError("trainer.default_root_dir is empty. Name a folder, or leave it out.")
     if (local := local_path(root)) is None:
@@ -184,6 +206,7 @@ def _local_root(root: Any) -> str:
 
 
 def _name_of_env(module: PPOModule) -> str:
+    """Return the environment's name, for naming the run's folder."""
     name = str(module.hparams["env"])
     if module.live_run.multi_agent and name.endswith((":env", "_env")):
         # All of PettingZoo's factories have the same few names.
@@ -192,6 +215,7 @@ def _name_of_env(module: PPOModule) -> str:
 
 
 def _instantiate(options: Namespace) -> Namespace:
+    """Return the Trainer's options with their loggers, callbacks and plugins instantiated."""
     try:
         return _trainer_parser().instantiate(Namespace(trainer=options)).trainer
     except (ValueError, ImportError, RuntimeError) as error:
@@ -199,12 +223,22 @@ def _instantiate(options: Namespace) -> Namespace:
 
 
 def _construct(arguments: Namespace, module: PPOModule) -> Trainer:
+    """Call `Trainer` with the arguments, adjusted for SLURM and for small networks.
+
+    A single-process run under SLURM gets a single-task cluster environment. With
+    `accelerator="auto"`, small MLPs stay on the CPU.
+    """
     if arguments.log_every_n_steps is not None:
         arguments.log_every_n_steps = ExplicitLogInterval(arguments.log_every_n_steps)
     plugins = _listed(arguments.plugins)
-    is_alone = str(arguments.devices) == "1" and arguments.num_nodes == 1
+    is_single_process = str(arguments.devices) == "1" and arguments.num_nodes == 1
     has_cluster = any(isinstance(plugin, ClusterEnvironment) for plugin in plugins)
-    if is_alone and arguments.strategy == "auto" and not has_cluster and SLURMEnvironment.detect():
+    if (
+        is_single_process
+        and arguments.strategy == "auto"
+        and not has_cluster
+        and SLURMEnvironment.detect()
+    ):
         arguments.plugins = [*plugins, private.SingleTaskSlurmEnvironment()]
     with warnings.catch_warnings():
         if arguments.accelerator == "auto" and all(
@@ -219,4 +253,5 @@ def _construct(arguments: Namespace, module: PPOModule) -> Trainer:
 
 
 def _listed(value: Any) -> list[Any]:
+    """Return a list as it is, None as an empty list, and any other value as a list of one."""
     return value if isinstance(value, list) else [value] * (value is not None)

@@ -1,4 +1,4 @@
-"""The module that a command runs: `PPOModule`, or the subclass that it is given."""
+"""Finds and loads the module that a command runs: `PPOModule`, or a subclass of it."""
 
 import contextlib
 import os
@@ -20,6 +20,7 @@ from ppo_lightning.settings.references import UnusableReference, vet
 
 
 def named_class(name: str | type | None) -> type[PPOModule]:
+    """Return the subclass of `PPOModule` that `name` refers to, or `PPOModule` itself for None."""
     if name is None:
         return PPOModule
     try:
@@ -31,19 +32,26 @@ def named_class(name: str | type | None) -> type[PPOModule]:
     return cls
 
 
-def trust_in(options: Namespace) -> dict[str, Any]:
-    """As keywords, and only if it was given: `fit` of Lightning 2.5 does not take it."""
+def weights_only_kwargs(options: Namespace) -> dict[str, Any]:
+    """Return `weights_only=False` as keyword arguments if the user asked for it.
+
+    Otherwise return none, because `fit` of Lightning 2.5 lacks the argument.
+    """
     return {"weights_only": False} if not options.weights_only else {}
 
 
 def checkpoint_of(options: Namespace) -> dict[str, Any]:
-    return read_checkpoint(options.ckpt_path, **trust_in(options))
+    """Read the checkpoint that `--ckpt_path` names, respecting `--weights_only`."""
+    return read_checkpoint(options.ckpt_path, **weights_only_kwargs(options))
 
 
 def class_of_run(
     checkpoint: Mapping[str, Any], options: Namespace, given: MergedConfig
 ) -> type[PPOModule]:
-    """The one that the user names, or else the one that trained the checkpoint."""
+    """Return the module class that the user names, or else the one that trained the checkpoint.
+
+    A class that only the checkpoint names is checked against `--allow_import` before its import.
+    """
     run = checkpoint[SECTION]["run"]
     if given.module or run["trained_by"] in ("", PPOModule.__name__):
         return named_class(given.module)
@@ -61,31 +69,40 @@ def class_of_run(
 
 
 @contextlib.contextmanager
-def loaded(options: Namespace, given: MergedConfig) -> Iterator[PPOModule]:
-    """For a command that only plays the policy."""
+def loaded_module(options: Namespace, given: MergedConfig) -> Iterator[PPOModule]:
+    """Yield the module loaded from `--ckpt_path`, for a command that does not train.
+
+    `--seed_everything` applies within the context. Flags that would have no effect are refused.
+    """
     if not options.ckpt_path:
         raise PPOError("Name a checkpoint: --ckpt_path FILE.")
     if given.trainer.flags:
         raise PPOError(f"{given.trainer.flags[0]} is for fit. This command has no Trainer.")
     if "n_episodes" in options and given.has_flag("evaluation.n_episodes"):
-        raise PPOError("--model.evaluation.n_episodes is for scores. Here, give --n_episodes.")
+        raise PPOError("--model.evaluation.n_episodes is for evaluation. Here, give --n_episodes.")
     if (path := file_in(options.ckpt_path)) != options.ckpt_path:
-        print(f"Playing {path}.", file=sys.stderr)
+        print(f"Using {path}.", file=sys.stderr)
     with seeding(options):
         yield _load(options, given)
 
 
 def _load(options: Namespace, given: MergedConfig) -> PPOModule:
+    """Load the module from its checkpoint, with the user's changes to its settings.
+
+    If the subclass that trained it is unavailable and added no weights, `PPOModule` is used.
+    """
     checkpoint = checkpoint_of(options)
     try:
         cls = class_of_run(checkpoint, options, given)
     except PPOError:
-        # A subclass that only trained differently is not needed to play.
+        # A subclass that only trained differently is not needed to run the policy.
         if given.module or not all(map(is_a_policys, checkpoint["state_dict"])):
             raise
         trained_by, cls = checkpoint[SECTION]["run"]["trained_by"], PPOModule
-        print(f"Playing as PPOModule. For {trained_by}'s methods, add --module.", file=sys.stderr)
-    arguments = given.arguments_to_play(cls, checkpoint["hyper_parameters"]) | trust_in(options)
+        print(f"Loading as PPOModule. For {trained_by}'s methods, add --module.", file=sys.stderr)
+    arguments = given.inference_arguments(
+        cls, checkpoint["hyper_parameters"]
+    ) | weights_only_kwargs(options)
     seed = options.seed_everything
     is_new = seed is not False and seed != checkpoint["hyper_parameters"]["seed"]
     if is_new and arguments.get("seed") is None:
@@ -98,7 +115,7 @@ def _load(options: Namespace, given: MergedConfig) -> PPOModule:
 
 @contextlib.contextmanager
 def seeding(options: Namespace) -> Iterator[None]:
-    """`--seed_everything`, without the environment variables that it would leave behind."""
+    """Apply `--seed_everything`, and on exit restore the environment variables that it sets."""
     names = "PL_GLOBAL_SEED", "PL_SEED_WORKERS"
     before = {name: os.environ[name] for name in names if name in os.environ}
     if (seed := options.seed_everything) is not False:

@@ -1,6 +1,7 @@
-"""The command line's one parser. It fills a `MergedConfig`, in the order in which things were typed.
+"""The argument parser of every command, which fills a `MergedConfig` in the order typed.
 
-It knows nothing of PyTorch. The Trainer's options are passed on, to be read by their types.
+Importing it does not import PyTorch. The Trainer's options are only collected here, and
+jsonargparse later reads them by their types.
 """
 
 import argparse
@@ -27,23 +28,27 @@ from ppo_lightning.settings.rules import (
 from ppo_lightning.settings.yaml_text import parse_value
 
 _ENV_HELP = "A Gymnasium id, module:Id if importing module registers it, or module:factory."
-_FOR_PLAYING = (
+# The endings of the settings that `--help` lists for commands that do not train.
+_INFERENCE_SETTINGS = (
     *("seed", ".env", "kwargs", "max_episode_steps", "episode_cutoff"),
     *("n_episodes", "deterministic", "fixed"),
 )
 _ONE_TEXT = ParsingRule("text", lambda text: [TEXT.parse(text)])
 
 
-def refusal(message: str) -> PPOError:
-    """For a parser's message, without the usage text, which lists every flag."""
+def parser_error(message: str) -> PPOError:
+    """Turn a parser's error message into a `PPOError`, without the long usage text.
+
+    For a setting that was given outside `model`, the error says where it belongs.
+    """
     unknown = re.search(r"(?i:unrecognized arguments: --|(?:option|key) ['\"])([\w.]+)", message)
     if unknown and (name := unknown[1]) in ("env", *dict(fields_of(Settings))):
         message = f"{name} belongs under `model:` in a config, and its flag is --model.{name}."
     return PPOError(message)
 
 
-def by_rule(rule: ParsingRule) -> Callable[[str], Any]:
-    """An argument's `type`, for which its text is read as YAML."""
+def argument_type(rule: ParsingRule) -> Callable[[str], Any]:
+    """Return an argparse `type` function that reads its text as YAML and validates it by `rule`."""
 
     def read(text: str) -> Any:
         try:
@@ -54,19 +59,22 @@ def by_rule(rule: ParsingRule) -> Callable[[str], Any]:
     return read
 
 
-class _PassOn(argparse.Action):
-    """Calls its `const` with the flag and its value."""
+class _CallbackAction(argparse.Action):
+    """An argparse action that calls the function in its `const` with the flag and its value."""
 
     def __call__(self, parser: Any, options: Any, text: Any, flag: str | None = None) -> None:
         self.const(flag, text)
 
 
 class Parser(argparse.ArgumentParser):
-    """That of one command. A config may also hold any of the command's own options."""
+    """The argument parser of one command, which collects configs and settings in `given`.
 
-    def __init__(self, command: str, description: str, env_actions: Sequence[str]) -> None:
+    A config may also hold any of the command's own options.
+    """
+
+    def __init__(self, command: str, description: str, commands: Sequence[str]) -> None:
         self.given, self._options = MergedConfig(), argparse.Namespace()
-        self._command, self._commands = command, env_actions
+        self._command, self._commands = command, commands
         self._own: dict[str, argparse.Action] = {}
         self.takes_trainer = self.takes_module = False
         # An abbreviation would let a misspelt flag pass, and break when a setting is added.
@@ -79,26 +87,30 @@ class Parser(argparse.ArgumentParser):
         )
         # Before Python 3.14, -1e-1 would be taken for a flag.
         self._negative_number_matcher = re.compile(r"-\.?\d")
-        how = {"const": self._add_config, "help": "A YAML file. May be repeated."}
-        self.add_argument("-c", "--config", action=_PassOn, default=argparse.SUPPRESS, **how)
+        kwargs = {"const": self._add_config, "help": "A YAML config file. May be repeated."}
+        self.add_argument(
+            "-c", "--config", action=_CallbackAction, default=argparse.SUPPRESS, **kwargs
+        )
 
-    def add_argument(self, *flags: Any, **how: Any) -> argparse.Action:
-        action = super().add_argument(*flags, **how)
+    def add_argument(self, *flags: Any, **kwargs: Any) -> argparse.Action:
+        """Add an option as argparse does, and remember it so that a config can set it too."""
+        action = super().add_argument(*flags, **kwargs)
         if action.default is not argparse.SUPPRESS:
             self._own[action.dest] = action
         return action
 
-    def add_given(self, flag: str, explanation: str = argparse.SUPPRESS) -> None:
-        """`--module`, or a flag under `--model` or `--trainer`."""
-        how = {"const": self.given.add_flag, "metavar": "VALUE", "help": explanation}
-        self.add_argument(flag, action=_PassOn, default=argparse.SUPPRESS, **how)
+    def add_config_flag(self, flag: str, explanation: str = argparse.SUPPRESS) -> None:
+        """Add a flag whose value goes into the merged config: `--module`, `--model.*` and so on."""
+        kwargs = {"const": self.given.add_flag, "metavar": "VALUE", "help": explanation}
+        self.add_argument(flag, action=_CallbackAction, default=argparse.SUPPRESS, **kwargs)
 
     def read(self, args: Sequence[str]) -> argparse.Namespace:
+        """Parse `args`, and return the command's own options. Settings go into `given`."""
         # A dotted name may go to any depth, so only those that were typed can be declared.
         sections = ("--model.", "--trainer.") if self.takes_trainer else "--model."
         for flag in (flags := [word.partition("=")[0] for word in args]):
             if f"{flag}.".startswith(sections):
-                self.add_given(flag)
+                self.add_config_flag(flag)
         self.parse_args(args, self._options)
         if "--seed_everything" in flags and self._options.seed_everything is not False:
             self.given.drop_seed_of_configs()
@@ -107,6 +119,7 @@ class Parser(argparse.ArgumentParser):
         return self._options
 
     def _add_config(self, flag: str, source: str) -> None:
+        """Merge one `--config`, and apply any of the command's own options that it holds."""
         for name, value in self.given.add_config(source, self._command, self._commands).items():
             action: Any = self._own.get(name)
             if action and value is not None:
@@ -119,28 +132,33 @@ class Parser(argparse.ArgumentParser):
                 self.error(f"{self._command} has no option {name!r}, which {source:.80} holds.")
 
     def error(self, message: str) -> NoReturn:
+        """Raise a `PPOError`, where argparse would print the usage and exit."""
         missing = re.fullmatch(r"argument (\S+): expected one argument", message)
-        raise PPOError(f"{missing[1]} needs a value.") if missing else refusal(message)
+        raise PPOError(f"{missing[1]} needs a value.") if missing else parser_error(message)
 
     def format_help(self) -> str:
-        """A command that does not train takes every setting, and lists those that matter to it."""
+        """Return the help text, with a `--model.*` flag for each of the module's arguments.
+
+        A command that does not train accepts every setting, but lists only those that matter to it.
+        """
         if self.takes_module:
             self.usage = "%(prog)s [options]"
             settings = ["env", *dict(fields_of(Settings))]
             for name, default, explanation in _arguments_of(_subclass(self.given)):
-                is_for_training = name in settings and not f".{name}".endswith(_FOR_PLAYING)
+                is_for_training = name in settings and not f".{name}".endswith(_INFERENCE_SETTINGS)
                 if self._command == "fit" or not is_for_training:
                     explanation += f" (default: {json.dumps(default)})"
-                    self.add_given(f"--model.{name}", explanation.replace("%", "%%"))
+                    self.add_config_flag(f"--model.{name}", explanation.replace("%", "%%"))
         return super().format_help()
 
 
 def add_module_arguments(parser: Parser) -> None:
+    """Add the options shared by the commands that build or load a module, such as `--ckpt_path`."""
     # Only `fit` has a Trainer, but each of these commands can be given a run's config.yaml.
     parser.takes_module = parser.takes_trainer = True
     parser.add_argument(
         "--seed_everything",
-        type=by_rule(either(BOOLEAN, integer())),
+        type=argument_type(either(BOOLEAN, integer())),
         default=False,
         help="A seed for Lightning's seed_everything, or true to draw one.",
     )
@@ -148,22 +166,25 @@ def add_module_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--allow_import",
         action="extend",
-        type=by_rule(either(_ONE_TEXT, list_of(TEXT))),
+        type=argument_type(either(_ONE_TEXT, list_of(TEXT))),
         default=[],
         metavar="MODULE",
         help="Let the checkpoint import from this module. May be repeated.",
     )
     parser.add_argument(
         "--weights_only",
-        type=by_rule(BOOLEAN),
+        type=argument_type(BOOLEAN),
         default=True,
         help="With false, load Python objects in the checkpoint, which can run code.",
     )
-    parser.add_given("--module", "A subclass of PPOModule. Its own arguments go under model.")
+    parser.add_config_flag("--module", "A subclass of PPOModule. Its own arguments go under model.")
 
 
 def model_section(given: MergedConfig) -> dict[str, Any]:
-    """Every argument of the module, as it was given or else at its default."""
+    """Return a config's `model` section with every argument, as given or else at its default.
+
+    Settings that the preset is to choose are left out.
+    """
     cls = _subclass(given)
     section = to_plain(given.arguments(cls, {}))
     # A default would count as given, and leave a preset nothing to choose.
@@ -176,7 +197,7 @@ def model_section(given: MergedConfig) -> dict[str, Any]:
 
 
 def _arguments_of(cls: type | None) -> Iterator[tuple[str, Any, str]]:
-    """The dotted name, the default and the explanation of each."""
+    """Yield the dotted name, the default and the help text of each of the module's arguments."""
     yield "env", None, _ENV_HELP
     for name, parameter in (own_parameters(cls) if cls else {}).items():
         default = None if parameter.default is parameter.empty else parameter.default
@@ -187,6 +208,7 @@ def _arguments_of(cls: type | None) -> Iterator[tuple[str, Any, str]]:
 
 
 def _subclass(given: MergedConfig) -> type | None:
+    """Return the subclass of `PPOModule` that the user named, or None."""
     if given.module is None:
         return None
     # Imported here, so that --help need not wait for PyTorch.

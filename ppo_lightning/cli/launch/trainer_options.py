@@ -1,4 +1,4 @@
-"""The Trainer's options, on their way to jsonargparse, which reads them by their types."""
+"""Collects the Trainer's options for jsonargparse, which later reads them by their types."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from ppo_lightning.errors import PPOError
 from ppo_lightning.settings.rules import DecimalPointNumber, integer
 from ppo_lightning.settings.yaml_text import YamlSizeLimit, parse_value, read_file
 
-# Stands for the `save_dir` of a logger that needs one and was given none.
+# A placeholder for the `save_dir` of a logger that needs one and was given none.
 RUNS_FOLDER = "<the run's folder>"
 _NEED_A_FOLDER = ("TensorBoardLogger", "CSVLogger")
 _YAML_FILES = (".yaml", ".yml", ".json")
@@ -20,15 +20,18 @@ _TAKE_A_FILE = (
 
 
 class TrainerOptions:
+    """The options for Lightning's Trainer that configs and flags gave, before they are parsed."""
+
     def __init__(self) -> None:
-        # For jsonargparse, in the order in which they were given.
+        # The options as arguments for jsonargparse, in the order in which they were given.
         self.args: list[str] = []
-        # The same as a config's section.
+        # The same options, as a config's `trainer` section.
         self.section: dict[str, Any] = {}
-        # The names of those that were typed as flags.
+        # The names of the options that were typed as flags.
         self.flags: list[str] = []
 
     def add_flag(self, flag: str, text: str) -> None:
+        """Add a `--trainer` or `--trainer.*` flag, with its value as it was typed."""
         _check_limits(text, YamlSizeLimit(flag), Path(), flag)
         self.args.append(f"{flag}={text}")
         self.flags.append(flag)
@@ -43,6 +46,7 @@ class TrainerOptions:
             )
 
     def add_section(self, section: Any, source: str, files: list[str]) -> None:
+        """Add the `trainer` section of the config `source`. Files that it names join `files`."""
         options = _read_section(section, source, files)
         _check_limits(options, YamlSizeLimit(f"trainer in {source:.80}"), Path())
         self.args.append(f"--config={json.dumps({'trainer': options}, default=str)}")
@@ -52,7 +56,11 @@ class TrainerOptions:
 def _check_limits(
     value: Any, size: YamlSizeLimit, folder: Path, flag: str = "", depth: int = 0
 ) -> None:
-    """jsonargparse has no limits, and reads text as YAML again and a file's name as the file."""
+    """Raise if an option's value, with the files that it names, is too large or too deep.
+
+    jsonargparse has no such limits. It reads text as YAML again, and a file name as that file's
+    content, so this function follows both.
+    """
     size.add(1, len(value) if isinstance(value, str) else 0, depth + flag.count("."))
     inner: Any = ()
     if isinstance(value, dict):
@@ -71,7 +79,10 @@ def _check_limits(
 
 
 def _read_section(section: Any, source: str, files: list[str]) -> dict[str, Any]:
-    """The section, and each option in it, may be a file beside the config. Those join `files`."""
+    """Return a `trainer` section as a mapping of options, reading any YAML files that it names.
+
+    The section, and each option in it, may be a file beside the config. Those are added to `files`.
+    """
 
     def read(value: Any) -> Any:
         if not (isinstance(value, str) and value.endswith(_YAML_FILES)):
@@ -94,6 +105,7 @@ def _read_section(section: Any, source: str, files: list[str]) -> dict[str, Any]
 
 
 def _with_a_folder(logger: Any) -> Any:
+    """Return the `logger` option with a placeholder `save_dir` for each logger that needs one."""
     if isinstance(logger, list):
         return [_with_a_folder(one) for one in logger]
     spec = {"class_path": logger} if isinstance(logger, str) else logger

@@ -1,1 +1,1 @@
-"""Pictures of finished or running runs, from their folders."""
+"""Plots of finished or running training runs, drawn from the metrics in their folders."""

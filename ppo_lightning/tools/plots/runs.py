@@ -1,4 +1,4 @@
-"""Runs read back from their folders, and grouped by their settings."""
+"""Reads runs back from their folders, and groups them by their settings."""
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,18 +14,21 @@ from ppo_lightning.settings.options import Settings
 from ppo_lightning.settings.yaml_text import read_file
 
 SECONDS = "time/time_elapsed"
-# What an evaluation measures depends on these settings of it, and on no others.
+# What an evaluation measures depends on these `evaluation` settings, and on no others.
 _OF_THE_SCORE = ("evaluation.env", "evaluation.kwargs", "evaluation.deterministic")
 
 
 @dataclass(frozen=True)
 class LoggedRun:
+    """A run as read from its folder: its settings as text by dotted name, and its metrics."""
+
     folder: Path
     settings: dict[str, str]
     # For each metric, [steps, values].
     metrics: dict[str, np.ndarray]
 
     def curve(self, metric: str, over_time: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Return a metric's x and y values. x is environment steps, or with `over_time` seconds."""
         if metric not in self.metrics:
             raise PPOError(f"{self.folder} has no {metric}. It has: {', '.join(self.metrics)}.")
         steps, values = self.metrics[metric]
@@ -33,7 +36,7 @@ class LoggedRun:
 
 
 def find_runs(folders: Iterable[str]) -> list[LoggedRun]:
-    """Each folder is a run's, or holds some at any depth."""
+    """Read every run in the folders. Each folder is a run's own, or holds runs at any depth."""
     found: dict[Path, Path] = {}
     for folder in folders:
         files = [metrics_in(file.parent) for file in sorted(Path(folder).rglob("metrics.*"))]
@@ -44,6 +47,7 @@ def find_runs(folders: Iterable[str]) -> list[LoggedRun]:
 
 
 def _read(folder: Path, metrics: Path) -> LoggedRun:
+    """Read one run's settings and its `metrics` file."""
     try:
         # A run of an earlier release lacks the settings that have come since.
         settings = dict([*_flatten(asdict(Settings())), *_flatten(_settings(folder))])
@@ -55,6 +59,7 @@ def _read(folder: Path, metrics: Path) -> LoggedRun:
 
 
 def _settings(folder: Path) -> Mapping[str, Any]:
+    """Return a run's settings and module name, from its config file or else `hparams.yaml`."""
     if (folder / CONFIG_FILE).exists():
         config = read_file(folder / CONFIG_FILE)
         return config["model"] | {"module": config.get("module", "PPOModule")}
@@ -62,6 +67,7 @@ def _settings(folder: Path) -> Mapping[str, Any]:
 
 
 def _metrics(path: Path) -> dict[str, np.ndarray]:
+    """Read a metrics file, and return an array of [steps, values] for each metric."""
     points: dict[str, list[tuple[float, float]]] = {}
     for row in read_rows(path):
         step = row.pop("step")
@@ -76,6 +82,7 @@ def _metrics(path: Path) -> dict[str, np.ndarray]:
 
 
 def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yield the dotted name of each nested setting, with its value as text."""
     for name, value in settings.items():
         if isinstance(value, Mapping):
             yield from _flatten(value, f"{prefix}{name}.")
@@ -102,13 +109,17 @@ def group_runs(runs: Iterable[LoggedRun], metric: str) -> dict[str, dict[str, li
 
 
 def _bears_on(setting: str, metric: str) -> bool:
+    """Return whether runs that differ in `setting` need separate curves for `metric`."""
     if setting.startswith("evaluation."):
         return metric.startswith("eval/") and setting.startswith(_OF_THE_SCORE)
     return setting != "seed"
 
 
 def without_repeats(runs: Iterable[LoggedRun], metric: str) -> list[LoggedRun]:
-    """Leave out each run that repeats a longer one's seed and curve, and so is no new sample."""
+    """Return the runs without duplicates, which would count as independent samples.
+
+    A duplicate has the same seed as a run that is at least as long, and repeats its curve.
+    """
     kept: list[LoggedRun] = []
     for run in sorted(runs, key=lambda run: -len(run.curve(metric)[0])):
         seed, points = run.settings["seed"], run.metrics[metric]

@@ -1,4 +1,4 @@
-"""One curve, with its uncertainty, from those of several seeds."""
+"""Aggregates scores and curves over seeds: the interquartile mean and confidence intervals."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +11,8 @@ _ROUND_OFF = 1e-12
 
 
 class CurveBand(NamedTuple):
+    """A curve aggregated over seeds, with the lower and upper ends of its confidence interval."""
+
     x: np.ndarray
     centre: np.ndarray
     low: np.ndarray
@@ -18,17 +20,20 @@ class CurveBand(NamedTuple):
 
 
 def interquartile_mean(scores: np.ndarray) -> np.ndarray:
-    """Along the first axis, the mean without the lowest and the highest quarter, rounded down."""
+    """Return the mean along the first axis, without the lowest and the highest quarter.
+
+    The number of scores in a quarter is rounded down.
+    """
     cut = len(scores) // 4
     return np.sort(scores, axis=0)[cut : len(scores) - cut].mean(0)
 
 
 def margin_of_mean(scores: np.ndarray, confidence: float = 0.95, cut: int = 0) -> np.ndarray:
-    """Half of Student's interval, along the first axis.
+    """Return the half-width of Student's confidence interval for the mean along the first axis.
 
     It is infinite for one score, and for scores that all tie: those may be repeats of one episode,
-    and say nothing of how far another could fall. For a mean without the `cut` lowest and highest,
-    it is Yuen's. A bootstrap would be far too narrow for a few seeds.
+    and say nothing of how far another could fall. For a mean without the `cut` lowest and highest
+    scores, the interval is Yuen's. A bootstrap would be far too narrow for a few seeds.
     """
     count, kept = len(scores), len(scores) - 2 * cut
     if kept < 2:
@@ -40,12 +45,16 @@ def margin_of_mean(scores: np.ndarray, confidence: float = 0.95, cut: int = 0) -
 
 
 def margin_of_interquartile_mean(scores: np.ndarray) -> np.ndarray:
-    """Never below the mean's: where a seed solves a task or does not, the middle ones often tie."""
+    """Return the half-width of the 95% confidence interval for the interquartile mean.
+
+    It is never below that of the plain mean, because the middle scores often tie where a seed
+    either solves a task or does not.
+    """
     return np.maximum(margin_of_mean(scores, cut=len(scores) // 4), margin_of_mean(scores))
 
 
 def summarize(curves: Sequence[tuple[np.ndarray, np.ndarray]]) -> CurveBand:
-    """The interquartile mean and its 95% interval, as far as every curve reaches."""
+    """Return the curves' interquartile mean and its 95% interval, over the range that all cover."""
     end = min(x[-1] for x, _ in curves)
     grid = np.linspace(min(max(x[0] for x, _ in curves), end), end, _POINTS)
     scores = np.array([np.interp(grid, x, y) for x, y in curves])

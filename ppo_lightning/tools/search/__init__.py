@@ -1,1 +1,1 @@
-"""The parts that `tune` and `compare` share: configs, runs, scores and studies."""
+"""The parts that `tune` and `compare` are built from: configs, runs, scores and studies."""

@@ -1,4 +1,4 @@
-"""A hash of the objects, the code and the files behind a config, which its text does not show."""
+"""Hashes the objects, code and files behind a config, to detect changes its text does not show."""
 
 import ast
 import hashlib
@@ -42,13 +42,16 @@ def fingerprint(*values: Any) -> str:
         for name in modules:
             _read_source(name, sources)
     except Exception:
-        # What cannot be read is not known to equal anything.
+        # What cannot be hashed gets a random value, so that it matches nothing.
         return uuid.uuid4().hex
     return hashlib.sha256(pickled + ascii(sorted(sources.items())).encode()).hexdigest()
 
 
 def contents_of(settings: Settings) -> dict[str, Any]:
-    """Return the settings that hold more than plain values, with what their ids and paths name."""
+    """Return the settings that refer to objects, code or files, in a form for `fingerprint`.
+
+    Ids and paths are replaced by what they name. Settings with plain values are left out.
+    """
     found = {name: attrgetter(name)(settings) for name, _ in fields_of(Settings)}
     found["env_options.kwargs"] = dict(sorted(settings.env_options.kwargs.items()))
     found["evaluation.kwargs"] = dict(sorted(settings.evaluation.kwargs.items()))
@@ -64,6 +67,7 @@ def contents_of(settings: Settings) -> dict[str, Any]:
 
 
 def _is_plain(value: Any) -> bool:
+    """Return whether a value is only None, numbers, strings, lists of those or an empty mapping."""
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
     if isinstance(value, Mapping):
@@ -102,14 +106,16 @@ class _File:
 
 
 def _pickled(value: Any, modules: set[str]) -> bytes:
+    """Return a reproducible pickle of `value`, and add the modules that it names to `modules`."""
     _StablePickler(file := io.BytesIO(), modules).dump(value)
     return file.getvalue()
 
 
 class _StablePickler(cloudpickle.Pickler):
-    """Writes the same bytes for equal values in any process. They are never unpickled.
+    """A pickler for hashing, which writes the same bytes for equal values in any process.
 
-    What can be imported is pickled by its name, and its module is added to `modules`.
+    The bytes are never unpickled. What can be imported is pickled by its name, and its module is
+    added to `modules`.
     """
 
     def __init__(self, file: io.BytesIO, modules: set[str]) -> None:
@@ -137,6 +143,7 @@ class _StablePickler(cloudpickle.Pickler):
         return None
 
     def reducer_override(self, value: Any) -> Any:
+        """Record the module of what is pickled by name, and drop cloudpickle's random class ids."""
         reduced = super().reducer_override(value)
         if isinstance(value, ModuleType):
             self._modules.add(value.__name__)
@@ -150,7 +157,10 @@ class _StablePickler(cloudpickle.Pickler):
 
 
 def _read_source(name: str, sources: dict[str, str]) -> None:
-    """Add a module of the user's, without its comments, and those that it imports at its top."""
+    """Add the source of a user's module to `sources`, without comments, and follow its imports.
+
+    Only top-level imports are followed. Installed packages and the standard library are skipped.
+    """
     if name in sources or name.partition(".")[0] in ("", "__main__", "ppo_lightning"):
         return
     try:

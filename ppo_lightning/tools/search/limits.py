@@ -1,4 +1,7 @@
-"""How large a search may be. Nothing here imports PyTorch, so the command refuses at once."""
+"""Checks the numbers of trials, seeds and jobs against their upper limits.
+
+Nothing here imports PyTorch, so the command line reports a bad number at once.
+"""
 
 from typing import Any
 
@@ -9,6 +12,7 @@ _LIMITS = {"trials": 10_000, "seeds": 1_000, "jobs": 256}
 
 
 def read_counts(**counts: Any) -> list[int]:
+    """Return the given `trials`, `seeds` or `jobs` as positive integers within their limits."""
     read = {name: integer(1).apply(name, count) for name, count in counts.items()}
     for name, count in read.items():
         if count > _LIMITS[name]:

@@ -1,4 +1,4 @@
-"""Find the study that a call of `tune` resumes, so that another's scores are never mixed in."""
+"""Finds the Optuna study that `tune` resumes, so that scores of other searches are not mixed in."""
 
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,9 @@ from ppo_lightning.tools.search.configs import RunConfig
 from ppo_lightning.tools.search.fingerprint import contents_of, fingerprint
 from ppo_lightning.tools.search.resuming import (
     BuiltConfig,
-    as_it_began,
     as_json,
     record_of,
+    resumed_config,
     settings_in,
     warn_of_unchecked,
 )
@@ -32,13 +32,16 @@ def open_search(
     seeds: int,
     out: Path | None,
 ) -> tuple[studies.Study, BuiltConfig, Space]:
-    """Return the study, with the config and the space as it began. It is new if none fits."""
+    """Open the stored study that matches the config, space and seeds, or create a new one.
+
+    Return the study, and the config and the search space with the settings that it began with.
+    """
     record, asked = record_of(config, module), BuiltConfig(config, module)
     notes: dict[str, Any] = {}
     for found in studies.studies_in(storage):
         name, attributes = found.study_name, found.user_attrs
         stored = migrations.upgrade_study(name, attributes, record["config"])
-        if not (stored and (built := as_it_began(stored, record, asked))):
+        if not (stored and (built := resumed_config(stored, record, asked))):
             continue
         dimensions = read_space(space, *built)
         if stored["fingerprint"]:
@@ -63,12 +66,12 @@ def open_search(
     values = {setting: entry(built.module.hparams, setting) for setting in dimensions}
     study = studies.Study(storage, name, dimensions, values)
     notes["search"] = _fingerprint_of_search(built, dimensions, seeds)
-    study.note(notes | {"record": record})
+    study.set_attributes(notes | {"record": record})
     return study, built, dimensions
 
 
 def _fingerprint_of_search(built: BuiltConfig, dimensions: Space, seeds: int) -> str:
-    """A choice may name code or a file too."""
+    """Return a hash of the seed count, the search space, and any code or file its choices name."""
     contents = [
         content
         for name, dimension in dimensions.items()
@@ -82,7 +85,11 @@ def _fingerprint_of_search(built: BuiltConfig, dimensions: Space, seeds: int) ->
 def _seems_to_be_of(
     found: optuna.Study, built: BuiltConfig, dimensions: Space, seeds: int, out: Path | None
 ) -> bool:
-    """Return whether a study that has no record agrees with the config, in all that it has left."""
+    """Return whether a study from an earlier version appears to be a search of this config.
+
+    Such a study has no record of its config. So its trials are compared with the space and the
+    seeds, and any config at `out` must be that of one of its trials.
+    """
     config, module = built
     given = {n: entry(module.hparams, n) for n in dimensions if module.settings.was_given(n)}
     start, trials = studies.parameters_for(dimensions, given), found.trials

@@ -1,4 +1,4 @@
-"""What a search or a comparison records of a config, so that it resumes only for the same one."""
+"""Records the config of a search or a comparison, so that only the same config resumes it."""
 
 import json
 import warnings
@@ -19,11 +19,11 @@ _SETTINGS = Settings.__dataclass_fields__
 class ConfigRecord(TypedDict):
     """A config as it is stored beside its scores, in JSON."""
 
-    # Its sections, as they were written.
+    # The config's sections, as they were written.
     config: dict[str, Any]
     # The value that each setting took, whether given or not, by its dotted name.
     settings: dict[str, Any]
-    # That of its objects, its code and its files. Before version 0.4, there is none to compare.
+    # The hash of its objects, code and files. Records from before version 0.4 have none.
     fingerprint: str | None
 
 
@@ -35,6 +35,7 @@ class BuiltConfig(NamedTuple):
 
 
 def record_of(config: RunConfig, module: PPOModule) -> ConfigRecord:
+    """Return the `ConfigRecord` of a config, given the module that was built from it."""
     own = sorted((k, v) for k, v in config.model.items() if k not in ("env", *_SETTINGS))
     env, trainer = registered_as(config.model.get("env")), sorted(config.trainer.items())
     return ConfigRecord(
@@ -51,14 +52,18 @@ def settings_in(hyper_parameters: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def as_json(value: Any) -> Any:
+    """Return `value` as it would be read back from JSON, so that it compares with stored values."""
     # A NaN becomes text, which equals itself and which any database takes.
     return json.loads(json.dumps(value, default=repr, skipkeys=True), parse_constant=str)
 
 
-def as_it_began(stored: ConfigRecord, now: ConfigRecord, built: BuiltConfig) -> BuiltConfig | None:
-    """Return the config with the settings that its `stored` runs had, or None if it is another.
+def resumed_config(
+    stored: ConfigRecord, now: ConfigRecord, built: BuiltConfig
+) -> BuiltConfig | None:
+    """Return the config with the settings of its `stored` runs, or None if it is another config.
 
-    A setting that was left out keeps its value, even under a later release's preset or defaults.
+    `now` is the record of `built`. A setting that the config leaves out keeps its stored value,
+    even under a later release's preset or defaults.
     """
     if stored["fingerprint"] not in (None, now["fingerprint"]):
         return None
@@ -66,7 +71,7 @@ def as_it_began(stored: ConfigRecord, now: ConfigRecord, built: BuiltConfig) -> 
         return None
     earlier = stored["settings"]
     if stored["fingerprint"]:
-        # A setting that has been added since does at its plain default what the runs did.
+        # A setting added since then matches the stored runs at its default without a preset.
         earlier = settings_in(plain_arguments(vars(Settings(preset=None)))) | earlier
     if _without(stored["config"], "seed") != _without(now["config"], "seed"):
         return built if now["settings"].items() <= earlier.items() else None
@@ -74,12 +79,17 @@ def as_it_began(stored: ConfigRecord, now: ConfigRecord, built: BuiltConfig) -> 
 
 
 def _without(config: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    """Return a config's sections without the named entries of `model`."""
     model = {name: value for name, value in config.get("model", {}).items() if name not in names}
     return {**config, "model": model}
 
 
 def _with_settings(built: BuiltConfig, earlier: Mapping[str, Any]) -> BuiltConfig | None:
-    """Give the config each `earlier` value that it lacks. One may change the preset's others."""
+    """Return the config rebuilt with the `earlier` values of its settings, or None if that fails.
+
+    It repeats until nothing differs, because one change may alter what the preset chooses for other
+    settings.
+    """
     (config, module), given = built, set[str]()
     while True:
         now = settings_in(module.hparams)
@@ -94,16 +104,17 @@ def _with_settings(built: BuiltConfig, earlier: Mapping[str, Any]) -> BuiltConfi
 
 
 def _may_name_code(value: Any) -> bool:
-    """Nothing is imported on the word of a stored file."""
+    """Return whether a stored value could name code, which a resume must never import."""
     if isinstance(value, list):
         return any(map(_may_name_code, value))
     return isinstance(value, dict) or (isinstance(value, str) and not value.isidentifier())
 
 
 def warn_of_unchecked(place: Any) -> None:
+    """Warn that results from an earlier version resume without a check for changed code or data."""
     warnings.warn(
         f"{place} is from an earlier version, whose record does not show whether your code, your "
         "objects or your data files have changed since. It resumes as if they had not. If they "
-        "have, give another out.",
+        "have, change `out`.",
         stacklevel=1,
     )

@@ -1,4 +1,4 @@
-"""The settings that `tune` varies, and the values that it tries."""
+"""The search space of `tune`: the settings that it varies, and the values that it tries."""
 
 import dataclasses
 import json
@@ -21,7 +21,7 @@ _FORMS = "a list of choices, or {low: ..., high: ...} with an optional log: true
 
 
 class OptunaTrial(Protocol):
-    """What a dimension uses of Optuna's."""
+    """The methods of `optuna.Trial` that a dimension of the search space calls."""
 
     def suggest_categorical(self, name: str, choices: Sequence[str]) -> Any: ...
     def suggest_int(self, name: str, low: int, high: int, *, log: bool) -> int: ...
@@ -30,24 +30,34 @@ class OptunaTrial(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Choices:
-    """Each is JSON, since Optuna stores no lists."""
+    """A dimension of the search space that takes one of a list of values.
+
+    Each value is held as JSON text, since Optuna stores no lists.
+    """
 
     choices: tuple[str, ...]
 
     def draw(self, trial: OptunaTrial, name: str) -> Any:
+        """Return the value that the trial suggests for the setting `name`."""
         return json.loads(trial.suggest_categorical(name, self.choices))
 
     def extremes(self) -> list[Any]:
+        """Return the values to validate before a search, which are all the choices."""
         return [json.loads(choice) for choice in self.choices]
 
     def parameter_for(self, value: Any) -> str | None:
+        """Return the Optuna parameter that stands for `value`, or None if it is not a choice."""
         wanted = json.loads(json.dumps(value))
         return next((choice for choice in self.choices if json.loads(choice) == wanted), None)
 
 
 @dataclasses.dataclass(frozen=True)
 class NumericRange:
-    """Where the setting is a schedule, its `shape` is kept, and what is drawn is its peak."""
+    """A dimension of the search space that takes a number between `low` and `high`.
+
+    `whole` restricts it to integers. Where the setting is a schedule, its `shape` is kept, and the
+    number that is drawn is its peak.
+    """
 
     low: float
     high: float
@@ -56,17 +66,21 @@ class NumericRange:
     shape: tuple[float, ...] = ()
 
     def draw(self, trial: OptunaTrial, name: str) -> Any:
+        """Return the value that the trial suggests for the setting `name`."""
         if self.whole:
             return trial.suggest_int(name, int(self.low), int(self.high), log=self.log)
         return self._value(trial.suggest_float(name, self.low, self.high, log=self.log))
 
     def _value(self, drawn: float) -> Any:
+        """Return the setting's value for a drawn number: the number, or a schedule of that peak."""
         return [drawn * point for point in self.shape] if self.shape else drawn
 
     def extremes(self) -> list[Any]:
+        """Return the values to validate before a search, which are the two ends of the range."""
         return [self._value(self.low), self._value(self.high)]
 
     def parameter_for(self, value: Any) -> float | None:
+        """Return the Optuna parameter that stands for `value`, or None if it is out of range."""
         value = max(value) if self.shape else value
         return value if isinstance(value, int | float) and self.low <= value <= self.high else None
 
@@ -75,7 +89,10 @@ Space = dict[str, Choices | NumericRange]
 
 
 def default_space(module: PPOModule) -> dict[str, Any]:
-    """As a user would write it. It leaves out what cannot apply to the module."""
+    """Return the default search space for a module, in the form that a user would write.
+
+    It leaves out the settings that cannot apply to the module.
+    """
     settings, network = module.settings, module.settings.network
     policies = module.group_policies.values()
     space: dict[str, Any] = {
@@ -99,7 +116,10 @@ def default_space(module: PPOModule) -> dict[str, Any]:
 
 
 def read_space(source: SpaceLike | None, config: RunConfig, module: PPOModule) -> Space:
-    """Each choice, and each end of a range, is checked as a setting of `config`."""
+    """Read a search space from a file or a mapping, or take the default one for None.
+
+    Each choice, and each end of a range, is validated as a setting of `config`.
+    """
     place = "The space" if source is None or isinstance(source, Mapping) else os.fspath(source)
     if source is None:
         source = default_space(module)
@@ -120,7 +140,7 @@ def read_space(source: SpaceLike | None, config: RunConfig, module: PPOModule) -
 
 
 def _entries(written: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Names may be dotted or nested, as in a config."""
+    """Yield each setting's dotted name and its choices or range. Names may be dotted or nested."""
     for key, form in written.items():
         name = f"{prefix}{key}".removeprefix("model.")
         is_group = name in ("model", *GROUPS, "env_options.kwargs")
@@ -131,6 +151,10 @@ def _entries(written: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def _dimension(name: str, form: Any, start: Any, cls: type) -> Choices | NumericRange:
+    """Build one dimension from `form`, which is a list of choices or `{low, high, log}`.
+
+    `start` is the setting's value in the starting config, and `cls` is the module's class.
+    """
     if isinstance(form, list | tuple) and form:
         if holds_unsaved(plain := to_plain(form)):
             raise PPOError("a choice must be a value that YAML can hold. Name code by its path.")

@@ -1,4 +1,4 @@
-"""The trials of a search, in Optuna's database, which several processes may share."""
+"""Keeps the trials of a search in Optuna's database, which several processes may share."""
 
 import contextlib
 import hashlib
@@ -22,7 +22,7 @@ from ppo_lightning.tools.search.scores import RunScore
 from ppo_lightning.tools.search.space import Space
 
 PREFIX = "ppo-lightning-"
-# A process notes that its trials are alive this often, and they count as lost after ten times it.
+# How often a process marks its trials as alive. After ten missed heartbeats, they count as lost.
 HEARTBEAT_SECONDS = 15
 _RANDOM_TRIALS, _UNPRUNED_TRIALS = 8, 3
 # Settings that were lost this often may be what kills their process.
@@ -30,10 +30,12 @@ _MOST_LOSSES = 3
 
 
 def file_storage(path: Path) -> str:
+    """Return the Optuna storage URL of an SQLite database at `path`."""
     return sqlalchemy.URL.create("sqlite", database=str(path.resolve())).render_as_string()
 
 
 def file_of(storage: str) -> Path | None:
+    """Return the file behind an SQLite storage URL, or None for any other storage."""
     with contextlib.suppress(sqlalchemy.exc.ArgumentError, ValueError):
         if (url := sqlalchemy.make_url(storage)).get_backend_name() == "sqlite" and url.database:
             return Path(url.database)
@@ -42,7 +44,7 @@ def file_of(storage: str) -> Path | None:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Optuna reports every trial, and calls the options that we use experimental."""
+    """Silence Optuna's report of every trial, and its warnings about experimental options."""
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
@@ -54,9 +56,10 @@ def quietly() -> Iterator[None]:
 
 
 class Study:
-    """The Optuna study of that `name`, which is made if the storage has none.
+    """Wraps an Optuna study, adding heartbeats, retries of lost trials and stored scores.
 
-    `start` holds the starting config's value of each setting in the space.
+    The study `name` is created if the storage has none. `start` holds the starting config's value
+    of each setting in the space.
     """
 
     def __init__(
@@ -69,62 +72,76 @@ class Study:
                 study_name=name,
                 direction="maximize",
                 load_if_exists=True,
-                # Unseeded, or processes that share the study would all try the same.
+                # Unseeded, or processes that share the study would all try the same settings.
                 sampler=optuna.samplers.TPESampler(
                     n_startup_trials=_RANDOM_TRIALS, multivariate=True, group=True
                 ),
                 pruner=optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED_TRIALS),
             )
 
-    def note(self, attributes: Mapping[str, Any]) -> None:
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        """Store each entry as a user attribute of the study."""
         for key, value in attributes.items():
             self._study.set_user_attr(key, value)
 
     def measure(self, proposed: str) -> str:
-        """What every score of the search is. The first proposal stands."""
+        """Return the `RunScore` field that ranks this search. The first one proposed is kept."""
         if "measure" not in self._study.user_attrs:
             self._study.set_user_attr("measure", proposed)
         return str(self._study.user_attrs["measure"])
 
     def trials(self, *states: TrialState) -> list[FrozenTrial]:
-        """Without those that were lost with their process."""
+        """Return the trials in the given states, without those that were given up."""
         marks = self._study.user_attrs
         found = self._study.get_trials(deepcopy=False, states=states)
         return [trial for trial in found if f"lost {trial.number}" not in marks]
 
     def finished(self) -> list[FrozenTrial]:
+        """Return the trials that completed, were pruned or failed."""
         return self.trials(TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL)
 
     def count_begun(self) -> int:
+        """Return the number of finished and running trials."""
         return len(self.finished()) + len(self.trials(TrialState.RUNNING))
 
     def best(self, count: int) -> list[dict[str, Any]]:
-        """The changes to the starting config that scored highest."""
+        """Return the changes to the starting config of up to `count` best, distinct trials.
+
+        The starting config itself is left out.
+        """
         ranked = sorted(self.trials(TrialState.COMPLETE), key=lambda trial: -(trial.value or 0))
         unique = {json.dumps(t.user_attrs["changes"]): t.user_attrs["changes"] for t in ranked}
         return [changes for changes in unique.values() if changes][:count]
 
     def begin(self) -> tuple[optuna.Trial, dict[str, Any]]:
-        """A trial, and its changes to the starting config. The first has none."""
+        """Start a trial, and return it with its changes to the starting config.
+
+        The first trial is the starting config, and has no changes.
+        """
         if not any(trial.user_attrs.get("changes") == {} for trial in self.trials(*TrialState)):
             known = parameters_for(self._space, self._start)
             self._study.enqueue_trial(known, {"changes": {}, "known": list(known)})
         trial = self._study.ask()
-        self.beat(trial)
+        self.heartbeat(trial)
         names = trial.user_attrs.get("known", self._space)
         drawn = {name: self._space[name].draw(trial, name) for name in names}
         if "changes" not in trial.user_attrs:
             trial.set_user_attr("changes", drawn)
         return trial, trial.user_attrs["changes"]
 
-    def beat(self, trial: optuna.Trial) -> None:
+    def heartbeat(self, trial: optuna.Trial) -> None:
+        """Record that the trial is still running, with the time, the host and the process id."""
         trial.set_user_attr("alive", [time.time(), socket.gethostname(), os.getpid()])
 
     def end(self, trial: optuna.Trial, state: TrialState, score: float | None = None) -> None:
+        """Finish the trial with this state and score, unless it has already finished."""
         self._study.tell(trial, score, state, skip_if_finished=True)
 
     def give_up(self, trial: optuna.Trial | FrozenTrial) -> None:
-        """It does not count, and is tried again."""
+        """Mark a trial as lost, so that it does not count, and queue its settings again.
+
+        Settings that have been lost `_MOST_LOSSES` times are not queued again.
+        """
         if f"lost {trial.number}" in self._study.user_attrs:
             return
         self._study.set_user_attr(f"lost {trial.number}", True)
@@ -136,35 +153,41 @@ class Study:
             self._study.enqueue_trial(trial.params, {"changes": changes, "losses": losses})
 
     def retry_faults(self) -> None:
-        """A fault ends a trial only for the call that met it."""
+        """Queue again the trials that failed with an error other than divergence.
+
+        Such an error ends a trial only for the call of `tune` that met it.
+        """
         for trial in self.trials(TrialState.FAIL):
             if "fault" in trial.user_attrs:
                 self.give_up(trial)
 
     def recover_lost_trials(self) -> None:
+        """Give up the running trials whose process has died or has stopped sending heartbeats."""
         for trial in self.trials(TrialState.RUNNING):
             began = trial.datetime_start.timestamp() if trial.datetime_start else 0
-            seen, adapter, pid = trial.user_attrs.get("alive", [began, None, None])
-            has_died = adapter == socket.gethostname() and not _is_running(pid)
+            seen, host, pid = trial.user_attrs.get("alive", [began, None, None])
+            has_died = host == socket.gethostname() and not _is_running(pid)
             if has_died or time.time() - seen > 10 * HEARTBEAT_SECONDS:
                 self.give_up(trial)
 
-    def recall(self, key: Any, has_several_agents: bool) -> RunScore | None:
+    def stored_score(self, key: Any, has_several_agents: bool) -> RunScore | None:
+        """Return the score stored under `key`, or None if the run must be scored."""
         if (stored := self._study.user_attrs.get(self._key(key))) is None:
             return None
         return RunScore.from_plain(parse_study_score(stored), has_several_agents)
 
-    def remember(self, key: Any, score: RunScore) -> None:
+    def store_score(self, key: Any, score: RunScore) -> None:
+        """Store a run's score in the study under `key`."""
         # As JSON text, since a database's own JSON may have no NaN.
         self._study.set_user_attr(self._key(key), json.dumps(score.to_plain()))
 
     def _key(self, key: list[Any]) -> str:
-        """Return a score's key. With "rescored" noted, those stored before it are passed over."""
+        """Return a score's attribute name. A study marked "rescored" ignores its older scores."""
         return digest([*key, "rescored"] if "rescored" in self._study.user_attrs else key)
 
 
 def studies_in(storage: str | None) -> list[optuna.Study]:
-    """Return the searches that the storage holds, the latest first."""
+    """Return this library's studies in the storage, the latest first."""
     with _opening():
         database = optuna.storages.get_storage(storage)
         names = [name for name in optuna.get_all_study_names(database) if name.startswith(PREFIX)]
@@ -178,6 +201,7 @@ def parameters_for(space: Space, values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def distributions_of(space: Space) -> dict[str, Any]:
+    """Return the Optuna distribution of each setting in the search space."""
     trial = optuna.create_study().ask()
     for name, dimension in space.items():
         dimension.draw(trial, name)
@@ -186,6 +210,7 @@ def distributions_of(space: Space) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _opening() -> Iterator[None]:
+    """Turn a database error or a missing driver into a `PPOError` about the study's storage."""
     try:
         yield
     except (sqlalchemy.exc.SQLAlchemyError, ImportError) as error:
@@ -194,10 +219,12 @@ def _opening() -> Iterator[None]:
 
 
 def digest(key: Any) -> str:
+    """Return the SHA-256 of a value's JSON, as hexadecimal text."""
     return hashlib.sha256(json.dumps(key, sort_keys=True, default=repr).encode()).hexdigest()
 
 
 def _is_running(pid: int) -> bool:
+    """Return whether a process with this id exists on this machine, and is not a zombie."""
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

@@ -1,4 +1,4 @@
-"""Run a study's trials, a seed at a time."""
+"""Runs a study's trials in worker processes, one seed at a time so that poor ones are pruned."""
 
 import contextlib
 import statistics
@@ -19,6 +19,8 @@ from ppo_lightning.tools.search.workers import JobPool, is_fault
 
 
 class _TrialProgress(NamedTuple):
+    """A running trial, with its changes to the starting config and its seeds' scores so far."""
+
     trial: optuna.Trial
     changes: dict[str, Any]
     scores: list[float]
@@ -33,10 +35,14 @@ def run_trials(
     jobs: int,
     all_have_pools: bool,
 ) -> None:
-    """Until `count` have finished, here or in the other processes that share the study."""
+    """Run trials until `count` have finished, here or in other processes that share the study.
+
+    `all_have_pools` is whether every trial trains against a pool of earlier policies.
+    """
     running: dict[int, _TrialProgress] = {}
 
-    def go_on(attempt: _TrialProgress) -> None:
+    def submit_next_seed(attempt: _TrialProgress) -> None:
+        """Submit the trial's next seed to the workers."""
         config, seed = start.changed(attempt.changes), seeds[len(attempt.scores)]
         running[number := attempt.trial.number] = attempt
         pool.submit(number, f"Trial {number}", score_run, config, seed)
@@ -49,21 +55,21 @@ def run_trials(
                 study.recover_lost_trials()
                 while len(running) < jobs and study.count_begun() < count:
                     with _unless_given_up():
-                        go_on(_TrialProgress(*study.begin(), []))
+                        submit_next_seed(_TrialProgress(*study.begin(), []))
                 if not running and len(study.finished()) < count:
                     # The last trials are another process's.
                     time.sleep(1)
                 for number, outcome in pool.wait(HEARTBEAT_SECONDS):
-                    # What the starting config cannot do, no other trial is likely to.
+                    # If the starting config fails, the other trials are likely to fail too.
                     if is_fault(outcome) and not running[number].changes:
                         raise outcome
                     attempt = running.pop(number)
                     with _unless_given_up(f"Trial {number} was given up by another process."):
-                        if _judge(study, attempt, outcome, len(seeds), all_have_pools):
-                            go_on(attempt)
+                        if _record_outcome(study, attempt, outcome, len(seeds), all_have_pools):
+                            submit_next_seed(attempt)
                 for attempt in running.values():
                     with _unless_given_up():
-                        study.beat(attempt.trial)
+                        study.heartbeat(attempt.trial)
                 states = Counter(trial.state for trial in study.finished())
                 bar.set_postfix(
                     pruned=states[TrialState.PRUNED], failed=states[TrialState.FAIL], refresh=False
@@ -76,7 +82,10 @@ def run_trials(
 
 @contextlib.contextmanager
 def _unless_given_up(notice: str | None = None) -> Iterator[None]:
-    """A peer ends the trials of a process that has long been silent, and queues them again."""
+    """Ignore the error of updating a trial that another process has ended, and print `notice`.
+
+    A process ends the trials of another that has long been silent, and queues them again.
+    """
     try:
         yield
     except optuna.exceptions.UpdateFinishedTrialError:
@@ -84,14 +93,17 @@ def _unless_given_up(notice: str | None = None) -> Iterator[None]:
             tqdm.write(notice)
 
 
-def _judge(
+def _record_outcome(
     study: Study,
     attempt: _TrialProgress,
     outcome: RunScore | Exception,
     seeds: int,
     all_have_pools: bool,
 ) -> bool:
-    """Whether the trial goes on to its next seed."""
+    """Record one seed's outcome, and return whether the trial goes on to its next seed.
+
+    Otherwise the trial is ended here as complete, pruned or failed.
+    """
     trial, changes, scores = attempt
     if isinstance(outcome, Exception):
         if is_fault(outcome):

@@ -1,4 +1,4 @@
-"""Processes that share this machine's cores, and end with the one that started them."""
+"""A pool of worker processes that share this machine's cores, and end with their parent."""
 
 import collections
 import concurrent.futures
@@ -38,6 +38,8 @@ _ATTEMPTS = 3
 
 @dataclasses.dataclass(frozen=True)
 class _Job:
+    """A pickled function call for a worker, with a key for its result and a name for messages."""
+
     key: Any
     name: str
     call: bytes
@@ -45,7 +47,10 @@ class _Job:
 
 
 class JobPool:
-    """Each process has an executor of its own, so that its death ends no other's run."""
+    """Runs function calls in up to `jobs` worker processes, and retries those that fail.
+
+    Each process has an executor of its own, so that its death ends no other process's run.
+    """
 
     def __init__(self, jobs: int, make: Callable[[], concurrent.futures.Executor]) -> None:
         self._jobs, self._make = jobs, make
@@ -54,20 +59,25 @@ class JobPool:
         self._busy: dict[concurrent.futures.Future, tuple[_Job, concurrent.futures.Executor]] = {}
 
     def submit(self, key: Any, name: str, function: Callable[..., Any], *arguments: Any) -> None:
-        """Lambdas, and classes from a script or a notebook, are welcome."""
+        """Queue a call, which `wait` starts. `key` identifies its outcome, and `name` is printed.
+
+        It is pickled with cloudpickle, so lambdas and classes from a script or a notebook work.
+        """
         try:
             self._waiting.append(_Job(key, name, cloudpickle.dumps((function, arguments))))
         except (pickle.PicklingError, TypeError) as error:
             raise PPOError(f"The config cannot be sent to another process: {error}.") from error
 
     def outcomes(self) -> Iterator[tuple[Any, Any]]:
+        """Yield the key and the outcome of each call as it ends, until none is left."""
         while self._waiting or self._busy:
             yield from self.wait()
 
     def wait(self, timeout: float | None = None) -> list[tuple[Any, Any]]:
-        """The key of each call that has ended, and what it returned or the `Exception` it raised.
+        """Start queued calls, wait for one to end, and return the (key, outcome) of those that did.
 
-        Any fault but divergence may pass, so the call is first tried again.
+        An outcome is what the call returned, or the `Exception` that it raised. Any error but
+        divergence may be transient, so the call is first tried again.
         """
         while self._waiting and len(self._busy) < self._jobs:
             self._begin(self._waiting.popleft())
@@ -78,7 +88,7 @@ class JobPool:
             outcome = _outcome_of(future)
             tries_again = is_fault(outcome) and task.attempt < _ATTEMPTS
             if isinstance(outcome, Exception):
-                end = "met a fault, and is tried again" if tries_again else "failed"
+                end = "hit an error, and is tried again" if tries_again else "failed"
                 tqdm.write(f"{task.name} {end}. {cause_of(outcome)}")
             if tries_again:
                 self._waiting.append(dataclasses.replace(task, attempt=task.attempt + 1))
@@ -87,6 +97,7 @@ class JobPool:
         return ended
 
     def _begin(self, task: _Job) -> None:
+        """Start a job in an idle or a new process, replacing a process that has died."""
         executor = self._idle.pop() if self._idle else self._make()
         try:
             with starting_a_process(spawns=True):
@@ -96,20 +107,26 @@ class JobPool:
             self._begin(task)
 
     def close(self) -> None:
+        """Shut down every worker process."""
         for executor in [*self._idle, *(executor for _, executor in self._busy.values())]:
             executor.shutdown(cancel_futures=True)
 
 
 def is_fault(outcome: Any) -> bool:
-    """Unlike divergence, it says nothing of the settings."""
+    """Return whether an outcome is an error other than divergence.
+
+    Unlike divergence, such an error says nothing about the settings.
+    """
     return isinstance(outcome, Exception) and not isinstance(outcome, DivergedError)
 
 
 def cause_of(error: Exception) -> str:
+    """Return an error's message, with the name of its type unless it is a `PPOError`."""
     return str(error) if isinstance(error, PPOError) else f"{type(error).__name__}: {error}"
 
 
 def _outcome_of(future: concurrent.futures.Future) -> Any:
+    """Return a finished call's result or its exception, or a `PPOError` if its process died."""
     try:
         outcome = future.result()
     except concurrent.futures.BrokenExecutor:
@@ -119,6 +136,7 @@ def _outcome_of(future: concurrent.futures.Future) -> Any:
 
 @contextlib.contextmanager
 def workers(jobs: int) -> Iterator[JobPool]:
+    """Yield a `JobPool` of `jobs` processes that divide the CPU threads, and stop them on exit."""
     context = multiprocessing.get_context(_START_METHOD)
     theirs, lifeline = context.Pipe(duplex=False)
     threads = max(min(psutil.cpu_count(logical=False) or 1, torch.get_num_threads()) // jobs, 1)
@@ -131,9 +149,13 @@ def workers(jobs: int) -> Iterator[JobPool]:
 
 
 def _start(lifeline: Connection, threads: int, specs: dict[str, bytes]) -> None:
+    """Set up a new worker process: its environment registry, threads, logging and signals.
+
+    The worker ends when the parent's end of `lifeline` closes.
+    """
     register(specs)
     torch.set_num_threads(threads)
-    # Its own lock is a semaphore, which Python would report as leaked when this process is ended.
+    # tqdm's default lock is a semaphore, which Python reports as leaked when a worker is ended.
     std.tqdm.set_lock(threading.RLock())
     # A logger's own level would not last: Lightning sets it when it is imported.
     logging.disable(logging.INFO)
@@ -143,6 +165,7 @@ def _start(lifeline: Connection, threads: int, specs: dict[str, bytes]) -> None:
 
 
 def _call(call: bytes) -> Any:
+    """Run a pickled call in a worker, and return its result or a `WorkerException`."""
     try:
         function, arguments = pickle.loads(call)
         return function(*arguments)
