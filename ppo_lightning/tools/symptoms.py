@@ -90,8 +90,8 @@ class RolloutSymptoms:
         """Yield a message for each fault. `time_limit` is the environment's, if it has one."""
         if self._non_terminal >= _ENOUGH_STEPS and not self._changed:
             yield (
-                f"The observation is frozen: it did not change in any of {self._followed:,} steps. "
-                "Let step return the new state."
+                "The observation is frozen: it did not change in any of "
+                f"{self._non_terminal:,} steps. Let step return the new state."
             )
         if self._samples >= _ENOUGH_STEPS and not self._returns_vary:
             yield (

@@ -49,7 +49,7 @@ BUGS = {
     "The reward never varies": lambda: TransformReward(cartpole(), lambda _: 0.0),
     "A time limit is reported as a termination": lambda: Terminating(pendulum()),
     "Seeding does not repeat": lambda: Unseeded(cartpole()),
-    "It raised OSError": lambda: Tamper(cartpole(), 9, crash),
+    "The check raised OSError": lambda: Tamper(cartpole(), 9, crash),
 }
 
 

@@ -22,7 +22,7 @@ ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class RunConfig:
-    """A description of a training run: the module's class, its arguments and the Trainer options."""
+    """Describes a training run: the module's class, its arguments and the Trainer options."""
 
     module: type[PPOModule]
     model: dict[str, Any]
