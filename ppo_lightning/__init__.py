@@ -50,15 +50,19 @@ __all__ = [
 ]
 
 
-_HOMES = {"tune": "tools.tuning", "compare": "tools.comparing"}
-_HOMES |= dict.fromkeys(["check", "Check"], "tools.checking")
+# Where each lazily imported name is found, if not in `module`.
+_MODULE_OF = {"tune": "tools.tuning", "compare": "tools.comparing"}
+_MODULE_OF |= dict.fromkeys(["check", "Check"], "tools.checking")
 
 
 def __getattr__(name: str) -> Any:
-    """What needs PyTorch waits until it is used, which an environment's subprocess never does."""
+    """Import a public name that needs PyTorch on its first use.
+
+    An environment's subprocess uses none of them, and so never has to import PyTorch.
+    """
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'module')}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF.get(name, 'module')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,8 @@
-"""`PPOModule`: the algorithm, and the methods that a user overrides to change it."""
+"""Defines `PPOModule`: the PPO algorithm, and the methods that a user overrides to change it.
+
+Start reading at `training_step`. Rollouts are collected in rollout/collector.py, each update is run
+by update/learner.py, and callbacks/loop.py ties both to Lightning's Trainer.
+"""
 
 import functools
 import os
@@ -68,8 +72,11 @@ from ppo_lightning.update.optimizers import make_optimizers
 class PPOModule(LightningModule):
     """Proximal Policy Optimization in a Gymnasium or a PettingZoo environment.
 
-    To change the algorithm, override `rewards`, `advantages`, `loss` or `configure_optimizers`.
-    `ppo-lightning fit --help` lists the settings too. One that is left at `DEFAULT` takes its
+    Train the module with a Lightning `Trainer`. Each Lightning epoch collects one rollout and runs
+    one PPO update on it. To change the algorithm, override `rewards`, `advantages`, `loss` or
+    `configure_optimizers`.
+
+    `ppo-lightning fit --help` lists the settings too. A setting that is left at `DEFAULT` takes its
     default, or the preset's choice.
 
     Args:
@@ -124,33 +131,36 @@ class PPOModule(LightningModule):
             start_from(start, self, self.live_run)
         self._prediction_rng = generator(self.live_run.state.seed, RandomStream.PREDICTION)
         self.register_load_state_dict_pre_hook(self.live_run.take_progress_from)
-        # A subclass's own arguments are found as Lightning always finds them.
+        # Lightning records a subclass's own arguments as usual. Ours are stored as plain values.
         self.save_hyperparameters(ignore=["env", *vars(given)], logger=False)
         self.hparams.update(self.live_run.plain_settings())
 
     # The algorithm
 
     def train_dataloader(self) -> RolloutDataset:
-        """Each epoch, the policy as it stands collects one rollout."""
+        """Return a dataset that collects one rollout per Trainer epoch with the current policy."""
         return RolloutDataset(lambda: TrainingLoop.of(self).collect())
 
     def training_step(self, rollout: Rollout | GroupRollouts, batch_idx: int) -> None:
-        """K passes of clipped-surrogate and value updates over what the old policy collected.
+        """Run one PPO update: `n_epochs` epochs of minibatch gradient steps on one rollout.
+
+        The update ends early if the policy's KL divergence goes too far past `target_kl`.
 
         Args:
-            rollout: What it collected. With several groups of agents, it has a part for each.
-            batch_idx: Always 0, since an epoch is one rollout.
+            rollout: The collected transitions. With several groups of agents, each has its own.
+            batch_idx: Always 0, since a Trainer epoch holds one rollout.
         """
-        # Collect: `train_dataloader`, above, has done so, by `_play` in rollout/collector.py.
+        # `train_dataloader`, above, has collected the rollout: see rollout/collector.py.
         with TrainingLoop.of(self).updating(self, rollout) as groups:
-            for learner, collected in groups:  # update/learner.py; one for each group of agents
+            # There is one `Learner` (update/learner.py) for each policy, so usually just one.
+            for learner, collected in groups:
                 batch = learner.prepare(collected, self.rewards(collected))
                 for epoch in range(self.settings.n_epochs):
-                    # Advantages: `advantages`, below, or its kernel, from the critic's values.
+                    # Run the critic, then `advantages`, below, or the fused engine's equivalent.
                     if epoch == 0 or self.settings.update.recompute_advantages:
                         targets = learner.estimate_advantages(batch)
-                    # For each minibatch, `loss`, below, and a gradient step: update/epochs.py,
-                    # or the same loop as one kernel, `run_epoch` in fused/kernels/updating.py.
+                    # For each minibatch, compute `loss`, below, and take a gradient step. The loop
+                    # is in update/epochs.py, and as one kernel in fused/kernels/updating.py.
                     report = learner.run_pass(batch, targets)
                     if report.passed_target_kl:
                         break
@@ -158,9 +168,10 @@ class PPOModule(LightningModule):
     # The methods to override
 
     def rewards(self, rollout: Rollout) -> Tensor:
-        """What to learn from: [samples], in the environment's units. Reward scaling comes after.
+        """Return the rewards to learn from, as [samples]. Override this to shape them.
 
-        The returns that are logged stay the environment's own.
+        They are in the environment's units, and reward scaling comes afterwards. The episode
+        returns that are logged stay the environment's own.
 
         Args:
             rollout: The transitions that were collected, with the environment's `rewards`.
@@ -170,16 +181,17 @@ class PPOModule(LightningModule):
     def advantages(
         self, rollout: Rollout, rewards: Tensor, values: Tensor, next_values: Tensor
     ) -> Tensor:
-        """Generalised advantage estimation. The critic's targets are the result plus its outputs.
+        """Return each sample's advantage, by generalised advantage estimation (GAE).
 
-        Until this is overridden, the fused engine's kernels stand in for it.
+        The critic's targets are the result plus the critic's outputs. Unless this method is
+        overridden, the fused engine computes the same in its compiled kernels, without calling it.
 
         Args:
             rollout: The transitions, whose `last` marks the end of each trajectory.
             rewards: [samples], scaled. The values and the result are in the same units.
-            values: [samples], V(s) by the critic as it stands, which `update.time_aware` has scaled
-                by the time that is left.
-            next_values: [samples], V of what followed, or 0 where the return ends.
+            values: [samples], V(s) from the current critic. With `update.time_aware`, it has been
+                scaled by the time that is left in the episode.
+            next_values: [samples], V of the next observation, or 0 where there is no bootstrapping.
         """
         gamma, gae_lambda = rollout.gamma, rollout.gae_lambda
         if rollout.is_endless:
@@ -187,14 +199,15 @@ class PPOModule(LightningModule):
         return generalized_advantages(rewards, values, next_values, rollout.last, gamma, gae_lambda)
 
     def loss(self, minibatch: Minibatch, outputs: Outputs) -> dict[str, Tensor]:
-        """Named, weighted scalars, whose sum is minimised. Each is logged as `train/NAME`.
+        """Return the weighted terms of a minibatch's loss, by name. Their sum is minimised.
 
-        Until this, `policy_loss` or `value_loss` is overridden, the fused engine's kernels stand in
-        for all three.
+        Each term is a scalar, and is logged as `train/NAME`. Unless this method, `policy_loss` or
+        `value_loss` is overridden, the fused engine computes all three in its compiled kernels,
+        without calling them.
 
         Args:
             minibatch: The samples of this gradient step.
-            outputs: What the networks, as they stand, make of them.
+            outputs: The current actor's and critic's outputs for those samples.
         """
         log_ratio = outputs.log_probs - minibatch.old_log_probs
         policy_loss = self.policy_loss(log_ratio, minibatch.advantages, minibatch.clip_range)
@@ -207,27 +220,30 @@ class PPOModule(LightningModule):
         }
 
     def policy_loss(self, log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
-        """The actor's loss on a minibatch; override it to try another.
+        """Return the actor's loss on a minibatch: by default, PPO's clipped surrogate loss.
 
         Args:
             log_ratio: [batch], log pi(a|s) - log pi_old(a|s).
             advantage: [batch], standardised if `normalize.advantages` is on.
-            clip_range: Its schedule's value, which is infinite if clipping is off.
+            clip_range: The value of its schedule for this rollout, or infinity if clipping is off.
         """
         return clipped_surrogate_loss(log_ratio, advantage, clip_range)
 
     def value_loss(self, value: Tensor, target: Tensor, old_value: Tensor) -> Tensor:
-        """The critic's loss on a minibatch; override it to try another.
+        """Return the critic's loss on a minibatch: by default, the mean squared error.
 
         Args:
-            value: [batch], what the critic says.
-            target: [batch], what it should say.
-            old_value: [batch], what it said when the advantages were last estimated.
+            value: [batch], the critic's current prediction.
+            target: [batch], the return that the critic should predict.
+            old_value: [batch], the critic's prediction when the advantages were last estimated.
         """
         return squared_error_loss(value, target)
 
     def configure_optimizers(self) -> Any:
-        """An Adam for each network. A scheduler that is returned too steps once a rollout."""
+        """Return an Adam optimiser for each actor and each critic.
+
+        If an override also returns a learning-rate scheduler, it is stepped once for each rollout.
+        """
         return make_optimizers(self, list(self.group_policies.values()), self.settings)
 
     def configure_extensions(self, context: ExtensionContext) -> list[Extension]:
@@ -242,7 +258,7 @@ class PPOModule(LightningModule):
 
     @property
     def settings(self) -> Settings:
-        """Those in force, with the preset's choices. They are fixed once the module is made."""
+        """The run's settings, with the preset's choices. They are fixed once the module is made."""
         return self.live_run.settings
 
     @settings.setter
@@ -251,7 +267,10 @@ class PPOModule(LightningModule):
 
     @property
     def group_policies(self) -> dict[str, Policy]:
-        """Each group of agents' `actor`, `critic` and statistics, by the group's name."""
+        """The policy of each group of agents, by the group's name. A single agent is one group.
+
+        A policy holds an `actor`, a `critic` and their normalisation statistics.
+        """
         check_children(self._modules)
         names = self.live_run.multi_agent.groups if self.live_run.multi_agent else [LONE_AGENT]
         others = getattr(self, checks.MORE_POLICIES) if len(names) > 1 else ()
@@ -269,16 +288,22 @@ class PPOModule(LightningModule):
 
     @property
     def env_steps(self) -> int:
-        """Real transitions learned from so far, over all processes."""
+        """The number of environment steps learned from so far, over all processes.
+
+        Steps that only reset an environment are not counted.
+        """
         return self.live_run.state.env_steps
 
     @functools.cached_property
     def envs(self) -> TrainingEnvs:
-        """During a fit, `call`, `get_attr` and `set_attr` reach the training environments."""
+        """The training environments, which offer `call`, `get_attr` and `set_attr` during a fit."""
         return TrainingEnvs(self._rollout_source)
 
     def seeded(self) -> AbstractContextManager[None]:
-        """Within it, new layers follow `seed`. The global generators are left as they were."""
+        """Return a context in which new layers are initialised reproducibly from `seed`.
+
+        The global random number generators are restored when it ends.
+        """
         return seeded_globals(self.live_run.next_seed(), self.device)
 
     def evaluate_actions(
@@ -291,31 +316,35 @@ class PPOModule(LightningModule):
         agent: Any = None,
         env_state: Any = None,
     ) -> Outputs:
-        """The networks, with gradients, on raw observations and the environment's own actions.
+        """Return the log-probabilities, entropies and values for given observations and actions.
+
+        The networks run with gradients, on raw observations and the environment's own actions.
 
         Args:
             observations: A batch, as the environment gives them.
             actions: A batch, as the environment takes them.
             action_masks: As for `predict`.
-            episode_starts: With memory, the rows are consecutive steps, and this has a flag for
-                each that starts an episode.
+            episode_starts: For a recurrent policy, the rows are consecutive steps, and this flags
+                each one that starts an episode.
             agent: With several agents, the one who observed and acted.
             env_state: With a central critic, the state that goes with each observation.
         """
-        seen = policy_input(self._part_of(agent), observations, env_state)
-        return prediction.evaluate_actions(*seen, actions, action_masks, episode_starts)
+        policy_and_input = policy_input(self._agent_policy(agent), observations, env_state)
+        return prediction.evaluate_actions(*policy_and_input, actions, action_masks, episode_starts)
 
     def fit_statistics(
         self, observations: Any, *, agent: Any = None, env_state: Any = None
     ) -> None:
-        """Set the observation statistics from data. `normalize.frozen` keeps them so.
+        """Set the statistics that normalise observations from a batch of data.
+
+        Training goes on updating them, unless `normalize.frozen` is set.
 
         Args:
             observations: A batch, as the environment gives them.
             agent: With several agents, one of the group whose statistics these are.
             env_state: With a central critic, the state that goes with each observation.
         """
-        prediction.fit_statistics(*policy_input(self._part_of(agent), observations, env_state))
+        prediction.fit_statistics(*policy_input(self._agent_policy(agent), observations, env_state))
 
     # Using the policy
 
@@ -329,20 +358,20 @@ class PPOModule(LightningModule):
         *,
         agent: Any = None,
     ) -> tuple[Any, Any]:
-        """A valid action, and the memory's next state.
+        """Return a valid action for an observation, and a recurrent policy's next hidden state.
 
         Args:
-            observation: One, or a batch, as the environment gives it.
-            state: With memory, what the last call returned.
-            episode_start: The memory is cleared where this is true.
-            deterministic: Take the most likely action, and sample none.
+            observation: One observation or a batch, as the environment gives it.
+            state: For a recurrent policy, the hidden state that the last call returned.
+            episode_start: The hidden state is reset where this is true.
+            deterministic: Take the most likely action instead of sampling one.
             action_masks: A flag for each category, true where it is allowed. A mask within the
-                observation is found by itself. `True` allows every action.
+                observation is found automatically. `True` allows every action.
             agent: With several agents, the one who is to act.
         """
         rng = None if deterministic else self._prediction_rng
-        seen = policy_input(self._part_of(agent), observation)
-        return prediction.predict(*seen, state, episode_start, action_masks, rng)
+        policy_and_input = policy_input(self._agent_policy(agent), observation)
+        return prediction.predict(*policy_and_input, state, episode_start, action_masks, rng)
 
     def action_probabilities(
         self,
@@ -353,34 +382,38 @@ class PPOModule(LightningModule):
         *,
         agent: Any = None,
     ) -> Any:
-        """The probability of each category, laid out as a flat action mask is.
+        """Return the probability of each discrete action, in the layout of a flat action mask.
 
         Args:
-            observation: One, or a batch, as the environment gives it.
-            state: With memory, what `predict` last returned.
-            episode_start: The memory is cleared where this is true.
+            observation: One observation or a batch, as the environment gives it.
+            state: For a recurrent policy, the hidden state that `predict` last returned.
+            episode_start: The hidden state is reset where this is true.
             action_masks: As for `predict`.
             agent: With several agents, the one who is to act.
         """
-        seen = policy_input(self._part_of(agent), observation)
-        return prediction.action_probabilities(*seen, state, episode_start, action_masks)
+        policy_and_input = policy_input(self._agent_policy(agent), observation)
+        return prediction.action_probabilities(
+            *policy_and_input, state, episode_start, action_masks
+        )
 
     def predict_value(
         self, observation: Any, *, step: int = 0, agent: Any = None, env_state: Any = None
     ) -> Any:
-        """The critic's estimate in the environment's reward units. A memory starts out empty.
+        """Return the critic's value of an observation, in the environment's reward units.
+
+        A recurrent critic starts from an empty hidden state.
 
         Args:
-            observation: One, or a batch, as the environment gives it.
+            observation: One observation or a batch, as the environment gives it.
             step: The steps that the episode has taken. With `update.time_aware`, the estimate is of
                 the return from there to the time limit.
             agent: With several agents, the one whose return is meant.
             env_state: With a central critic, the state that goes with the observation.
         """
-        part = self._part_of(agent)
-        group = list(self.group_policies.values()).index(part.policy)
+        controller = self._agent_policy(agent)
+        group = list(self.group_policies.values()).index(controller.policy)
         scale = value_scale_at(step, self.live_run.state, group, self.settings)
-        return scale * prediction.predict_value(*policy_input(part, observation, env_state))
+        return scale * prediction.predict_value(*policy_input(controller, observation, env_state))
 
     def evaluate(
         self,
@@ -388,10 +421,12 @@ class PPOModule(LightningModule):
         seed: int | None = None,
         deterministic: bool | None = None,
     ) -> Evaluation:
-        """Play whole episodes. The defaults replay those of an evaluation during training.
+        """Run whole episodes with the current policy, and return their scores.
+
+        With the default arguments, the episodes are those of an evaluation during training.
 
         Args:
-            n_episodes: How many; None is `evaluation.n_episodes`.
+            n_episodes: How many episodes to run; None is `evaluation.n_episodes`.
             seed: Decides the episodes' starts, and any sampling; None is the module's.
             deterministic: Take the most likely action; None is `evaluation.deterministic`.
         """
@@ -403,26 +438,26 @@ class PPOModule(LightningModule):
     def export(
         self, path: str | os.PathLike[str], *, agent: Any = None, probabilities: bool = False
     ) -> None:
-        """Write the deterministic policy, statistics and all, as one file.
+        """Write the deterministic policy, with its observation normalisation, as one file.
 
         The file is run first, and is refused if its actions differ from those of `predict`.
 
         Args:
-            path: Its ending chooses the kind: `.onnx`, `.pt2`, `.py` for NumPy alone, or `.c`.
+            path: Its suffix chooses the format: `.onnx`, `.pt2`, `.py` for NumPy alone, or `.c`.
             agent: With several agents, the one whose policy it is.
-            probabilities: Also give those of the categories. A `.py` file always can.
+            probabilities: Also output the discrete actions' probabilities. A `.py` file always can.
         """
         from ppo_lightning.export import export
 
-        export(self._part_of(agent), Path(path), probabilities)
+        export(self._agent_policy(agent), Path(path), probabilities)
 
     # Saving and loading
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a checkpoint. It can also be resumed if a Trainer has fitted this module.
+        """Write a checkpoint. If a Trainer has fitted this module, training can resume from it.
 
         Args:
-            path: The file, which is replaced only once the new one is whole.
+            path: The file, which is replaced only once the new one is complete.
         """
         checkpoints.save_module(self, path)
 
@@ -437,7 +472,7 @@ class PPOModule(LightningModule):
         weights_only: bool | None = None,
         **overrides: Any,
     ) -> Self:
-        """Load a policy without making its environment.
+        """Load a module from a checkpoint, without making its environment.
 
         Args:
             checkpoint_path: A path, a URL that fsspec can open, or a binary file.
@@ -445,25 +480,25 @@ class PPOModule(LightningModule):
             allow_import: Code that the checkpoint names is imported only from these modules.
             strict: False allows weights that are missing, or that the class has no place for.
             weights_only: False allows Python objects in the file, which can run code.
-            **overrides: Arguments of the module. They beat the stored ones.
+            **overrides: Arguments of the module. They replace the stored ones.
         """
-        how = map_location, allow_import, strict, weights_only
-        return checkpoints.load_module(cls, checkpoint_path, *how, overrides)
+        load_options = map_location, allow_import, strict, weights_only
+        return checkpoints.load_module(cls, checkpoint_path, *load_options, overrides)
 
     @classmethod
     def from_sb3(
         cls, path: str | os.PathLike[str], env: EnvLike, *, statistics: Any = None, **settings: Any
     ) -> Self:
-        """A module that acts as a Stable-Baselines3 PPO model does, and can train on.
+        """Import a Stable-Baselines3 PPO model as a module that acts alike and can train further.
 
-        It needs no Stable-Baselines3, and runs none of the code that the files name.
+        The import needs no Stable-Baselines3, and runs none of the code that the files name.
 
         Args:
             path: The `.zip` that `PPO.save` or `MaskablePPO.save` wrote.
             env: The environment, as for `PPOModule`, without any `VecNormalize`.
             statistics: The path of the file that `VecNormalize.save` wrote, or a `VecNormalize`.
                 False takes the weights alone.
-            **settings: Arguments of the module. They beat those that the model was trained with.
+            **settings: Arguments of the module. They replace those that the model trained with.
         """
         from ppo_lightning.sb3.importing import import_model
 
@@ -491,24 +526,27 @@ class PPOModule(LightningModule):
 
     @LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: Trainer | None) -> None:
-        # No hook comes soon enough: by the first, Lightning has settled its limit on epochs, and
-        # has chosen the checkpoint to resume from.
+        # Our callbacks are attached here because no hook comes soon enough: by the first one,
+        # Lightning has settled its limit on epochs and chosen the checkpoint to resume from.
         super(PPOModule, type(self)).trainer.__set__(self, trainer)  # type: ignore[attr-defined]
         if isinstance(trainer, Trainer):
             attach(trainer, self, self.live_run, PPOModule)
 
     def _make_policies(self) -> None:
+        """Build each group's actor and critic, with initial weights that follow the seed."""
         with seeded_globals(one_seed(self.live_run.state.seed, RandomStream.WEIGHTS)):
             self.policy, *others = make_policies(self.live_run.layouts, self.settings)
         if others:
             self.add_module(checks.MORE_POLICIES, nn.ModuleList(others))
 
     def _only_policy(self) -> Policy:
+        """Return the module's one policy, or raise if there are several groups of agents."""
         if len(names := list(self.group_policies)) > 1:
             raise PPOError(f"Each of {names} has its own networks: use group_policies[name].")
         return self.policy
 
-    def _part_of(self, agent: Any) -> AgentPolicy:
+    def _agent_policy(self, agent: Any) -> AgentPolicy:
+        """Return the policy that controls `agent`, with what is needed to build its inputs."""
         return agent_policy(agent, self.live_run.multi_agent, self.group_policies)
 
     def _rollout_source(self) -> RolloutSource:

@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private names."""
+"""Wraps every private PyTorch name that the library uses, so that an upgrade affects one file."""
 
 import functools
 import sys
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from ppo_lightning.errors import unknown_version
 
 __all__ = ["tree_leaves", "tree_map", "tree_map_only"]
-_OF_TORCH = (
+_PRIVATE_NAMES = (
     *("_foreach_norm", "_foreach_mul_", "autograd.Variable._execution_engine"),
     *(f"nn.modules.module._global_{kind}_hooks" for kind in ("forward", "backward")),
     *(f"nn.modules.module._global_{kind}_pre_hooks" for kind in ("forward", "backward")),
@@ -24,8 +24,9 @@ _OPTIMIZERS: Any = sys.modules[Optimizer.__module__]
 
 
 def require_known_names() -> None:
+    """Check that the installed PyTorch has the private names that we use, and raise if not."""
     try:
-        attrgetter(*_OF_TORCH)(torch)
+        attrgetter(*_PRIVATE_NAMES)(torch)
         attrgetter("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")(_OPTIMIZERS)
         kind_of_hooks([module := nn.Module()])
         has_own_forward(module)
@@ -36,9 +37,10 @@ def require_known_names() -> None:
 
 
 class FollowsDevice(nn.Module):
-    """For tensors that go wherever the module goes, but whose precision must never change."""
+    """A base for modules whose tensors follow `.to(device)`, but never change their dtype."""
 
     def move_to(self, device: torch.device) -> None:
+        """Move the module's tensors to `device`."""
         raise NotImplementedError
 
     @property
@@ -51,7 +53,7 @@ class FollowsDevice(nn.Module):
 
 
 def kind_of_hooks(modules: Iterable[nn.Module]) -> str | None:
-    """The first kind of hook that would run for any of `modules`."""
+    """Return "forward hooks" or "backward hooks" if any would run for `modules`, or else None."""
     shared = nn.modules.module
     forward = shared._global_forward_hooks or shared._global_forward_pre_hooks
     backward = shared._global_backward_hooks or shared._global_backward_pre_hooks
@@ -64,20 +66,23 @@ def kind_of_hooks(modules: Iterable[nn.Module]) -> str | None:
 
 
 def has_own_forward(module: nn.Module) -> bool:
+    """Return whether `forward` was replaced on this instance, or the module compiled in place."""
     return "forward" in vars(module) or module._compiled_call_impl is not None
 
 
 def saved_buffers(module: nn.Module) -> list[Tensor]:
-    """Its own that are in its `state_dict`."""
+    """Return the buffers that `module` saves in its `state_dict`, without its children's."""
     unsaved = module._non_persistent_buffers_set
     return [buffer for name, buffer in module.named_buffers(recurse=False) if name not in unsaved]
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:
+    """Return whether a hook runs when the parameter's gradient is computed or accumulated."""
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Return whether a hook, its own or a global one, runs around the optimiser's `step`."""
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
@@ -87,21 +92,30 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
 
 
 def has_own_step(optimizer: Optimizer) -> bool:
-    """Whether `step` was replaced, and by more than a scheduler's note that it has run."""
+    """Return whether the optimiser's `step` was replaced on the instance.
+
+    The wrapper with which a learning-rate scheduler records that `step` has run does not count.
+    """
     step = vars(optimizer).get("step")
-    is_note = hasattr(step, "_wrapped_by_lr_sched") and not hasattr(
+    is_scheduler_wrapper = hasattr(step, "_wrapped_by_lr_sched") and not hasattr(
         getattr(step, "__wrapped__", None), "_wrapped_by_lr_sched"
     )
-    return step is not None and not is_note
+    return step is not None and not is_scheduler_wrapper
 
 
 def mark_as_stepped(optimizer: Any) -> None:
-    """A scheduler warns if it has not seen `optimizer.step`, which the engines may go round."""
+    """Record that the optimiser has stepped, so that its learning-rate scheduler does not warn.
+
+    An engine may update the weights without calling `optimizer.step`.
+    """
     optimizer._opt_called = True
 
 
 def backward(ends: Sequence[Tensor], derivatives: Sequence[Tensor] = ()) -> None:
-    """`torch.autograd.backward`, without its checks, which take as long as a small loss does."""
+    """Backpropagate from the tensors `ends`, as `torch.autograd.backward` does.
+
+    This skips PyTorch's checks of the arguments, which take as long as a small loss does.
+    """
     seeds = derivatives or [_ones(end.shape, end.dtype, end.device) for end in ends]
     torch.autograd.Variable._execution_engine.run_backward(
         tuple(ends), tuple(seeds), False, False, (), allow_unreachable=True, accumulate_grad=True
@@ -114,8 +128,10 @@ def _ones(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor
 
 
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Return the L2 norm of each tensor, in one call."""
     return torch._foreach_norm(list(tensors))
 
 
 def scale_in_place(tensors: Sequence[Tensor], factor: Tensor) -> None:
+    """Multiply each tensor by `factor` in place, in one call."""
     torch._foreach_mul_(list(tensors), factor)

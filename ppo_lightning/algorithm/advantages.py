@@ -9,9 +9,10 @@ Array = TypeVar("Array", np.ndarray, Tensor)
 
 
 def discounted_sum(terms: Array, discounts: Array) -> Array:
-    """y[t] = terms[t] + discounts[t] y[t + 1], along the first axis, with y = 0 past the end.
+    """Return the discounted sum of the `terms` from each step onwards, along the first axis.
 
-    Each round doubles how far ahead y has summed, so T steps take log2(T) array operations.
+    y[t] = terms[t] + discounts[t] y[t + 1], with y = 0 past the end. Each round doubles how far
+    ahead y has summed, so T steps take log2(T) array operations.
     """
     sums, reach = terms * 1, discounts * 1
     span = 1
@@ -30,7 +31,9 @@ def generalized_advantages(
     gamma: float,
     gae_lambda: float,
 ) -> Tensor:
-    """A[t] = d[t] + gamma lambda A[t + 1], where d[t] = r[t] + gamma V(s[t + 1]) - V(s[t]).
+    """Return the advantages by generalised advantage estimation (GAE).
+
+    A[t] = d[t] + gamma lambda A[t + 1], where d[t] = r[t] + gamma V(s[t + 1]) - V(s[t]).
 
     Inputs are [samples], one trajectory after another. The `last` step of a trajectory cuts the
     sum. After a termination `next_values` is 0, and after a time limit it is not. With lambda = 1,
@@ -43,16 +46,17 @@ def generalized_advantages(
 def differential_advantages(
     rewards: Tensor, values: Tensor, next_values: Tensor, last: Tensor, gae_lambda: float
 ) -> Tensor:
-    """The same with no discount, where each reward counts by how far it is above the average.
+    """Return GAE's advantages for the average-reward objective, which has no discount.
 
-    The average is that which leaves the mean of d at 0, so that the values do not drift.
+    Each reward counts by how far it is above the average. The average is that which leaves the mean
+    TD error at 0, so that the values do not drift.
     """
     average = (rewards + next_values - values).mean()
     return generalized_advantages(rewards - average, values, next_values, last, 1.0, gae_lambda)
 
 
 def standardize(advantages: Tensor) -> Tensor:
-    """(A - mean) / std along the last axis. A lone sample has no spread, and is left as it is."""
+    """Return (A - mean) / std along the last axis. A lone sample is returned unchanged."""
     if advantages.shape[-1] < 2:
         return advantages
     return (advantages - advantages.mean(-1, True)) / (advantages.std(-1, keepdim=True) + 1e-8)

@@ -1,21 +1,21 @@
-"""The objective and its diagnostics. Inputs are [batch]; r = pi(a|s) / pi_old(a|s)."""
+"""PPO's losses and diagnostics. Inputs are [batch], and r is the ratio pi(a|s) / pi_old(a|s)."""
 
 import math
 
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-# What a pass measures, each as a mean over its minibatches. The first three are the default loss's
+# An epoch's metrics, each a mean over its minibatches. The first three are the default loss's
 # terms, without their coefficients.
 MEASURES = ("policy_gradient_loss", "value_loss", "entropy_loss", "approx_kl", "clip_fraction")
 POLICY_LOSS, VALUE_LOSS, ENTROPY_LOSS, KL, CLIP_FRACTION = MEASURES
 
 
 def clipped_surrogate_loss(log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
-    """-mean(min(r A, clip(r, 1 - eps, 1 + eps) A)): moving r further than eps earns nothing.
+    """Return PPO's clipped surrogate loss, -mean(min(r A, clip(r, 1 - eps, 1 + eps) A)).
 
-    Each sample's loss is -r A, and for either sign at least -A - eps |A|. That form has the
-    cheapest backward.
+    Moving r further than eps from 1 earns nothing. Each sample's loss is computed as -r A, and for
+    either sign at least -A - eps |A|. That form has the cheapest backward pass.
     """
     cost = -advantage
     losses = log_ratio.exp() * cost
@@ -25,15 +25,15 @@ def clipped_surrogate_loss(log_ratio: Tensor, advantage: Tensor, clip_range: flo
 
 
 def squared_error_loss(value: Tensor, target: Tensor) -> Tensor:
-    """mean((V(s) - R)^2)."""
+    """Return the critic's mean squared error, mean((V(s) - R)^2)."""
     return mse_loss(value, target)
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:
-    """r - 1 - log r, whose mean estimates KL(pi_old || pi) without bias, and is never negative."""
+    """Return r - 1 - log r, which is never negative. Its mean is an unbiased KL(pi_old || pi)."""
     return log_ratio.expm1() - log_ratio
 
 
 def is_clipped(log_ratio: Tensor, clip_range: float) -> Tensor:
-    """1 where |r - 1| > eps, and otherwise 0."""
+    """Return 1 where the probability ratio is outside the clip range, |r - 1| > eps, or else 0."""
     return (log_ratio.expm1().abs() > clip_range).to(log_ratio.dtype)

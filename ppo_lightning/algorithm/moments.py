@@ -10,7 +10,7 @@ ROUND_OFF = 1e-13
 
 
 class Moments(NamedTuple):
-    """`mean` and `variance` are float64, one for each column of `samples` rows."""
+    """The count, mean and variance of a set of rows. The last two are float64, one per column."""
 
     samples: float
     mean: np.ndarray
@@ -18,7 +18,8 @@ class Moments(NamedTuple):
 
 
 def moments_of(rows: Tensor) -> Moments:
-    # From the first row on, so that a constant has no variance and an offset costs no digits.
+    """Return the mean and the variance of each column of `rows`, in float64."""
+    # Subtract the first row, so that a constant has no variance and an offset costs no digits.
     first = rows[0].cpu().double()
     gaps = rows.cpu() - first
     mean = gaps.mean(0)
@@ -26,14 +27,14 @@ def moments_of(rows: Tensor) -> Moments:
 
 
 def varies(moments: Moments, is_float64: np.ndarray | bool) -> np.ndarray:
-    """Whether each column does, by more than round-off."""
+    """Return whether each column varies by more than round-off error."""
     size = abs(moments.mean)
     in_float32 = np.where(is_float64, 0, np.minimum(size * 2**-22, 1e-5))
     return moments.variance > np.maximum(ROUND_OFF * np.maximum(size, 1), in_float32) ** 2
 
 
 def pool(a: Moments, b: Moments) -> Moments:
-    """The moments of both sets together: the variance within them plus that between them."""
+    """Return the moments of two sets together: the variance within them plus that between them."""
     samples = a.samples + b.samples
     share = b.samples / samples
     gap = b.mean - a.mean
@@ -42,7 +43,7 @@ def pool(a: Moments, b: Moments) -> Moments:
 
 
 def return_scale(returns: Moments) -> float:
-    """What rewards are divided by: the standard deviation of the discounted return.
+    """Return the divisor of the rewards: the standard deviation of the discounted return.
 
     Returns that never vary have none, so a tenth of their size is the floor. Below 1e-150, their
     squares vanish, and they count as no reward.

@@ -1,6 +1,6 @@
-"""The process's global generators, borrowed for a while and left as they were.
+"""Seeds the global random number generators for a while, and then restores them.
 
-A subprocess for an environment runs this too, so PyTorch is used only where it has been imported.
+An environment's subprocess runs this too, so PyTorch is used only where it has been imported.
 """
 
 import contextlib
@@ -16,14 +16,18 @@ if TYPE_CHECKING:
     import torch
 
 T = TypeVar("T")
-# Two threads that borrowed them at once would draw from each other's seeds.
-_BORROWING = threading.RLock()
+# Two threads that seeded the generators at once would draw from each other's seeds.
+_LOCK = threading.RLock()
 # An environment that has not drawn from a generator after this many calls is taken not to use it.
 _TRIAL_CALLS = 32
 
 
 class _GlobalGenerator(NamedTuple):
-    """`get` gives what `put` takes. `position` reads from that how far the generator has come."""
+    """The functions that save, restore and seed one library's global random number generator.
+
+    `get` returns the state that `put` takes. `position` turns that state into a value which changes
+    whenever a number is drawn.
+    """
 
     get: Callable[[], Any]
     put: Callable[[Any], object]
@@ -32,6 +36,7 @@ class _GlobalGenerator(NamedTuple):
 
 
 def _global_generators() -> list[_GlobalGenerator]:
+    """Return the global generators of NumPy and Python, and PyTorch's if it has been imported."""
     numpy: Any = np.random
     found = [
         # Swapping NumPy's generator takes a hundredth of the time of setting its state.
@@ -55,11 +60,11 @@ def _global_generators() -> list[_GlobalGenerator]:
 
 @contextlib.contextmanager
 def seeded_torch(seed: int, device: "torch.device | None" = None) -> Iterator[None]:
-    """PyTorch's generators, for the CPU and for `device`, follow `seed`."""
+    """Seed PyTorch's generators for the CPU and for `device`, and restore them afterwards."""
     import torch
 
     devices = [device] if device and device.type != "cpu" else []
-    with _BORROWING, torch.random.fork_rng(devices, device_type=device.type if device else "cpu"):
+    with _LOCK, torch.random.fork_rng(devices, device_type=device.type if device else "cpu"):
         torch.default_generator.manual_seed(seed)
         if devices:
             torch.get_device_module(device).manual_seed(seed)
@@ -68,7 +73,10 @@ def seeded_torch(seed: int, device: "torch.device | None" = None) -> Iterator[No
 
 @contextlib.contextmanager
 def seeded_globals(seed: int, device: "torch.device | None" = None) -> Iterator[None]:
-    """So do NumPy's and Python's: a user's code may draw from any of them."""
+    """Seed the global generators of PyTorch, NumPy and Python, and restore them afterwards.
+
+    A user's code may draw from any of them.
+    """
     with seeded_torch(seed, device):
         numpy_state, python_state = np.random.get_state(legacy=False), random.getstate()
         np.random.seed(seed)
@@ -81,18 +89,22 @@ def seeded_globals(seed: int, device: "torch.device | None" = None) -> Iterator[
 
 
 def own_the_process(seed: int) -> None:
-    """A forked process starts with its siblings' states, and perhaps with the lock taken."""
-    global _BORROWING
-    _BORROWING = threading.RLock()
+    """Reseed the global generators and replace their lock, in a new worker process.
+
+    A forked process starts with its siblings' states, and perhaps with the lock taken.
+    """
+    global _LOCK
+    _LOCK = threading.RLock()
     for generator in _global_generators():
         generator.seed(seed)
 
 
 class IsolatedGenerators:
-    """One environment's own states of the global generators, swapped in around its calls.
+    """Gives one environment its own states of the global random number generators.
 
-    So it draws the same wherever it runs, and whatever runs beside it. Swapping costs more than a
-    step of CartPole, and so stops for the generators that the first calls leave alone.
+    The states are swapped in around its calls, so it draws the same numbers wherever it runs, and
+    whatever runs beside it. Swapping costs more than a step of CartPole, and so stops for the
+    generators that the first calls leave alone.
     """
 
     def __init__(self, seed: int = 0) -> None:
@@ -101,26 +113,30 @@ class IsolatedGenerators:
         self.reseed(seed)
 
     def reseed(self, seed: int) -> None:
+        """Make the environment's generators start from `seed` at its next call."""
         self.seed, self._states = seed, dict[_GlobalGenerator, Any]()
-        # Where those on trial started. They are still there, or the trial would be over for them.
+        # The starting position of each generator that the environment has not yet drawn from.
         self._starts: dict[_GlobalGenerator, object] = {}
 
     def next_seed(self) -> int:
-        """For the next episode, by one step of a linear congruential generator."""
+        """Return a seed for the next episode, by one step of a linear congruential generator."""
         return (1664525 * self.seed + 1013904223) % 2**32
 
     @property
     def are_needed(self) -> bool:
+        """Whether any generator is still being swapped."""
         return bool(self._swapped)
 
     @property
     def have_drawn(self) -> bool:
+        """Whether the environment has drawn from any global generator."""
         return bool(self._drawn_from)
 
     def call(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Return the result of `function`, called under the environment's own generator states."""
         if not self._swapped:
             return function(*args, **kwargs)
-        with _BORROWING:
+        with _LOCK:
             outer = [(generator, generator.get()) for generator in self._swapped]
             try:
                 for generator in self._swapped:
@@ -128,16 +144,16 @@ class IsolatedGenerators:
                         generator.put(self._states[generator])
                     else:
                         generator.seed(self.seed)
-                on_trial = [one for one in self._swapped if one not in self._drawn_from]
+                unused = [one for one in self._swapped if one not in self._drawn_from]
                 if not self._starts:
-                    self._starts = {one: one.position(one.get()) for one in on_trial}
+                    self._starts = {one: one.position(one.get()) for one in unused}
                 result = function(*args, **kwargs)
                 self._states = {one: one.get() for one in self._swapped}
             finally:
                 for generator, state in outer:
                     generator.put(state)
         self._drawn_from |= {
-            one for one in on_trial if one.position(self._states[one]) != self._starts[one]
+            one for one in unused if one.position(self._states[one]) != self._starts[one]
         }
         self._calls += 1
         if self._calls == _TRIAL_CALLS:

@@ -1,4 +1,4 @@
-"""The settings that change over the budget."""
+"""Evaluates the settings that follow a schedule during training, such as the learning rate."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,10 @@ class ScheduledValues(NamedTuple):
 
 
 def linear(points: float | Sequence[float], progress: float) -> float:
-    """A constant, or the line through evenly spaced `points`, and never past the last of them."""
+    """Interpolate between evenly spaced `points` at a `progress` from 0 to 1.
+
+    A single number is a constant, and past the end the last point holds.
+    """
     if not isinstance(points, Sequence):
         return points
     if progress >= 1:
@@ -31,6 +34,7 @@ def linear(points: float | Sequence[float], progress: float) -> float:
 
 
 def value_at(schedule: Schedule, progress: float, setting: str, positive: bool = False) -> float:
+    """Return a schedule's value at `progress`. A function's result is checked as `setting`."""
     if isinstance(schedule, float | Sequence):
         return linear(schedule, progress)
     progress = min(progress, 1.0)
@@ -39,7 +43,10 @@ def value_at(schedule: Schedule, progress: float, setting: str, positive: bool =
 
 
 def base_rate(schedule: Schedule) -> float:
-    """What optimisers are made with: the highest point, or a function's start if that is not 0."""
+    """Return the learning rate that the optimisers are made with.
+
+    That is the schedule's highest point, or for a function its start if that is not 0.
+    """
     if isinstance(schedule, Sequence):
         return max(schedule)
     return value_at(schedule, 0.0, "learning_rate") or max(
@@ -48,6 +55,7 @@ def base_rate(schedule: Schedule) -> float:
 
 
 def coefficients_at(settings: Settings, env_steps: int) -> ScheduledValues:
+    """Return the learning rate and the other scheduled values after `env_steps` steps."""
     progress, clip_range = env_steps / settings.total_timesteps, settings.clip_range
     return ScheduledValues(
         value_at(settings.learning_rate, progress, "learning_rate"),
@@ -59,6 +67,7 @@ def coefficients_at(settings: Settings, env_steps: int) -> ScheduledValues:
 
 
 def max_log_std_at(settings: Settings, env_steps: int) -> float:
+    """Return the cap on the policy's log standard deviation after `env_steps`, or infinity."""
     if (limit := settings.network.max_std) is None:
         return math.inf
     progress = env_steps / settings.total_timesteps

@@ -1,4 +1,4 @@
-"""Independent random streams from one seed.
+"""Derives independent streams of random numbers from the run's one seed.
 
 A stream depends only on its purpose and its place in the run, such as the rank and the rollout's
 number. So no generator has state to save, and neighbouring seeds share nothing.
@@ -12,6 +12,8 @@ import numpy as np
 
 
 class RandomStream(enum.IntEnum):
+    """The purposes for which a run draws random numbers. Each has an independent stream."""
+
     WEIGHTS = 0
     ENVIRONMENTS = 1
     ACTIONS = 2
@@ -28,24 +30,26 @@ class RandomStream(enum.IntEnum):
     FIXED = 12
     CLONING = 13
     COST_CRITICS = 14
-    # Episodes that are played once, during a fit, and those of a test.
+    # Episodes that are run only once, during a fit, and those of a test.
     FRESH_EPISODES = 15
     TEST = 16
 
 
 def fresh_seed() -> int:
-    """The seed of Lightning's `seed_everything` if it was called, or else a random one."""
+    """Return the seed of Lightning's `seed_everything` if it was called, or else a random one."""
     return int(os.environ.get("PL_GLOBAL_SEED", secrets.randbits(31)))
 
 
 def generator(seed: int, stream: RandomStream, *place: int) -> np.random.Generator:
+    """Return the random number generator for one purpose, at one `place` in the run."""
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, *place)))
 
 
 def spawn_seeds(count: int, seed: int, stream: RandomStream, *place: int) -> list[int]:
-    """Seeds of 31 bits, which every simulator accepts."""
+    """Return `count` seeds from a stream. They have 31 bits, which every simulator accepts."""
     return [int(drawn) for drawn in generator(seed, stream, *place).integers(2**31, size=count)]
 
 
 def one_seed(seed: int, stream: RandomStream, *place: int) -> int:
+    """Return the first seed of a stream."""
     return spawn_seeds(1, seed, stream, *place)[0]

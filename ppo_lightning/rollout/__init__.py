@@ -1,1 +1,1 @@
-"""Experience: how it is gathered, stored, shared between processes and scored."""
+"""Collects rollouts, stores them, shares them between processes, and evaluates policies."""

@@ -1,4 +1,4 @@
-"""The policy at work in a `RolloutBuffer` buffer, through PyTorch."""
+"""Chooses actions with a policy's PyTorch networks, and writes them into a `RolloutBuffer`."""
 
 import contextlib
 import math
@@ -14,9 +14,9 @@ from ppo_lightning.envs.spaces.masks import find_empty_mask
 from ppo_lightning.envs.stepping.buffer import ActionChooser, RolloutBuffer
 from ppo_lightning.policy.policy import Policy
 
-# Outputs wait to be scored together until there are this many numbers.
-_NUMBERS_PER_PIECE = 2**20
-# From the actor's outputs, masks and rows to their actions, or to None if any is not finite.
+# Log-probabilities are computed in one batch, once the actor's outputs hold this many numbers.
+_NUMBERS_PER_CHUNK = 2**20
+# Maps the actor's outputs, masks and buffer rows to actions, or to None if any is not finite.
 Sampler = Callable[[Tensor, Array, Any], Array]
 
 
@@ -27,7 +27,11 @@ def act(
     noise: np.ndarray | None,
     precision: Callable[[], Any] = contextlib.nullcontext,
 ) -> Iterator[ActionChooser]:
-    """Without `noise`, the most likely action is taken. Log-probabilities are whole at the end."""
+    """Yield an `ActionChooser` that runs `policy` on the observations in `steps`.
+
+    Actions are sampled with `noise`. Without it, the most likely action is taken. The sampled
+    actions' log-probabilities are complete only when the context ends.
+    """
     layout, device, inference = steps.layout, policy.device, torch.inference_mode()
     sample, exact = _sampler(policy, steps, noise), layout.actions.mapping
     mapping = tuple(
@@ -38,8 +42,9 @@ def act(
     waiting: list[tuple[np.ndarray, Tensor]] = []
 
     def choose(when: int | np.ndarray) -> bool:
-        # The batch is always whole, since its size decides how the products round.
-        rows, meant = steps.rows_at(when)
+        """Write the actions for step `when`. Return False if an input or an output is unusable."""
+        # Always run all the environments, since the batch's size decides how products round.
+        rows, wanted = steps.rows_at(when)
         observations = steps.observations.take(rows)
         masks = steps.masks[rows] if steps.masked else None
         # A category out of range cannot be looked up. A NaN shows later, in the outputs.
@@ -53,25 +58,26 @@ def act(
             states = as_tensor(steps.states[rows] * kept, device)
         with inference, precision():
             observations = observations.to(device) if steps.device else observations
-            given, states = policy.step(policy.normalize(observations).to(device), states)
+            raw_outputs, states = policy.step(policy.normalize(observations).to(device), states)
             # A network may reuse the tensor that it gives.
-            outputs = given.clone()
+            outputs = raw_outputs.clone()
             actions = sample(outputs, masks, rows)
         if actions is None:
             return False
         if not isinstance(when, int):
-            rows, actions, outputs = rows[meant], actions[meant], outputs[meant]
+            rows, actions, outputs = rows[wanted], actions[wanted], outputs[wanted]
         if states is not None:
-            steps.states[steps.n_envs :][rows] = like(states, steps.states)[meant]
+            steps.states[steps.n_envs :][rows] = like(states, steps.states)[wanted]
         steps.actions[rows] = actions
         steps.env_actions[rows] = layout.actions.to_env_actions(steps.actions[rows], mapping)
         if noise is not None:
             waiting.append((numbers[rows], outputs))
-            if len(waiting) * math.prod(outputs.shape) > _NUMBERS_PER_PIECE:
-                score_waiting()
+            if len(waiting) * math.prod(outputs.shape) > _NUMBERS_PER_CHUNK:
+                store_log_probs()
         return True
 
-    def score_waiting() -> None:
+    def store_log_probs() -> None:
+        """Compute and store the log-probabilities of the actions that still lack them."""
         rows, pieces = zip(*waiting, strict=True)
         order = np.argsort(rows := np.concatenate(rows))
         rows, masks = rows[order], None
@@ -86,10 +92,11 @@ def act(
 
     yield ActionChooser(choose, in_step=policy.mixes_its_batch)
     if waiting:
-        score_waiting()
+        store_log_probs()
 
 
 def _sampler(policy: Policy, steps: RolloutBuffer, noise: np.ndarray | None) -> Sampler:
+    """Return a function that turns the actor's outputs into sampled, or most likely, actions."""
     device, log_std = policy.device, policy.actor.log_std
     draws = None if noise is None else as_tensor(noise, device)
 

@@ -1,4 +1,4 @@
-"""What a user does to the training environments, noted so that a resume can do it again."""
+"""Records the changes that a user makes to the training environments, for a resume to repeat."""
 
 import contextlib
 import pickle
@@ -12,10 +12,14 @@ from ppo_lightning.rollout.state import AttributeChange, RunState
 
 
 class AttributeLog:
-    """They are kept in `state`. `at` is the number of steps that each environment has taken."""
+    """Sets attributes of the training environments, and records the changes for a resume.
+
+    The record is kept in the `RunState`. In every method, `at` is the number of steps that each
+    environment has taken.
+    """
 
     def __init__(self, envs: EnvRunner, state: RunState, at: int) -> None:
-        """It makes those that the run has made so far."""
+        """Apply to `envs` the changes that the run has recorded so far."""
         self.envs, self._state = envs, state
         # A stop can fall between a change and the update that would have made it count.
         state.changes = [
@@ -27,52 +31,60 @@ class AttributeLog:
             try:
                 revived(values)
             except NotPlainError:
-                self._lose(name)
-        self.make_latest()
+                self._mark_lost(name)
+        self._apply_latest()
 
-    def make_latest(self) -> None:
-        for _, name, values in _settled(self._state.changes):
+    def _apply_latest(self) -> None:
+        """Set each recorded attribute to its latest value in the environments."""
+        for _, name, values in _latest_values(self._state.changes):
             self.envs.set_attr(name, revived(values))
 
     def forget_times(self) -> None:
-        """For new episodes, which begin under each attribute's latest value."""
-        self._state.changes = _settled(self._state.changes)
-        self.make_latest()
+        """Keep and apply only each attribute's latest value, under which new episodes begin."""
+        self._state.changes = _latest_values(self._state.changes)
+        self._apply_latest()
 
     def timed(self) -> list[AttributeChange]:
+        """Return the recorded changes, each with the step at which it was made."""
         return [(at, name, revived(values)) for at, name, values in self._state.changes]
 
     def checksum(self) -> int:
-        """Of the latest values, by which processes can compare theirs."""
-        return zlib.crc32(repr(_settled(self._state.changes)).encode())
+        """Return a checksum of the attributes' latest values, for processes to compare."""
+        return zlib.crc32(repr(_latest_values(self._state.changes)).encode())
 
     def set_attr(self, name: str, values: Sequence[Any], at: int) -> None:
+        """Set an attribute in each environment, and record the change if it can be stored."""
         try:
             latest, first = stored(list(values)), None
         except NotPlainError:
             self.envs.set_attr(name, values)
-            self._lose(name)
+            self._mark_lost(name)
             return
         if all(name != other for _, other, _ in self._state.changes):
             with contextlib.suppress(NotPlainError):
                 first = stored(list(self.envs.call(name)))
         self.envs.set_attr(name, values)
-        self._note(name, first, latest, at)
+        self._record(name, first, latest, at)
 
     def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], at: int) -> Any:
-        """A method may act on the world, so a resume repeats only what it did to attributes."""
+        """Call a method of each environment, and record the attributes that it changed.
+
+        A method may act on the outside world, so a resume restores those and does not call it
+        again.
+        """
         before = self.envs.attributes()
         results = self.envs.call(name, *args, **kwargs)
         after = self.envs.attributes()
         for key in sorted(set.intersection(*map(set, before + after or [{}]))):
             first, latest = ([own[key] for own in side] for side in (before, after))
             if pickle.dumps(first) != pickle.dumps(latest):
-                self._note(key, first, latest, at)
+                self._record(key, first, latest, at)
                 self.envs.assigned[key] = revived(latest)
         self._state.called = sorted({*self._state.called, name})
         return results
 
-    def _note(self, name: str, first: list[Any] | None, latest: list[Any], at: int) -> None:
+    def _record(self, name: str, first: list[Any] | None, latest: list[Any], at: int) -> None:
+        """Record a change from `first` to `latest`, and drop the changes that no resume needs."""
         state = self._state
         changes = list(state.changes)
         if first is not None and all(name != other for _, other, _ in changes):
@@ -81,24 +93,26 @@ class AttributeLog:
         changes.append((at, name, latest))
         # Before the oldest episode in progress began, only the latest value matters.
         starts = [
-            mark["elapsed"] - int(max(mark.get("lengths", [0]))) for mark in state.collector_states
+            collector_state["elapsed"] - int(max(collector_state.get("lengths", [0])))
+            for collector_state in state.collector_states
         ]
         oldest = min(starts, default=0)
-        state.changes = _settled([change for change in changes if change[0] < oldest])
+        state.changes = _latest_values([change for change in changes if change[0] < oldest])
         state.changes += [change for change in changes if change[0] >= oldest]
         state.lost = [other for other in state.lost if other != name]
 
-    def _lose(self, name: str) -> None:
+    def _mark_lost(self, name: str) -> None:
+        """Drop an attribute's changes, and note that its value cannot be stored."""
         state = self._state
         state.changes = [change for change in state.changes if change[1] != name]
         state.lost = sorted({*state.lost, name})
 
     def gaps(self) -> list[str]:
-        """What a resumed run must be told that it lacks."""
+        """Return messages that tell the user which changes a resume could not restore."""
         state, gaps = self._state, []
         if state.lost:
             gaps.append(f"envs.set_attr gave {', '.join(state.lost)} a value that cannot be stored")
-        if len({mark.get("changes") for mark in state.collector_states}) > 1:
+        if len({collector_state.get("changes") for collector_state in state.collector_states}) > 1:
             gaps.append(
                 "the processes had set different attributes, and all get those of the first"
             )
@@ -111,6 +125,6 @@ class AttributeLog:
         return lines
 
 
-def _settled(changes: Sequence[AttributeChange]) -> list[AttributeChange]:
-    """Each attribute's latest value, as if it had been there from the start."""
+def _latest_values(changes: Sequence[AttributeChange]) -> list[AttributeChange]:
+    """Return each attribute's latest value, as a change that was made before the first reset."""
     return list({name: (-1, name, values) for _, name, values in changes}.values())

@@ -1,4 +1,4 @@
-"""Runs the policies in one process's environments, a rollout or an evaluation at a time."""
+"""Collects rollouts and evaluation episodes by running the policies in a process's environments."""
 
 import abc
 import functools
@@ -39,12 +39,15 @@ from ppo_lightning.settings.options import REPLAY_LIMIT, Settings
 _EVALUATION_STEPS = 100
 _NO_REPLAY = "these environments cannot be replayed"
 E = TypeVar("E", bound=EnvRunner)
-# An engine's `act`: it sets a policy to work in those steps, with that noise.
+# An engine's `act`: given a buffer and sampling noise, it opens a context that chooses actions.
 Act = Callable[[RolloutBuffer, np.ndarray], AbstractContextManager[ActionChooser]]
 
 
 class RolloutStatistics(NamedTuple):
-    """Of one group's part of a rollout."""
+    """What one process measured in a rollout, for one policy: counts, moments and total costs.
+
+    The processes' statistics are merged after the update.
+    """
 
     samples: int
     observation_moments: Moments | None
@@ -54,27 +57,32 @@ class RolloutStatistics(NamedTuple):
 
     @classmethod
     def of(cls, rollout: Rollout, has_masks: bool, policy: Policy) -> "RolloutStatistics":
+        """Measure the observations and the costs of `rollout`."""
         own, *of_sets = policy.moments_of(rollout.observations.take(slice(rollout.n_samples)))
         costs = {key: float(rollout.infos[key].double().sum()) for key in policy.layout.constraints}
         return cls(rollout.n_samples, own, has_masks, of_sets, costs)
 
 
 class RolloutSummary(NamedTuple):
-    """What the other processes, the statistics and the logs need to know of a rollout."""
+    """A summary of one process's rollout, for the other processes, the statistics and the logs."""
 
     env_steps: int
     groups: list[RolloutStatistics]
     episodes: list[Episode]
     collector_state: CollectorState
     restarts: int
-    # The returns of those episodes, for each of the first environments.
+    # The returns of `episodes` by environment, for the first `EPISODE_WINDOW` environments.
     returns_by_env: list[list[float]]
-    # The keys that some info has lacked.
+    # The requested info keys that some step's info has lacked.
     sparse_keys: set[str]
 
 
 class CollectedSteps(NamedTuple):
-    """`rollouts` and `has_masks` have an entry for each group. Each episode is with its env."""
+    """The raw result of a collector's stepping loop, before it is summarised.
+
+    `rollouts` and `has_masks` have an entry for each group of agents. Each finished episode is
+    paired with the index of its environment.
+    """
 
     rollouts: list[Rollout]
     has_masks: list[bool]
@@ -84,7 +92,11 @@ class CollectedSteps(NamedTuple):
 
 
 class Collector(abc.ABC, Generic[E]):
-    """What a single agent and a game share. Each adds its loop, and how its episodes are stored."""
+    """Collects rollouts from one process's environments, and restores their episodes on a resume.
+
+    This is the base of the single-agent and the multi-agent collector. Each adds its stepping loop,
+    and its way to store and replay unfinished episodes.
+    """
 
     def __init__(
         self, envs: E, policies: Sequence[Policy], settings: Settings, state: RunState, rank: int
@@ -95,8 +107,8 @@ class Collector(abc.ABC, Generic[E]):
         self._replay_limit = REPLAY_LIMIT if options.replay_limit is None else options.replay_limit
         if options.stagger and not isinstance(envs, LocalRunner):
             raise PPOError(
-                "env_options.stagger needs separate copies of an environment with one agent, and "
-                "not a batch or a game. Set it to false."
+                "env_options.stagger needs separate single-agent environments, and not a batched "
+                "or multi-agent one. Set it to false."
             )
         # An environment whose episode ends at step `closes_at` of a rollout or later goes idle.
         self._capacity, self._closes_at, self._cutoff = settings.n_steps, math.inf, math.inf
@@ -111,75 +123,95 @@ class Collector(abc.ABC, Generic[E]):
     def run_episodes(
         envs: E, behaviours: Sequence[BehaviourPolicy], seeds: list[int], cutoff: int, /
     ) -> list[Episode]:
-        """One from each seed, with a behaviour for each group. Nothing is learned from them.
+        """Run an episode from each seed, with a behaviour for each group, and return the totals.
 
-        In each round every environment plays one episode, so that short ones are not favoured.
+        Nothing is learned from them. In each round every environment runs one episode, so that
+        short ones are not favoured.
         """
 
     @abc.abstractmethod
     def _play(self, acts: Sequence[Act], number: int) -> CollectedSteps:
-        """Go on until some group has a sample, and count the steps into `elapsed`."""
+        """Step the environments for rollout `number`, and add the steps to `elapsed`.
+
+        Stepping goes on until some group has a sample.
+        """
 
     @abc.abstractmethod
     def _lengths(self) -> np.ndarray:
-        """Those of the episodes in progress."""
+        """Return the length so far of each environment's unfinished episode."""
 
     @abc.abstractmethod
     def _in_progress(self) -> CollectorState:
-        """What `_replay` needs besides their lengths, or else `lost_because`."""
+        """Return what `_replay` needs to restore the unfinished episodes, besides their lengths.
+
+        If they cannot be restored, the result holds the reason under `lost_because`.
+        """
 
     @abc.abstractmethod
     def _replay(
         self, collector_state: CollectorState, changes: Sequence[AttributeSchedule]
     ) -> str | None:
-        """As `restore`, with each environment's `changes`. It may raise `ReplayMismatchError`."""
+        """Replay the unfinished episodes, with each environment's attribute `changes`.
+
+        Return None, or the reason why they cannot be restored. It may raise `ReplayMismatchError`.
+        """
 
     def collect(self, acts: Sequence[Act], number: int) -> tuple[list[Rollout], RolloutSummary]:
-        """The run's rollout `number`, counted from 0. Each group has an actor, and gets a part."""
-        played = self._play(acts, number)
-        self._check_costs(played)
-        groups = list(map(RolloutStatistics.of, played.rollouts, played.has_masks, self._policies))
+        """Collect the run's rollout `number`, counted from 0, and return it with its summary.
+
+        `acts` has an entry for each group of agents, and each group gets its own `Rollout`.
+        """
+        collected = self._play(acts, number)
+        self._check_costs(collected)
+        groups = list(
+            map(RolloutStatistics.of, collected.rollouts, collected.has_masks, self._policies)
+        )
         rollouts = [
-            part.narrowed(seen.observation_moments).replace(present=policy.presenter())
-            for policy, part, seen in zip(self._policies, played.rollouts, groups, strict=True)
+            part.narrowed(statistics.observation_moments).replace(present=policy.presenter())
+            for policy, part, statistics in zip(
+                self._policies, collected.rollouts, groups, strict=True
+            )
         ]
         collector_state = {"elapsed": self.elapsed} | self._collector_state()
         restarts = self._envs.restarts.new
-        episodes = [episode for _, episode in played.episodes]
+        episodes = [episode for _, episode in collected.episodes]
         returns = [list[float]() for _ in range(min(self._envs.n_envs, EPISODE_WINDOW))]
-        for env, episode in played.episodes:
+        for env, episode in collected.episodes:
             if env < len(returns):
                 returns[env].append(episode["return"])
         return rollouts, RolloutSummary(
-            played.env_steps,
+            collected.env_steps,
             groups,
             episodes,
             collector_state,
             restarts,
             returns,
-            played.keys_seen.lacked,
+            collected.keys_seen.lacked,
         )
 
-    def _check_costs(self, played: CollectedSteps) -> None:
+    def _check_costs(self, collected: CollectedSteps) -> None:
+        """Raise if a constraint's cost is missing from the infos, or is not finite."""
         for key in self._settings.constraints:
-            if not (key in played.keys_seen.held or key in self._state.sparse_costs):
+            if not (key in collected.keys_seen.held or key in self._state.sparse_costs):
                 raise PPOError(
                     f"constraints names {key!r}, which no info has held in a whole rollout. Give "
                     "it at every step, as 0 where there is no cost."
                 )
-            if not all(rollout.infos[key].isfinite().all() for rollout in played.rollouts):
+            if not all(rollout.infos[key].isfinite().all() for rollout in collected.rollouts):
                 raise PPOError(f"info[{key!r}], which constraints names, was NaN or infinite.")
 
     def _seeds(self, number: int) -> list[int]:
-        """For new episodes in all the environments. After a crash, they are other ones."""
+        """Return a reset seed for each environment. The seeds change after each crash."""
         place = self._rank, number, *range(1, self._state.crashes + 1)
         return spawn_seeds(self._envs.n_envs, self._seed, RandomStream.ENVIRONMENTS, *place)
 
     def _noise(self, steps: RolloutBuffer, rng: np.random.Generator) -> np.ndarray:
+        """Draw the noise from which a rollout's actions are sampled."""
         exponent = coefficients_at(self._settings, self._state.env_steps).noise_exponent
         return noise_for(steps, rng, exponent)
 
     def _collector_state(self) -> CollectorState:
+        """Return what a resume needs to restore the unfinished episodes, or why it cannot."""
         if self._options.whole_episodes:
             return {}
         lengths, limit = self._lengths(), self._replay_limit
@@ -195,7 +227,10 @@ class Collector(abc.ABC, Generic[E]):
         changes: Callable[[], list[AttributeChange]],
         say: Callable[[str], None],
     ) -> str | None:
-        """Go on with the episodes in progress, or give the reason why new ones will start."""
+        """Restore the unfinished episodes of a resumed run, by replaying their actions.
+
+        If they are lost, return the reason why new episodes will start instead.
+        """
         collector_states, envs, limit = self._state.collector_states, self._envs, self._replay_limit
         collector_state = collector_states[self._rank % len(collector_states)]
         self.elapsed = collector_state["elapsed"]
@@ -234,12 +269,12 @@ class Collector(abc.ABC, Generic[E]):
 def play(
     envs: SingleAgentRunner,
     steps: RolloutBuffer,
-    at_work: AbstractContextManager[ActionChooser],
+    acting_context: AbstractContextManager[ActionChooser],
     count: int,
 ) -> None:
-    """Run the environments on the policy's commands, and raise if either went wrong."""
+    """Take `count` steps in the environments, and raise if they or the policy gave a bad value."""
     try:
-        with at_work as acting:
+        with acting_context as acting:
             envs.run(steps, acting, count)
     except UnusableValueError:
         steps.check()
@@ -248,6 +283,8 @@ def play(
 
 
 class SingleAgentCollector(Collector[SingleAgentRunner]):
+    """Collects rollouts from single-agent environments, and records their episodes for replay."""
+
     _steps: RolloutBuffer | None = None
 
     @staticmethod
@@ -287,14 +324,15 @@ class SingleAgentCollector(Collector[SingleAgentRunner]):
             ]
         return episodes
 
-    def _reset(self, number: int, scripts: Sequence[EpisodeReplay] = ()) -> RolloutBuffer:
+    def _reset(self, number: int, replays: Sequence[EpisodeReplay] = ()) -> RolloutBuffer:
+        """Reset the environments, or replay the given episodes, and return a new buffer."""
         n_envs, (policy,) = self._envs.n_envs, self._policies
-        steps = self._envs.reset(self._seeds(number), self._capacity, policy.device, scripts)
+        steps = self._envs.reset(self._seeds(number), self._capacity, policy.device, replays)
         steps.add_memory(policy.state_size)
         steps.elapsed, steps.closes_at, self._reset_at = self.elapsed, self._closes_at, number
         self._tracker = EpisodeTracker(n_envs, steps.layout.constraints)
         # For each episode in progress, while it is short enough to replay: a row for each step,
-        # with its command and then the checksum of the observation that it answered.
+        # with its action and then the checksum of the observation that the action answered.
         self._histories = [np.zeros((0, steps.layout.actions.width + 1))] * n_envs
         return steps
 
@@ -322,9 +360,11 @@ class SingleAgentCollector(Collector[SingleAgentRunner]):
         )
 
     def _stagger(self, steps: RolloutBuffer, rollouts: int) -> None:
-        """k rollouts after all were reset, copy k starts over if it is in phase in a long episode.
+        """Reset one environment early, so that long episodes do not all run in phase.
 
-        Otherwise each rollout would show one part of the episode, and the rest be forgotten.
+        k rollouts after all were reset, environment k starts over if it is still in phase in a long
+        episode. Otherwise each rollout would show one part of the episode, and the policy would
+        forget the rest.
         """
         envs, env, lengths = self._envs, rollouts - self._reset_at, self._lengths()
         if env < envs.n_envs and lengths[env] == lengths[0] >= self._capacity:
@@ -333,18 +373,19 @@ class SingleAgentCollector(Collector[SingleAgentRunner]):
             self._tracker.totals[env], self._histories[env] = 0, self._histories[env][:0]
 
     def _extend_histories(self, steps: RolloutBuffer) -> None:
-        seen = checksums(*steps.observations.take(slice(steps.length * steps.n_envs))[:2])
-        moves = np.dstack([steps.grid(steps.env_actions), steps.grid(seen)])
+        """Add the buffer's actions and observation checksums to the episodes' histories."""
+        observed = checksums(*steps.observations.take(slice(steps.length * steps.n_envs))[:2])
+        records = np.dstack([steps.grid(steps.env_actions), steps.grid(observed)])
         for env, length in enumerate(self._lengths()):
             count = length if length <= self._replay_limit else 0
-            history = np.concatenate([self._histories[env], moves[:, env]])
+            history = np.concatenate([self._histories[env], records[:, env]])
             self._histories[env] = history[len(history) - count :]
 
     def _lengths(self) -> np.ndarray:
         return self._tracker.lengths.astype(int)
 
     def _in_progress(self) -> CollectorState:
-        if None in (origins := [copy.origin() for copy in self._envs.sub_envs]):
+        if None in (origins := [sub_env.origin() for sub_env in self._envs.sub_envs]):
             return {"lost_because": "an environment's np_random is not Gymnasium's"}
         steps, history = self._steps, np.concatenate(self._histories)
         assert steps is not None
@@ -369,22 +410,22 @@ class SingleAgentCollector(Collector[SingleAgentRunner]):
             to_numpy(collector_state["lengths"]),
             to_numpy(collector_state["commands"]),
         )
-        moves = np.column_stack([env_actions, to_numpy(collector_state["checksums"])])
-        histories, layout = np.split(moves, lengths.cumsum()[:-1]), self._envs.layout
-        seen = list(layout.observations.columns), layout.observations.images
-        scripts = [
+        records = np.column_stack([env_actions, to_numpy(collector_state["checksums"])])
+        histories, layout = np.split(records, lengths.cumsum()[:-1]), self._envs.layout
+        leaves = list(layout.observations.columns), layout.observations.images
+        replays = [
             EpisodeReplay(
                 origin,
-                [layout.actions.decode(command) for command in history[:, :-1]],
+                [layout.actions.decode(env_action) for env_action in history[:, :-1]],
                 history[:, -1].astype(np.int64).tolist(),
-                functools.partial(checksum_of, *seen),
+                functools.partial(checksum_of, *leaves),
                 own,
             )
             for origin, history, own in zip(
                 collector_state["origins"], histories, changes, strict=True
             )
         ]
-        steps = self._reset(0, scripts)
+        steps = self._reset(0, replays)
         self._reset_at = collector_state.get("reset_at", 0)
         if _fingerprint(steps) != collector_state["fingerprint"]:
             raise ReplayMismatchError
@@ -408,6 +449,7 @@ def _checksum_of_each_env(steps: RolloutBuffer) -> np.ndarray:
 
 
 def _fingerprint(steps: RolloutBuffer) -> int:
+    """Return a checksum of the observations in the buffer's first step, to verify a replay."""
     features, images, sets = steps.observations.take(steps.rows(0))
     arrays = features.astype("f"), *images, *itertools.chain(*sets)
     return zlib.crc32(b"".join(array.tobytes() for array in arrays))

@@ -1,4 +1,4 @@
-"""A run's training environments: made when first needed, and taken up where the run stopped."""
+"""Supplies rollouts to Lightning, from training environments that are made when first needed."""
 
 import contextlib
 import functools
@@ -25,17 +25,25 @@ from ppo_lightning.rollout.state import RunState
 from ppo_lightning.rollout.throughput import ThroughputHint
 from ppo_lightning.settings.options import Settings
 
-# The test of independence takes about three times its steps, or 1.5% of a small budget.
+# The test for state shared between environments takes about three times its steps, or 1.5% of a
+# small budget.
 _TESTED_STEPS, _BUDGET_PER_TESTED_STEP = 64, 200
 
 
 def collector_for(envs: EnvRunner) -> type[Collector]:
-    """The one place where training and evaluation tell a game from a single agent."""
+    """Return the collector class for these environments: single-agent or multi-agent.
+
+    This is the one place where training and evaluation tell the two apart.
+    """
     return envs.multi_agent.collector if envs.multi_agent else SingleAgentCollector
 
 
 class RolloutSource:
-    """`say` tells the user how the environments start."""
+    """Owns one process's training environments, and collects rollouts from them.
+
+    The environments are made when first needed, and a resumed run takes up its unfinished episodes.
+    `say` and `notes` tell the user how the environments start.
+    """
 
     def __init__(
         self,
@@ -60,13 +68,14 @@ class RolloutSource:
 
     @property
     def envs(self) -> EnvRunner:
-        """With the changes that the run has made to them."""
-        return self._changes.envs
+        """The training environments, with the attribute changes that the run has made to them."""
+        return self._attribute_log.envs
 
     def _open(self) -> EnvRunner:
+        """Make the training environments, and raise if they share state with each other."""
         state, settings, options = self._state, self._settings, self._settings.env_options
         source, rank, layout = self._source, self._processes.rank, self._policies[0].layout
-        # EnvPool is seeded only as it is made, and must not play the run's first episodes again.
+        # EnvPool is seeded only as it is made, and must not repeat the run's first episodes.
         place = (state.rollouts, state.crashes) if options.vectorization == "envpool" else ()
         seed = one_seed(state.seed, RandomStream.ENVIRONMENTS, *place) if place else state.seed
         wanted = env_identities(source.count(settings.n_envs), seed, rank, self._processes.count)
@@ -82,14 +91,17 @@ class RolloutSource:
         return envs
 
     def _shares_state(self, count: int) -> bool:
-        """Test two further environments, so that those of training start untouched."""
+        """Return whether a test shows that the environments share state with each other.
+
+        The test uses two further environments, so that those of training start untouched.
+        """
         source, settings = self._source, self._settings
         n_steps = min(settings.total_timesteps // _BUDGET_PER_TESTED_STEP, _TESTED_STEPS)
         # These settings say that the simulator has only so many ports or licences.
         is_scarce = settings.env_options.index_key or settings.evaluation.reuse_envs
         if self._state.rollouts or is_scarce or not (n_steps and source.shares_a_process(count)):
             return False
-        # The test would move at random for agents that the user has given to a fixed player.
+        # The test would act at random for agents that the user has given to a fixed player.
         if settings.agents.fixed:
             return False
         try:
@@ -101,76 +113,84 @@ class RolloutSource:
             return share_state(pair, collector_for(pair).run_episodes, len(self._policies), n_steps)
 
     @functools.cached_property
-    def _changes(self) -> AttributeLog:
+    def _attribute_log(self) -> AttributeLog:
+        """The log of attribute changes, which holds the environments. Its first use makes them."""
         changes = AttributeLog(self._open(), self._state, self._elapsed)
         self.notes += changes.gaps()
         return changes
 
     @property
     def _elapsed(self) -> int:
+        """The number of steps that each environment has taken, or -1 before the first reset."""
         if self._collector is not None:
             return self._collector.elapsed
         return self._state.collector_states[0]["elapsed"] if self._state.collector_states else -1
 
     def collect(self, acts: Sequence[Act]) -> tuple[list[Rollout], RolloutSummary]:
-        """`acts` has one for each group, as the result has a rollout for each."""
+        """Collect the next rollout for each group of agents, whose policies act through `acts`."""
         if self._collector is None:
             self._collector = self._start()
         state, rank = self._state, self._processes.rank
-        # For an environment that draws from the global generators too seldom to have its own.
+        # For an environment that uses the global generators too seldom to get isolated ones.
         with seeded_globals(one_seed(state.seed, RandomStream.GLOBALS, rank, state.rollouts)):
             rollouts, summary = self._collector.collect(
                 self.throughput.timing(acts), state.rollouts
             )
         if self._processes.count > 1:
-            summary.collector_state["changes"] = self._changes.checksum()
+            summary.collector_state["changes"] = self._attribute_log.checksum()
         return rollouts, summary
 
     def _start(self) -> Collector:
+        """Make the collector, and restore the unfinished episodes if the run is being resumed."""
         envs, state, processes = self.envs, self._state, self._processes
         collector = collector_for(envs)(envs, self._policies, self._settings, state, processes.rank)
-        changes = self._changes.timed
+        changes = self._attribute_log.timed
         if state.collector_states and (
             reason := collector.restore(processes.count, changes, self._say)
         ):
             self.notes.append(f"Starting new episodes, so the resume is not exact: {reason}.")
-            self._changes.forget_times()
+            self._attribute_log.forget_times()
         return collector
 
     def adopt(self, settings: Settings) -> None:
-        """Collect under these settings. It is for use before the first rollout."""
+        """Replace the settings under which rollouts are collected. Call it before the first one."""
         self._settings = settings
 
     def lend(self) -> EnvRunner:
-        """For an evaluation, which ends the episodes in progress."""
+        """Return the training environments for an evaluation, which ends their current episodes."""
         envs, self._collector = self.envs, None
         self._state.drop_episodes(self._processes.rank)
         return envs
 
     def note_commit(self) -> None:
+        """Reset the count of new environment restarts, now that the run's state includes them."""
         self.restarts.before, self.restarts.new = self._state.restarts, 0
 
     def note_crash(self) -> None:
-        """The same actions in the same episodes would lead a resumed run into it again."""
+        """Record a crash during collection, and drop the unfinished episodes.
+
+        The same actions in the same episodes would lead a resumed run into the crash again.
+        """
         self._state.crashes += 1
         self._state.restarts += self.restarts.new
         for rank in range(len(self._state.collector_states)):
             self._state.drop_episodes(rank, "the last ones led to a failure")
 
     def set_attr(self, name: str, values: Sequence[Any]) -> None:
-        self._changes.set_attr(name, values, self._elapsed)
+        self._attribute_log.set_attr(name, values, self._elapsed)
 
     def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        return self._changes.call(name, args, kwargs, self._elapsed)
+        return self._attribute_log.call(name, args, kwargs, self._elapsed)
 
     def close(self) -> None:
+        """Close the environments, if they have been made."""
         self._collector = None
-        if changes := vars(self).pop("_changes", None):
+        if changes := vars(self).pop("_attribute_log", None):
             changes.envs.close()
 
 
 class RolloutDataset(IterableDataset[Rollout | GroupRollouts]):
-    """One rollout an epoch, collected only when Lightning asks for it.
+    """A dataset that yields one rollout in each Trainer epoch, collected only when asked for.
 
     Without `__len__`, Lightning would fetch one ahead, from a policy that is an update behind.
     """
@@ -186,7 +206,10 @@ class RolloutDataset(IterableDataset[Rollout | GroupRollouts]):
 
 
 class TrainingEnvs:
-    """`module.envs`: this process's training environments, reached through their wrappers."""
+    """Gives access to this process's training environments, through their wrappers.
+
+    It is the type of `PPOModule.envs`.
+    """
 
     def __init__(self, rollout_source: Callable[[], RolloutSource]) -> None:
         self._rollout_source = rollout_source
@@ -196,11 +219,11 @@ class TrainingEnvs:
         return self._rollout_source().envs.n_envs
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of each environment, and give the results."""
+        """Call a method of each environment, and return the results."""
         return self._rollout_source().call(name, args, kwargs)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        """Each environment's value of an attribute."""
+        """Return each environment's value of an attribute."""
         return self._rollout_source().envs.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:

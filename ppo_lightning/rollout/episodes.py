@@ -1,4 +1,4 @@
-"""Returns and lengths of episodes, which run on from one buffer of steps to the next."""
+"""Tracks the returns and lengths of episodes, which can span several rollouts."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from ppo_lightning.algorithm.advantages import discounted_sum
 from ppo_lightning.envs.stepping.buffer import RolloutBuffer
 from ppo_lightning.envs.values import COST, Episode
 
-# The logged means are over this many of the latest.
+# The logged means are over this many of the latest episodes.
 EPISODE_WINDOW = 100
 # The return at the start of a run is a mean over about this many episodes.
 _OPENING_EPISODES = 20
@@ -27,13 +27,19 @@ def with_first_returns(
 
 
 def opening_returns(first_returns: Sequence[list[float]]) -> list[float]:
-    """Return equally many from each environment, since the episodes that end first are short."""
+    """Return the episode returns that show how well the policy did at the start of the run.
+
+    Each environment gives equally many, since the episodes that end first are short.
+    """
     count = min(map(len, first_returns), default=0)
     return [one for returns in first_returns for one in returns[:count]]
 
 
 class EpisodeTracker:
-    """The `totals` so far of each environment's episode: its length, its return and its costs."""
+    """Adds up the length, the return and the costs of each environment's current episode.
+
+    `totals` has a row for each environment, with its columns in that order.
+    """
 
     def __init__(self, n_envs: int, constraints: Sequence[str]) -> None:
         self._names = ["length", "return", *(COST + key for key in constraints)]
@@ -44,7 +50,7 @@ class EpisodeTracker:
         return self.totals[:, 0]
 
     def finished(self, steps: RolloutBuffer) -> list[tuple[int, Episode]]:
-        """Count in `steps`. Gives each episode that ended there, with its environment."""
+        """Add `steps` to the totals, and return each episode that ended, with its environment."""
         costs = steps.grid(steps.infos)[..., : len(self._names) - 2]
         sums = np.dstack([steps.grid(steps.valid), steps.grid(steps.rewards), costs]).cumsum(0)
         episodes = []
@@ -58,31 +64,39 @@ class EpisodeTracker:
         return episodes
 
     def so_far(self, env: int) -> Episode:
+        """Return the totals of one environment's unfinished episode."""
         return dict(zip(self._names, self.totals[env].tolist(), strict=True))
 
 
 class RewardGrid(NamedTuple):
-    """A rollout's exact rewards as [steps, environments], with the `first` and the `valid` steps."""
+    """A rollout's rewards in full precision, laid out as [steps, environments].
+
+    `first` marks the steps that begin an episode, and `valid` those that are transitions.
+    """
 
     rewards: np.ndarray
     first: np.ndarray
     valid: np.ndarray
 
     def blank(self) -> "RewardGrid":
-        """The same steps, for other rewards."""
+        """Return a grid of the same steps with rewards of 0, for use with other rewards."""
         return self._replace(rewards=np.zeros_like(self.rewards))
 
     def exact(self, shaped: np.ndarray) -> np.ndarray:
-        """In float64, where one that was left alone gets back what float32 has dropped."""
+        """Return the `shaped` rewards in float64, in the rollout's order.
+
+        A reward that shaping left alone gets back the digits that float32 has dropped.
+        """
         exact = self.rewards.T[self.valid.T]
         return np.where(shaped == exact.astype(np.float32), exact, shaped)
 
     def discounted_returns(
         self, shaped: np.ndarray, carried: np.ndarray, gamma: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        """G[t] = r[t] + gamma G[t - 1] since the episode began, and each environment's latest G.
+        """Return the running discounted return at each valid step, and each environment's latest.
 
-        r is `shaped`, in the rollout's order. `carried` is the latest G of the rollout before.
+        G[t] = r[t] + gamma G[t - 1] since the episode began. r is `shaped`, in the rollout's order.
+        `carried` is the latest G of the rollout before.
         """
         rewards = self.rewards.copy()
         rewards.T[self.valid.T] = shaped
@@ -95,6 +109,7 @@ class RewardGrid(NamedTuple):
         return ages.T[self.valid.T], ages[-1].copy()
 
     def _running_sums(self, terms: np.ndarray, carried: np.ndarray, gamma: float) -> np.ndarray:
+        """Return the running discounted sum of `terms` in each episode, on from `carried`."""
         discounts = np.vstack(
             [np.zeros(len(carried)), np.where(self.valid, gamma, 1) * ~self.first]
         )

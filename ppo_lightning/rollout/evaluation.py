@@ -1,4 +1,4 @@
-"""Score policies, or a rule, on whole episodes."""
+"""Evaluates policies, or a user's function, on whole episodes."""
 
 import collections
 import contextlib
@@ -32,7 +32,7 @@ MAX_ENVS = 10
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The outcome of whole episodes.
+    """The results of evaluating a policy on whole episodes.
 
     Attributes:
         returns: Each episode's return. With several agents, it is the mean over them.
@@ -42,7 +42,7 @@ class Evaluation:
         info: The mean of each of `env_options.info_keys` that the last infos held.
         by_agent: With several agents, each one's mean return.
         against_random: Where agents are rivals, the mean return against a random player.
-        against_pool: The same against the pool of earlier policies, if there is one.
+        against_pool: The mean return against the pool of earlier policies, if there is one.
         costs: For each key of `constraints`, the mean over the episodes of its sum.
         episode_costs: For each key of `constraints`, its sum over each episode.
         n_cut: How many episodes were cut before their end, at `env_options.episode_cutoff`.
@@ -67,13 +67,17 @@ class Evaluation:
     def of(
         cls, episodes: Sequence[Episode], agents: Sequence[Any] = (), fixed: Collection[int] = ()
     ) -> "Evaluation":
+        """Build an evaluation from the totals of each episode.
+
+        With several `agents`, those whose indices are in `fixed` do not count towards `returns`.
+        """
         keys = dict.fromkeys(key for one in episodes for key in one if key.startswith("info/"))
         info = {
             key.removeprefix("info/"): statistics.fmean(one[key] for one in episodes if key in one)
             for key in keys
         }
         returns, lengths = ([one[key] for one in episodes] for key in ("return", "length"))
-        # An agent that plays in some episodes has a return of 0 in the others.
+        # An agent that takes part in only some episodes has a return of 0 in the others.
         own = {
             agent: [one.get(f"{RETURN_OF}{agent!s}", 0.0) for one in episodes]
             for agent in agents
@@ -107,7 +111,7 @@ class Evaluation:
 
     @property
     def confidence_interval(self) -> tuple[float, float]:
-        """Student's 95% interval for the mean return. One episode bounds nothing."""
+        """Student's 95% confidence interval for the mean return. It is infinite for one episode."""
         from scipy.special import stdtrit
 
         count = len(self.returns)
@@ -119,7 +123,10 @@ class Evaluation:
         return self.mean_return - margin, self.mean_return + margin
 
     def describe(self, spec: str = ".2f") -> str:
-        """Return the mean return in words, with what it rests on. `spec` formats the numbers."""
+        """Return the mean return as text, with its episode count and confidence interval.
+
+        `spec` formats the numbers.
+        """
         count, (low, high) = len(self.returns), self.confidence_interval
         if count == 1:
             sample, notes = "one episode", []
@@ -136,7 +143,10 @@ class Evaluation:
 
 
 def excess_of(costs: Mapping[str, float], limits: Mapping[str, float]) -> float:
-    """How far the costs are over their limits, in all. It is 0 within them, and has no unit."""
+    """Return the sum of the amounts by which the costs exceed their thresholds, `limits`.
+
+    Each is relative to its threshold, so the sum has no unit. It is 0 if none is exceeded.
+    """
     over = ((costs[key], limit) for key, limit in limits.items() if costs[key] > limit)
     return sum((cost - limit) / (abs(limit) or 1) for cost, limit in over)
 
@@ -151,7 +161,10 @@ def evaluate_in(
     cutoff: int,
     max_steps: int | None,
 ) -> Evaluation:
-    """Rivals also play against a random player, and against any pool."""
+    """Evaluate the policies in `envs`, with the global random number generators seeded.
+
+    Competing agents are also scored against a random player, and against any opponent pool.
+    """
     with (
         # An environment may draw from the global generators, which training's environments share.
         seeded_globals(one_seed(seed, RandomStream.EVALUATION, 2), policies[0].device),
@@ -173,7 +186,7 @@ def evaluate_in(
 def evaluate_rule(
     source: EnvSource, layout: SpaceLayout, rule: Callable[[Any], Any], n_episodes: int, seed: int
 ) -> Evaluation:
-    """That of a function from the raw observation to an action, in the same episodes."""
+    """Evaluate a function from the raw observation to an action, on a policy's episode seeds."""
     latest = collections.deque[Any](maxlen=1)
     envs = source.watched(layout, lambda seen, _: latest.append(seen))
     with contextlib.closing(envs):
@@ -185,7 +198,10 @@ def evaluate_rule(
 def playing(
     policies: Sequence[Policy], seed: int, deterministic: bool
 ) -> Iterator[tuple[list[BehaviourPolicy], np.random.Generator]]:
-    """The policies as an evaluation plays them, and the generator of all its sampling."""
+    """Put the policies in evaluation mode, and yield their behaviours and a seeded generator.
+
+    All of the evaluation's sampling draws from that random number generator.
+    """
     rng = generator(seed, RandomStream.EVALUATION, 1)
     with evaluating(nn.ModuleList(policies)):
         yield [by_policy(policy, None if deterministic else rng) for policy in policies], rng
@@ -199,12 +215,13 @@ def evaluate(
     cutoff: int,
     max_steps: int | None = None,
 ) -> Evaluation:
-    """Episode k always has the same seed, however many environments there are.
+    """Run `n_episodes` episodes with a behaviour for each group of agents, and return the results.
 
-    An episode is cut at `cutoff` if it has no time limit, and in any case at `max_steps`.
+    Episode k always has the same seed, however many environments there are. An episode is cut at
+    `cutoff` if it has no time limit, and in any case at `max_steps`.
     """
     seeds = spawn_seeds(n_episodes, seed, RandomStream.EVALUATION)
-    # A time limit ends episodes by itself, but may count each life of a game anew.
+    # A time limit ends episodes by itself, but may count each life of a video game anew.
     limit = min(max(envs.time_limit or 0, cutoff), max_steps or sys.maxsize)
     episodes = collector_for(envs).run_episodes(envs, behaviours, seeds, limit)
     evaluation = Evaluation.of(

@@ -1,4 +1,4 @@
-"""Refuse a run that cannot fit in memory, before it allocates anything."""
+"""Estimates the RAM that a run needs, and refuses one that cannot fit before it allocates any."""
 
 import itertools
 
@@ -17,9 +17,14 @@ _BYTES_PER_WEIGHT = 2 * 4 * 7
 def check_footprint(
     settings: Settings, n_envs: int, layout: SpaceLayout | None = None, episode_length: int = 0
 ) -> None:
-    """Without a `layout`, it counts only what every environment needs."""
+    """Raise if the rollout or the networks would not fit in RAM.
+
+    Without a `layout` of the spaces, only what every environment needs is counted.
+    """
     options, network = settings.env_options, settings.network
-    step = _BYTES_PER_STEP + (_wide_bytes(settings, layout) if layout else options.frame_stack)
+    step = _BYTES_PER_STEP + (
+        _array_bytes_per_step(settings, layout) if layout else options.frame_stack
+    )
     n_steps = settings.n_steps + episode_length * options.whole_episodes
     overrun = f" + {episode_length:,} for whole_episodes" * (n_steps > settings.n_steps)
     stacked = f", at a frame_stack of {options.frame_stack:,}" * (options.frame_stack > 1)
@@ -32,6 +37,7 @@ def check_footprint(
 
 
 def _check_networks(network: NetworkOptions, layout: SpaceLayout) -> None:
+    """Raise if the networks' weights, gradients and optimiser state would not fit in RAM."""
     observations = layout.observations
     require_memory(
         _BYTES_PER_WEIGHT * 1000 * (network.image_features or 0), "network.image_features"
@@ -52,8 +58,11 @@ def _check_networks(network: NetworkOptions, layout: SpaceLayout) -> None:
         require_memory(_BYTES_PER_WEIGHT * weights, f"network.{name} {list(sizes)}{outputs}")
 
 
-def _wide_bytes(settings: Settings, layout: SpaceLayout) -> int:
-    """The buffer and the rollout each hold a copy of all but images; features several more."""
+def _array_bytes_per_step(settings: Settings, layout: SpaceLayout) -> int:
+    """Return the bytes that one step's observation, hidden state and action take up.
+
+    The buffer and the rollout each hold a copy of all but images, and features have several more.
+    """
     observations, network = layout.observations, settings.network
     images = sum(leaf.size * leaf.space.dtype.itemsize for leaf in observations.images)
     states = 8 * network.memory_size * ((network.memory == "gru") + 2 * (network.memory == "lstm"))

@@ -20,23 +20,24 @@ SHARED_STATE = (
     "attribute, a global, or one object that the factory gives to all, and let each make its own. "
     "Or give each a process: set env_options.vectorization to async, without n_workers."
 )
-# Whether each repeat has neighbours. Chance mimics this less than once in a million times, and it
-# has no period that an environment which cycles through its levels could match.
+# Whether the other environments run in each repeat. Chance mimics this pattern less than once in a
+# million times, and it has no period that an environment which cycles through levels could match.
 _REPEATS = [flag == "1" for flag in "0010110100110010110110"]
 
-# `Collector.play_episodes`, for that kind of environments.
+# `Collector.run_episodes`, for that kind of environments.
 RunEpisodes = Callable[[Any, list[BehaviourPolicy], list[int], int], list[Episode]]
 
 
 def share_state(envs: EnvRunner, run_episodes: RunEpisodes, n_groups: int, n_steps: int) -> bool:
-    """Return whether the others change what happens in about `n_steps` steps of the first.
+    """Return whether running the other environments changes what happens in the first one.
 
-    A difference counts only if it recurs in every repeat with neighbours and in none without. So
-    an environment that does not repeat itself from a seed is never accused.
+    About `n_steps` steps are compared. A difference counts only if it recurs in every repeat with
+    the others and in none without. So an environment that does not repeat itself from a seed is
+    never reported.
     """
 
     def run(seed: int, together: bool) -> tuple[list[Any], int]:
-        """Return all that the first one showed in a random episode, and the steps that it took."""
+        """Run a random episode. Return what the first environment showed, and the steps taken."""
         shown: list[Any] = []
         seeds = [seed + env for env in range(envs.n_envs if together else 1)]
         try:
@@ -50,6 +51,7 @@ def share_state(envs: EnvRunner, run_episodes: RunEpisodes, n_groups: int, n_ste
         return [*shown, episodes[0]["return"], lengths[0]], max(lengths)
 
     def recurs(seed: int) -> bool:
+        """Return whether the episode differs in exactly those repeats in which the others run."""
         # The very first episode may have filled a cache, so it is not the reference.
         alone, _ = run(seed, together=False)
         return all((run(seed, together)[0] != alone) == together for together in _REPEATS)
@@ -66,13 +68,13 @@ def share_state(envs: EnvRunner, run_episodes: RunEpisodes, n_groups: int, n_ste
 
 
 def _recording(seed: int, shown: list[Any]) -> BehaviourPolicy:
-    """Act at random, and add what the first environment observes to `shown`."""
+    """Return a random behaviour that hashes the first environment's observations into `shown`."""
 
     def choose(steps: RolloutBuffer, when: Any) -> bool:
         times = np.broadcast_to(when, steps.n_envs)
-        for seat in range(0 if steps.idle[0] else steps.layout.movers):
-            if times[seat] >= 0:
-                row = times[seat] * steps.n_envs + seat
+        for slot in range(0 if steps.idle[0] else steps.layout.movers):
+            if times[slot] >= 0:
+                row = times[slot] * steps.n_envs + slot
                 features, images, sets = steps.observations
                 arrays = features, steps.masks, *images, *sets
                 shown.append(hash(tuple(array[row].tobytes() for array in arrays)))

@@ -1,4 +1,4 @@
-"""The order in which one pass visits a rollout: every sample exactly once."""
+"""Shuffles a rollout into the minibatches of one epoch, which use every sample exactly once."""
 
 import math
 from typing import NamedTuple
@@ -12,9 +12,9 @@ from ppo_lightning.settings.options import Settings
 
 
 class MinibatchOrder(NamedTuple):
-    """Minibatch k is `order[bounds[k] : bounds[k + 1]]`.
+    """The samples of each minibatch of an epoch: number k is `order[bounds[k] : bounds[k + 1]]`.
 
-    With memory, `opens` marks the places in `order` where a sequence begins.
+    For a recurrent policy, `opens` marks the places in `order` where a sequence begins.
     """
 
     order: np.ndarray
@@ -22,7 +22,7 @@ class MinibatchOrder(NamedTuple):
     opens: np.ndarray | None = None
 
     def sequences_on(self, device: torch.device, k: int) -> SequenceIndex | None:
-        """Those of minibatch k."""
+        """Return the index of minibatch `k`'s sequences on `device`, or None if not recurrent."""
         if self.opens is None:
             return None
         return SequenceIndex.from_openings(self.opens[self.bounds[k] : self.bounds[k + 1]], device)
@@ -31,10 +31,11 @@ class MinibatchOrder(NamedTuple):
 def draw_minibatches(
     rollout: Rollout, settings: Settings, rng: np.random.Generator
 ) -> MinibatchOrder:
+    """Shuffle a rollout's samples into minibatches. A recurrent policy's stay in sequences."""
     bounds = _bounds(rollout.n_samples, rollout.shares, settings.batch_size)
     if rollout.states is None:
         return MinibatchOrder(rng.permutation(rollout.n_samples), bounds)
-    # Cut the trajectories into sequences, at a new phase in each pass, and shuffle those whole.
+    # Cut the trajectories into sequences, at a new offset in each epoch, and shuffle those whole.
     length = settings.network.sequence_length
     trajectory_starts = np.repeat(np.cumsum(rollout.lengths) - rollout.lengths, rollout.lengths)
     depth = np.arange(rollout.n_samples) - trajectory_starts
@@ -49,6 +50,7 @@ def draw_minibatches(
 
 
 def _bounds(samples: int, shares: tuple[int, ...], batch_size: int | None) -> np.ndarray:
+    """Return the minibatches' boundaries, given the number of samples that each process has."""
     batch_size = min(batch_size or sum(shares), sum(shares))
     if len(shares) == 1:
         return np.array([*range(0, samples, batch_size), samples])

@@ -1,4 +1,4 @@
-"""The experience that one update learns from."""
+"""Defines `Rollout`, the transitions that one PPO update learns from."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
@@ -18,7 +18,10 @@ from ppo_lightning.rollout.episodes import RewardGrid
 
 
 class Rollout(SimpleNamespace):
-    """Real transitions, one trajectory after another. A trajectory never crosses an episode.
+    """The transitions that were collected for one update, one trajectory after another.
+
+    A trajectory never crosses the end of an episode. Steps that only reset an environment are left
+    out.
 
     Attributes:
         rewards: [samples], in the environment's units.
@@ -35,7 +38,7 @@ class Rollout(SimpleNamespace):
         gamma: the discount in force, which `update.fit_horizon` may have raised.
         gae_lambda: GAE's lambda in force, which `update.fit_horizon` may have lowered.
         masks: [samples, categories], true where an action was allowed, or None.
-        agents: [samples], each agent's place in `possible_agents`, or None with one agent.
+        agents: [samples], each agent's index in `possible_agents`, or None with one agent.
         group: the name of the group of agents whose samples these are, or None with one agent.
         lengths: the length of each trajectory, as an array.
         observations: raw; `features` is [rows, columns], and `images` holds a tensor for each.
@@ -45,7 +48,7 @@ class Rollout(SimpleNamespace):
             terminated. `inputs` and `next_inputs` are the easier way to both.
     """
 
-    # It is no dataclass, since Lightning would copy one and round it to the training precision.
+    # Not a dataclass, since Lightning would copy one and round it to the training precision.
     observations: Observations
     states: Tensor | None
     successor: Tensor
@@ -66,17 +69,19 @@ class Rollout(SimpleNamespace):
     # [samples, 2]: with `update.time_aware`, the factors on the critic's output for a sample's
     # observation and for the next one.
     value_scales: Tensor | None = None
-    # With it, how far values still count what follows a time limit, as an exploration bonus needs.
+    # With `update.time_aware`, the share of a value that still counts past a time limit, as an
+    # exploration bonus needs.
     share_past_limit: float = 0.0
     agents: Tensor | None = None
     group: str | None = None
     lengths: np.ndarray
-    # A row for each sample that terminated. The critic has no use for these.
+    # The final observation of each sample that terminated. The critic has no use for these.
     terminals: Observations
     lacks_finals: bool = False
     reward_grid: RewardGrid
-    # The samples that each process updates on.
+    # The number of samples that each process updates on.
     shares: tuple[int, ...]
+    # Turns raw observations into the form that the networks get.
     present: Callable[[Observations], Any]
 
     @property
@@ -86,11 +91,11 @@ class Rollout(SimpleNamespace):
 
     @property
     def next_inputs(self) -> Any:
-        """The same for the observation that followed, even at an episode's end."""
+        """The observation that followed each sample, like `inputs`, even at an episode's end."""
         return self.present(self.following(slice(None)))
 
     def following(self, rows: Any) -> Observations:
-        """The raw observations that those samples led to."""
+        """Return the raw observations that the samples in `rows` led to."""
         if self.lacks_finals:
             raise PPOError(
                 "The observation that ended an episode is not known, since the simulator resets "
@@ -109,11 +114,14 @@ class Rollout(SimpleNamespace):
             for final, other in zip(finals.arrays, found.arrays, strict=True)
         )
 
-    def narrowed(self, seen: Moments | None) -> "Rollout":
-        """With float32 features, as networks expect, unless that would blur how those vary."""
-        if seen is not None and self.observations.features.dtype == torch.float64:
-            step = np.spacing(abs(seen.mean).astype(np.float32))
-            finest = np.where(varies(seen, True), 1e-3 * np.sqrt(seen.variance), 1e-5)
+    def narrowed(self, moments: Moments | None) -> "Rollout":
+        """Return the rollout with float32 features, as networks expect, if that is precise enough.
+
+        They stay float64 if rounding would blur how they vary, going by their `moments`.
+        """
+        if moments is not None and self.observations.features.dtype == torch.float64:
+            step = np.spacing(abs(moments.mean).astype(np.float32))
+            finest = np.where(varies(moments, True), 1e-3 * np.sqrt(moments.variance), 1e-5)
             if len(columns := np.flatnonzero(step > finest)):
                 suspects = self.observations.features[:, columns]
                 if not torch.equal(suspects.float().double(), suspects):
@@ -126,13 +134,15 @@ class Rollout(SimpleNamespace):
 
     @property
     def n_samples(self) -> int:
-        """How many transitions there are."""
+        """The number of transitions."""
         return len(self.actions)
 
     def replace(self, **changes: Any) -> "Rollout":
+        """Return a shallow copy of the rollout, with the given fields changed."""
         return Rollout(**{**vars(self), **changes})
 
     def to(self, device: torch.device, **_: Any) -> "Rollout":
+        """Return the rollout with its tensors on `device`, in their present precision."""
         if torch.device(device).type == "mps" and self.observations.features.dtype == torch.float64:
             raise PPOError(
                 "An observation varies too little for its size to be held in float32, and MPS has "
@@ -146,7 +156,7 @@ class Rollout(SimpleNamespace):
     @classmethod
     def of(
         cls,
-        moves: Mapping[str, Any],
+        arrays: Mapping[str, Any],
         rows: np.ndarray,
         following: np.ndarray,
         last: np.ndarray,
@@ -156,35 +166,35 @@ class Rollout(SimpleNamespace):
         device: torch.device | None = None,
         **more: Any,
     ) -> "Rollout":
-        """From a table of `moves`, whose arrays are named as in `RolloutBuffer`.
+        """Build a rollout from `arrays` of steps, which are named as in `RolloutBuffer`.
 
         The transitions lead from `rows` to the `following` rows, one trajectory after another.
         `finals` has the observation that followed each one which is the `last` of its trajectory.
         """
 
         def column(name: str, rows: np.ndarray = rows) -> Tensor:
-            return as_tensor(moves[name][rows], device)
+            return as_tensor(arrays[name][rows], device)
 
-        terminated = moves["terminated"][rows]
+        terminated = arrays["terminated"][rows]
         cut_short = last & ~terminated
         successor = np.where(last, 0, np.arange(1, len(rows) + 1))
         successor[cut_short] = len(rows) + np.arange(cut_short.sum())
         observed = np.concatenate([rows, following[cut_short]])
         observations = observations_at(observed)
         observations.put(slice(len(rows), None), finals.take(np.flatnonzero(cut_short[last])))
-        states = column("states", observed) if moves["states"].shape[1] else None
+        states = column("states", observed) if arrays["states"].shape[1] else None
         if states is not None:
-            states[np.flatnonzero(moves["first"][rows])] = 0
+            states[np.flatnonzero(arrays["first"][rows])] = 0
         return cls(
             observations=observations.to(device),
             states=states,
             successor=as_tensor(successor, device),
-            masks=column("masks") if moves["masks"].shape[1] else None,
-            rewards=as_tensor(moves["rewards"][rows].astype(np.float32), device),
+            masks=column("masks") if arrays["masks"].shape[1] else None,
+            rewards=as_tensor(arrays["rewards"][rows].astype(np.float32), device),
             infos=dict(
                 zip(
                     keys,
-                    as_tensor(moves["infos"][rows].T.astype(np.float32, "C"), device),
+                    as_tensor(arrays["infos"][rows].T.astype(np.float32, "C"), device),
                     strict=True,
                 )
             ),
@@ -197,13 +207,13 @@ class Rollout(SimpleNamespace):
 
     @classmethod
     def from_steps(cls, steps: RolloutBuffer) -> "Rollout":
-        """Where each environment's real steps are its trajectories."""
+        """Build a rollout from a buffer. Each environment's valid steps form its trajectories."""
         env, t = np.nonzero(steps.grid(steps.valid).T)
         rows = t * steps.n_envs + env
         following = rows + steps.n_envs
-        # A step that is not real follows the rollout's end, or a failure of the environment.
-        is_real = np.append(steps.grid(steps.valid), np.zeros(steps.n_envs, bool))
-        last = steps.terminated[rows] | steps.truncated[rows] | ~is_real[following]
+        # A step that is not valid follows the rollout's end, or a failure of the environment.
+        is_valid = np.append(steps.grid(steps.valid), np.zeros(steps.n_envs, bool))
+        last = steps.terminated[rows] | steps.truncated[rows] | ~is_valid[following]
         finals = steps.observations.take(following[last])
         # Where a reset has overwritten an episode's final observation, put the kept one back.
         place, (kept_rows, kept) = np.zeros(len(steps.valid), np.int64), steps.finals()
@@ -226,7 +236,7 @@ class Rollout(SimpleNamespace):
 
 
 class GroupRollouts(SimpleNamespace):
-    """What is collected where agents form several groups: a rollout for each, by its name."""
+    """The batch of a run with several groups of agents: a `Rollout` for each, by its name."""
 
     groups: dict[str, Rollout]
 
@@ -235,7 +245,7 @@ class GroupRollouts(SimpleNamespace):
 
 
 def join(rollouts: Sequence[Rollout]) -> Rollout:
-    """One rollout from those of several processes, which hold arrays, and no image."""
+    """Concatenate the rollouts of several processes. They must hold NumPy arrays, and no image."""
     first = rollouts[0]
     # The samples' rows come first, and the others after them.
     kinds = [np.arange(len(r.observations.features)) >= r.n_samples for r in rollouts]

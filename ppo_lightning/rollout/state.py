@@ -1,4 +1,4 @@
-"""What is saved of a run: all that a checkpoint needs beyond settings, weights and optimisers."""
+"""Defines `RunState`: what a checkpoint holds beyond settings, weights and optimisers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,34 +10,39 @@ import torch
 from ppo_lightning.envs.values import Episode
 from ppo_lightning.torch_private import tree_map_only
 
-# All that is needed to go on from the end of a rollout: plain values and arrays.
+# What one process needs to go on from the end of a rollout, as plain values and arrays.
 CollectorState = dict[str, Any]
-# An attribute's name and its value in each environment, after the steps that each had taken when
-# it was set. Below 0 is before the first reset.
+# The steps that each environment had taken when an attribute was set, the attribute's name, and its
+# value in each environment. A step below 0 is before the first reset.
 AttributeChange = tuple[int, str, list[Any]]
 
 
 @dataclass
 class RunState:
-    """How far the run has come. A checkpoint that lacks an entry gets its default."""
+    """The counters and other progress of a run, which a checkpoint stores for a resume.
+
+    An entry that a checkpoint lacks gets its default.
+    """
 
     seed: int
     env_steps: int = 0
     rollouts: int = 0
+    # The PPO epochs run so far, which are logged as `train/n_updates`.
     passes: int = 0
     seconds: float = 0.0
+    # The step of the latest evaluation.
     evaluated_at: int = 0
     # The step of the first evaluation, and its score.
     first_score: list[Any] = field(default_factory=list)
-    # The steps of the evaluations that nobody asked for, by purpose, and the episodes in a score.
+    # For evaluations that the user did not ask for: the steps by purpose, and episodes per score.
     unasked_steps: dict[str, int] = field(default_factory=dict)
     unasked_episodes: int | None = None
-    # The class that has trained it so far, and the path that imports it if there is one.
+    # The class that has trained the run so far, and the path that imports it if there is one.
     trained_by: str = ""
     class_path: str | None = None
     recent_episodes: list[Episode] = field(default_factory=list)
-    # For the verdict: how many episodes have ended, the returns of each environment's first ones,
-    # and the updates' KL.
+    # For the summary at the end of a fit: how many episodes have ended, the returns of each
+    # environment's first ones, and the sum of the updates' KL.
     episodes: int = 0
     first_returns: list[list[float]] = field(default_factory=list)
     total_kl: float = 0.0
@@ -48,13 +53,13 @@ class RunState:
     # The attributes whose values could not be stored, and the methods that have been called.
     lost: list[str] = field(default_factory=list)
     called: list[str] = field(default_factory=list)
-    # The feedback switches that the user turned on, as opposed to the preset.
+    # The adaptive settings that the user turned on, as opposed to the preset.
     given_switches: list[str] = field(default_factory=list)
     # Each (optimiser, parameter group) whose learning rate the user has taken over.
     held_rates: list[tuple[int, int]] = field(default_factory=list)
     # The numbers of the groups of agents that have had an episode terminate.
     terminated_groups: list[int] = field(default_factory=list)
-    # The environments that have been made anew, and the failures that have stopped the run.
+    # How often an environment has been restarted, and how often a failure has stopped the run.
     restarts: int = 0
     crashes: int = 0
     # Whether the policy was trained before this run, and whether that policy has been scored.
@@ -68,7 +73,7 @@ class RunState:
     # By the group's number: the time limit, the discount and the share past the limit that last
     # scaled its critic's values.
     value_horizons: dict[int, list[float]] = field(default_factory=dict)
-    # The rules that an earlier release trained it with and that are gone, until a resume says so.
+    # Training rules of an earlier release that no longer exist, kept until a resume reports them.
     dropped_rules: list[str] = field(default_factory=list)
     # For `update.fit_actor_rate`, by the group's number: the factor on its actor's rate.
     actor_rates: dict[int, float] = field(default_factory=dict)
@@ -78,14 +83,17 @@ class RunState:
     features: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def drop_episodes(self, rank: int, reason: str | None = None) -> None:
-        """That process is to start new ones. With a `reason`, a resume says so."""
+        """Forget one process's unfinished episodes. A resume shows any `reason` given."""
         for collector_state in self.collector_states[rank : rank + 1]:
             for key in collector_state.keys() - {"elapsed", "changes"}:
                 del collector_state[key]
             collector_state |= {"lost_because": reason} if reason else {}
 
     def to_plain(self) -> dict[str, Any]:
-        """An ndarray would save and then not load, so each becomes a tensor."""
+        """Return the state as a dict for a checkpoint.
+
+        Each NumPy array becomes a tensor, because an array would save and then not load.
+        """
         return vars(self) | {
             "collector_states": tree_map_only(np.ndarray, torch.tensor, self.collector_states),
             "changes": tree_map_only(
@@ -95,5 +103,6 @@ class RunState:
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "RunState":
+        """Rebuild the state from the dict that `to_plain` returned."""
         changes = tree_map_only(torch.Tensor, lambda tensor: tensor.numpy()[()], plain["changes"])
         return cls(**{**plain, "changes": changes})

@@ -1,1 +1,1 @@
-"""From a rollout to new weights, with no knowledge of Lightning."""
+"""The PPO update, which turns a rollout into new weights. It does not depend on Lightning."""

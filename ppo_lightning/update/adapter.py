@@ -1,4 +1,4 @@
-"""What a `Learner` needs from whoever runs it."""
+"""The interface through which the update uses the Trainer, without importing Lightning."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -12,7 +12,10 @@ from ppo_lightning.update.objective import UserMethods
 
 
 class GradientStep(NamedTuple):
-    """How a loss becomes a step. Under 16-mixed, gradients are `gradient_scale` times too large."""
+    """The functions that backpropagate a loss and step the optimisers.
+
+    Under 16-mixed precision, the gradients are `gradient_scale()` times too large.
+    """
 
     backward: Callable[[Tensor], None]
     gradient_scale: Callable[[], float]
@@ -20,13 +23,18 @@ class GradientStep(NamedTuple):
 
 
 class TrainerAdapter(Protocol):
+    """Gives a `Learner` the model, optimisers, precision and backward pass to train with.
+
+    `LightningAdapter`, in callbacks/adapter.py, implements it for a Lightning Trainer.
+    """
+
     @property
     def model(self) -> nn.Module:
-        """The policy, with whatever a subclass has put beside it."""
+        """The module being trained: the policies, and any networks that a subclass has added."""
 
     @property
     def objective(self) -> UserMethods:
-        """The `PPOModule`, for its `advantages` and its `loss`."""
+        """The object whose `advantages` and `loss` are used: usually the `PPOModule`."""
 
     @property
     def optimizers(self) -> Sequence[Optimizer]: ...
@@ -35,18 +43,26 @@ class TrainerAdapter(Protocol):
     def schedulers(self) -> Sequence[LRScheduler]: ...
 
     def for_group(self, name: str, policies: Mapping[str, nn.Module]) -> "TrainerAdapter":
-        """The same, without the optimisers that hold only what belongs to the other policies."""
+        """Return an adapter for one group of agents, without the other policies' own optimisers."""
 
-    def step_schedulers(self) -> None: ...
+    def step_schedulers(self) -> None:
+        """Step the learning-rate schedulers that are due after a rollout."""
 
     def overrides(self, method: str) -> bool:
-        """Whether the user has replaced that method of the module."""
+        """Return whether the user has overridden that method of the module."""
 
     def obstacles(self) -> Iterator[str]:
-        """Whatever of the host's takes part in the backward pass or in the optimisers' step."""
+        """Yield each reason why the Trainer's setup rules out the fused engine.
 
-    def precision(self) -> AbstractContextManager[Any]: ...
+        A reason is anything that takes part in the backward pass or in the optimisers' step, such
+        as a hook or mixed precision.
+        """
 
-    def gradient_step(self) -> GradientStep: ...
+    def precision(self) -> AbstractContextManager[Any]:
+        """Return the context, such as autocast, in which the networks' forward pass runs."""
 
-    def say(self, message: str) -> None: ...
+    def gradient_step(self) -> GradientStep:
+        """Return the functions that backpropagate a loss and step the optimisers."""
+
+    def say(self, message: str) -> None:
+        """Show the user an informational message."""

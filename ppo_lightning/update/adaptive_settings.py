@@ -1,4 +1,4 @@
-"""The settings that follow what a run measures: its noise and its actor's rate."""
+"""Adapts the exploration noise and the actor's learning rate to what a run measures."""
 
 import math
 
@@ -22,7 +22,11 @@ from ppo_lightning.settings.options import Settings
 
 
 class AdaptiveSettings:
-    """One group's. For each rollout: `begin_rollout`, `listen_to`, the update, `commit`."""
+    """Adapts one policy's action noise, entropy coefficient and actor learning rate to the run.
+
+    It implements `exploration.fit_noise`, `update.fit_actor_rate` and `network.max_std`. For each
+    rollout, the learner calls `begin_rollout`, `measure`, and after the update `commit`.
+    """
 
     def __init__(
         self,
@@ -43,7 +47,7 @@ class AdaptiveSettings:
         return self._state.actor_rates.get(self._group, FIRST_RATE_FACTOR)
 
     def begin_rollout(self, coefficients: ScheduledValues) -> ScheduledValues:
-        """Limit the noise, and give the group's own coefficients."""
+        """Cap the policy's standard deviation, and return `coefficients` with its `ent_coef`."""
         self._noise_factor: float | None = None
         self._limit_noise(max_log_std_at(self._settings, self._state.env_steps))
         factors = self._state.noise_factors if self._settings.exploration.fit_noise else {}
@@ -54,29 +58,36 @@ class AdaptiveSettings:
         if math.isfinite(max_log_std) and not self._policy.is_frozen:
             self._policy.actor.log_std.detach().clamp_(max=max_log_std)
 
-    def listen_to(self, rollout: Rollout, rewards: np.ndarray) -> None:
-        """Give the rollout its `sparsity`, and measure what noise costs in the first one."""
+    def measure(self, rollout: Rollout, rewards: np.ndarray) -> None:
+        """Set the rollout's reward `sparsity`, and in the first one measure what noise costs."""
         settings = self._settings
         if settings.update.fit_horizon or settings.exploration.only_if_sparse:
             rollout.sparsity = sparsity(rewards, to_numpy(rollout.last))
-        is_open = settings.exploration.fit_noise and self._group not in self._state.noise_factors
-        if is_open and len(self._policy.actor.log_std):
+        is_undecided = (
+            settings.exploration.fit_noise and self._group not in self._state.noise_factors
+        )
+        if is_undecided and len(self._policy.actor.log_std):
             self._fit_noise(rollout, rewards)
 
     def _fit_noise(self, rollout: Rollout, rewards: np.ndarray) -> None:
+        """Choose the factor on the standard deviation from what noise costs in `rollout`."""
         actions = self._policy.layout.actions
-        numbers = actions.clipped_numbers(to_numpy(rollout.actions))
-        price = cost_of_noise(
-            numbers, rewards, to_numpy(rollout.last), to_numpy(rollout.terminated)
+        continuous = actions.clipped_numbers(to_numpy(rollout.actions))
+        noise_cost = cost_of_noise(
+            continuous, rewards, to_numpy(rollout.last), to_numpy(rollout.terminated)
         )
-        price = float(np.mean(self._processes.exchange(price)))
-        self._noise_factor = noise_factor(actions.n_gaussian, price)
+        noise_cost = float(np.mean(self._processes.exchange(noise_cost)))
+        self._noise_factor = noise_factor(actions.n_gaussian, noise_cost)
 
     def commit(self, kl: float, was_cut_short: bool) -> None:
+        """Adapt the actor's learning rate to the update's `kl`, and apply any new noise factor.
+
+        `was_cut_short` says whether `target_kl` stopped the update early.
+        """
         state, settings, group = self._state, self._settings, self._group
         if settings.update.fit_actor_rate and settings.target_kl:
-            how = kl, settings.target_kl, was_cut_short
-            state.actor_rates[group] = rate_factor(self.actor_rate, *how)
+            outcome = kl, settings.target_kl, was_cut_short
+            state.actor_rates[group] = rate_factor(self.actor_rate, *outcome)
         if self._noise_factor:
             state.noise_factors[group] = self._noise_factor
             self._limit_noise(settings.network.log_std_init + math.log(self._noise_factor))

@@ -1,4 +1,4 @@
-"""What an update reports of itself."""
+"""Computes the metrics of an update, which are logged under `train/`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -13,33 +13,48 @@ from ppo_lightning.errors import PPOError
 from ppo_lightning.rollout.processes import ProcessGroup
 from ppo_lightning.update.objective import AdvantageEstimates
 
-_TAKEN = {KL, CLIP_FRACTION, "explained_variance", "loss", "learning_rate", "clip_range", "std"}
-_TAKEN |= {"n_updates", "gamma", "gae_lambda"}
+# Metrics under `train/`, whose names a term of the user's loss must not take.
+_RESERVED_NAMES = {
+    KL,
+    CLIP_FRACTION,
+    "explained_variance",
+    "loss",
+    "learning_rate",
+    "clip_range",
+    "std",
+}
+_RESERVED_NAMES |= {"n_updates", "gamma", "gae_lambda"}
 Term = TypeVar("Term", Tensor, float)
 
 
 class EpochReport(NamedTuple):
-    """`means` are over its minibatches. They stay on the device until the update is over."""
+    """The metrics of one epoch, and whether it stopped early because of `target_kl`.
+
+    `means` are over the epoch's minibatches. They stay on the device until the update is over.
+    """
 
     means: Mapping[str, Tensor | float]
     passed_target_kl: bool
 
 
 def own_terms(terms: Mapping[str, Term]) -> dict[str, Term]:
-    """Those that the user has added to the loss."""
-    for name in _TAKEN.intersection(terms):
+    """Return the loss terms that the user has added. Raise if one takes a metric's name."""
+    for name in _RESERVED_NAMES.intersection(terms):
         raise PPOError(f"loss() names a term {name!r}, but train/{name} is taken. Rename it.")
     return {name: term for name, term in terms.items() if name not in MEASURES}
 
 
 def summarize(reports: Sequence[EpochReport]) -> dict[str, float]:
-    """Means over the passes. The KL is how far the policy has come, so it is the last pass's."""
-    rows = [_on_the_host(report.means) for report in reports]
+    """Return each metric's mean over an update's epochs.
+
+    The KL is the last epoch's instead, because it says how far the policy has moved in all.
+    """
+    rows = [_as_floats(report.means) for report in reports]
     return mean_of(rows) | {KL: rows[-1][KL]}
 
 
-def _on_the_host(means: Mapping[str, Any]) -> dict[str, float]:
-    """Each reading of a tensor would wait for its device."""
+def _as_floats(means: Mapping[str, Any]) -> dict[str, float]:
+    """Convert metrics to floats in one transfer, since each read would wait for the device."""
     found = list(means.values())
     return dict(
         zip(means, torch.stack(found).tolist() if torch.is_tensor(found[0]) else found, strict=True)
@@ -47,13 +62,13 @@ def _on_the_host(means: Mapping[str, Any]) -> dict[str, float]:
 
 
 def mean_of(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """A name that a row lacks counts as 0 there."""
+    """Return the mean of each named value over `rows`. A row that lacks a name counts as 0."""
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: sum(row.get(name, 0.0) for row in rows) / len(rows) for name in names}
 
 
 def critic_score(targets: AdvantageEstimates, processes: ProcessGroup) -> dict[str, float]:
-    """The explained variance of the critic's targets, over all of `processes`."""
+    """Return the share of its targets' variance that the critic explains, over all processes."""
     # torchmetrics' own way to pool would hand NCCL tensors on the CPU.
     pairs = processes.exchange(torch.stack([targets.values, targets.returns]).numpy(force=True))
     # In float32, returns with a large mean lose their variance to rounding.

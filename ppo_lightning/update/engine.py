@@ -1,4 +1,4 @@
-"""What an engine does for the `Learner`."""
+"""Defines `Engine`, the base class of the two implementations of PPO's arithmetic."""
 
 import abc
 import copy
@@ -24,6 +24,12 @@ from ppo_lightning.update.optimizers import held_by
 
 
 class Engine(abc.ABC):
+    """Does the arithmetic for a `Learner`: choosing actions, advantages and gradient steps.
+
+    `TorchEngine` uses autograd, and `FusedEngine` uses compiled kernels. Both work on the same
+    parameters and optimiser state, so a run can move between them.
+    """
+
     def __init__(
         self, policy: Policy, settings: Settings, adapter: TrainerAdapter, processes: ProcessGroup
     ) -> None:
@@ -41,19 +47,26 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def act(self, steps: RolloutBuffer, noise: np.ndarray) -> AbstractContextManager[ActionChooser]:
-        """As `rollout.acting.act`."""
+        """Return a context in which the policy chooses the actions for `steps`, using `noise`.
+
+        The contract is that of `act` in rollout/acting.py.
+        """
 
     def gather(self, rollout: Rollout, rewards: Tensor) -> tuple[Rollout, Tensor]:
-        """What this process is to learn from, given what it has collected."""
+        """Return the rollout and rewards that this process trains on: by default, its own."""
         return rollout, rewards
 
     @abc.abstractmethod
-    def estimate_advantages(self, batch: PreparedRollout) -> AdvantageEstimates: ...
+    def estimate_advantages(self, batch: PreparedRollout) -> AdvantageEstimates:
+        """Run the critic on the rollout, and return the values, advantages and critic's targets."""
 
     def targets_by_objective(
         self, batch: PreparedRollout, all_values: Tensor
     ) -> AdvantageEstimates:
-        """Through the module's `advantages`. It gets copies, which it is free to change."""
+        """Compute advantages and targets from the critic's outputs, with the module's `advantages`.
+
+        That method gets copies, which it is free to change.
+        """
         values = all_values[: batch.rollout.n_samples]
         estimated = self.adapter.objective.advantages(
             batch.rollout, batch.rewards.clone(), *batch.value_pairs(all_values)
@@ -63,33 +76,44 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def run_epoch(self, epoch_data: EpochData) -> EpochReport:
-        """By `run_minibatches`, with a back end of its own."""
+        """Take a gradient step on each minibatch of one epoch, and return the epoch's metrics.
+
+        An engine does so by giving its own `MinibatchBackend` to `run_minibatches`.
+        """
 
     def conclude(
         self, batch: PreparedRollout, first: AdvantageEstimates, reports: Sequence[EpochReport]
     ) -> dict[str, float]:
-        """The update's diagnostics. Afterwards, every process has them and the same networks."""
+        """Finish the update and return its metrics. `first` holds the first epoch's estimates.
+
+        Afterwards, every process has the same metrics and the same networks.
+        """
         pooled = mean_of(self.processes.exchange(summarize(reports)))
         return pooled | critic_score(first, self.processes)
 
     def parameters(self) -> list[Tensor]:
-        """Frozen ones too, or an optimiser would step on the gradients that they last had."""
+        """Return every parameter of the model and of its optimisers, once each.
+
+        Frozen ones are included, or an optimiser would step on the gradients that they last had.
+        """
         return list(
             dict.fromkeys([*self.adapter.model.parameters(), *held_by(self.adapter.optimizers)])
         )
 
     def weights_are_finite(self) -> bool:
+        """Return whether no trainable weight is NaN or infinite."""
         # A NaN shows in the extremes, and finding those allocates nothing.
         trained = [p.detach() for p in self.parameters() if p.requires_grad and p.numel()]
         extremes = [extreme for parameter in trained for extreme in parameter.aminmax()]
         return not extremes or bool(torch.stack(extremes).isfinite().all())
 
     def begin_update(self) -> Callable[[], None]:
-        """Gives a function that puts the weights and the optimisers back to how they are now."""
+        """Return a function that rolls the weights and optimisers back to their present state."""
         return snapshot(self.adapter)
 
 
 def snapshot(adapter: TrainerAdapter) -> Callable[[], None]:
+    """Copy the state of the model and its optimisers, and return a function that restores it."""
     owners: list[Any] = [adapter.model, *adapter.optimizers]
     states = [owner.state_dict() for owner in owners]
     # A tensor's own deep copy is far slower.

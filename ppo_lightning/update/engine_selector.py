@@ -16,9 +16,10 @@ _SMALL_MLP_WEIGHTS = 500_000
 
 
 class EngineSelector:
-    """Supplies the engine for each rollout and each update. This one always supplies `torch`.
+    """Chooses the engine for each rollout and each update. This base class always chooses `torch`.
 
-    It is the interface of the fused engine, whose subclass takes that wherever it can serve.
+    It is the core's interface to the fused engine. Its subclass `FusedSelector` chooses that engine
+    wherever it can be used.
     """
 
     def __init__(
@@ -29,7 +30,7 @@ class EngineSelector:
         self._engine: Engine | None = None
 
     def obstacle(self, rollout: Rollout | None = None) -> str | None:
-        """Return why the fused engine cannot serve this process, or None if it can."""
+        """Return why this process cannot use the fused engine, or None if it can."""
         return "engine is 'torch'"
 
     def for_acting(self) -> Engine:
@@ -66,5 +67,6 @@ def engine_selector(
 
 
 def is_small_mlp(policy: Policy) -> bool:
+    """Return whether the policy has no image input and is too small to gain from a GPU."""
     weights = sum(parameter.numel() for parameter in policy.parameters())
     return weights < _SMALL_MLP_WEIGHTS and not policy.layout.observations.images

@@ -1,6 +1,7 @@
-"""One pass over a rollout: the minibatch loop, whichever engine does the arithmetic.
+"""The minibatch loop of one PPO epoch, with its early stop, which both engines share.
 
-With the default loss and no image, the fused engine runs it as one kernel: `updating.run_pass`.
+With the default loss and no image, the fused engine instead runs the whole loop as one kernel:
+`run_epoch` in fused/kernels/updating.py.
 """
 
 import math
@@ -20,7 +21,7 @@ _KL_MARGIN = 1.5
 
 
 class EpochData(NamedTuple):
-    """All that one pass learns from."""
+    """The inputs of one epoch: the rollout, its advantages, the minibatches and the settings."""
 
     batch: PreparedRollout
     targets: AdvantageEstimates
@@ -30,6 +31,7 @@ class EpochData(NamedTuple):
 
     @property
     def max_kl(self) -> float:
+        """The KL divergence on a minibatch above which the update stops early."""
         return _KL_MARGIN * (self.settings.target_kl or math.inf)
 
     @property
@@ -40,33 +42,36 @@ class EpochData(NamedTuple):
 
 
 class MinibatchBackend(Protocol):
-    """An engine's arithmetic for the minibatches of one pass."""
+    """The steps of training on a minibatch, which each engine implements for `run_minibatches`."""
 
     def forward(self, k: int) -> None:
-        """The networks and the loss, on minibatch `k`."""
+        """Run the networks and compute the loss on minibatch `k`."""
 
     def kl(self) -> Tensor | float:
-        """How far the policy has moved on that minibatch. On a device, reading it waits."""
+        """Return the approximate KL from the old policy on the latest minibatch.
+
+        Reading the result waits for the device.
+        """
 
     def backward(self) -> None:
-        """The loss's gradient, as a mean over the processes."""
+        """Compute the loss's gradient, averaged over the processes."""
 
     def step(self) -> None:
         """Clip the gradient, and step the optimisers."""
 
     def means(self) -> dict[str, Tensor] | dict[str, float]:
-        """What the minibatches so far have measured."""
+        """Return each metric's mean over the minibatches so far."""
 
 
 def run_minibatches(
     backend: MinibatchBackend, epoch_data: EpochData, processes: ProcessGroup
 ) -> EpochReport:
-    """Take a gradient step on each minibatch, until the policy has moved too far."""
-    passed, max_kl, share = False, epoch_data.max_kl, epoch_data.share
+    """Take a gradient step on each minibatch, and stop early if the KL exceeds `max_kl`."""
+    exceeded, max_kl, share = False, epoch_data.max_kl, epoch_data.share
     for k in range(len(epoch_data.minibatches.bounds) - 1):
         backend.forward(k)
-        if passed := max_kl < math.inf and bool(processes.mean(backend.kl() * share) > max_kl):
+        if exceeded := max_kl < math.inf and bool(processes.mean(backend.kl() * share) > max_kl):
             break
         backend.backward()
         backend.step()
-    return EpochReport({name: mean * share for name, mean in backend.means().items()}, passed)
+    return EpochReport({name: mean * share for name, mean in backend.means().items()}, exceeded)

@@ -45,8 +45,8 @@ class Extension:
 
     For each rollout, the methods are called in the order in which they stand here. Those that take
     a `group` are called once for each policy, with this process's samples. An update may fail and
-    be undone, so change what `state_dict` returns only in `commit` and `end_rollout`. Only the first
-    process's state is saved, so in a distributed run all must keep the same.
+    be undone, so change what `state_dict` returns only in `commit` and `end_rollout`. Only the
+    first process's state is saved, so in a distributed run all must keep the same.
 
     Attributes:
         name: The key of its state in a checkpoint.
@@ -72,7 +72,10 @@ class Extension:
         return {}
 
     def commit(self, group: int, seen: Sequence[RolloutStatistics]) -> None:
-        """Keep what the rollout has shown, now that the update of that policy has succeeded."""
+        """Update the extension's state, now that the update of that group's policy has succeeded.
+
+        `seen` holds the statistics of each process's rollout.
+        """
 
     def end_rollout(self, summaries: Sequence[RolloutSummary]) -> None:
         """React to each process's rollout, once the run's counters include it."""

@@ -1,4 +1,4 @@
-"""What a run's first rollout shows to be wrong with the user's networks or weights."""
+"""Checks a run's first rollout for problems with the user's networks or pretrained weights."""
 
 import math
 
@@ -18,7 +18,7 @@ from ppo_lightning.settings.options import Settings
 _SAMPLES = 256
 # About as far as a whole update moves a policy.
 _NOTABLE_KL = 0.02
-# As a share of the outputs' size. bfloat16 rounds by less.
+# A change in the outputs, as a share of their size. bfloat16 rounds by less.
 _NOTABLE_CHANGE = 0.05
 
 
@@ -26,17 +26,22 @@ _NOTABLE_CHANGE = 0.05
 def find_fault(
     policy: Policy, settings: Settings, rollout: Rollout, pretrained: bool
 ) -> str | None:
+    """Return an error message if the actor would train wrongly, or else None.
+
+    Two problems are found: a custom actor that is random or mixes the rows of a batch, and a
+    pretrained actor that the first observation statistics would make act differently.
+    """
     rows = slice(0, rollout.n_samples, math.ceil(rollout.n_samples / _SAMPLES))
     raw, states = rollout.observations.take(rows), _take(rollout.states, rows)
     with evaluating(policy):
-        if settings.network.has_own_parts and _depends_on_more(policy, raw, states):
+        if settings.network.has_own_parts and _is_random_or_mixes_rows(policy, raw, states):
             return (
                 "The actor gives other outputs for the same observation, even in evaluation mode, "
                 "so the probability ratio would be wrong. It must draw no noise, as F.dropout does "
                 "without training=self.training, and must not mix the rows of a batch, as "
                 "BatchNorm does without running statistics, or attention without batch_first=True."
             )
-        if pretrained and not _shift(policy, rollout, rows) <= _NOTABLE_KL:
+        if pretrained and not _kl_from_new_statistics(policy, rollout, rows) <= _NOTABLE_KL:
             return (
                 "The actor was trained before this run, and the run's first observation statistics "
                 "would change how it acts. To keep it as it is, set normalize.frozen to true; "
@@ -50,8 +55,11 @@ def _take(tensor: Tensor | None, rows: slice) -> Tensor | None:
     return None if tensor is None else tensor[rows]
 
 
-def _depends_on_more(policy: Policy, raw: Observations, states: Tensor | None) -> bool:
-    """Than each row's own observation and memory: on the other rows, or on chance."""
+def _is_random_or_mixes_rows(policy: Policy, raw: Observations, states: Tensor | None) -> bool:
+    """Return whether the actor's output for a row depends on the other rows, or on chance.
+
+    It should depend only on that row's observation and hidden state.
+    """
     inputs, some = policy.normalize(raw).to(policy.device), slice(1, max(len(raw.features) // 8, 3))
     together = policy.step(inputs, states)[0]
     if len(together) < 4:
@@ -62,7 +70,11 @@ def _depends_on_more(policy: Policy, raw: Observations, states: Tensor | None) -
 
 
 def is_pretrained(policy: Policy, settings: Settings) -> bool:
-    """Without statistics, and with no word from the user on whether those may move."""
+    """Guess whether the actor was trained before this run, without observation statistics.
+
+    The answer is False if the policy has statistics or is frozen, or if the user has set
+    `normalize.frozen` either way.
+    """
     is_settled = policy.observation_statistics.moments.samples or policy.is_frozen
     if is_settled or settings.was_given("normalize.frozen"):
         return False
@@ -70,7 +82,7 @@ def is_pretrained(policy: Policy, settings: Settings) -> bool:
     layers = [one for one in policy.actor.modules() if isinstance(one, nn.Linear)]
     uneven = [one for one in layers if one.bias is not None and one.bias.diff().any()]
     if not math.isclose(weight_signature(policy.actor), policy.first_signature, rel_tol=1e-4):
-        # Before a LayerNorm, our first layer starts with uneven ones.
+        # Before a LayerNorm, our first layer starts with uneven biases.
         return len(uneven) > settings.network.layer_norm
     given = settings.network.encoder, settings.network.memory, settings.network.actor
     return any(isinstance(part, nn.Module) for part in given) and any(
@@ -78,8 +90,8 @@ def is_pretrained(policy: Policy, settings: Settings) -> bool:
     )
 
 
-def _shift(policy: Policy, rollout: Rollout, rows: slice) -> float:
-    """The KL by which the rollout's statistics would move the policy."""
+def _kl_from_new_statistics(policy: Policy, rollout: Rollout, rows: slice) -> float:
+    """Return the KL by which normalising with the rollout's statistics would move the policy."""
     features = (raw := rollout.observations.take(rows)).features
     inputs = policy.normalize(raw).to(features.device)
     transform = policy.observation_statistics.transform_under(moments_of(features))

@@ -1,4 +1,4 @@
-"""Optimise the return up to an episode's time limit, which is the return that evaluation scores.
+"""Optimises the return up to an episode's time limit, which is the return that evaluation scores.
 
 Without bootstrapping, a state is worth less the later it is reached, and most observations do not
 show the time. So the value is modelled as V(s, t) = a(T - t) critic(s), where T is the time limit
@@ -16,7 +16,7 @@ from ppo_lightning.rollout.rollout import Rollout
 from ppo_lightning.rollout.state import RunState
 from ppo_lightning.settings.options import Settings
 
-# In episodes below the first length, the first horizon is shorter than they are, down to the next.
+# Below `_SHORT_EPISODE` steps, the first horizon is shorter than the episode, down to a floor.
 _SHORT_EPISODE, _SHORTEST_HORIZON = 75, 8
 # The last horizon is this many episodes long, so that the discount hardly changes the objective.
 _EPISODES_AHEAD = 10
@@ -27,10 +27,10 @@ _GROWTH = 0.1, 0.8
 def scheduled_discounts(
     settings: Settings, limit: int, sparsity: float, progress: float
 ) -> tuple[float, float]:
-    """Return gamma and lambda for episodes of `limit` steps, at that share of the budget.
+    """Return gamma and GAE's lambda for episodes of `limit` steps, at that share of the budget.
 
     A short horizon, 1 / (1 - gamma), is the quickest to learn from, unless rewards are sparse. Only
-    a long one leads to the best return. So it starts short, and grows geometrically.
+    a long one leads to the best return. So the horizon starts short, and grows geometrically.
     """
     own = 1 / max(1 - settings.gamma, 1e-9)
     short = max(limit * (limit / _SHORT_EPISODE + 10 * sparsity**4), _SHORTEST_HORIZON)
@@ -42,7 +42,11 @@ def scheduled_discounts(
 
 
 def value_scale(steps_left: Any, limit: int, gamma: float, plain_gamma: float) -> np.ndarray:
-    """Return a(n). Its unit is a whole episode under `plain_gamma`, as is the rewards'."""
+    """Return the factor on the critic's output when an episode has `steps_left` steps to go.
+
+    This is a(n) in the module's docstring. Its unit is a whole episode under `plain_gamma`, as is
+    that of the scaled rewards.
+    """
 
     def discounted_steps(count: Any, discount: float) -> Any:
         return count if discount == 1 else (1 - discount**count) / (1 - discount)
@@ -60,10 +64,11 @@ def value_scale_at(step: int, state: RunState, group: int, settings: Settings) -
 
 
 class FiniteHorizon:
-    """Learns one policy's time limit from its rollouts, and sets each rollout's discounts.
+    """Infers one policy's episode time limit, and sets each rollout's discounts and value scales.
 
-    The limit is not read from a `TimeLimit` wrapper, because many environments truncate by
-    themselves, and an agent that takes turns moves less often than its environment steps.
+    It implements `update.fit_horizon` and `update.time_aware`. The limit is not read from a
+    `TimeLimit` wrapper, because many environments truncate by themselves, and an agent that takes
+    turns acts less often than its environment steps.
     """
 
     def __init__(
@@ -71,7 +76,7 @@ class FiniteHorizon:
     ) -> None:
         self._group, self._settings = group, settings
         self._state, self._processes = state, processes
-        # Where each process's bookmark keeps the ages of its episodes in progress.
+        # The key under which a collector state keeps the lengths of its unfinished episodes.
         self._key = f"ages_{group}"
 
     def set_discounts(self, rollout: Rollout) -> None:
@@ -124,7 +129,7 @@ class FiniteHorizon:
         return ages
 
     def commit(self) -> None:
-        """Keep what the rollout has shown, once its update has succeeded."""
+        """Store the episode lengths and the value scaling, once the update has succeeded."""
         if self._ages:
             self._state.episode_lengths[self._group] = self._lengths
             self._state.value_horizons[self._group] = self._scaled_by

@@ -1,4 +1,4 @@
-"""One policy's learning, a rollout at a time."""
+"""Defines `Learner`, which runs the PPO update of one policy on each rollout."""
 
 import contextlib
 import functools
@@ -37,80 +37,103 @@ from ppo_lightning.update.optimizers import OptimizerSync
 
 
 class Learner:
-    """That of the run's group `number`. Its `LearnerGroup` calls all but the steps of `training_step`.
+    """Runs the PPO update for one actor-critic pair, from scaling rewards to the gradient steps.
 
-    The arithmetic is an engine's: engines/autograd.py, or engines/fused.py.
+    A run has one learner for each group of agents, so usually just one. For each rollout, its
+    methods are called in this order:
+
+    1. `begin_rollout` and `act`, to collect the rollout.
+    2. `begin_update`, and then, from `PPOModule.training_step`: `prepare`, `estimate_advantages`,
+       and `run_pass` once for each epoch.
+    3. `conclude`, which checks the result. Up to here, a failed update is undone.
+    4. `commit`, which updates the normalisation statistics and the run's state.
+
+    An `Engine` does the arithmetic: the one in update/torch_engine.py, or that in fused/engine.py.
     """
 
     def __init__(
         self,
         policy: Policy,
-        number: int,
+        group: int,
         settings: Settings,
         state: RunState,
         adapter: TrainerAdapter,
         processes: ProcessGroup,
         is_auxiliary: bool = False,
     ) -> None:
-        """An auxiliary learner takes the horizon that the policy's own has given each rollout."""
+        """Make the learner for the group of agents with the index `group`.
+
+        An auxiliary learner, such as a cost critic's, does not set a rollout's discounts and value
+        scales. It uses those that the policy's own learner has set.
+        """
         self.policy, self.state, self._adapter, self._processes = policy, state, adapter, processes
         self.settings = settings
-        # The latest update's, by name.
+        # The latest update's metrics, which are logged under `train/`.
         self.diagnostics: dict[str, float] = {}
-        self._engines = engine_selector(policy, number, settings, state, adapter, processes)
-        # Where a bookmark keeps the discounted returns of the episodes in progress.
-        self._key = f"discounted_{number}" if number else "discounted"
-        self._number, self._was_endless = number, False
-        self.adaptive = AdaptiveSettings(policy, number, settings, state, processes)
-        self._horizon = None if is_auxiliary else FiniteHorizon(number, settings, state, processes)
+        self._selector = engine_selector(policy, group, settings, state, adapter, processes)
+        # The key under which a collector state keeps its unfinished episodes' discounted returns.
+        self._returns_key = f"discounted_{group}" if group else "discounted"
+        self._group, self._was_endless = group, False
+        self.adaptive = AdaptiveSettings(policy, group, settings, state, processes)
+        self._horizon = None if is_auxiliary else FiniteHorizon(group, settings, state, processes)
         self.extensions: Sequence[Extension] = ()
         self._is_pretrained = False
 
     def begin_rollout(self, coefficients: ScheduledValues) -> None:
+        """Forget the previous update, and take the schedules' values for the next one."""
         self._coefficients, self.diagnostics = self.adaptive.begin_rollout(coefficients), {}
         self._reports: list[EpochReport] = []
         self._batch: PreparedRollout | None = None
         self._has_terminated = False
-        # From each process: the moments of its discounted returns, and the latest of those.
+        # From each process: its discounted returns' moments, and each environment's latest return.
         self._returns: list[tuple[Moments, np.ndarray]] = []
 
     def act(self, steps: RolloutBuffer, noise: np.ndarray) -> AbstractContextManager[ActionChooser]:
+        """Return a context in which the policy chooses the actions for the buffer `steps`."""
         self._is_pretrained = not self.state.rollouts and is_pretrained(self.policy, self.settings)
-        return self._engines.for_acting().act(steps, noise)
+        return self._selector.for_acting().act(steps, noise)
 
     def begin_update(
         self, undo: contextlib.ExitStack, optimizer_sync: OptimizerSync | None
     ) -> None:
+        """Start an update. If it fails, the caller runs the rollback callbacks put on `undo`."""
         self._undo, self._optimizer_sync = undo, optimizer_sync
 
     @property
     def passes(self) -> int:
+        """The number of epochs that have been run on the current rollout."""
         return len(self._reports)
 
     def prepare(self, rollout: Rollout, rewards: Tensor) -> PreparedRollout:
-        """The rollout as the networks see it, with the statistics frozen and `rewards` scaled."""
+        """Return the rollout ready for training: observations normalised, and `rewards` scaled.
+
+        The observation statistics stay those under which it was collected. This also sets the
+        rollout's discounts, adds the extensions' bonuses, and chooses the update's engine.
+        """
         rollout.present = self.policy.presenter()
-        exact = rollout.reward_grid.exact(
+        unscaled = rollout.reward_grid.exact(
             to_numpy(per_sample("rewards", rewards, rollout.log_probs))
         )
-        if not np.isfinite(exact).all():
-            raise PPOError(f"rewards() returned {exact[~np.isfinite(exact)][0]} for a sample.")
-        self.adaptive.listen_to(rollout, exact)
+        if not np.isfinite(unscaled).all():
+            raise PPOError(
+                f"rewards() returned {unscaled[~np.isfinite(unscaled)][0]} for a sample."
+            )
+        self.adaptive.measure(rollout, unscaled)
         if self._horizon:
             self._horizon.set_discounts(rollout)
-        self._agree_on_update(rollout, self._discounted_returns(rollout, exact))
+        self._agree_on_update(rollout, self._discounted_returns(rollout, unscaled))
 
         moments = functools.reduce(pool, [moments for moments, _ in self._returns])
-        # Before they become float32, in which a tiny reward and its scale would both be 0.
+        # Scale in float64: in float32, a tiny reward and its scale would both be 0.
         self.reward_scale = self.policy.reward_scale(moments)
-        scaled = exact / self.reward_scale
+        scaled = unscaled / self.reward_scale
         for extension in self.extensions:
-            bonus = extension.bonus(self._number, rollout, scaled, self.reward_scale)
+            bonus = extension.bonus(self._group, rollout, scaled, self.reward_scale)
             if bonus is not None:
                 scaled = scaled + bonus
         if self._horizon:
             self._horizon.scale_values(rollout)
-        offered = [one.shift(self._number, rollout, self._undo) for one in self.extensions]
+        offered = [one.shift(self._group, rollout, self._undo) for one in self.extensions]
         if shifts := [shift for shift in offered if shift is not None]:
             rollout.advantage_shift = functools.reduce(torch.add, shifts)
         rewards = torch.from_numpy(scaled).to(rollout.log_probs)
@@ -120,7 +143,7 @@ class Learner:
         return self._batch
 
     def _agree_on_update(self, rollout: Rollout, returns: tuple[Moments, np.ndarray]) -> None:
-        """The processes share their returns and faults, and start the same engine."""
+        """Exchange returns and errors between the processes, and start the same engine in all."""
         state, processes = self.state, self._processes
         if self._optimizer_sync:
             self._optimizer_sync.follow()
@@ -128,26 +151,33 @@ class Learner:
         fault = None
         if not state.rollouts:
             fault = find_fault(self.policy, self.settings, rollout, self._is_pretrained)
-        own = returns, terminates, self._engines.obstacle(rollout), fault
+        own = returns, terminates, self._selector.obstacle(rollout), fault
         self._returns, terminations, obstacles, faults = map(
             list, zip(*processes.exchange(own), strict=True)
         )
         for fault in filter(None, faults):
             processes.failed_together = True
             raise PPOError(fault)
-        self._has_terminated = any(terminations) or self._number in state.terminated_groups
+        self._has_terminated = any(terminations) or self._group in state.terminated_groups
         rollout.is_endless = self._is_endless()
-        self._engine = self._engines.for_updating(obstacles)
+        self._engine = self._selector.for_updating(obstacles)
         self._undo.callback(self._engine.begin_update())
         self._rng = generator(state.seed, RandomStream.MINIBATCHES, processes.rank, state.rollouts)
 
     def terminal(self, rollout: Rollout) -> Tensor:
-        """Return which samples have no next value. `value_scales` hold that of a truncation."""
+        """Return which samples do not bootstrap from the next observation's value.
+
+        Without `update.bootstrap`, that includes truncated samples, unless the rollout has
+        `value_scales`, which then deal with truncation.
+        """
         ends_at_limit = not self.settings.update.bootstrap and rollout.value_scales is None
         return rollout.terminated | rollout.truncated if ends_at_limit else rollout.terminated
 
     def _is_endless(self) -> bool:
-        """It says when that changes, since `gamma` then stops or starts to count."""
+        """Return whether the update optimises the average reward instead of a discounted return.
+
+        The user is told when that changes, since `gamma` then stops or starts to count.
+        """
         is_endless = self.settings.update.average_reward and not self._has_terminated
         if is_endless != self._was_endless:
             self._adapter.say(
@@ -161,15 +191,24 @@ class Learner:
     def _discounted_returns(
         self, rollout: Rollout, rewards: np.ndarray
     ) -> tuple[Moments, np.ndarray]:
+        """Return the moments of the running discounted returns, and each environment's latest one.
+
+        As in `VecNormalize`, their standard deviation scales the rewards.
+        """
         grid, collector_states = rollout.reward_grid, self.state.collector_states
         carried = np.zeros(grid.first.shape[1])
         if collector_states and not grid.first[0].all():
-            carried = to_numpy(collector_states[self._processes.rank].get(self._key, carried))
+            carried = to_numpy(
+                collector_states[self._processes.rank].get(self._returns_key, carried)
+            )
         returns, latest = grid.discounted_returns(rewards, carried, self.settings.gamma)
         return moments_of(torch.from_numpy(returns).unsqueeze(1)), latest
 
     def estimate_advantages(self, batch: PreparedRollout) -> AdvantageEstimates:
-        """From the critic as it stands."""
+        """Return each sample's value, advantage and critic's target, from the current critic.
+
+        The extensions' shifts are added to the advantages, but not to the critic's targets.
+        """
         targets = self._engine.estimate_advantages(batch)
         if (shift := batch.rollout.advantage_shift) is not None:
             spread = targets.advantages.std(correction=0)
@@ -180,50 +219,62 @@ class Learner:
         return targets
 
     def run_pass(self, batch: PreparedRollout, targets: AdvantageEstimates) -> EpochReport:
-        """Shuffle, and take a gradient step on each minibatch: see `passes.run_minibatches`."""
+        """Run one epoch: shuffle the samples, and take a gradient step on each minibatch.
+
+        The loop over the minibatches is `run_minibatches`, in update/epochs.py.
+        """
         minibatches = draw_minibatches(batch.rollout, self.settings, self._rng)
         epoch_data = EpochData(batch, targets, minibatches, self._coefficients, self.settings)
         self._reports.append(self._engine.run_epoch(epoch_data))
         return self._reports[-1]
 
     def conclude(self) -> None:
+        """Gather the update's metrics into `diagnostics`, and raise if training has diverged."""
         batch, self._batch = self._batch, None
         if batch is None or not self._reports:
             return
-        self._engines.check_update()
-        found = self._engine.conclude(batch, self._first_targets, self._reports)
+        self._selector.check_update()
+        metrics = self._engine.conclude(batch, self._first_targets, self._reports)
         clip_range, ent_coef = self._coefficients.clip_range, self._coefficients.ent_coef
         # An engine that calls the user's loss has measured its sum.
-        found.setdefault(
+        metrics.setdefault(
             "loss",
-            found[POLICY_LOSS]
-            + self.settings.vf_coef * found[VALUE_LOSS]
-            + ent_coef * found[ENTROPY_LOSS],
+            metrics[POLICY_LOSS]
+            + self.settings.vf_coef * metrics[VALUE_LOSS]
+            + ent_coef * metrics[ENTROPY_LOSS],
         )
         if self.settings.update.fit_horizon:
-            found |= {"gamma": batch.rollout.gamma, "gae_lambda": batch.rollout.gae_lambda}
+            metrics |= {"gamma": batch.rollout.gamma, "gae_lambda": batch.rollout.gae_lambda}
         for extension in self.extensions:
-            found |= extension.conclude(self._number)
-        found["learning_rate"] = float(self._adapter.optimizers[0].param_groups[0]["lr"])
+            metrics |= extension.conclude(self._group)
+        metrics["learning_rate"] = float(self._adapter.optimizers[0].param_groups[0]["lr"])
         if math.isfinite(clip_range):
-            found["clip_range"] = clip_range
+            metrics["clip_range"] = clip_range
         if len(log_std := self.policy.actor.log_std):
-            found["std"] = float(log_std.detach().exp().mean())
-        broken = [f"train/{name}" for name, value in found.items() if not math.isfinite(value)]
-        if broken or not self._engine.weights_are_finite():
+            metrics["std"] = float(log_std.detach().exp().mean())
+        not_finite = [
+            f"train/{name}" for name, value in metrics.items() if not math.isfinite(value)
+        ]
+        if not_finite or not self._engine.weights_are_finite():
             self._processes.failed_together = True
             raise diverged(
                 f"the update after step {self.state.env_steps:,} left "
-                f"{broken[0] if broken else 'a weight'} not finite, and has been undone"
+                f"{not_finite[0] if not_finite else 'a weight'} not finite, and has been undone"
             )
-        self.diagnostics = found
+        self.diagnostics = metrics
 
-    def commit(self, seen: Sequence[RolloutStatistics]) -> None:
-        """Only now do the statistics change, by what each process has `seen`."""
+    def commit(self, per_process: Sequence[RolloutStatistics]) -> None:
+        """Update the normalisation statistics and the run's state, once the update has succeeded.
+
+        `per_process` holds what each process measured in its rollout. The statistics change only
+        here, so that a rollout is collected and learned from under the same ones.
+        """
         policy, collector_states = self.policy, self.state.collector_states
         is_frozen = self.settings.normalize.frozen or policy.is_frozen
-        for _, own, _, of_sets, _ in seen:
-            for statistics, moments in zip(policy.all_statistics, (own, *of_sets), strict=True):
+        for _, of_features, _, of_sets, _ in per_process:
+            for statistics, moments in zip(
+                policy.all_statistics, (of_features, *of_sets), strict=True
+            ):
                 if moments:
                     statistics.absorb(moments, is_frozen)
         learns = any(parameter.requires_grad for parameter in policy.parameters())
@@ -232,13 +283,13 @@ class Learner:
         ):
             if learns:
                 policy.return_statistics.absorb(moments)
-            collector_state[self._key] = latest
+            collector_state[self._returns_key] = latest
         if self._horizon and self._returns:
             self._horizon.commit()
         for extension in self.extensions if self.diagnostics else ():
-            extension.commit(self._number, seen)
+            extension.commit(self._group, per_process)
         if self._reports:
             self.adaptive.commit(self.diagnostics[KL], self._reports[-1].passed_target_kl)
-        self._engines.commit()
+        self._selector.commit()
         if self._has_terminated:
-            self.state.terminated_groups = sorted({*self.state.terminated_groups, self._number})
+            self.state.terminated_groups = sorted({*self.state.terminated_groups, self._group})

@@ -1,4 +1,4 @@
-"""A run's learners, one for each group of agents, and what they share."""
+"""Defines `LearnerGroup`, which coordinates the updates of all of a run's policies."""
 
 import contextlib
 import copy
@@ -29,9 +29,10 @@ from ppo_lightning.update.optimizers import OptimizerSync
 
 
 class LearnerGroup:
-    """For each rollout: `begin_rollout`, the learners act and learn within `updating`, `commit`.
+    """Holds a `Learner` for each group of agents, with their learning rates and extensions.
 
-    With one agent, there is one learner.
+    With a single agent, there is one learner. For each rollout, the training loop calls
+    `begin_rollout`, collects the rollout, runs the update within `updating`, and calls `commit`.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class LearnerGroup:
         agents: int,
         configure_extensions: Callable[[ExtensionContext], Sequence[Extension]],
     ) -> None:
-        """`agents` is how many the policies play."""
+        """Make the learners and extensions. `agents` is how many the policies control."""
         self.policies, self.settings, self._state = dict(policies), settings, state
         self._adapter, self._processes = adapter, processes
         is_new = not (state.rollouts or state.arrived_trained)
@@ -72,6 +73,7 @@ class LearnerGroup:
         )
 
     def begin_rollout(self) -> None:
+        """Set the learning rates and the other scheduled values for the next rollout."""
         coefficients = coefficients_at(self.settings, self._state.env_steps)
         factors = {
             parameter: rate
@@ -85,22 +87,26 @@ class LearnerGroup:
 
     @contextlib.contextmanager
     def updating(self, rollouts: Sequence[Rollout]) -> Iterator[list[tuple[Learner, Rollout]]]:
-        """If the update fails, diverges or is interrupted, all that it did is undone."""
+        """Open an update, and yield each learner with the rollout that it is to learn from.
+
+        If the update fails, diverges or is interrupted, all that it did is undone. A group that has
+        no samples in some process skips the update.
+        """
         state, adapter, device = self._state, self._adapter, self.learners[0].policy.device
         pairs = zip(self.learners, rollouts, strict=True)
         learning_pairs = [(learner, rollout) for learner, rollout in pairs if min(rollout.shares)]
         for rollout in rollouts:
             if min(rollout.shares) == 0 < max(rollout.shares):
                 warnings.warn(
-                    f"In some process, the group {rollout.group} made no move in a rollout, so it "
-                    "has skipped that update. Raise n_steps.",
+                    f"In some process, the group {rollout.group} took no action in a rollout, so "
+                    "it has skipped that update. Raise n_steps.",
                     stacklevel=1,
                 )
         with contextlib.ExitStack() as undo:
             if len(learning_pairs) > 1:
                 undo.callback(snapshot(adapter))
             elif adapter.overrides("rewards") or adapter.overrides("advantages"):
-                # They may change a subclass's own networks, of which an engine knows nothing.
+                # These methods may train a subclass's own networks, which an engine does not track.
                 undo.callback(
                     adapter.model.load_state_dict, copy.deepcopy(adapter.model.state_dict())
                 )
@@ -115,24 +121,27 @@ class LearnerGroup:
 
     @property
     def diagnostics(self) -> dict[str, float]:
-        """The latest update's. With several groups: their mean, and then each group's own."""
+        """The latest update's metrics. With several groups: their means, then each one's own."""
         pairs = zip(self.policies, self.learners, strict=True)
-        found = {group: learner.diagnostics for group, learner in pairs if learner.diagnostics}
+        by_group = {group: learner.diagnostics for group, learner in pairs if learner.diagnostics}
         if len(self.learners) == 1:
             return self.learners[0].diagnostics
-        names = dict.fromkeys(name for own in found.values() for name in own)
-        means = {n: mean_of([own for own in found.values() if n in own])[n] for n in names}
-        return means | {f"{n}/{group}": own[n] for group, own in found.items() for n in own}
+        names = dict.fromkeys(name for own in by_group.values() for name in own)
+        means = {n: mean_of([own for own in by_group.values() if n in own])[n] for n in names}
+        return means | {f"{n}/{group}": own[n] for group, own in by_group.items() for n in own}
 
     def commit(self, summaries: Sequence[RolloutSummary]) -> None:
-        """Count in each process's rollout."""
+        """Add each process's rollout to the run's statistics and counters, after the update.
+
+        This also steps the learning-rate schedulers, and stores the extensions' state.
+        """
         state = self._state
         state.collector_states = [summary.collector_state for summary in summaries]
         for number, learner in enumerate(self.learners):
             learner.commit([summary.groups[number] for summary in summaries])
         state.env_steps += sum(summary.env_steps for summary in summaries)
         state.restarts += sum(summary.restarts for summary in summaries)
-        # A checkpoint of an earlier release has not kept them.
+        # A run resumed from an earlier release's checkpoint lacks its first returns for good.
         if state.first_returns or not state.rollouts:
             returns = [one for summary in summaries for one in summary.returns_by_env]
             state.first_returns = with_first_returns(state.first_returns, returns)

@@ -1,4 +1,7 @@
-"""The module's `loss`, as either engine calls it: its minibatches, and the means of its terms."""
+"""Builds the minibatches for the module's `loss`, calls it, and averages its terms.
+
+Both engines use these functions.
+"""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -29,7 +32,7 @@ from ppo_lightning.update.objective import Minibatch, UserMethods, require_scala
 
 
 class LossRecord(NamedTuple):
-    """What a minibatch leaves for the diagnostics: named numbers, and two for each sample."""
+    """What one minibatch adds to the metrics: its loss terms, log-ratios and entropies."""
 
     scalars: dict[str, Tensor]
     log_ratio: Tensor
@@ -37,7 +40,10 @@ class LossRecord(NamedTuple):
 
 
 def split(epoch_data: EpochData) -> Iterator[Minibatch]:
-    """The narrow fields are gathered once for the pass."""
+    """Yield the minibatches of one epoch, with their advantages standardised if that is on.
+
+    The small per-sample fields are shuffled once for the whole epoch, and then sliced.
+    """
     batch, targets, minibatches, coefficients, settings = epoch_data
     rollout, sizes = batch.rollout, np.diff(minibatches.bounds).tolist()
     order = as_tensor(minibatches.order, rollout.actions.device)
@@ -48,9 +54,9 @@ def split(epoch_data: EpochData) -> Iterator[Minibatch]:
         standardized = standardize(advantages.view(len(sizes), -1)).unbind()
     else:
         standardized = tuple(map(standardize, advantages.split(sizes)))
-    narrow = rollout.actions[order], returns, rollout.log_probs[order], values, order
+    small_fields = rollout.actions[order], returns, rollout.log_probs[order], values, order
     for advantage, actions, target, log_probs, value, rows in zip(
-        standardized, *(tensor.split(sizes) for tensor in narrow), strict=True
+        standardized, *(tensor.split(sizes) for tensor in small_fields), strict=True
     ):
         masks = None if rollout.masks is None else rollout.masks[rows]
         schedules = coefficients.clip_range, coefficients.ent_coef
@@ -62,14 +68,14 @@ def split(epoch_data: EpochData) -> Iterator[Minibatch]:
 def joint_loss(
     objective: UserMethods, minibatch: Minibatch, outputs: Outputs, vf_coef: float
 ) -> tuple[Tensor, LossRecord]:
-    """That of both networks, and what went into it."""
+    """Call the module's `loss`, and return the sum of its terms with a record for the metrics."""
     terms = objective.loss(minibatch, outputs)
     require_scalars(terms)
     loss = functools.reduce(torch.add, terms.values())
 
     scalars = {"loss": loss, **diagnostics.own_terms(terms)}
     log_ratio = outputs.log_probs.detach() - minibatch.old_log_probs
-    # The usual two are measured even if the user's loss leaves them out.
+    # The policy and value losses are logged even if the user's loss leaves them out.
     if POLICY_LOSS in terms:
         scalars[POLICY_LOSS] = terms[POLICY_LOSS]
     else:
@@ -86,20 +92,21 @@ def joint_loss(
 
 
 def no_gradient() -> PPOError:
+    """Return the error for a loss that has no gradient."""
     return PPOError("loss() returned no term that has a gradient, so nothing can learn.")
 
 
-def means(traces: Sequence[LossRecord], clip_range: float) -> dict[str, Tensor]:
-    """Over a pass's minibatches, in a few operations for the whole pass."""
-    log_ratio = torch.cat([trace.log_ratio for trace in traces])
-    sizes = np.array([len(trace.log_ratio) for trace in traces])
+def means(records: Sequence[LossRecord], clip_range: float) -> dict[str, Tensor]:
+    """Return each metric's mean over an epoch's minibatches, in a few batched operations."""
+    log_ratio = torch.cat([record.log_ratio for record in records])
+    sizes = np.array([len(record.log_ratio) for record in records])
     weights = as_tensor(np.repeat(1 / sizes, sizes).astype(np.float32), log_ratio.device)
     sums = {
-        ENTROPY_LOSS: -(torch.cat([trace.entropy for trace in traces]) * weights).sum(),
+        ENTROPY_LOSS: -(torch.cat([record.entropy for record in records]) * weights).sum(),
         KL: (approximate_kl(log_ratio) * weights).sum(),
         CLIP_FRACTION: (is_clipped(log_ratio, clip_range) * weights).sum(),
     }
-    for name in dict.fromkeys(name for trace in traces for name in trace.scalars):
-        found = [trace.scalars[name] for trace in traces if name in trace.scalars]
+    for name in dict.fromkeys(name for record in records for name in record.scalars):
+        found = [record.scalars[name] for record in records if name in record.scalars]
         sums[name] = torch.stack(found).sum().to(log_ratio)
-    return {name: total / len(traces) for name, total in sums.items()}
+    return {name: total / len(records) for name, total in sums.items()}

@@ -1,4 +1,4 @@
-"""What is learned from, and the methods of the user's that say how."""
+"""The data that the update learns from, and checks of what the user's overrides return."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,7 +14,10 @@ from ppo_lightning.rollout.rollout import Rollout
 
 
 class PreparedRollout(NamedTuple):
-    """A rollout as the networks see it. A step that is `terminal` does not bootstrap."""
+    """A rollout with its normalised observations (`inputs`) and its scaled `rewards`.
+
+    A sample that is `terminal` does not bootstrap from the next observation's value.
+    """
 
     rollout: Rollout
     inputs: Observations
@@ -31,7 +34,7 @@ class PreparedRollout(NamedTuple):
 
 
 class AdvantageEstimates(NamedTuple):
-    """For each sample: the critic's output, the advantage, and their sum, the critic's target."""
+    """Each sample's value from the critic, its advantage, and their sum, the critic's target."""
 
     values: Tensor
     advantages: Tensor
@@ -45,11 +48,11 @@ class Minibatch:
     Attributes:
         actions: [batch, columns], as in `Rollout`.
         advantages: [batch], standardised if `normalize.advantages` is on.
-        targets: [batch], what the critic should say: the raw advantages plus `old_values`.
+        targets: [batch], what the critic should predict: the raw advantages plus `old_values`.
         old_log_probs: [batch], of the actions under the policy that drew them.
-        old_values: [batch], what the critic said when the advantages were last estimated.
+        old_values: [batch], the critic's prediction when the advantages were last estimated.
         masks: [batch, categories], true where an action was allowed, or None.
-        rows: [batch], each sample's place in the rollout.
+        rows: [batch], each sample's index in the rollout.
         clip_range: its schedule's value for this rollout, which is infinite if clipping is off.
         ent_coef: its schedule's value for this rollout.
     """
@@ -67,14 +70,19 @@ class Minibatch:
 
     @property
     def observations(self) -> Any:
-        """As the networks get them: a Box is standardised and [batch, size], categories are
-        one-hot, an image is [batch, channels, height, width], and a Dict or a Tuple holds those.
+        """The samples' observations, in the form that the networks get.
+
+        A Box is standardised and [batch, size], categories are one-hot, an image is [batch,
+        channels, height, width], and a Dict or a Tuple holds those.
         """
         return self._rollout.present(self._rollout.observations.take(self.rows))
 
     @property
     def next_observations(self) -> Any:
-        """The same for what followed each. At an episode's end, that is its final observation."""
+        """The observation that followed each sample, in the same form as `observations`.
+
+        At an episode's end, that is its final observation.
+        """
         return self._rollout.present(self._rollout.following(self.rows))
 
 
@@ -89,7 +97,10 @@ class UserMethods(Protocol):
 
 
 def per_sample(method: str, result: Any, like: Tensor) -> Tensor:
-    """What a user's method returned, as a plain tensor of the same kind as `like`."""
+    """Check that a user's `method` returned one number for each sample, and convert the result.
+
+    It becomes a detached tensor with the dtype and the device of `like`.
+    """
     shape = getattr(result, "shape", None)
     if shape is None or tuple(shape) != tuple(like.shape):
         found = f"{result!r:.80}" if shape is None else f"shape {tuple(shape)}"
@@ -101,7 +112,7 @@ def per_sample(method: str, result: Any, like: Tensor) -> Tensor:
 
 
 def require_scalars(terms: Any) -> None:
-    """Of what `loss` returned."""
+    """Raise unless `terms`, which the user's `loss` returned, is a dict of scalar tensors."""
     if not isinstance(terms, Mapping) or not terms:
         raise PPOError(f"loss() must return a dict of named scalar tensors, not {terms!r:.80}.")
     for name, term in terms.items():

@@ -1,7 +1,8 @@
-"""`preset="auto"`: one recipe for every task, which fills in what the user has left out.
+"""Implements `preset="auto"`, which chooses the settings that the user has left out.
 
-Each value is continuous in the budget. What only the run can show is left to the feedback that it
-turns on. docs/preset.md lists the values, and what they have been measured on.
+One recipe serves every task, and each value is continuous in the budget, `total_timesteps`. What
+only the run can show is left to the adaptive settings that the preset turns on. docs/preset.md
+lists the values, and what they have been measured on.
 """
 
 import math
@@ -23,18 +24,22 @@ _WORTH_SHOWING = (
 
 
 def left_open(settings: Settings) -> list[str]:
+    """Return the names of the settings that the preset may choose, as the user gave none."""
     return [name for name in CHOOSABLE if settings.preset and not settings.was_given(name)]
 
 
 def choose(
     settings: Settings, layouts: Sequence[SpaceLayout], n_envs: int | None, can_stagger: bool = True
 ) -> dict[str, Any]:
-    """By their dotted names. `n_envs` is that of an instance, which has its own number."""
+    """Return the preset's value for each setting that the user has left out, by dotted name.
+
+    `n_envs` is given only if `env` is an instance, which fixes the number of environments.
+    """
     millions = settings.total_timesteps / 1e6
     images = [leaf for layout in layouts for leaf in layout.observations.images]
     dimensions = max(layout.actions.n_gaussian for layout in layouts)
     # Late in a long run failures are rare, and a small rollout would seldom hold one.
-    batch = 64 * round(_within(4 * math.sqrt(millions), 2, 16))
+    batch = 64 * round(_clamp(4 * math.sqrt(millions), 2, 16))
     recipe: dict[str, Any] = {
         "n_envs": n_envs or (16 if images else 8),
         "batch_size": batch,
@@ -43,15 +48,17 @@ def choose(
         "exploration.only_if_sparse": not settings.was_given("exploration.novelty"),
     }
     if dimensions:
-        recipe |= _for_numbers(dimensions, millions) | _for_noise(settings, dimensions, layouts)
-        recipe["env_options.stagger"] = can_stagger and not _has_head_start(settings)
+        recipe |= _for_continuous_actions(dimensions, millions) | _for_noise(
+            settings, dimensions, layouts
+        )
+        recipe["env_options.stagger"] = can_stagger and not _is_warm_start(settings)
     else:
-        recipe |= _for_categories(layouts)
+        recipe |= _for_discrete_actions(layouts)
     if images:
         recipe |= _for_images(settings, all(map(is_grid, images)), millions)
     if any(layout.observations.sets for layout in layouts):
         recipe |= {"n_epochs": 4, "exploration.novelty": 0.0, "ent_coef": (0.01, 0.0)}
-    if _has_head_start(settings):
+    if _is_warm_start(settings):
         # Exploring, and large steps, would cost more than they could find.
         recipe |= {"exploration.novelty": 0.0, "exploration.noise_exponent": 0.0, "ent_coef": 0.0}
         recipe |= {"target_kl": 0.02}
@@ -72,7 +79,10 @@ def choose(
 
 
 def _for_time_limits(settings: Settings) -> dict[str, Any]:
-    """Optimise the return up to the time limit, unless the user has asked for a steady state."""
+    """Return settings that optimise the return up to the episode's time limit.
+
+    There are none if the user has asked for bootstrapping or for the average reward.
+    """
     update = settings.update
     if update.bootstrap if settings.was_given("update.bootstrap") else update.average_reward:
         return {}
@@ -84,18 +94,19 @@ def _for_time_limits(settings: Settings) -> dict[str, Any]:
     }
 
 
-def _for_numbers(dimensions: int, millions: float) -> dict[str, Any]:
+def _for_continuous_actions(dimensions: int, millions: float) -> dict[str, Any]:
+    """Return the settings for continuous actions, on a budget of that many `millions` of steps."""
     # With many dimensions, a long horizon settles for the first safe behaviour that it finds.
     # Past 250 steps, the critic's errors drown a reward that comes at once.
-    horizon = _within(1000 * millions**2 * min(2 / dimensions, 1) ** 4, 100, 250)
+    horizon = _clamp(1000 * millions**2 * min(2 / dimensions, 1) ** 4, 100, 250)
     rate = 1e-3 / math.sqrt(max(2 * millions, 1) * min(dimensions, 6))
     return {
         "learning_rate": (float(f"{rate:.2g}"), 0.0),
-        "n_epochs": round(_within(60 / dimensions, 5, 10)),
+        "n_epochs": round(_clamp(60 / dimensions, 5, 10)),
         "gamma": round(1 - 1 / horizon, 4),
         "gae_lambda": _gae_lambda(dimensions, longest=12),
         # KL is a sum over the dimensions.
-        "target_kl": round(_within(0.02 * dimensions, 0.1, 0.2), 2),
+        "target_kl": round(_clamp(0.02 * dimensions, 0.1, 0.2), 2),
         "exploration.noise_exponent": (round(min(0.5, 2 / dimensions**2), 2),) * 2 + (0.0,),
         "network.hidden_sizes": (128, 128),
         "network.activation": "relu",
@@ -104,36 +115,44 @@ def _for_numbers(dimensions: int, millions: float) -> dict[str, Any]:
 
 
 def _gae_lambda(dimensions: int, longest: float) -> float:
-    """The variance of an advantage grows with the action's dimensions and the trace's length."""
-    return round(1 - 1 / _within(300 / dimensions**2, 2, longest), 3)
+    """Return GAE's lambda for that many action dimensions, with a trace up to `longest` steps.
+
+    The variance of an advantage grows with the action's dimensions and the trace's length.
+    """
+    return round(1 - 1 / _clamp(300 / dimensions**2, 2, longest), 3)
 
 
 def _for_noise(
     settings: Settings, dimensions: int, layouts: Sequence[SpaceLayout]
 ) -> dict[str, Any]:
-    """Its size is known only for the built-in Gaussian, in units of the bounds."""
+    """Return the settings for the exploration noise of continuous actions.
+
+    The noise's size is known only for the built-in Gaussian, in units of the action bounds.
+    """
     network = settings.network
     is_known = network.distribution is None and network.rescale_actions
     is_bounded = is_known and all(layout.actions.is_bounded for layout in layouts)
     is_free = is_bounded and network.learn_std and not settings.was_given("network.log_std_init")
-    fits = is_free and not (settings.was_given("ent_coef") or _has_head_start(settings))
+    fits = is_free and not (settings.was_given("ent_coef") or _is_warm_start(settings))
     # Noise starts wide if the run may narrow it, and otherwise halfway.
     factor = 1.0 if fits else noise_factor(dimensions, 0.5)
     return {
         "exploration.fit_noise": fits,
         "ent_coef": (round(0.03 / dimensions**0.25 * entropy_factor(factor), 5), 0.0),
-        "network.censor_actions": is_bounded and not _has_head_start(settings),
+        "network.censor_actions": is_bounded and not _is_warm_start(settings),
         **({"network.log_std_init": round(math.log(1.2 * factor), 2)} if is_known else {}),
         # A policy can come to rely on its noise, and then fail when it acts deterministically.
         **({"network.max_std": (1.6, 1.6, 0.8, 0.08)} if is_free else {}),
     }
 
 
-def _has_head_start(settings: Settings) -> bool:
+def _is_warm_start(settings: Settings) -> bool:
+    """Return whether the run starts from trained weights or from demonstrations."""
     return bool(settings.init_from) or settings.demonstrations is not None
 
 
-def _for_categories(layouts: Sequence[SpaceLayout]) -> dict[str, Any]:
+def _for_discrete_actions(layouts: Sequence[SpaceLayout]) -> dict[str, Any]:
+    """Return the settings for discrete actions."""
     choices = max(len(layout.actions.segments) for layout in layouts)
     columns = max(layout.observations.width for layout in layouts)
     return {
@@ -142,15 +161,15 @@ def _for_categories(layouts: Sequence[SpaceLayout]) -> dict[str, Any]:
         "gae_lambda": _gae_lambda(choices, longest=10),
         "target_kl": 0.04,
         "ent_coef": tuple(round(point / choices, 5) for point in (0.07, 0.02, 0.01, 0)),
-        "network.hidden_sizes": (32 * round(_within(math.sqrt(columns), 2, 4)),) * 2,
+        "network.hidden_sizes": (32 * round(_clamp(math.sqrt(columns), 2, 4)),) * 2,
     }
 
 
 def _for_images(settings: Settings, are_grids: bool, millions: float) -> dict[str, Any]:
-    """A pass costs far more, so a long run makes few."""
+    """Return the settings for images. An epoch costs far more with them, so a long run has few."""
     network = settings.network
     return {
-        "n_epochs": round(_within(2.5 / math.sqrt(millions), 4, 10 if are_grids else 4)),
+        "n_epochs": round(_clamp(2.5 / math.sqrt(millions), 4, 10 if are_grids else 4)),
         "learning_rate": (1e-3 if are_grids else 5e-4, 0.0),
         "gamma": 0.99,
         "gae_lambda": 0.9,
@@ -161,11 +180,12 @@ def _for_images(settings: Settings, are_grids: bool, millions: float) -> dict[st
     }
 
 
-def _within(value: float, low: float, high: float) -> float:
+def _clamp(value: float, low: float, high: float) -> float:
     return min(max(value, low), high)
 
 
 def stored_values(hyper_parameters: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """Return the named settings' values from a checkpoint's nested `hyper_parameters`."""
     places = {name: name.partition(".") for name in names}
     return {
         name: hyper_parameters[head][tail] if tail else hyper_parameters[head]

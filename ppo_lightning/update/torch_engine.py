@@ -1,4 +1,4 @@
-"""The `torch` engine: any network, loss, device and precision, through autograd."""
+"""The `torch` engine, which trains any network, loss, device and precision through autograd."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -28,8 +28,8 @@ from ppo_lightning.update.engine import Engine
 from ppo_lightning.update.epochs import EpochData, run_minibatches
 from ppo_lightning.update.objective import AdvantageEstimates, Minibatch, PreparedRollout
 
-# The critic reads a rollout in pieces of about this many numbers, or of a minibatch if larger.
-_NUMBERS_PER_PIECE = 2**21
+# The critic reads a rollout in chunks of about this many numbers, or of a minibatch if larger.
+_NUMBERS_PER_CHUNK = 2**21
 
 
 class PolicyInputs(NamedTuple):
@@ -42,6 +42,8 @@ class PolicyInputs(NamedTuple):
 
 
 class TorchEngine(Engine):
+    """The engine that acts and trains with ordinary PyTorch modules and autograd."""
+
     def __init__(
         self, policy: Policy, settings: Settings, adapter: TrainerAdapter, processes: ProcessGroup
     ) -> None:
@@ -50,7 +52,7 @@ class TorchEngine(Engine):
         self._hidden = LastHiddenLayer()
         layout = policy.layout.observations
         numbers = sum(leaf.size for leaf in layout.inputs) + int(layout.high[layout.low == 0].sum())
-        self._piece = max(_NUMBERS_PER_PIECE // max(numbers, 1), settings.batch_size or 1)
+        self._chunk_size = max(_NUMBERS_PER_CHUNK // max(numbers, 1), settings.batch_size or 1)
 
     @contextlib.contextmanager
     def act(self, steps: RolloutBuffer, noise: np.ndarray) -> Iterator[ActionChooser]:
@@ -63,23 +65,24 @@ class TorchEngine(Engine):
 
     @torch.no_grad()
     def estimate_advantages(self, batch: PreparedRollout) -> AdvantageEstimates:
-        pieces, rollout = [], batch.rollout
+        chunks, rollout = [], batch.rollout
         elements = sum(len(one.table) for one in batch.inputs.sets) // len(batch.inputs.features)
         size = min(
-            self._piece, _NUMBERS_PER_PIECE // (self.settings.sets.hidden_size * elements + 1) + 1
+            self._chunk_size,
+            _NUMBERS_PER_CHUNK // (self.settings.sets.hidden_size * elements + 1) + 1,
         )
         with evaluating(self.policy):
             for start in range(0, len(batch.inputs.features), size):
                 rows = slice(start, start + size)
-                pieces.append(
+                chunks.append(
                     self.policy.values(batch.inputs.take(rows), _take(rollout.states, rows))
                 )
-        return self.targets_by_objective(batch, torch.cat(pieces))
+        return self.targets_by_objective(batch, torch.cat(chunks))
 
     def loss(
         self, inputs: PolicyInputs, minibatch: Minibatch
     ) -> tuple[Tensor, loss_terms.LossRecord]:
-        """The joint loss of both networks, and what went into it."""
+        """Run the actor and the critic on a minibatch, and return its loss and a `LossRecord`."""
         distribution, values = self.policy(*inputs)
         outputs = Outputs.of(distribution, minibatch.actions, values, self._hidden.latest)
         return loss_terms.joint_loss(
@@ -103,12 +106,12 @@ class TorchEngine(Engine):
         return super().conclude(batch, first, reports)
 
     def _track_statistics(self, batch: PreparedRollout) -> None:
-        """The user's `running_layers` take the rollout in."""
+        """Update the user's layers that keep running estimates, as spectral norm does."""
         layers = [*running_layers(self.policy.actor), *running_layers(self.policy.critic)]
         if not layers or min(batch.rollout.shares) < 2:
             return
         count = batch.rollout.n_samples
-        rows = slice(0, count, -(-count // max(self._piece, 2)))
+        rows = slice(0, count, -(-count // max(self._chunk_size, 2)))
         with tracking(self.policy, layers):
             self.policy.outputs(batch.inputs.take(rows), _take(batch.rollout.states, rows), None)
         for layer in layers if self.processes.count > 1 else ():
@@ -117,14 +120,14 @@ class TorchEngine(Engine):
 
 
 class _AutogradBackend:
-    """The `MinibatchBackend` of the torch engine."""
+    """The torch engine's forward pass, backward pass and optimiser step on each minibatch."""
 
     def __init__(
         self, engine: TorchEngine, loss: Callable[..., Any], epoch_data: EpochData
     ) -> None:
         self._policy, self._compute_loss, self._epoch_data = engine.policy, loss, epoch_data
         self._gradient_step, self._parameters = engine.adapter.gradient_step(), engine.parameters()
-        self._minibatches, self._traces = (
+        self._minibatches, self._records = (
             loss_terms.split(epoch_data),
             list[loss_terms.LossRecord](),
         )
@@ -132,11 +135,13 @@ class _AutogradBackend:
 
     def forward(self, k: int) -> None:
         minibatch = next(self._minibatches)
-        self._loss, trace = self._compute_loss(inputs_of(self._epoch_data, k, minibatch), minibatch)
-        self._traces.append(trace)
+        self._loss, record = self._compute_loss(
+            inputs_of(self._epoch_data, k, minibatch), minibatch
+        )
+        self._records.append(record)
 
     def kl(self) -> Tensor:
-        return approximate_kl(self._traces[-1].log_ratio).mean()
+        return approximate_kl(self._records[-1].log_ratio).mean()
 
     def backward(self) -> None:
         for parameter in self._parameters:
@@ -157,11 +162,14 @@ class _AutogradBackend:
             step()
 
     def means(self) -> dict[str, Tensor]:
-        return loss_terms.means(self._traces, self._epoch_data.coefficients.clip_range)
+        return loss_terms.means(self._records, self._epoch_data.coefficients.clip_range)
 
 
 def inputs_of(epoch_data: EpochData, k: int, minibatch: Minibatch) -> PolicyInputs:
-    """The wide fields, which wait for their minibatch."""
+    """Return the policy's inputs for minibatch `k`: its observations, masks and hidden states.
+
+    These fields are large, so they are gathered for one minibatch at a time.
+    """
     batch, rows = epoch_data.batch, minibatch.rows
     observations = batch.inputs.with_arrays(
         one.index_select(0, rows) if isinstance(one, Tensor) else one[rows]
