@@ -34,7 +34,7 @@ from ppo_lightning.checkpoint.migrations import upgrade
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy import prediction
 from ppo_lightning.policy.agents import (
-    LONE_AGENT,
+    SINGLE_AGENT,
     AgentPolicy,
     agent_policy,
     make_policies,
@@ -272,7 +272,7 @@ class PPOModule(LightningModule):
         A policy holds an `actor`, a `critic` and their normalisation statistics.
         """
         check_children(self._modules)
-        names = self.live_run.multi_agent.groups if self.live_run.multi_agent else [LONE_AGENT]
+        names = self.live_run.multi_agent.groups if self.live_run.multi_agent else [SINGLE_AGENT]
         others = getattr(self, checks.MORE_POLICIES) if len(names) > 1 else ()
         return dict(zip(names, [self.policy, *others], strict=True))
 

@@ -88,7 +88,7 @@ def seeded_globals(seed: int, device: "torch.device | None" = None) -> Iterator[
             random.setstate(python_state)
 
 
-def own_the_process(seed: int) -> None:
+def reseed_after_fork(seed: int) -> None:
     """Reseed the global generators and replace their lock, in a new worker process.
 
     A forked process starts with its siblings' states, and perhaps with the lock taken.

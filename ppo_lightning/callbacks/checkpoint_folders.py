@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import fsspec
 
 from ppo_lightning.checkpoint.atomic import local_path
-from ppo_lightning.checkpoint.file import plain_parts_of
-from ppo_lightning.checkpoint.lock import InUseError, sole_use_of
+from ppo_lightning.checkpoint.file import peek_checkpoint
+from ppo_lightning.checkpoint.lock import InUseError, lock_folder
 from ppo_lightning.checkpoint.migrations import SECTION
 
 # The key under which a checkpoint holds the state of `RunCheckpoints`.
@@ -88,7 +88,7 @@ def _latest_in(run_folder: str) -> str | None:
 def _locked(run_folder: str) -> contextlib.AbstractContextManager[None]:
     """Return a context that locks a local folder. A remote folder is not locked."""
     local = local_path(run_folder)
-    return contextlib.nullcontext() if local is None else sole_use_of(Path(local))
+    return contextlib.nullcontext() if local is None else lock_folder(Path(local))
 
 
 def is_same_path(first: str, second: str) -> bool:
@@ -139,7 +139,7 @@ def claim_run_folder(
 
 def _leads_to(path: str | None, start: RunPosition) -> bool:
     """Return whether the checkpoint at `path` was saved at `start`, or earlier in the same run."""
-    position = RunPosition.of(plain_parts_of(path))
+    position = RunPosition.of(peek_checkpoint(path))
     return position is not None and position.leads_to(start)
 
 
@@ -155,7 +155,7 @@ def last_of_closest_run(found: str, settings: Mapping[str, Any], start: RunPosit
     paths = [found, *filter(os.path.exists, others)]
 
     def closeness(path: str) -> tuple[bool, bool, int, float]:
-        stored = (plain_parts_of(path) or {}).get("hyper_parameters", {})
+        stored = (peek_checkpoint(path) or {}).get("hyper_parameters", {})
         agreeing = [name for name, value in settings.items() if stored.get(name) == value]
         is_own = start is not None and _leads_to(path, start)
         return is_own, "seed" in agreeing, len(agreeing), Path(path).stat().st_mtime

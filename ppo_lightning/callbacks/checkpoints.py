@@ -128,7 +128,7 @@ def load_module(
         refuse_options_for_instance(EnvRecipe(overrides["env"], options, "env"))
     arguments["env"] = StoredEnv(arguments["env"], content.stored_spaces(checkpoint))
     module: Any = subclasses.construct(
-        cls, subclasses.taken_by(cls, arguments, overrides), overrides
+        cls, subclasses.accepted_arguments(cls, arguments, overrides), overrides
     )
     module.on_load_checkpoint(checkpoint)
     module.live_run.as_loaded = content.evaluation_under(checkpoint, overrides, allow_import)

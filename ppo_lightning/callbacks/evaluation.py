@@ -13,7 +13,7 @@ from ppo_lightning.callbacks.metrics import evaluation_metrics, publish, score_i
 from ppo_lightning.callbacks.saving import RunCheckpoints
 from ppo_lightning.callbacks.signals import StopSignals
 from ppo_lightning.run.live import LiveRun
-from ppo_lightning.run.unasked import UnaskedEvaluator
+from ppo_lightning.run.unasked import AutomaticEvaluator
 
 Result = TypeVar("Result")
 
@@ -30,7 +30,7 @@ class EvaluationCallback(Callback):
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         policies, state = list(module.group_policies.values()), self._run.state
-        self._unasked = UnaskedEvaluator(
+        self._unasked = AutomaticEvaluator(
             self._run, policies, TrainingLoop.of(module).rollout_source
         )
         # The run may have stopped during an evaluation, whose episodes could crash it again.

@@ -24,7 +24,7 @@ from ppo_lightning.callbacks.checkpoint_folders import RunPosition, exists, name
 from ppo_lightning.callbacks.run_folder import FolderLogger
 from ppo_lightning.callbacks.saving import RunCheckpoints
 from ppo_lightning.checkpoint.atomic import local_path, replacing
-from ppo_lightning.checkpoint.file import plain_parts_of
+from ppo_lightning.checkpoint.file import peek_checkpoint
 from ppo_lightning.settings.references import to_plain
 
 _RECORD, _SAVES = "run.json", "hpc_ckpt_*.ckpt"
@@ -81,14 +81,14 @@ class ClusterJob(Callback):
             record = json.load(file)
         self.checkpoint = next((f"{own}/{name}" for name in names_in(own, _SAVES)[::-1]), None)
         last = record["checkpoints"] and f"{record['checkpoints']}/last.ckpt"
-        if position := RunPosition.of(plain_parts_of(last)):
+        if position := RunPosition.of(peek_checkpoint(last)):
             if position.run != record["run"]:
                 # The folder has passed to another run.
                 return
             is_relaunch = _torchrun_restarts() and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
             if is_relaunch and position.env_steps >= budget and SLURMEnvironment.job_id() is None:
                 return
-            saved = RunPosition.of(plain_parts_of(self.checkpoint))
+            saved = RunPosition.of(peek_checkpoint(self.checkpoint))
             if saved is None or saved.env_steps <= position.env_steps:
                 self.checkpoint = last
         if self.checkpoint:

@@ -219,7 +219,7 @@ class TrainingLoop(Callback):
         self._learners.commit(self._summaries)
         if run.multi_agent:
             run.multi_agent.end_rollout(run.state)
-        self.rollout_source.note_commit()
+        self.rollout_source.reset_restart_count()
         private.set_global_step(trainer, self._global_step + 1)
         run.diagnostics, run.can_save = self._learners.diagnostics, True
         if advice := self.rollout_source.throughput.advice(self._summaries[0].env_steps):

@@ -11,7 +11,7 @@ from ppo_lightning.callbacks.checkpoint_folders import RunPosition, last_of_clos
 from ppo_lightning.callbacks.jobs import ClusterJob
 from ppo_lightning.callbacks.saving import RunCheckpoints
 from ppo_lightning.callbacks.weights_and_biases import WandbExtras
-from ppo_lightning.checkpoint.file import plain_parts_of
+from ppo_lightning.checkpoint.file import peek_checkpoint
 from ppo_lightning.errors import PPOError
 from ppo_lightning.rollout.state import RunState
 from ppo_lightning.run.live import INFERRED_FROM_SPACES
@@ -38,7 +38,7 @@ def choose_for_fit(
         # With an `OnExceptionCheckpoint`, Lightning takes None for "last".
         if path and not job.checkpoint and given in (None, "last"):
             path = _closest_last(path, module, state)
-        checkpoint = plain_parts_of(path)
+        checkpoint = peek_checkpoint(path)
         if (
             checkpoint
             and not (given or job.checkpoint)

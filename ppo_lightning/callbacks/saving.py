@@ -27,7 +27,7 @@ from ppo_lightning.callbacks.logs import flush, warn_on_failure
 from ppo_lightning.callbacks.metrics import score_in
 from ppo_lightning.callbacks.run_folder import SaveConfig
 from ppo_lightning.checkpoint.atomic import local_path
-from ppo_lightning.checkpoint.file import plain_parts_of
+from ppo_lightning.checkpoint.file import peek_checkpoint
 from ppo_lightning.errors import PPOError
 from ppo_lightning.run.live import LiveRun
 from ppo_lightning.settings.references import to_plain
@@ -165,7 +165,7 @@ class RunCheckpoints(ModelCheckpoint):
             claim_run_folder(folder, self._start, self._source)
         )
         last, best = (
-            saver_state(plain_parts_of(f"{run_folder}/{n}.ckpt")) for n in ("last", "best")
+            saver_state(peek_checkpoint(f"{run_folder}/{n}.ckpt")) for n in ("last", "best")
         )
         return run_folder, continues_run, last.get("run") or uuid.uuid4().hex, best
 

@@ -17,7 +17,7 @@ from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.episodes import opening_returns
 from ppo_lightning.rollout.evaluation import Evaluation
 from ppo_lightning.run.live import LiveRun
-from ppo_lightning.run.unasked import UnaskedEvaluator
+from ppo_lightning.run.unasked import AutomaticEvaluator
 
 # A run is evaluated just for the summary only if it has this many steps, and they are this quick.
 _LEAST_STEPS, _QUICK_SECONDS = 10_000, 1e-3
@@ -57,12 +57,12 @@ class FitSummary(Callback):
         if self._is_evaluated and run.budget_is_spent:
             return run.evaluation
         is_quick = state.seconds < _QUICK_SECONDS * state.env_steps
-        is_cheap = is_quick and state.env_steps >= _LEAST_STEPS and run.source.is_plentiful
+        is_cheap = is_quick and state.env_steps >= _LEAST_STEPS and run.source.can_make_extra_envs
         is_worth_it = self._has_own_evaluation_env or is_cheap
         if not (self._is_evaluated or (run.budget_is_spent and is_worth_it)):
             return None
         policies = list(module.group_policies.values())
-        unasked = UnaskedEvaluator(run, policies, TrainingLoop.of(module).rollout_source)
+        unasked = AutomaticEvaluator(run, policies, TrainingLoop.of(module).rollout_source)
         if unasked.would_end_training_episodes:
             return None
         # The run is already saved, so a failed evaluation must not turn it into an error.

@@ -15,7 +15,7 @@ from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.callbacks import private
 from ppo_lightning.callbacks.averaging import averaged_weights
 from ppo_lightning.callbacks.saving import RunCheckpoints
-from ppo_lightning.checkpoint.file import plain_parts_of
+from ppo_lightning.checkpoint.file import peek_checkpoint
 from ppo_lightning.checkpoint.migrations import SECTION
 from ppo_lightning.run.evaluator import PolicyEvaluator
 from ppo_lightning.run.live import LiveRun
@@ -39,7 +39,7 @@ def _is_overtaken(checkpoint: dict[str, Any], path: Any) -> bool:
     """
     run, steps = checkpoint[SECTION]["wandb"], checkpoint[SECTION]["run"]["env_steps"]
     for last in {run["last"], os.path.join(os.path.dirname(path), "last.ckpt")} - {None}:  # noqa: PTH118, PTH120
-        later = plain_parts_of(last)
+        later = peek_checkpoint(last)
         is_same_run = later and (stored_run(later) or {}).get("id") == run["id"]
         if later and is_same_run and later[SECTION]["run"]["env_steps"] > steps:
             return True

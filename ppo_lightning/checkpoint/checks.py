@@ -22,7 +22,7 @@ MORE_POLICIES = "more_policies"
 POLICY_SETTINGS = [name for name, field in fields_of(Settings) if field.metadata["defines_policy"]]
 
 
-def is_a_policys(key: str) -> bool:
+def is_policy_key(key: str) -> bool:
     """Return whether a key of the module's `state_dict` belongs to one of its policies."""
     return key.startswith(("policy.", f"{MORE_POLICIES}."))
 
@@ -68,7 +68,7 @@ def require_same_policy(
             # Equal spaces give statistics that fit, though the list at their end may differ.
             name: () if name.endswith(STATISTICS) else getattr(value, "shape", ())
             for name, value in state.items()
-            if is_a_policys(name)
+            if is_policy_key(name)
         }
         for state in (checkpoint["state_dict"], weights)
     )
@@ -83,7 +83,7 @@ def require_same_policy(
             )
 
 
-def require_same_meaning(stored: Settings, wanted: Settings) -> None:
+def require_compatible_warm_start(stored: Settings, wanted: Settings) -> None:
     """Raise if a setting differs that would change what the weights of `init_from` compute.
 
     A warm start may enlarge the networks, but the stored weights must keep their meaning.

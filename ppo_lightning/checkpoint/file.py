@@ -77,7 +77,7 @@ def file_in(source: Any, names: Sequence[str] = ("best", "last")) -> Any:
     return next((str(place) for place in places if place.is_file()), source)
 
 
-def plain_parts_of(path: Any) -> dict[str, Any] | None:
+def peek_checkpoint(path: Any) -> dict[str, Any] | None:
     """Read a checkpoint only to learn which run it belongs to, or return None if that fails.
 
     If the file holds Python objects, those become inert placeholders and the weights are left out.

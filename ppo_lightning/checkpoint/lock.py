@@ -15,7 +15,7 @@ class InUseError(PPOError):
 
 
 @contextlib.contextmanager
-def sole_use_of(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     """Lock a folder for the duration of the block, and delete any half-written files in it.
 
     Raises `InUseError` if it is locked already. The lock is the operating system's, so it is

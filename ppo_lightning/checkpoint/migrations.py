@@ -244,6 +244,8 @@ def is_study_of_0_1(name: str, config: dict[str, Any], seeds: int, space: str) -
     model = dict(config.get("model", {}))
     if model.pop("preset", "auto") is not None or holds_unsaved(config):
         return False
+    # The hash is of the space's repr, in which a class had another name.
+    space = space.replace("NumericRange(", "Range(")
     key = json.dumps([[config | {"model": model}, seeds], space], sort_keys=True, default=repr)
     return name == f"ppo-lightning-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
 

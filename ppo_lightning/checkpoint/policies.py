@@ -11,7 +11,7 @@ from ppo_lightning.checkpoint.checks import prefixes_of
 from ppo_lightning.checkpoint.content import stored_arguments, stored_spaces
 from ppo_lightning.envs.multi_agent import MultiAgentSetup
 from ppo_lightning.errors import PPOError
-from ppo_lightning.policy.agents import LONE_AGENT, lay_out, make_policies
+from ppo_lightning.policy.agents import SINGLE_AGENT, lay_out, make_policies
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.policy.saturation import match_saturations
 from ppo_lightning.settings.options import Settings
@@ -52,5 +52,5 @@ def stored_policies(
                 f"network.encoder, .actor and .critic, and the class that trained it. {error}"
             ) from error
     return multi_agent, dict(
-        zip(multi_agent.groups if multi_agent else [LONE_AGENT], policies, strict=True)
+        zip(multi_agent.groups if multi_agent else [SINGLE_AGENT], policies, strict=True)
     )

@@ -40,7 +40,9 @@ def _constructors(cls: type) -> Iterator[dict[str, inspect.Parameter]]:
             return
 
 
-def taken_by(cls: type, arguments: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
+def accepted_arguments(
+    cls: type, arguments: Mapping[str, Any], given: Collection[str]
+) -> dict[str, Any]:
     """Return the stored `arguments` that the constructor of `cls` accepts, and all those `given`.
 
     An argument whose value could not be saved gets its default if that matches what was stored, and

@@ -48,13 +48,13 @@ class MultiAgentSetup(Protocol):
     def require_opponent_digests(self, digests: Mapping[str, str | None]) -> None:
         """Raise if a fixed player's checkpoint has changed since `opponent_digests` hashed it."""
 
-    def drive_here(self, recipe: Any, made: Iterable[tuple[Any, Any]], watch: Any) -> Any:
+    def make_local_runner(self, recipe: Any, made: Iterable[tuple[Any, Any]], watch: Any) -> Any:
         """Return an `EnvRunner` that steps multi-agent environments in this process.
 
         `made` pairs each environment with the function that recreates it after a failure.
         """
 
-    def drive_in_workers(self, recipe: Any, env_identities: Sequence[Any], first: Any) -> Any:
+    def make_subprocess_runner(self, recipe: Any, env_identities: Sequence[Any], first: Any) -> Any:
         """Return an `EnvRunner` that makes and steps multi-agent environments in subprocesses."""
 
     def end_rollout(self, state: Any) -> None:

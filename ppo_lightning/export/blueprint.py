@@ -34,7 +34,7 @@ def blueprint_of(agent_policy: AgentPolicy) -> Blueprint:
     """
     policy, layout = agent_policy.policy, agent_policy.policy.layout
     try:
-        if policy.head.has_own_distribution:
+        if policy.head.has_custom_distribution:
             raise UntraceableError("network.distribution is set")
         graph = trace(policy, TraceGuard(policy), with_critic=False)
     except UntraceableError as error:
@@ -70,7 +70,7 @@ def blueprint_of(agent_policy: AgentPolicy) -> Blueprint:
         "segments": actions.segments,
         "mask": mask and _place(policy, mask),
         "trained_with_masks": bool(policy.trained_with_masks),
-        "mapping": layout.open_mapping,
+        "mapping": layout.mapping_for_any_set_size,
         "action": _nesting(actions.space, iter(actions.leaves), actions.columns),
     }
 

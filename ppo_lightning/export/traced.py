@@ -38,12 +38,13 @@ class StandalonePolicy(nn.Module):
         (policy, self._place, _), self._gives_probabilities = agent_policy, probabilities
         self.policy = copy.deepcopy(policy).to(_CPU, torch.float32).requires_grad_(False)
         layout = policy.layout
-        if layout.pointers and policy.head.has_own_distribution:
+        if layout.pointers and policy.head.has_custom_distribution:
             raise PPOError(
                 "A policy with sets.choose_from and network.distribution cannot be exported."
             )
         self.register_buffer(
-            "mapping", torch.from_numpy(layout.open_mapping.astype(layout.actions.dtype))
+            "mapping",
+            torch.from_numpy(layout.mapping_for_any_set_size.astype(layout.actions.dtype)),
         )
         self.takes_mask = bool(policy.trained_with_masks) and not layout.observations.mask_leaf
 

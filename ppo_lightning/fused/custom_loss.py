@@ -1,4 +1,8 @@
-"""A user's loss between the kernels: autograd runs through it alone, from the networks' outputs."""
+"""Runs a loss that the user has written between the fused forward and backward kernels.
+
+The kernels compute the networks' outputs, autograd differentiates the loss with respect to those,
+and the kernels carry that derivative back to the weights.
+"""
 
 import contextlib
 import functools
@@ -25,7 +29,7 @@ from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.processes import ProcessGroup
 from ppo_lightning.update import loss_terms
 from ppo_lightning.update.adapter import TrainerAdapter
-from ppo_lightning.update.diagnostics import own_terms
+from ppo_lightning.update.diagnostics import custom_terms
 from ppo_lightning.update.epochs import EpochData
 from ppo_lightning.update.objective import Minibatch, require_scalars
 from ppo_lightning.update.optimizers import held_by
@@ -43,7 +47,10 @@ def _tensors_in(distribution: Distribution) -> dict[str, Tensor]:
 
 
 class _OutputRows(NamedTuple):
-    """What is shown has the `policy`'s outputs, then a row for the `value`, and then `hidden`."""
+    """Describes the rows of the array that the forward kernel fills for a custom loss.
+
+    The `policy`'s outputs come first, then the row with index `value`, and then the `hidden` layer.
+    """
 
     policy: Policy
     value: int
@@ -51,7 +58,10 @@ class _OutputRows(NamedTuple):
 
 
 class _LazyOutputs(Outputs):
-    """Few losses read `distribution` or `features`, so those are made when they are read."""
+    """The `Outputs` that a custom loss gets from the kernels.
+
+    Few losses read `distribution` or `features`, so those are built only when they are read.
+    """
 
     _guard: DerivativeGuard
     _shown: np.ndarray
@@ -59,9 +69,10 @@ class _LazyOutputs(Outputs):
     _rows: _OutputRows
 
     @classmethod
-    def late(
+    def from_kernel(
         cls, shown: np.ndarray, masks: Tensor | None, rows: _OutputRows, guard: DerivativeGuard
     ) -> Self:
+        """Wrap the forward kernel's array `shown` as tensors that the loss can differentiate."""
         arrays = {"log_probs": shown[0], "entropy": shown[1], "values": shown[rows.value]}
         vars(outputs := cls.__new__(cls)).update(
             guard.outputs(arrays), _guard=guard, _shown=shown, _masks=masks, _rows=rows
@@ -70,12 +81,14 @@ class _LazyOutputs(Outputs):
 
     @functools.cached_property
     def features(self) -> Tensor:
+        """The actor's last hidden layer, with a row for each sample."""
         hidden = self._rows.hidden
         rows = self._shown[-hidden.size :].T.copy()
         return self._guard.intermediate("features", rows.reshape(-1, *hidden.shape))
 
     @functools.cached_property
     def _head(self) -> tuple[Tensor, Distribution]:
+        """The actor's raw outputs as a leaf tensor, and the action distribution made from them."""
         policy, value, _ = self._rows
         raw = torch.from_numpy(self._shown[_OUTPUTS:value].T.copy()).requires_grad_()
         # It may first be read where gradients are off.
@@ -84,13 +97,14 @@ class _LazyOutputs(Outputs):
 
     @functools.cached_property
     def distribution(self) -> Any:
+        """The action distribution, whose tensors report their derivatives to the guard."""
         swaps = {}
         for name, tensor in _tensors_in(self._head[1]).items():
             swaps[tensor] = self._guard.intermediate(name, tensor.detach().numpy().copy())
         return torch_private.tree_map_only(Tensor, lambda t: swaps.get(t, t), self._head[1])
 
     def derivatives(self, found: Mapping[str, Tensor]) -> np.ndarray:
-        """Of the rows that were shown, as far as any were `found` for the outputs."""
+        """Return the derivatives that autograd has `found`, laid out for the backward kernel."""
         value, (height, samples) = self._rows.value, self._shown.shape
         result = np.zeros((height if "features" in found else value + 1, samples), np.float32)
         for name, row in ("log_probs", 0), ("entropy", 1), ("values", value):
@@ -106,7 +120,9 @@ class _LazyOutputs(Outputs):
 
 
 class CustomLossBackend(KernelBackend):
-    """The `MinibatchBackend` for a loss of the user's. It may also train parameters beside the networks.
+    """Takes the fused engine's gradient steps when the user has overridden the loss.
+
+    The loss may also train parameters beside the networks.
 
     Once the loss has tripped the `guard`, the networks run under autograd for the rest of the
     update, since every process must end it on the same engine.
@@ -149,7 +165,9 @@ class CustomLossBackend(KernelBackend):
         minibatch = next(self._minibatches)
         shown = np.empty((self._height, self._bounds[k + 1] - self._bounds[k]), np.float32)
         super().forward(k, shown)
-        self._outputs = _LazyOutputs.late(shown, minibatch.masks, self._shown_rows, self._guard)
+        self._outputs = _LazyOutputs.from_kernel(
+            shown, minibatch.masks, self._shown_rows, self._guard
+        )
         if not self._guard.was_tripped:
             with contextlib.suppress(DerivativeError):
                 self._terms = self._objective.loss(minibatch, self._outputs)
@@ -160,13 +178,14 @@ class CustomLossBackend(KernelBackend):
             {name: term.item() for name, term in self._terms.items()},
             self._measures[-1],
         )
-        found |= own_terms(numbers)
+        found |= custom_terms(numbers)
         found[POLICY_LOSS] = numbers.get(POLICY_LOSS, found[POLICY_LOSS])
         if VALUE_LOSS in numbers and (vf_coef := self._epoch_data.settings.vf_coef):
             found[VALUE_LOSS] = numbers[VALUE_LOSS] / vf_coef
         found["loss"] = sum(numbers.values())
 
     def _outputs_by_autograd(self, k: int, minibatch: Minibatch) -> Outputs:
+        """Run the networks on minibatch `k` in PyTorch, for a loss that takes derivatives."""
         policy, hidden = self._shown_rows.policy, LastHiddenLayer()
         with hidden.watching(policy.actor), updating(policy):
             distribution, values = policy(*inputs_of(self._epoch_data, k, minibatch))
@@ -211,7 +230,7 @@ class CustomLossBackend(KernelBackend):
 def _reached_by(
     policy: Policy, graph: TracedGraph, gradients: GradientBuffer, *names: str
 ) -> np.ndarray:
-    """A flag for each trained parameter: whether autograd would reach it from those outputs."""
+    """Return a flag for each trained parameter: whether the named outputs depend on it."""
     ends = {"values": graph.values, "features": graph.hidden}
     ends |= dict.fromkeys(["log_probs", "categories", "mean"], graph.outputs)
     follows_outputs = policy.layout.actions.n_logits or policy.head.limits is not None

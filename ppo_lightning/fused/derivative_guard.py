@@ -32,7 +32,7 @@ class DerivativeGuard:
         return dict(zip(arrays, _FromKernels.apply(self, arrays, *self._sources), strict=True))
 
     def intermediate(self, name: str, array: np.ndarray) -> Tensor:
-        """Return the same for a value from which the kernels have computed other outputs."""
+        """Return a hidden value as a tensor that refuses hooks and derivatives of the loss's own."""
         # It may first be read where gradients are off.
         with torch.enable_grad():
             tensor = self.outputs({name: array})[name].as_subclass(_Intermediate)
@@ -50,11 +50,13 @@ class DerivativeGuard:
         return found
 
     def receive(self, derivatives: Mapping[str, Tensor]) -> None:
+        """Record derivatives at the outputs, or trip if `backward` has not asked for them."""
         if self._found is None:
             self.trip()
         self._found |= derivatives
 
     def trip(self) -> NoReturn:
+        """Note that the loss has taken a derivative of its own, and abort its call."""
         # The loss might catch the error.
         self.was_tripped = True
         raise DerivativeError

@@ -41,7 +41,7 @@ from ppo_lightning.rollout.rollout import Rollout, join
 from ppo_lightning.settings.options import Settings
 from ppo_lightning.torch_private import tree_map_only
 from ppo_lightning.update.adapter import TrainerAdapter
-from ppo_lightning.update.diagnostics import EpochReport, critic_score, summarize
+from ppo_lightning.update.diagnostics import EpochReport, pooled_explained_variance, summarize
 from ppo_lightning.update.engine import Engine
 from ppo_lightning.update.epochs import EpochData, run_minibatches
 from ppo_lightning.update.objective import AdvantageEstimates, PreparedRollout
@@ -84,7 +84,7 @@ class FusedEngine(Engine):
         self._guard = DerivativeGuard(self._gradients.of)
 
     @property
-    def has_met_derivatives(self) -> bool:
+    def loss_needs_autograd(self) -> bool:
         return self._guard.was_tripped
 
     def _builder_for(
@@ -200,7 +200,7 @@ class FusedEngine(Engine):
         values = self._all_values(batch)
         if rollout.is_endless or self.adapter.overrides("advantages"):
             with torch.no_grad():
-                return self.targets_by_objective(batch, torch.from_numpy(values))
+                return self.estimate_with_module(batch, torch.from_numpy(values))
         advantages = np.zeros(rollout.n_samples, np.float32)
         given = (
             t.numpy() for t in (rollout.successor, batch.rewards, batch.terminal, rollout.last)
@@ -293,7 +293,7 @@ class FusedEngine(Engine):
         self._deduplicated_batch = None
         if not self._is_one_kernel or self.processes.count == 1:
             return super().conclude(batch, first, reports)
-        found = summarize(reports) | critic_score(first, ProcessGroup())
+        found = summarize(reports) | pooled_explained_variance(first, ProcessGroup())
         found, arrays = self.processes.broadcast((found, self._table.arrays))
         self._assign(arrays)
         return found

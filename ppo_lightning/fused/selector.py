@@ -139,7 +139,7 @@ class FusedSelector(EngineSelector):
         """After an update, leave the fused engine if the loss took derivatives in any process."""
         if self._engine is None or self._served_graph is None or not has_own_loss(self._adapter):
             return
-        if any(self._processes.exchange(self._engine.has_met_derivatives)):
+        if any(self._processes.exchange(self._engine.loss_needs_autograd)):
             self.loss_takes_derivatives = True
             self._serve(self.obstacle())
 

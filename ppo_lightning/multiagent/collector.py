@@ -10,7 +10,11 @@ import numpy as np
 
 from ppo_lightning.algorithm.seeds import RandomStream, generator, one_seed
 from ppo_lightning.envs.spaces.layout import OWN
-from ppo_lightning.envs.stepping.single import AttributeSchedule, ReplayMismatchError, make_changes
+from ppo_lightning.envs.stepping.single import (
+    AttributeSchedule,
+    ReplayMismatchError,
+    apply_attribute_changes,
+)
 from ppo_lightning.envs.values import Episode, InfoKeysSeen, read_leaf, to_numpy
 from ppo_lightning.multiagent.env import NextEpisodeSeed
 from ppo_lightning.multiagent.env_batch import MultiAgentRunner
@@ -154,7 +158,7 @@ class MultiAgentCollector(Collector[MultiAgentRunner]):
         self._ongoing: list[MultiAgentEpisode] = []
         self._carried: list[TransitionArrays | None] = [None] * len(policies)
 
-    def _play(self, acts: Sequence[Act], number: int) -> CollectedSteps:
+    def _collect_steps(self, acts: Sequence[Act], number: int) -> CollectedSteps:
         if self._pool:
             self._pool.add_snapshot_if_due(self._settings)
             # One opponent for the episodes that begin now, so that its actions are batched.
@@ -163,7 +167,7 @@ class MultiAgentCollector(Collector[MultiAgentRunner]):
         episodes, env_steps = list[tuple[int, Episode]](), 0
         # In a very short rollout, no transition may be complete yet.
         for attempt in itertools.count():
-            env_steps += self._collect_steps(acts, (self._rank, number, attempt), episodes)
+            env_steps += self._step_envs(acts, (self._rank, number, attempt), episodes)
             rollouts = self._build_rollouts()
             if any(rollout.n_samples for rollout in rollouts):
                 break
@@ -194,7 +198,7 @@ class MultiAgentCollector(Collector[MultiAgentRunner]):
                 episode.opponent = self._opponent
         return episode
 
-    def _collect_steps(
+    def _step_envs(
         self, acts: Sequence[Act], rollout_key: tuple[int, ...], episodes: list[tuple[int, Episode]]
     ) -> int:
         """Step the environments into new transition builders, and return the number of steps.
@@ -220,7 +224,7 @@ class MultiAgentCollector(Collector[MultiAgentRunner]):
             return self._pool.player(member, group, envs.n_envs, rng, self._capacity)
 
         lockstep = bool(self._multi_agent.fixed) or any(
-            one.mixes_its_batch for one in self._policies
+            one.actions_depend_on_batch for one in self._policies
         )
         limits = self._capacity, self._closes_at, self._replay_limit
         stepper = _TrainingStepper(
@@ -336,7 +340,7 @@ class MultiAgentCollector(Collector[MultiAgentRunner]):
             BatchedPlayer(one, 1, at_random(np.random.default_rng(0)), 1)
             for one in multi_agent.layouts
         ]
-        make_changes(sub_env.assign, changes, -1)
+        apply_attribute_changes(sub_env.assign, changes, -1)
         episode = MultiAgentEpisode.start(self._envs, env, stored["seed"])
         episode.side, episode.opponent = stored["side"], stored["opponent"]
         episode.env_actions = to_numpy(stored["commands"]).tolist()
@@ -345,7 +349,7 @@ class MultiAgentCollector(Collector[MultiAgentRunner]):
             iter(to_numpy(stored["checksums"]).tolist()),
         )
         for t in range(length):
-            make_changes(sub_env.assign, changes, t)
+            apply_attribute_changes(sub_env.assign, changes, t)
             try:
                 actions = {}
                 for agent, observed in episode.last_step.to_act.items():
@@ -363,7 +367,7 @@ class MultiAgentCollector(Collector[MultiAgentRunner]):
             except Exception:
                 # If the replay has diverged, an action that was legal may no longer be.
                 raise ReplayMismatchError from None
-        make_changes(sub_env.assign, changes, length)
+        apply_attribute_changes(sub_env.assign, changes, length)
         hidden_states = stored["memories"].items()
         episode.hidden_states = {
             agent: m if m is None else to_numpy(m) for agent, m in hidden_states

@@ -67,7 +67,7 @@ class PettingZooSetup(AgentGroups):
         for player in self._players_from_checkpoints():
             player.require_digest(digests.get(player.given))
 
-    def drive_here(
+    def make_local_runner(
         self, recipe: EnvRecipe, made: Iterable[tuple[Any, Any]], watch: Watcher | None
     ) -> MultiAgentRunner:
         sub_envs = [
@@ -77,7 +77,7 @@ class PettingZooSetup(AgentGroups):
             sub_envs, sub_envs[0].agents, self, recipe.options, owned=not recipe.is_instance
         )
 
-    def drive_in_workers(
+    def make_subprocess_runner(
         self, recipe: EnvRecipe, env_identities: Sequence[EnvIdentity], first: EnvProxy | None
     ) -> MultiAgentRunner:
         keys = self.layouts[0].step_keys

@@ -17,7 +17,7 @@ from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.settings.options import AgentOptions, Settings
 
-LONE_AGENT = "agent"
+SINGLE_AGENT = "agent"
 
 
 def lay_out(
@@ -80,7 +80,7 @@ def agent_policy(
         )
     if agent is not None:
         raise PPOError(f"There is no agent {agent!r}: env has a single agent, so leave it out.")
-    return AgentPolicy(policies[LONE_AGENT])
+    return AgentPolicy(policies[SINGLE_AGENT])
 
 
 def policy_input(part: AgentPolicy, observation: Any, state: Any = None) -> tuple[Policy, Any]:

@@ -231,7 +231,7 @@ class ActionHead(nn.Module):
         self.register_buffer("limits", limits if options.censor_actions else None, persistent=False)
 
     @property
-    def has_own_distribution(self) -> bool:
+    def has_custom_distribution(self) -> bool:
         """Whether the user's `network.distribution` replaces the built-in Gaussian."""
         return self._make is not None
 

@@ -21,7 +21,7 @@ class SequenceIndex(NamedTuple):
     length: int
 
     @classmethod
-    def from_openings(cls, opens: np.ndarray, device: torch.device) -> "SequenceIndex":
+    def from_starts(cls, opens: np.ndarray, device: torch.device) -> "SequenceIndex":
         """Build the index from `opens`, which is True at each sample that begins a sequence.
 
         The sizes are computed on the CPU, and the tensors are then moved to `device`.

@@ -43,7 +43,7 @@ def updating(module: nn.Module) -> Iterator[None]:
                 rnn.training, rnn.dropout = False, dropout
 
 
-def running_layers(module: nn.Module) -> list[nn.Module]:
+def layers_with_running_estimates(module: nn.Module) -> list[nn.Module]:
     """Return a module's layers that keep running estimates in buffers, as spectral norm does.
 
     Layers that are frozen or in `eval()` are left out. So is BatchNorm: new statistics would undo
@@ -55,7 +55,9 @@ def running_layers(module: nn.Module) -> list[nn.Module]:
     if parameters and not any(parameter.requires_grad for parameter in parameters):
         return []
     own = [module] if module.training and saved_buffers(module) else []
-    return own + [layer for child in module.children() for layer in running_layers(child)]
+    return own + [
+        layer for child in module.children() for layer in layers_with_running_estimates(child)
+    ]
 
 
 @contextlib.contextmanager

@@ -38,11 +38,11 @@ class Policy(nn.Module):
         pointing = PointerHead(layout, head.width, settings.sets.hidden_size)
         self.actor, self.critic = build_networks(layout, settings, pointing.width)
         self.pointing = pointing if layout.pointers else None
-        self.head, self.first_signature = head, weight_signature(self.actor)
+        self.head, self.initial_weight_signature = head, weight_signature(self.actor)
         self.nested = ObservationNester(layout.observations, layout.observations.inputs)
         # A user's network may use integers as indices, so they stay raw unless keys are listed.
         observations = layout.observations
-        may_index = settings.network.has_own_parts and settings.normalize.observations is True
+        may_index = settings.network.has_custom_modules and settings.normalize.observations is True
         chosen = np.zeros(observations.width, bool)
         for leaf, columns in observations.columns.items():
             chosen[columns] = observations.continuous[columns] & (leaf in layout.standardized)
@@ -71,13 +71,13 @@ class Policy(nn.Module):
         return not any(p.requires_grad and p.numel() for p in self.actor.parameters())
 
     @property
-    def mixes_its_batch(self) -> bool:
+    def actions_depend_on_batch(self) -> bool:
         """Whether one row's action can depend on the other rows of the batch, if only by rounding.
 
         That is so with set observations, and with a user's distribution, which samples all rows
         from one random number generator.
         """
-        return self.head.has_own_distribution or bool(self.layout.observations.sets)
+        return self.head.has_custom_distribution or bool(self.layout.observations.sets)
 
     @property
     def all_statistics(self) -> list[Any]:

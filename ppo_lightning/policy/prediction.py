@@ -113,7 +113,7 @@ def evaluate_actions(
             )
         opens = to_numpy(episode_starts).astype(bool) | (np.arange(rows) == 0)
         states = torch.zeros(rows, policy.state_size, device=policy.device)
-        sequences = SequenceIndex.from_openings(opens, policy.device)
+        sequences = SequenceIndex.from_starts(opens, policy.device)
     with (hidden := LastHiddenLayer()).watching(policy.actor):
         distribution, values = policy(inputs, masks, states, sequences)
         return Outputs.of(distribution, chosen, values, hidden.latest)

@@ -90,7 +90,7 @@ def act(
         steps.log_probs[rows] = like(log_probs.float(), steps.log_probs)
         waiting.clear()
 
-    yield ActionChooser(choose, in_step=policy.mixes_its_batch)
+    yield ActionChooser(choose, in_step=policy.actions_depend_on_batch)
     if waiting:
         store_log_probs()
 

@@ -130,7 +130,7 @@ class Collector(abc.ABC, Generic[E]):
         """
 
     @abc.abstractmethod
-    def _play(self, acts: Sequence[Act], number: int) -> CollectedSteps:
+    def _collect_steps(self, acts: Sequence[Act], number: int) -> CollectedSteps:
         """Step the environments for rollout `number`, and add the steps to `elapsed`.
 
         Stepping goes on until some group has a sample.
@@ -161,7 +161,7 @@ class Collector(abc.ABC, Generic[E]):
 
         `acts` has an entry for each group of agents, and each group gets its own `Rollout`.
         """
-        collected = self._play(acts, number)
+        collected = self._collect_steps(acts, number)
         self._check_costs(collected)
         groups = list(
             map(RolloutStatistics.of, collected.rollouts, collected.has_masks, self._policies)
@@ -266,7 +266,7 @@ class Collector(abc.ABC, Generic[E]):
             return "replaying them did not lead to the saved observations"
 
 
-def play(
+def run_steps(
     envs: SingleAgentRunner,
     steps: RolloutBuffer,
     acting_context: AbstractContextManager[ActionChooser],
@@ -310,7 +310,7 @@ class SingleAgentCollector(Collector[SingleAgentRunner]):
             sums = np.zeros(envs.n_envs, np.int64)
             while not steps.idle.all():
                 left = cutoff - int(tracker.lengths[~steps.idle].max())
-                play(envs, steps, behaviour.begin(steps), min(steps.capacity, left))
+                run_steps(envs, steps, behaviour.begin(steps), min(steps.capacity, left))
                 finished.update(tracker.finished(steps))
                 sums += _checksum_of_each_env(steps)
                 steps.idle |= tracker.lengths >= cutoff
@@ -336,7 +336,7 @@ class SingleAgentCollector(Collector[SingleAgentRunner]):
         self._histories = [np.zeros((0, steps.layout.actions.width + 1))] * n_envs
         return steps
 
-    def _play(self, acts: Sequence[Act], number: int) -> CollectedSteps:
+    def _collect_steps(self, acts: Sequence[Act], number: int) -> CollectedSteps:
         (act,) = acts
         if self._steps is None or self._options.whole_episodes:
             self._steps = self._reset(number)
@@ -346,7 +346,7 @@ class SingleAgentCollector(Collector[SingleAgentRunner]):
         while not steps.grid(steps.valid).any():
             if steps.length:
                 steps.rewind()
-            play(self._envs, steps, act(steps, self._noise(steps, rng)), steps.capacity)
+            run_steps(self._envs, steps, act(steps, self._noise(steps, rng)), steps.capacity)
         episodes = self._tracker.finished(steps)
         if self._envs.sub_envs and not self._options.whole_episodes:
             self._extend_histories(steps)

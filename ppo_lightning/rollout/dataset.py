@@ -162,7 +162,7 @@ class RolloutSource:
         self._state.drop_episodes(self._processes.rank)
         return envs
 
-    def note_commit(self) -> None:
+    def reset_restart_count(self) -> None:
         """Reset the count of new environment restarts, now that the run's state includes them."""
         self.restarts.before, self.restarts.new = self._state.restarts, 0
 

@@ -168,7 +168,7 @@ def evaluate_in(
     with (
         # An environment may draw from the global generators, which training's environments share.
         seeded_globals(one_seed(seed, RandomStream.EVALUATION, 2), policies[0].device),
-        playing(policies, seed, deterministic) as (ours, rng),
+        as_behaviour_policies(policies, seed, deterministic) as (ours, rng),
     ):
         evaluation = evaluate(envs, ours, n_episodes, seed, cutoff, max_steps)
         for key in sorted(evaluation.unreported_costs - {*state.sparse_costs}):
@@ -195,7 +195,7 @@ def evaluate_rule(
 
 
 @contextlib.contextmanager
-def playing(
+def as_behaviour_policies(
     policies: Sequence[Policy], seed: int, deterministic: bool
 ) -> Iterator[tuple[list[BehaviourPolicy], np.random.Generator]]:
     """Put the policies in evaluation mode, and yield their behaviours and a seeded generator.

@@ -25,7 +25,7 @@ class MinibatchOrder(NamedTuple):
         """Return the index of minibatch `k`'s sequences on `device`, or None if not recurrent."""
         if self.opens is None:
             return None
-        return SequenceIndex.from_openings(self.opens[self.bounds[k] : self.bounds[k + 1]], device)
+        return SequenceIndex.from_starts(self.opens[self.bounds[k] : self.bounds[k + 1]], device)
 
 
 def draw_minibatches(

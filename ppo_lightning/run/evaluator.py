@@ -19,10 +19,10 @@ from ppo_lightning.rollout.dataset import RolloutSource
 from ppo_lightning.rollout.evaluation import (
     MAX_ENVS,
     Evaluation,
+    as_behaviour_policies,
     evaluate,
     evaluate_in,
     evaluate_rule,
-    playing,
 )
 from ppo_lightning.run.live import LiveRun
 from ppo_lightning.run.video import record
@@ -103,14 +103,14 @@ class PolicyEvaluator:
         is_unasked = as_in_training or (
             self.run.is_scored_unasked and not (options.every or options.env or options.kwargs)
         )
-        return options.reuse_envs or (is_unasked and not self.run.source.is_plentiful)
+        return options.reuse_envs or (is_unasked and not self.run.source.can_make_extra_envs)
 
     def stepping_together(self, as_in_training: bool) -> int:
         """Return how many environments step together in an evaluation, however few its episodes."""
         source = self.run.source
         if self.borrows_training_envs(as_in_training):
             return self._n_envs if source.is_batched or as_in_training else 1
-        return source.own_count or (min(self._n_envs, MAX_ENVS) if source.is_batched else 1)
+        return source.fixed_n_envs or (min(self._n_envs, MAX_ENVS) if source.is_batched else 1)
 
     def test_seed(self) -> int:
         """Return the seed of test episodes, which differ from those that chose `best.ckpt`."""
@@ -118,7 +118,7 @@ class PolicyEvaluator:
 
     @property
     def _n_envs(self) -> int:
-        return self.run.source.own_count or self.run.settings.n_envs or DEFAULT_N_ENVS
+        return self.run.source.fixed_n_envs or self.run.settings.n_envs or DEFAULT_N_ENVS
 
     def _env_identities(self, count: int, seed: int, in_training: bool) -> list[EnvIdentity]:
         """Return the indices and seeds of `count` evaluation environments.
@@ -156,7 +156,9 @@ class PolicyEvaluator:
             envs = source.drive(source.make_renderable("human"), policies[0].layout, multi_agent)
             with (
                 contextlib.closing(envs),
-                playing(policies, seed, self.run.settings.evaluation.deterministic) as (ours, _),
+                as_behaviour_policies(
+                    policies, seed, self.run.settings.evaluation.deterministic
+                ) as (ours, _),
             ):
                 return evaluate(envs, ours, *how)
 

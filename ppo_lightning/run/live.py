@@ -20,7 +20,7 @@ from ppo_lightning.rollout.evaluation import (
 )
 from ppo_lightning.rollout.processes import ProcessGroup
 from ppo_lightning.rollout.state import RunState
-from ppo_lightning.settings.options import OF_THE_WEIGHTS, EvaluationOptions, Settings
+from ppo_lightning.settings.options import PRESET_NETWORK_SETTINGS, EvaluationOptions, Settings
 from ppo_lightning.update.preset import stored_values
 
 _PROGRESS = "_progress"
@@ -123,7 +123,7 @@ class LiveRun:
         suggest. Returns whether the networks must be rebuilt.
         """
         stored = checkpoint["hyper_parameters"]
-        before, of_the_weights = self.settings, attrgetter(*OF_THE_WEIGHTS)
+        before, of_the_weights = self.settings, attrgetter(*PRESET_NETWORK_SETTINGS)
         if values := stored_values(stored, self.left_open):
             values["preset"] = stored["preset"]
             overruled = content.overruled_switches(checkpoint, before, self.left_open)

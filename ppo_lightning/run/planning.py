@@ -47,14 +47,14 @@ def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]
         multi_agent.load_fixed_players(given, loads_now=not isinstance(env, StoredEnv))
     left_open = preset.left_open(given)
     can_stagger = not (multi_agent or source.is_batched)
-    chosen = preset.choose(given, layouts, source.own_count, can_stagger) if left_open else {}
+    chosen = preset.choose(given, layouts, source.fixed_n_envs, can_stagger) if left_open else {}
     settings = given.changed(chosen)
     run = LiveRun(settings, source, spaces, multi_agent, layouts, state, left_open, processes)
     run.has_new_rate = given.was_given("learning_rate")
     if given.demonstrations is not None and left_open:
         from_scratch = given.changed({"demonstrations": None})
         from_scratch = from_scratch.changed(
-            preset.choose(from_scratch, layouts, source.own_count, can_stagger)
+            preset.choose(from_scratch, layouts, source.fixed_n_envs, can_stagger)
         )
         values = {name: attrgetter(name)(from_scratch) for name in left_open}
         run.choices_from_scratch = {

@@ -15,7 +15,7 @@ from ppo_lightning.run.live import LiveRun
 _SHARE_FOR_A_SCORE = 0.007
 
 
-class UnaskedEvaluator:
+class AutomaticEvaluator:
     """Runs the evaluations that the user did not ask for, within the run's `StepAllowance`.
 
     They score a policy that was trained before the run or that has constraints, and the final

@@ -20,7 +20,7 @@ from ppo_lightning.envs.making.source import EnvSource
 from ppo_lightning.envs.multi_agent import MultiAgentSetup
 from ppo_lightning.errors import PPOError, missing_extra
 from ppo_lightning.policy.policy import Policy
-from ppo_lightning.rollout.evaluation import Evaluation, evaluate, playing
+from ppo_lightning.rollout.evaluation import Evaluation, as_behaviour_policies, evaluate
 
 # Browsers slow down a GIF that is any faster.
 _GIF_FPS = 50
@@ -129,7 +129,7 @@ def record(
         ) as envs,
         _offscreen(env),
         naming("Rendering", source.env),
-        playing(policies, seed, deterministic) as (ours, _),
+        as_behaviour_policies(policies, seed, deterministic) as (ours, _),
     ):
         return evaluate(envs, ours, n_episodes, seed, cutoff, max_steps)
 

@@ -275,7 +275,7 @@ class NetworkOptions(Options):
     )
 
     @property
-    def has_own_parts(self) -> bool:
+    def has_custom_modules(self) -> bool:
         """Whether the user supplied a custom encoder, actor, critic or recurrent layer."""
         is_stock = isinstance(self.memory, str | None)
         return not (is_stock and self.encoder is self.actor is self.critic is None)
@@ -581,15 +581,15 @@ class Settings(Options):
 
 GROUPS = tuple(field.name for field in fields(Settings) if "group" in field.metadata)
 # The settings that the preset may choose and that the networks are built from.
-OF_THE_WEIGHTS = (
+PRESET_NETWORK_SETTINGS = (
     *("network.hidden_sizes", "network.activation", "network.layer_norm"),
     *("network.log_std_init", "network.censor_actions", "network.share_encoder"),
 )
 # Every setting that this or an earlier preset may choose. A resume reads them from its checkpoint.
-CHOOSABLE = (
+PRESET_SETTINGS = (
     *("n_envs", "n_steps", "batch_size", "n_epochs", "learning_rate", "gamma", "gae_lambda"),
     *("clip_range", "ent_coef", "vf_coef", "max_grad_norm", "target_kl"),
-    *OF_THE_WEIGHTS,
+    *PRESET_NETWORK_SETTINGS,
     *("network.max_std", "update.recompute_advantages", "update.average_reward"),
     *("update.fit_horizon", "exploration.noise_exponent", "exploration.novelty"),
     *("exploration.only_if_sparse", "exploration.fit_noise", "update.fit_actor_rate"),

@@ -98,7 +98,7 @@ class _RandomActionChecker:
         count = run.source.count(run.settings.n_envs)
         if "n_envs" in run.left_open and run.settings.env_options.vectorization == "sync":
             # With fewer sub-environments, each gets further into its episodes.
-            count = run.source.own_count or 2
+            count = run.source.fixed_n_envs or 2
         wanted = env_identities(count, run.state.seed, 0, 1)
         return contextlib.closing(
             run.source.open(run.layouts[0], run.multi_agent, wanted, None, RestartBudget())
@@ -142,7 +142,7 @@ class _RandomActionChecker:
         run, source = self._run, self._run.source
         if source.shares_a_process(source.count(run.settings.n_envs)):
             opened = contextlib.closing(source.open_pair(run.layouts[0], run.multi_agent))
-        elif self._n_envs > 1 and source.own_count:
+        elif self._n_envs > 1 and source.fixed_n_envs:
             opened = self._opened()
         else:
             return False

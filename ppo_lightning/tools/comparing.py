@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from ppo_lightning.checkpoint.atomic import replacing
-from ppo_lightning.checkpoint.file import plain_parts_of
-from ppo_lightning.checkpoint.lock import sole_use_of
+from ppo_lightning.checkpoint.file import peek_checkpoint
+from ppo_lightning.checkpoint.lock import lock_folder
 from ppo_lightning.checkpoint.migrations import upgrade_comparison
 from ppo_lightning.errors import PPOError, missing_extra
 from ppo_lightning.module import PPOModule
@@ -114,7 +114,7 @@ def run_comparison(
         )
     for file_name in _RESULT_FILES:
         refuse_overwriting_input(out / file_name, list(configs.values()))
-    with sole_use_of(out):
+    with lock_folder(out):
         for name, config in configs.items():
             configs[name], modules[name] = _claim(folders[name], config, modules[name], name)
         stored = {
@@ -169,7 +169,7 @@ def _claim(folder: Path, config: RunConfig, module: PPOModule, name: str) -> Bui
 def _stored_record(folder: Path) -> ConfigRecord | None:
     """Return the record of the config whose runs `folder` holds, in the current format."""
     last = next(folder.glob("*/checkpoints/last.ckpt"), None)
-    checkpoint = plain_parts_of(last) if last else None
+    checkpoint = peek_checkpoint(last) if last else None
     settings = settings_in(checkpoint["hyper_parameters"]) if checkpoint else {}
     return upgrade_comparison(_read_json(folder / _SETTINGS_FILE), settings)
 

@@ -37,7 +37,7 @@ class EpochReport(NamedTuple):
     passed_target_kl: bool
 
 
-def own_terms(terms: Mapping[str, Term]) -> dict[str, Term]:
+def custom_terms(terms: Mapping[str, Term]) -> dict[str, Term]:
     """Return the loss terms that the user has added. Raise if one takes a metric's name."""
     for name in _RESERVED_NAMES.intersection(terms):
         raise PPOError(f"loss() names a term {name!r}, but train/{name} is taken. Rename it.")
@@ -67,7 +67,9 @@ def mean_of(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
     return {name: sum(row.get(name, 0.0) for row in rows) / len(rows) for name in names}
 
 
-def critic_score(targets: AdvantageEstimates, processes: ProcessGroup) -> dict[str, float]:
+def pooled_explained_variance(
+    targets: AdvantageEstimates, processes: ProcessGroup
+) -> dict[str, float]:
     """Return the share of its targets' variance that the critic explains, over all processes."""
     # torchmetrics' own way to pool would hand NCCL tensors on the CPU.
     pairs = processes.exchange(torch.stack([targets.values, targets.returns]).numpy(force=True))

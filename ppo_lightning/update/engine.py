@@ -17,7 +17,12 @@ from ppo_lightning.rollout.rollout import Rollout
 from ppo_lightning.settings.options import Settings
 from ppo_lightning.torch_private import tree_leaves
 from ppo_lightning.update.adapter import TrainerAdapter
-from ppo_lightning.update.diagnostics import EpochReport, critic_score, mean_of, summarize
+from ppo_lightning.update.diagnostics import (
+    EpochReport,
+    mean_of,
+    pooled_explained_variance,
+    summarize,
+)
 from ppo_lightning.update.epochs import EpochData
 from ppo_lightning.update.objective import AdvantageEstimates, PreparedRollout, per_sample
 from ppo_lightning.update.optimizers import held_by
@@ -41,7 +46,7 @@ class Engine(abc.ABC):
         )
 
     @property
-    def has_met_derivatives(self) -> bool:
+    def loss_needs_autograd(self) -> bool:
         """Whether the loss has taken or hooked a derivative that this engine cannot follow."""
         return False
 
@@ -60,7 +65,7 @@ class Engine(abc.ABC):
     def estimate_advantages(self, batch: PreparedRollout) -> AdvantageEstimates:
         """Run the critic on the rollout, and return the values, advantages and critic's targets."""
 
-    def targets_by_objective(
+    def estimate_with_module(
         self, batch: PreparedRollout, all_values: Tensor
     ) -> AdvantageEstimates:
         """Compute advantages and targets from the critic's outputs, with the module's `advantages`.
@@ -89,7 +94,7 @@ class Engine(abc.ABC):
         Afterwards, every process has the same metrics and the same networks.
         """
         pooled = mean_of(self.processes.exchange(summarize(reports)))
-        return pooled | critic_score(first, self.processes)
+        return pooled | pooled_explained_variance(first, self.processes)
 
     def parameters(self) -> list[Tensor]:
         """Return every parameter of the model and of its optimisers, once each.

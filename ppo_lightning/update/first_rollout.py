@@ -34,7 +34,7 @@ def find_fault(
     rows = slice(0, rollout.n_samples, math.ceil(rollout.n_samples / _SAMPLES))
     raw, states = rollout.observations.take(rows), _take(rollout.states, rows)
     with evaluating(policy):
-        if settings.network.has_own_parts and _is_random_or_mixes_rows(policy, raw, states):
+        if settings.network.has_custom_modules and _is_random_or_mixes_rows(policy, raw, states):
             return (
                 "The actor gives other outputs for the same observation, even in evaluation mode, "
                 "so the probability ratio would be wrong. It must draw no noise, as F.dropout does "
@@ -81,7 +81,9 @@ def is_pretrained(policy: Policy, settings: Settings) -> bool:
     # Most ways to initialise a layer give it equal biases, and PyTorch's own bounds its weights.
     layers = [one for one in policy.actor.modules() if isinstance(one, nn.Linear)]
     uneven = [one for one in layers if one.bias is not None and one.bias.diff().any()]
-    if not math.isclose(weight_signature(policy.actor), policy.first_signature, rel_tol=1e-4):
+    if not math.isclose(
+        weight_signature(policy.actor), policy.initial_weight_signature, rel_tol=1e-4
+    ):
         # Before a LayerNorm, our first layer starts with uneven biases.
         return len(uneven) > settings.network.layer_norm
     given = settings.network.encoder, settings.network.memory, settings.network.actor

@@ -51,7 +51,7 @@ class LearnerGroup:
         is_new = not (state.rollouts or state.arrived_trained)
         for policy in policies.values():
             if is_new and not settings.was_given("network.rescale_actions"):
-                policy.layout.actions.require_meant_bounds()
+                policy.layout.actions.refuse_huge_ranges()
             require_known_channels(policy.layout.observations.images, settings.network.channels)
         self.rates = LearningRates(adapter, settings.learning_rate, state)
         self.learners = [

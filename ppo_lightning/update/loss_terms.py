@@ -73,7 +73,7 @@ def joint_loss(
     require_scalars(terms)
     loss = functools.reduce(torch.add, terms.values())
 
-    scalars = {"loss": loss, **diagnostics.own_terms(terms)}
+    scalars = {"loss": loss, **diagnostics.custom_terms(terms)}
     log_ratio = outputs.log_probs.detach() - minibatch.old_log_probs
     # The policy and value losses are logged even if the user's loss leaves them out.
     if POLICY_LOSS in terms:

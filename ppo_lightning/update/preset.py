@@ -13,7 +13,7 @@ from typing import Any
 from ppo_lightning.algorithm.adaptation import entropy_factor, noise_factor
 from ppo_lightning.envs.spaces.layout import SpaceLayout
 from ppo_lightning.policy.images import is_grid
-from ppo_lightning.settings.options import CHOOSABLE, DEFAULT_N_ENVS, Settings
+from ppo_lightning.settings.options import DEFAULT_N_ENVS, PRESET_SETTINGS, Settings
 
 _MINIBATCHES, _LEAST_STEPS = 8, 16
 # The choices that a user is likeliest to want to change.
@@ -25,7 +25,7 @@ _WORTH_SHOWING = (
 
 def left_open(settings: Settings) -> list[str]:
     """Return the names of the settings that the preset may choose, as the user gave none."""
-    return [name for name in CHOOSABLE if settings.preset and not settings.was_given(name)]
+    return [name for name in PRESET_SETTINGS if settings.preset and not settings.was_given(name)]
 
 
 def choose(

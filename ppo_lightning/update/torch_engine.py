@@ -12,7 +12,7 @@ from ppo_lightning.algorithm.losses import approximate_kl
 from ppo_lightning.envs.spaces.observations import Observations
 from ppo_lightning.envs.stepping.buffer import ActionChooser, RolloutBuffer
 from ppo_lightning.policy.memory import SequenceIndex
-from ppo_lightning.policy.modes import evaluating, running_layers, tracking, updating
+from ppo_lightning.policy.modes import evaluating, layers_with_running_estimates, tracking, updating
 from ppo_lightning.policy.networks import LastHiddenLayer
 from ppo_lightning.policy.outputs import Outputs
 from ppo_lightning.policy.policy import Policy
@@ -77,7 +77,7 @@ class TorchEngine(Engine):
                 chunks.append(
                     self.policy.values(batch.inputs.take(rows), _take(rollout.states, rows))
                 )
-        return self.targets_by_objective(batch, torch.cat(chunks))
+        return self.estimate_with_module(batch, torch.cat(chunks))
 
     def loss(
         self, inputs: PolicyInputs, minibatch: Minibatch
@@ -107,7 +107,10 @@ class TorchEngine(Engine):
 
     def _track_statistics(self, batch: PreparedRollout) -> None:
         """Update the user's layers that keep running estimates, as spectral norm does."""
-        layers = [*running_layers(self.policy.actor), *running_layers(self.policy.critic)]
+        layers = [
+            *layers_with_running_estimates(self.policy.actor),
+            *layers_with_running_estimates(self.policy.critic),
+        ]
         if not layers or min(batch.rollout.shares) < 2:
             return
         count = batch.rollout.n_samples

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box
 from torch.utils._pytree import tree_map
 
 from ppo_lightning import PPOError, PPOModule
-from ppo_lightning.checkpoint.file import plain_parts_of
+from ppo_lightning.checkpoint.file import peek_checkpoint
 from ppo_lightning.multiagent.players import BatchedPlayer
 from tests.support.envs import Bandit
 from tests.support.processes import in_new_process
@@ -198,7 +198,7 @@ def test_an_earlier_formats_file_that_holds_objects_still_tells_whose_it_is():
     checkpoint = torch.load(FORMATS / "3-limited.ckpt", weights_only=True)
     torch.save(checkpoint | {"mine": np.eye(2)}, "mine.ckpt")
     seed = checkpoint["ppo_lightning"]["run"]["seed"]
-    assert plain_parts_of("mine.ckpt")["ppo_lightning"]["run"]["seed"] == seed
+    assert peek_checkpoint("mine.ckpt")["ppo_lightning"]["run"]["seed"] == seed
 
 
 def test_a_finished_module_can_be_tested_from_its_best_checkpoint():

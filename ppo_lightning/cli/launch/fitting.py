@@ -110,7 +110,9 @@ def make_module(
     changes = given.arguments(cls, checkpoint["hyper_parameters"])
     _refuse_start_only_changes(checkpoint, changes)
     arguments = stored_arguments(checkpoint, changes, options.allow_import)
-    module = subclasses.construct(cls, subclasses.taken_by(cls, arguments, changes), changes)
+    module = subclasses.construct(
+        cls, subclasses.accepted_arguments(cls, arguments, changes), changes
+    )
     require_same_start(checkpoint, module.group_policies, module.live_run.spaces, module.settings)
     freeze_as_stored(checkpoint, module)
     return module

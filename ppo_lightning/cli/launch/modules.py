@@ -10,7 +10,7 @@ from typing import Any
 
 from lightning.pytorch import seed_everything
 
-from ppo_lightning.checkpoint.checks import is_a_policys
+from ppo_lightning.checkpoint.checks import is_policy_key
 from ppo_lightning.checkpoint.file import file_in, read_checkpoint
 from ppo_lightning.checkpoint.migrations import SECTION
 from ppo_lightning.cli.launch.config import MergedConfig
@@ -96,7 +96,7 @@ def _load(options: Namespace, given: MergedConfig) -> PPOModule:
         cls = class_of_run(checkpoint, options, given)
     except PPOError:
         # A subclass that only trained differently is not needed to run the policy.
-        if given.module or not all(map(is_a_policys, checkpoint["state_dict"])):
+        if given.module or not all(map(is_policy_key, checkpoint["state_dict"])):
             raise
         trained_by, cls = checkpoint[SECTION]["run"]["trained_by"], PPOModule
         print(f"Loading as PPOModule. For {trained_by}'s methods, add --module.", file=sys.stderr)

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from ppo_lightning.checkpoint.subclasses import own_parameters
 from ppo_lightning.cli.launch.config import MergedConfig
 from ppo_lightning.errors import PPOError
-from ppo_lightning.settings.options import CHOOSABLE, Settings
+from ppo_lightning.settings.options import PRESET_SETTINGS, Settings
 from ppo_lightning.settings.references import to_plain
 from ppo_lightning.settings.rules import (
     BOOLEAN,
@@ -189,7 +189,7 @@ def model_section(given: MergedConfig) -> dict[str, Any]:
     section = to_plain(given.arguments(cls, {}))
     # A default would count as given, and leave a preset nothing to choose.
     for name, default, _ in _arguments_of(cls):
-        if section.get("preset", "auto") and name in CHOOSABLE:
+        if section.get("preset", "auto") and name in PRESET_SETTINGS:
             continue
         group, _, key = name.rpartition(".")
         (section.setdefault(group, {}) if group else section).setdefault(key, default)

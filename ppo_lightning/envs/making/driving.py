@@ -18,7 +18,7 @@ from ppo_lightning.envs.stepping.worker_process import WorkerEnv
 from ppo_lightning.envs.stepping.workers import EnvProxy, start_remotes
 
 
-def drive_here(
+def make_local_runner(
     recipe: EnvRecipe,
     made: Sequence[Any],
     layout: SpaceLayout,
@@ -40,7 +40,7 @@ def drive_here(
     pairs = list(itertools.zip_longest(made, remakers))
     envs: EnvRunner
     if multi_agent:
-        envs = multi_agent.drive_here(recipe, pairs, watch)
+        envs = multi_agent.make_local_runner(recipe, pairs, watch)
     elif is_batch(made[0]):
         takes_seeds = options.vectorization != "envpool"
         envs = VectorEnvRunner(made[0], layout, keys, owned, bootstraps, takes_seeds)
@@ -51,7 +51,7 @@ def drive_here(
     return envs
 
 
-def drive_in_workers(
+def make_subprocess_runner(
     recipe: EnvRecipe,
     env_identities: Sequence[EnvIdentity],
     first: EnvProxy | None,
@@ -65,7 +65,7 @@ def drive_in_workers(
     """
     options = recipe.options
     if multi_agent:
-        return multi_agent.drive_in_workers(recipe, env_identities, first)
+        return multi_agent.make_subprocess_runner(recipe, env_identities, first)
     how = options.info_keys, cutoff, layout.finds_masks, layout.step_keys
     remotes = start_remotes(
         RemoteEnv, recipe, env_identities, functools.partial(WorkerEnv, *how), first

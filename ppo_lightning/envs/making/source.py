@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import gymnasium
 from gymnasium.vector import SyncVectorEnv
 
-from ppo_lightning.envs.making.driving import drive_here, drive_in_workers
+from ppo_lightning.envs.making.driving import make_local_runner, make_subprocess_runner
 from ppo_lightning.envs.making.probing import EnvDescription, examine
 from ppo_lightning.envs.making.recipe import EnvIdentity, EnvRecipe, env_identities, is_batch
 from ppo_lightning.envs.making.wrappers import (
@@ -203,16 +203,16 @@ class EnvSource:
         return self._probe.time_limit if self._probe else None
 
     @property
-    def is_plentiful(self) -> bool:
+    def can_make_extra_envs(self) -> bool:
         """Whether a few extra environments may be made although the user did not ask for them."""
-        return not (self._is_costly or self.own_count or self.options.max_restarts)
+        return not (self._is_costly or self.fixed_n_envs or self.options.max_restarts)
 
     @property
     def is_batched(self) -> bool:
         return bool(self._probe and self._probe.batch_size)
 
     @property
-    def own_count(self) -> int | None:
+    def fixed_n_envs(self) -> int | None:
         """The number of environments in an instance or a ready-made vector env, or else None.
 
         None means that the number can be chosen, or that the environment has not been probed.
@@ -226,13 +226,13 @@ class EnvSource:
 
         An instance has its own number, which `n_envs` must not contradict.
         """
-        if self.own_count and n_envs not in (None, self.own_count):
+        if self.fixed_n_envs and n_envs not in (None, self.fixed_n_envs):
             raise PPOError(
-                f"n_envs is {n_envs}, but {self._recipe.setting} holds {self.own_count} "
+                f"n_envs is {n_envs}, but {self._recipe.setting} holds {self.fixed_n_envs} "
                 "environment(s), and an instance is never copied. Leave n_envs out, or give an id "
                 "or a factory."
             )
-        return self.own_count or n_envs or DEFAULT_N_ENVS
+        return self.fixed_n_envs or n_envs or DEFAULT_N_ENVS
 
     def open(
         self,
@@ -256,10 +256,12 @@ class EnvSource:
         cutoff = options.episode_cutoff if needs_an_end else None
         spare, bootstraps = self._take_spare(wanted[0]), bool(update and update.bootstrap)
         if options.vectorization == "async":
-            envs = drive_in_workers(recipe, wanted, spare, layout, multi_agent, cutoff)
+            envs = make_subprocess_runner(recipe, wanted, spare, layout, multi_agent, cutoff)
         else:
             made = self._make_here(wanted, spare, trains=update is not None)
-            envs = drive_here(recipe, made, layout, multi_agent, None, bootstraps, cutoff, wanted)
+            envs = make_local_runner(
+                recipe, made, layout, multi_agent, None, bootstraps, cutoff, wanted
+            )
         envs.restarts, envs.time_limit = restarts, envs.time_limit or probe.time_limit
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(envs.close)
@@ -276,7 +278,7 @@ class EnvSource:
         """Return whether any two of `count` separately made environments would share a process."""
         options = self.options
         processes = (options.n_workers or count) if options.vectorization == "async" else 1
-        return processes < count and not (self._is_made_as_batch or self.own_count)
+        return processes < count and not (self._is_made_as_batch or self.fixed_n_envs)
 
     def open_pair(self, layout: SpaceLayout, multi_agent: MultiAgentSetup | None) -> EnvRunner:
         """Return a runner of two environments in one process, to test if they are independent."""
@@ -288,14 +290,14 @@ class EnvSource:
             multi_agent = copy.copy(multi_agent)
             multi_agent.fixed = {}
         if self.options.vectorization == "async":
-            return drive_in_workers(recipe, wanted, None, layout, multi_agent, None)
+            return make_subprocess_runner(recipe, wanted, None, layout, multi_agent, None)
         with contextlib.ExitStack() as on_failure:
             made = []
             for identity in wanted:
                 made.append(env := recipe.make(*identity)[0])
                 require_unused([env], recipe.setting)
                 on_failure.callback(env.close)
-            envs = drive_here(recipe, made, layout, multi_agent)
+            envs = make_local_runner(recipe, made, layout, multi_agent)
             on_failure.pop_all()
         return envs
 
@@ -321,12 +323,16 @@ class EnvSource:
                 "environment."
             )
         env = self.make_one(self._first.number)
-        return drive_here(self._recipe, [env], layout, None, watch, env_identities=[self._first])
+        return make_local_runner(
+            self._recipe, [env], layout, None, watch, env_identities=[self._first]
+        )
 
     def _make_here(self, wanted: Sequence[EnvIdentity], spare: Any, trains: bool) -> list[Any]:
         """Return the environments `wanted`, made in this process, starting with any `spare`."""
         made = [spare] if spare else []
-        for identity in wanted[len(made) : 1 if self._is_made_as_batch or self.own_count else None]:
+        for identity in wanted[
+            len(made) : 1 if self._is_made_as_batch or self.fixed_n_envs else None
+        ]:
             made.append(self._recipe.make(*identity, len(wanted), trains)[0])
         if type(made[0]) is SyncVectorEnv and not self._is_made_as_batch:
             # Unpack it: on their own, its environments step faster and can be replayed.
@@ -341,7 +347,7 @@ class EnvSource:
         watch: Watcher | None = None,
     ) -> EnvRunner:
         """Return a runner for one environment that `make_one` has made."""
-        return drive_here(self._recipe, [env], layout, multi_agent, watch)
+        return make_local_runner(self._recipe, [env], layout, multi_agent, watch)
 
 
 def refuse_options_for_instance(recipe: EnvRecipe) -> None:

@@ -76,7 +76,7 @@ class ActionLayout:
         """Return the continuous columns of the policy's `actions`, clipped to their bounds."""
         return actions[:, len(self.segments) :].clip(*self.gaussian_bounds)
 
-    def require_meant_bounds(self) -> None:
+    def refuse_huge_ranges(self) -> None:
         """Raise if a rescaled action's range is so large that it may stand for "no bound".
 
         Exploration noise on that scale would never find the useful actions.

@@ -131,7 +131,7 @@ class SpaceLayout:
         return sorted(pointers, key=lambda pointer: pointer.logits.start)
 
     @property
-    def open_mapping(self) -> np.ndarray:
+    def mapping_for_any_set_size(self) -> np.ndarray:
         """`ActionLayout.mapping`, with the upper bound lifted for actions that pick from a set.
 
         Such an action can then pick from a set of any size.

@@ -45,7 +45,7 @@ class EpisodeReplay(NamedTuple):
     changes: AttributeSchedule
 
 
-def make_changes(
+def apply_attribute_changes(
     assign: Callable[[str, Any], None], changes: AttributeSchedule, played: int
 ) -> None:
     """Apply the attribute changes that were made after `played` steps, or -1 for before a reset."""
@@ -192,9 +192,9 @@ class SingleEnv:
 
         None means that the replay has diverged from its recording.
         """
-        make_changes(self.assign, replay.changes, -1)
+        apply_attribute_changes(self.assign, replay.changes, -1)
         outcome = self._reset_as_at(replay.origin)
-        make_changes(self.assign, replay.changes, 0)
+        apply_attribute_changes(self.assign, replay.changes, 0)
         for played, action in enumerate(replay.actions, 1):
             if replay.checksums[played - 1] not in (0, replay.checksum(outcome[0])):
                 return None
@@ -209,7 +209,7 @@ class SingleEnv:
                 if report is not None or restart is None:
                     return None
                 outcome = restart
-            make_changes(self.assign, replay.changes, played)
+            apply_attribute_changes(self.assign, replay.changes, played)
         return outcome
 
     def _reset_as_at(self, origin: Origin) -> tuple[Any, dict[str, Any]]:

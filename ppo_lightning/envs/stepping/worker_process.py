@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import gymnasium
 
-from ppo_lightning.algorithm.randomness import own_the_process
+from ppo_lightning.algorithm.randomness import reseed_after_fork
 from ppo_lightning.envs.making.probing import EnvDescription, examine
 from ppo_lightning.envs.making.recipe import EnvRecipe
 from ppo_lightning.envs.stepping.restarts import SharedWorkerError
@@ -220,7 +220,7 @@ def serve(connection: Connection, pulse: Pulse, recipe: Any, seed: int) -> None:
     A process that was not forked gets its recipe pickled, with the parent's Gymnasium registry.
     """
     _set_up_process()
-    own_the_process(seed)
+    reseed_after_fork(seed)
     server, method = None, ""
     while method != "close":
         request = connection.recv_bytes()

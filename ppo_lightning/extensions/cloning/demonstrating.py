@@ -18,7 +18,7 @@ from ppo_lightning.envs.stepping.buffer import ActionChooser
 from ppo_lightning.envs.stepping.restarts import RestartBudget
 from ppo_lightning.errors import PPOError
 from ppo_lightning.rollout.behaviours import at_random
-from ppo_lightning.rollout.collector import play
+from ppo_lightning.rollout.collector import run_steps
 
 _SHARE_OF_BUDGET, _FEWEST_STEPS, _MOST_STEPS = 0.1, 256, 20_000
 # Now and then a random action is taken, so that the clone also learns how the function recovers.
@@ -57,6 +57,6 @@ def demonstrate(
     with contextlib.closing(envs), seeded_globals(first := one_seed(seed, RandomStream.CLONING, 2)):
         steps = envs.reset([first], count, torch.device("cpu"))
         with at_random(rng).begin(steps) as random_policy:
-            play(envs, steps, contextlib.nullcontext(ActionChooser(choose)), count)
+            run_steps(envs, steps, contextlib.nullcontext(ActionChooser(choose)), count)
     masks = steps.masks[:count] if steps.masked else None
     return steps.observations.take(slice(count)), steps.actions, masks, steps.first[:count]

@@ -145,7 +145,7 @@ class _CloningFit:
         if policy.state_size:
             states = torch.zeros(len(rows), policy.actor.state_size, device=policy.device)
             opens = self._starts[rows] | (np.diff(rows, prepend=-2) != 1)
-            sequences = SequenceIndex.from_openings(opens, policy.device)
+            sequences = SequenceIndex.from_starts(opens, policy.device)
         masks = None if self._masks is None else self._masks[rows]
         return policy.act(self._inputs.take(rows), masks, states, sequences)[0]
 

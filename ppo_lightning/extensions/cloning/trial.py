@@ -13,7 +13,7 @@ from ppo_lightning.envs.stepping.base import EnvRunner
 from ppo_lightning.envs.stepping.buffer import RolloutBuffer
 from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.policy.policy import Policy
-from ppo_lightning.rollout.evaluation import evaluate, playing
+from ppo_lightning.rollout.evaluation import as_behaviour_policies, evaluate
 
 # At most five trials of this many episodes each share a tenth of `total_timesteps`.
 _TRIALS, EPISODES, _SHARE_OF_BUDGET = 5, 8, 0.1
@@ -49,7 +49,7 @@ class CloneTrial:
         kept = own.clone()
         own.copy_(log_std)
         try:
-            with playing([policy], seed, deterministic=False) as ((behaviour,), _):
+            with as_behaviour_policies([policy], seed, deterministic=False) as ((behaviour,), _):
                 evaluation = evaluate(
                     envs, [behaviour._replace(begin=begin)], EPISODES, seed, max_steps, max_steps
                 )

@@ -10,7 +10,7 @@ from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.dataset import RolloutSource
 from ppo_lightning.rollout.evaluation import Evaluation
 from ppo_lightning.run.live import LiveRun
-from ppo_lightning.run.unasked import UnaskedEvaluator
+from ppo_lightning.run.unasked import AutomaticEvaluator
 
 # The shares of the run's steps for the probes that steer the multipliers, and for judging policies
 # before the final one. The final policy may use all that is left of the `StepAllowance`.
@@ -19,7 +19,7 @@ _SHARE_FOR_PROBES, _SHARE_FOR_JUDGING = 0.04, 0.02
 _MOST_JUDGED, _MOST_PROBED = 10_000, 1_000
 
 
-class CostSampler(UnaskedEvaluator):
+class CostSampler(AutomaticEvaluator):
     """Measures the costs of the policy as it would be deployed, by running extra episodes.
 
     A probe is a few such episodes whose costs steer the Lagrange multipliers. All steps come out of

@@ -36,7 +36,7 @@ def start_from(checkpoint: Mapping[str, Any], module: Any, run: LiveRun) -> None
                 if {*own} & {*run.multi_agent.groups[name]}
             ]
         if sources := sources or list(stored) * (len(stored) == 1):
-            checks.require_same_meaning(stored[sources[0]].settings, run.settings)
+            checks.require_compatible_warm_start(stored[sources[0]].settings, run.settings)
             old, new = _with_frames(stored[sources[0]], policy, run)
             if (
                 multi_agent
@@ -50,7 +50,7 @@ def start_from(checkpoint: Mapping[str, Any], module: Any, run: LiveRun) -> None
             changes += transfer_weights(old, new)
         else:
             changes.append(f"the group {name} is new, and starts untrained")
-    others = {k: v for k, v in checkpoint["state_dict"].items() if not checks.is_a_policys(k)}
+    others = {k: v for k, v in checkpoint["state_dict"].items() if not checks.is_policy_key(k)}
     try:
         unused = module.load_state_dict(others, strict=False).unexpected_keys
     except RuntimeError as error:

@@ -83,7 +83,7 @@ class _AxisLabels:
         means = self._numbers(
             *(leaf for leaf in actions.columns if leaf not in actions.categorical)
         )
-        if not self._policy.head.has_own_distribution:
+        if not self._policy.head.has_custom_distribution:
             self._labels[self._policy.actor.log_std] = means, None
         logits = (
             _units((leaf.name, "query"), query) if leaf in chosen else self._categories(leaf)
@@ -258,7 +258,7 @@ def _preserve_env_actions(old: LabelledPolicy, new: LabelledPolicy) -> None:
     taken, put = matched(old.numbers(*before.columns), new.numbers(*after.columns))
     is_gaussian = (put >= len(after.segments)) & (after.mapping[0, put] > 0)
     theirs, ours = before.mapping[:, taken[is_gaussian]], after.mapping[:, put[is_gaussian]]
-    if policy.settings.network.actor is not None or policy.head.has_own_distribution:
+    if policy.settings.network.actor is not None or policy.head.has_custom_distribution:
         if (theirs[:2] != ours[:2]).any():
             raise PPOError(
                 "The action's bounds cannot change under your own actor or distribution."
