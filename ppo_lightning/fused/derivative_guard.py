@@ -32,7 +32,7 @@ class DerivativeGuard:
         return dict(zip(arrays, _FromKernels.apply(self, arrays, *self._sources), strict=True))
 
     def intermediate(self, name: str, array: np.ndarray) -> Tensor:
-        """Return a hidden value as a tensor that refuses hooks and derivatives of the loss's own."""
+        """Return a hidden value as a tensor on which the loss can take or hook no derivative."""
         # It may first be read where gradients are off.
         with torch.enable_grad():
             tensor = self.outputs({name: array})[name].as_subclass(_Intermediate)
