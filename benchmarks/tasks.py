@@ -301,7 +301,12 @@ _BROUGHT = {
     "rig-free": brought("the same, with no limit", "brought:Rig", 100_000, first=510),
     "gamble": limited("Gamble", 30_000, "crash", 0.01, 10_000, measures.best_return_and_cost),
     "battery": brought(
-        "`Battery`, limit 10", "brought:Battery", 300_000, constraints={"cost": 10}, **_LIMITED
+        "`Battery`, limit 10",
+        "brought:Battery",
+        300_000,
+        first=510,
+        constraints={"cost": 10},
+        **_LIMITED,
     ),
     "battery-units": brought(
         "the same, costs x 1,000, rewards x 0.001",

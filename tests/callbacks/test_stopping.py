@@ -67,7 +67,7 @@ def test_an_environments_exception_leaves_the_same(engine):
     assert stop.value.__notes__ == [f"Raised at step 70 of environment 0. {advice}"]
     # But for the episodes in progress, which would lead a resumed run into the same crash.
     found = differences(LAST, fit_and_save(small(**settings), "two", max_epochs=2))
-    assert [place for place in found if not re.search("'(bookmarks|crashes)'", place)] == []
+    assert [place for place in found if not re.search("'(collector_states|crashes)'", place)] == []
 
 
 def test_a_diverging_update_is_undone_before_it_is_saved(engine):

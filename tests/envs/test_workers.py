@@ -1,5 +1,8 @@
 """Workers share the environments out, and the order in which they finish changes no value."""
 
+import gc
+import multiprocessing
+import os
 import random
 import time
 from pathlib import Path
@@ -129,3 +132,22 @@ def test_evaluating_in_the_training_environments_resumes_exactly(env):
 def test_what_cannot_apply_is_refused(env, settings, message):
     with pytest.raises(PPOError, match=message):
         small(env, **settings)
+
+
+def test_a_forked_worker_leaves_the_parents_garbage_alone():
+    class Litter:
+        def __del__(self):
+            Path(f"finalised-in-{os.getpid()}").touch()
+
+    def collecting():
+        if multiprocessing.parent_process():
+            gc.collect()
+        return Counter()
+
+    gc.collect()
+    litter = Litter()
+    litter.cycle = litter
+    del litter
+    small(collecting, env_options={"vectorization": "async"})
+    gc.collect()
+    assert [path.name for path in Path().glob("finalised-*")] == [f"finalised-in-{os.getpid()}"]

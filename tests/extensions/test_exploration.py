@@ -116,9 +116,9 @@ def test_states_that_recur_are_counted_and_others_are_not():
         return kept(fit(small(env, total_timesteps=128, **EXPLORING))).get("visits")
 
     # It shows the step's number, and 32 episodes pass each of four.
-    (counts,) = visits(lambda: Counter(4, True, False)).values()
+    counts = visits(lambda: Counter(4, True, False))
     assert counts[counts > 0].tolist() == [32] * 4
-    assert not visits("Pendulum-v1")
+    assert visits("Pendulum-v1") is None
 
 
 def test_the_logged_return_is_the_environments_own():

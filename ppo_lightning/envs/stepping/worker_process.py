@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import multiprocessing
 import pickle
 import signal
@@ -244,6 +245,9 @@ def _unpickled(recipe: EnvRecipe | tuple[bytes, dict[str, bytes]]) -> EnvRecipe:
 
 def _set_up_process() -> None:
     """Set up a worker's signals, allow it child processes, and make it exit with its parent."""
+    # Collecting the parent's garbage would run finalisers of threads that a fork does not have.
+    gc.freeze()
+    gc.enable()
     # These signals reach the whole process group, and the parent decides when to stop.
     for name in {"SIGINT", "SIGHUP"} & signal.Signals.__members__.keys():
         signal.signal(signal.Signals[name], signal.SIG_IGN)

@@ -6,11 +6,12 @@ between forked workers, and imports the main script in spawned ones.
 """
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
@@ -35,6 +36,18 @@ def forks() -> bool:
     """Return whether `multiprocessing` starts processes by forking."""
     method = multiprocessing.get_start_method(allow_none=True)
     return (method or multiprocessing.get_all_start_methods()[0]) == "fork"
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Pause the garbage collector, until a forked worker has set the parent's objects aside."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class EnvWorker:
@@ -70,7 +83,7 @@ class EnvWorker:
             # A fork server would hand on the environment variables that it was started with.
             context: Any = multiprocessing.get_context("fork" if forks() else "spawn")
             self._process = process = context.Process(target=serve, args=arguments, daemon=True)
-            with starting_a_process(spawns=not forks()):
+            with starting_a_process(spawns=not forks()), _without_garbage_collection():
                 process.start()
             theirs.close()
         request = (pickle if method in ("advance", "play") else cloudpickle).dumps((method, calls))

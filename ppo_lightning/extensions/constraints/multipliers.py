@@ -163,7 +163,9 @@ def _cost_near_the_edge(controller: Controller) -> float:
 def _error(controller: Controller, threshold: float, progress: float) -> float:
     """Return the controller's error: how far the deployed cost is above its target, in [-1, 1]."""
     deployed, sampled = controller["shipped"], controller["cost"]
-    target = threshold - _MARGIN * abs(threshold)
+    # A cost that varies between episodes is measured less well, and so needs a wider margin.
+    spread = min(math.sqrt(controller.get("variance", 0)) / 2, 2 * _MARGIN * abs(threshold))
+    target = threshold - max(_MARGIN * abs(threshold), spread)
     if deployed > target > 0:
         # If noise causes most of the sampled cost, its gradient says little of the deployed cost.
         own_share = min(2 * deployed / sampled, 1) if sampled > 0 else 1
