@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, Self
 
@@ -15,7 +15,13 @@ from ppo_lightning.errors import unknown_version
 
 __all__ = ["tree_leaves", "tree_map", "tree_map_only"]
 _PRIVATE_NAMES = (
-    *("_foreach_norm", "_foreach_mul_", "autograd.Variable._execution_engine"),
+    *(
+        "_foreach_norm",
+        "_foreach_mul_",
+        "_foreach_add_",
+        "_fused_adam_",
+        "autograd.Variable._execution_engine",
+    ),
     *(f"nn.modules.module._global_{kind}_hooks" for kind in ("forward", "backward")),
     *(f"nn.modules.module._global_{kind}_pre_hooks" for kind in ("forward", "backward")),
 )
@@ -135,3 +141,30 @@ def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 def scale_in_place(tensors: Sequence[Tensor], factor: Tensor) -> None:
     """Multiply each tensor by `factor` in place, in one call."""
     torch._foreach_mul_(list(tensors), factor)
+
+
+def fused_adam_step(
+    parameters: list[Tensor],
+    gradients: list[Tensor],
+    states: Sequence[Mapping[str, Tensor]],
+    group: Mapping[str, Any],
+) -> None:
+    """Take one step of PyTorch's fused Adam, on parameters that share a device and a dtype."""
+    steps = [state["step"] for state in states]
+    torch._foreach_add_(steps, [torch.ones_like(steps[0])] * len(steps))
+    with torch.no_grad():
+        torch._fused_adam_(
+            parameters,
+            gradients,
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [],
+            steps,
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=group["maximize"],
+        )

@@ -24,6 +24,7 @@ from ppo_lightning.checkpoint.migrations import add_frozen_parameters
 from ppo_lightning.errors import PPOError
 from ppo_lightning.run.live import LiveRun
 from ppo_lightning.torch_private import backward, mark_as_stepped
+from ppo_lightning.update.adam import LeanAdam, step_of
 from ppo_lightning.update.adapter import GradientStep
 from ppo_lightning.update.objective import UserMethods
 from ppo_lightning.update.optimizers import held_by
@@ -155,7 +156,7 @@ class LightningAdapter:
     def accept_old_optimizers(self) -> None:
         """Let each Adam optimiser load state of checkpoint format 1, which omits frozen weights."""
         for optimizer in self.optimizers:
-            if type(optimizer) is torch.optim.Adam:
+            if isinstance(optimizer, LeanAdam):
                 optimizer.register_load_state_dict_pre_hook(add_frozen_parameters)
 
     def keep_optimizers(self, run: LiveRun) -> None:
@@ -211,7 +212,7 @@ class LightningAdapter:
             return GradientStep(
                 backward, scaler.get_scale, [partial(_step_scaled, scaler, optimizers)]
             )
-        return GradientStep(backward, lambda: 1.0, [optimizer.step for optimizer in optimizers])
+        return GradientStep(backward, lambda: 1.0, list(map(step_of, optimizers)))
 
     def _trainable(self) -> set[Tensor]:
         return {p for p in self.model.parameters() if p.requires_grad and p.numel()}

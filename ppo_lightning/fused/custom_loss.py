@@ -97,7 +97,7 @@ class _LazyOutputs(Outputs):
 
     @functools.cached_property
     def distribution(self) -> Any:
-        """The action distribution, whose tensors report their derivatives to the guard."""
+        """The action distribution for a custom loss, whose gradient reaches the kernels."""
         swaps = {}
         for name, tensor in _tensors_in(self._head[1]).items():
             swaps[tensor] = self._guard.intermediate(name, tensor.detach().numpy().copy())
@@ -162,6 +162,7 @@ class CustomLossBackend(KernelBackend):
             parameter.grad = None
 
     def forward(self, k: int) -> None:  # type: ignore[override]
+        """Run the networks on minibatch `k`, call the user's loss, and record its terms."""
         minibatch = next(self._minibatches)
         shown = np.empty((self._height, self._bounds[k + 1] - self._bounds[k]), np.float32)
         super().forward(k, shown)
@@ -192,6 +193,7 @@ class CustomLossBackend(KernelBackend):
             return Outputs.of(distribution, minibatch.actions, values, hidden.latest)
 
     def backward(self) -> None:
+        """Compute the gradients: by autograd through the loss, and by kernels through the rest."""
         roots = tuple(term for term in self._terms.values() if term.requires_grad)
         gradients = self._gradients
         if not roots:

@@ -13,10 +13,11 @@ from ppo_lightning import torch_private
 from ppo_lightning.policy.images import is_grid
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.settings.options import Settings
+from ppo_lightning.update.adam import LeanAdam
 from ppo_lightning.update.adapter import TrainerAdapter
 from ppo_lightning.update.optimizers import held_by
 
-_ADAMS = torch.optim.Adam, torch.optim.AdamW
+_ADAMS = LeanAdam, torch.optim.Adam, torch.optim.AdamW
 _UNUSUAL_ADAM = ("amsgrad", "maximize", "capturable", "differentiable")
 # The kernels convolve on one thread. With more threads than this, PyTorch is likely faster.
 _CONVOLUTION_THREADS = 4

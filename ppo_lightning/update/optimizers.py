@@ -4,12 +4,13 @@ import warnings
 from collections.abc import Sequence
 
 from torch import Tensor, nn
-from torch.optim import Adam, Optimizer
+from torch.optim import Optimizer
 
 from ppo_lightning.algorithm.schedules import base_rate
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.processes import ProcessGroup
 from ppo_lightning.settings.options import Settings
+from ppo_lightning.update.adam import LeanAdam
 
 
 def _parameters_by_network(
@@ -41,7 +42,7 @@ def make_optimizers(
     """Return an Adam optimiser for the actor and one for the critic of each policy."""
     rate = base_rate(settings.learning_rate)
     return [
-        Adam([{"params": parameters}], rate, eps=1e-5, fused=True)
+        LeanAdam([{"params": parameters}], rate, eps=1e-5, fused=True)
         for parameters in _parameters_by_network(model, policies, settings)
     ]
 

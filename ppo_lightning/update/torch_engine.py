@@ -21,8 +21,8 @@ from ppo_lightning.rollout.processes import ProcessGroup
 from ppo_lightning.settings.options import Settings
 from ppo_lightning.torch_private import saved_buffers
 from ppo_lightning.update import loss_terms
+from ppo_lightning.update.adam import clip_gradients
 from ppo_lightning.update.adapter import TrainerAdapter
-from ppo_lightning.update.clipping import clip_gradients
 from ppo_lightning.update.diagnostics import EpochReport
 from ppo_lightning.update.engine import Engine
 from ppo_lightning.update.epochs import EpochData, run_minibatches

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from lightning import Callback
 
 from ppo_lightning import PPOModule
-from ppo_lightning.update.clipping import clip_gradients
+from ppo_lightning.update.adam import LeanAdam, clip_gradients
 from tests.support.envs import Bandit
 from tests.support.running import Watch, fit, small, watch, weights
 
@@ -240,13 +240,13 @@ def test_an_update_matches_stable_baselines3(env, engine):
         assert found == pytest.approx(logged[f"train/{name}"], abs=2e-3)
 
 
-def test_clipping_matches_pytorchs():
+def test_lean_adam_and_clipping_match_pytorchs():
     torch.manual_seed(0)
     ours = torch.nn.Linear(5, 3)
     theirs = copy.deepcopy(ours)
     runs = [
-        (ours, torch.optim.SGD(ours.parameters(), 0.1), clip_gradients),
-        (theirs, torch.optim.SGD(theirs.parameters(), 0.1), torch.nn.utils.clip_grad_norm_),
+        (ours, LeanAdam(ours.parameters(), 0.1, fused=True), clip_gradients),
+        (theirs, torch.optim.Adam(theirs.parameters(), 0.1), torch.nn.utils.clip_grad_norm_),
     ]
     for inputs in torch.randn(6, 4, 5) * torch.tensor([9, 0.01] * 3).view(6, 1, 1):
         for network, optimizer, clip in runs:
