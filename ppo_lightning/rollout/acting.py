@@ -99,12 +99,14 @@ def _sampler(policy: Policy, steps: RolloutBuffer, noise: np.ndarray | None) -> 
     """Return a function that turns the actor's outputs into sampled, or most likely, actions."""
     device, log_std = policy.device, policy.actor.log_std
     draws = None if noise is None else as_tensor(noise, device)
+    # A Gaussian's actions are not finite if its outputs are not. A category's index always is.
+    shows_nans = not (policy.layout.actions.segments or policy.head.has_custom_distribution)
 
     def sample(outputs: Tensor, masks: Array, rows: Any) -> Array:
         masks = None if masks is None else as_tensor(masks, device)
         distribution = policy.head(outputs, log_std, masks)
         actions = distribution.mode() if draws is None else distribution.sample(draws[rows])
-        is_finite = math.isfinite(outputs.sum() + actions.sum())
+        is_finite = math.isfinite(actions.sum() if shows_nans else outputs.sum() + actions.sum())
         return like(actions, steps.actions) if is_finite else None
 
     return sample

@@ -8,15 +8,19 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
+from ppo_lightning.envs.values import to_numpy
+from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.collector import RolloutStatistics, RolloutSummary
 from ppo_lightning.rollout.processes import ProcessGroup
 from ppo_lightning.rollout.rollout import Rollout
 from ppo_lightning.rollout.state import RunState
 from ppo_lightning.settings.options import Settings
+from ppo_lightning.torch_private import tree_leaves
 
 # The names under which the built-in extensions are stored.
 NOVELTY, CONSTRAINTS, CLONE_PENALTY = "novelty", "constraints", "clone_penalty"
+_PLAIN_TYPES = bool, int, float, str, bytes, type(None)
 
 
 @dataclass
@@ -57,7 +61,15 @@ class Extension:
     def bonus(
         self, group: int, rollout: Rollout, rewards: np.ndarray, scale: float
     ) -> np.ndarray | None:
-        """Return a bonus for each sample's reward. The `rewards` have been divided by `scale`."""
+        """Return what to add to each sample's scaled reward, in shape [samples], or None.
+
+        Args:
+            group: The index of the policy whose rollout this is. With one agent, it is 0.
+            rollout: The samples. `rollout.following(slice(None))` gives their next observations,
+                as the environment gave them.
+            rewards: [samples], divided by `scale`, and with the bonuses of earlier extensions.
+            scale: What the environment's rewards have been divided by.
+        """
         return None
 
     def shift(self, group: int, rollout: Rollout, undo: ExitStack) -> Tensor | None:
@@ -86,6 +98,28 @@ class Extension:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what `state_dict` returned. It is not called in a new run."""
+
+
+def checked_bonus(extension: Extension, bonus: Any, rewards: np.ndarray) -> np.ndarray:
+    """Return an extension's bonus as an array, or refuse a wrong shape or a value of NaN."""
+    array, method = to_numpy(bonus), f"{type(extension).__name__}.bonus()"
+    if array.shape != rewards.shape:
+        raise PPOError(f"{method} must return shape {rewards.shape}, not {array.shape}.")
+    if not np.isfinite(array).all():
+        raise PPOError(f"{method} returned {array[~np.isfinite(array)][0]} for a sample.")
+    return array
+
+
+def checked_state(extension: Extension) -> dict[str, Any]:
+    """Return an extension's state, or refuse one with which no checkpoint would load again."""
+    state = extension.state_dict()
+    for value in tree_leaves(state):
+        if not (isinstance(value, Tensor) or type(value) in _PLAIN_TYPES):
+            raise PPOError(
+                f"{type(extension).__name__}.state_dict() holds a {type(value).__name__}, which a "
+                "checkpoint cannot load. Use tensors and plain Python values."
+            )
+    return state
 
 
 def built_in_extensions(context: ExtensionContext) -> list[Extension]:

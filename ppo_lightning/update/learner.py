@@ -29,7 +29,7 @@ from ppo_lightning.update.adaptive_settings import AdaptiveSettings
 from ppo_lightning.update.diagnostics import EpochReport
 from ppo_lightning.update.engine_selector import engine_selector
 from ppo_lightning.update.epochs import EpochData
-from ppo_lightning.update.extension import Extension
+from ppo_lightning.update.extension import Extension, checked_bonus
 from ppo_lightning.update.first_rollout import find_fault, is_pretrained
 from ppo_lightning.update.horizon import FiniteHorizon
 from ppo_lightning.update.objective import AdvantageEstimates, PreparedRollout, per_sample
@@ -130,7 +130,7 @@ class Learner:
         for extension in self.extensions:
             bonus = extension.bonus(self._group, rollout, scaled, self.reward_scale)
             if bonus is not None:
-                scaled = scaled + bonus
+                scaled = scaled + checked_bonus(extension, bonus, scaled)
         if self._horizon:
             self._horizon.scale_values(rollout)
         offered = [one.shift(self._group, rollout, self._undo) for one in self.extensions]

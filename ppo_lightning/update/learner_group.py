@@ -22,7 +22,7 @@ from ppo_lightning.settings.options import Settings
 from ppo_lightning.update.adapter import TrainerAdapter
 from ppo_lightning.update.diagnostics import mean_of
 from ppo_lightning.update.engine import snapshot
-from ppo_lightning.update.extension import Extension, ExtensionContext
+from ppo_lightning.update.extension import Extension, ExtensionContext, checked_state
 from ppo_lightning.update.learner import Learner
 from ppo_lightning.update.learning_rates import LearningRates
 from ppo_lightning.update.optimizers import OptimizerSync
@@ -61,6 +61,8 @@ class LearnerGroup:
         context = ExtensionContext(list(policies.values()), settings, state, processes, agents)
         self.extensions = context.extensions
         for extension in configure_extensions(context):
+            if not isinstance(getattr(extension, "name", None), str):
+                raise PPOError(f"Give {type(extension).__name__} a name to store its state under.")
             if extension.name in self.extensions:
                 raise PPOError(f"Two extensions are named {extension.name!r}. Rename one.")
             self.extensions[extension.name] = extension
@@ -167,4 +169,4 @@ class LearnerGroup:
         self._store_extensions()
 
     def _store_extensions(self) -> None:
-        self._state.features |= {name: one.state_dict() for name, one in self.extensions.items()}
+        self._state.features |= {name: checked_state(one) for name, one in self.extensions.items()}

@@ -2,9 +2,11 @@
 
 import re
 
+import numpy as np
 import pytest
+import torch
 
-from ppo_lightning import PPOError
+from ppo_lightning import Extension, PPOError, PPOModule
 from tests.support.running import ROOT, differences, fit, fit_and_save, small, weights
 
 
@@ -33,3 +35,21 @@ def test_two_of_one_name_are_refused(names):
 
     with pytest.raises(PPOError, match="Two extensions are named 'rare_actions'"):
         fit(small(cls=Twice))
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"name": None}, "Give Faulty a name"),
+        ({"bonus": lambda *_: torch.zeros(128, 1)}, r"Faulty.bonus.* \(128,\), not \(128, 1\)"),
+        ({"bonus": lambda *_: torch.full([128], torch.nan)}, "Faulty.bonus.* returned nan"),
+        ({"state_dict": lambda _: {"counts": np.zeros(2)}}, "Faulty.state_dict.* a ndarray"),
+    ],
+)
+def test_a_fault_names_the_extension(members, message):
+    class Module(PPOModule):
+        def configure_extensions(self, context):
+            return [type("Faulty", (Extension,), {"name": "faulty"} | members)()]
+
+    with pytest.raises(PPOError, match=message):
+        fit(small(cls=Module))
