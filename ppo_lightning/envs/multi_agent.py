@@ -31,22 +31,29 @@ class MultiAgentSetup(Protocol):
     collector: Any
 
     def role_of(self, agent: Any) -> tuple[int, int]:
-        """Return the index of an agent's group, and the agent's index within that group."""
+        """Return the index of the group whose policy an agent shares, and its index in it."""
 
     def require_known_sets(self, sets: SetOptions) -> None:
-        """Raise if the settings name a set of elements that no agent observes."""
+        """Raise if the `sets` settings name an observation key that no agent has.
+
+        Those settings describe observations with a varying number of elements.
+        """
 
     def load_fixed_players(self, settings: Settings, loads_now: bool) -> None:
-        """Fill `fixed` with a loader for each agent that is not trained.
+        """Fill `fixed` with a function that loads the policy of each agent that is not trained.
 
-        A player's checkpoint is read at once with `loads_now`, or else when it first has to act.
+        Such a policy's checkpoint is read at once with `loads_now`, or else when it first has to
+        act.
         """
 
     def opponent_digests(self) -> dict[str, str | None]:
-        """Return the hash of each fixed player's checkpoint, by its path."""
+        """Return, by path, the hash of each checkpoint that controls an untrained agent.
+
+        The hashes show later whether such an opponent has changed.
+        """
 
     def require_opponent_digests(self, digests: Mapping[str, str | None]) -> None:
-        """Raise if a fixed player's checkpoint has changed since `opponent_digests` hashed it."""
+        """Raise if an untrained agent's checkpoint file no longer has its hash in `digests`."""
 
     def make_local_runner(self, recipe: Any, made: Iterable[tuple[Any, Any]], watch: Any) -> Any:
         """Return an `EnvRunner` that steps multi-agent environments in this process.
@@ -58,7 +65,10 @@ class MultiAgentSetup(Protocol):
         """Return an `EnvRunner` that makes and steps multi-agent environments in subprocesses."""
 
     def end_rollout(self, state: Any) -> None:
-        """Find out from the run's recent episodes whether the agents are rivals."""
+        """After a rollout, judge from recent episodes whether the agents compete.
+
+        They do if one agent's gain is another's loss.
+        """
 
     def are_rivals(self, state: Any) -> bool:
         """Return whether one agent's gain is another's loss, so that mean returns say nothing."""
@@ -66,4 +76,4 @@ class MultiAgentSetup(Protocol):
     def score_against_others(
         self, envs: Any, policies: Any, ours: Any, state: Any, n_episodes: int, *how: Any
     ) -> tuple[float, float | None]:
-        """Return the mean return against a random player, and against any earlier policies."""
+        """Return the policy's mean return against a random opponent, and any earlier policies."""

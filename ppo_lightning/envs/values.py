@@ -52,7 +52,10 @@ def to_numpy(values: Any) -> np.ndarray:
 
 
 def read_leaf(leaf: SpaceLeaf, whole: Any, convert: Callable[[Any], Any] = to_numpy) -> Any:
-    """Return one leaf's part of an observation or action, `whole`, as an array of numbers."""
+    """Return the part of a nested observation or action for the subspace `leaf`, as an array.
+
+    Raise if that part of `whole` is missing, or does not hold numbers.
+    """
     try:
         value = convert(leaf.pick(whole))
     except (LookupError, TypeError, ValueError) as error:
@@ -63,7 +66,7 @@ def read_leaf(leaf: SpaceLeaf, whole: Any, convert: Callable[[Any], Any] = to_nu
 
 
 def require_shape(leaf: SpaceLeaf, value: Any, batch: tuple[int, ...] = ()) -> None:
-    """Raise unless `value` has the shape of the leaf's space, after the `batch` dimensions."""
+    """Raise unless `value` has the shape of the subspace `leaf`, after the `batch` dimensions."""
     if tuple(value.shape) != batch + leaf.shape:
         raise PPOError(
             f"{leaf.name} has shape {tuple(value.shape)}, but its space needs {batch + leaf.shape}"
@@ -155,9 +158,10 @@ def explain_unpacking(error: BaseException) -> BaseException:
 
 
 def read_ending(info: Mapping[str, Any], info_keys: Sequence[str]) -> Episode:
-    """Return the success flag, `info_keys` and recorded return from an episode's last info.
+    """Return an episode's success flag, `info_keys` values and return from its last step's info.
 
-    Call it before the reset, which may overwrite the info.
+    The return is there only if a wrapper such as `Monitor` recorded it. Call this before the reset,
+    which may overwrite the info.
     """
     if not info:
         return {}
@@ -174,19 +178,22 @@ def read_ending(info: Mapping[str, Any], info_keys: Sequence[str]) -> Episode:
 
 
 class InfoKeysSeen:
-    """Records which wanted keys were present in some info (`held`), or absent (`lacked`)."""
+    """Records which of the keys that a run reads from step infos have been reported.
+
+    `held` has the keys that some info contained, and `lacked` those that some info did not.
+    """
 
     def __init__(self) -> None:
         self.held, self.lacked = set[str](), set[str]()
 
     def note(self, wanted: Sequence[str], numbers: Mapping[str, float]) -> None:
-        """Record which of the `wanted` keys are among the `numbers` read from one info."""
+        """Record which `wanted` keys one step's info had or lacked, given the `numbers` read."""
         self.held.update(numbers)
         if len(numbers) < len(wanted):
             self.lacked.update(key for key in wanted if key not in numbers)
 
     def absorb(self, other: "InfoKeysSeen") -> None:
-        """Merge another record into this one."""
+        """Add another record of present and absent info keys to this one."""
         self.held |= other.held
         self.lacked |= other.lacked
 
@@ -207,7 +214,10 @@ def _number(key: str, value: Any) -> float:
 
 
 def read_frame(leaves: Sequence[SpaceLeaf], observation: Any) -> list[np.ndarray]:
-    """Return a checked copy of each leaf of an observation, in its dtype, for frame stacking."""
+    """Return a checked copy of each array in a nested observation, for frame stacking.
+
+    Each copy has the dtype of its space.
+    """
     values = [read_leaf(leaf, observation) for leaf in leaves]
     for leaf, value in zip(leaves, values, strict=True):
         require_shape(leaf, value)
@@ -217,12 +227,12 @@ def read_frame(leaves: Sequence[SpaceLeaf], observation: Any) -> list[np.ndarray
 
 @functools.cache
 def _multipliers(width: int) -> np.ndarray:
-    """Return a fixed odd multiplier for each of `width` columns, for `checksums`."""
+    """Return a fixed odd multiplier for each of `width` columns, to hash rows of observations."""
     return np.array([zlib.crc32(b"%d" % column) | 1 for column in range(width)], np.uint32)
 
 
 def checksums(features: np.ndarray, images: Sequence[np.ndarray]) -> np.ndarray:
-    """Return a checksum for each row of observations, to detect a replay that has diverged.
+    """Return a checksum for each observation, to verify that a replayed episode matches its record.
 
     A checksum is never 0, because 0 stands for an unknown one.
     """
@@ -234,9 +244,10 @@ def checksums(features: np.ndarray, images: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def checksum_of(flat: Sequence[SpaceLeaf], images: Sequence[SpaceLeaf], observation: Any) -> int:
-    """Return the checksum that `checksums` would give one raw observation once it is stored.
+    """Return the checksum of one raw observation, to verify an episode that is being replayed.
 
-    The `flat` leaves are those that make up the feature columns.
+    It equals what `checksums` gives once the observation is stored. `flat` are the subspaces that
+    are stored as feature columns, and `images` those stored as images.
     """
     columns = [read_leaf(leaf, observation).ravel() - leaf.start for leaf in flat]
     pictures = [read_leaf(leaf, observation).astype(leaf.space.dtype)[None] for leaf in images]

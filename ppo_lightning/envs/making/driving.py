@@ -28,10 +28,10 @@ def make_local_runner(
     cutoff: int | None = None,
     env_identities: Sequence[EnvIdentity] = (),
 ) -> EnvRunner:
-    """Return the runner that steps the environments `made` in this process.
+    """Return the runner that steps the existing environments `made` in this process.
 
-    A sub-environment can be recreated after a failure only if it has an entry in `env_identities`.
-    `watch` is ignored for a vector environment.
+    A sub-environment can be recreated after a failure only if `env_identities` has its index and
+    seed. The callback `watch` gets each observation, except from a vector environment.
     """
     options, keys, owned = recipe.options, recipe.options.info_keys, not recipe.is_instance
     remakers = [

@@ -15,7 +15,8 @@ from ppo_lightning.errors import PPOError
 class EnvDescription(NamedTuple):
     """An environment's spaces and time limit.
 
-    A vector environment also has its number of environments, `batch_size`, and may imply settings.
+    A vector environment also has its number of environments, `batch_size`, and any training
+    settings that its properties imply, as Isaac Lab's do.
     """
 
     spaces: EnvSpaces | MultiAgentSpaces
@@ -25,7 +26,7 @@ class EnvDescription(NamedTuple):
 
 
 def examine(env: Any, recipe: EnvRecipe, central: bool) -> EnvDescription:
-    """Return the description of a single-agent, multi-agent or vector environment.
+    """Return the spaces and time limit of a single-agent, multi-agent or vector environment.
 
     With `central`, a multi-agent environment's spaces include the state for a central critic.
     """

@@ -29,8 +29,8 @@ _EXTRAS |= {"envpool": "envpool", "pygame": "video", "pettingzoo": "multiagent"}
 class EnvIdentity(NamedTuple):
     """The index and seed with which one environment is made.
 
-    `number` is passed as the keyword `env_options.index_key`. `seed` seeds the global random number
-    generators while the constructor runs.
+    The index, `number`, is passed to the constructor under the keyword that `env_options.index_key`
+    names. `seed` seeds the global random number generators while the constructor runs.
     """
 
     number: int
@@ -40,10 +40,10 @@ class EnvIdentity(NamedTuple):
 def env_identities(
     count: int, seed: int, rank: int, ranks: int, skip: int = 0
 ) -> list[EnvIdentity]:
-    """Return the indices and seeds of one rank's `count` environments.
+    """Return the index and seed with which to make each of a distributed rank's `count` envs.
 
     The indices are interleaved across ranks, so that a rank's first index is known before the
-    number of ranks is. The indices pass over the rank's first `skip`.
+    number of ranks is. The rank's first `skip` indices are left out.
     """
     seeds = spawn_seeds(count, seed, RandomStream.ENVIRONMENTS, rank)
     return [EnvIdentity((skip + env) * ranks + rank, one) for env, one in enumerate(seeds)]
@@ -207,9 +207,10 @@ def _batch_keywords(options: EnvOptions) -> dict[str, Any]:
 
 
 def _make_pool(name: str, options: EnvOptions, n_envs: int, seed: int, trains: bool) -> VectorEnv:
-    """Make an EnvPool of `n_envs` environments.
+    """Make an EnvPool vector environment of `n_envs` environments.
 
-    Unless it `trains`, any `reward_clip` or `episodic_life` among the keywords is turned off.
+    For an evaluation, when `trains` is false, any `reward_clip` or `episodic_life` among the
+    keywords is turned off.
     """
     _refuse_wrapping(options, "EnvPool")
     kwargs = {"num_envs": n_envs, "seed": seed // 2, **_batch_keywords(options)}

@@ -34,7 +34,7 @@ from ppo_lightning.settings.references import importable_name, to_plain
 
 @dataclasses.dataclass(frozen=True)
 class StoredEnv:
-    """An `env` setting with its spaces from a checkpoint, so that loading need not make it."""
+    """The user's `env` with its spaces from a checkpoint, so that loading a policy makes no env."""
 
     env: Any
     spaces: EnvSpaces | MultiAgentSpaces
@@ -46,7 +46,7 @@ def env_to_plain(env: Any) -> Any:
 
 
 class _ProbedEnv(NamedTuple):
-    """The environment that was made for probing, or its proxy, kept until a runner takes it.
+    """An environment made early to read its spaces, or its subprocess proxy, kept for reuse.
 
     `has_drawn` says whether making it drew global random numbers, and so depended on its seed.
     """
@@ -65,11 +65,11 @@ def _close(held: Any, maker: int) -> None:
 
 
 class EnvSource:
-    """Makes a run's environments, and their runners, from the user's `env` setting.
+    """Makes a run's environments, and the runners that step them, from the user's `env` setting.
 
-    One environment, with the identity `first`, is made early to learn the spaces. It is kept for
-    later use where making another may be costly. An instance is used as it is. It is never closed,
-    and never copied, since a copy can lose its state.
+    One environment, with the index and seed `first`, is made early to learn the spaces. It is kept
+    for later use where making another may be costly. An instance is used as it is. It is never
+    closed, and never copied, since a copy can lose its state.
     """
 
     def __init__(
@@ -130,7 +130,7 @@ class EnvSource:
         return bool(spec and spec.vector_entry_point)
 
     def probe(self) -> EnvDescription:
-        """Return the environment's description, making one environment the first time."""
+        """Return the environment's spaces and time limit, making one at first to read them."""
         if self._probe is None:
             in_a_worker = self.options.vectorization == "async"
             self._probe = self._probe_in_a_worker() if in_a_worker else self._probe_here()
@@ -143,12 +143,18 @@ class EnvSource:
         return self._probe
 
     def _keep(self, held: Any, has_drawn: bool) -> None:
-        """Keep the probed environment as the spare, to be closed if this source is collected."""
+        """Keep the environment that was made to read the spaces, so that a run can reuse it.
+
+        It is closed if this object is garbage-collected first.
+        """
         closer = weakref.finalize(self, _close, held, os.getpid())
         self._spare = _ProbedEnv(held, self._first, has_drawn, closer)
 
     def _probe_here(self) -> EnvDescription:
-        """Make and describe one environment in this process, and keep it if that is worthwhile."""
+        """Make one environment in this process, and return its spaces and time limit.
+
+        The environment is kept for reuse where making another may be costly.
+        """
         env, has_drawn = self._recipe.make(*self._first)
         # Check first, because closing the environment would break a runner that is using it.
         require_unused([env], self._recipe.setting)
@@ -161,7 +167,10 @@ class EnvSource:
         return probe
 
     def _probe_in_a_worker(self) -> EnvDescription:
-        """Make and describe one environment in a subprocess, and keep it for later use."""
+        """Make one environment in a subprocess, and return its spaces and time limit.
+
+        The environment is kept for reuse.
+        """
         remote = EnvProxy(EnvWorker(self._recipe, self._first.seed), 0, self._first, None)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(remote.close)
@@ -175,15 +184,15 @@ class EnvSource:
         return probe
 
     def release(self) -> None:
-        """Close the environment that was kept from probing, if there is one."""
+        """Close the environment that was made to read the spaces, if it is still kept for reuse."""
         spare, self._spare = self._spare, None
         if spare:
             spare.close()
 
     def _take_spare(self, wanted: EnvIdentity) -> Any:
-        """Hand over the environment kept from probing if it equals the one `wanted`, or None.
+        """Hand over the environment made earlier to read the spaces, or None if it cannot serve.
 
-        A kept environment whose index or seed would make it differ is closed.
+        It is closed instead if the index and seed `wanted` would give a different environment.
         """
         if (spare := self._spare) is None:
             return None
@@ -195,7 +204,10 @@ class EnvSource:
         return spare.held
 
     def spaces(self) -> EnvSpaces | MultiAgentSpaces:
-        """Return the environment's spaces: a checkpoint's until it is probed, or else its own."""
+        """Return the environment's spaces, from a checkpoint if it has not been made yet.
+
+        Without a checkpoint's spaces, one environment is made to read them.
+        """
         return self._stored if self._stored and self._probe is None else self.probe().spaces
 
     @property
@@ -204,7 +216,7 @@ class EnvSource:
 
     @property
     def can_make_extra_envs(self) -> bool:
-        """Whether a few extra environments may be made although the user did not ask for them."""
+        """Whether environments are cheap and safe enough to make a few more than were asked for."""
         return not (self._is_costly or self.fixed_n_envs or self.options.max_restarts)
 
     @property
@@ -215,7 +227,8 @@ class EnvSource:
     def fixed_n_envs(self) -> int | None:
         """The number of environments in an instance or a ready-made vector env, or else None.
 
-        None means that the number can be chosen, or that the environment has not been probed.
+        None means that the number can be chosen, or that no environment has been made yet to find
+        out.
         """
         if self._probe is None or self._is_made_as_batch:
             return None
@@ -224,7 +237,8 @@ class EnvSource:
     def count(self, n_envs: int | None) -> int:
         """Return how many environments each process trains in, given the setting `n_envs`.
 
-        An instance has its own number, which `n_envs` must not contradict.
+        An environment object that the user gave has its own number, which `n_envs` must not
+        contradict.
         """
         if self.fixed_n_envs and n_envs not in (None, self.fixed_n_envs):
             raise PPOError(
@@ -244,8 +258,9 @@ class EnvSource:
     ) -> EnvRunner:
         """Make the environments, check their spaces, and return the runner that steps them.
 
-        There is one for each identity in `wanted`, unless `env` comes with its own number. `update`
-        holds the options of the run that trains in them, and is None for an evaluation.
+        There is one for each index and seed in `wanted`, unless the user's `env` is an instance or
+        a vector environment of a fixed size. `update` holds the PPO update's options if they are
+        for training, and is None for an evaluation.
         """
         options, recipe, probe = self.options, self._recipe, self.probe()
         require_same(
@@ -328,7 +343,10 @@ class EnvSource:
         )
 
     def _make_here(self, wanted: Sequence[EnvIdentity], spare: Any, trains: bool) -> list[Any]:
-        """Return the environments `wanted`, made in this process, starting with any `spare`."""
+        """Make an environment in this process for each index and seed in `wanted`.
+
+        `spare`, an environment made earlier to read the spaces, serves as the first if it is given.
+        """
         made = [spare] if spare else []
         for identity in wanted[
             len(made) : 1 if self._is_made_as_batch or self.fixed_n_envs else None
@@ -346,7 +364,7 @@ class EnvSource:
         multi_agent: MultiAgentSetup | None,
         watch: Watcher | None = None,
     ) -> EnvRunner:
-        """Return a runner for one environment that `make_one` has made."""
+        """Return a runner that steps one existing environment, from `make_one`, in this process."""
         return make_local_runner(self._recipe, [env], layout, multi_agent, watch)
 
 

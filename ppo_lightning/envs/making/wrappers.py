@@ -106,9 +106,10 @@ class ObservationWatcher(gymnasium.Wrapper):
 
 
 class _CostStepAdapter:
-    """Stands in for an environment's `step`, and moves the cost of a six-value step into the info.
+    """Replaces an environment's `step`, to turn Safety-Gymnasium's six values into five.
 
-    At a step of five values it removes itself, so that environments without costs lose no speed.
+    It moves the cost into the info. At a step of five values it removes itself, so that
+    environments without costs lose no speed.
     """
 
     def __init__(self, env: Any) -> None:
@@ -124,7 +125,11 @@ class _CostStepAdapter:
 
 
 def accept_costs(env: Any) -> None:
-    """Patch `env` so that Gymnasium's wrappers, which unpack five values, accept a step of six."""
+    """Patch `env` so that Gymnasium's wrappers accept a step that also returns a cost.
+
+    They unpack five values, and a Safety-Gymnasium step has six, so the cost is moved into the
+    info.
+    """
     for layer in layers_of(env):
         inside: list[Any] = layer.envs if isinstance(layer, SyncVectorEnv) else []
         for one in inside:
@@ -170,7 +175,10 @@ class _RepeatableSeeding(gymnasium.Wrapper):
 
 
 def repeatable(env: Any) -> Any:
-    """Wrap an environment that is only tested, so that it repeats even if it ignores its seed."""
+    """Wrap an environment so that its episodes repeat even if it ignores its seed.
+
+    This is only for checks on the environment, such as whether two instances share state.
+    """
     return _RepeatableSeeding(env) if isinstance(env, gymnasium.Env) else env
 
 

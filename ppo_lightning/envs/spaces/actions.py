@@ -65,7 +65,7 @@ class ActionLayout:
 
     @property
     def gaussian_bounds(self) -> np.ndarray:
-        """The `bounds` of the continuous columns alone."""
+        """The lowest and highest policy output that is not clipped, for each continuous action."""
         return self.bounds[:, len(self.segments) :]
 
     @property
@@ -91,7 +91,7 @@ class ActionLayout:
                 )
 
     def _fits_float32(self, leaf: SpaceLeaf) -> bool:
-        """Return whether float32 can hold every value of an action leaf exactly."""
+        """Return whether float32 can exactly hold every value of one part of the action space."""
         if leaf.space.dtype.kind == "f":
             return leaf.space.dtype.itemsize <= 4
         return bool(abs(self.mapping[2:, self.columns[leaf]]).max(initial=0) <= MAX_CATEGORIES)
@@ -99,13 +99,17 @@ class ActionLayout:
     def to_env_actions(self, actions: Array, mapping: Array) -> Array:
         """Scale, shift and clip the policy's `actions` into the environment's units and bounds.
 
-        `mapping` is `self.mapping`, as the same kind of array as `actions`.
+        `mapping` holds each column's scale, offset and bounds: `self.mapping`, as the same kind of
+        array as `actions`.
         """
         scale, offset, low, high = mapping
         return (actions * scale + offset).clip(low, high)
 
     def decode(self, env_actions: Array) -> Any:
-        """Convert a row of env actions, or a batch of rows, to a new value of the action space."""
+        """Convert a flat row of actions in the environment's units to what `env.step` takes.
+
+        A batch of rows gives a batch. The result is a new value of the action space.
+        """
         if (
             isinstance(self.space, Discrete)
             and type(env_actions) is np.ndarray
@@ -133,7 +137,10 @@ class ActionLayout:
         return actions.astype(np.float32)
 
     def env_actions_of(self, batch: Any, rows: int) -> np.ndarray:
-        """Check and flatten a `batch` of the action space's values: the inverse of `decode`."""
+        """Check a `batch` of actions as `env.step` takes them, and flatten each into a row.
+
+        The rows stay in the environment's units. This is the inverse of `decode`.
+        """
         env_actions = np.zeros((rows, self.width))
         for leaf, columns in self.columns.items():
             value = read_leaf(leaf, batch)
@@ -159,9 +166,9 @@ class ActionLayout:
         return np.asarray(np.take_along_axis(masks, logits, 1).all(1))
 
     def row_decoder(self, env_actions: np.ndarray) -> Callable[[int], Any]:
-        """Return a function that takes a row number, and decodes that row of `env_actions`.
+        """Return a function that converts a given row of `env_actions` to what `env.step` takes.
 
-        It has shortcuts for the two commonest spaces.
+        It takes the row's number, and has shortcuts for the two commonest spaces.
         """
         dtype = self.space.dtype
         if isinstance(self.space, Discrete):
@@ -176,7 +183,10 @@ class ActionLayout:
 
 
 def _mapping(leaf: SpaceLeaf, rescale: bool) -> np.ndarray:
-    """Return the scale, offset, lower and upper bound of an action leaf's columns, [4, size]."""
+    """Return the scale, offset and bounds that turn policy outputs into actions of one subspace.
+
+    The result is [4, size]: scale, offset, lower bound and upper bound.
+    """
     if not isinstance(leaf.space, Box):
         return np.stack(
             [np.ones(leaf.size), leaf.start, leaf.start, leaf.start + leaf.categories - 1]

@@ -15,7 +15,7 @@ def is_categorical(leaf: SpaceLeaf) -> bool:
 
 
 class ColumnLayout:
-    """Assigns columns of a flat row to each leaf, and knows which values each column may hold.
+    """Assigns columns of a flat row to each part of a nested space, and knows their valid values.
 
     A categorical element takes one column, which holds its index from 0.
     """
@@ -41,11 +41,14 @@ class ColumnLayout:
                 self.low[columns], self.high[columns] = 0, leaf.categories - 1
 
     def are_usable(self, features: Array) -> Array:
-        """Return, for each feature, whether it is finite and within any range of categories."""
+        """Return whether each observation value is finite and, if categorical, within its range."""
         return (features >= like(self.low, features)) & (features <= like(self.high, features))
 
     def find_unusable(self, features: Array) -> tuple[int, str] | None:
-        """Return the first row that no network can use and what is wrong with it, or None."""
+        """Find the first row of features with a NaN, an infinity or an invalid category.
+
+        Return its index and what is wrong with it, or None.
+        """
         usable = self.are_usable(features)
         if not self.continuous.all():
             usable &= like(self.continuous, features) | (features == features.round())

@@ -15,7 +15,7 @@ _PICTURE_CHANNELS = 4
 
 
 def is_image(leaf: SpaceLeaf) -> bool:
-    """Return whether an observation leaf is treated as an image.
+    """Return whether a part of the observation space is treated as an image.
 
     An image is a grid of bytes or booleans with channels, a large plane of those, or a large grid
     with channels of other numbers within [0, 255].
@@ -31,11 +31,11 @@ def is_image(leaf: SpaceLeaf) -> bool:
 
 
 def with_channels(leaf: SpaceLeaf, channels: str | None) -> SpaceLeaf:
-    """Return an image's leaf with `channels_first` set as `network.channels` says.
+    """Return the image subspace `leaf`, marked as channels-first or channels-last.
 
-    If neither the setting nor the shape decides, the shorter end is taken for the channels, so that
-    a module can be made to resume a checkpoint that knows. `require_known_channels` keeps a new run
-    from training on that guess.
+    `channels` is the setting `network.channels`. If neither it nor the shape decides, the shorter
+    end is taken for the channels, so that a module can be made to resume a checkpoint that records
+    the order. `require_known_channels` keeps a new run from training on that guess.
     """
     if channels in ("first", "last") and not _is_planes(leaf):
         return replace(leaf, channels_first=channels == "first")
@@ -44,7 +44,10 @@ def with_channels(leaf: SpaceLeaf, channels: str | None) -> SpaceLeaf:
 
 
 def is_shorter_first(leaf: SpaceLeaf) -> bool:
-    """Return whether the first of an image's last three axes is shorter than the last."""
+    """Return whether the first of an image's last three axes is shorter than the last.
+
+    This is the fallback guess at whether its channels come first.
+    """
     first, _, last = (1, *leaf.shape)[-3:]
     return first < last
 
@@ -67,7 +70,11 @@ def require_known_channels(images: Sequence[SpaceLeaf], channels: str | None) ->
 
 
 def channels_setting(channels_first: Mapping[SpaceLeaf, bool]) -> str | None:
-    """Return the `network.channels` value that gives each image its channel order in the map."""
+    """Return the value of the setting `network.channels` that gives these images their orders.
+
+    `channels_first` says for each image whether its channels come first. None means that the shapes
+    alone give those orders.
+    """
     images = channels_first.items()
     if all(_channels_first_by_shape(leaf) == is_first for leaf, is_first in images):
         return None

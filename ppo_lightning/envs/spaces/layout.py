@@ -38,9 +38,10 @@ class SetChoice(NamedTuple):
 class SpaceLayout:
     """Describes how one policy's observations, actions and action masks are stored as arrays.
 
-    The environment's own observation is at the path `root` of the policy's. `movers` is the most
-    actions that the policy takes in one step of one environment, which exceeds 1 if several agents
-    share it and act at once. `pointers` are the actions that pick an element of a set.
+    `root` is the path to the environment's own observation within the policy's, which for several
+    agents holds more. `movers` is the most actions that the policy takes in one step of one
+    environment, which exceeds 1 if several agents share it and act at once. `pointers` are the
+    actions that pick one element of a variable-size observation.
     """
 
     def __init__(
@@ -79,9 +80,10 @@ class SpaceLayout:
         self.pointers = self.find_pointers(sets.choose_from)
 
     def _own_keys(self, keys: Sequence[str]) -> list[str]:
-        """Translate observation keys from the settings to the keys of this layout.
+        """Translate observation keys in the settings to their keys in this policy's observation.
 
-        In a multi-agent environment, keys that this group lacks are dropped: another may have them.
+        A multi-agent policy nests the agent's own observation under a prefix. Keys that its agents
+        lack are dropped, since another policy's agents may have them.
         """
         if not self.root:
             return list(keys)
@@ -90,7 +92,10 @@ class SpaceLayout:
         return [key for key in keys if any(leaf.is_under(key) for leaf in leaves)]
 
     def _ordered_keys(self, sets: SetOptions) -> list[str]:
-        """Return the keys of the sequences whose elements get their positions as features."""
+        """Return the keys of the `Sequence` observations in which the elements' order matters.
+
+        Each of their elements gets its position as extra features.
+        """
         leaves = leaves_of(self.spaces.observation, "observation")
         sequences = [leaf for leaf in leaves if isinstance(leaf.space, SequenceSpace)]
         if sets.ordered is None:
@@ -104,7 +109,10 @@ class SpaceLayout:
         return self._own_keys(sets.ordered) + of_state * bool(sets.ordered)
 
     def find_pointers(self, requested: str | Mapping[str, str] | None) -> list[SetChoice]:
-        """Return the actions that pick an element of a set, as `sets.choose_from` asks."""
+        """Return the `Discrete` actions that pick one element of a variable-size observation.
+
+        `requested` is the setting `sets.choose_from`, which names the observation for each action.
+        """
         actions, observations = self.actions, self.observations
         choices = {leaf.key: leaf for leaf in actions.leaves if isinstance(leaf.space, Discrete)}
         if isinstance(requested, str):
@@ -132,9 +140,10 @@ class SpaceLayout:
 
     @property
     def mapping_for_any_set_size(self) -> np.ndarray:
-        """`ActionLayout.mapping`, with the upper bound lifted for actions that pick from a set.
+        """The actions' scale, offset and bounds, with no upper bound on pointer actions.
 
-        Such an action can then pick from a set of any size.
+        A pointer action picks one element of a variable-size observation, and can then pick from
+        one of any size.
         """
         mapping = self.actions.mapping.copy()
         for pointer in self.pointers:
@@ -152,7 +161,11 @@ class SpaceLayout:
         return other
 
     def forbid_absent(self, mask: np.ndarray, observations: Observations, row: int) -> None:
-        """Clear the flags in `mask` that would pick an element that the set in `row` lacks."""
+        """Mask out the actions that would pick an element that the observation in `row` lacks.
+
+        This applies to actions that pick one element of a variable-size observation. `mask` is
+        changed in place.
+        """
         for leaf, number, logits in self.pointers:
             indices, own = observations.sets[number][row][:, 0].astype(np.int64), mask[logits]
             if len(indices) and indices[-1] >= len(own):
@@ -184,9 +197,11 @@ def require_same(
     sets: SetOptions | None = None,
     for_weights: bool = False,
 ) -> None:
-    """Raise unless one policy could serve both `ours` and `theirs`, the spaces of `owner`.
+    """Raise unless one policy could serve both its own spaces, `ours`, and `theirs`.
 
-    Tables that `sets` names, and actions that pick from sets, may differ in size.
+    `owner` names the source of `theirs` in the error. Zero-padded tables that `sets` declares to be
+    of variable size, and actions that pick an element of a variable-size observation, may differ in
+    size.
 
     With `for_weights`, networks made for `ours` are to load weights trained for `theirs`. The upper
     bound of an image must then be equal too, because the networks divide by it.
@@ -226,10 +241,10 @@ def _describe_agents(spaces: EnvSpaces | MultiAgentSpaces) -> str:
 def _signature(
     space: Space, root: str, sets: SetOptions | None = None, with_scales: bool = False
 ) -> list[Any]:
-    """Return the properties of a space that a policy depends on, for comparison.
+    """Return the properties of a space that a policy depends on, to compare it with another.
 
-    The bounds of a Box of observations are not among them, except for an image's upper bound
-    `with_scales`.
+    The bounds of a Box of observations are not among them. If `with_scales` is set, an image's
+    upper bound is, because the networks divide by it.
     """
     signature: list[Any] = []
     detail: list[Any]

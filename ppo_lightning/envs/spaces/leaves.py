@@ -51,11 +51,14 @@ class SpaceLeaf:
 
     @property
     def key(self) -> str:
-        """The name that settings use: `a.b` for a nested leaf, or the root's for a whole space."""
+        """The dotted name by which settings refer to this part of a nested space, as in `a.b`.
+
+        A space that is not nested goes by its own name, such as "observation".
+        """
         return self.name.partition(".")[2] or self.name
 
     def is_under(self, key: str) -> bool:
-        """Return whether this leaf has the dotted `key`, or is nested inside it."""
+        """Return whether this part of a nested space is at the dotted `key`, or inside it."""
         return f"{self.key}.".startswith(f"{key}.")
 
     @property
@@ -81,12 +84,12 @@ class SpaceLeaf:
 
     @property
     def start(self) -> np.ndarray:
-        """The lowest value of each element, or 0 where the space has no `start`."""
+        """The first category of each element of a discrete space, or zeros for other spaces."""
         start = getattr(self.space, "start", np.zeros(self.size))
         return np.ravel(start).astype(np.int64)
 
     def pick(self, value: Any) -> Any:
-        """Return this leaf's part of a value of the whole space."""
+        """Return the part of a nested observation or action that belongs to this subspace."""
         for key in self.path:
             value = value[key]
         return value
@@ -100,9 +103,10 @@ def _children(space: Space) -> list[tuple[Any, Space]] | None:
 
 
 def leaves_of(space: Space, root: str, path: tuple[Any, ...] = ()) -> list[SpaceLeaf]:
-    """Return a space's leaves in its own order, or raise if one is not supported.
+    """Return the innermost subspaces of nested Dict and Tuple spaces, in the space's own order.
 
-    `root` starts each leaf's name, and is usually "observation" or "action".
+    Raise if one is not supported. `root` starts each one's name, and is usually "observation" or
+    "action".
     """
     if (children := _children(space)) is not None:
         return [leaf for key, child in children for leaf in leaves_of(child, root, (*path, key))]
@@ -156,7 +160,7 @@ def _without(space: Space, key: str) -> Space | None:
 
 
 def assemble(space: Space, values: Iterator[Any]) -> Any:
-    """Build a nested value of `space` from one value for each leaf, leaving out any None."""
+    """Build a nested value of `space` from one value for each innermost subspace, omitting None."""
     if (children := _children(space)) is None:
         return next(values)
     parts = {key: assemble(child, values) for key, child in children}

@@ -47,7 +47,10 @@ def _mask_in_info(observation: Any, info: Mapping[str, Any]) -> Any:
 
 
 def _as_flags(mask: Array) -> Array:
-    """Return `mask` as booleans. Indices and additive masks would be misread, so are refused."""
+    """Return an action mask as booleans, or raise if it holds anything but 0 and 1.
+
+    Lists of legal indices and additive masks would otherwise be misread.
+    """
     flags = mask != 0
     if mask.dtype != flags.dtype and (others := mask[flags != mask]).shape[0]:
         raise PPOError(
@@ -61,9 +64,10 @@ def _as_flags(mask: Array) -> Array:
 def write_allowed(
     layout: SpaceLayout, target: Array, mask: Any, observations: Observations, row: int
 ) -> None:
-    """Write one row's allowed actions into `target`, from the environment's `mask` if any.
+    """Write one step's action mask into `target`, from the environment's `mask` if it has one.
 
-    An action that picks from a set is also limited to the elements that are present.
+    An action that picks an element of a variable-size observation is also limited to the elements
+    that are present.
     """
     pointers, actions = layout.pointers, layout.actions
     if mask is None:
@@ -81,7 +85,10 @@ def write_allowed(
 
 
 def write_mask(target: Array, mask: Any, actions: ActionLayout) -> None:
-    """Fill `target`, [logits] or [batch, logits], from a flat mask or one nested like the space."""
+    """Copy an action mask, flat or nested like the action space, into `target` as flat flags.
+
+    `target` is [logits] or [batch, logits].
+    """
     if type(mask) is type(target) and mask.shape == target.shape:
         target[...] = mask
         # Comparing bytes accepts a valid mask in a fraction of the time of `_as_flags`.
@@ -111,7 +118,10 @@ def write_mask(target: Array, mask: Any, actions: ActionLayout) -> None:
 
 
 def _parts(mask: Any, space: Any, batch: tuple[int, ...]) -> Iterator[Any]:
-    """Yield the flat pieces of a nested mask in the space's order. A missing piece allows all."""
+    """Yield the flat pieces of a nested action mask, in the action space's order.
+
+    A missing piece allows all its actions.
+    """
     if isinstance(space, Box):
         return
     if mask is None:
@@ -136,7 +146,10 @@ def _is_nested(mask: Any, batch: tuple[int, ...]) -> bool:
 
 
 def find_empty_mask(masks: Array, actions: ActionLayout) -> tuple[int, str] | None:
-    """Return the first row whose mask leaves some choice no action, and a message, or None."""
+    """Find the first action mask in a batch that forbids every option of some discrete action.
+
+    Return its row and an error message, or None if there is no such mask.
+    """
     starts = np.cumsum([0, *actions.segments[:-1]])
     empty = np.argwhere(~np.logical_or.reduceat(to_numpy(masks), starts, axis=1))
     if not len(empty):

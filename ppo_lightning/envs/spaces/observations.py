@@ -25,10 +25,11 @@ _FEW_COLUMNS = 256
 
 
 class Observations(NamedTuple):
-    """A batch of observations, split into flat features, images and sets.
+    """A batch of observations, split into flat features, images and variable-size sets.
 
     `features` is [rows, columns]. Each image is [rows, ...], in the environment's own layout and
-    dtype. Each of `sets` is an array of objects, or once it is normalised, `PackedSets`.
+    dtype. Each of `sets` holds a Sequence, Graph or padded table: as an array of objects, or once
+    it is normalised, as `PackedSets`.
     """
 
     features: Array
@@ -51,7 +52,7 @@ class Observations(NamedTuple):
         return self.features, *self.images, *self.sets
 
     def with_arrays(self, arrays: Iterable[Array]) -> "Observations":
-        """Return observations of this structure, from a flat list of features, images and sets."""
+        """Group a flat list of arrays into features, images and sets, as this batch is grouped."""
         features, *rest = arrays
         return Observations(
             features, *map(tuple, (rest[: len(self.images)], rest[len(self.images) :]))
@@ -76,12 +77,18 @@ class Observations(NamedTuple):
 
 
 def _index_for(sets: Any, rows: Any) -> Any:
-    """Return `rows` in a form that can index `sets`: a NumPy array needs a NumPy index."""
+    """Return the index `rows` in a form that suits a batch of variable-size observations.
+
+    A tensor index is converted if the batch is a NumPy array.
+    """
     return to_numpy(rows) if isinstance(sets, np.ndarray) and torch.is_tensor(rows) else rows
 
 
 def observed_leaves(space: Space, root: tuple[str, ...], frame_stack: int) -> list[SpaceLeaf]:
-    """Return an observation space's leaves, marking those under `root` if frames are stacked."""
+    """Return an observation space's innermost subspaces, marking those that are frame stacks.
+
+    Only those under the path `root`, the environment's own observation, are stacked.
+    """
     return [
         replace(leaf, is_frame_stack=frame_stack > 1 and leaf.path[: len(root)] == root)
         for leaf in leaves_of(space, "observation")
@@ -89,10 +96,10 @@ def observed_leaves(space: Space, root: tuple[str, ...], frame_stack: int) -> li
 
 
 class ObservationLayout(ColumnLayout):
-    """Maps each leaf of an observation space to feature columns, an image or a set.
+    """Maps each part of an observation space to flat features, an image or a variable-size set.
 
     The environment's own observation is at the path `root`. In a multi-agent environment, the
-    agent's index and a central critic's state lie beside it. `inputs` are the leaves that the
+    agent's index and a central critic's state lie beside it. `inputs` are the parts that the
     networks get, and `public` are those of them that the actor may see.
     """
 
@@ -150,7 +157,11 @@ class ObservationLayout(ColumnLayout):
         self.vector_shape = (self.width,) if is_vector else None
 
     def named(self, keys: Sequence[str], setting: str) -> list[SpaceLeaf]:
-        """Return the input leaves under the dotted `keys` of `setting`, or raise for a bad key."""
+        """Return the parts of the observation space that the dotted `keys` select.
+
+        Only parts that the networks get count. A key that selects none raises an error that names
+        `setting`.
+        """
         names = {leaf: leaf.key for leaf in self.inputs}
         matched: set[SpaceLeaf] = set()
         for key in keys:
@@ -213,9 +224,10 @@ class ObservationLayout(ColumnLayout):
         return is_numbers and bool(self.vector_shape) and observation.shape == (*batch, self.width)
 
     def find_fault(self, observations: Observations) -> tuple[int, str] | None:
-        """Return the first row with an unusable feature or image and what is wrong, or None.
+        """Find the first observation with a NaN, an infinity or an invalid category.
 
-        Sets are not checked here, because each is checked as it is written.
+        Return its row and what is wrong, or None. Variable-size parts are not checked here, because
+        each is checked as it is written.
         """
         faults = [fault] if (fault := self.find_unusable(observations.features)) else []
         for leaf, image in zip(self.images, observations.images, strict=True):

@@ -31,9 +31,10 @@ SMALLER_SETS = "Lower n_envs, n_steps, batch_size or sets.hidden_size, or give s
 
 
 class SetLayout(ColumnLayout):
-    """Lays out the elements of one set, or with `are_edges` a graph's edges, as rows of numbers.
+    """Lays out a set (a Sequence, Graph or zero-padded table) as a row of numbers per element.
 
-    `parts` are the leaves of an element. If the set `is_ordered`, their columns are followed by two
+    With `are_edges`, the elements are a graph's edges rather than its nodes. `parts` are the
+    innermost subspaces of an element. If the set `is_ordered`, their columns are followed by two
     for the element's position.
     """
 
@@ -72,14 +73,14 @@ class SetLayout(ColumnLayout):
         self.empty = np.zeros((0, self.n_links + self.width))
 
     def _part_of(self, observation: Any) -> Any:
-        """Return this set's part of an observation, or raise if it is missing."""
+        """Return this variable-size part of a nested observation, or raise if it is missing."""
         try:
             return self.leaf.pick(observation)
         except (LookupError, TypeError) as error:
             raise PPOError(f"{self.leaf.name} is missing ({error!r})") from None
 
     def batch_in(self, observation: Any) -> tuple[int, ...]:
-        """Return the batch shape of a user's input: (n,) for a list of sets, or () for one set."""
+        """Return the batch shape of a user's variable-size input: (n,) for n, or () for one."""
         value = self._part_of(observation)
         if isinstance(value, Mapping) or hasattr(value, "nodes") or not _length(self.name, value):
             return ()
@@ -96,7 +97,7 @@ class SetLayout(ColumnLayout):
     def write(
         self, target: np.ndarray, rows: Any, observation: Any, batch: tuple[int, ...]
     ) -> None:
-        """Store one observation's set in a row of `target`, or a batch's sets in several rows."""
+        """Store an observation's variable-size part in a `target` row, or a batch's in several."""
         value = self._part_of(observation)
         if not batch:
             self._store(target, rows, value)
@@ -107,9 +108,10 @@ class SetLayout(ColumnLayout):
             self._store(target, row, one)
 
     def _store(self, target: np.ndarray, row: int, value: Any) -> None:
-        """Store one set in `target[row]`, and check now and then that there is enough RAM.
+        """Store one variable-size observation in `target[row]`, and now and then check the RAM.
 
-        This cannot be checked in advance, because a space does not say how large its sets are.
+        Whether there is enough cannot be checked in advance, because the space does not say how
+        large its values are.
         """
         target[row] = elements = self.read(value)
         self._unchecked_elements += len(elements)
@@ -120,7 +122,7 @@ class SetLayout(ColumnLayout):
             require_memory(needed, f"A rollout of {self.name}", detail, SMALLER_SETS)
 
     def read(self, value: Any) -> np.ndarray:
-        """Check one set from the environment, and return a copy with a row for each element."""
+        """Check a variable-size observation, and return a copy with a row for each element."""
         links: Any = None
         if isinstance(self.leaf.space, Graph):
             value, links = self._of_graph(value)
@@ -149,7 +151,10 @@ class SetLayout(ColumnLayout):
         return rows[features.any(1)] if self.is_table else rows
 
     def _count(self, value: Any, parts: list[SpaceLeaf]) -> int:
-        """Return the number of elements in a set. If it is stacked, each of `parts` is an array."""
+        """Return the number of elements in a variable-size observation.
+
+        If the elements are stacked, the observation holds one array for each subspace in `parts`.
+        """
         if not (length := _length(self.name, value)) or not self._is_stacked:
             return length
         try:
@@ -158,7 +163,10 @@ class SetLayout(ColumnLayout):
             raise PPOError(f"{self.name} lacks a part of its elements ({error!r})") from None
 
     def _of_graph(self, graph: Any) -> tuple[Any, np.ndarray | None]:
-        """Return a graph's nodes and None, or with `are_edges` its edges and checked links."""
+        """Return a graph observation's nodes and None, or its edges and their checked `edge_links`.
+
+        The edges are returned if this layout is the one for edges.
+        """
         if not (isinstance(graph, tuple) and len(graph) == 3):
             raise PPOError(f"{self.leaf.name} must be a GraphInstance, not {graph!r:.80}")
         nodes, edges, links = graph
@@ -179,14 +187,17 @@ class SetLayout(ColumnLayout):
         return edges, links
 
     def allocate(self, rows: int) -> np.ndarray:
-        """Return an array of `rows` empty sets."""
+        """Return storage for `rows` variable-size observations, each with no elements yet."""
         sets = np.empty(rows, object)
         sets.fill(self.empty)
         return sets
 
 
 def element_space(space: Any, of_edges: bool = False) -> Any:
-    """Return the space of one element of a set: a node or edge, a table's row, or an item."""
+    """Return the space of one element of a variable-size observation.
+
+    That is a Graph's node or edge, a padded table's row, or a Sequence's item.
+    """
     if isinstance(space, Graph):
         return space.edge_space if of_edges else space.node_space
     if isinstance(space, Box):
@@ -196,7 +207,7 @@ def element_space(space: Any, of_edges: bool = False) -> Any:
 
 
 def _length(name: str, value: Any) -> int:
-    """Return `len(value)`, or raise an error that names the set if it has no length."""
+    """Return the length of a variable-size observation, or raise an error with its `name`."""
     try:
         return len(value)
     except TypeError:
@@ -205,9 +216,9 @@ def _length(name: str, value: Any) -> int:
 
 @dataclass(frozen=True)
 class PackedSets:
-    """A batch of sets packed into one `table` of elements, which is how the networks get it.
+    """A batch of variable-size observations (sets), packed into one `table` for the networks.
 
-    Set `i` has `counts[i]` rows, starting at row `starts[i]`.
+    The table has a row for each element. Set `i` has `counts[i]` rows, starting at row `starts[i]`.
     """
 
     table: Array
@@ -216,7 +227,7 @@ class PackedSets:
 
     @classmethod
     def of(cls, sets: np.ndarray, layout: SetLayout) -> "PackedSets":
-        """Pack an array of objects, each the rows of one set, into one table."""
+        """Pack variable-size observations, each an array with a row per element, into one table."""
         counts = np.fromiter(map(len, sets), np.int64, len(sets))
         return cls(np.concatenate([layout.empty, *sets]), counts.cumsum() - counts, counts)
 
@@ -224,5 +235,5 @@ class PackedSets:
         return PackedSets(self.table, self.starts[rows], self.counts[rows])
 
     def to(self, device: torch.device | None) -> "PackedSets":
-        """Return the same sets as tensors on `device`."""
+        """Return this batch of variable-size observations as tensors on `device`."""
         return PackedSets(*(as_tensor(array, device) for array in vars(self).values()))

@@ -22,9 +22,10 @@ class NotPlainError(Exception):
 
 
 def stored(value: Any, most: float = math.inf) -> Any:
-    """Return a copy of `value` as plain data and arrays, or raise `NotPlainError`.
+    """Return a copy of an environment attribute as plain data and arrays, for a checkpoint.
 
-    No list, dict or array in it may have more than `most` entries.
+    Raise `NotPlainError` if it has no such form, or if a list, dict or array in it has more than
+    `most` entries.
     """
     kind, torch = type(value), sys.modules.get("torch")
     if value is None or kind in (bool, int, float, str):
@@ -47,7 +48,7 @@ def stored(value: Any, most: float = math.inf) -> Any:
 
 
 def revived(value: Any) -> Any:
-    """Rebuild the original value from the plain data that `stored` returned.
+    """Rebuild an environment attribute's value from the plain data that a checkpoint holds.
 
     Nothing is imported, so an enum whose module is not loaded raises `NotPlainError`.
     """
@@ -69,8 +70,8 @@ def revived(value: Any) -> Any:
 def plain_attributes(layers: Iterable[Any]) -> dict[str, Any]:
     """Return the small attributes of an environment and its wrappers, as plain data by name.
 
-    Attributes that cannot be `stored` are left out. If several `layers` have an attribute of the
-    same name, the first layer's is used.
+    Attributes that a checkpoint could not hold are left out. If several of the wrappers in `layers`
+    have an attribute of the same name, the first one's is used.
     """
     values = {name: value for layer in [*layers][::-1] for name, value in vars(layer).items()}
     found = {}

@@ -94,10 +94,10 @@ class EnvRunner(Generic[C]):
         self.assigned[name] = values
 
     def recover(self, env: int, place: str, error: BaseException, start: Callable[[int], T]) -> T:
-        """Recreate a failed environment, and return the result of `start` for a fresh seed.
+        """Recreate a failed environment, and return `start(seed)`, which begins a new episode.
 
-        Attributes that `set_attr` changed are set again. The error is raised if the restart budget
-        does not allow a restart.
+        The seed is fresh, and attributes that `set_attr` changed are set again. `error` is raised
+        if `env_options.max_restarts` does not allow a restart.
         """
 
         def renew(seed: int) -> T:
@@ -109,11 +109,11 @@ class EnvRunner(Generic[C]):
         return self.restarts.recover(place, error, renew)
 
     def attributes(self) -> list[dict[str, Any]]:
-        """Return the `plain_attributes` of each sub-environment that can be reached."""
+        """Return each reachable sub-environment's small attributes, as plain data by name."""
         return [sub_env.attributes() for sub_env in self.sub_envs]
 
     def close(self) -> None:
-        """Give up the claim on the environments, and close them if this runner owns them."""
+        """Free the environments for other runners, and close them unless the user owns them."""
         while self._claimed:
             del _USERS[self._claimed.pop()]
         with contextlib.ExitStack() as closing:
@@ -139,9 +139,9 @@ class SingleAgentRunner(EnvRunner[C], abc.ABC):
     ) -> RolloutBuffer:
         """Start new episodes, and return a buffer for `capacity` steps of each environment.
 
-        A simulator's tensors stay tensors if they are on `device`, which is the policy's.
-        Sub-environments first restore the episodes in `replays`, and `ReplayMismatchError` is
-        raised if one diverges from its recording.
+        A simulator's tensors stay tensors if they are on `device`, which is the policy's. `replays`
+        are recordings of unfinished episodes, which sub-environments first restore by repeating
+        their actions. `ReplayMismatchError` is raised if one diverges from its recording.
         """
 
     @abc.abstractmethod

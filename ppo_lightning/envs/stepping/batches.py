@@ -120,7 +120,10 @@ class EpisodeEndReader:
         self._began = self._start_times()
 
     def _start_times(self) -> Sequence[float]:
-        """Return the time at which each sub-environment's recorder saw its episode start."""
+        """Return each sub-environment's episode start time, from `RecordEpisodeStatistics`.
+
+        A changed time shows that a reset began a new episode, and not just a new Atari life.
+        """
         return self._recorders.call("episode_start_time") if self._recorders else ()
 
     def read(
@@ -152,7 +155,10 @@ class EpisodeEndReader:
         return reports
 
     def after_resets(self, reset: np.ndarray) -> dict[int, Episode]:
-        """Return, by environment, the statistics of episodes that a reset has shown to be over."""
+        """Return, by environment, the statistics of episodes that a reset has shown to be over.
+
+        Until the reset, such an end cannot be told from the loss of a life, as in Atari.
+        """
         if not self._recorders or not reset.any():
             return {}
         self._began = self._start_times()

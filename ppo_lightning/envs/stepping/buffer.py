@@ -19,7 +19,7 @@ _MAX_FLAGS = 2**31
 
 
 class UnusableValueError(Exception):
-    """Raised when `ActionChooser.choose` meets an unusable input or action, such as NaN."""
+    """Raised when the policy meets an unusable input or action, such as NaN, in a rollout."""
 
 
 class ActionChooser(NamedTuple):
@@ -100,10 +100,10 @@ class RolloutBuffer:
         return slice(t * self.n_envs, (t + 1) * self.n_envs)
 
     def rows_at(self, when: int | np.ndarray) -> tuple[Any, Any]:
-        """Return a row for each environment at the step(s) `when`, and which environments act.
+        """Return each environment's buffer row at step `when`, and which environments act.
 
-        `when` is the argument of `ActionChooser.choose`. A skipped environment gets another's row
-        as a placeholder.
+        `when` is one step index for all, or an array with one for each, where -1 skips that
+        environment. A skipped environment gets another's row as a placeholder.
         """
         if isinstance(when, int):
             return self.rows(when), slice(None)
@@ -121,7 +121,7 @@ class RolloutBuffer:
         self.states = zeros((len(self.first), size), np.float32, self.device)
 
     def write_info(self, row: int, info: Mapping[str, Any]) -> None:
-        """Store the numbers that one step's info holds under the layout's `step_keys`."""
+        """Store the numbers that the run tracks from each step's info, such as costs, in `row`."""
         numbers = read_numbers(info, self.layout.step_keys)
         self.keys.note(self.layout.step_keys, numbers)
         self.infos[row] = [numbers.get(key, 0.0) for key in self.layout.step_keys]
@@ -137,19 +137,25 @@ class RolloutBuffer:
         return np.array(self._final_rows, np.int64), self._finals[0]
 
     def retire(self, env: int, t: int) -> None:
-        """Mark environment `env` as idle, so that its rows from step `t` on are not valid."""
+        """Mark environment `env` as done collecting, and its rows from step `t` on as invalid."""
         self.idle[env] = True
         self.valid[t * self.n_envs + env :: self.n_envs] = False
         self.masks[t * self.n_envs + env :: self.n_envs] = True
 
     def cut(self, row: int) -> None:
-        """Discard the failed step at `row`, cutting its trajectory as a rollout's end does."""
+        """Discard the step at `row`, in which the environment failed.
+
+        The trajectory before it is cut off as it would be at the end of a rollout.
+        """
         self.valid[row] = self.terminated[row] = self.truncated[row] = False
         self.rewards[row] = self.infos[row] = 0
         self.endings.append((row, None))
 
     def part(self, envs: range, count: int) -> "RolloutBuffer":
-        """Return a new buffer for `count` steps of `envs`, starting from this one's first step."""
+        """Return a new buffer in which the environments `envs` can collect `count` steps apart.
+
+        It starts from their observations, masks and hidden states at this buffer's first step.
+        """
         part = RolloutBuffer(self.layout, len(envs), count, self.has_own_masks, None)
         part.add_memory(self.states.shape[1])
         part.closes_at, part.elapsed = self.closes_at, self.elapsed
@@ -163,7 +169,7 @@ class RolloutBuffer:
         return part
 
     def absorb(self, part: "RolloutBuffer") -> None:
-        """Copy the steps of a smaller buffer, made by `part`, into this buffer."""
+        """Copy in the steps that a subprocess collected in a buffer for its own environments."""
         envs = slice(part.first_env, part.first_env + part.n_envs)
         rows = np.arange(len(self.first)).reshape(-1, self.n_envs)[:, envs].ravel()
         self.observations.put(rows[: len(part.first)], part.observations)
@@ -207,7 +213,10 @@ class RolloutBuffer:
         return Observations(features[rows], images, tuple(one[rows] for one in sets))
 
     def reallocate(self) -> None:
-        """Allocate new storage for observations after `detach_observations`, keeping the latest."""
+        """Allocate new storage for observations, keeping the latest ones.
+
+        It is needed after `detach_observations` has given the old storage away.
+        """
         latest = self.observations.take(self.rows(0))
         # The spare rows are for the final observations that `detach_observations` adds.
         self.observations = self.layout.observations.allocate(len(self.first) * 9 // 8, self.device)
@@ -254,8 +263,8 @@ def _require_room_for_masks(rows: int, categories: int) -> None:
 def lockstep(steps: RolloutBuffer, acting: ActionChooser, count: int) -> Iterator[int]:
     """Choose actions for all the environments at once, and yield the step's index, `count` times.
 
-    It stops early once all the environments are idle. The caller takes each step, and updates
-    `steps.length`.
+    It stops early once all the environments are done collecting. The caller takes each step, and
+    updates `steps.length`.
     """
     choose, may_go_idle = acting.choose, steps.closes_at < math.inf
     for t in range(count):

@@ -31,11 +31,14 @@ class FixedSpaces:
 
     @property
     def checks_steps(self) -> bool:
-        """Whether the environment is still in its first steps, each of which is checked."""
+        """Whether the environment is so new that its spaces are checked for change each step."""
         return self._steps < _CHECKED_STEPS
 
     def after_step(self) -> None:
-        """Count a step, and check the spaces: after each of the first steps, then periodically."""
+        """Count an environment step, and raise if the environment's spaces have changed.
+
+        They are checked after each of the first steps, and then periodically.
+        """
         self._steps += 1
         if self._steps < _CHECKED_STEPS or not self._steps % _CHECKED_STEPS:
             self.check()

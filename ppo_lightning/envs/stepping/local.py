@@ -24,7 +24,7 @@ from ppo_lightning.errors import PPOError
 
 
 class SteppableEnv(SubEnv, Protocol):
-    """The interface of `SingleEnv`, and of its proxy for a subprocess, that `LocalRunner` uses."""
+    """The interface for stepping and resetting one single-agent env, local or in a subprocess."""
 
     def stepper(self) -> Callable[[Any], Any]: ...
     def start(
@@ -91,7 +91,7 @@ class LocalRunner(SingleAgentRunner[SteppableEnv]):
     def _ready_steps(
         self, steps: RolloutBuffer, acting: ActionChooser, count: int
     ) -> Iterator[tuple[int, range]]:
-        """Yield each step whose actions have been chosen, with the environments that take it."""
+        """Choose each step's actions, and yield its index with the environments that take it."""
         return zip(lockstep(steps, acting, count), itertools.repeat(range(self.n_envs)))
 
     def run(self, steps: RolloutBuffer, acting: ActionChooser, count: int) -> None:
@@ -145,7 +145,7 @@ class LocalRunner(SingleAgentRunner[SteppableEnv]):
     def _end_episode(
         self, steps: RolloutBuffer, row: int, info: dict[str, Any]
     ) -> BaseException | None:
-        """Record an episode's end, and start the next episode or make the environment idle.
+        """Record an episode's end, and start another unless the environment is done collecting.
 
         Return the exception if the reset failed.
         """

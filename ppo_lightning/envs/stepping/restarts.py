@@ -27,7 +27,7 @@ class SharedWorkerError(Exception):
 
 
 def say(message: str) -> None:
-    """Log a warning from any process, through Lightning's logger so that it joins those lines."""
+    """Log a warning from any process, through Lightning's logger so that it joins that output."""
     logging.getLogger("lightning.pytorch.ppo_lightning").warning(message)
 
 
@@ -45,10 +45,11 @@ class RestartBudget:
     new: int = 0
 
     def recover(self, place: str, error: BaseException, renew: Callable[[int], T]) -> T:
-        """Call `renew` with fresh seeds until it succeeds, and return its result.
+        """Retry `renew`, which recreates a failed environment from a seed, until it succeeds.
 
-        `error` is the failure, and `place` says where it arose. Each failure uses up one restart,
-        except a `SharedWorkerError`, and is raised if none is left.
+        Return its result. Each try gets a fresh seed. `error` is the failure, and `place` says
+        where it arose. Each failure uses up one of the run's allowed restarts, and is raised if
+        none is left. A `SharedWorkerError`, which is another environment's fault, uses up none.
         """
         failures = 0
         while True:
@@ -69,7 +70,7 @@ class RestartBudget:
         raise_at(place, error, "To go on with a new one, set env_options.max_restarts.")
 
     def _count(self, place: str, error: BaseException) -> None:
-        """Count and log one restart, or raise if none is left or a restart would not help."""
+        """Count and log a failed environment's restart, or raise if none is left or would help."""
         error = explain_unpacking(error)
         # A new environment would return the same invalid value, so a restart would not help.
         is_ours = isinstance(error, PPOError) and not isinstance(error, WorkerError)

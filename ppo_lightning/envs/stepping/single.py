@@ -48,7 +48,10 @@ class EpisodeReplay(NamedTuple):
 def apply_attribute_changes(
     assign: Callable[[str, Any], None], changes: AttributeSchedule, played: int
 ) -> None:
-    """Apply the attribute changes that were made after `played` steps, or -1 for before a reset."""
+    """While replaying an episode, set the environment attributes that were changed at this point.
+
+    `played` is the number of steps taken so far, or -1 for before the reset.
+    """
     for when, name, value in changes:
         if max(when, -1) == played:
             assign(name, value)
@@ -96,7 +99,7 @@ class SingleEnv:
         self._attach(env)
 
     def _attach(self, env: gymnasium.Env) -> None:
-        """Start to use `env`: wrap it, note its spaces, and find its episode recorders."""
+        """Start to use `env`: wrap it, note its spaces, and find wrappers such as `Monitor`."""
         env = ObservationWatcher(env, self._watch) if self._watch else env
         self.env = TimeLimit(env, self._cutoff) if self._cutoff else env
         accept_costs(self.env)
@@ -119,10 +122,10 @@ class SingleEnv:
         self._attach(self._remake(self.env))
 
     def stepper(self) -> Callable[[Any], Any]:
-        """Return the function that takes a step, valid until the episode or the rollout ends.
+        """Return the function to call for each environment step, until the episode or rollout ends.
 
-        For speed it is the environment's own `step`, once the first steps have shown that to be
-        enough.
+        At first it also checks for changed spaces and for a cost as a sixth value. For speed it is
+        then the environment's own `step`, where that has proved to be enough.
         """
         self._spaces.check()
         if self._spaces.checks_steps or self._has_costs:
@@ -132,7 +135,10 @@ class SingleEnv:
         return self.env.step
 
     def _checked_step(self, action: Any) -> Any:
-        """Take a step, check the spaces, and move any cost into the info."""
+        """Take a step, check that the spaces have not changed, and return Gymnasium's five values.
+
+        A cost that comes as an extra value, as in Safety-Gymnasium, is moved into the info.
+        """
         outcome = self._generators.call(self.env.step, action)
         self._spaces.after_step()
         five = with_cost_in_info(outcome)
@@ -149,7 +155,8 @@ class SingleEnv:
     def end_episode(self, info: dict[str, Any], goes_on: bool) -> EpisodeEnd:
         """Read an episode's statistics from its last `info`, and reset if the run `goes_on`.
 
-        The environment is also reset if only a reset can show whether just a life was lost.
+        The environment is also reset if only a reset can show whether the episode is really over,
+        or just a life was lost, as in Atari.
         """
         self._spaces.check()
         report = read_ending(info, self._info_keys)
@@ -170,7 +177,11 @@ class SingleEnv:
         return self._origin
 
     def _reset(self, seed: int | None) -> tuple[tuple[Any, dict[str, Any]], bool]:
-        """Reset, and return (observation, info) and whether the reset reached the recorder."""
+        """Reset the environment, and return (observation, info) and whether a new episode began.
+
+        None began if a wrapper kept the reset from reaching the episode statistics wrapper, as
+        after a lost life in Atari.
+        """
         self._generators.reseed(self._generators.next_seed() if seed is None else seed)
         origin = self._generator_states() if seed is None else seed
         marks = [(layer, name, getattr(layer, name)) for layer, name in self._recorders[:1]]
@@ -181,7 +192,10 @@ class SingleEnv:
         return outcome, is_new_episode
 
     def _generator_states(self) -> dict[str, Any] | None:
-        """Return the random number generators' states, or None unless `np_random` is a PCG64."""
+        """Return the random number generators' states, with which a reset can later be repeated.
+
+        Return None unless the environment's `np_random` is a PCG64.
+        """
         bits = getattr(self.env.unwrapped.np_random, "bit_generator", None)
         if not isinstance(bits, np.random.PCG64):
             return None

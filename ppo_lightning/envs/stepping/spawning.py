@@ -42,10 +42,10 @@ def starting_a_process(spawns: bool) -> Iterator[None]:
 
 
 def end_with_the_parent(lifeline: Connection | None = None, saving_seconds: int = 0) -> None:
-    """Make the calling subprocess exit when its parent ends, or closes its end of `lifeline`.
+    """Make the calling subprocess exit when its parent ends, or closes the pipe `lifeline`.
 
-    For up to `saving_seconds` before that, the process sends itself SIGTERM, so that a fit can
-    save.
+    For up to `saving_seconds` before it exits, the process sends itself SIGTERM, so that a training
+    run can save a checkpoint.
     """
     parent, parent_id = multiprocessing.parent_process(), os.getppid()
     assert parent is not None
@@ -89,13 +89,13 @@ def pickled_registry() -> dict[str, bytes]:
 
 
 def _portable(entry: Any) -> Any:
-    """Return an entry point in a form that works in a process without the main script."""
+    """Return a Gymnasium entry point in a form that works in a process without the main script."""
     if isinstance(entry, str) and entry.startswith("__main__:"):
         entry = pkgutil.resolve_name(entry)
     return _LateEntryPoint(cloudpickle.dumps(entry)) if callable(entry) else entry
 
 
 def register(specs: dict[str, bytes]) -> None:
-    """Add the specs from the parent's `pickled_registry` to this process's Gymnasium registry."""
+    """Add the parent process's pickled environment specs to this process's Gymnasium registry."""
     for name, spec in specs.items():
         gymnasium.registry[name] = pickle.loads(spec)

@@ -32,7 +32,7 @@ _SLOW_ACTOR_SECONDS = 1e-3
 
 
 class RemoteEnv(EnvProxy):
-    """The parent's proxy for a `SingleEnv` that runs in a subprocess."""
+    """The main process's proxy for one single-agent environment that runs in a subprocess."""
 
     began_at: Origin | None = None
 
@@ -53,7 +53,10 @@ class RemoteEnv(EnvProxy):
         return outcome
 
     def end_episode(self, info: dict[str, Any], goes_on: bool) -> EpisodeEnd:
-        """Return the `EpisodeEnd` that the worker sent along with the episode's last step."""
+        """Return a finished episode's statistics and the result of the reset that followed.
+
+        The subprocess has already sent both along with the episode's last step.
+        """
         report, restart, failure, self.began_at = self._ending
         return EpisodeEnd(report, restart, failure and failure.rebuilt())
 
@@ -61,7 +64,10 @@ class RemoteEnv(EnvProxy):
         return self.began_at
 
     def find(self, name: str) -> None:
-        """Return None, because the worker calls the action mask method and sends it in the info."""
+        """Return None for any attribute, since only the action mask method is looked up this way.
+
+        The subprocess calls that method itself, and sends the mask in the info.
+        """
 
 
 class SubprocessRunner(LocalRunner):
@@ -103,7 +109,10 @@ class SubprocessRunner(LocalRunner):
     def _ready_steps(
         self, steps: RolloutBuffer, acting: ActionChooser, count: int
     ) -> Iterator[tuple[int, range]]:
-        """Send actions to the free workers, and yield each one's step and envs once it answers."""
+        """Send actions to the subprocesses that are free, and wait for their steps' results.
+
+        As each one answers, yield the index of its step and the range of its environments.
+        """
         decode, shares = self.layout.actions.row_decoder(steps.env_actions), self._envs_by_worker
         times, due, busy = dict.fromkeys(shares, 0), list(shares), list[EnvWorker]()
         while True:
@@ -132,7 +141,10 @@ class SubprocessRunner(LocalRunner):
                 times[worker] += 1
 
     def _step_indices(self, due: Sequence[EnvWorker], times: dict[EnvWorker, int]) -> np.ndarray:
-        """Return the next step of each environment in the `due` workers, and -1 for the others."""
+        """Return the rollout step for which each environment needs an action, or -1 for none.
+
+        Only the environments of the `due` subprocesses, which are ready to step, need one.
+        """
         when = np.full(self.n_envs, -1)
         for worker in due:
             when[self._envs_by_worker[worker].start : self._envs_by_worker[worker].stop] = times[
@@ -143,7 +155,7 @@ class SubprocessRunner(LocalRunner):
     def _run_in_the_workers(
         self, steps: RolloutBuffer, portable: Callable[..., Any], count: int
     ) -> None:
-        """Have each worker collect `count` steps with its own actor, and merge the results."""
+        """Have each subprocess collect `count` steps with a copy of the actor, and merge them."""
         for worker, envs in self._envs_by_worker.items():
             task = functools.partial(_collect_in_worker, steps.part(envs, 0), portable(envs), count)
             worker.send("play", {envs.start: (task,)})
@@ -170,10 +182,10 @@ def _collect_in_worker(
     count: int,
     sub_envs: list[Any],
 ) -> Any:
-    """Collect `count` steps of a worker's environments inside that worker, going on from `start`.
+    """Collect `count` steps of a subprocess's environments there, going on from the buffer `start`.
 
-    Return the filled buffer, the `Origin` of each episode in progress, and whether the actor could
-    choose every action.
+    Return the filled buffer, the seed or random number generator states that began each episode in
+    progress, and whether the actor could choose every action.
     """
     steps, is_usable = start.part(range(start.n_envs), count), True
     envs = LocalRunner(sub_envs, steps.layout, None, owned=False)

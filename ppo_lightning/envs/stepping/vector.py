@@ -65,7 +65,7 @@ class VectorEnvRunner(SingleAgentRunner[Any]):
         self._simulator_tensor: torch.Tensor | None = None
 
     def _read_spaces(self) -> list[tuple[str, Any]]:
-        """Return the current spaces, each with its kind, for `FixedSpaces` to compare."""
+        """Return the current ("action" or "observation", space) pairs, to detect any change."""
         observation, action = batches.spaces_of(self._env)
         # Gymnasium's vector environments keep the space that their first one had at the start.
         holds_envs = isinstance(bare := self._env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
@@ -197,7 +197,10 @@ class VectorEnvRunner(SingleAgentRunner[Any]):
         steps.keep_final(rows, finals.take(ended))
 
     def _report(self, steps: RolloutBuffer, t: int, reports: Mapping[int, Episode]) -> None:
-        """Record finished episodes, and make their environments idle from step `closes_at` on."""
+        """Record finished episodes' statistics in the buffer.
+
+        An environment stops collecting if its episode ended at step `steps.closes_at` or later.
+        """
         for env, report in reports.items():
             steps.endings.append((t * self.n_envs + env, report))
             if t >= steps.closes_at:

@@ -77,7 +77,7 @@ def _if_it_pickles(value: object) -> bytes | None:
 
 
 def attempt(function: Callable[..., Any], *args: Any) -> Any:
-    """Call `function`, and return its result, or a `WorkerException` if it raises."""
+    """Call `function` in a subprocess, and return its result, or its exception in sendable form."""
     try:
         return function(*args)
     except BaseException as error:
@@ -85,14 +85,14 @@ def attempt(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def unpacked(answer: Any) -> Any:
-    """Return a worker's answer in the parent, or raise it if it is an exception."""
+    """Return a result sent by an environment subprocess, or raise it if it is an exception."""
     if isinstance(answer, WorkerException | BaseException):
         raise answer.rebuilt() if isinstance(answer, WorkerException) else answer
     return answer
 
 
 class WorkerEnv(SingleEnv):
-    """A `SingleEnv` inside a subprocess, which answers the requests of a `RemoteEnv`.
+    """Wraps an environment inside a subprocess, and answers the main process's requests for it.
 
     Each answer holds all that the parent needs of a step, which saves further round trips.
     """
@@ -137,15 +137,20 @@ class WorkerEnv(SingleEnv):
         return observation, {MASK_KEY: info[MASK_KEY]} if has_mask else {}
 
     def begin(self, seed: int, replay: EpisodeReplay | None) -> tuple[Any, Any]:
-        """Start or replay an episode, and return its (observation, info) pair and its `Origin`."""
+        """Start or replay an episode, and return its (observation, info) pair and its origin.
+
+        The origin is the seed or random number generator states from which the episode can be
+        replayed.
+        """
         outcome = self.start(seed, replay)
         return outcome and self._slim(outcome), self.origin()
 
     def advance(self, action: Any, goes_on: bool) -> tuple[tuple[Any, ...], Any]:
-        """Take a step, and return its five values along with the episode's end, or None.
+        """Take a step in a subprocess, and return its five values and how the episode ended.
 
-        The end holds the fields of `EpisodeEnd`, and then the `Origin` of the episode now in
-        progress.
+        The second is None unless the step ended an episode. It then holds the episode's statistics,
+        the next reset's result, any error from that reset, and the seed or random number generator
+        states that began the episode now in progress.
         """
         observation, reward, terminated, truncated, info = self.stepper()(action)
         require_info(info)
@@ -175,7 +180,10 @@ class _WorkerServer:
         self._made, self._served = dict[int, Any](), dict[int, Any]()
 
     def answer(self, method: str, calls: Mapping[int, Sequence[Any]]) -> dict[int, Any]:
-        """Carry out one request, and return each environment's result or exception."""
+        """Call the method that the parent process asked for, on each environment in `calls`.
+
+        Return each environment's result or exception.
+        """
         answers, pulse = {}, self._pulse
         for number, args in calls.items():
             pulse[1], pulse[2], pulse[0] = 0, time.monotonic(), number
@@ -189,7 +197,10 @@ class _WorkerServer:
         return answers
 
     def make(self, number: int, index: int, seed: int) -> bool:
-        """Make or recreate an environment, and return whether that drew global random numbers."""
+        """Make or recreate an environment, and return whether that drew global random numbers.
+
+        If it did, the environment may depend on the seed with which it was made.
+        """
         with contextlib.suppress(Exception):
             self.close(number)
         env, has_drawn = self._recipe.make(index, seed)
@@ -202,7 +213,10 @@ class _WorkerServer:
         return examine(self._made[number], self._recipe, central)
 
     def drive(self, number: int, served: Callable[..., Any]) -> None:
-        """Wrap an environment in the object, made by `served`, that answers its requests."""
+        """Wrap a subprocess's environment in the object that answers requests to step or reset it.
+
+        `served` is the factory of that object.
+        """
         self._served[number] = served(self._made[number], self._pulse, number)
 
     def play(self, _: int, task: Callable[[list[Any]], Any]) -> Any:
@@ -216,9 +230,10 @@ class _WorkerServer:
 
 
 def serve(connection: Connection, pulse: Pulse, recipe: Any, seed: int) -> None:
-    """Run a worker's main loop, which answers the parent's requests until one says "close".
+    """Run an environment subprocess's main loop, which answers requests until one says "close".
 
-    A process that was not forked gets its recipe pickled, with the parent's Gymnasium registry.
+    `recipe` says how to make the environments. A process that was not forked gets it pickled, with
+    the parent's Gymnasium registry.
     """
     _set_up_process()
     reseed_after_fork(seed)
@@ -236,7 +251,10 @@ def serve(connection: Connection, pulse: Pulse, recipe: Any, seed: int) -> None:
 
 
 def _unpickled(recipe: EnvRecipe | tuple[bytes, dict[str, bytes]]) -> EnvRecipe:
-    """Return the recipe, unpickling it and registering the parent's environments if need be."""
+    """Return the recipe from which a subprocess makes environments, unpickling it if need be.
+
+    A pickled one comes with the parent's Gymnasium registry, which is registered first.
+    """
     if isinstance(recipe, EnvRecipe):
         return recipe
     register(recipe[1])

@@ -40,7 +40,10 @@ def forks() -> bool:
 
 @contextlib.contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """Pause the garbage collector, until a forked worker has set the parent's objects aside."""
+    """Pause Python's garbage collector while an environment subprocess is started.
+
+    A forked child must not collect the parent's objects before it has called `gc.freeze`.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -186,7 +189,10 @@ class EnvWorker:
 
 
 def arrivals(workers: Sequence[EnvWorker], linger: float = 0) -> list[EnvWorker]:
-    """Wait until a worker answers or fails, and return all that do so within `linger` seconds."""
+    """Wait until one of the environment subprocesses answers or fails, and return those that have.
+
+    After the first, the others get up to `linger` more seconds.
+    """
     until = None
     while waiting := [worker for worker in workers if worker.pending]:
         now = time.monotonic()
@@ -206,7 +212,7 @@ def arrivals(workers: Sequence[EnvWorker], linger: float = 0) -> list[EnvWorker]
 
 
 class EnvProxy:
-    """The parent's proxy for one environment in a worker subprocess.
+    """The main process's proxy for one environment in a worker subprocess.
 
     `served` is called in the subprocess, to make the object that answers this environment's
     requests. `neighbours` are the numbers of all the environments in the same worker.
