@@ -52,16 +52,18 @@ def cost_of_noise(
 
 
 def noise_factor(dimensions: int, noise_cost: float) -> float:
-    """Return the factor on the initial standard deviation, given the result of `cost_of_noise`.
+    """Return the factor that shrinks the policy's initial standard deviation if noise is costly.
 
-    It falls with the action's dimensions, since each adds to what noise costs.
+    `noise_cost` is from 0 to 1, as `cost_of_noise` measures it. The factor falls with the action's
+    dimensions, since each adds to that cost.
     """
     return float(min(dimensions**0.7, 4) ** -noise_cost)
 
 
 def entropy_factor(noise_factor: float) -> float:
-    """Return the factor on `ent_coef` that goes with a factor on the standard deviation.
+    """Return the factor on `ent_coef` for a policy whose action noise was scaled by `noise_factor`.
 
-    The entropy bonus falls a little less, so that a control cost does not take all the noise away.
+    The entropy bonus falls a little less than the noise, so that a penalty on large actions does
+    not take all the noise away.
     """
     return float(noise_factor**0.75)

@@ -29,10 +29,11 @@ class CostEstimate(NamedTuple):
 
     @property
     def upper_bound(self) -> float:
-        """The one-sided 95% upper confidence bound on the mean cost.
+        """The one-sided 95% upper confidence bound on the mean episode cost.
 
-        It is Student's, plus three bad episodes, because a rare event leaves no variance in a
-        sample that misses it: n episodes without one allow a rate of 3 / n.
+        It is Student's t bound, raised as if three of the episodes had the worst cost seen. A rare
+        event leaves no variance in a sample that misses it: n episodes without one allow a rate of
+        3 / n.
         """
         from scipy.special import stdtrit
 
@@ -65,7 +66,10 @@ class CostEstimate(NamedTuple):
 
     @property
     def _uncertainty(self) -> float:
-        """The width of the confidence bound, divided by the gap from the mean to the threshold."""
+        """How uncertain it is that the mean cost is under its threshold.
+
+        It is the width of the confidence bound, divided by the gap from the mean to the threshold.
+        """
         if self.limit == 0 and not any(self.costs):
             return 3 / len(self.costs) / _SHARE_AT_THRESHOLD_0
         width, room = self.upper_bound - self.mean, self.limit - self.mean

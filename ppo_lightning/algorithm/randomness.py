@@ -113,7 +113,7 @@ class IsolatedGenerators:
         self.reseed(seed)
 
     def reseed(self, seed: int) -> None:
-        """Make the environment's generators start from `seed` at its next call."""
+        """Seed this environment's own copy of the global random state, from its next call on."""
         self.seed, self._states = seed, dict[_GlobalGenerator, Any]()
         # The starting position of each generator that the environment has not yet drawn from.
         self._starts: dict[_GlobalGenerator, object] = {}
@@ -124,16 +124,19 @@ class IsolatedGenerators:
 
     @property
     def are_needed(self) -> bool:
-        """Whether any generator is still being swapped."""
+        """Whether the environment still has its own state of a global random number generator."""
         return bool(self._swapped)
 
     @property
     def have_drawn(self) -> bool:
-        """Whether the environment has drawn from any global generator."""
+        """Whether the environment has used a global random number generator, such as NumPy's."""
         return bool(self._drawn_from)
 
     def call(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        """Return the result of `function`, called under the environment's own generator states."""
+        """Call `function` with the environment's own global random state swapped in.
+
+        Return its result. The caller's random state is restored afterwards.
+        """
         if not self._swapped:
             return function(*args, **kwargs)
         with _LOCK:

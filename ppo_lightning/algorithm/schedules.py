@@ -34,7 +34,10 @@ def linear(points: float | Sequence[float], progress: float) -> float:
 
 
 def value_at(schedule: Schedule, progress: float, setting: str, positive: bool = False) -> float:
-    """Return a schedule's value at `progress`. A function's result is checked as `setting`."""
+    """Return a schedule's value at `progress`, the share of training that is done.
+
+    If the schedule is a function, its result is validated, and an error names `setting`.
+    """
     if isinstance(schedule, float | Sequence):
         return linear(schedule, progress)
     progress = min(progress, 1.0)

@@ -41,15 +41,21 @@ def fresh_seed() -> int:
 
 
 def generator(seed: int, stream: RandomStream, *place: int) -> np.random.Generator:
-    """Return the random number generator for one purpose, at one `place` in the run."""
+    """Return a random number generator derived from the run's `seed` for one purpose, `stream`.
+
+    `place` holds numbers that tell its uses apart, such as the process's rank and the rollout's.
+    """
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, *place)))
 
 
 def spawn_seeds(count: int, seed: int, stream: RandomStream, *place: int) -> list[int]:
-    """Return `count` seeds from a stream. They have 31 bits, which every simulator accepts."""
+    """Derive `count` seeds from the run's `seed`, for the purpose that `stream` names.
+
+    They have 31 bits, which every simulator accepts.
+    """
     return [int(drawn) for drawn in generator(seed, stream, *place).integers(2**31, size=count)]
 
 
 def one_seed(seed: int, stream: RandomStream, *place: int) -> int:
-    """Return the first seed of a stream."""
+    """Derive one seed from the run's `seed`, for the purpose that `stream` names."""
     return spawn_seeds(1, seed, stream, *place)[0]

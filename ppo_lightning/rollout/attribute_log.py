@@ -19,7 +19,7 @@ class AttributeLog:
     """
 
     def __init__(self, envs: EnvRunner, state: RunState, at: int) -> None:
-        """Apply to `envs` the changes that the run has recorded so far."""
+        """Set on `envs` the environment attributes that the run had changed by step `at`."""
         self.envs, self._state = envs, state
         # A stop can fall between a change and the update that would have made it count.
         state.changes = [
@@ -40,20 +40,29 @@ class AttributeLog:
             self.envs.set_attr(name, revived(values))
 
     def forget_times(self) -> None:
-        """Keep and apply only each attribute's latest value, under which new episodes begin."""
+        """Set each changed environment attribute to its latest value, and forget its history.
+
+        This is for a resume that starts new episodes instead of replaying the unfinished ones.
+        """
         self._state.changes = _latest_values(self._state.changes)
         self._apply_latest()
 
     def timed(self) -> list[AttributeChange]:
-        """Return the recorded changes, each with the step at which it was made."""
+        """Return the changes made to the environments' attributes, as (step, name, values).
+
+        A resume repeats each at its step while it replays the unfinished episodes.
+        """
         return [(at, name, revived(values)) for at, name, values in self._state.changes]
 
     def checksum(self) -> int:
-        """Return a checksum of the attributes' latest values, for processes to compare."""
+        """Return a checksum of the latest values that were set on the environments' attributes.
+
+        It shows whether the processes of a distributed run have set different ones.
+        """
         return zlib.crc32(repr(_latest_values(self._state.changes)).encode())
 
     def set_attr(self, name: str, values: Sequence[Any], at: int) -> None:
-        """Set an attribute in each environment, and record the change if it can be stored."""
+        """Set an attribute in each environment, and record it for a resume if it can be stored."""
         try:
             latest, first = stored(list(values)), None
         except NotPlainError:
@@ -84,7 +93,10 @@ class AttributeLog:
         return results
 
     def _record(self, name: str, first: list[Any] | None, latest: list[Any], at: int) -> None:
-        """Record a change from `first` to `latest`, and drop the changes that no resume needs."""
+        """Record that an environment attribute changed from `first` to `latest` at step `at`.
+
+        Older changes that no resume needs are dropped.
+        """
         state = self._state
         changes = list(state.changes)
         if first is not None and all(name != other for _, other, _ in changes):
@@ -102,13 +114,13 @@ class AttributeLog:
         state.lost = [other for other in state.lost if other != name]
 
     def _mark_lost(self, name: str) -> None:
-        """Drop an attribute's changes, and note that its value cannot be stored."""
+        """Note that a checkpoint cannot store an environment attribute, and drop its history."""
         state = self._state
         state.changes = [change for change in state.changes if change[1] != name]
         state.lost = sorted({*state.lost, name})
 
     def gaps(self) -> list[str]:
-        """Return messages that tell the user which changes a resume could not restore."""
+        """Return warnings about changes to the environments that a resume could not restore."""
         state, gaps = self._state, []
         if state.lost:
             gaps.append(f"envs.set_attr gave {', '.join(state.lost)} a value that cannot be stored")
@@ -126,5 +138,8 @@ class AttributeLog:
 
 
 def _latest_values(changes: Sequence[AttributeChange]) -> list[AttributeChange]:
-    """Return each attribute's latest value, as a change that was made before the first reset."""
+    """Reduce a history of changes to environment attributes to each one's latest value.
+
+    Each is dated step -1, so that it applies before the first reset.
+    """
     return list({name: (-1, name, values) for _, name, values in changes}.values())

@@ -20,8 +20,8 @@ from ppo_lightning.rollout.acting import act
 class BehaviourPolicy(NamedTuple):
     """A way to choose actions in episodes that are not trained on, such as an evaluation's.
 
-    `begin` opens an `ActionChooser` for a buffer. `state_size` is that of a recurrent policy's
-    hidden state, and `device` is where the policy runs.
+    `begin` takes a rollout buffer, and opens a context that writes actions into it. `state_size` is
+    that of a recurrent policy's hidden state, and `device` is where the policy runs.
     """
 
     begin: Callable[[RolloutBuffer], AbstractContextManager[ActionChooser]]
@@ -39,7 +39,7 @@ def noise_for(steps: RolloutBuffer, rng: np.random.Generator, exponent: float = 
 
 
 def by_policy(policy: Policy, rng: np.random.Generator | None) -> BehaviourPolicy:
-    """Return the behaviour of a policy, which must be in evaluation mode.
+    """Wrap a policy, which must be in evaluation mode, to act in episodes that are not trained on.
 
     It samples its actions with `rng`. Without one, it takes the most likely action.
     """
@@ -51,7 +51,7 @@ def by_policy(policy: Policy, rng: np.random.Generator | None) -> BehaviourPolic
 
 
 def by_rule(rule: Callable[[Any], Any], observe: Callable[[], Any]) -> BehaviourPolicy:
-    """Return the behaviour of `rule`, a function from an observation to an action.
+    """Wrap `rule`, a function from an observation to an action, to be evaluated like a policy.
 
     It serves one environment. `observe` supplies the raw observation, of which a `RolloutBuffer`
     holds only a part.
@@ -67,7 +67,7 @@ def by_rule(rule: Callable[[Any], Any], observe: Callable[[], Any]) -> Behaviour
 
 
 def at_random(rng: np.random.Generator) -> BehaviourPolicy:
-    """Return a behaviour that takes random valid actions."""
+    """Return a stand-in for a policy, which takes random valid actions."""
     return BehaviourPolicy(
         lambda steps: nullcontext(ActionChooser(partial(_draw, steps, rng), in_step=True))
     )

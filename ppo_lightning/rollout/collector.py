@@ -123,17 +123,17 @@ class Collector(abc.ABC, Generic[E]):
     def run_episodes(
         envs: E, behaviours: Sequence[BehaviourPolicy], seeds: list[int], cutoff: int, /
     ) -> list[Episode]:
-        """Run an episode from each seed, with a behaviour for each group, and return the totals.
+        """Run an evaluation episode from each seed, and return each one's return and other totals.
 
-        Nothing is learned from them. In each round every environment runs one episode, so that
-        short ones are not favoured.
+        `behaviours` chooses the actions for each group of agents. Nothing is learned. In each round
+        every environment runs one episode, so that short ones are not favoured.
         """
 
     @abc.abstractmethod
     def _collect_steps(self, acts: Sequence[Act], number: int) -> CollectedSteps:
-        """Step the environments for rollout `number`, and add the steps to `elapsed`.
+        """Step the environments for rollout `number`, and advance the step counter `elapsed`.
 
-        Stepping goes on until some group has a sample.
+        With several groups of agents, stepping goes on until at least one has a transition.
         """
 
     @abc.abstractmethod
@@ -151,15 +151,17 @@ class Collector(abc.ABC, Generic[E]):
     def _replay(
         self, collector_state: CollectorState, changes: Sequence[AttributeSchedule]
     ) -> str | None:
-        """Replay the unfinished episodes, with each environment's attribute `changes`.
+        """Restore a resumed run's unfinished episodes by repeating their recorded actions.
 
-        Return None, or the reason why they cannot be restored. It may raise `ReplayMismatchError`.
+        `changes` holds the attributes that were set on each environment along the way. Return None,
+        or the reason why the episodes cannot be restored. It may raise `ReplayMismatchError`.
         """
 
     def collect(self, acts: Sequence[Act], number: int) -> tuple[list[Rollout], RolloutSummary]:
         """Collect the run's rollout `number`, counted from 0, and return it with its summary.
 
-        `acts` has an entry for each group of agents, and each group gets its own `Rollout`.
+        `acts` holds the function that chooses actions for each group of agents, and each group gets
+        its own `Rollout`.
         """
         collected = self._collect_steps(acts, number)
         self._check_costs(collected)
@@ -373,7 +375,7 @@ class SingleAgentCollector(Collector[SingleAgentRunner]):
             self._tracker.totals[env], self._histories[env] = 0, self._histories[env][:0]
 
     def _extend_histories(self, steps: RolloutBuffer) -> None:
-        """Add the buffer's actions and observation checksums to the episodes' histories."""
+        """Record the buffer's actions and observation checksums, for replay on a resume."""
         observed = checksums(*steps.observations.take(slice(steps.length * steps.n_envs))[:2])
         records = np.dstack([steps.grid(steps.env_actions), steps.grid(observed)])
         for env, length in enumerate(self._lengths()):
@@ -441,7 +443,10 @@ class SingleAgentCollector(Collector[SingleAgentRunner]):
 
 
 def _checksum_of_each_env(steps: RolloutBuffer) -> np.ndarray:
-    """Return the sum of the checksums of the observations that each environment has acted on."""
+    """Return, for each environment, a checksum of the observations that it has acted on.
+
+    It is the sum of their own checksums, and serves to tell whether episodes were identical.
+    """
     features, images, _ = steps.observations.take(slice(steps.length * steps.n_envs))
     # Images on a device are not worth fetching for this.
     rows = checksums(to_numpy(features), images if steps.device is None else ())

@@ -42,7 +42,8 @@ class RolloutSource:
     """Owns one process's training environments, and collects rollouts from them.
 
     The environments are made when first needed, and a resumed run takes up its unfinished episodes.
-    `say` and `notes` tell the user how the environments start.
+    Messages for the user, such as that a resume is not exact, go to the function `say` or the list
+    `notes`.
     """
 
     def __init__(
@@ -114,7 +115,10 @@ class RolloutSource:
 
     @functools.cached_property
     def _attribute_log(self) -> AttributeLog:
-        """The log of attribute changes, which holds the environments. Its first use makes them."""
+        """The training environments, with the record of the attributes that a user has set on them.
+
+        Its first use makes the environments.
+        """
         changes = AttributeLog(self._open(), self._state, self._elapsed)
         self.notes += changes.gaps()
         return changes
@@ -127,7 +131,10 @@ class RolloutSource:
         return self._state.collector_states[0]["elapsed"] if self._state.collector_states else -1
 
     def collect(self, acts: Sequence[Act]) -> tuple[list[Rollout], RolloutSummary]:
-        """Collect the next rollout for each group of agents, whose policies act through `acts`."""
+        """Collect the next rollout for each policy, and return them with a summary.
+
+        `acts` holds the function through which each policy chooses its actions.
+        """
         if self._collector is None:
             self._collector = self._start()
         state, rank = self._state, self._processes.rank
@@ -163,7 +170,7 @@ class RolloutSource:
         return envs
 
     def reset_restart_count(self) -> None:
-        """Reset the count of new environment restarts, now that the run's state includes them."""
+        """Zero this process's count of failed environments' restarts, now in the run's total."""
         self.restarts.before, self.restarts.new = self._state.restarts, 0
 
     def note_crash(self) -> None:

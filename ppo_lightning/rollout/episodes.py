@@ -19,7 +19,10 @@ _OPENING_EPISODES = 20
 def with_first_returns(
     kept: Sequence[list[float]], new: Sequence[list[float]]
 ) -> list[list[float]]:
-    """Return the first few returns of each environment, given those `kept` and the `new` ones."""
+    """Add `new` episode returns to those `kept`, up to the first few of each environment.
+
+    They show how well the policy did at the start of the run.
+    """
     if kept and len(kept) != len(new):
         return list(kept)
     count = math.ceil(_OPENING_EPISODES / len(new))
@@ -79,13 +82,14 @@ class RewardGrid(NamedTuple):
     valid: np.ndarray
 
     def blank(self) -> "RewardGrid":
-        """Return a grid of the same steps with rewards of 0, for use with other rewards."""
+        """Return a copy with the same episode boundaries and rewards of 0, as for a cost critic."""
         return self._replace(rewards=np.zeros_like(self.rewards))
 
     def exact(self, shaped: np.ndarray) -> np.ndarray:
-        """Return the `shaped` rewards in float64, in the rollout's order.
+        """Return the float32 rewards `shaped`, from `PPOModule.rewards`, in float64.
 
-        A reward that shaping left alone gets back the digits that float32 has dropped.
+        They are in the rollout's order. One that still equals the environment's reward gets back
+        the digits that float32 has dropped.
         """
         exact = self.rewards.T[self.valid.T]
         return np.where(shaped == exact.astype(np.float32), exact, shaped)
@@ -104,12 +108,18 @@ class RewardGrid(NamedTuple):
         return returns[self.valid], returns[-1].copy()
 
     def ages(self, carried: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the length of each sample's episode up to it, and each environment's latest."""
+        """Return how many steps into its episode each sample is, and each environment's last count.
+
+        `carried` holds those last counts from the rollout before.
+        """
         ages = self._running_sums(self.valid, carried, 1.0)
         return ages.T[self.valid.T], ages[-1].copy()
 
     def _running_sums(self, terms: np.ndarray, carried: np.ndarray, gamma: float) -> np.ndarray:
-        """Return the running discounted sum of `terms` in each episode, on from `carried`."""
+        """Return the running discounted sum of `terms` within each episode.
+
+        `carried` is each environment's sum at the end of the rollout before.
+        """
         discounts = np.vstack(
             [np.zeros(len(carried)), np.where(self.valid, gamma, 1) * ~self.first]
         )

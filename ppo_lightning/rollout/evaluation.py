@@ -67,9 +67,10 @@ class Evaluation:
     def of(
         cls, episodes: Sequence[Episode], agents: Sequence[Any] = (), fixed: Collection[int] = ()
     ) -> "Evaluation":
-        """Build an evaluation from the totals of each episode.
+        """Build an evaluation from each episode's return, length and other totals.
 
-        With several `agents`, those whose indices are in `fixed` do not count towards `returns`.
+        With several `agents`, `fixed` has the indices of those that are not being trained. They do
+        not count towards `returns`.
         """
         keys = dict.fromkeys(key for one in episodes for key in one if key.startswith("info/"))
         info = {
@@ -163,7 +164,8 @@ def evaluate_in(
 ) -> Evaluation:
     """Evaluate the policies in `envs`, with the global random number generators seeded.
 
-    Competing agents are also scored against a random player, and against any opponent pool.
+    Competing agents are also scored against a random player, and against any earlier policies that
+    self-play has kept as opponents.
     """
     with (
         # An environment may draw from the global generators, which training's environments share.
@@ -198,9 +200,9 @@ def evaluate_rule(
 def as_behaviour_policies(
     policies: Sequence[Policy], seed: int, deterministic: bool
 ) -> Iterator[tuple[list[BehaviourPolicy], np.random.Generator]]:
-    """Put the policies in evaluation mode, and yield their behaviours and a seeded generator.
+    """Put the policies in evaluation mode, and yield them wrapped for running episodes.
 
-    All of the evaluation's sampling draws from that random number generator.
+    It also yields the seeded random number generator that all of the evaluation's sampling uses.
     """
     rng = generator(seed, RandomStream.EVALUATION, 1)
     with evaluating(nn.ModuleList(policies)):
@@ -215,10 +217,12 @@ def evaluate(
     cutoff: int,
     max_steps: int | None = None,
 ) -> Evaluation:
-    """Run `n_episodes` episodes with a behaviour for each group of agents, and return the results.
+    """Run `n_episodes` evaluation episodes, and return their results.
 
-    Episode k always has the same seed, however many environments there are. An episode is cut at
-    `cutoff` if it has no time limit, and in any case at `max_steps`.
+    `behaviours` chooses the actions, with one entry for each group of agents. `behaviours` chooses
+    the actions, with one entry for each group of agents. Episode k always has the same seed,
+    however many environments there are. An episode is cut at `cutoff` if it has no time limit, and
+    in any case at `max_steps`.
     """
     seeds = spawn_seeds(n_episodes, seed, RandomStream.EVALUATION)
     # A time limit ends episodes by itself, but may count each life of a video game anew.

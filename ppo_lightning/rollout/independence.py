@@ -68,7 +68,10 @@ def share_state(envs: EnvRunner, run_episodes: RunEpisodes, n_groups: int, n_ste
 
 
 def _recording(seed: int, shown: list[Any]) -> BehaviourPolicy:
-    """Return a random behaviour that hashes the first environment's observations into `shown`."""
+    """Return a random policy that hashes the first environment's observations into `shown`.
+
+    Comparing the hashes of two runs shows whether other environments affect that one.
+    """
 
     def choose(steps: RolloutBuffer, when: Any) -> bool:
         times = np.broadcast_to(when, steps.n_envs)

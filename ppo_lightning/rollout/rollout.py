@@ -115,9 +115,10 @@ class Rollout(SimpleNamespace):
         )
 
     def narrowed(self, moments: Moments | None) -> "Rollout":
-        """Return the rollout with float32 features, as networks expect, if that is precise enough.
+        """Return the rollout with its vector observations in float32, if that is precise enough.
 
-        They stay float64 if rounding would blur how they vary, going by their `moments`.
+        Networks expect float32. The observations stay float64 if rounding would blur how they vary,
+        going by their mean and variance in `moments`.
         """
         if moments is not None and self.observations.features.dtype == torch.float64:
             step = np.spacing(abs(moments.mean).astype(np.float32))

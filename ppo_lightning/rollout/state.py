@@ -83,7 +83,10 @@ class RunState:
     features: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def drop_episodes(self, rank: int, reason: str | None = None) -> None:
-        """Forget one process's unfinished episodes. A resume shows any `reason` given."""
+        """Discard what was saved of one process's unfinished episodes, so a resume starts new ones.
+
+        The resume shows the user any `reason` given.
+        """
         for collector_state in self.collector_states[rank : rank + 1]:
             for key in collector_state.keys() - {"elapsed", "changes"}:
                 del collector_state[key]

@@ -32,10 +32,10 @@ class ThroughputHint:
         self._rollouts, self._began = self._rollouts + 1, time.perf_counter()
 
     def timing(self, acts: Sequence[Act]) -> Sequence[Act]:
-        """Return `acts`, wrapped with a timer if this is the rollout to time.
+        """Return the action-choosing functions `acts`, with a timer if this is the rollout to time.
 
-        The time between the actor's calls counts as stepping. Multi-agent environments are not
-        timed, because other players act in that time too.
+        The time between the actor's calls counts as stepping, to show if the environments are the
+        bottleneck. Multi-agent ones are not timed, because other players act in that time too.
         """
         if self._rollouts != _TIMED_ROLLOUT or not isinstance(self._source.spaces(), EnvSpaces):
             return acts
@@ -43,7 +43,7 @@ class ThroughputHint:
 
     @contextlib.contextmanager
     def _timed(self, act: Act, steps: RolloutBuffer, noise: np.ndarray) -> Iterator[ActionChooser]:
-        """Run `act`, and add up the time that passes outside its choice of actions."""
+        """Choose actions through `act`, and count the time in between as environment stepping."""
 
         def choose(when: Any) -> bool:
             self._stepping_seconds += time.perf_counter()

@@ -52,7 +52,7 @@ class TrainerAdapter(Protocol):
         """Return whether the user has overridden that method of the module."""
 
     def obstacles(self) -> Iterator[str]:
-        """Yield each reason why the Trainer's setup rules out the fused engine.
+        """Yield each reason why the Trainer's setup rules out training with compiled kernels.
 
         A reason is anything that takes part in the backward pass or in the optimisers' step, such
         as a hook or mixed precision.

@@ -41,13 +41,16 @@ class AdaptiveSettings:
 
     @property
     def actor_rate(self) -> float:
-        """The factor on the actor's learning rate."""
+        """The factor on the actor's learning rate, adapted to keep the KL under `target_kl`."""
         if not (self._settings.update.fit_actor_rate and self._settings.target_kl):
             return 1.0
         return self._state.actor_rates.get(self._group, FIRST_RATE_FACTOR)
 
     def begin_rollout(self, coefficients: ScheduledValues) -> ScheduledValues:
-        """Cap the policy's standard deviation, and return `coefficients` with its `ent_coef`."""
+        """Cap the policy's standard deviation, and return the scheduled values for the rollout.
+
+        Their `ent_coef` is scaled to match any reduction that was made to the action noise.
+        """
         self._noise_factor: float | None = None
         self._limit_noise(max_log_std_at(self._settings, self._state.env_steps))
         factors = self._state.noise_factors if self._settings.exploration.fit_noise else {}
@@ -59,7 +62,11 @@ class AdaptiveSettings:
             self._policy.actor.log_std.detach().clamp_(max=max_log_std)
 
     def measure(self, rollout: Rollout, rewards: np.ndarray) -> None:
-        """Set the rollout's reward `sparsity`, and in the first one measure what noise costs."""
+        """Measure what the adaptive settings need to know about the task from a rollout.
+
+        It sets `rollout.sparsity`, which says how sparse the rewards are. On the first rollout, it
+        also chooses how far to reduce the action noise, by how costly large random actions are.
+        """
         settings = self._settings
         if settings.update.fit_horizon or settings.exploration.only_if_sparse:
             rollout.sparsity = sparsity(rewards, to_numpy(rollout.last))
@@ -70,7 +77,7 @@ class AdaptiveSettings:
             self._fit_noise(rollout, rewards)
 
     def _fit_noise(self, rollout: Rollout, rewards: np.ndarray) -> None:
-        """Choose the factor on the standard deviation from what noise costs in `rollout`."""
+        """Choose a factor on the policy's standard deviation, by how costly random actions were."""
         actions = self._policy.layout.actions
         continuous = actions.clipped_numbers(to_numpy(rollout.actions))
         noise_cost = cost_of_noise(
@@ -80,8 +87,9 @@ class AdaptiveSettings:
         self._noise_factor = noise_factor(actions.n_gaussian, noise_cost)
 
     def commit(self, kl: float, was_cut_short: bool) -> None:
-        """Adapt the actor's learning rate to the update's `kl`, and apply any new noise factor.
+        """Adapt the actor's learning rate to the `kl` of an update that has succeeded.
 
+        This also applies any newly chosen reduction of the policy's standard deviation.
         `was_cut_short` says whether `target_kl` stopped the update early.
         """
         state, settings, group = self._state, self._settings, self._group

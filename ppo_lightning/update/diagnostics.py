@@ -38,7 +38,10 @@ class EpochReport(NamedTuple):
 
 
 def custom_terms(terms: Mapping[str, Term]) -> dict[str, Term]:
-    """Return the loss terms that the user has added. Raise if one takes a metric's name."""
+    """Return the loss terms that the user has added to PPO's own, for logging.
+
+    Raise if one has the name of a built-in `train/` metric.
+    """
     for name in _RESERVED_NAMES.intersection(terms):
         raise PPOError(f"loss() names a term {name!r}, but train/{name} is taken. Rename it.")
     return {name: term for name, term in terms.items() if name not in MEASURES}

@@ -47,14 +47,17 @@ class Engine(abc.ABC):
 
     @property
     def loss_needs_autograd(self) -> bool:
-        """Whether the loss has taken or hooked a derivative that this engine cannot follow."""
+        """Whether the user's loss needs PyTorch's autograd, which this engine does not use.
+
+        That is so once the loss has itself taken a gradient, or put a hook on one.
+        """
         return False
 
     @abc.abstractmethod
     def act(self, steps: RolloutBuffer, noise: np.ndarray) -> AbstractContextManager[ActionChooser]:
-        """Return a context in which the policy chooses the actions for `steps`, using `noise`.
+        """Return a context in which the policy writes its actions into the rollout buffer `steps`.
 
-        The contract is that of `act` in rollout/acting.py.
+        Actions are sampled with the pre-drawn `noise`, as by `act` in rollout/acting.py.
         """
 
     def gather(self, rollout: Rollout, rewards: Tensor) -> tuple[Rollout, Tensor]:
@@ -83,15 +86,17 @@ class Engine(abc.ABC):
     def run_epoch(self, epoch_data: EpochData) -> EpochReport:
         """Take a gradient step on each minibatch of one epoch, and return the epoch's metrics.
 
-        An engine does so by giving its own `MinibatchBackend` to `run_minibatches`.
+        A subclass does so by giving its forward pass, backward pass and optimiser step, as a
+        `MinibatchBackend`, to the shared loop `run_minibatches`.
         """
 
     def conclude(
         self, batch: PreparedRollout, first: AdvantageEstimates, reports: Sequence[EpochReport]
     ) -> dict[str, float]:
-        """Finish the update and return its metrics. `first` holds the first epoch's estimates.
+        """Finish the PPO update, and return its metrics for logging.
 
-        Afterwards, every process has the same metrics and the same networks.
+        `first` holds the first epoch's values and targets, for the explained variance. Afterwards,
+        every process has the same metrics and the same networks.
         """
         pooled = mean_of(self.processes.exchange(summarize(reports)))
         return pooled | pooled_explained_variance(first, self.processes)

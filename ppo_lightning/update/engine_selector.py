@@ -16,10 +16,10 @@ _SMALL_MLP_WEIGHTS = 500_000
 
 
 class EngineSelector:
-    """Chooses the engine for each rollout and each update. This base class always chooses `torch`.
+    """Chooses whether PyTorch or compiled kernels compute each rollout and each update.
 
-    It is the core's interface to the fused engine. Its subclass `FusedSelector` chooses that engine
-    wherever it can be used.
+    This base class always chooses PyTorch, the `torch` engine. It is the core's interface to the
+    kernels, the `fused` engine, which its subclass `FusedSelector` chooses wherever it can.
     """
 
     def __init__(
@@ -30,24 +30,30 @@ class EngineSelector:
         self._engine: Engine | None = None
 
     def obstacle(self, rollout: Rollout | None = None) -> str | None:
-        """Return why this process cannot use the fused engine, or None if it can."""
+        """Return why this process cannot train with the compiled (fused) kernels, or None."""
         return "engine is 'torch'"
 
     def for_acting(self) -> Engine:
-        """Return the engine that collects the next rollout."""
+        """Return the backend, PyTorch or compiled kernels, that acts in the next rollout."""
         if self._engine is None:
             self._engine = TorchEngine(self._policy, self._settings, self._adapter, self._processes)
         return self._engine
 
     def for_updating(self, found: Sequence[str | None]) -> Engine:
-        """Return the engine for an update, given the obstacle that each process has `found`."""
+        """Return the backend, PyTorch or compiled kernels, that computes the next update.
+
+        `found` holds each process's reason why it cannot use the kernels, or None.
+        """
         return self.for_acting()
 
     def check_update(self) -> None:
-        """Raise if the user's code has done something in an update that its engine missed."""
+        """Raise if user code did something during the update that compiled kernels missed.
+
+        An example is a change to the networks or to their optimisers.
+        """
 
     def commit(self) -> None:
-        """Store whatever a resumed run needs in order to choose the same engine."""
+        """Store what a resumed run needs to make the same choice of PyTorch or compiled kernels."""
 
 
 def engine_selector(
@@ -58,7 +64,10 @@ def engine_selector(
     adapter: TrainerAdapter,
     processes: ProcessGroup,
 ) -> EngineSelector:
-    """Return the selector that `settings.engine` asks for, and import the fused one only then."""
+    """Return the object that chooses between PyTorch and compiled kernels, by `settings.engine`.
+
+    The kernels' code is imported only if they may be used.
+    """
     if settings.engine == "torch":
         return EngineSelector(policy, settings, adapter, processes)
     from ppo_lightning.fused.selector import FusedSelector

@@ -42,7 +42,10 @@ class EpochData(NamedTuple):
 
 
 class MinibatchBackend(Protocol):
-    """The steps of training on a minibatch, which each engine implements for `run_minibatches`."""
+    """The forward pass, backward pass and optimiser step that `run_minibatches` calls.
+
+    Each way to compute the update, with PyTorch or with compiled kernels, implements them.
+    """
 
     def forward(self, k: int) -> None:
         """Run the networks and compute the loss on minibatch `k`."""

@@ -73,9 +73,10 @@ class Extension:
         return None
 
     def shift(self, group: int, rollout: Rollout, undo: ExitStack) -> Tensor | None:
-        """Return an addition to each advantage, in standard deviations of the advantages.
+        """Return an amount to add to each sample's advantage, or None to leave them alone.
 
-        The critic never sees it. If the update fails, the callbacks in `undo` are run.
+        It is in standard deviations of the advantages, and does not enter the critic's targets. If
+        the update fails, the callbacks in `undo` are run.
         """
         return None
 
@@ -90,7 +91,10 @@ class Extension:
         """
 
     def end_rollout(self, summaries: Sequence[RolloutSummary]) -> None:
-        """React to each process's rollout, once the run's counters include it."""
+        """Do any work that is due after a rollout's update, given each process's summary of it.
+
+        The run's counters, such as `env_steps`, already include the rollout.
+        """
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that a resume needs, as plain Python values and tensors."""

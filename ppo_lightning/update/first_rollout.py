@@ -70,10 +70,10 @@ def _is_random_or_mixes_rows(policy: Policy, raw: Observations, states: Tensor |
 
 
 def is_pretrained(policy: Policy, settings: Settings) -> bool:
-    """Guess whether the actor was trained before this run, without observation statistics.
+    """Guess whether the actor has pretrained weights but no observation normalisation statistics.
 
-    The answer is False if the policy has statistics or is frozen, or if the user has set
-    `normalize.frozen` either way.
+    Starting to normalise would change how such an actor acts. The answer is False if the policy has
+    statistics or is frozen, or if the user has set `normalize.frozen` either way.
     """
     is_settled = policy.observation_statistics.moments.samples or policy.is_frozen
     if is_settled or settings.was_given("normalize.frozen"):
@@ -93,7 +93,7 @@ def is_pretrained(policy: Policy, settings: Settings) -> bool:
 
 
 def _kl_from_new_statistics(policy: Policy, rollout: Rollout, rows: slice) -> float:
-    """Return the KL by which normalising with the rollout's statistics would move the policy."""
+    """Return how far, as a KL, normalising observations by this rollout would move the policy."""
     features = (raw := rollout.observations.take(rows)).features
     inputs = policy.normalize(raw).to(features.device)
     transform = policy.observation_statistics.transform_under(moments_of(features))

@@ -27,10 +27,12 @@ _GROWTH = 0.1, 0.8
 def scheduled_discounts(
     settings: Settings, limit: int, sparsity: float, progress: float
 ) -> tuple[float, float]:
-    """Return gamma and GAE's lambda for episodes of `limit` steps, at that share of the budget.
+    """Return gamma and GAE's lambda for episodes of `limit` steps, as training progresses.
 
-    A short horizon, 1 / (1 - gamma), is the quickest to learn from, unless rewards are sparse. Only
-    a long one leads to the best return. So the horizon starts short, and grows geometrically.
+    `progress` is the share of `total_timesteps` that has been used. `progress` is the share of
+    `total_timesteps` that has been used. A short horizon, 1 / (1 - gamma), is the quickest to learn
+    from, unless rewards are sparse. Only a long one leads to the best return. So the horizon starts
+    short, and grows geometrically.
     """
     own = 1 / max(1 - settings.gamma, 1e-9)
     short = max(limit * (limit / _SHORT_EPISODE + 10 * sparsity**4), _SHORTEST_HORIZON)
@@ -42,10 +44,10 @@ def scheduled_discounts(
 
 
 def value_scale(steps_left: Any, limit: int, gamma: float, plain_gamma: float) -> np.ndarray:
-    """Return the factor on the critic's output when an episode has `steps_left` steps to go.
+    """Return the factor that discounts the critic's output for the time left in an episode.
 
-    This is a(n) in the module's docstring. Its unit is a whole episode under `plain_gamma`, as is
-    that of the scaled rewards.
+    It is the discounted number of steps in `steps_left` under `gamma`, divided by that in a whole
+    episode of `limit` steps under `plain_gamma`, which is also the unit of the scaled rewards.
     """
 
     def discounted_steps(count: Any, discount: float) -> Any:
@@ -55,7 +57,10 @@ def value_scale(steps_left: Any, limit: int, gamma: float, plain_gamma: float) -
 
 
 def value_scale_at(step: int, state: RunState, group: int, settings: Settings) -> float:
-    """Return the factor on a trained critic's output, for that step of an episode."""
+    """Return the factor that corrects a trained critic's output for the time left at `step`.
+
+    Less reward remains near an episode's time limit. Without `update.time_aware`, the factor is 1.
+    """
     if not (settings.update.time_aware and (found := state.value_horizons.get(group))):
         return 1.0
     limit, gamma, past_limit = found
@@ -80,7 +85,7 @@ class FiniteHorizon:
         self._key = f"ages_{group}"
 
     def set_discounts(self, rollout: Rollout) -> None:
-        """Set the rollout's `gamma` and `gae_lambda`."""
+        """Set the rollout's `gamma` and `gae_lambda`, adapted if `update.fit_horizon` is on."""
         settings, update = self._settings, self._settings.update
         rollout.gamma, rollout.gae_lambda = settings.gamma, settings.gae_lambda
         self._ages, self._scaled_by = list[np.ndarray](), list[float]()
@@ -99,7 +104,11 @@ class FiniteHorizon:
             )
 
     def scale_values(self, rollout: Rollout) -> None:
-        """Set the rollout's `value_scales`, once any bonus has set its `share_past_limit`."""
+        """Set `rollout.value_scales`, which shrink V(s) and V(s') as the time limit nears.
+
+        Call it after any exploration bonus has set `rollout.share_past_limit`, the share of a value
+        that still counts beyond the time limit.
+        """
         if not (self._settings.update.time_aware and self._ages):
             return
         longest, limit = self._lengths
@@ -114,7 +123,11 @@ class FiniteHorizon:
         rollout.value_scales = torch.from_numpy(scales).to(rollout.log_probs)
 
     def _measure(self, rollout: Rollout) -> np.ndarray:
-        """Return the length of each sample's episode so far, and update the longest ones."""
+        """Return how many steps into its episode each sample is.
+
+        It also updates the lengths of the longest episode and of the longest truncated one, from
+        which the time limit is inferred.
+        """
         grid, collector_states = rollout.reward_grid, self._state.collector_states
         carried = np.zeros(grid.first.shape[1])
         if collector_states and not grid.first[0].all():
@@ -129,7 +142,10 @@ class FiniteHorizon:
         return ages
 
     def commit(self) -> None:
-        """Store the episode lengths and the value scaling, once the update has succeeded."""
+        """Store what a successful update found out about the time limit in the run's state.
+
+        That is the episodes' lengths, and how the critic's values were scaled by the time left.
+        """
         if self._ages:
             self._state.episode_lengths[self._group] = self._lengths
             self._state.value_horizons[self._group] = self._scaled_by

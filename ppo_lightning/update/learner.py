@@ -80,7 +80,7 @@ class Learner:
         self._is_pretrained = False
 
     def begin_rollout(self, coefficients: ScheduledValues) -> None:
-        """Forget the previous update, and take the schedules' values for the next one."""
+        """Clear the last update's results, and store the next one's `clip_range` and `ent_coef`."""
         self._coefficients, self.diagnostics = self.adaptive.begin_rollout(coefficients), {}
         self._reports: list[EpochReport] = []
         self._batch: PreparedRollout | None = None
@@ -108,7 +108,8 @@ class Learner:
         """Return the rollout ready for training: observations normalised, and `rewards` scaled.
 
         The observation statistics stay those under which it was collected. This also sets the
-        rollout's discounts, adds the extensions' bonuses, and chooses the update's engine.
+        rollout's gamma and lambda, adds any reward bonuses, and chooses whether PyTorch or compiled
+        kernels compute the update.
         """
         rollout.present = self.policy.presenter()
         unscaled = rollout.reward_grid.exact(
@@ -143,7 +144,11 @@ class Learner:
         return self._batch
 
     def _agree_on_update(self, rollout: Rollout, returns: tuple[Moments, np.ndarray]) -> None:
-        """Exchange returns and errors between the processes, and start the same engine in all."""
+        """Synchronise the processes of a distributed run before an update.
+
+        They exchange their return statistics and any errors, and all start the same backend:
+        PyTorch or compiled kernels.
+        """
         state, processes = self.state, self._processes
         if self._optimizer_sync:
             self._optimizer_sync.follow()
@@ -167,8 +172,8 @@ class Learner:
     def terminal(self, rollout: Rollout) -> Tensor:
         """Return which samples do not bootstrap from the next observation's value.
 
-        Without `update.bootstrap`, that includes truncated samples, unless the rollout has
-        `value_scales`, which then deal with truncation.
+        Without `update.bootstrap`, that includes truncated samples, unless values are scaled by the
+        time left in the episode (`rollout.value_scales`), which then deals with truncation.
         """
         ends_at_limit = not self.settings.update.bootstrap and rollout.value_scales is None
         return rollout.terminated | rollout.truncated if ends_at_limit else rollout.terminated
@@ -207,7 +212,8 @@ class Learner:
     def estimate_advantages(self, batch: PreparedRollout) -> AdvantageEstimates:
         """Return each sample's value, advantage and critic's target, from the current critic.
 
-        The extensions' shifts are added to the advantages, but not to the critic's targets.
+        An extension, such as a cost constraint, may add to the advantages, but that does not change
+        the critic's targets.
         """
         targets = self._engine.estimate_advantages(batch)
         if (shift := batch.rollout.advantage_shift) is not None:

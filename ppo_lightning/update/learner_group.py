@@ -45,7 +45,10 @@ class LearnerGroup:
         agents: int,
         configure_extensions: Callable[[ExtensionContext], Sequence[Extension]],
     ) -> None:
-        """Make the learners and extensions. `agents` is how many the policies control."""
+        """Make a `Learner` for each policy, and the update's optional parts (extensions).
+
+        `agents` is the number of agents that the policies control.
+        """
         self.policies, self.settings, self._state = dict(policies), settings, state
         self._adapter, self._processes = adapter, processes
         is_new = not (state.rollouts or state.arrived_trained)
@@ -164,7 +167,11 @@ class LearnerGroup:
         self._store_extensions()
 
     def store_state(self) -> None:
-        """Bring the run's state up to date with the learning rates and the extensions."""
+        """Copy into the run's state what a checkpoint needs of the learning rates and extensions.
+
+        That is which rates the user has fixed, and the state of each optional part of the update,
+        such as an exploration bonus.
+        """
         self.rates.notice_changes()
         self._store_extensions()
 

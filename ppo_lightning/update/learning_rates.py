@@ -40,7 +40,10 @@ class LearningRates:
                 yield (number, index), group
 
     def notice_changes(self) -> None:
-        """Take off the schedule each group whose rate the user has set since the last rollout."""
+        """Stop scheduling the learning rate of parameter groups whose rate the user has set.
+
+        It looks for changes since the end of the last rollout.
+        """
         for key, group in self._groups():
             # `load_state_dict` makes new groups, whose rates the user did not choose.
             same, rate = self._after_rollout.get(key, (None, 0.0))
@@ -51,7 +54,10 @@ class LearningRates:
         }
 
     def begin_rollout(self, rate: float, factors: Mapping[Parameter, float]) -> None:
-        """Apply the schedule's `rate`, times the least of the `factors` of a group's parameters."""
+        """Set the learning rate of each scheduled parameter group from the schedule's `rate`.
+
+        `factors` maps parameters to multipliers of the rate, and a group takes its smallest.
+        """
         self.notice_changes()
         self._after_rollout, self._scheduled = {}, {}
         owned = [scheduler.optimizer for scheduler in self._adapter.schedulers]
@@ -68,7 +74,10 @@ class LearningRates:
             self._scheduled[key] = group["lr"]
 
     def end_rollout(self) -> None:
-        """Record the rates after an update, and tell the user if one that they set has lapsed."""
+        """Record the learning rates after an update, so that a user's later change is noticed.
+
+        Tell the user if the schedule has replaced a rate that they set during a rollout.
+        """
         self._after_rollout = {key: (group, float(group["lr"])) for key, group in self._groups()}
         is_replaced = any(
             self._scheduled.get(key, rate) != rate for key, (_, rate) in self._after_rollout.items()

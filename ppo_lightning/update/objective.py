@@ -25,7 +25,7 @@ class PreparedRollout(NamedTuple):
     terminal: Tensor
 
     def value_pairs(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each sample's V(s) and V(s'), from the critic's `outputs` for all the rows."""
+        """Return each sample's V(s) and V(s'), from the critic's output for every observation."""
         rollout = self.rollout
         values, next_values = outputs[: rollout.n_samples], outputs[rollout.successor]
         if (scales := rollout.value_scales) is None:
@@ -87,7 +87,7 @@ class Minibatch:
 
 
 class UserMethods(Protocol):
-    """The methods of `PPOModule` that an engine calls."""
+    """The methods of `PPOModule` that the PPO update calls, and that a user may override."""
 
     def advantages(
         self, rollout: Rollout, rewards: Tensor, values: Tensor, next_values: Tensor

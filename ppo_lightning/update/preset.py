@@ -24,16 +24,18 @@ _WORTH_SHOWING = (
 
 
 def left_open(settings: Settings) -> list[str]:
-    """Return the names of the settings that the preset may choose, as the user gave none."""
+    """Return the names of the hyperparameters that the user has left for `preset` to choose."""
     return [name for name in PRESET_SETTINGS if settings.preset and not settings.was_given(name)]
 
 
 def choose(
     settings: Settings, layouts: Sequence[SpaceLayout], n_envs: int | None, can_stagger: bool = True
 ) -> dict[str, Any]:
-    """Return the preset's value for each setting that the user has left out, by dotted name.
+    """Return automatically chosen values for the hyperparameters that the user has not set.
 
-    `n_envs` is given only if `env` is an instance, which fixes the number of environments.
+    The keys are dotted names, such as `update.bootstrap`. The keys are dotted names, such as
+    `update.bootstrap`. `n_envs` is given only if `env` is an instance, which fixes the number of
+    environments.
     """
     millions = settings.total_timesteps / 1e6
     images = [leaf for layout in layouts for leaf in layout.observations.images]
@@ -79,7 +81,7 @@ def choose(
 
 
 def _for_time_limits(settings: Settings) -> dict[str, Any]:
-    """Return settings that optimise the return up to the episode's time limit.
+    """Return default settings that maximise the return up to the episode's time limit.
 
     There are none if the user has asked for bootstrapping or for the average reward.
     """
@@ -115,9 +117,10 @@ def _for_continuous_actions(dimensions: int, millions: float) -> dict[str, Any]:
 
 
 def _gae_lambda(dimensions: int, longest: float) -> float:
-    """Return GAE's lambda for that many action dimensions, with a trace up to `longest` steps.
+    """Return GAE's lambda for a continuous action with that many `dimensions`.
 
-    The variance of an advantage grows with the action's dimensions and the trace's length.
+    An advantage's variance grows with the dimensions and with GAE's horizon, 1 / (1 - lambda). So
+    more dimensions get a shorter horizon, and it is at most `longest` steps.
     """
     return round(1 - 1 / _clamp(300 / dimensions**2, 2, longest), 3)
 
@@ -194,7 +197,10 @@ def stored_values(hyper_parameters: Mapping[str, Any], names: Sequence[str]) -> 
 
 
 def describe(settings: Settings, names: Sequence[str]) -> str:
-    """Return the line that a fit starts with. `names` are the settings left to the preset."""
+    """Return the message, shown as training starts, that lists automatically chosen settings.
+
+    `names` are the settings that the user has left for the preset to choose.
+    """
     values = {name: attrgetter(name)(settings) for name in _WORTH_SHOWING if name in names}
     chosen = [
         f"{name} {list(value) if isinstance(value, tuple) else value}"
