@@ -33,10 +33,11 @@ _STEP_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_s
 
 
 class LightningAdapter:
-    """Implements `TrainerAdapter` with a Lightning Trainer's optimisers, schedulers and precision.
+    """Gives the PPO update access to a Lightning Trainer's optimisers, schedulers and precision.
 
-    `base` is `PPOModule`, against which the module's methods count as overridden. If agents form
-    several groups, an adapter may serve one `group`, and `others` are the other groups' policies.
+    It implements `TrainerAdapter`. `base` is `PPOModule`, with which the module is compared to find
+    the methods that the user overrode. If agents form several groups, each with its own policy, an
+    adapter may serve one `group`, and `others` are the other groups' policies.
     """
 
     def __init__(
@@ -70,7 +71,10 @@ class LightningAdapter:
         return [one for one in self._trainer.optimizers if not theirs.issuperset(held_by([one]))]
 
     def for_group(self, name: str, policies: Mapping[str, nn.Module]) -> "LightningAdapter":
-        """Return an adapter for the group of agents `name`, or this one if it is the only group."""
+        """Return the Trainer adapter for the group of agents `name`, who share one policy.
+
+        It leaves out the other groups' optimisers. With only one group, this adapter is returned.
+        """
         if len(policies) == 1:
             return self
         others = [policy for group, policy in policies.items() if group != name]
@@ -133,7 +137,7 @@ class LightningAdapter:
         )
 
     def warn_of_unused_rate(self, peak: float, is_resumed: bool) -> None:
-        """Warn if no optimiser will use `peak`, the peak of the user's `learning_rate`."""
+        """Warn if no optimiser uses the user's `learning_rate`, whose highest value is `peak`."""
         scheduled = [scheduler.optimizer for scheduler in self.schedulers]
         free = [one for one in self.optimizers if not (is_resumed and one in scheduled)]
         # A scheduler may have lowered the rate already, and keeps the first under another key.
@@ -154,7 +158,10 @@ class LightningAdapter:
             rank_zero_warn(f"learning_rate asks for {peak:g}, but {cause}")
 
     def accept_old_optimizers(self) -> None:
-        """Let each Adam optimiser load state of checkpoint format 1, which omits frozen weights."""
+        """Let each Adam optimiser load its state from an old checkpoint, of format version 1.
+
+        That format has no entries for frozen parameters, so a hook adds them.
+        """
         for optimizer in self.optimizers:
             if isinstance(optimizer, LeanAdam):
                 optimizer.register_load_state_dict_pre_hook(add_frozen_parameters)
@@ -175,7 +182,11 @@ class LightningAdapter:
         return _replaces(self.model, self._base, method)
 
     def obstacles(self) -> Iterator[str]:
-        """Yield each reason why the backward pass and optimiser step cannot bypass Lightning."""
+        """Yield each reason why the backward pass and optimiser step must go through Lightning.
+
+        Mixed precision or a user's hook is such a reason. Any of them rules out a faster path, such
+        as training with the compiled Numba kernels.
+        """
         trainer, plugin = self._trainer, self._trainer.precision_plugin
         if type(plugin) is not Precision or self.model.dtype != torch.float32:
             yield f"the precision is {trainer.precision} ({type(plugin).__name__})"

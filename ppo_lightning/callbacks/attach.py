@@ -32,9 +32,10 @@ from ppo_lightning.run.live import LiveRun
 
 
 def attach(trainer: Trainer, module: LightningModule, run: LiveRun, base: type) -> None:
-    """Set up a Trainer, even one with default arguments, for a run counted in environment steps.
+    """Add the callbacks and checkpoint handling that PPO needs to a Lightning Trainer.
 
-    `base` is `PPOModule`, against which `module`'s methods count as overridden.
+    Even a Trainer with default arguments then counts the run in environment steps. `base` is
+    `PPOModule`, with which `module` is compared to find the methods that the user overrode.
     """
     private.require_known_names(trainer)
     torch_private.require_known_names()

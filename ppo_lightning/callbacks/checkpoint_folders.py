@@ -102,9 +102,9 @@ def claim_run_folder(
 ) -> Iterator[tuple[str, bool]]:
     """Choose and lock the folder in which a fit saves its checkpoints.
 
-    Yields that folder, and whether it already holds the fit's run. The fit continues from `start`,
-    which may have been read from the file `source`. It may replace only checkpoints that lead up to
-    `start`, so neither another run's nor later ones of its own run.
+    Yields that folder, and whether it already holds the fit's run. `start` is the run id and step
+    from which the fit continues, perhaps read from the checkpoint file `source`. The fit may
+    overwrite only its own run's checkpoints up to that step, never later ones or another run's.
     """
     run_folders = _run_folders_in(folder) if start or source else []
     own = itertools.chain(

@@ -85,7 +85,11 @@ class EvaluationCallback(Callback):
             trainer.should_stop = True
 
     def _evaluate(self, trainer: Trainer, module: Any, seed: int | None) -> dict[str, float]:
-        """Evaluate the policy and return the metrics, or none if the step allowance is too low."""
+        """Evaluate the policy and return the `eval/` metrics.
+
+        An evaluation that the user did not ask for has a limited budget of environment steps. If
+        too few are left, no metrics are returned.
+        """
         is_asked = self._run.settings.evaluation.every
         self._run.evaluation = evaluation = self._on_rank_0(
             trainer, lambda: module.evaluate(seed=seed) if is_asked else self._unasked.score(seed)

@@ -72,9 +72,10 @@ class ClusterJob(Callback):
             self._read(own, module.settings.total_timesteps)
 
     def _read(self, own: str, budget: int) -> None:
-        """Set `checkpoint` and `folders` from what an earlier start left in the fit's folder.
+        """Find the checkpoint and folders that a cluster job was using before it was restarted.
 
-        The later of the requeue checkpoint and the run's `last.ckpt` is chosen. A fresh launch of
+        They are read from the folder `own` into `checkpoint` and `folders`. The later of the
+        checkpoint saved for a SLURM requeue and the run's `last.ckpt` is chosen. A fresh launch of
         torchrun does not resume a run that has already reached `budget` steps.
         """
         with fsspec.open(f"{own}/{_RECORD}", "rb") as file:
@@ -169,10 +170,10 @@ def _name_of_fit(module: Any, ckpt_path: Any) -> str:
 
 
 def _claim(folder: str, trainer: Trainer) -> bool:
-    """Try to claim a fit's folder by creating a marker file in it, and return whether that worked.
+    """Try to reserve a folder for one fit of a cluster job, and return whether that worked.
 
-    It succeeds once for each start of the job and each process, because the processes cannot
-    communicate yet.
+    It creates a marker file, so that two fits in one job do not share the folder. It succeeds once
+    for each start of the job and each process, because the processes cannot communicate yet.
     """
     strategy: Any = trainer.strategy
     start = f"{os.environ.get('SLURM_RESTART_COUNT', 0)}-{len(names_in(folder, _SAVES))}"

@@ -45,7 +45,7 @@ class TrainingLoop(Callback):
 
     @classmethod
     def running(cls, module: LightningModule) -> "TrainingLoop | None":
-        """Return the loop of the module's current fit, or None outside a fit."""
+        """Return the callback that drives the module's current fit, or None outside a fit."""
         trainer = private.trainer_of(module)
         loops = private.callbacks_of(trainer) if trainer else []
         return next((one for one in loops if isinstance(one, cls) and one.is_running), None)
@@ -56,7 +56,7 @@ class TrainingLoop(Callback):
 
     @classmethod
     def of(cls, module: LightningModule) -> "TrainingLoop":
-        """Return the loop of the module's current fit, and raise outside a fit."""
+        """Return the callback that drives the module's current fit, or raise outside a fit."""
         if loop := cls.running(module):
             return loop
         raise PPOError(
@@ -71,7 +71,7 @@ class TrainingLoop(Callback):
 
     @property
     def extensions(self) -> dict[str, Extension]:
-        """The run's extensions, by name."""
+        """The run's optional additions to PPO, such as exploration or constraints, by name."""
         return self._learners.extensions
 
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
@@ -213,7 +213,7 @@ class TrainingLoop(Callback):
             self._commit(trainer)
 
     def _commit(self, trainer: Trainer) -> None:
-        """Count the rollout and its update into the run's state, and advance `global_step`."""
+        """Finalise a PPO update: add it to the run's state, and advance `global_step`."""
         run = self._run
         run.can_save = False
         self._learners.commit(self._summaries)
@@ -254,7 +254,10 @@ class TrainingLoop(Callback):
             self._close()
 
     def _close(self) -> None:
-        """Close the environments, after keeping the learners' state if it is consistent."""
+        """Close the training environments, after storing the training state for later use.
+
+        The state of the learners and optimisers is not stored if an update was left half done.
+        """
         rollout_source, self._rollout_source = self._rollout_source, None
         if rollout_source is None:
             return

@@ -152,9 +152,10 @@ def evaluation_metrics(evaluation: Evaluation) -> dict[str, float]:
 
 
 def score_in(row: Mapping[str, float]) -> float | None:
-    """Return the evaluation score by which policies are ranked, or None if the row has none.
+    """Return the score by which policies are ranked from a row of metrics, or None if it has none.
 
-    It is `eval/against_random` if the row has that, and otherwise `eval/mean_reward`.
+    It is `eval/against_random`, the return against a random opponent, if the row has that, and
+    otherwise `eval/mean_reward`.
     """
     return row.get("eval/against_random", row.get("eval/mean_reward"))
 
@@ -164,8 +165,8 @@ def publish(
 ) -> None:
     """Put metrics in `trainer.callback_metrics` and, if `to_loggers`, log them at `env_steps`.
 
-    This avoids `self.log`, which would take a tenth as long as a rollout of the fused engine, and
-    round the step to float32.
+    This avoids `self.log`, which would round the step to float32, and take a tenth as long as a
+    whole rollout with the compiled Numba kernels.
     """
     for logger in trainer.loggers if to_loggers else ():
         with warn_on_failure(logger):

@@ -111,10 +111,11 @@ def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
 
 
 def choose_checkpoint(trainer: Trainer, choose: Callable[[Any, Callable[[], Any]], Any]) -> None:
-    """Let `choose` pick the next checkpoint that the Trainer loads, which it does before any hook.
+    """Make the Trainer ask the function `choose` which checkpoint to load next.
 
-    `choose` gets the `ckpt_path` that was given, and a function that returns Lightning's own
-    choice. It is called only once.
+    No callback could decide that, because the Trainer picks the file before any hook runs. `choose`
+    gets the `ckpt_path` that was given, and a function that returns Lightning's own choice. It is
+    called only once.
     """
     connector: Any = trainer._checkpoint_connector
 
@@ -185,7 +186,7 @@ def drop_checkpoint_advertisement(trainer: Trainer) -> None:
 
 
 def check_at_epoch_end(callback: EarlyStopping | ModelCheckpoint, checks: bool) -> None:
-    """Set whether the callback checks its monitored metric at the end of a training epoch."""
+    """Set whether an `EarlyStopping` or `ModelCheckpoint` checks its metric when an epoch ends."""
     if isinstance(callback, EarlyStopping):
         callback._check_on_train_epoch_end = checks
     else:

@@ -98,7 +98,8 @@ def check_children(children: Mapping[str, object]) -> None:
 def with_fixed_settings(cls: Class) -> Class:
     """Decorate a class so that assigning a new value to a setting, such as `module.gamma`, raises.
 
-    Each setting that is not in a group gets a `_FixedSetting`.
+    Such an assignment would have no effect on training. Only top-level settings are guarded, not
+    nested ones such as those of `network`.
     """
     for field in fields(Settings):
         if field.name not in GROUPS:
@@ -132,7 +133,11 @@ class _FixedSetting:
         del vars(module)[self._name]
 
     def _contradicts(self, settings: Settings, value: object) -> bool:
-        """Return whether `value` looks like an attempt to give the setting another value."""
+        """Return whether assigning `value` to a module's attribute looks like changing a setting.
+
+        The setting is the hyperparameter of the same name, such as `gamma`. A tensor, or a
+        non-number that the setting would reject, is taken for an attribute of the user's own.
+        """
         if isinstance(value, Tensor):
             return False
         try:

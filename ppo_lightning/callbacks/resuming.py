@@ -26,7 +26,7 @@ def choose_for_fit(
     saver: RunCheckpoints | None,
     wandb: WandbExtras | None,
 ) -> None:
-    """Arrange which checkpoint the fit resumes from, and tell `saver` and `wandb` about it.
+    """Arrange which checkpoint the fit resumes from, and tell the checkpoint and W&B callbacks.
 
     A restarted cluster job's checkpoint comes first, and then Lightning's choice. A checkpoint that
     the user did not ask for is resumed only if its settings match the module's.
@@ -95,7 +95,10 @@ def _has_same_settings(checkpoint: dict[str, Any], module: Any) -> bool:
 
 
 def _closest_last(found: str, module: LightningModule, state: RunState) -> str:
-    """Return the `last.ckpt` that best matches the module, among the runs beside `found`."""
+    """Return the `last.ckpt` that best matches the module, when several runs share a folder.
+
+    `found` is the checkpoint that Lightning chose in that folder.
+    """
     return last_of_closest_run(found, to_plain(dict(module.hparams)), _position_of(state))
 
 

@@ -55,7 +55,7 @@ class FolderLogger(CSVLogger):
 
     @rank_zero_only
     def begin_at(self, env_steps: int) -> None:
-        """Start writing metrics, and drop any earlier rows past `env_steps`.
+        """Start writing the metrics files, and drop rows logged past `env_steps` before a resume.
 
         Nothing is written before this call.
         """

@@ -43,7 +43,7 @@ def is_default_saver(callback: Callback) -> bool:
     """Return whether the callback is a `ModelCheckpoint` with default options.
 
     The library replaces such a callback. It would save after every rollout, which takes a tenth as
-    long as a rollout of the fused engine.
+    long as the rollout itself with the compiled Numba kernels.
     """
     return type(callback) is ModelCheckpoint and (
         private.options_of(callback) == private.options_of(ModelCheckpoint())
@@ -79,9 +79,10 @@ def _as_path(url: str, prefix: str = "") -> str:
 
 
 def _redirect(saver: ModelCheckpoint, given: str, run_folder: str, continues_run: bool) -> None:
-    """Point a `ModelCheckpoint` at the run's folder, if it was going to save in the folder `given`.
+    """Make a `ModelCheckpoint` save in this run's own folder instead of the folder `given`.
 
-    Unless the fit continues the same run there, the callback also forgets the files that it saved.
+    One that saves elsewhere keeps its folder. Unless the fit continues the same run there, the
+    callback also forgets the files that it saved, so that it cannot delete another run's.
     """
     _, before = vars(saver).get(_REDIRECT, (None, None))
     if is_same_path(str(saver.dirpath), given):
@@ -129,9 +130,10 @@ class RunCheckpoints(ModelCheckpoint):
         self.start_from(None, None, None)
 
     def start_from(self, start: RunPosition | None, source: str | None, folder: str | None) -> None:
-        """Record the position from which the fit continues, so that `setup` can find its folder.
+        """Record the run id and step from which the fit resumes, to find that run's folder later.
 
-        `source` is the checkpoint that holds `start`. A `folder` overrides the Trainer's.
+        `start` holds both, and `source` is the checkpoint that it was read from. A `folder`
+        overrides the Trainer's checkpoint folder.
         """
         self._start, self._source, self._folder = start, source, folder
 
@@ -253,7 +255,11 @@ class RunCheckpoints(ModelCheckpoint):
                 self._save(trainer, "best", "last")
 
     def is_the_best(self, row: Mapping[str, float], excess: float) -> bool:
-        """Return whether an evaluation's metrics beat the best so far, given `LiveRun.excess`."""
+        """Return whether the evaluation metrics in `row` beat those of the best policy so far.
+
+        `excess` is how far the policy is from being shown to satisfy its cost constraints. The
+        lower excess wins, and the score decides between equal ones.
+        """
         score, best = score_in(row), self.best_model_score
         assert score is not None
         if best is None or self._is_against_random != ("eval/against_random" in row):

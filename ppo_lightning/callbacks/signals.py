@@ -16,8 +16,8 @@ from ppo_lightning.errors import SignalExit
 class StopSignals(Callback):
     """Catches SIGINT, SIGTERM, SIGHUP and SLURM's requeue signal, and defers them to a safe point.
 
-    A stop signal raises inside an `allowed` block, or at the end of training. Lightning puts the
-    previous handlers back when the fit ends.
+    A stop signal raises only in code that is marked as safe to interrupt, by `allowed`, or at the
+    end of training. Lightning puts the previous handlers back when the fit ends.
     """
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ class StopSignals(Callback):
         self.requeue_is_due = False
 
     def _handle(self, number: int, frame: Any) -> None:
-        """Record a stop signal, and raise at once if inside an `allowed` block."""
+        """Record a stop signal, such as SIGINT, and raise at once if it is safe to interrupt."""
         self._received = number
         if self._immediate:
             # Only once, so that a second signal cannot break into the saving.

@@ -23,7 +23,8 @@ from ppo_lightning.checkpoint.atomic import local_path
 def as_own_rank_zero(trainer: Trainer) -> Iterator[int]:
     """Make a single-process Trainer count as rank 0 within the block.
 
-    Yields the launcher's rank that is set aside meanwhile, or 0 if none is.
+    A launcher such as SLURM may have given the process another rank, at which Lightning would not
+    log or save. Yields the rank that is set aside meanwhile, or 0 if none is.
     """
     guard: Any = rank_zero_only
     if trainer.world_size > 1 or not (rank := guard.rank):

@@ -49,9 +49,10 @@ class FitSummary(Callback):
         return options.env is not None or bool(options.kwargs)
 
     def _held_out(self, trainer: Trainer, module: Any) -> Evaluation | None:
-        """Return an evaluation of the final policy that did not decide when the run stopped.
+        """Return an unbiased evaluation of the final policy, for the summary printed after a fit.
 
-        It runs new episodes if they are needed and worth their cost. Otherwise it returns None.
+        An evaluation that decided when the run stopped is biased, so new episodes are run if they
+        are needed and worth their cost. Returns None if there is no unbiased evaluation.
         """
         run, state = self._run, self._run.state
         if self._is_evaluated and run.budget_is_spent:
@@ -146,7 +147,10 @@ class FitSummary(Callback):
             yield from self._facts(policies, {*earliest, *latest})
 
     def _facts(self, policies: Sequence[Policy], returns: set[float]) -> Iterator[str]:
-        """Yield measurements that may help with a return that has not risen, but name no cause."""
+        """Yield sentences for the end-of-fit summary that help diagnose a return that did not rise.
+
+        They state measurements, such as the mean KL or a constant observation, and name no cause.
+        """
         state = self._run.state
         seen = [policy.observation_statistics.moments for policy in policies]
         layouts = [policy.layout.observations for policy in policies]

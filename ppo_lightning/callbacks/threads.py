@@ -31,7 +31,7 @@ class ThreadLimit(Callback):
             torch.set_num_threads(1)
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
-        """Limit the fused engine's BLAS library to PyTorch's number of threads.
+        """Limit the BLAS library, which the Numba kernels call, to PyTorch's number of threads.
 
         This waits for the first update, by which time the library is loaded.
         """

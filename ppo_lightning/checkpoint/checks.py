@@ -41,8 +41,9 @@ def require_same_policy(
 ) -> None:
     """Raise if a checkpoint's spaces, architecture or weight shapes do not match `policies`.
 
-    `also_fixed` names more settings that must match. Each policy also gets any `ActionSaturation`
-    that the checkpoint's policy has, since no setting describes those.
+    `also_fixed` names more settings that must match. If the checkpoint's actor ends in an
+    `ActionSaturation`, a layer that clips at an earlier action space's bounds, the policy gets one
+    too, since no setting describes that layer.
     """
     require_same(
         spaces, stored_spaces(checkpoint), "the checkpoint", settings.sets, for_weights=True

@@ -123,10 +123,12 @@ def stored_arguments(
 def overruled_switches(
     checkpoint: Mapping[str, Any], settings: Settings, left_open: Collection[str] = ()
 ) -> list[str]:
-    """Return the `SWITCHES` to turn off on loading, as they would alter a newly given setting.
+    """Return the automatic-tuning options to turn off, so that values given on loading hold.
 
-    Only switches that the user left to the preset count. A setting counts as newly given if it was
-    given in `settings`, is not in `left_open`, and differs from the checkpoint's value.
+    For example, `update.fit_actor_rate` adapts the learning rate, so a new `learning_rate` turns it
+    off. An option that the user set explicitly is never returned. A value is new if it was given in
+    `settings` and differs from the checkpoint's. `left_open` names the settings that the library's
+    preset filled in, which do not count as given.
     """
     stored = checkpoint["hyper_parameters"]
 
@@ -148,10 +150,11 @@ def overruled_switches(
 def evaluation_under(
     checkpoint: Mapping[str, Any], given: Mapping[str, Any], allow_import: Collection[str]
 ) -> EvaluationOptions | None:
-    """Return the evaluation options under which a loaded policy runs in the `given` environment.
+    """Return `evaluation` settings that make a loaded policy run in the user's new environment.
 
-    They are the stored options, without any `env` or `kwargs` that would hide the `env` and
-    `env_options` given on loading. Returns None if nothing would hide them.
+    A checkpoint's `evaluation.env` and `evaluation.kwargs` would take precedence over the `env` and
+    `env_options` that are `given` on loading, so those that conflict are dropped. Returns None if
+    none conflict.
     """
     stored = checkpoint["hyper_parameters"]["evaluation"]
     options = _given_fields(given.get("env_options"))
@@ -175,7 +178,11 @@ def evaluation_under(
 def vetted(
     stored: Mapping[str, Any], allow_import: Collection[str], prefix: str = ""
 ) -> dict[str, Any]:
-    """Return stored settings, with code that `allow_import` does not allow made to raise on use."""
+    """Return a checkpoint's settings, made safe against importing code that the user distrusts.
+
+    A reference to code outside the modules listed in `allow_import` becomes a placeholder that
+    raises on use.
+    """
     usable = dict(stored)
     for key, value in stored.items():
         name = prefix + key
@@ -201,5 +208,8 @@ def _fields(group: Any) -> dict[str, Any]:
 
 
 def _given_fields(group: Any) -> dict[str, Any]:
-    """Return the fields that the user named. A dataclass's defaults override nothing."""
+    """Return the values that the user set explicitly in a group of settings, such as `network`.
+
+    A dataclass's defaults are left out, so that they do not override a checkpoint's values.
+    """
     return group.given_values() if isinstance(group, Options) else dict(group or {})

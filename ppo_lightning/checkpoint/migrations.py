@@ -31,9 +31,10 @@ STATISTICS = "observation_statistics._extra_state"
 
 
 def _from_format_1(checkpoint: dict[str, Any]) -> None:
-    """Upgrade a checkpoint from format 1, which had no preset and a shorter W&B record.
+    """Upgrade a checkpoint from format version 1, which had no `preset` and a shorter W&B record.
 
-    Its optimisers also lack the frozen parameters, which only `add_frozen_parameters` can mend.
+    Its optimiser states also lack the frozen parameters, which `add_frozen_parameters` adds later,
+    as each optimiser loads.
     """
     checkpoint["hyper_parameters"]["preset"] = None
     if wandb := checkpoint[SECTION].get("wandb"):
@@ -42,9 +43,10 @@ def _from_format_1(checkpoint: dict[str, Any]) -> None:
 
 
 def add_frozen_parameters(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-    """Return an optimiser's state of format 1 with the frozen parameters that it left out.
+    """Return an old checkpoint's optimiser state, with entries added for the frozen parameters.
 
-    This runs as a hook before loading, because only the optimiser can say which were frozen.
+    Version 1 of the checkpoint format left them out. This runs as a hook before loading, because
+    only the optimiser can say which were frozen.
     """
     (stored, *others), parameters = state_dict["param_groups"], optimizer.param_groups[0]["params"]
     trained = [place for place, parameter in enumerate(parameters) if parameter.requires_grad]
@@ -57,10 +59,11 @@ def add_frozen_parameters(optimizer: Optimizer, state_dict: dict[str, Any]) -> d
 
 
 def _from_format_3(checkpoint: dict[str, Any]) -> None:
-    """Upgrade a checkpoint from format 3: its replay limit, checksums and observation variances.
+    """Upgrade a checkpoint in place from format version 3.
 
-    Its policies added 1e-8 to each variance. With that added to the stored values, they act as they
-    did.
+    A resume replays the episodes in progress: their old default length limit is unset, and they get
+    blank observation checksums. That format's policies also added 1e-8 to each variance when
+    normalising observations. It is added to the stored variances, so that they act as they did.
     """
     if (options := checkpoint["hyper_parameters"]["env_options"])["replay_limit"] == 10_000:
         options["replay_limit"] = None
@@ -80,9 +83,10 @@ def _from_format_3(checkpoint: dict[str, Any]) -> None:
 
 
 def _from_format_4(checkpoint: dict[str, Any]) -> None:
-    """Upgrade a checkpoint from format 4, with settings that read observations as it did.
+    """Upgrade a checkpoint from format version 4, so that its policy reads observations as before.
 
-    That format took an image's shorter end for the channels, and every `Sequence` for a set.
+    That format took an image's shorter end for the channels, and ignored the order of elements in
+    every `Sequence`. Both are now written into its settings.
     """
     stored, spaces = checkpoint["hyper_parameters"], checkpoint[SECTION]["spaces"]
     is_multi_agent, frames = isinstance(spaces, Mapping), stored["env_options"]["frame_stack"]
@@ -125,9 +129,10 @@ def _gather_features(run: dict[str, Any]) -> None:
 
 
 def _drop_rules_of_format_4(checkpoint: dict[str, Any]) -> None:
-    """Remove the state of two training rules that format 4 had, and note them for a resume.
+    """Remove the state of two discontinued training heuristics from a checkpoint of format 4.
 
-    One lowered gamma permanently in short episodes. The other counted exploration noise as a cost.
+    One lowered gamma permanently in short episodes. The other counted the cost of exploration noise
+    against a constraint. Each is noted, so that a resume can tell the user that it is gone.
     """
     stored, run = checkpoint["hyper_parameters"], checkpoint[SECTION]["run"]
     if stored["update"]["fit_horizon"]:
@@ -199,9 +204,10 @@ def upgrade(checkpoint: Any, name: str = "The file") -> None:
 def _record_without_fingerprint(
     config: dict[str, Any], settings: dict[str, Any], is_from_0_1: bool
 ) -> dict[str, Any]:
-    """Return a `ConfigRecord`'s fields for a search or comparison that stored no such record.
+    """Rebuild the config description that an old hyperparameter search or comparison lacks.
 
-    In version 0.1, the default was to use no preset.
+    Returns the fields of a `ConfigRecord`: the config, its settings, and no identifying hash.
+    Version 0.1 used no preset of hyperparameters by default, so its settings get `preset=None`.
     """
     if is_from_0_1 and config.get("model", {}).get("preset") is None:
         settings = settings | {"preset": None}
@@ -209,9 +215,10 @@ def _record_without_fingerprint(
 
 
 def upgrade_comparison(stored: Any, settings: dict[str, Any]) -> Any:
-    """Return the record in a `compared.json`, or None if it identifies no config.
+    """Upgrade a `compared.json`, which says what config a comparison's runs were trained with.
 
-    It used to hold the config alone, so the `settings` are taken from one of its checkpoints.
+    Returns its content in today's form, or None if it identifies no config. The file used to hold
+    the config alone, so the `settings` are taken from one of the runs' checkpoints.
     """
     if not isinstance(stored, dict):
         return None
@@ -226,10 +233,11 @@ def upgrade_comparison(stored: Any, settings: dict[str, Any]) -> Any:
 
 
 def upgrade_study(name: str, attributes: Mapping[str, Any], config: dict[str, Any]) -> Any:
-    """Return the config record of an Optuna study, or None if it cannot be a search of `config`.
+    """Return the description of the config that an Optuna study tuned, to resume that search.
 
-    An older study has none, and gets the one that it would have had for `config`. `is_study_of_0_1`
-    or `trials_fit` must then show that it belongs to that config.
+    An older study stores none, and gets the one that it would have had for `config`, or None if it
+    cannot be a search of `config`. `is_study_of_0_1` or `trials_fit` must then show that it belongs
+    to that config.
     """
     if "record" in attributes:
         return attributes["record"]
@@ -240,7 +248,11 @@ def upgrade_study(name: str, attributes: Mapping[str, Any], config: dict[str, An
 
 
 def is_study_of_0_1(name: str, config: dict[str, Any], seeds: int, space: str) -> bool:
-    """Return whether version 0.1 gave that name to the search of a config that has no preset."""
+    """Return whether `name` is what version 0.1 called the Optuna study that tunes `config`.
+
+    That name was a hash of the config, the number of seeds and the search space. Only a config with
+    `preset=None` can match, since that version used no preset of hyperparameters by default.
+    """
     model = dict(config.get("model", {}))
     if model.pop("preset", "auto") is not None or holds_unsaved(config):
         return False
@@ -272,15 +284,19 @@ def trials_fit(
 
 
 def parse_study_score(text: str) -> Any:
-    """Parse a score that a study holds. Version 0.1 wrote a Python float, which may be no JSON."""
+    """Parse a training run's score from the text in which an Optuna study stores it.
+
+    It is JSON, except that version 0.1 wrote a Python float, such as `nan`.
+    """
     return json.loads(text) if "{" in text else float(text)
 
 
 def upgrade_score(stored: Any, has_several_agents: bool) -> dict[str, Any] | None:
-    """Return the fields of a stored `RunScore`, or None if its meaning is in doubt.
+    """Upgrade a run's final score, as a search or comparison stored it, to a dict of measures.
 
-    Version 0.1 stored one number. In a multi-agent environment that could be the mean return or the
-    score against a random player, and a NaN could be any failure.
+    The dict has the fields of `RunScore`. Version 0.1 stored one number, and None is returned if
+    its meaning is in doubt: in a multi-agent environment it could be the mean return or the score
+    against a random player, and a NaN could be any failure.
     """
     if isinstance(stored, dict):
         return stored

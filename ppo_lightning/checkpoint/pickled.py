@@ -33,7 +33,7 @@ class _InertObject:
         self.entries[key] = value
 
     def append(self, item: Any) -> None:
-        """Discard the item, because no caller needs the content of a list-like object."""
+        """Discard an item that unpickling appends to this placeholder, since no caller needs it."""
 
 
 def _stand_in(name: str) -> type[_InertObject]:
@@ -73,7 +73,10 @@ def read_pickle(content: bytes) -> Any:
 
 
 def _value_of(item: Any) -> Any:
-    """Convert a placeholder to the dict, array, number or `PickledObject` that it stands for."""
+    """Convert a placeholder from safe unpickling to the dict, array or number that it stands for.
+
+    Any other object becomes a `PickledObject`, which holds only its class name and attributes.
+    """
     match item:
         case dict(entries) | _InertObject(name="OrderedDict", entries=entries):
             return {key: _value_of(value) for key, value in entries.items()}

@@ -23,10 +23,10 @@ CUSTOM_PARTS = ("encoder", "actor", "critic", "memory", "distribution")
 def stored_policies(
     checkpoint: Mapping[str, Any], ours: Settings
 ) -> tuple[MultiAgentSetup | None, dict[str, Policy]]:
-    """Rebuild a checkpoint's policies, and return its multi-agent setup and each group's policy.
+    """Rebuild a checkpoint's policies with their weights, without importing custom networks.
 
-    A custom part of the network is never imported. The same part in the settings `ours` is used in
-    its place.
+    Returns the multi-agent setup, if any, and the policy of each group of agents. A custom part of
+    the network, such as an encoder, is taken from the current settings `ours`.
     """
     parts = {
         name: copy.deepcopy(part) if isinstance(part, nn.Module) else part

@@ -61,10 +61,11 @@ def accepted_arguments(
 
 
 def construct(cls: type[Module], arguments: Mapping[str, Any], given: Mapping[str, Any]) -> Module:
-    """Construct the module, leaving out the arguments that `cls` itself passes to its base class.
+    """Instantiate `cls`, a `PPOModule` or a subclass of it, from a checkpoint's arguments.
 
-    Only calling the constructor shows which those are. Any of them that the user has `given` must
-    agree with the class's own value.
+    Arguments that `cls` itself passes to its base class are left out. Only calling the constructor
+    shows which those are. Any of them that the user has `given` must agree with the class's own
+    value.
     """
     free = dict(arguments)
     while True:

@@ -25,32 +25,43 @@ class StepAllowance:
 
     @property
     def left(self) -> float:
-        """The number of steps that such evaluations may still take."""
+        """The environment steps still available to evaluations that the user did not ask for."""
         spent = sum(self.run.state.unasked_steps.values())
         return SHARE_OF_BUDGET * self.run.settings.total_timesteps - spent
 
     def accrued(self, purpose: str, share: float) -> float:
-        """Return the steps now available to a purpose that may take `share` of the run's steps."""
+        """Return how many environment steps one kind of automatic evaluation may take now.
+
+        The kind named `purpose` may use the fraction `share` of the steps trained so far, less what
+        it has already used, and no more than is left for all kinds together.
+        """
         state = self.run.state
         return min(share * state.env_steps - state.unasked_steps.get(purpose, 0), self.left)
 
     def training_length(self) -> float:
-        """Return the recent episodes' mean length, or the most that it can be if none has ended."""
+        """Return the mean length of recent training episodes, to predict an evaluation's cost.
+
+        If no episode has ended yet, it is the longest that an episode may be.
+        """
         lengths = [episode["length"] for episode in self.run.state.recent_episodes]
         longest = self.run.source.time_limit or self.run.settings.env_options.episode_cutoff
         return statistics.fmean(lengths or [longest])
 
     def episodes_within(self, steps: float, length: float) -> int:
-        """Return how many episodes of that length fit into `steps`."""
+        """Return how many evaluation episodes of `length` steps fit into a budget of `steps`.
+
+        The count is rounded down to a multiple of the number of environments that step together.
+        """
         return self.together * max(math.floor(steps / (self.together * length)), 0)
 
     def spend(
         self, purpose: str, n_episodes: int, run_episodes: Callable[[int], Evaluation]
     ) -> Evaluation | None:
-        """Run an evaluation within the allowance, and charge its steps to `purpose`.
+        """Run an evaluation that the user did not ask for, within the step budget for those.
 
-        `run_episodes` gets the most steps that an episode may take. Returns None if no steps are
-        left, or if that limit truncated an episode, whose return and costs are then not known.
+        Its steps are counted under the name `purpose`. `run_episodes` gets the most steps that an
+        episode may take. Returns None if no steps are left, or if that limit truncated an episode,
+        whose return and costs are then not known.
         """
         episode_slots = self.together * math.ceil(n_episodes / self.together)
         if (max_steps := int(self.left // episode_slots)) < 1:

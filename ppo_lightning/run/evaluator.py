@@ -48,8 +48,9 @@ class PolicyEvaluator:
     ) -> Evaluation:
         """Evaluate the policies in new environments, or in the training ones if those are reused.
 
-        `rollout_source` is the current fit's, or None outside a fit. With `as_in_training`, the
-        environments are made as for training, whatever the `evaluation` settings say.
+        `rollout_source` holds the current fit's training environments, and is None outside a fit.
+        With `as_in_training`, the environments are made as for training, whatever the `evaluation`
+        settings say.
         """
         options, in_training = self.run.settings.evaluation, rollout_source is not None
         n_episodes = options.n_episodes if n_episodes is None else n_episodes
@@ -178,7 +179,7 @@ class PolicyEvaluator:
         return self.run.state.seed if given is None or in_training else given
 
     def source(self, in_training: bool) -> EnvSource:
-        """Return the source of evaluation environments, with `evaluation.env` and its kwargs."""
+        """Return the factory of evaluation environments, using `evaluation.env` and its kwargs."""
         settings = self.run.settings
         evaluation = self.run.as_loaded or settings.evaluation
         env = evaluation.env

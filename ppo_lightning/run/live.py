@@ -29,7 +29,10 @@ INFERRED_FROM_SPACES = ("network.channels", "sets.ordered")
 
 
 def _observation_formats(layout: SpaceLayout) -> list[bool]:
-    """Return whether each image of a layout is channels-first, and whether each set is ordered."""
+    """Return whether each observed image is channels-first, and each observed set is ordered.
+
+    A set is a part of the observation with any number of elements, such as a `Sequence`.
+    """
     images, sets = layout.observations.images, layout.observations.sets
     return [leaf.channels_first for leaf in images] + [one.is_ordered for one in sets]
 
@@ -91,12 +94,19 @@ class LiveRun:
 
     @property
     def excess(self) -> float:
-        """How far the latest evaluation is from showing that all constraints hold. Zero is best."""
+        """How far the latest evaluation is from showing that the policy meets its cost constraints.
+
+        It is 0 if all are shown to hold, and otherwise the worst constraint's shortfall. It is used
+        to rank policies for `best.ckpt`.
+        """
         return max((one.excess for one in self.cost_estimates.values()), default=0.0)
 
     @property
     def is_scored_unasked(self) -> bool:
-        """Whether the policy is evaluated even without `evaluation.every`."""
+        """Whether the policy is evaluated although the user may not have set `evaluation.every`.
+
+        That is so if it was already trained when the run began, or has cost constraints.
+        """
         return self.state.arrived_trained or bool(self.settings.constraints)
 
     def next_seed(self) -> int:
@@ -117,10 +127,10 @@ class LiveRun:
         return content.plain_arguments(arguments)
 
     def keep_presets_choices(self, checkpoint: Mapping[str, Any]) -> bool:
-        """Adopt a checkpoint's values for the settings that the user left to be chosen.
+        """On a resume, take from the checkpoint the settings that the library chose for the user.
 
-        The run then continues as it began, whatever the preset would choose today or the spaces
-        suggest. Returns whether the networks must be rebuilt.
+        The run then continues as it began, whatever the library would choose today from its preset
+        of hyperparameters or from the spaces. Returns whether the networks must be rebuilt.
         """
         stored = checkpoint["hyper_parameters"]
         before, of_the_weights = self.settings, attrgetter(*PRESET_NETWORK_SETTINGS)
@@ -133,9 +143,10 @@ class LiveRun:
         return formats_changed or of_the_weights(self.settings) != of_the_weights(before)
 
     def _keep_observation_formats(self, stored: Mapping[str, Any]) -> bool:
-        """Adopt a checkpoint's `network.channels` and `sets.ordered`, unless the user set them.
+        """Read observations with a checkpoint's image channel order and sequence ordering.
 
-        Returns whether that has changed the layouts.
+        Those are the settings `network.channels` and `sets.ordered`, which are adopted unless the
+        user set them. Returns whether that has changed how observations are stored as arrays.
         """
         names = [name for name in INFERRED_FROM_SPACES if attrgetter(name)(self.settings) is None]
         values = {k: v for k, v in stored_values(stored, names).items() if v is not None}
@@ -157,9 +168,10 @@ class LiveRun:
         self.lr_schedulers = checkpoint.get("lr_schedulers", [])
 
     def add_progress_to(self, module: object, state_dict: dict[str, Any], *_: object) -> None:
-        """Add the run's progress to a `state_dict`, as a hook in a child process.
+        """Add the run's counters and optimiser state to the module's `state_dict`, as a hook.
 
-        Only the `state_dict` goes back to the parent, where `take_progress_from` reads it.
+        When a fit runs in a child process, as with ddp_spawn, only the `state_dict` goes back to
+        the parent. There, `take_progress_from` reads these entries.
         """
         state_dict[_PROGRESS] = {
             SECTION: {"run": self.state.to_plain()},
@@ -168,6 +180,10 @@ class LiveRun:
         }
 
     def take_progress_from(self, module: object, state_dict: dict[str, Any], *_: object) -> None:
-        """Restore and remove any progress that `add_progress_to` has put in a `state_dict`."""
+        """Restore the run's counters and optimiser state from a child process's `state_dict`.
+
+        `add_progress_to` puts them there under strategies such as ddp_spawn. They are removed, so
+        that the weights can load.
+        """
         if _PROGRESS in state_dict:
             self.restore(state_dict.pop(_PROGRESS))

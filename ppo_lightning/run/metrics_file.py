@@ -75,7 +75,7 @@ class MetricsWriter:
         self._columns: list[str] = []
 
     def add(self, rows: Sequence[Row]) -> None:
-        """Append rows to both files. If a write raises, the next call makes up for it."""
+        """Append rows to `metrics.jsonl` and `metrics.csv`. The next call redoes a failed write."""
         self._unsaved += rows
         if self._unsaved:
             self._add_to_record(self._unsaved)

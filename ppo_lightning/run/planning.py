@@ -24,9 +24,10 @@ from ppo_lightning.update import preset
 
 
 def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]:
-    """Build the `LiveRun` for an environment and the user's settings, filled in by the preset.
+    """Build a new run's in-memory state from an environment and the user's settings.
 
-    Returns the run, and the checkpoint that `init_from` names, if any.
+    Hyperparameters that the user left out are chosen by the `preset`. Returns the `LiveRun`, and
+    the checkpoint that `init_from` names for a warm start, if any.
     """
     start = read_checkpoint(given.init_from) if given.init_from else None
     given = _with_architecture_of(start, given) if start else given

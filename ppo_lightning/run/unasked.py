@@ -16,10 +16,10 @@ _SHARE_FOR_A_SCORE = 0.007
 
 
 class AutomaticEvaluator:
-    """Runs the evaluations that the user did not ask for, within the run's `StepAllowance`.
+    """Runs the evaluations that the user did not ask for, within a tenth of `total_timesteps`.
 
-    They score a policy that was trained before the run or that has constraints, and the final
-    policy for the summary.
+    They score a policy that was trained before the run or that has cost constraints, and the final
+    policy for the summary printed after a fit.
     """
 
     def __init__(
@@ -44,7 +44,11 @@ class AutomaticEvaluator:
         return lambda max_steps: self._evaluator.evaluate(*how, max_steps, as_in_training)
 
     def _fresh_seed(self, *key: int) -> int:
-        """Return a seed for new episodes, which differs for each rollout, crash and `key`."""
+        """Return a seed for evaluation episodes that the run has not seen before.
+
+        It changes with the number of rollouts, the number of failures that have stopped the run,
+        and `key`, which tells callers apart.
+        """
         state = self._run.state
         return one_seed(
             state.seed, RandomStream.FRESH_EPISODES, state.rollouts, state.crashes, *key
@@ -53,7 +57,7 @@ class AutomaticEvaluator:
     def score(self, seed: int | None) -> Evaluation | None:
         """Evaluate the policy on the same number of episodes each time, to compare its scores.
 
-        Returns None if the allowance does not cover them.
+        Returns None if the step budget for evaluations that the user did not ask for is too low.
         """
         state = self._run.state
         if state.unasked_episodes is None:
@@ -63,7 +67,7 @@ class AutomaticEvaluator:
         return self._allowance().spend("scores", count, self._player(count, seed))
 
     def _episodes_for_a_score(self) -> int:
-        """Return how many episodes the allowance affords for each call of `score`.
+        """Return how many episodes each automatic evaluation can afford within their step budget.
 
         If the length of an episode is not known, one is run to measure it.
         """
@@ -80,9 +84,9 @@ class AutomaticEvaluator:
         return min(most, run.settings.evaluation.n_episodes)
 
     def estimate(self) -> Evaluation | None:
-        """Evaluate the policy on episodes that have played no part in the run.
+        """Evaluate the policy on newly seeded episodes, for an unbiased estimate of its return.
 
-        Returns None if the allowance does not cover any.
+        Returns None if the step budget for evaluations that the user did not ask for is too low.
         """
         allowance, run = self._allowance(), self._run
         length = statistics.fmean(

@@ -16,7 +16,7 @@ _USED = ("observations", "actions", "action_masks", "episode_starts", *ENDS)
 
 
 def is_used(name: str) -> bool:
-    """Return whether an array of this name is one that is read from demonstrations."""
+    """Return whether behaviour cloning reads an array of this name from the demonstrations."""
     return name.partition(".")[0] in _USED
 
 

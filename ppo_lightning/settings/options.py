@@ -95,7 +95,10 @@ _FIXED_POLICIES = ParsingRule(
 
 
 def schedule(rule: ParsingRule) -> ParsingRule:
-    """Return a rule that accepts a constant, a list of points, or a function of progress."""
+    """Return a parser for a setting that may change during training, such as the learning rate.
+
+    It accepts a constant, a list of evenly spaced values, or a function of the training progress.
+    """
     return either(points(rule), FUNCTION)
 
 

@@ -54,7 +54,10 @@ class UnusableReference:
 
 
 def _parse_reference(value: Any) -> Any:
-    """Parse an import path or a mapping into `{class_path, init_args}`. A callable passes as is."""
+    """Parse a setting that names a class or function into `{class_path, init_args}`.
+
+    It may be an import path or a mapping. A callable is returned as it is.
+    """
     if callable(value):
         return value
     value = {"class_path": value} if isinstance(value, str) else {**value}
@@ -73,7 +76,7 @@ FUNCTION = ParsingRule("a function of progress from 0 to 1", _parse_reference, n
 
 
 def path_or_function(expects: str) -> ParsingRule:
-    """Return a rule that accepts a file path or a function.
+    """Return a parser for a setting that is a file path or a function.
 
     A string is never taken for code, so in YAML a function is `{class_path: package.function}`.
     """
@@ -85,9 +88,10 @@ def path_or_function(expects: str) -> ParsingRule:
 
 
 def resolve(reference: Any, setting: str) -> Any:
-    """Import the callable that a parsed `REFERENCE` names, and return it with `init_args` bound.
+    """Import the class or function that a setting names, and return it with its arguments bound.
 
-    An object that was given directly is returned as it is. `setting` is its name in error messages.
+    `reference` is `{class_path, init_args}`. An object that was given directly is returned as it
+    is. `setting` is the setting's name in error messages.
     """
     if isinstance(reference, UnusableReference):
         raise reference.error

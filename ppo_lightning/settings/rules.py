@@ -72,7 +72,10 @@ def require(condition: object) -> None:
 def number(
     low: float = -math.inf, high: float = math.inf, *, positive: bool = False
 ) -> ParsingRule:
-    """Return a rule that accepts a finite number from `low` to `high`, above 0 if `positive`."""
+    """Return a parser for a setting that is a finite number from `low` to `high`.
+
+    With `positive`, it must also be above 0.
+    """
 
     def parse(value: Any) -> float:
         require(not isinstance(value, bool))
@@ -88,7 +91,7 @@ def number(
 
 
 def integer(low: float = -math.inf, high: float = math.inf) -> ParsingRule:
-    """Return a rule that accepts a whole number from `low` to `high`, even one written as 1e6."""
+    """Return a parser for a setting that is a whole number from `low` to `high`, such as 1e6."""
 
     def parse(value: Any) -> int:
         text = f"{value:.3f}" if isinstance(value, DecimalPointNumber) else value
@@ -107,7 +110,7 @@ def integer(low: float = -math.inf, high: float = math.inf) -> ParsingRule:
 
 
 def instance_of(expects: str, *types: Any) -> ParsingRule:
-    """Return a rule that accepts an instance of any of `types`, unchanged."""
+    """Return a parser for a setting that is an instance of any of `types`, kept unchanged."""
 
     def parse(value: Any) -> Any:
         require(isinstance(value, types))
@@ -117,14 +120,14 @@ def instance_of(expects: str, *types: Any) -> ParsingRule:
 
 
 def choice(*options: str) -> ParsingRule:
-    """Return a rule that accepts one of the lower-case strings in `options`, typed in any case."""
+    """Return a parser for a setting that is one of the lower-case `options`, typed in any case."""
     return ParsingRule(
         f"one of {', '.join(options)}", lambda value: options[options.index(str(value).lower())]
     )
 
 
 def optional(rule: ParsingRule) -> ParsingRule:
-    """Return a rule that accepts None, the string "none", or whatever `rule` accepts."""
+    """Return a parser for a setting that is None, "none", or whatever the parser `rule` accepts."""
 
     def parse(value: Any) -> Any:
         # YAML reads Python's spelling of null as text.
@@ -135,7 +138,10 @@ def optional(rule: ParsingRule) -> ParsingRule:
 
 
 def list_of(rule: ParsingRule, longest: float = math.inf) -> ParsingRule:
-    """Return a rule that parses a list of at most `longest` items into a tuple, each by `rule`."""
+    """Return a parser for a setting that is a list of at most `longest` items.
+
+    Each item is parsed by `rule`, and the result is a tuple.
+    """
 
     def parse(values: Any) -> tuple[Any, ...]:
         require(isinstance(values, list | tuple) and len(values) <= longest)
@@ -148,7 +154,7 @@ def list_of(rule: ParsingRule, longest: float = math.inf) -> ParsingRule:
 
 
 def either(first: ParsingRule, second: ParsingRule) -> ParsingRule:
-    """Return a rule that tries `first`, and then `second` if `first` rejects the value."""
+    """Return a parser for a setting that tries the parser `first`, and `second` if that fails."""
 
     def parse(value: Any) -> Any:
         try:
@@ -161,10 +167,10 @@ def either(first: ParsingRule, second: ParsingRule) -> ParsingRule:
 
 
 def points(rule: ParsingRule, may_touch_0: bool = True) -> ParsingRule:
-    """Return a rule that accepts a constant, or a list of two or more points of a schedule.
+    """Return a parser for a setting that is a constant, or two or more values of a schedule.
 
-    `rule` checks the constant or the points. With `may_touch_0`, it checks only the largest point,
-    and the others need only be 0 or more.
+    The values are evenly spaced over training. `rule` checks the constant or each value. With
+    `may_touch_0`, it checks only the largest value, and the others need only be 0 or more.
     """
 
     def parse(value: Any) -> float | tuple[float, ...]:

@@ -36,14 +36,14 @@ class YamlSizeLimit:
         self.name, self.values, self.characters = name, 0, 0
 
     def add(self, values: int = 0, characters: int = 0, depth: int = 0) -> None:
-        """Add to the counts, and raise `PPOError` if one, or `depth`, is over its limit."""
+        """Count a YAML document's values and characters, and raise if it is too large or deep."""
         self.values, self.characters = self.values + values, self.characters + characters
         self.require(depth <= MAX_DEPTH, f"{MAX_DEPTH} levels of nesting")
         self.require(self.values <= MAX_VALUES, f"{MAX_VALUES:,} values")
         self.require(self.characters <= MAX_CHARACTERS, f"{MAX_CHARACTERS:,} characters")
 
     def require(self, is_within: bool, limit: str) -> None:
-        """Raise a `PPOError` that names the exceeded `limit`, unless `is_within`."""
+        """Raise `PPOError`, saying that a YAML document exceeds `limit`, unless `is_within`."""
         if not is_within:
             raise PPOError(
                 f"{self.name} is past the limit of {limit}. An alias counts as all that it "
