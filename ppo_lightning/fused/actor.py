@@ -29,7 +29,10 @@ class KernelActor(NamedTuple):
     inputs: np.ndarray
 
     def chooser_for(self, steps: RolloutBuffer) -> ActionChooser:
-        """Return an `ActionChooser` that reads observations from `steps` and adds the actions."""
+        """Return an `ActionChooser` that samples actions into the rollout buffer `steps`.
+
+        It reads the observations from the same buffer.
+        """
         layout, program = steps.layout, self.builder.program
         inputs, stop = self.inputs, self.inputs.shape[1] - 2 * len(layout.observations.sets)
         # The arrays of a tensor environment on the CPU are viewed, not copied.
@@ -71,7 +74,7 @@ class KernelActor(NamedTuple):
         return ActionChooser(choose, portable=self._for_a_worker)
 
     def _for_a_worker(self, envs: range) -> Callable[[RolloutBuffer], ActionChooser]:
-        """Return a function with which a worker makes its own `ActionChooser` for `envs`.
+        """Return a function with which a worker process builds its own action sampler for `envs`.
 
         The function carries only those environments' share of the sampling noise.
         """

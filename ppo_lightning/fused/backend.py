@@ -26,10 +26,10 @@ _NOTHING = np.zeros((0, 0), np.float32)
 
 
 def inputs_at(batch: PreparedRollout, rows: Any, opens: np.ndarray | None) -> np.ndarray:
-    """Return the given rows of a rollout as one float32 array, laid out as `GraphInput` says.
+    """Return the networks' inputs for the given rollout rows, as a flat float32 row for each.
 
-    For a recurrent policy, `opens` flags the rows that start a sequence. Without it, each row is a
-    sequence of its own.
+    The layout is that of `GraphInput`. For a recurrent policy, `opens` flags the rows that start a
+    sequence. Without it, each row is a sequence of its own.
     """
     parts = [features := batch.inputs.features.numpy()[rows]]
     if (states := batch.rollout.states) is not None:
@@ -46,9 +46,10 @@ def inputs_at(batch: PreparedRollout, rows: Any, opens: np.ndarray | None) -> np
 
 
 def spans_of(sets: Sequence[PackedSets]) -> np.ndarray:
-    """Return two columns for each set observation: where each row's set starts, and its size.
+    """Return where each sample's elements lie in the table of each variable-size set observation.
 
-    The kernels get these as float32, so a table that is too long to index exactly is refused.
+    Each set gets two columns: the sample's first element, and its number of elements. The kernels
+    get these as float32, so a table that is too long to index exactly is refused.
     """
     if (largest := max(len(one.table) for one in sets)) > MAX_CATEGORIES:
         raise PPOError(
@@ -85,9 +86,10 @@ def representatives(batch: PreparedRollout) -> np.ndarray | None:
 
 
 def distinct(rows: np.ndarray, stand_ins: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """Return `rows` without duplicates, and the position in that result of each original row.
+    """Return rollout `rows` without repeated observations, and each row's position in that result.
 
-    `stand_ins` is the result of `representatives`. If it is None, all rows count as different.
+    `stand_ins` maps each row to the one row that stands for all with the same observation. If it is
+    None, all rows count as different.
     """
     if stand_ins is None:
         return rows, np.arange(len(rows))
@@ -150,7 +152,11 @@ class KernelBackend:
         self._average([])
 
     def _average(self, others: list[torch.Tensor]) -> None:
-        """Average the kernels' gradients, their flags and `others` over the processes, in place."""
+        """Average the gradients over the processes of a distributed run, in place.
+
+        This covers the networks' gradients, the flags that say which parameters got one, and
+        `others`, the gradients of any further parameters that a custom loss trains.
+        """
         if self._processes.count > 1:
             parts = [torch.from_numpy(self._gradients.whole), *others]
             means = self._processes.mean(

@@ -47,9 +47,10 @@ def _tensors_in(distribution: Distribution) -> dict[str, Tensor]:
 
 
 class _OutputRows(NamedTuple):
-    """Describes the rows of the array that the forward kernel fills for a custom loss.
+    """Says which rows hold what in the array of network outputs that a custom loss reads.
 
-    The `policy`'s outputs come first, then the row with index `value`, and then the `hidden` layer.
+    The actor's outputs come first, then the critic's value in row `value`, and then the actor's
+    last hidden layer, `hidden`.
     """
 
     policy: Policy
@@ -72,7 +73,10 @@ class _LazyOutputs(Outputs):
     def from_kernel(
         cls, shown: np.ndarray, masks: Tensor | None, rows: _OutputRows, guard: DerivativeGuard
     ) -> Self:
-        """Wrap the forward kernel's array `shown` as tensors that the loss can differentiate."""
+        """Wrap the results of the compiled forward pass as tensors that a loss can differentiate.
+
+        `shown` has each sample's log-probability, entropy and network outputs, in a column.
+        """
         arrays = {"log_probs": shown[0], "entropy": shown[1], "values": shown[rows.value]}
         vars(outputs := cls.__new__(cls)).update(
             guard.outputs(arrays), _guard=guard, _shown=shown, _masks=masks, _rows=rows
@@ -97,14 +101,17 @@ class _LazyOutputs(Outputs):
 
     @functools.cached_property
     def distribution(self) -> Any:
-        """The action distribution for a custom loss, whose gradient reaches the kernels."""
+        """The action distribution for a custom loss, whose gradient is passed back to the actor."""
         swaps = {}
         for name, tensor in _tensors_in(self._head[1]).items():
             swaps[tensor] = self._guard.intermediate(name, tensor.detach().numpy().copy())
         return torch_private.tree_map_only(Tensor, lambda t: swaps.get(t, t), self._head[1])
 
     def derivatives(self, found: Mapping[str, Tensor]) -> np.ndarray:
-        """Return the derivatives that autograd has `found`, laid out for the backward kernel."""
+        """Pack a custom loss's derivatives into one array, for the compiled backward pass.
+
+        `found` has autograd's derivative for each network output, by name.
+        """
         value, (height, samples) = self._rows.value, self._shown.shape
         result = np.zeros((height if "features" in found else value + 1, samples), np.float32)
         for name, row in ("log_probs", 0), ("entropy", 1), ("values", value):
@@ -120,12 +127,12 @@ class _LazyOutputs(Outputs):
 
 
 class CustomLossBackend(KernelBackend):
-    """Takes the fused engine's gradient steps when the user has overridden the loss.
+    """Takes PPO's gradient steps with the user's own loss, and the networks in compiled kernels.
 
     The loss may also train parameters beside the networks.
 
-    Once the loss has tripped the `guard`, the networks run under autograd for the rest of the
-    update, since every process must end it on the same engine.
+    Once the loss has taken a derivative through the networks itself, they run under autograd for
+    the rest of the update, since every process must end it on the same engine.
     """
 
     def __init__(
@@ -232,7 +239,10 @@ class CustomLossBackend(KernelBackend):
 def _reached_by(
     policy: Policy, graph: TracedGraph, gradients: GradientBuffer, *names: str
 ) -> np.ndarray:
-    """Return a flag for each trained parameter: whether the named outputs depend on it."""
+    """Return a flag for each trained parameter: whether the named network outputs depend on it.
+
+    Given the outputs that a loss used, such as "values", these are the parameters that Adam steps.
+    """
     ends = {"values": graph.values, "features": graph.hidden}
     ends |= dict.fromkeys(["log_probs", "categories", "mean"], graph.outputs)
     follows_outputs = policy.layout.actions.n_logits or policy.head.limits is not None

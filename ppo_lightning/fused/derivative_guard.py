@@ -11,14 +11,15 @@ from ppo_lightning import torch_private
 
 
 class DerivativeError(Exception):
-    """Ends the call of a loss that has tripped a `DerivativeGuard`."""
+    """Aborts a custom loss that takes derivatives through networks that ran outside autograd."""
 
 
 class DerivativeGuard:
-    """Gives the kernels' outputs to a loss as tensors, and lets only `backward` pass through them.
+    """Detects a custom loss that takes its own derivatives, as a gradient penalty does.
 
-    Autograd takes each tensor to depend on all the `parameters`, so any other derivative that would
-    go through the networks trips the guard, and is never taken to be zero.
+    The networks run in compiled kernels, outside autograd. This class gives their outputs to the
+    loss as tensors that autograd takes to depend on all the `parameters`. Any derivative through
+    them, other than by this class's `backward`, aborts the loss and is never taken to be zero.
     """
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
@@ -28,11 +29,14 @@ class DerivativeGuard:
         self._found: dict[str, Tensor] | None = None
 
     def outputs(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
-        """Return the named arrays as tensors that have gradients."""
+        """Wrap the networks' named output arrays as tensors that a loss can differentiate."""
         return dict(zip(arrays, _FromKernels.apply(self, arrays, *self._sources), strict=True))
 
     def intermediate(self, name: str, array: np.ndarray) -> Tensor:
-        """Return a hidden value as a tensor on which the loss can take or hook no derivative."""
+        """Wrap an inner value of the networks, such as a hidden layer, as a tensor for a loss.
+
+        Taking or hooking a derivative on it aborts the loss, since autograd knows only part of it.
+        """
         # It may first be read where gradients are off.
         with torch.enable_grad():
             tensor = self.outputs({name: array})[name].as_subclass(_Intermediate)
@@ -40,7 +44,10 @@ class DerivativeGuard:
         return tensor
 
     def backward(self, roots: tuple[Tensor, ...]) -> dict[str, Tensor]:
-        """Run the backward pass, and return the derivative at each output that it reaches."""
+        """Backpropagate the loss terms `roots`, and return the derivative at each network output.
+
+        The result has only the outputs that the terms depend on, by name.
+        """
         found: dict[str, Tensor] = {}
         self._found = found
         try:
@@ -50,20 +57,26 @@ class DerivativeGuard:
         return found
 
     def receive(self, derivatives: Mapping[str, Tensor]) -> None:
-        """Record derivatives at the outputs, or trip if `backward` has not asked for them."""
+        """Record the loss's derivatives for the networks' outputs, as autograd delivers them.
+
+        Outside this class's `backward`, the user's loss has asked for them itself, and is aborted.
+        """
         if self._found is None:
             self.trip()
         self._found |= derivatives
 
     def trip(self) -> NoReturn:
-        """Note that the loss has taken a derivative of its own, and abort its call."""
+        """Abort a custom loss that takes its own derivative, and note that it needs autograd."""
         # The loss might catch the error.
         self.was_tripped = True
         raise DerivativeError
 
 
 class _FromKernels(torch.autograd.Function):
-    """Stands for the networks in autograd's graph, and hands its derivatives to the guard."""
+    """Stands in autograd's graph for networks that ran in compiled kernels, outside autograd.
+
+    Its backward pass only hands the derivatives for their outputs to a `DerivativeGuard`.
+    """
 
     @staticmethod
     def forward(
@@ -81,7 +94,10 @@ class _FromKernels(torch.autograd.Function):
 
 
 class _Intermediate(Tensor):
-    """A tensor whose derivative cannot be asked for, since autograd knows only a part of it."""
+    """An inner value of the networks that aborts a custom loss which asks for its derivative.
+
+    The networks ran outside autograd, which therefore knows only a part of that derivative.
+    """
 
     guard: DerivativeGuard
 

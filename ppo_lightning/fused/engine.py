@@ -94,10 +94,10 @@ class FusedEngine(Engine):
         learns: bool,
         sets: Sequence[PackedSets] = (),
     ) -> ProgramBuilder:
-        """Return a builder whose program computes `outputs` for up to `samples` rows at a time.
+        """Return a `ProgramBuilder` whose compiled network computes `outputs` for `samples` rows.
 
-        The program has room for any choice of that many rows of `sets`. It is reused until it is
-        too small. With `learns`, its backward pass adds to the engine's gradients.
+        It has room for any choice of up to that many rows of the set observations `sets`, and is
+        reused until it is too small. With `learns`, its backward pass adds to the gradients.
         """
         elements = [element_capacity(np.asarray(one.counts), samples) for one in sets]
         known = self._builders.get(key := tuple(outputs))
@@ -126,7 +126,10 @@ class FusedEngine(Engine):
         )
 
     def act(self, steps: RolloutBuffer, noise: np.ndarray) -> AbstractContextManager[ActionChooser]:
-        """Return a context that yields an `ActionChooser` for `steps`, which samples in kernels."""
+        """Return a context that yields an object to sample actions into the rollout buffer `steps`.
+
+        That `ActionChooser` runs the actor in compiled kernels.
+        """
         policy, outputs = self.policy, [self._graph.outputs, *self._graph.states]
         columns, transform = min(steps.n_envs, self._tile), policy.observation_statistics.transform
 
@@ -262,7 +265,7 @@ class FusedEngine(Engine):
         )
 
     def _make_buffers(self, samples: int, sets: Sequence[PackedSets]) -> UpdateBuffers:
-        """Return the program and buffers for one update's minibatches, of up to `samples` each."""
+        """Return the compiled networks and work arrays for minibatches of up to `samples` rows."""
         graph = self._graph
         if self._is_one_kernel and not graph.states:
             # A minibatch can be split into tiles, unless that would cut its sequences.
@@ -306,8 +309,9 @@ class FusedEngine(Engine):
 
 
 def element_capacity(counts: np.ndarray, samples: int) -> int:
-    """Return the most set elements that any `samples` rows can hold, given each row's `counts`.
+    """Return how many elements of a variable-size set observation a batch may need room for.
 
-    The bound includes padding, because a program may repeat its last sample to fill a multiple.
+    The batch is any `samples` rows, and `counts` has each row's number of elements. The bound
+    includes padding, because a batch may repeat its last sample to reach a round size.
     """
     return int(np.sort(counts)[-samples:].sum() + counts.max() * (-samples % RUN + RUN))

@@ -29,7 +29,10 @@ def has_own_loss(adapter: TrainerAdapter) -> bool:
 
 
 def runs_own_code(adapter: TrainerAdapter) -> bool:
-    """Return whether the user's code runs within an update, where it could change anything."""
+    """Return whether the user overrides a loss or `advantages`, which run within a PPO update.
+
+    Such code could change anything, such as the networks, in the middle of the update.
+    """
     return has_own_loss(adapter) or adapter.overrides("advantages")
 
 

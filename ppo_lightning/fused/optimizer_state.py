@@ -49,9 +49,9 @@ class AdamTable:
         self._made_from: list[int] | None = None
 
     def follow(self, optimizers: Sequence[Optimizer]) -> None:
-        """Rebuild the table if the optimisers' groups, parameters or state tensors were replaced.
+        """Record the weights' and Adam state's addresses anew, if the optimisers have changed.
 
-        Call it after any code that may have replaced one.
+        Call it after any code that may have replaced a group, a parameter or a state tensor.
         """
         if _contents(optimizers) == self._made_from:
             return
@@ -71,7 +71,10 @@ class AdamTable:
         self._made_from = _contents(optimizers)
 
     def adam(self) -> AdamArrays:
-        """Return the table as the kernels take it, with the optimisers' current hyperparameters."""
+        """Return the weights' and Adam state's addresses for the compiled Adam step.
+
+        They come with the gradients and the optimisers' current hyperparameters.
+        """
         groups = np.array([_settings_of(group) for group in self._groups], float).reshape(-1, 6)
         return AdamArrays(self._gradients.flat, self._tensors, groups)
 

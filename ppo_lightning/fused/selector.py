@@ -24,10 +24,10 @@ _STATE_KEY = "fused"
 
 
 class FusedSelector(EngineSelector):
-    """Supplies the fused engine where it can be used, and the `torch` engine otherwise.
+    """Picks the fused engine (compiled CPU kernels) where it can run, and PyTorch otherwise.
 
     The fused engine is used only while it bypasses none of the user's code. With `engine="fused"`,
-    an obstacle raises an error instead.
+    anything that rules it out raises an error instead.
     """
 
     def __init__(
@@ -101,9 +101,10 @@ class FusedSelector(EngineSelector):
         return self._serve(self.obstacle() or self._remote_obstacle)
 
     def for_updating(self, found: Sequence[str | None]) -> Engine:
-        """Return the engine for an update, given the obstacle that each process has `found`.
+        """Return the engine that runs the next PPO update, which is the same in all processes.
 
-        All processes take the same engine, so an obstacle in one applies to all.
+        `found` has each process's reason why it cannot use the fused engine, or None. A reason in
+        one process applies to all.
         """
         obstacle = next(filter(None, found), None)
         self._remote_obstacle = None if found[self._processes.rank] else obstacle
@@ -115,7 +116,10 @@ class FusedSelector(EngineSelector):
             self._notice_derivatives()
 
     def commit(self) -> None:
-        """Record in the run's state that the loss takes derivatives, for a resumed run to know."""
+        """Record in the run's state if the user's loss differentiates through the networks itself.
+
+        Such a loss needs autograd, so a resumed run then starts on the `torch` engine.
+        """
         if self.loss_takes_derivatives:
             stored = self._state.features.setdefault(_STATE_KEY, {})
             groups = {*stored.get("groups_with_derivatives", ()), self._group}
@@ -136,7 +140,10 @@ class FusedSelector(EngineSelector):
             )
 
     def _notice_derivatives(self) -> None:
-        """After an update, leave the fused engine if the loss took derivatives in any process."""
+        """After an update, switch to the `torch` engine if a custom loss needed autograd.
+
+        It does if, in any process, it took or hooked derivatives through the networks itself.
+        """
         if self._engine is None or self._served_graph is None or not has_own_loss(self._adapter):
             return
         if any(self._processes.exchange(self._engine.loss_needs_autograd)):
@@ -144,7 +151,7 @@ class FusedSelector(EngineSelector):
             self._serve(self.obstacle())
 
     def _serve(self, obstacle: str | None) -> Engine:
-        """Return the `torch` engine if there is an `obstacle`, and otherwise the fused engine.
+        """Return the fused engine, or the `torch` engine if `obstacle` gives a reason against it.
 
         The current engine is reused where possible. With `engine="auto"`, the first choice and each
         switch are logged. With `engine="fused"`, an obstacle raises an error.

@@ -22,13 +22,13 @@ from ppo_lightning.settings.memory_limit import require_memory
 
 @AddressedKernel
 def _copy_in(site: int, n: int) -> None:
-    """Copy `X` to `Y`, so that an in-place operation can work on a copy of its input."""
+    """Copy a layer's input to its output array, so that it can work in place on the copy."""
     copy(flat(site, X, n), flat(site, Y, n))
 
 
 @AddressedKernel
 def _add_back(site: int, n: int) -> None:
-    """Add one reader's share of a value's derivative, in `DY`, to the total in `DX`."""
+    """Add one layer's share of a derivative to the total, for a value that feeds several layers."""
     add(flat(site, DY, n), flat(site, DX, n))
 
 
@@ -37,9 +37,9 @@ Slot = tuple[np.ndarray, int]
 
 
 class OperationSite(NamedTuple):
-    """One step of a program: its forward and backward kernels, and the arrays that they work on.
+    """One layer of a compiled network: its forward and backward functions, and their arrays.
 
-    `arrays` maps each slot, such as `X` or `WEIGHT`, to its array and its size.
+    `arrays` maps each role, such as `X` (the input) or `WEIGHT`, to its array and its size.
     """
 
     forward: AddressedKernel | None
@@ -48,7 +48,7 @@ class OperationSite(NamedTuple):
 
 
 class ProgramBuilder:
-    """Allocates the arrays for a graph of operations, and builds the `Program` that runs it.
+    """Allocates the arrays for a traced network, and builds the `Program` that compiled code runs.
 
     The `program` computes the `outputs`, flattened and concatenated. It holds raw addresses, so it
     is valid only while this builder is alive.
@@ -103,7 +103,7 @@ class ProgramBuilder:
 
     @functools.cached_property
     def program(self) -> Program:
-        """The `Program`, with the addresses that the kernels and arrays have in this process."""
+        """The compiled network: a table of its code and array addresses in this process."""
         table = np.zeros((len(self._sites), slots.SITE_SIZE), np.int64)
         for row, (forward, backward, arrays) in zip(table, self._sites, strict=True):
             row[:2] = [routine.address if routine else 0 for routine in (forward, backward)]
@@ -112,7 +112,7 @@ class ProgramBuilder:
         return Program(table, *self._fields)  # type: ignore[arg-type]
 
     def read_from(self, sets: Sequence[PackedSets]) -> None:
-        """Make the program read its set elements from the tables of `sets`, until the next call."""
+        """Make the compiled network read the set observations `sets`, until the next call."""
         self._tables = [np.ascontiguousarray(one.table, np.float32) for one in sets]
         for number, gather in self._sets.items():
             self._domains[gather][1] = self._tables[number].ctypes.data
@@ -128,10 +128,10 @@ class ProgramBuilder:
         backward: AddressedKernel | None,
         arrays: Mapping[Any, Any],
     ) -> None:
-        """Append a step to the program, which runs over the same samples or set elements as `at`.
+        """Append a layer to the compiled network, over the same samples or set elements as `at`.
 
-        An entry of `arrays` is a `Slot`, None, or a bare array such as a weight, whose size is then
-        its own.
+        An entry of `arrays` is a pair (array, size of one sample), None, or a bare array such as a
+        weight, whose size is then its own.
         """
         sized = {slots.DOMAIN: self._domains[at.domain], **arrays}
         sized = {k: (v, v.size) if isinstance(v, np.ndarray) else v for k, v in sized.items()}
@@ -179,7 +179,7 @@ class ProgramBuilder:
         self._add_site(operation, operation.forward, backward, arrays | fixed)
 
     def _derivative_for(self, source: Operation) -> Slot | None:
-        """Return the array where the next reader of `source` writes its part of the derivative.
+        """Return the array where the next layer that reads `source` writes its derivative for it.
 
         A backward kernel overwrites its array, so readers cannot share one. The last reader runs
         backward first and writes the total, and the others' parts are then added to it. The result

@@ -89,9 +89,9 @@ class Operation:
 
     @classmethod
     def read(cls, *args: Any, **kwargs: Any) -> GraphValue:
-        """Return the graph value that results from one of `calls` with these arguments.
+        """Add this operation to a traced graph for a PyTorch call, and return its symbolic result.
 
-        It raises TypeError if the operation cannot handle them.
+        It takes the call's arguments, and raises TypeError if the operation cannot handle them.
         """
         return cls(*args, **kwargs).output
 
@@ -100,22 +100,22 @@ class Operation:
         return [tensor for tensor in (self.weight, self.bias) if tensor is not None]
 
     def kernel_inputs(self) -> tuple[GraphValue | None, ...]:
-        """Return the values that the kernels get in the slots `X` and `X2`."""
+        """Return the one or two inputs that the operation's compiled code gets, as `X` and `X2`."""
         return self.inputs
 
     def table(self) -> Iterable[int]:
-        """Return the integers, such as indices or sizes, that the kernels get in `TABLE`."""
+        """Return the fixed integers, such as indices or sizes, that the compiled code needs."""
         return ()
 
     def scratch(self, capacity: int) -> int:
-        """Return how many floats the kernels need in `SCRATCH`, for up to `capacity` samples.
+        """Return how many floats of working memory the operation needs for `capacity` samples.
 
         What `forward` leaves there is still there for `backward`.
         """
         return 0
 
     def arguments(self) -> dict[str, Any]:
-        """Return the constants and weights that an exported file gives to `numpy` or `c`."""
+        """Return the constants and weights that this operation's exported NumPy or C code needs."""
         return dict(self.constants)
 
 

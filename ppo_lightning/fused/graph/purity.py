@@ -105,9 +105,10 @@ class TraceGuard:
         return is_same and equal == equal_then and all(read() is was for read, was in self._readers)
 
     def require_pure(self, networks: Collection[nn.Module], calls: Collection[Any]) -> None:
-        """Refuse code that is not known to be safe to trace, and watch what the safe code reads.
+        """Refuse network code that a torch.fx trace might not reproduce, as with side effects.
 
-        `calls` are the functions and the method names that a trace can hold.
+        The values that accepted code reads are recorded, to detect a later change. `calls` are the
+        functions and the method names that a trace can hold.
         """
         self._modules = [module for network in networks for module in network.modules()]
         self._known = {id(one) for one in (*calls, *self._modules, *map(type, self._modules))}
@@ -132,7 +133,10 @@ class TraceGuard:
             raise UntraceableError(f"the networks use the buffer {self._buffers[0]}")
 
     def _admit_overrides(self, module: nn.Module) -> None:
-        """Check the user's methods that Python or a library would call when `module` is called."""
+        """Check that the user's methods which run when `module` is called are safe to trace.
+
+        These are the ones that Python or a library would call, such as `forward`.
+        """
         kind, own = type(module), _own_classes(module)
         names = ["__call__", "forward"]
         names += [
@@ -154,7 +158,11 @@ class TraceGuard:
                     self._watch_class(one, name, kind.__name__)
 
     def _admit(self, value: Any, name: str, owner: str) -> None:
-        """Refuse a value that the code of `owner` finds under `name`, unless it is a safe kind."""
+        """Refuse to trace the networks if their code reads a value that could change unnoticed.
+
+        Constants, known layers and functions that pass the same check are safe. For the error
+        message, `owner` names the code, and `name` is what it calls the value.
+        """
         kind = type(value)
         if kind in _CONSTANTS or isinstance(value, enum.IntEnum | enum.StrEnum):
             self.reads_settings = True
@@ -176,7 +184,10 @@ class TraceGuard:
             self._admit_function(value)
 
     def _admit_function(self, function: types.FunctionType) -> None:
-        """Check a function's bytecode and defaults, and watch the outside values that it reads."""
+        """Check from its bytecode and defaults that a function is safe to trace.
+
+        The outside values that it reads are recorded, since a change makes the trace out of date.
+        """
         code, owner = function.__code__, function.__qualname__
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         self._readers.append((partial(getattr, function, "__code__"), code))
@@ -218,7 +229,10 @@ class TraceGuard:
                     self._admit(read(), name, owner)
 
     def _admit_attribute(self, name: str, owner: str) -> None:
-        """Check the attribute `name` on every module, since bytecode does not show whose it is."""
+        """Check that an attribute which the networks' code reads is safe to freeze into a trace.
+
+        It checks `name` on every module, since bytecode does not show whose it is.
+        """
         is_known = name in self._names
         for module in self._modules if name != "training" else ():
             if name in vars(module):
@@ -239,13 +253,16 @@ class TraceGuard:
             raise UntraceableError(f"{owner} uses {name}, which the kernels do not know")
 
     def _watch_class(self, kind: type, name: str, owner: str) -> None:
-        """Check and watch the attribute `name` of a class, unless that has been done already."""
+        """Check once that a class attribute is safe to trace, and record it to detect a change."""
         if (kind, name) not in self._seen:
             self._seen.add((kind, name))
             self._watch(partial(vars(kind).get, name, _ABSENT), name, owner)
 
     def _watch(self, read: Callable[[], Any], name: str, owner: str) -> None:
-        """Check the value that `read` returns, and make the guard fail if it is ever replaced."""
+        """Check that the value `read` returns is safe to trace, and record it to detect a change.
+
+        If it is ever replaced, the trace counts as out of date.
+        """
         self._readers.append((read, value := read()))
         self._admit(value, name, owner)
 

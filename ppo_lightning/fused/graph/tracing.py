@@ -73,9 +73,9 @@ class TracedGraph(NamedTuple):
 
 
 def trace(policy: Policy, guard: TraceGuard, with_critic: bool = True) -> TracedGraph:
-    """Return the graph of a policy's networks, or raise `UntraceableError` with the reason.
+    """Trace a policy's networks into a graph of operations, or raise `UntraceableError` with why.
 
-    The graph is valid for as long as `guard` holds.
+    The graph is valid until `guard` detects a change in the networks or in what their code reads.
     """
     networks = [policy.actor, policy.critic][: 1 + with_critic]
     require_plain(policy, networks)
@@ -149,7 +149,8 @@ class _PolicyForward(nn.Module):
     def forward(self, given: Any) -> Any:
         """Return the actor's outputs, its last hidden layer, the values and the next states.
 
-        `given` has the parts of a `GraphInput`, in order.
+        `given` has the features, the hidden state, the images and the sets, ordered as in
+        `GraphInput`.
         """
         n_images, n_sets = len(self._layout.images), len(self._layout.sets)
         images = tuple(given[2 + i] for i in range(n_images))
@@ -301,7 +302,7 @@ class _GraphBuilder(fx.Interpreter):
     call_method = call_function
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
-        """Translate a call of one of the modules that `_Tracer` does not enter into operations."""
+        """Translate a call of a module that torch.fx recorded as one node into graph operations."""
         module: Any = self.fetch_attr(target)
         if isinstance(module, PixelScaling):
             return Select.of(args[0], module.places(), float(module.scale))

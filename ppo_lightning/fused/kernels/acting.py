@@ -15,7 +15,7 @@ from ppo_lightning.fused.kernels.scalars import ZERO
 
 
 class ActingTile(NamedTuple):
-    """Scratch arrays for sampling actions for as many environments as the program takes at once."""
+    """Scratch arrays for sampling actions, for as many environments as the actor takes at once."""
 
     probs: np.ndarray
     mask_rows: np.ndarray
@@ -25,20 +25,20 @@ class ActingTile(NamedTuple):
 
 
 def tile_for(columns: int, logits: int, width: int) -> ActingTile:
-    """Allocate an `ActingTile` for `columns` environments, whose actions have `width` numbers."""
+    """Allocate scratch arrays to sample actions of `width` numbers in `columns` environments."""
     shapes = (logits * columns,), (columns, width), (columns, width), (columns,)
     probs, *rest = (np.zeros(shape, np.float32) for shape in shapes)
     return ActingTile(probs, np.zeros(columns, np.int64), *rest)
 
 
 class ActingWorkspace(NamedTuple):
-    """All that the `act` kernel reads and writes: the actor's program and the rollout's arrays.
+    """All that compiled action sampling reads and writes: the actor and the rollout's arrays.
 
-    The program outputs the actor's outputs, followed by the next hidden state.
+    `program` is the compiled actor. It gives the actor's outputs, then the next hidden state.
 
-    The buffer's `n_envs` environments have the columns from `first_column` on. For each column,
-    `rows` has the buffer's row to act on or else -1, `inputs` has the program's input, and `places`
-    has the column's own index.
+    Each environment is a column of the batch, and the buffer's `n_envs` environments have those
+    from `first_column` on. For each column, `rows` has the buffer's row to act on or else -1,
+    `inputs` has the actor's input, and `places` has the column's own index.
     """
 
     program: Program
@@ -64,9 +64,10 @@ class ActingWorkspace(NamedTuple):
 
 @helper
 def _read(work: ActingWorkspace, start: int, n: int) -> tuple[bool, bool]:
-    """Fill the inputs of `n` columns from `start` on with standardised observations and states.
+    """Fill the actor's inputs with standardised observations and hidden states.
 
-    Return whether any column needs an action, and whether all observations are within `bounds`.
+    It covers `n` environments from `start` on. Return whether any of them needs an action, and
+    whether all observations are within `bounds`.
     """
     inputs, bounds, transform, tile = work.inputs, work.bounds, work.transform, work.tile
     width, is_wanted, usable = work.features.shape[1], False, True
@@ -91,10 +92,10 @@ def _read(work: ActingWorkspace, start: int, n: int) -> tuple[bool, bool]:
 
 @helper
 def _choose(work: ActingWorkspace, outputs: np.ndarray, start: int, n: int) -> bool:
-    """Sample actions for `n` columns from `start` on, and store them in the rollout's arrays.
+    """Sample actions for `n` environments from `start` on, and store them in the rollout's arrays.
 
-    The environment gets clip(action * scale + offset, low, high). Return False if any column has no
-    usable action.
+    The environment gets clip(action * scale + offset, low, high). Return False if any action is
+    unusable, because its log-probability is not finite.
     """
     head, tile, mapping, usable = work.head, work.tile, work.mapping, True
     probs = matrix(tile.probs, 0, head.starts[-1], n)
@@ -120,7 +121,7 @@ def _choose(work: ActingWorkspace, outputs: np.ndarray, start: int, n: int) -> b
 
 @helper
 def _act(work: ActingWorkspace, t: int, start: int) -> bool:
-    """Read one tile's observations, run the actor and sample the actions. It is `act`'s body."""
+    """Read one batch of environments' observations, run the actor and sample actions, for `act`."""
     for env in range(work.n_envs if t >= 0 and not start else 0):
         work.rows[work.first_column + env] = t * work.n_envs + env
     columns = work.places[start : start + work.program.capacity]
@@ -132,11 +133,12 @@ def _act(work: ActingWorkspace, t: int, start: int) -> bool:
 
 @kernel
 def act(boxed: BoxedValue, start: int, t: int) -> bool:
-    """Write the actions of step `t` to the rollout, or with `t` = -1, those of the given rows.
+    """Run the actor on step `t` of the rollout buffer, and write the sampled actions into it.
 
-    Those are the workspace's `rows`. Return False if an observation or an action is unusable.
+    With `t` = -1, each environment acts on its own buffer row, given in the workspace's `rows`.
+    Return False if an observation or an action is unusable.
 
-    One call handles the one tile that begins at column `start`. With a loop over tiles here, or
+    One call handles one batch of environments, from `start` on. With a loop over batches here, or
     with the body outside a helper, acting for one environment takes half as long again.
     """
     return _act(boxed.contents, t, start)

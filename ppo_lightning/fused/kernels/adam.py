@@ -31,7 +31,7 @@ class AdamArrays(NamedTuple):
 
 @helper
 def clip_and_step(adam: AdamArrays, max_norm: np.float32, other_squares: np.float32) -> np.float32:
-    """Clip the gradients by their global norm, and take an Adam step on each reached parameter.
+    """Clip the gradients by their global norm, and step Adam on each parameter that got one.
 
     `other_squares` is the sum of squares of any further gradients that count towards the norm.
     Return the clipping factor, min(1, max_norm / |g|).

@@ -32,7 +32,7 @@ def density(u: np.float32) -> np.float32:
 
 @helper
 def reached(action: np.float32, low: np.float32, high: np.float32) -> tuple[np.float32, np.float32]:
-    """Return the side (1 high, -1 low, 0 neither) and value of the limit an action reached."""
+    """Return which bound a continuous action has hit (1 high, -1 low, 0 neither), and its value."""
     if action >= high:
         return ONE, high
     return (-ONE if action <= low else ZERO), low
@@ -40,7 +40,10 @@ def reached(action: np.float32, low: np.float32, high: np.float32) -> tuple[np.f
 
 @helper
 def entropy_change(u: np.float32, log_std: np.float32) -> tuple[np.float32, np.float32, np.float32]:
-    """Return the change h that one limit makes to a Gaussian's entropy H, with dh/du and dh/dH.
+    """Return the change h in a Gaussian's entropy H from clipping at a bound, dh/du and dh/dH.
+
+    The bound lies u standard deviations beyond the mean, p is the probability of passing it, and
+    phi is the normal density.
 
         h = -p (H + log p) - u phi(u) / 2
 

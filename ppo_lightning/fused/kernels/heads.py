@@ -41,7 +41,7 @@ class HeadArrays(NamedTuple):
 def softmax(
     head: HeadArrays, outputs: np.ndarray, probs: np.ndarray, masks: np.ndarray, rows: np.ndarray
 ) -> None:
-    """Turn each segment's logits into log-probabilities in place, and write p into `probs`.
+    """Turn each discrete action's logits into log-probabilities in place, and write p to `probs`.
 
     An action that `masks` forbids gets p = 0. Without action masks, `masks` has no columns.
     """
@@ -103,11 +103,12 @@ def sample_actions(
 def log_prob(
     head: HeadArrays, outputs: np.ndarray, actions: np.ndarray, rows: np.ndarray, result: np.ndarray
 ) -> None:
-    """Write each action's log-probability into `result`, given `outputs` after `softmax`.
+    """Write each action's log-probability into `result`, given the actor's outputs after `softmax`.
 
         sum log p(category) - sum (z^2 / 2 + log std + log(2 pi) / 2), where z = (a - mean) / std
 
-    An action that has reached a limit has log Phi(-u) in place of its Gaussian term.
+    An action that is clipped at a bound, u standard deviations beyond the mean, has the log of the
+    tail probability, log Phi(-u), in place of its Gaussian term.
     """
     segments = len(head.starts) - 1
     for sample in range(len(rows)):
@@ -179,9 +180,10 @@ def _censored_backward(
     d_log_prob: np.ndarray,
     d_entropy: np.ndarray,
 ) -> np.float32:
-    """Correct the Gaussian's derivatives for its limits, and return the change in summed entropy.
+    """Correct a Gaussian policy's derivatives for the clipping of actions at their bounds.
 
-    The chain rule uses:
+    Return the change in summed entropy. A bound lies u standard deviations beyond the mean, on
+    `side` 1 (high) or -1 (low). With the normal CDF Phi and density phi, the chain rule uses:
 
         dlog Phi(-u)/du = -phi(u) / Phi(-u), du/dmean = -side / std, and du/dlog std = -u
     """
@@ -238,9 +240,10 @@ def gaussian_backward(
 
 @helper
 def entropies(head: HeadArrays, outputs: np.ndarray, probs: np.ndarray, result: np.ndarray) -> None:
-    """Write each sample's entropy into `result`, given `outputs` and `probs` after `softmax`.
+    """Write the entropy of each sample's action distribution into `result`, after `softmax`.
 
-    It is -sum p log p + sum (log std + (1 + log(2 pi)) / 2), plus the change that any limits make.
+    It is -sum p log p + sum (log std + (1 + log(2 pi)) / 2), plus the change from any clipping of
+    the Gaussian at the action bounds.
     """
     constant = ZERO
     for log_std in head.log_std:

@@ -75,7 +75,10 @@ def helper(function: Callable[..., Any]) -> Any:
 
 
 def array_helper(function: Callable[..., Any]) -> Any:
-    """Decorate a `helper` that makes or returns an array, and so needs reference counting."""
+    """Decorate a function that Numba inlines into its callers, and that makes or returns an array.
+
+    Unlike a plain `helper`, it is compiled with the reference counting that arrays need.
+    """
     return _inlined(function, numba_private.COUNTING)
 
 
@@ -98,11 +101,11 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 
 class AddressedKernel:
-    """Decorates an operation's forward or backward function, which kernels call by its address.
+    """Decorates a layer's forward or backward function, which compiled code calls by address.
 
-    The function takes `site`, the address of its row in a `Program`, and `n`, the number of
-    columns. The calling kernel need not know which function it calls, so each one is compiled at
-    its first use and cached by itself.
+    The function takes `site`, the address of the layer's record of arrays in a `Program`, and `n`,
+    the number of samples or set elements. The caller need not know which function it calls, so each
+    one is compiled at its first use and cached by itself.
     """
 
     def __init__(self, function: Callable[[int, int], None]) -> None:
@@ -124,9 +127,10 @@ _ENTRIES: dict[tuple[Any, Any], Callable[..., Any]] = {}
 
 
 def bound(function: Any, boxed: Any, *examples: Any) -> Callable[..., Any]:
-    """Return a kernel with its first argument fixed to `boxed`, which skips Numba's dispatch.
+    """Return a compiled function with its first argument fixed, which skips Numba's dispatch.
 
-    The other arguments must always have the types of `examples`, because they are not checked.
+    That argument is `boxed`, a pointer to a tuple of arrays. The others must always have the types
+    of `examples`, because they are not checked.
     """
     if (key := (function, numba.typeof(boxed))) not in _ENTRIES:
         _ENTRIES[key] = function.compile((key[1], *map(numba.typeof, examples)))

@@ -165,7 +165,10 @@ def pointer_at(typing_context: Any, address: Any, dtype: Any) -> Any:
 
 @intrinsic
 def call_routine(typing_context: Any, address: Any, site: Any, n: Any) -> Any:
-    """Call the compiled function at `address`, a result of `c_address`, with `site` and `n`."""
+    """Call a layer's compiled function by its `address`, a result of `c_address`.
+
+    It gets `site`, the address of the layer's record of arrays, and the batch size `n`.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         function, *given = arguments
@@ -210,7 +213,10 @@ class _Scattered:
 
 
 def _matrix(context: Any, builder: Any, kind: Any, value: Any) -> _Array | _Scattered:
-    """Wrap an intrinsic's argument as an `_Array` or a `_Scattered`, according to its type."""
+    """Wrap a Numba intrinsic's matrix argument in an object that generates code to address it.
+
+    That is an `_Array` for a plain array, and a `_Scattered` for a matrix given by offsets.
+    """
     is_array = isinstance(kind, numba.types.Array)
     return (_Array if is_array else _Scattered)(context, builder, kind, value)
 
@@ -282,7 +288,10 @@ def block_product(height: int, width: int, adds: bool) -> Any:
 
 @intrinsic
 def transpose_square(typing_context: Any, source: Any, target: Any, row: Any, column: Any) -> Any:
-    """Transpose the `LANES` by `LANES` square that starts at source[row, column] into `target`."""
+    """Transpose one square tile, from source[row, column] on, into `target`.
+
+    Its side is `LANES`, the number of floats in a SIMD vector.
+    """
     assert source.layout == target.layout == "C"
     vector = ir.VectorType(ir.FloatType(), LANES)
     # Each of these choices of lanes is one instruction, and pairs the rows 1, 2 and 4 apart.

@@ -79,7 +79,7 @@ def zeros(size: int) -> np.ndarray:
 
 @structref.register
 class _BoxType(numba.types.StructRef):
-    """The Numba type of a `BoxedValue`."""
+    """The Numba type of a `BoxedValue`, which passes a tuple of arrays as one pointer."""
 
 
 class BoxedValue(structref.StructRefProxy):
@@ -96,5 +96,5 @@ structref.define_proxy(BoxedValue, _BoxType, ["contents"])
 
 @kernel
 def box(contents: Any) -> BoxedValue:
-    """Return a `BoxedValue` that points to `contents`."""
+    """Put a tuple of arrays behind one pointer, so Numba need not convert them at each call."""
     return BoxedValue(contents)

@@ -94,16 +94,16 @@ def multiply_transposed(a: np.ndarray, b: np.ndarray, c: np.ndarray, spare: np.n
 
 @helper
 def suits_panels(b: np.ndarray) -> bool:
-    """Return whether `add_by_panels` should be used instead of BLAS, for the factor `b`.
+    """Return whether c += a b^T should be computed from a few rows of `b` at a time, not by BLAS.
 
-    It has been timed against BLAS only with AVX2.
+    That method is `add_by_panels`. It has been timed against BLAS only with AVX2.
     """
     return _BLOCKS_PAY and not _HAS_WIDE and len(b) > 4 * _LONGEST_SIDE and len(b) % RUN == 0
 
 
 @array_helper
 def add_by_panels(a: np.ndarray, b: np.ndarray, c: np.ndarray, spare: np.ndarray) -> None:
-    """Compute c += a b^T in one sweep over a flat c, by transposing `RUN` rows of b at a time."""
+    """Compute c += a b^T in one sweep over a flat c, by transposing a few rows of b at a time."""
     panel = matrix(spare, 0, b.shape[1], RUN)
     rows, columns = np.arange(0, len(c), len(b)), np.arange(RUN)
     for start in range(0, len(b), RUN):

@@ -54,45 +54,61 @@ class Program(NamedTuple):
 
 @array_helper
 def flat(site: int, slot: int, n: int) -> np.ndarray:
-    """Return the value or the derivative in a site's `slot`, for `n` samples, as a flat vector."""
+    """Return one of a layer's inputs, outputs or their derivatives, flat, for `n` samples.
+
+    `site` is the address of the layer's record of arrays, and `slot`, such as `X`, picks one.
+    """
     fields = integers_at(site, SITE_SIZE)
     return floats_at(fields[slot], fields[slot + 1] * n)
 
 
 @array_helper
 def values(site: int, slot: int, n: int) -> np.ndarray:
-    """Return the value or the derivative in a site's `slot` as a [features, n] matrix."""
+    """Return one of a layer's inputs, outputs or their derivatives as a [features, n] matrix.
+
+    `site` is the address of the layer's record of arrays, and `slot`, such as `X`, picks one.
+    """
     return matrix(flat(site, slot, n), 0, integers_at(site, SITE_SIZE)[slot + 1], n)
 
 
 @array_helper
 def numbers(site: int, slot: int) -> np.ndarray:
-    """Return a site's parameter, gradient, constants or scratch space as a flat vector."""
+    """Return a layer's parameter, gradient, constants or scratch space as a flat vector.
+
+    `site` is the address of the layer's record of arrays, and `slot`, such as `BIAS`, picks one.
+    """
     return flat(site, slot, 1)
 
 
 @array_helper
 def table(site: int) -> np.ndarray:
-    """Return the integers that a site's operation supplied through `Operation.table`."""
+    """Return a layer's fixed integers, such as indices or sizes, as `Operation.table` gave them.
+
+    `site` is the address of the layer's record of arrays.
+    """
     fields = integers_at(site, SITE_SIZE)
     return integers_at(fields[TABLE], fields[TABLE + 1])
 
 
 @array_helper
 def domain(site: int, slot: int) -> np.ndarray:
-    """Return the domain in a site's `slot`: its number of columns, and any set table's address."""
+    """Return how many samples or set elements a layer runs over, and where any elements are stored.
+
+    `site` is the address of the layer's record of arrays. `slot` is `DOMAIN` to ask about its
+    output, or `X_DOMAIN` about its input.
+    """
     return integers_at(integers_at(site, SITE_SIZE)[slot], 2)
 
 
 @helper
 def padded(program: Program, n: int) -> int:
-    """Return `n` samples rounded up to the program's `multiple`."""
+    """Round a batch size `n` up to the multiple that the compiled network's layers need."""
     return (n + program.multiple - 1) // program.multiple * program.multiple
 
 
 @array_helper
 def _call(program: Program, index: int, direction: int) -> None:
-    """Call the `FORWARD` or the `BACKWARD` kernel of the site at `index`, if it has one."""
+    """Run the forward or the backward function of the network's layer `index`, if it has one."""
     routine, site = program.sites[index, direction], np.intp(program.sites[index].ctypes.data)
     if routine != 0:
         call_routine(routine, site, domain(site, DOMAIN)[0])  # type: ignore[call-arg]
@@ -100,7 +116,7 @@ def _call(program: Program, index: int, direction: int) -> None:
 
 @array_helper
 def forward(program: Program, inputs: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Run the program on `inputs[rows]`, and return its output as [outputs, padded samples]."""
+    """Run a compiled network on `inputs[rows]`, and return a [outputs, padded samples] matrix."""
     n = program.samples[0] = padded(program, len(rows))
     x = matrix(program.input, 0, inputs.shape[1], n)
     # A cache line of samples at a time, or a long input would evict each line before it is full.
@@ -122,7 +138,7 @@ def backward(program: Program) -> None:
 
 @kernel
 def evaluate(program: Program, inputs: np.ndarray, rows: np.ndarray, result: np.ndarray) -> None:
-    """Run the program on `inputs[rows]`, and write each row's first output into `result`."""
+    """Run a compiled network on `inputs[rows]`, and write each row's first output into `result`."""
     for start in range(0, len(rows), program.capacity):
         tile = rows[start : start + program.capacity]
         output = forward(program, inputs, tile)

@@ -26,9 +26,9 @@ def runs_in(index: np.ndarray) -> np.ndarray:
 
 @helper
 def spread_runs(source: np.ndarray, runs: np.ndarray, target: np.ndarray) -> None:
-    """Fill each run of `target`'s columns with the column of `source` that the run's index names.
+    """Copy columns of `source` to stretches of `target`, as from samples to their set elements.
 
-    Columns that are in no run get 0.
+    Each row of `runs` is (source column, start, stop). Columns that are in no stretch get 0.
     """
     used = runs[-1, 2] if len(runs) else np.uintp(0)
     for j in range(len(target)):
@@ -42,7 +42,10 @@ def spread_runs(source: np.ndarray, runs: np.ndarray, target: np.ndarray) -> Non
 
 @helper
 def add_runs(source: np.ndarray, runs: np.ndarray, target: np.ndarray) -> None:
-    """Sum each run of `source`'s columns, and add that to the `target` column that it indexes."""
+    """Add stretches of `source`'s columns into `target`, as from set elements to their samples.
+
+    Each row of `runs` is (target column, start, stop).
+    """
     for j in range(len(target)):
         for run in range(len(runs)):
             total = ZERO

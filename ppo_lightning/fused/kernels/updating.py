@@ -49,7 +49,7 @@ class UpdateWorkspace(NamedTuple):
 
 @array_helper
 def _by_sample(work: UpdateWorkspace, n: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the workspace's outputs and derivatives as [outputs, n] matrices."""
+    """Return the buffers for the networks' outputs and their derivatives, as [outputs, n] views."""
     size = work.program.n_outputs
     return matrix(work.outputs, 0, size, n), matrix(work.derivatives, 0, size, n)
 
@@ -58,7 +58,11 @@ def _by_sample(work: UpdateWorkspace, n: int) -> tuple[np.ndarray, np.ndarray]:
 def _forward(
     work: UpdateWorkspace, inputs: np.ndarray, distinct: np.ndarray, columns: np.ndarray
 ) -> None:
-    """Run the networks on `inputs[distinct]`, and copy each sample's column to `work.outputs`."""
+    """Run the networks once for each distinct input, and give every sample its outputs.
+
+    The inputs are `inputs[distinct]`, and `columns` says which of them each sample has. The results
+    go to `work.outputs`.
+    """
     found, outputs = (
         program.forward(work.program, inputs, distinct),
         _by_sample(work, len(columns))[0],
@@ -70,7 +74,11 @@ def _forward(
 
 @helper
 def _backward(work: UpdateWorkspace, n_distinct: int, columns: np.ndarray) -> None:
-    """Sum the samples' derivatives into the program's columns, and backpropagate them."""
+    """Backpropagate the samples' output derivatives through the networks.
+
+    Samples with equal inputs ran once, in the column given by `columns`, so theirs are summed
+    first.
+    """
     derivatives, n = _by_sample(work, len(columns))[1], program.padded(work.program, n_distinct)
     d_output = matrix(work.program.d_output, 0, len(derivatives), n)
     clear(work.program.d_output[: d_output.size])
@@ -162,8 +170,9 @@ def backward(
 ) -> None:
     """Compute the weights' gradients for the last `forward`, of the default loss or a custom one.
 
-    For a custom loss, `d_shown` has its derivatives for the rows of `forward`'s `shown`. Its last
-    rows may be left out where they are 0. For the default loss, it is empty.
+    For a custom loss, `d_shown` has its derivatives for each sample's log-probability, entropy and
+    network outputs. Its last rows may be left out where they are 0. For the default loss, it is
+    empty.
     """
     work = boxed.contents
     if len(d_shown):

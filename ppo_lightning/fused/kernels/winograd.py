@@ -30,7 +30,7 @@ _CHUNK = BLOCK_COLUMNS
 
 
 def mixers() -> np.ndarray:
-    """Return Winograd's transform matrices A, B^T and G, flattened, for a site's constants.
+    """Return the transform matrices A, B^T and G of Winograd's fast convolution, as one vector.
 
     They are built from evenly spread angles, which give the least rounding error.
     """
@@ -44,7 +44,10 @@ def mixers() -> np.ndarray:
 
 @AddressedKernel
 def forward(site: int, n: int) -> None:
-    """Compute the convolution y = A^T [(B^T x) * (G W)] + bias, one band of rows at a time."""
+    """Compute a 3x3 convolution by Winograd's algorithm, a few image rows at a time.
+
+    It is y = A^T [(B^T x) * (G W)] + bias, where A, B and G are fixed transform matrices.
+    """
     channels, height, width, outputs = table(site)[:4]
     x, y, bias = flat(site, slots.X, n), flat(site, slots.Y, n), numbers(site, slots.BIAS)
     a, b = _mixers(site)
@@ -69,9 +72,10 @@ def forward(site: int, n: int) -> None:
 
 @AddressedKernel
 def backward(site: int, n: int) -> None:
-    """Compute the convolution's derivatives for its input, its weights and its bias.
+    """Compute a Winograd convolution's derivatives for its input, its weights and its bias.
 
-    With dz = A dy, they are d(G W) += (B^T x) dz^T, and dx += B (G W)^T dz.
+    A, B and G are the algorithm's transform matrices. With dz = A dy, the derivatives are d(G W) +=
+    (B^T x) dz^T, and dx += B (G W)^T dz.
     """
     channels, height, width, outputs = table(site)[:4]
     x, dx, dy = flat(site, slots.X, n), flat(site, slots.DX, n), flat(site, slots.DY, n)
@@ -115,20 +119,23 @@ def backward(site: int, n: int) -> None:
 
 @array_helper
 def _planes(rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Allocate a chunk's planes, of `rows` rows each, and return them with each plane's offset."""
+    """Allocate room for a few samples' Winograd transform, and return it with each part's offset.
+
+    The transform has `PLANES` components, of `rows` rows each.
+    """
     return room(1, PLANES * rows * _CHUNK)[0], np.arange(PLANES) * (rows * _CHUNK)
 
 
 @array_helper
 def _mixers(site: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the transform matrices A and B^T from a site's constants."""
+    """Return a Winograd convolution layer's output transform A and input transform B^T."""
     constants = numbers(site, slots.CONSTANTS)
     return matrix(constants, 0, PLANES, BAND), matrix(constants, PLANES * BAND, PLANES, PLANES)
 
 
 @array_helper
 def _mixed_weights(site: int) -> np.ndarray:
-    """Return the transformed weights G W, with a row for each plane."""
+    """Return a convolution's weights in Winograd's transform, G W, with a row per component."""
     u = room(PLANES, len(numbers(site, slots.WEIGHT)) // 3)
     u[:] = ZERO
     _exchange(site, numbers(site, slots.WEIGHT), u, True)
@@ -137,9 +144,10 @@ def _mixed_weights(site: int) -> np.ndarray:
 
 @array_helper
 def _exchange(site: int, weights: np.ndarray, u: np.ndarray, into_planes: bool) -> None:
-    """Transform weights into planes, u += G W, or without `into_planes` back, W += G^T u.
+    """Apply Winograd's transform G to a convolution's weights, or its transpose to go back.
 
-    A plane of u is laid out as [3 columns, channels, outputs].
+    With `into_planes` it computes u += G W, and otherwise W += G^T u. Each component of u is laid
+    out as [3 columns, channels, outputs].
     """
     channels, _, _, outputs, of_channel, of_row, of_column = table(site)
     g = matrix(numbers(site, slots.CONSTANTS), PLANES * (BAND + PLANES), PLANES, 3)
@@ -160,7 +168,11 @@ def _exchange(site: int, weights: np.ndarray, u: np.ndarray, into_planes: bool) 
 
 @array_helper
 def _inside(b: np.ndarray, top: int, height: int) -> tuple[int, np.ndarray]:
-    """Return a band's first row of x, and the columns of B^T for its rows that are not padding."""
+    """Clip the strip of image rows that a Winograd convolution reads, to leave out the padding.
+
+    The strip is for the output rows from `top` on. Return its first row in the image, and the
+    columns of the input transform B^T for its rows that are not padding.
+    """
     first = max(top - 1, 0)
     return first, b[:, first - top + 1 : height - top + 1]
 
@@ -177,7 +189,10 @@ def _mix_band(
     of_v: np.ndarray,
     samples: np.ndarray,
 ) -> None:
-    """Transform one band of the input, v = B^T x, with each plane as [width, channels, samples]."""
+    """Apply Winograd's input transform, v = B^T x, to one strip of an image's rows.
+
+    Each component of v is laid out as [width, channels, samples].
+    """
     channels, height, width = table(site)[:3]
     first, inside = _inside(b, top, height)
     clear(v)
@@ -195,7 +210,10 @@ def _mix(
     target_rows: np.ndarray,
     samples: np.ndarray,
 ) -> None:
-    """Add `mixer` times rows of `source` to rows of `target`, with the rows given as offsets."""
+    """Apply a Winograd transform matrix: add `mixer` times rows of `source` to rows of `target`.
+
+    Both arrays are flat, and their rows are given as offsets.
+    """
     add_product(
         mixer,
         ScatteredMatrix(source, source_rows[: mixer.shape[1]], samples),
@@ -207,7 +225,11 @@ def _mix(
 def _across(
     site: int, u: np.ndarray, v: np.ndarray, column: int, m: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows of a plane's weights, and of its input, that one column's patch covers."""
+    """Return the two factors that give one image column's output in a Winograd convolution.
+
+    They are the rows of the transformed weights `u`, and of the transformed input `v`, that the
+    filter covers at `column`, within one component of the transform.
+    """
     channels, _, width, outputs = table(site)[:4]
     first = max(column - 1, 0)
     terms = (min(column + 2, width) - first) * channels

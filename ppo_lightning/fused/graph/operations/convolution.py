@@ -198,7 +198,10 @@ class Winograd(Convolution):
         self.constants = {str(k): number for k, number in enumerate(winograd.mixers())}
 
     def table(self) -> Iterable[int]:
-        """Return the input's shape, the output's channels and the weights' last three strides."""
+        """Return the sizes that the compiled convolution needs.
+
+        They are the input's shape, the output's channels and the weights' last three strides.
+        """
         return *self.inputs[0].shape, self.output.shape[0], *self._strides
 
 
@@ -211,7 +214,10 @@ def _sizes(site: int) -> tuple[int, int, int]:
 
 @array_helper
 def _terms(site: int, place: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the weights' offsets and the rows of x that one output position multiplies."""
+    """Return which weights multiply which inputs at one output position of a convolution.
+
+    The result is the offsets in the weights, and the matching rows of the input.
+    """
     entries, places = table(site), _sizes(site)[1]
     start, stop, count = entries[place + 1], entries[place + 2], entries[places + 1]
     listed = entries[places + 2 :]

@@ -12,7 +12,7 @@ MULTIPLE = 32
 
 
 class Gather(Operation):
-    """Unpacks one set observation of a batch, into a column for each element.
+    """Unpacks a variable-size set observation, such as nearby objects, into a column per element.
 
     The operations that follow run over those elements instead of the samples: they have this
     operation as their `domain`. A column holds an element's owner (its sample), its links and its
@@ -29,7 +29,7 @@ class Gather(Operation):
     @AddressedKernel
     @staticmethod
     def forward(site: int, n: int) -> None:
-        """Copy each sample's elements from the table, and set the domain's number of columns."""
+        """Copy each sample's set elements into output columns, and record the number of columns."""
         own, samples = domain(site, DOMAIN), domain(site, X_DOMAIN)[0]
         spans, nodes = values(site, X, samples), values(site, X2, samples)
         total = 0

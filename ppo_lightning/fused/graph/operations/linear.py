@@ -67,11 +67,11 @@ for (int j = 0; j < $m; j++) {
         return self._dense, self._hot.inputs[0] if self._hot else None
 
     def table(self) -> Iterable[int]:
-        """Return where each of the input's one-hot vectors starts, if it ends in any."""
+        """Return the offsets of any one-hot vectors that end the input, to look up weights."""
         return self._hot.table() if self._hot else ()
 
     def scratch(self, capacity: int) -> int:
-        """Return the floats needed to hold the weights twice, and the larger of x and y."""
+        """Return the floats of working memory: the weights twice, and the larger of x and y."""
         inputs = self._dense.size if self._dense else 0
         return 2 * inputs * self.size + max(inputs, self.size) * capacity
 

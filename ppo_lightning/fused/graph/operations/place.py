@@ -12,10 +12,10 @@ from ppo_lightning.fused.kernels.scalars import ZERO
 
 
 class Place(Operation):
-    """Scatters each set element's score into the logits of the sample that owns the element.
+    """Turns the scores of a set observation's elements into logits, for an action that picks one.
 
-    `where` has each element's owner and its position in its set. The result has `size` logits for
-    each sample of `like`, which are 0 where there is no element.
+    `where` has each element's sample and its position in that sample's set. The result has `size`
+    logits for each sample of `like`, which are 0 where there is no element.
     """
 
     def __init__(self, scores: GraphValue, where: GraphValue, like: GraphValue, size: int) -> None:
@@ -42,7 +42,7 @@ class Place(Operation):
     @AddressedKernel
     @staticmethod
     def backward(site: int, n: int) -> None:
-        """Give each score the dy of the logit that it was written to."""
+        """Give each set element's score the derivative of the logit that it was written to."""
         count, dy = domain(site, X_DOMAIN)[0], values(site, DY, n)
         dx, where = flat(site, DX, count), values(site, X2, count)
         for k in range(len(dx)):

@@ -12,7 +12,7 @@ from ppo_lightning.fused.kernels.scalars import ONE, ZERO
 
 @array_helper
 def _counts(runs: np.ndarray, n: int) -> np.ndarray:
-    """Return how many elements have each index from 0 to n - 1, given the result of `runs_in`."""
+    """Return the size of each of `n` groups to pool, given rows (group, start, stop) in `runs`."""
     counts = np.zeros(n, np.float32)
     for run in range(len(runs)):
         counts[runs[run, 0]] += np.float32(runs[run, 2] - runs[run, 1])

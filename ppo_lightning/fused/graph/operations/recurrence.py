@@ -79,7 +79,7 @@ class Recurrence(Operation):
     @AddressedKernel
     @staticmethod
     def forward(site: int, n: int) -> None:
-        """Unroll the sequences, and keep their states and gates in `SCRATCH` for `backward`."""
+        """Run the LSTM or GRU along the sequences, and keep the states and gates for `backward`."""
         x, weights, (before, gates, after) = values(site, X, n), _weights(site), _history(site, n)
         entered = room(n, len(x))
         transpose(x, entered)
@@ -137,7 +137,10 @@ def _weights(site: int) -> np.ndarray:
 
 @array_helper
 def _history(site: int, n: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return views of `SCRATCH` for each sample's previous state, its gates and its next state."""
+    """Return the arrays in which an LSTM or a GRU keeps its forward pass for backpropagation.
+
+    They hold each sample's previous state, its gates and its next state.
+    """
     kept, state, gates = numbers(site, SCRATCH), len(numbers(site, Y)), 4 * _weights(site).shape[1]
     before, after = matrix(kept, 0, n, state), matrix(kept, n * state, n, state)
     return before, matrix(kept, 2 * n * state, n, gates), after
@@ -168,7 +171,7 @@ def _row(array: np.ndarray, row: int) -> np.ndarray:
 
 @array_helper
 def _quarters(gates: np.ndarray, size: int) -> tuple[np.ndarray, ...]:
-    """Return views of four consecutive gates, of `size` numbers each.
+    """Split an LSTM's or a GRU's gate vector into four views, of `size` numbers each.
 
     A GRU's sums have only three gates, and then the last view must not be read.
     """
@@ -255,10 +258,11 @@ def gru_cell(
 def gru_cell_backward(
     h: np.ndarray, gates: np.ndarray, dh: np.ndarray, d_entered: np.ndarray, d_recalled: np.ndarray
 ) -> None:
-    """Backpropagate through one GRU step, into `d_entered` and `d_recalled`.
+    """Backpropagate through one GRU step, to the gates' input terms and hidden-state terms.
 
-    The derivatives are dn = dh' (1 - z), dz = dh' (h - n), dm = dn r and dr = dn m. `dh` arrives as
-    dh' and becomes dh' z.
+    `d_entered` receives the derivative for W x + b, and `d_recalled` that for U h + b. With reset
+    gate r, update gate z, candidate n and its hidden-state term m, the derivatives are dn = dh' (1
+    - z), dz = dh' (h - n), dm = dn r and dr = dn m. `dh` arrives as dh' and becomes dh' z.
     """
     size = len(h)
     r, z, n, m = _quarters(gates, size)
@@ -288,8 +292,9 @@ def unroll(
 ) -> None:
     """Run an LSTM or a GRU along all sequences, one time step at a time, into `gates` and `after`.
 
-    `entered` is W x + b. `before` arrives with each sequence's first state, and receives the
-    others. `order` and `bounds` are the result of `_by_depth`.
+    `entered` is W x + b. `before` and `after` hold the state before and after each sample, and
+    `before` arrives with only each sequence's first. `order` has the samples sorted by time step,
+    and `bounds` has where each step starts in it.
     """
     width, size = weights.shape
     hidden = room(1, bounds[1] * size)[0]
@@ -325,9 +330,10 @@ def unroll_backward(
     d_entered: np.ndarray,
     d_recalled: np.ndarray,
 ) -> None:
-    """Backpropagate through all sequences from their last steps, into `d_entered` and `d_recalled`.
+    """Backpropagate an LSTM or a GRU through time, along all sequences from their last steps.
 
-    Each row adds its cell's dh, and d(U h) U, to the `d_after` of the row before it.
+    `d_entered` receives the derivative for W x + b, and `d_recalled` that for U h + b. Each sample
+    adds its cell's dh, and d(U h) U, to `d_after`, the state's derivative, of the sample before it.
     """
     width, size = weights.shape
     d_hidden = room(1, bounds[1] * size)[0]
