@@ -37,7 +37,7 @@ class _TrainingStepper(EpisodeStepper):
     """Steps multi-agent environments for one rollout, and records the learners' transitions.
 
     Each environment takes up to `capacity` steps, and goes idle if an episode ends after step
-    `closes_at`. The actions of the policies in training go into their groups' `builders`.
+    `closes_at`. Each policy in training has a `TransitionBuilder`, which gets its actions.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class _TrainingStepper(EpisodeStepper):
         )
 
     def apply_actions(self, episode: MultiAgentEpisode, actions: dict[int, Any]) -> None:
-        """Step the episode, and record its actions, rewards and departures in the builders."""
+        """Step the episode, and add its actions, rewards and agents' exits to the rollout."""
         first_env_agent, builders = episode.env * len(self._slots), self._builders
         for agent, player, row in episode.pending_actions:
             if episode.is_learner(agent):
@@ -178,7 +178,7 @@ class MultiAgentCollector(Collector[MultiAgentRunner]):
         return CollectedSteps(rollouts, has_masks, episodes, env_steps, keys)
 
     def _seed_key(self, env: int, t: int) -> NextEpisodeSeed:
-        """Return the arguments of `one_seed` for the episode that starts at rollout step `t`.
+        """Return the integers that determine the seed of an episode starting at rollout step `t`.
 
         They include the number of crashes, so that a run does not repeat the episode that crashed.
         """

@@ -139,7 +139,7 @@ class MultiAgentEnv:
         return self._postprocess(step)
 
     def _postprocess(self, step: MultiAgentStep) -> MultiAgentStep:
-        """Pass a step to the watcher, if there is one, and then stack its observations' frames."""
+        """Pass a step's result to the optional `_watch` callback, and then apply frame stacking."""
         if self._watch:
             self._watch(step, self.length > 0)
         if self.options.frame_stack > 1:

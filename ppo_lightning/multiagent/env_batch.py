@@ -50,7 +50,10 @@ class MultiAgentRunner(EnvRunner[MultiAgentSubEnv]):
         self._submitted = list(actions)
 
     def ready(self, lockstep: bool) -> list[int]:
-        """Return the indices of at least one submitted environment, or with `lockstep` of all."""
+        """Return the indices of environments whose actions were submitted, and that can step now.
+
+        There is at least one. With `lockstep`, all the submitted environments are returned.
+        """
         return self._submitted
 
 

@@ -319,10 +319,10 @@ def run_episodes(
     cutoff: int,
     opponents: Opponents | None = None,
 ) -> list[Episode]:
-    """Run one evaluation episode from each seed, and return the statistics of each.
+    """Run one multi-agent evaluation episode from each seed, and return each one's statistics.
 
-    This implements `Collector.run_episodes`. Against `opponents`, the `behaviours` take each side
-    in turn.
+    This implements `Collector.run_episodes`. If there are `opponents`, the evaluated policies
+    (`behaviours`) play each side of the game in turn.
     """
     stepper, sides, episodes, t = (
         _EvaluationStepper(envs, behaviours, cutoff, opponents),

@@ -55,9 +55,10 @@ class _CheckpointPlayer(BatchedPlayer):
 
 
 class _ScriptedPlayer(BatchedPlayer):
-    """A fixed player that calls a user's function on each raw observation.
+    """A non-learning player whose actions come from a user's function of the raw observation.
 
-    The action is chosen in `show`, so `decide` has nothing left to do.
+    Each action is chosen as its observation is queued (`show`), so the batch step (`decide`) has
+    nothing left to do.
     """
 
     def __init__(

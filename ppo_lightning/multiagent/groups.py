@@ -60,7 +60,7 @@ class AgentGroups:
         self.fixed: dict[int, Callable[[], Any]] = {}
 
     def require_known_sets(self, sets: SetOptions) -> None:
-        """Refuse `sets` settings that name a key which no agent observes.
+        """Raise if a setting for set observations (`sets`) names a key that no agent observes.
 
         Only new runs are checked, because stored runs may name such keys.
         """
@@ -78,7 +78,10 @@ class AgentGroups:
                 raise PPOError(f"{setting} names {key!r}, which no agent observes.")
 
     def _players_by_agent(self, settings: Settings) -> dict[int, Any]:
-        """Return `agents.fixed` by agent index, checked. An agent's entry overrides its group's."""
+        """Check the `agents.fixed` setting, and return what controls each such agent, by its index.
+
+        These agents do not learn. An agent's own entry overrides its group's.
+        """
         given, players = settings.agents.fixed, dict[int, Any]()
         for name in sorted(given, key=self.agents.__contains__):
             if not (members := [name] if name in self.agents else self.groups.get(name)):
@@ -117,7 +120,10 @@ class AgentGroups:
         return sides if len(sides) > 1 else [[agent] for agent in sides[0]]
 
     def role_of(self, agent: Any) -> AgentSlot:
-        """Return a named agent's group and its index there. None means the only agent."""
+        """Return the index of a named agent's policy-sharing group, and its index in that group.
+
+        An `agent` of None means the environment's only agent.
+        """
         if agent is None and len(self.agents) > 1:
             raise PPOError(
                 f"Say which agent is meant, with agent= or --agent: {_listed(self.agents)}."
@@ -133,7 +139,7 @@ def _listed(agents: Sequence[str]) -> str:
 
 
 def _has_key(spaces: EnvSpaces, key: str) -> bool:
-    """Return whether the observation space has a leaf at or under `key`."""
+    """Return whether the observation space has an entry at `key`, or nested under it."""
     return any(leaf.is_under(key) for leaf in leaves_of(spaces.observation, "observation"))
 
 

@@ -30,7 +30,7 @@ class FixedPlayerLoader:
     digest: str | None = None
 
     def require_digest(self, digest: str | None) -> None:
-        """Record the checkpoint file's hash, and raise if it differs from the earlier one."""
+        """Record the hash of a fixed opponent's checkpoint, and raise if the file has changed."""
         if digest and self.digest not in (None, digest):
             raise PPOError(
                 f"{self.given} has changed since this run played against it, so {self.agent} would "

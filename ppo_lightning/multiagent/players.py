@@ -74,7 +74,10 @@ class BatchedPlayer:
         state: Any,
         hidden_state: np.ndarray | None,
     ) -> int:
-        """Queue one agent's observation, and return the row of `steps` for its action."""
+        """Queue one agent's observation for the next batch of actions that `decide` chooses.
+
+        Returns the row of the buffer `steps` that will hold the agent's action.
+        """
         steps, layout = self.steps, self._layout
         lap, t = divmod(t, steps.capacity)
         if lap != self._lap:
@@ -107,7 +110,7 @@ class BatchedPlayer:
         self._pending_steps.fill(-1)
 
     def checksum(self, row: int) -> int:
-        """Return a checksum of the observation in a row. It is never 0."""
+        """Return a nonzero checksum of a buffered observation, to verify an episode's replay."""
         features, images, _ = self.steps.observations
         checksum = zlib.crc32(features[row])
         for image in images:
@@ -115,13 +118,16 @@ class BatchedPlayer:
         return checksum + 1
 
     def hidden_state_after(self, row: int) -> np.ndarray | None:
-        """Return a copy of the recurrent state after a row's action, or None if there is none."""
+        """Return a copy of an agent's recurrent state after the action in this row of the buffer.
+
+        The result is None if the policy is not recurrent.
+        """
         states = self.steps.states
         return states[row + self.steps.n_envs].copy() if states.shape[1] else None
 
     def finish(self) -> None:
-        """End the behaviour policy's work on the buffer.
+        """Finish choosing actions, so that the policy completes what it writes to the step buffer.
 
-        Call it before reading log-probabilities, because an engine may compute them only then.
+        Call it before reading log-probabilities, because a backend may compute them only then.
         """
         self._exit_stack.close()

@@ -32,7 +32,7 @@ from ppo_lightning.settings.options import Settings
 
 
 class PettingZooSetup(AgentGroups):
-    """Supplies the core with the groups, runners, collector and opponents of a PettingZoo run.
+    """Gives training the agent groups, runners, collector and opponents of a PettingZoo run.
 
     It implements `MultiAgentSetup`, where its methods are described.
     """

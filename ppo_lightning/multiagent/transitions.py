@@ -61,7 +61,10 @@ class TransitionBuilder:
         self._finals: list[_FinalObservation] = []
 
     def add_action(self, env_agent: int, row: int, is_first: bool) -> None:
-        """Open a transition for the action in the player's `row`, and end the previous one."""
+        """Start a transition for an agent's new action, and complete the agent's previous one.
+
+        `row` is where the action lies in the step buffer of the policy that chose it.
+        """
         transition = len(self._env_agents)
         if env_agent in self._open:
             self._next[self._open[env_agent]] = transition
@@ -100,7 +103,10 @@ class TransitionBuilder:
         hidden_state: Any,
         has_left: bool,
     ) -> None:
-        """End the agent's open transition in `observed`, as it leaves or the rollout ends."""
+        """Complete an agent's pending transition, with `observed` as its next observation.
+
+        This is for when no action follows: the agent leaves the episode, or the rollout ends.
+        """
         if (transition := self._open.pop(env_agent, None)) is None:
             return
         seen = self.player.steps.layout.observations.allocate(1)
@@ -186,7 +192,10 @@ def _storable(array: np.ndarray) -> Any:
 
 
 def _from_stored(stored: Any) -> np.ndarray:
-    """Return the array that `_storable` was given."""
+    """Convert transition data from its form in a checkpoint back to a NumPy array.
+
+    A list becomes an array of objects. This is the inverse of `_storable`.
+    """
     is_of_sets = isinstance(stored, list)
     return np.fromiter(map(to_numpy, stored), object) if is_of_sets else to_numpy(stored)
 
@@ -199,7 +208,10 @@ def _named(observations: Observations) -> TransitionArrays:
 
 
 def _reward_grid(data: TransitionArrays, order: np.ndarray, env_agents: np.ndarray) -> RewardGrid:
-    """Return the rewards as a grid with a column for each `env_agent`, filled from the top."""
+    """Return a multi-agent rollout's rewards as a grid, with a column per environment and agent.
+
+    Each column holds that agent's rewards in order, from the top row down.
+    """
     columns = np.searchsorted(env_agents, data["seats"][order])
     depths = np.arange(len(order)) - np.searchsorted(columns, columns)
     shape = depths.max(initial=0) + 1, len(env_agents)

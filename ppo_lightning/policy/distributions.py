@@ -33,9 +33,10 @@ def draw_noise(
 ) -> np.ndarray:
     """Draw the random numbers that a distribution's `sample` turns into `rows` actions.
 
-    Each row has a uniform number in (0, 1] for each categorical segment, and then a standard normal
-    for each continuous dimension. With a non-zero `exponent` the noise is coloured, which means
-    correlated over time: every `n_envs`th row belongs to the same environment's sequence.
+    Each row has a uniform number in (0, 1] for each discrete part of the action, and then a
+    standard normal for each continuous dimension. With a non-zero `exponent` the noise is coloured,
+    which means correlated over time: every `n_envs`th row belongs to the same environment's
+    sequence.
     """
     if exponent:
         white = rng.standard_normal((rows // n_envs, n_envs * actions.width))
@@ -73,7 +74,7 @@ class Categoricals(NamedTuple):
         return self.log_probs.gather(-1, indices.long().unsqueeze(-1)).sum((1, 2))
 
     def entropy(self) -> Tensor:
-        """Return the entropy, -sum p log p, summed over the segments."""
+        """Return the entropy, -sum p log p, summed over the discrete parts of the action."""
         return -(self.log_probs.exp() * self.log_probs).sum((1, 2))
 
 
@@ -245,7 +246,10 @@ class ActionHead(nn.Module):
         return MixedDistribution(self._categoricals(logits, masks), self._continuous(rest, log_std))
 
     def probabilities(self, distribution: Any) -> Tensor:
-        """Return each category's probability within its segment, as [batch, logits]."""
+        """Return the probabilities of the discrete actions, as [batch, logits].
+
+        They sum to 1 within each discrete part of the action.
+        """
         table = getattr(distribution, "categoricals", distribution).log_probs.exp().flatten(1)
         return table.index_select(1, self.cell_of) if self._is_ragged else table
 
@@ -256,7 +260,10 @@ class ActionHead(nn.Module):
         return Gaussians(outputs, log_std, self.limits)
 
     def _categoricals(self, logits: Tensor, masks: Tensor | None) -> Categoricals:
-        """Return the masked distribution of the discrete actions, with segments padded."""
+        """Return the masked distribution of the discrete actions.
+
+        Parts of the action with fewer categories are padded with forbidden ones, to one size.
+        """
         if masks is not None:
             logits = torch.where(masks, logits, FORBIDDEN)
         if self._is_ragged:

@@ -14,7 +14,7 @@ from ppo_lightning.policy.initialization import initialize
 
 
 class FlatEncoder(nn.Module):
-    """Encodes the given leaves of an observation as one vector, without any learned weights.
+    """Encodes chosen parts (leaves) of an observation as one vector, without learned weights.
 
     The vector holds their numeric columns, and then a one-hot encoding of each categorical column.
     """

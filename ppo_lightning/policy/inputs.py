@@ -84,10 +84,10 @@ def encoder_for(
     leaves: Sequence[SpaceLeaf],
     custom: nn.Module | None = None,
 ) -> nn.Module | None:
-    """Build the encoder of the observation's `leaves`, with the user's `custom` encoder if given.
+    """Build the feature extractor for the given parts (`leaves`) of an observation.
 
-    The features of `custom` come first, and then those of the default encoders for `leaves`.
-    Returns None if there are no leaves and no `custom`.
+    The features of the user's `custom` encoder, if any, come first, and then those of the default
+    encoders for `leaves`. Returns None if there are no leaves and no `custom`.
     """
     encoders: list[Any] = []
     if flat := [leaf for leaf in leaves if leaf in layout.columns]:

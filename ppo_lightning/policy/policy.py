@@ -281,7 +281,10 @@ class Policy(nn.Module):
         states: Tensor | None,
         sequences: SequenceIndex | None = None,
     ) -> Tensor:
-        """Return V(s). `encoded` holds the actor encoder's features, in case it is shared."""
+        """Return the critic's values V(s) for normalised observations.
+
+        `encoded` holds the features from the actor's encoder, in case the critic shares it.
+        """
         features = self.critic_features(inputs, encoded)
         if self.critic.memory is not None and states is not None:
             features, _ = self.critic.memory(

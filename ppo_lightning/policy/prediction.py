@@ -131,9 +131,10 @@ def fit_statistics(policy: Policy, observations: Any) -> None:
 def read_raw(
     policy: Policy, observation: Any, leaves: Sequence[SpaceLeaf]
 ) -> tuple[Observations, tuple[int, ...]]:
-    """Check the `leaves` of the user's observation or batch, and convert them to `Observations`.
+    """Check the user's observation or batch, and convert it to the policy's `Observations`.
 
-    Also returns the shape of the batch, which is () for a single observation.
+    Only the parts listed in `leaves` are read. Also returns the shape of the batch, which is () for
+    a single observation.
     """
     layout = policy.layout.observations
     if policy.layout.root and STATE not in observation and leaves[-1].path[0] == STATE:

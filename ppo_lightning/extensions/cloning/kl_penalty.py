@@ -42,9 +42,10 @@ class CloneKLPenalty(Extension):
 
     @torch.no_grad()
     def shift(self, group: int, rollout: Rollout, undo: ExitStack) -> Tensor | None:
-        """Return -c log(pi / clone) to add to the advantages, or None in warm-up or once c is 0.
+        """Return a penalty for straying from the behaviour-cloned policy, to add to the advantages.
 
-        Its policy gradient is that of -c times the KL divergence of pi from the clone.
+        It is -c log(pi / clone), whose policy gradient is that of -c times the KL divergence of pi
+        from the clone. The result is None while the critic warms up, or once c has faded to 0.
         """
         state = self._state
         progress = state.env_steps / self._settings.total_timesteps

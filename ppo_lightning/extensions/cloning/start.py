@@ -71,7 +71,10 @@ def clone_demonstrations(
 
 
 def _explore_as_from_scratch(run: LiveRun, policy: Policy) -> None:
-    """Undo the cautious settings that the preset chose because there are demonstrations."""
+    """Restore the exploration settings that the run would have had without demonstrations.
+
+    The preset chose more cautious ones, to suit a policy that starts from behaviour cloning.
+    """
     run.settings = policy.settings = run.settings.changed(run.choices_from_scratch)
     network = run.settings.network
     if "network.censor_actions" in run.choices_from_scratch:

@@ -97,7 +97,10 @@ class CostCritic:
 
 
 def _for_a_critic_alone(settings: Settings) -> Settings:
-    """Return settings for a cost critic: a plain network, with the actor's features turned off."""
+    """Return the settings for a critic that learns a constraint's cost: a plain network.
+
+    Options meant for the policy's training, such as `target_kl`, are turned off.
+    """
     network = settings.network
     plain = NetworkOptions(
         hidden_sizes=(),

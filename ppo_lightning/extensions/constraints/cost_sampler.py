@@ -42,14 +42,20 @@ class CostSampler(AutomaticEvaluator):
         allowance.spend("checks", 1, lambda _: run_episodes(1))
 
     def episodes_for_a_probe(self) -> int:
-        """Return how many episodes the next probe can afford, which may be 0."""
+        """Return how many episodes the step budget allows for the next measurement of costs.
+
+        Such a measurement (a probe) runs the policy as it would be deployed. The result may be 0.
+        """
         allowance = self._allowance(as_in_training=True)
         steps = allowance.accrued("probes", _SHARE_FOR_PROBES)
         count = allowance.episodes_within(steps, allowance.training_length())
         return min(count, max(_MOST_PROBED, allowance.together))
 
     def probe(self, n_episodes: int) -> dict[str, CostEstimate]:
-        """Return estimates of the deployed policy's costs in the training environment, by key."""
+        """Run the policy as it would be deployed, and return an estimate of each cost, by its name.
+
+        The episodes run in the training environment, and serve to steer the Lagrange multipliers.
+        """
         run_episodes = self._player(n_episodes, self._fresh_seed(1), as_in_training=True)
         result = self._allowance(as_in_training=True).spend("probes", n_episodes, run_episodes)
         return self._multipliers.estimate_costs(result.episode_costs) if result else {}
@@ -57,8 +63,8 @@ class CostSampler(AutomaticEvaluator):
     def judge(self, evaluation: Evaluation, matters: bool) -> dict[str, CostEstimate]:
         """Return an estimate of each constraint's cost, starting from an evaluation's episodes.
 
-        If the result `matters`, fresh episodes are added until they show whether the constraints
-        hold, or no more are affordable.
+        If `matters` is True, fresh episodes are added until they show whether the constraints hold,
+        or the step budget allows no more.
         """
         run, allowance = self._run, self._allowance()
         costs = {key: list(values) for key, values in evaluation.episode_costs.items()}

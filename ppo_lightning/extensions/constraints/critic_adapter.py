@@ -64,4 +64,4 @@ class CriticAdapter:
         """Do nothing, because a cost critic has no learning-rate schedulers."""
 
     def say(self, message: str) -> None:
-        """Drop the message, because the policy's own adapter has already shown it."""
+        """Ignore a cost critic's log message, which the policy's training has already shown."""

@@ -72,7 +72,11 @@ class ConstraintEvaluator(EvaluationCallback):
                 self._saved_state["safe_policies"] = [now, weights]
 
     def _is_due(self) -> bool:
-        """Return whether to evaluate: as usual, or at a fallback point if the policy seems safe."""
+        """Return whether to evaluate now: on the usual schedule, or to find a safe policy.
+
+        The latter happens at fixed shares of the run, if the policy seems to meet its cost
+        constraints, so that there is one to fall back on.
+        """
         settings, state = self._run.settings, self._run.state
         if (is_due := super()._is_due()) or settings.evaluation.every:
             return is_due
@@ -102,7 +106,7 @@ class ConstraintEvaluator(EvaluationCallback):
         return metrics | {f"eval/{key}": one.mean for key, one in run.cost_estimates.items()}
 
     def _fall_back(self, trainer: Trainer) -> bool:
-        """Restore the latest safe policy if the run's final one breaks a constraint.
+        """Restore the latest policy that met the cost constraints, if the final policy does not.
 
         It returns whether it did so.
         """
@@ -121,6 +125,9 @@ class ConstraintEvaluator(EvaluationCallback):
 
 
 def judged_costs(module: Any) -> dict[str, float]:
-    """Return the mean of each cost in a run's latest evaluation, including its extra episodes."""
+    """Return each constrained cost's mean per episode, as measured at a run's latest evaluation.
+
+    The mean includes any episodes that were added to settle whether the constraints hold.
+    """
     stored = module.live_run.state.features.get(CONSTRAINTS, {})
     return dict(stored.get("evaluator", {}).get("judged_costs", {}))

@@ -52,7 +52,10 @@ class Lagrangian(Extension):
         return any(map(self.multipliers.value, self._thresholds))
 
     def shift(self, group: int, rollout: Rollout, undo: ExitStack) -> Tensor:
-        """Train the cost critics, and return minus the cost advantages times their multipliers."""
+        """Train the cost critics, and return the constraints' penalty to add to the advantages.
+
+        The penalty is minus the cost advantages times their Lagrange multipliers.
+        """
         policy = self._policies[group]
         overshoot = _OVERSHOOT * _overshoot(policy, rollout.actions)
         shifts = [
@@ -102,8 +105,9 @@ class Lagrangian(Extension):
 def _action_variability(policy: Policy, rollout: Rollout) -> float:
     """Return how much a discrete policy's actions vary: 1 for a coin toss, or if continuous.
 
-    As that falls, so does the spread of the reward's advantages, which is the cost's unit. Without
-    dividing by it, a policy that is sure of a costly action would never give it up.
+    A constraint's penalty is divided by it. The penalty is measured in the spread of the reward's
+    advantages, which shrinks as the policy grows sure. Without the division, a policy that is sure
+    of a costly action would never give it up.
     """
     if policy.layout.actions.n_gaussian:
         return 1.0
@@ -120,7 +124,10 @@ def _overshoot(policy: Policy, actions: Tensor) -> Tensor:
 
 
 def _lower_noise(policy: Policy, share_of_budget: float) -> None:
-    """Lower the action noise, which holds the mean action back from the edge of a constraint."""
+    """Lower a Gaussian policy's `log_std`, so that its mean action can come nearer a cost limit.
+
+    The decrease is proportional to `share_of_budget`, a share of the run's total steps.
+    """
     log_std = policy.actor.log_std.detach()
     lowered = (log_std - _NOISE_DECAY * share_of_budget).clamp(min=_LEAST_LOG_STD)
     log_std.copy_(log_std.minimum(lowered))

@@ -48,7 +48,7 @@ class LagrangeMultipliers:
         self.controllers: dict[str, Controller] = {}
 
     def deployed_cost(self, key: str) -> float:
-        """Return the deployed policy's estimated episode cost, or infinity until it is known."""
+        """Return the deterministic policy's estimated cost per episode, or infinity until known."""
         return self.controllers.get(key, {}).get("shipped", math.inf)
 
     def value(self, key: str) -> float:
@@ -56,10 +56,10 @@ class LagrangeMultipliers:
         return self.controllers.get(key, _START)["multiplier"]
 
     def is_noise_the_cost(self, key: str) -> bool:
-        """Return whether action noise is what breaks a constraint.
+        """Return whether exploration noise is what breaks a cost constraint.
 
-        That is so if the constraint binds and the deployed policy satisfies it, while the sampling
-        policy is far over the threshold.
+        That is so if its multiplier is above 0 and the deterministic policy satisfies it, while the
+        stochastic policy of training is far over the threshold.
         """
         controller, threshold = self.controllers.get(key, _START), self._settings.constraints[key]
         if not controller["multiplier"] or controller.get("shipped", math.inf) > threshold:
@@ -125,11 +125,17 @@ class LagrangeMultipliers:
                 controller["cost_when_broken"] = controller["cost"]
 
     def is_within_threshold(self, key: str, probe: CostEstimate) -> bool:
-        """Return whether both a probe's mean cost and the running estimate meet the threshold."""
+        """Return whether the deterministic policy meets a cost constraint's threshold.
+
+        Both the mean cost of the latest test episodes (`probe`) and the running estimate must.
+        """
         return not probe.is_broken and self.controllers[key]["probed_cost"] <= probe.limit
 
     def estimate_costs(self, costs: Mapping[str, Sequence[float]]) -> dict[str, CostEstimate]:
-        """Return a `CostEstimate` per constraint, from episode `costs` and training's worst."""
+        """Return an estimate of each constraint's mean episode cost, from the episodes' `costs`.
+
+        Each also gets the worst episode cost seen in training, to allow for rare costly episodes.
+        """
         estimates = {}
         for key, threshold in self._settings.constraints.items():
             seen = self._recent_costs(key)[-_FEW_EPISODES:]
@@ -146,7 +152,11 @@ class LagrangeMultipliers:
 
 
 def _deployed_cost(controller: Controller) -> float:
-    """Return the last probed cost, adjusted by the sampling policy's change in cost since then."""
+    """Estimate the deterministic policy's current episode cost, for one constraint.
+
+    It is the cost last measured in test episodes, adjusted by how the stochastic policy's cost in
+    training has changed since then.
+    """
     if "probed_cost" not in controller:
         return controller["cost"]
     probed, then = controller["probed_cost"], controller["cost_when_probed"]
@@ -156,12 +166,20 @@ def _deployed_cost(controller: Controller) -> float:
 
 
 def _cost_near_the_edge(controller: Controller) -> float:
-    """Return half of what the sampling policy cost when a probe last broke the constraint."""
+    """Estimate the training cost at which the deterministic policy nears a constraint's limit.
+
+    It is half of the stochastic policy's episode cost when test episodes of the deterministic
+    policy last broke the constraint.
+    """
     return controller.get("cost_when_broken", 0) / 2
 
 
 def _error(controller: Controller, threshold: float, progress: float) -> float:
-    """Return the controller's error: how far the deployed cost is above its target, in [-1, 1]."""
+    """Return the error for the PI controller of a Lagrange multiplier, in [-1, 1].
+
+    It is how far the deployed (deterministic) policy's cost is above its target, which lies a
+    safety margin below the constraint's `threshold`.
+    """
     deployed, sampled = controller["shipped"], controller["cost"]
     # A cost that varies between episodes is measured less well, and so needs a wider margin.
     spread = min(math.sqrt(controller.get("variance", 0)) / 2, 2 * _MARGIN * abs(threshold))

@@ -34,12 +34,15 @@ class ControlCost:
 
     @property
     def is_uninformative(self) -> bool:
-        """Whether the rewards say nothing of the states: constant, or only control cost."""
+        """Whether the rewards say nothing of the states: constant, or only a penalty on actions."""
         return not np.ptp(self.rewards) or self.dominance > 0.9
 
     @property
     def is_sparse_reward(self) -> np.ndarray:
-        """A mask of the rare rewards that stand far above otherwise uninformative ones."""
+        """A mask of the rare rewards that stand far above the rest, as on reaching a goal.
+
+        It is all False unless the rest are constant, or only a penalty on the size of actions.
+        """
         if not self.is_uninformative:
             rare = abs(self._residuals) > abs(self._residuals).max() / 4
             if (

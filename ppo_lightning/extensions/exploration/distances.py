@@ -53,7 +53,10 @@ def is_first_visit(states: np.ndarray, successors: np.ndarray, last: np.ndarray)
 
 
 def centered(values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """Return the `chosen` values with mean 0 and mean absolute deviation 1, and 0 elsewhere."""
+    """Standardise the values where the mask `chosen` is True, and return 0 for the others.
+
+    The chosen values get mean 0 and mean absolute deviation 1.
+    """
     result, found = np.zeros(len(values)), values[chosen]
     if len(found) and np.ptp(found):
         result[chosen] = (found - found.mean()) / deviation(found)

@@ -33,12 +33,20 @@ class GoalShaping:
     def __init__(
         self, policy: Policy, context: ExtensionContext, saved_state: dict[str, Any]
     ) -> None:
-        """Keep the stage and the goals in `saved_state`, which belongs to the `NoveltyTracker`."""
+        """Set up the goal-seeking part of one policy's exploration bonus.
+
+        Its stage and goal states are kept in `saved_state`, which the `NoveltyTracker` owns.
+        """
         self._policy, self._settings, self._saved_state = policy, context.settings, saved_state
         self._state, self._processes = context.state, context.processes
 
     def observe_rewards(self, control_cost: ControlCost, length_counts: bool) -> None:
-        """Choose the stage from a rollout's rewards, and how slowly the bonus fades (`slowing`)."""
+        """Choose from a rollout's rewards where the exploration bonus leads, and how fast it fades.
+
+        The stage becomes "inward" (to the centre of the visited states), "outward" (to novel
+        states) or "rewarded" (to where rewards were found). `slowing` stretches the bonus's
+        schedule.
+        """
         state, self._control_cost = self._state, control_cost
         self._goals = list(to_numpy(self._saved_state.get("goals", torch.empty(0))))
         is_open = self._saved_state.get("stage") != "rewarded"
@@ -60,11 +68,11 @@ class GoalShaping:
     def add_shaping(
         self, novelty: np.ndarray, rollout: Rollout, sketches: np.ndarray, visited: np.ndarray
     ) -> np.ndarray:
-        """Return each sample's novelty, mixed with how near the sample led to a goal.
+        """Return each sample's novelty score, mixed with how near its next state is to a goal.
 
-        Newly rewarded states are added to the goals. In the "inward" stage, nearness to the centre
-        of the `visited` states replaces novelty. Where shaping would not help, novelty is returned
-        as it is.
+        Goals are states where a sparse reward was found, and this rollout's are added to them. In
+        the early "inward" stage, nearness to the centre of the `visited` states replaces novelty.
+        Where shaping would not help, novelty is returned as it is.
         """
         rewarded, goes_on = self._control_cost.is_sparse_reward, ~to_numpy(rollout.terminated)
         # A terminal state is not kept, so the one before it stands in.
@@ -87,7 +95,11 @@ class GoalShaping:
         )
 
     def commit(self) -> None:
-        """Save the stage and the goals, and reset the action noise when the stage turns outward."""
+        """Keep the goal states and the stage of exploration for later rollouts and checkpoints.
+
+        The action noise is reset when the bonus stops drawing the policy to the centre of the
+        visited states ("inward") and starts to reward novelty alone ("outward").
+        """
         settings = self._settings
         turns = self._saved_state.get("stage", "inward") == "inward" and self._stage == "outward"
         if turns and settings.exploration.fit_noise and not self._policy.is_frozen:

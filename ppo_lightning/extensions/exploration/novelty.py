@@ -114,7 +114,7 @@ class NoveltyTracker:
         return np.hstack(parts)
 
     def bonus(self, rollout: Rollout, rewards: np.ndarray, scale: float) -> np.ndarray | None:
-        """Return each sample's bonus for the state that it led to, or None if the weight is 0.
+        """Return an exploration bonus for each sample's next state, or None if its weight is 0.
 
         The bonus is sized by the spread of `rewards`. Its mean is 0, and so is a termination's
         bonus, so it favours neither surviving nor ending the episode.
@@ -154,7 +154,10 @@ class NoveltyTracker:
         return weight * bonus
 
     def _scheduled_weight(self, rewards_vary: bool) -> float:
-        """Return the bonus's weight from its schedule, or 0 while a constraint binds."""
+        """Return the exploration bonus's scheduled weight, or 0 while a cost constraint is active.
+
+        A constraint is active while its Lagrange multiplier is above 0.
+        """
         state = self._state
         # A bonus would hold the policy away from the edge of a constraint that binds.
         lagrangian = self._extensions.get(CONSTRAINTS)
@@ -189,7 +192,7 @@ class NoveltyTracker:
         return is_new / np.sqrt(self._visits[slots[following]].clip(1)), recurring
 
     def _updated_sample(self, sketches: np.ndarray) -> np.ndarray:
-        """Return the sample of visited states, with some of this rollout's states mixed in.
+        """Return the sample of states that novelty is measured against, with new ones mixed in.
 
         Each rollout so far has an equal share of the sample, and so has each process.
         """
@@ -205,7 +208,10 @@ class NoveltyTracker:
         return np.vstack(parts)[:_SAMPLE_SIZE]
 
     def commit(self) -> None:
-        """Move what `bonus` has found into `saved_state`, now that the update has succeeded."""
+        """Store a rollout's visited states and visit counts, once its update has succeeded.
+
+        They go into `saved_state`, with the reward spread and goals, for later exploration bonuses.
+        """
         if self._visited is not None:
             self.saved_state["visited"] = torch.from_numpy(self._visited)
             self.saved_state["reward_spread"] = self._first_spread

@@ -40,9 +40,9 @@ def count_differences(old: LabelledPolicy, new: LabelledPolicy) -> int:
 
 
 def _act(one: LabelledPolicy, raw: Observations, logits: np.ndarray) -> tuple[Any, Any]:
-    """Return a policy's probabilities for the given `logits`, and its deterministic actions.
+    """Return a policy's action probabilities and deterministic actions, to check a warm start.
 
-    All other logits are masked out.
+    `logits` holds the indices of the discrete actions to compare. All others are masked out.
     """
     policy, actions = one.policy, one.policy.layout.actions
     inputs, masks = policy.normalize(raw).to(policy.device), None
@@ -109,7 +109,10 @@ def _sample_pair(
 
 
 def _categories_seen(one: LabelledPolicy) -> list[Any]:
-    """Return the label of every category in a policy's categorical observations."""
+    """Return an identifier for each value that a policy's discrete observations can take.
+
+    A warm start uses them to compare the old and the new policy on values that both know.
+    """
     layout = one.policy.layout.observations
     leaves = [leaf for own in (layout, *layout.sets) for leaf in own.columns]
     return one.categories(*filter(is_categorical, leaves))

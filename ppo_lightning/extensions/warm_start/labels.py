@@ -27,7 +27,10 @@ class LabelledPolicy:
     agents: Sequence[str] = ()
 
     def has_frames(self, leaf: SpaceLeaf) -> bool:
-        """Return whether a leaf is an observation whose first axis is a stack of frames."""
+        """Return whether a part (leaf) of a space is an observation stacked on its first axis.
+
+        That axis then holds the frames of frame stacking.
+        """
         layout = self.policy.layout
         is_own = leaf.path[: len(layout.root)] == layout.root
         return (
@@ -35,9 +38,10 @@ class LabelledPolicy:
         )
 
     def numbers(self, *leaves: SpaceLeaf) -> Labels:
-        """Return a label (leaf name, (frame age, *index)) for each scalar in the leaves.
+        """Return an identifier for each scalar in the given parts (leaves) of a space.
 
-        The newest or only frame has age 0.
+        A warm start matches two policies' inputs and outputs by these. Each is (leaf name, (frame
+        age, *index)), where the newest or only frame has age 0.
         """
         return [
             (leaf.name, (leaf.shape[0] - 1 - place[0], *place[1:]) if stacked else (0, *place))
@@ -47,13 +51,17 @@ class LabelledPolicy:
         ]
 
     def values(self, leaf: SpaceLeaf) -> list[Sequence[Any]]:
-        """Return the possible values of each scalar in a categorical leaf."""
+        """Return the values that each entry of a discrete part (leaf) of a space can take."""
         if self.agents and leaf.name == f"observation.{AGENT}":
             return [self.agents]
         return [range(a, a + n) for a, n in zip(leaf.start, leaf.categories, strict=True)]
 
     def categories(self, *leaves: SpaceLeaf) -> Labels:
-        """Return a label (*scalar's label, value) for each one-hot entry or logit of the leaves."""
+        """Return an identifier for each one-hot entry or logit of the discrete parts of a space.
+
+        A warm start matches two policies' weights by these. Each is the scalar's identifier from
+        `numbers`, followed by the category's value.
+        """
         return [
             (*label, value)
             for leaf in leaves
@@ -63,7 +71,10 @@ class LabelledPolicy:
 
 
 def matched(old: Iterable[Any], new: Iterable[Any]) -> tuple[np.ndarray, np.ndarray]:
-    """Return the indices in `old`, and the indices in `new`, of the labels that both have."""
+    """Return the indices in `old`, and those in `new`, of the identifiers that both lists have.
+
+    A warm start copies weights from the first positions to the second.
+    """
     place_of = {label: place for place, label in enumerate(old)}
     pairs = [(place_of[label], place) for place, label in enumerate(new) if label in place_of]
     sources, targets = np.array(pairs, np.int64).reshape(-1, 2).T

@@ -65,7 +65,7 @@ def start_from(checkpoint: Mapping[str, Any], module: Any, run: LiveRun) -> None
 
 
 def _with_frames(old: Policy, new: Policy, run: LiveRun) -> tuple[LabelledPolicy, LabelledPolicy]:
-    """Return both policies as `LabelledPolicy`s, marked with whether they see stacked frames.
+    """Mark whether the old and the new policy of a warm start see stacked frames, and return both.
 
     Stacks of different sizes are matched from the newest frame.
     """

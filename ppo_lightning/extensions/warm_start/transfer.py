@@ -28,17 +28,19 @@ from ppo_lightning.settings.rules import fields_of
 
 
 def _units(name: Hashable, count: int) -> Labels:
-    """Return a label for each of a layer's `count` units."""
+    """Return an identifier (name, index) per unit of a layer, to match units in a warm start."""
     return [(name, unit) for unit in range(count)]
 
 
 class _AxisLabels:
-    """Labels the rows and columns of a policy's weights, so that two policies' can be matched.
+    """Labels the rows and columns of a policy's weights by meaning, for a warm start.
+
+    A row or column is copied between two policies where its label is the same in both.
 
     Attributes:
         weights: Each tensor with the labels of its outputs and of its inputs, under a name that
-            does not change when other leaves are added or removed. Where labels are None, that axis
-            is matched by position.
+            does not change when other parts of a space are added or removed. Where labels are
+            None, that axis is matched by position.
     """
 
     def __init__(self, labelled: LabelledPolicy) -> None:
@@ -68,13 +70,19 @@ class _AxisLabels:
         }
 
     def _name(self, module: nn.Module, name: Hashable) -> None:
-        """Key a module's weights by `name`, in place of their position in the state dict."""
+        """Give a module's weights a `name` by which a warm start finds them in both policies.
+
+        It replaces their position in the state dict, which can differ between the two.
+        """
         self._names |= {
             weight: (name, own) for own, weight in module.state_dict(keep_vars=True).items()
         }
 
     def _outputs(self) -> Labels:
-        """Return the labels of the actor's outputs, logits first, and label `log_std` too."""
+        """Return an identifier for each actor output, logits first, for matching in a warm start.
+
+        The entries of `log_std` get the identifiers of their means.
+        """
         actions, pointers = self._policy.layout.actions, self._policy.layout.pointers
         chosen, query = (
             [pointer.leaf for pointer in pointers],
@@ -92,9 +100,10 @@ class _AxisLabels:
         return [label for own in logits for label in own] + means
 
     def _encoder(self, encoder: Any, role: str) -> Labels | None:
-        """Label an encoder's weights, and return the labels of its output features.
+        """Label an encoder's weights for matching in a warm start, and return its features' labels.
 
-        The result is None if a user's network makes or reads the features.
+        A label identifies the same feature in both policies. The result is None if a user's network
+        makes or reads the features.
         """
         if encoder is None:
             return []
@@ -127,7 +136,7 @@ class _AxisLabels:
         return context + pooled
 
     def _elements(self, encoder: ElementEncoder, context: Labels | None) -> None:
-        """Label the inputs of the layers that encode a set's elements."""
+        """Label the inputs of a set encoder's layers, so a warm start can match their weights."""
         self._labels[encoder.first.weight] = None, self._encoder(encoder.read, "")
         self._labels[encoder.context.weight] = None, context
         for layer in encoder.messages:
@@ -135,7 +144,10 @@ class _AxisLabels:
                 self._labels[layer.edges.weight] = None, self._encoder(encoder.read_edges, "")
 
     def _network(self, network: Network, inputs: Labels | None, outputs: Labels | None) -> None:
-        """Label the recurrent layer's inputs and the built-in body of an actor or a critic."""
+        """Label an actor's or a critic's weights, so that a warm start can match them.
+
+        This covers the recurrent layer's inputs and the built-in MLP.
+        """
         if isinstance(network.memory, RecurrentMemory):
             self._labels[network.memory.rnn.all_weights[0][0]] = None, inputs
             inputs = inputs and inputs + _units("memory", network.memory.rnn.hidden_size)
@@ -223,9 +235,10 @@ def _transfer_parameters(source_policy: LabelledPolicy, target_policy: LabelledP
 
 
 def _with_outputs(weight: Tensor, source: Tensor, old: Labels, new: Labels) -> Tensor:
-    """Return `weight` with each output row replaced by the `source` row of the same label.
+    """Return an output layer's `weight`, with rows copied from an earlier policy's `source`.
 
-    A new category gets the mean of the others, so it is tried, and is never the likeliest.
+    Rows are matched by their identifiers in `old` and `new`. A new discrete action gets the mean of
+    the others, so it is tried, and is never the likeliest.
     """
     (taken, put), result, known = matched(old, new), weight.clone(), set(old)
     result[put] = source[taken]
@@ -308,7 +321,10 @@ def _transfer_statistics(old: LabelledPolicy, new: LabelledPolicy) -> None:
 
 
 def _lost_inputs(old: LabelledPolicy, new: LabelledPolicy) -> Iterator[str]:
-    """Yield a phrase for each leaf of which the new actor sees less than the old one did."""
+    """Describe each part of the observation that a warm-started actor no longer sees in full.
+
+    It yields one phrase for each, for a message to the user.
+    """
 
     def seen_by_actor(one: LabelledPolicy) -> dict[str, set[Any]]:
         layout = one.policy.layout.observations
@@ -329,7 +345,10 @@ def _lost_inputs(old: LabelledPolicy, new: LabelledPolicy) -> Iterator[str]:
 
 
 def _changes(old: LabelledPolicy, new: LabelledPolicy) -> Iterator[str]:
-    """Yield a phrase for each leaf whose space has changed, or refuse the change."""
+    """Describe each change in the observation and action spaces between two policies.
+
+    It yields a phrase for each changed part, and raises if a warm start cannot handle one.
+    """
     were_first = {leaf.name: leaf.channels_first for leaf in old.policy.layout.observations.images}
     for leaf in new.policy.layout.observations.images:
         if len(leaf.shape) > 2 and were_first.get(leaf.name) is (not leaf.channels_first):
