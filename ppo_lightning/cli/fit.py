@@ -42,7 +42,10 @@ def run(options: Namespace, given: MergedConfig) -> None:
 
 
 def _as_resumed(options: Namespace, given: MergedConfig, trainer: dict[str, Any]) -> dict[str, Any]:
-    """Return the sections of a config in which a checkpoint's values replace the defaults."""
+    """Return the `model` and `trainer` config sections that resuming `--ckpt_path` would use.
+
+    The checkpoint's values replace the defaults. `--print_config` prints the result.
+    """
     from ppo_lightning.checkpoint.file import file_in
     from ppo_lightning.checkpoint.migrations import SECTION
     from ppo_lightning.cli.launch.fitting import make_module

@@ -26,11 +26,12 @@ Blueprint = dict[str, Any]
 
 
 def blueprint_of(agent_policy: AgentPolicy) -> Blueprint:
-    """Trace the actor, and return its blueprint: its inputs, operations and action decoding.
+    """Trace the actor into a blueprint, the description that .py and .c exports are written from.
 
-    Operations refer to values by number. Value 0 is the `inputs` concatenated, then comes one for
-    each of the `sets`, and then one for each of the `operations`. Where an action picks an element
-    of a set, the `outputs` are several values, since their sizes vary.
+    It lists the inputs, the network's operations and how actions are decoded. Operations refer to
+    values by number. Value 0 is the `inputs` concatenated, then comes one for each of the `sets`
+    (variable-length observations), and then one for each of the `operations`. Where an action picks
+    an element of a set, the `outputs` are several values, since their sizes vary.
     """
     policy, layout = agent_policy.policy, agent_policy.policy.layout
     try:
@@ -76,14 +77,20 @@ def blueprint_of(agent_policy: AgentPolicy) -> Blueprint:
 
 
 def _parts_of(value: GraphValue) -> list[GraphValue]:
-    """Return the values that `value` concatenates, or `value` alone if it is no concatenation."""
+    """Split a value of the traced network into the values that it concatenates, recursively.
+
+    A value that is no concatenation is returned alone.
+    """
     if not isinstance(value.source, Concatenation):
         return [value]
     return [part for one in value.source.inputs for part in _parts_of(one)]
 
 
 def _set(policy: Policy, number: int) -> Step:
-    """Return the blueprint entry for reading and normalising the observation's set `number`."""
+    """Describe how an exported file reads and normalises one variable-length observation.
+
+    `number` is its index among the observation's sets: sequences, tables, graph nodes and edges.
+    """
     layout, transform = (
         policy.layout.observations.sets[number],
         policy.set_statistics[number].transform,
@@ -119,7 +126,10 @@ def _set(policy: Policy, number: int) -> Step:
 
 
 def _place(policy: Policy, leaf: SpaceLeaf) -> Step:
-    """Return where one leaf is in the observation: its index, its path of keys and its shape."""
+    """Describe where an exported file finds one sub-space of a possibly nested observation.
+
+    The result holds its index, its path of Dict or Tuple keys, its shape and its size.
+    """
     number, path = (
         policy.layout.observations.leaves.index(leaf),
         leaf.path[len(policy.layout.root) :],
@@ -128,7 +138,10 @@ def _place(policy: Policy, leaf: SpaceLeaf) -> Step:
 
 
 def _inputs(agent_policy: AgentPolicy) -> Iterator[Step]:
-    """Yield a blueprint entry for each part of the traced graph's input row, in order."""
+    """Describe each part of the actor's flat input vector, in order, for a .py or .c export.
+
+    A part is a piece of the observation, the recurrent state or a constant.
+    """
     policy, layout = agent_policy.policy, agent_policy.policy.layout.observations
     statistics = policy.observation_statistics
 
@@ -158,7 +171,7 @@ def _inputs(agent_policy: AgentPolicy) -> Iterator[Step]:
 
 
 def _nesting(space: Space, leaves: Iterator[SpaceLeaf], columns: dict[SpaceLeaf, slice]) -> Step:
-    """Return the blueprint entry that rebuilds an action of `space` from a flat row of numbers."""
+    """Describe how an exported file rebuilds an action of `space` from a flat row of numbers."""
     if isinstance(space, Dict | Tuple):
         children = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
         parts = [[key, _nesting(child, leaves, columns)] for key, child in children]

@@ -83,7 +83,7 @@ def _is_too_fine(mapping: np.ndarray, dtype: np.dtype) -> bool:
 
 
 def _leaves(part: Step) -> Iterator[Step]:
-    """Yield the leaves of the blueprint's nested action entry, in order."""
+    """Yield the description of each part of a possibly nested Dict or Tuple action, in order."""
     for _, child in part.get("parts", ()):
         yield from _leaves(child)
     if "parts" not in part:
@@ -91,7 +91,10 @@ def _leaves(part: Step) -> Iterator[Step]:
 
 
 class _CWriter:
-    """Generates the C code of a blueprint: its constant tables and one prediction function."""
+    """Generates the C code of an exported policy: its constant tables and one prediction function.
+
+    It works from a blueprint, which lists the actor's inputs, operations and action decoding.
+    """
 
     def __init__(self, blueprint: Blueprint, probabilities: bool) -> None:
         self._tables: list[str] = []
@@ -133,9 +136,10 @@ class _CWriter:
         return name
 
     def _describe(self, array: str, start: int, step: Step) -> int:
-        """Add a leaf's index range to the header comment, and return where the next leaf starts.
+        """Note in the C file's header comment which indices of `array` hold one sub-space.
 
-        Its keys are the user's text, so they are sanitised to stay inside the comment.
+        `array` is the flat observation or action. Return the index where the next sub-space starts.
+        Dict keys are the user's text, so they are sanitised to stay inside the comment.
         """
         name = re.sub(r"[^\w.]", "_", ".".join(map(str, step["path"])), flags=re.ASCII)
         stop = start + math.prod(step["shape"])
@@ -161,7 +165,10 @@ class _CWriter:
         return size
 
     def _emit_input(self, step: Step, read: int | None, filled: int) -> None:
-        """Emit code for one input, from offset `read` of the observation to `filled` of `v0`."""
+        """Emit the C code that fills one part of the network's input array, from index `filled`.
+
+        If the part comes from the observation, it is read there from index `read`.
+        """
         size, target, given = step["size"], f"v0[{filled} + i]", f"observation[{read} + i]"
         start = step.get("start", 0)
         if (
@@ -188,9 +195,10 @@ class _CWriter:
             self._emit_copy(step.get("value", given), target, size)
 
     def _emit_operation(self, step: Step, sizes: list[int]) -> None:
-        """Emit one operation from its C template.
+        """Emit the C code of one network operation, such as a linear layer, from its template.
 
-        `sizes` holds the size of each value so far, and the operation's own is appended.
+        `sizes` holds the length of each intermediate array so far, and that of the result is
+        appended.
         """
         names: dict[str, object] = {"y": f"v{len(sizes)}", "m": step["size"]}
         for ending, source in zip(("", "2"), step["inputs"], strict=False):

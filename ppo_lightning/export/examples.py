@@ -48,7 +48,10 @@ class ExampleMaker:
         self._agent_policy, self._nudge, self._rng = agent_policy, nudge, np.random.default_rng(0)
 
     def make(self, set_size: int) -> Example:
-        """Return the next example, in which each set has up to `set_size` elements."""
+        """Return the next synthetic policy input, with which an exported file is checked.
+
+        Each variable-length part of the observation has up to `set_size` elements.
+        """
         policy, layout = self._agent_policy.policy, self._agent_policy.policy.layout.observations
         sizes = dict.fromkeys(layout.set_of.values(), set_size)
         for pointer in policy.layout.pointers:
@@ -97,7 +100,10 @@ class ExampleMaker:
         return mask, np.flatnonzero(exists)
 
     def _set(self, number: int, size: int) -> tuple[Any, Any]:
-        """Return a random set or graph twice: as `predict` takes it, and as a traced file does."""
+        """Return a random variable-length observation (a set or graph) in two forms.
+
+        The first is as `predict` takes it, and the second as an .onnx or .pt2 file does.
+        """
         layouts = self._agent_policy.policy.layout.observations.sets
         space, elements = layouts[number].leaf.space, self._elements(number, size)
         if isinstance(space, Graph):
@@ -110,7 +116,10 @@ class ExampleMaker:
         return tuple(_unstacked(elements, size)), elements
 
     def _elements(self, number: int, size: int) -> Any:
-        """Return `size` random elements of the observation's set `number`, stacked as arrays."""
+        """Return `size` random elements of one variable-length observation, stacked as arrays.
+
+        `number` is its index among the observation's sets, such as sequences and graph nodes.
+        """
         policy = self._agent_policy.policy
         layout: SetLayout = policy.layout.observations.sets[number]
         moments = policy.all_statistics[1 + number].moments
@@ -120,7 +129,10 @@ class ExampleMaker:
     def _draw(
         self, leaf: SpaceLeaf, batch: tuple[int, ...], layout: ColumnLayout, moments: Moments
     ) -> Any:
-        """Return a random value of one leaf space, following any running statistics of it."""
+        """Return a random value of one observation sub-space, for checking an exported file.
+
+        It follows the running mean and variance from training, where there are any.
+        """
         space, size = leaf.space, (*batch, leaf.size)
         if not isinstance(space, Box):
             value = leaf.start + self._rng.integers(leaf.categories, size=size)
@@ -139,6 +151,6 @@ class ExampleMaker:
 
 
 def _unstacked(elements: Any, size: int) -> Iterator[Any]:
-    """Yield the elements of a stacked set one by one."""
+    """Yield one by one the elements of a variable-length observation that is stacked as arrays."""
     for row in range(size):
         yield tree_map_only(np.ndarray, lambda array, row=row: array[row], elements)  # type: ignore[misc]

@@ -23,13 +23,16 @@ def source_of(blueprint: Blueprint) -> str:
 
 
 def _function(kind: Any) -> str:
-    """Return the source of an operation class's `numpy` method, as a top-level function."""
+    """Return the source of a network operation's NumPy implementation, for an exported .py file.
+
+    The operation class's `numpy` method is rewritten as a top-level function.
+    """
     source = textwrap.dedent(inspect.getsource(kind.numpy))
     return source.replace("@staticmethod\ndef numpy", f"def {_literal(kind)}")
 
 
 def _literal(value: Any) -> str:
-    """Return ASCII Python source for a blueprint value, with arrays encoded in base64."""
+    """Return a value as ASCII Python source for an exported .py file, with arrays in base64."""
     if isinstance(value, type) and issubclass(value, Operation):
         return f"_{value.__name__}"
     if isinstance(value, np.ndarray):

@@ -40,9 +40,10 @@ int main(void) {
 
 
 class ExportOutputs(NamedTuple):
-    """An exported file's outputs for each example: the action, any state and any probabilities.
+    """An exported file's outputs for each test input: the action, any state and any probabilities.
 
-    If something else had to be run in place of the file, `unchecked` says why, and what.
+    If the file could not be run here, as without onnxruntime or a C compiler, `unchecked` says why,
+    and what was run in its place.
     """
 
     outputs: list[list[np.ndarray]]
@@ -123,7 +124,10 @@ def of_numpy(source: str) -> Runner:
 
 
 def _run_numpy(source: str, entries: dict[str, Any], examples: Sequence[Example]) -> Any:
-    """Execute the source, add `entries` to its `POLICY`, and return each example's outputs."""
+    """Run the source of an exported .py file, and return its outputs for each test input.
+
+    `entries` are first added to the file's `POLICY`, the dict that describes the network.
+    """
     exec(source, file := dict[str, Any]())
     file["POLICY"] |= entries
     outputs = []
@@ -136,9 +140,10 @@ def _run_numpy(source: str, entries: dict[str, Any], examples: Sequence[Example]
 
 
 def of_c(source: str, function: str, blueprint: dict[str, Any]) -> Runner:
-    """Return a function that compiles the source of a .c file and runs it on examples.
+    """Return a function that compiles an exported .c file's source and runs it on test inputs.
 
-    If it cannot be built or run here, the `blueprint` that it came from is run in NumPy.
+    If it cannot be built or run here, `blueprint`, the list of network operations that the C was
+    written from, is run in NumPy instead.
     """
 
     def run(examples: Sequence[Example]) -> ExportOutputs:

@@ -82,8 +82,9 @@ class StandalonePolicy(nn.Module):
         return (action, *more) if more else action
 
     def _lay_out(self, observation: Any, rows: int) -> Observations:
-        """Convert a batch of raw observations into the features, images and sets of the network.
+        """Convert a batch of raw observations into the network's inputs.
 
+        These are a flat feature vector, the images, and the sets (variable-length observations).
         The features and the sets are normalised.
         """
         layout = self.policy.layout.observations
@@ -112,7 +113,10 @@ class StandalonePolicy(nn.Module):
         return Observations(features, tuple(images), tuple(sets))
 
     def example(self) -> tuple[tuple[Any, ...], list[str], list[Tensor]]:
-        """Return inputs to trace with, their names, and the tensors whose second size may vary."""
+        """Return dummy inputs for `torch.export`, their names, and those that vary in length.
+
+        The last are the tensors whose second dimension is dynamic, as for a `Sequence` observation.
+        """
         layout = self.policy.layout.observations
         values, names, varying = list[Any](), list[str](), list[Tensor]()
         for leaf in layout.leaves:

@@ -21,10 +21,10 @@ _CPU, EXAMPLE_SIZE = torch.device("cpu"), 5
 
 
 def example_of(layouts: list[SetLayout]) -> tuple[Any, list[str]]:
-    """Return an example batch of one set or graph to trace with, and its tensors' names.
+    """Return a dummy batch of one variable-length observation to trace, and its tensors' names.
 
-    A graph is a dict of its fields, and has two `layouts`: that of its nodes, and that of its
-    edges.
+    The observation is a set of elements or a graph. A graph is a dict of its fields, and has two
+    `layouts`: that of its nodes, and that of its edges.
     """
 
     def stacked(layout: SetLayout) -> Any:
@@ -42,7 +42,7 @@ def example_of(layouts: list[SetLayout]) -> tuple[Any, list[str]]:
 
 
 def _leaves(layout: SetLayout, observation: Any) -> list[Tensor]:
-    """Return the tensors in the observation that hold a set's element features."""
+    """Return the tensors that hold the element features of one variable-length observation."""
     value = layout.leaf.pick(observation)
     if isinstance(layout.leaf.space, Graph) and layout.parts:
         value = value["edges" if layout.are_edges else "nodes"]
@@ -50,13 +50,17 @@ def _leaves(layout: SetLayout, observation: Any) -> list[Tensor]:
 
 
 def size_of(layout: SetLayout, observation: Any) -> tuple[int, int]:
-    """Return the batch size, and the number of elements in each of the batch's sets."""
+    """Return the batch size and the number of elements of one variable-length observation."""
     rows, count, *_ = _leaves(layout, observation)[0].shape
     return rows, count
 
 
 def elements_of(policy: Policy, number: int, observation: Any) -> SetElements:
-    """Return the observation's set `number` as the network takes it: normalised, a row each."""
+    """Return one variable-length observation as the network takes it, in a traceable way.
+
+    Each element becomes a normalised row. `number` is the index among the observation's sets, such
+    as sequences and graph nodes.
+    """
     layouts = policy.layout.observations.sets
     layout, links = layouts[number], None
     if layout.are_edges:
@@ -87,10 +91,11 @@ def elements_of(policy: Policy, number: int, observation: Any) -> SetElements:
 def pointed_logits(
     policy: Policy, outputs: Tensor, inputs: Observations, observation: Any
 ) -> tuple[list[Tensor], Tensor]:
-    """Return the logits and the continuous means of a policy whose action picks from a set.
+    """Return the logits and continuous means of a policy whose action picks an observed element.
 
-    `outputs` are those of the actor's body. The logits are a list, with a tensor for each
-    categorical action, in which absent elements are masked out.
+    The element is one of a variable-length observation, such as a graph's node. `outputs` are those
+    of the actor's body. The logits are a list, with a tensor for each categorical action, in which
+    absent elements are masked out.
     """
     assert policy.pointing is not None
     layout, logits, start = policy.layout, [], 0

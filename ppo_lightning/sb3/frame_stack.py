@@ -16,10 +16,10 @@ from ppo_lightning.settings.options import EnvOptions, Settings
 def frame_stack_settings(
     model: SB3Model, statistics: VecNormalizeStatistics, env: Any, options: EnvOptions
 ) -> dict[str, Any]:
-    """Return the changes to the settings that pad the frame stack as the model's was padded.
+    """Return the setting changes that start a frame stack as an imported SB3 model saw it.
 
-    `frame_stack` repeats an episode's first frame, where the model saw zeros. So it is replaced by
-    Gymnasium's `FrameStackObservation`, with matching padding.
+    Our `frame_stack` repeats an episode's first frame, where `VecFrameStack` pads with zeros. So it
+    is replaced by Gymnasium's `FrameStackObservation`, with matching padding.
     """
     if options.frame_stack == 1:
         return {}
@@ -45,7 +45,10 @@ def frame_stack_settings(
 
 
 def _blank(leaf: SpaceLeaf, statistics: VecNormalizeStatistics) -> np.ndarray:
-    """Return the raw frame that `VecNormalize`, if it was used, turns into the stack's zeros."""
+    """Return the raw frame that reproduces the zeros with which `VecFrameStack` pads an episode.
+
+    It is the frame that `VecNormalize` turns into zeros, or plain zeros if that was not used.
+    """
     space, moments = leaf.space, statistics.observations.get(leaf.path)
     if not isinstance(space, Box):
         return np.zeros(leaf.shape, int)

@@ -20,7 +20,10 @@ def read_schedule(content: bytes) -> ConstantOrLinear | None:
 
 
 def _instance(schedule: Any) -> ConstantOrLinear | None:
-    """Return the value of a number or of a known schedule object, or None for anything else."""
+    """Convert an unpickled SB3 schedule, or a number, into a constant or a linear (start, end).
+
+    Return None for a schedule of an unknown kind.
+    """
     match schedule:
         case float() | int():
             return float(schedule)

@@ -40,9 +40,11 @@ def is_sb3_image(space: Any) -> bool:
 
 
 def match_spaces(theirs: EnvSpaces, leaves: list[SpaceLeaf], actions: Space) -> IndexMaps:
-    """Return, for each observation leaf, where the model's elements are in the environment's.
+    """Check that an SB3 model's spaces fit the environment's, and map its observation indices.
 
-    Raise if the observation `leaves` or the `actions` would mean something else to the model.
+    For each observation sub-space in `leaves`, the result gives the flat index in the environment's
+    array of each element that the model reads. Raise if the observations or the `actions` would
+    mean something else to the model.
     """
     ((stored, action),) = _pairs(theirs.action, leaves_of(actions, "action"), "action")
     if isinstance(action.space, Box):
@@ -56,7 +58,7 @@ def match_spaces(theirs: EnvSpaces, leaves: list[SpaceLeaf], actions: Space) -> 
 
 
 def channels_first_in(theirs: Space, leaves: list[SpaceLeaf]) -> dict[SpaceLeaf, bool]:
-    """Return whether the model takes the channels of each image among `leaves` to come first."""
+    """Return, for each observed image in `leaves`, whether the SB3 model reads channels first."""
     stored = {leaf.path: leaf for leaf in leaves_of(theirs, "observation") if len(leaf.shape) == 3}
     found = {}
     for leaf in filter(is_image, leaves):
@@ -68,9 +70,10 @@ def channels_first_in(theirs: Space, leaves: list[SpaceLeaf]) -> dict[SpaceLeaf,
 
 
 def _pairs(space: Space, leaves: list[SpaceLeaf], root: str) -> list[tuple[SpaceLeaf, SpaceLeaf]]:
-    """Pair each leaf of the model's `space` with the environment's leaf at the same path.
+    """Pair each sub-space of an SB3 model's `space` with the environment's under the same keys.
 
-    Raise if their keys, types or categories differ, or if the environment's do not start at 0.
+    Raise if their keys, types or numbers of categories differ, or if the environment's categories
+    do not start at 0.
     """
     theirs, ours = leaves_of(space, root), {leaf.path: leaf for leaf in leaves}
     if {stored.path for stored in theirs} != set(ours):
@@ -112,8 +115,9 @@ def _require_same_bounds(stored: SpaceLeaf, action: SpaceLeaf) -> None:
 
 
 def _places(stored: SpaceLeaf, leaf: SpaceLeaf) -> np.ndarray:
-    """Return an array of the model's shape that holds each element's flat index in our `leaf`.
+    """Map each element of an SB3 model's observation to its flat index in the environment's.
 
+    `stored` is the model's sub-space, whose shape the result has, and `leaf` is the environment's.
     It accounts for frame stacking, transposed images and flattening.
     """
     ours = np.arange(leaf.size).reshape(leaf.shape)

@@ -62,7 +62,7 @@ def copy_model(model: SB3Model, statistics: Any, policy: Policy) -> None:
 
 
 def _cnn_of(model: SB3Model, extractor: str, leaf: SpaceLeaf) -> list[str]:
-    """Return the names of the layers of the model's CNN for one leaf, or none if it has no CNN.
+    """Return the layer names of the SB3 model's CNN for one observation sub-space, if it has one.
 
     Before Stable-Baselines3 1.7, only the shared features extractor was stored.
     """
@@ -74,7 +74,10 @@ def _cnn_of(model: SB3Model, extractor: str, leaf: SpaceLeaf) -> list[str]:
 
 
 def _require_same_images(model: SB3Model, layout: ObservationLayout, places: IndexMaps) -> None:
-    """Raise unless the model and our policy give the same leaves a CNN, with the same axes."""
+    """Raise unless the SB3 model and our policy use a CNN for the same parts of the observation.
+
+    They must also agree on which axis of each image holds the channels.
+    """
     for stored, leaf in zip(leaves_of(model.spaces.observation, ""), places, strict=True):
         has_cnn = bool(_cnn_of(model, "pi_features_extractor", leaf))
         if is_sb3_image(stored.space) and not has_cnn:
@@ -101,7 +104,10 @@ def _require_same_images(model: SB3Model, layout: ObservationLayout, places: Ind
 
 
 def _take(model: SB3Model, unread: set[str], name: str) -> Layer:
-    """Return the weight and the bias of the layer `name`, and remove them from `unread`."""
+    """Return the weight and the bias of the SB3 model's layer `name`.
+
+    Their names are removed from `unread`, the set of parameters that are not yet imported.
+    """
     weight, bias = f"{name}.weight", f"{name}.bias"
     if weight not in model.weights or bias not in model.weights:
         raise cannot_import(f"it has no {name}")
@@ -183,7 +189,7 @@ def _copy_statistics(
 def _observation_moments(
     statistics: VecNormalizeStatistics, layout: ObservationLayout, places: IndexMaps
 ) -> Moments:
-    """Return the `VecNormalize` observation statistics in the order of our policy's columns."""
+    """Return the `VecNormalize` observation statistics, reordered to match our policy's inputs."""
     count, mean, variance = 0.0, np.zeros(layout.width), np.ones(layout.width)
     for leaf in layout.inputs:
         own = statistics.observations.get(leaf.path)

@@ -140,7 +140,10 @@ class _ZooConversion:
         self._report_missing(self._policy, "policy_kwargs.")
 
     def _report_missing(self, left: Mapping[str, Any], prefix: str = "") -> None:
-        """Add a message to `missing` for each key in `left` that has a value, with the reason."""
+        """Report each RL Zoo hyperparameter that is `left` unconverted, with the reason.
+
+        The messages go into `self.missing`. Keys whose value is None are skipped.
+        """
         for key, value in left.items():
             if value is not None:
                 reason = _REASONS.get(key, "there is no such setting here")

@@ -20,7 +20,7 @@ _PACKAGES = {
 
 
 class LocatedEnv(NamedTuple):
-    """A Zoo environment as `fit` takes it: its id, its package and its keyword arguments.
+    """An RL Zoo environment as the `fit` command takes it: its id, package and keyword arguments.
 
     `missing` has a message for whatever the user must still install or name.
     """
@@ -32,7 +32,10 @@ class LocatedEnv(NamedTuple):
 
 
 def locate(env: str) -> LocatedEnv:
-    """Resolve a Zoo id to a `module:Id` that `fit` can make, replacing ids that ale-py dropped."""
+    """Resolve an RL Zoo environment id to a `module:Id` that the `fit` command can make.
+
+    Atari ids that ale-py has dropped are replaced by their equivalents.
+    """
     module, _, name = env.rpartition(":")
     package, kwargs, missing = _package_of(name), {}, []
     if old := re.fullmatch(r"(\w+)Deterministic(-v[04])", name):

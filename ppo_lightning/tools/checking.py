@@ -175,7 +175,11 @@ class _RandomActionChecker:
             return next(self._rollouts(envs, n_steps, 0))
 
     def _find_symptoms(self, envs: EnvRunner, n_steps: int) -> list[str]:
-        """Collect rollouts for a few seconds, and return what `RolloutSymptoms` finds in them."""
+        """Collect random-action rollouts for a few seconds, and return a message for each fault.
+
+        The faults are frozen observations, constant rewards, episodes that never end, and a time
+        limit that is reported as a termination.
+        """
         problems, groups = list[str](), [RolloutSymptoms() for _ in self._policies]
         for rollouts in self._rollouts(envs, n_steps, 2):
             self._count(self._summary)

@@ -146,8 +146,9 @@ def _folders(names: Sequence[str], out: Path) -> dict[str, Path]:
 
 
 def _claim(folder: Path, config: RunConfig, module: PPOModule, name: str) -> BuiltConfig:
-    """Record the config in `folder`, and return it with the settings that any runs there have.
+    """Reserve `folder` for one compared config's runs, by writing a record of the config there.
 
+    Return the config with the settings of any runs that are already there, so that they can resume.
     A folder that holds runs of another config is refused.
     """
     built, record = BuiltConfig(config, module), record_of(config, module)
@@ -167,7 +168,10 @@ def _claim(folder: Path, config: RunConfig, module: PPOModule, name: str) -> Bui
 
 
 def _stored_record(folder: Path) -> ConfigRecord | None:
-    """Return the record of the config whose runs `folder` holds, in the current format."""
+    """Read which config produced the runs in a folder of `compare`, or return None if unknown.
+
+    A record from an earlier version is upgraded to the current format.
+    """
     last = next(folder.glob("*/checkpoints/last.ckpt"), None)
     checkpoint = peek_checkpoint(last) if last else None
     settings = settings_in(checkpoint["hyper_parameters"]) if checkpoint else {}
@@ -182,7 +186,7 @@ def _read_json(path: Path) -> Any:
 
 
 def _stored_score(folder: Path, seed: int, module: PPOModule) -> RunScore | None:
-    """Return the score that an earlier call stored for this seed, or None if it needs scoring."""
+    """Return the score that an earlier `compare` saved for this seed, if there is a usable one."""
     if not (path := folder / f"seed_{seed}" / _SCORE_FILE).exists():
         return None
     try:

@@ -82,12 +82,18 @@ class RolloutSymptoms:
 
     @property
     def is_settled(self) -> bool:
-        """Whether more rollouts are unlikely to change the findings."""
+        """Whether enough random-action episodes have been seen for the environment check to stop.
+
+        More rollouts are then unlikely to change the faults that it finds.
+        """
         ended = self._terminated.total() + self._truncated.total()
         return self._returns_vary and ended >= _ENOUGH_EPISODES
 
     def problems(self, time_limit: int | None) -> Iterator[str]:
-        """Yield a message for each fault. `time_limit` is the environment's, if it has one."""
+        """Yield a message for each environment fault that the random-action rollouts showed.
+
+        `time_limit` is the environment's, if it has one.
+        """
         if self._non_terminal >= _ENOUGH_STEPS and not self._changed:
             yield (
                 "The observation is frozen: it did not change in any of "

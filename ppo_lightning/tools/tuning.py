@@ -57,7 +57,11 @@ class Tuning:
     def of(
         cls, start: RunConfig, candidates: Mapping[str, Mapping[str, Any]], found: Comparison
     ) -> Self:
-        """Build the result from the candidates' changes to `start` and their fresh-seed scores."""
+        """Build the result of a hyperparameter search, with the best of `candidates` as its winner.
+
+        Each candidate is a set of changes to the config `start`. `found` holds their scores on
+        seeds that no trial used.
+        """
         winner, comparison = found.best, dataclasses.replace(found, confidence=_CONFIDENCE)
         return cls(start.changed(candidates[winner]).model, candidates[winner], comparison, winner)
 
@@ -126,9 +130,10 @@ def run_search(
     storage: str | None,
     space: SpaceLike | None,
 ) -> Tuning:
-    """Run or resume the trials, score the finalists on fresh seeds, and return the result.
+    """Run or resume a hyperparameter search, score its best trials on new seeds, and pick a winner.
 
-    The arguments are those of `tune`, already read. The best config is written to `out`, if given.
+    The arguments are those of `tune`, already parsed. The best config is written to `out`, if
+    given.
     """
     if not importlib.util.find_spec("optuna"):
         raise missing_extra("Tuning", "tune")
@@ -192,10 +197,11 @@ def _score_on_fresh_seeds(
     pool: JobPool,
     has_several_agents: bool,
 ) -> tuple[dict[tuple[str, int], RunScore], dict[tuple[str, int], str]]:
-    """Score each candidate on the fresh `seeds`, reusing the scores that the study holds.
+    """Train and score a search's best trials and starting config on `seeds` that no trial used.
 
-    Return the scores, and why the other runs failed, both by name and seed. Only scores are stored,
-    so a failed run is tried again by the next call.
+    Scores that the Optuna study already holds are reused. Return the scores, and why the other runs
+    failed, both by name and seed. Only scores are stored, so a failed run is tried again by the
+    next call.
     """
     scores, faults, calls = {}, {}, {}
     for seed, (name, changes) in itertools.product(seeds, candidates.items()):

@@ -103,7 +103,7 @@ class MergedConfig:
     def _add_sections(
         self, sections: Mapping[str, Any], label: str, commands: Sequence[str]
     ) -> dict[str, Any]:
-        """Add `model`, `module` and `trainer`, and return the other entries."""
+        """Merge a config's `model`, `module` and `trainer` sections, and return the rest."""
         others, source = {}, len(self.model)
         for key, value in sections.items():
             section, _, name = str(key).partition(".")
@@ -119,7 +119,10 @@ class MergedConfig:
         return others
 
     def has_flag(self, name: str) -> bool:
-        """Return whether a flag gave this setting, as opposed to a config that serves many uses."""
+        """Return whether a command-line flag, and not just a config file, gave this setting.
+
+        The two are told apart because one config may serve many commands.
+        """
         return any(one.name == name and one.source is None for one in self.model)
 
     def drop_seed_of_configs(self) -> None:
@@ -153,10 +156,11 @@ class MergedConfig:
             Settings.among(self.arguments(None, {}))
 
     def arguments(self, cls: type | None, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """Apply the assignments in order, and return them as nested keyword arguments for `cls`.
+        """Return the user's settings as nested keyword arguments for the module class `cls`.
 
-        Only assigned arguments are returned. `stored` holds a checkpoint's hyperparameters, whose
-        mappings a dotted name may add to.
+        Configs and flags apply in the order given, and only the arguments that they set are
+        returned. `stored` holds a checkpoint's hyperparameters, whose mappings a dotted name may
+        add to.
         """
         own = own_parameters(cls) if cls else {}
         known = ["env", *(name for name, _ in fields_of(Settings)), *own]
@@ -183,7 +187,10 @@ class MergedConfig:
 
 
 def _evaluation_changes(given: Assignment, evaluation: Mapping[str, Any]) -> Iterator[Assignment]:
-    """Yield the changes to the `evaluation` settings that keep them from overriding `given`."""
+    """Yield the changes that make the user's environment setting `given` apply in evaluation too.
+
+    Otherwise the earlier `evaluation` settings would override it.
+    """
     name, value, overrides = given.name, given.value, evaluation["kwargs"]
     overrides = overrides if isinstance(overrides, Mapping) else {}
     if name == "env" and evaluation["env"] is not None:
@@ -246,9 +253,9 @@ def _is_inline(source: str) -> bool:
 
 
 def assignments(place: str, value: Any, text: str | None = None) -> Iterator[Assignment]:
-    """Yield an `Assignment` for each setting in `value`, descending into groups of settings.
+    """Flatten a part of a config's `model` section into one name-value `Assignment` per setting.
 
-    `place` is the part of the name that follows `model`, with its dot, such as `.network`.
+    `value` is that part, and `place` is its name after `model`, with the dot, such as `.network`.
     """
     if place and place[1:] not in GROUPS:
         yield Assignment(place[1:], value, text)

@@ -119,7 +119,10 @@ def make_module(
 
 
 def _refuse_start_only_changes(checkpoint: dict[str, Any], changes: dict[str, Any]) -> None:
-    """Refuse settings that only a new run reads. A resume may repeat those that it began with."""
+    """Raise if a resume changes `preset`, `init_from` or `demonstrations`.
+
+    Only a new run reads these settings. A resume may repeat the values that the run began with.
+    """
     stored, run = checkpoint["hyper_parameters"], checkpoint[SECTION]["run"]
     if changes.get("preset", stored["preset"]) != stored["preset"]:
         raise PPOError(

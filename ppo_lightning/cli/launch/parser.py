@@ -105,7 +105,10 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(flag, action=_CallbackAction, default=argparse.SUPPRESS, **kwargs)
 
     def read(self, args: Sequence[str]) -> argparse.Namespace:
-        """Parse `args`, and return the command's own options. Settings go into `given`."""
+        """Parse the command line `args`, and return the command's own options, such as `--output`.
+
+        Config files and the module's and Trainer's settings are merged into `self.given`.
+        """
         # A dotted name may go to any depth, so only those that were typed can be declared.
         sections = ("--model.", "--trainer.") if self.takes_trainer else "--model."
         for flag in (flags := [word.partition("=")[0] for word in args]):

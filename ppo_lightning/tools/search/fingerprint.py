@@ -48,9 +48,10 @@ def fingerprint(*values: Any) -> str:
 
 
 def contents_of(settings: Settings) -> dict[str, Any]:
-    """Return the settings that refer to objects, code or files, in a form for `fingerprint`.
+    """Return the settings that refer to objects, code or files, to be hashed before a resume.
 
-    Ids and paths are replaced by what they name. Settings with plain values are left out.
+    Environment ids and paths are replaced by what they name, so that the hash shows when that has
+    changed. Settings with plain values are left out.
     """
     found = {name: attrgetter(name)(settings) for name, _ in fields_of(Settings)}
     found["env_options.kwargs"] = dict(sorted(settings.env_options.kwargs.items()))
@@ -123,7 +124,10 @@ class _StablePickler(cloudpickle.Pickler):
         self._modules = modules
 
     def persistent_id(self, value: Any) -> Any:
-        """Return what to pickle in place of `value`, or None for the value itself."""
+        """Return a stand-in for `value` that pickles the same in any process, for hashing.
+
+        Return None to pickle the value itself.
+        """
         # Copies, since a pickle would show whether two equal values are one object.
         if type(value) is str:
             return ascii(value).encode()
@@ -157,9 +161,10 @@ class _StablePickler(cloudpickle.Pickler):
 
 
 def _read_source(name: str, sources: dict[str, str]) -> None:
-    """Add the source of a user's module to `sources`, without comments, and follow its imports.
+    """Add the source of a user's module and its imports to `sources`, to be hashed for changes.
 
-    Only top-level imports are followed. Installed packages and the standard library are skipped.
+    Comments are dropped. Only top-level imports are followed. Installed packages and the standard
+    library are skipped.
     """
     if name in sources or name.partition(".")[0] in ("", "__main__", "ppo_lightning"):
         return

@@ -32,9 +32,10 @@ def open_search(
     seeds: int,
     out: Path | None,
 ) -> tuple[studies.Study, BuiltConfig, Space]:
-    """Open the stored study that matches the config, space and seeds, or create a new one.
+    """Open the stored Optuna study for this config, search space and seed count, or create one.
 
-    Return the study, and the config and the search space with the settings that it began with.
+    Return the study, the config and the search space. When a study resumes, the last two have the
+    settings that it began with.
     """
     record, asked = record_of(config, module), BuiltConfig(config, module)
     notes: dict[str, Any] = {}

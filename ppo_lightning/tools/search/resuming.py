@@ -17,7 +17,7 @@ _SETTINGS = Settings.__dataclass_fields__
 
 
 class ConfigRecord(TypedDict):
-    """A config as it is stored beside its scores, in JSON."""
+    """A JSON record of a config, stored beside its scores to tell whether its runs can resume."""
 
     # The config's sections, as they were written.
     config: dict[str, Any]
@@ -35,7 +35,11 @@ class BuiltConfig(NamedTuple):
 
 
 def record_of(config: RunConfig, module: PPOModule) -> ConfigRecord:
-    """Return the `ConfigRecord` of a config, given the module that was built from it."""
+    """Return the record by which a later `compare` or `tune` recognises this config to resume it.
+
+    It holds the config, each setting's value in the `module` built from it, and a hash of its
+    objects, code and files.
+    """
     own = sorted((k, v) for k, v in config.model.items() if k not in ("env", *_SETTINGS))
     env, trainer = registered_as(config.model.get("env")), sorted(config.trainer.items())
     return ConfigRecord(
@@ -46,7 +50,7 @@ def record_of(config: RunConfig, module: PPOModule) -> ConfigRecord:
 
 
 def settings_in(hyper_parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """Return every setting but the seed, as a `ConfigRecord` holds them."""
+    """Return every setting but the seed as JSON values by dotted name, for comparing configs."""
     names = [name for name, _ in fields_of(Settings) if name != "seed"]
     return as_json(stored_values(hyper_parameters, names))
 
@@ -60,10 +64,11 @@ def as_json(value: Any) -> Any:
 def resumed_config(
     stored: ConfigRecord, now: ConfigRecord, built: BuiltConfig
 ) -> BuiltConfig | None:
-    """Return the config with the settings of its `stored` runs, or None if it is another config.
+    """Return the config with which to resume earlier runs, or None if they are of another config.
 
-    `now` is the record of `built`. A setting that the config leaves out keeps its stored value,
-    even under a later release's preset or defaults.
+    `stored` records the config of those runs, and `now` records the current one, `built`. A setting
+    that the config leaves out keeps its stored value, even under a later release's preset or
+    defaults.
     """
     if stored["fingerprint"] not in (None, now["fingerprint"]):
         return None
@@ -85,10 +90,10 @@ def _without(config: Mapping[str, Any], *names: str) -> dict[str, Any]:
 
 
 def _with_settings(built: BuiltConfig, earlier: Mapping[str, Any]) -> BuiltConfig | None:
-    """Return the config rebuilt with the `earlier` values of its settings, or None if that fails.
+    """Rebuild a config with the setting values of the `earlier` runs that it is to resume.
 
-    It repeats until nothing differs, because one change may alter what the preset chooses for other
-    settings.
+    Return None if that fails. It repeats until nothing differs, because one change may alter what
+    the preset (a named set of defaults) chooses for other settings.
     """
     (config, module), given = built, set[str]()
     while True:
@@ -104,7 +109,10 @@ def _with_settings(built: BuiltConfig, earlier: Mapping[str, Any]) -> BuiltConfi
 
 
 def _may_name_code(value: Any) -> bool:
-    """Return whether a stored value could name code, which a resume must never import."""
+    """Return whether a setting read from disk could be an import path, or hold one.
+
+    Resuming a comparison or a search must never import code that only a stored record names.
+    """
     if isinstance(value, list):
         return any(map(_may_name_code, value))
     return isinstance(value, dict) or (isinstance(value, str) and not value.isidentifier())

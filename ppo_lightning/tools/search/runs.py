@@ -30,10 +30,10 @@ _UNSEEN_EPISODES = 1_000_000
 def score_each(
     pool: JobPool, calls: Mapping[tuple[str, int], tuple[Any, ...]], title: str
 ) -> Iterator[tuple[tuple[str, int], RunScore | Exception]]:
-    """Run the calls in the pool, and yield each one's (name, seed) and outcome as it ends.
+    """Run scoring calls in worker processes, and yield each one's key and outcome as it ends.
 
-    A call is `(function, *arguments)`. An outcome is a score, which is NaN for a run that diverged,
-    or the exception of a run that failed.
+    A key is (config name, seed), and a call is `(function, *arguments)`. An outcome is a score,
+    which is NaN for a run that diverged, or the exception of a run that failed.
     """
     for (name, seed), call in calls.items():
         pool.submit((name, seed), f"Seed {seed} of {name}", *call)
@@ -97,7 +97,8 @@ def has_several_agents(module: PPOModule) -> bool:
 def _score_multi_agent(module: PPOModule) -> RunScore:
     """Score a multi-agent run both by its mean return and against a random player.
 
-    Both are needed, because which one counts depends on the other runs too.
+    Runs are ranked by the second if the agents compete, and that is decided later, from all the
+    runs that are compared.
     """
     state = module.live_run.state
     own = self_play_state(state)

@@ -24,10 +24,11 @@ _BELOW_ANY_RETURN = 1e30
 
 
 class RunScore(NamedTuple):
-    """The final evaluation result of one run, by each measure that may rank it.
+    """The final evaluation result of one training run, by which `compare` and `tune` rank it.
 
     `are_rivals` is whether the agents' returns were seen to cancel, as in a zero-sum game. The mean
-    return then says nothing, and `against_random` counts instead.
+    return then says nothing, and `against_random`, the score against a random player, counts
+    instead.
     """
 
     mean_return: float
@@ -38,7 +39,10 @@ class RunScore(NamedTuple):
 
     @classmethod
     def from_plain(cls, stored: Any, has_several_agents: bool) -> Self | None:
-        """Return the stored score, or None if its run must be scored again."""
+        """Rebuild a run's evaluation score from its saved JSON value.
+
+        Return None if an earlier version saved too little, so that the run must be scored again.
+        """
         fields = upgrade_score(stored, has_several_agents)
         return None if fields is None else cls(**fields)
 
@@ -58,10 +62,11 @@ DIVERGED = RunScore(math.nan, math.nan)
 
 
 def measure_of(scores: Collection[RunScore], all_have_pools: bool) -> str:
-    """Return the name of the `RunScore` field by which all of these scores are compared.
+    """Choose the metric that ranks these runs, and return its field name in `RunScore`.
 
-    It is `against_random` where agents compete, and otherwise `mean_return`. `all_have_pools` is
-    whether every run trains against a pool of earlier policies.
+    It is `against_random`, the score against a random player, where agents compete, and otherwise
+    `mean_return`. `all_have_pools` is whether every run trains by self-play against earlier
+    policies.
     """
     are_rivals = all_have_pools or any(score.are_rivals for score in scores)
     are_multi_agent = all(score.against_random is not None for score in scores)

@@ -72,7 +72,10 @@ class NumericRange:
         return self._value(trial.suggest_float(name, self.low, self.high, log=self.log))
 
     def _value(self, drawn: float) -> Any:
-        """Return the setting's value for a drawn number: the number, or a schedule of that peak."""
+        """Convert a number that Optuna drew into the hyperparameter's value.
+
+        That is the number itself, or for a scheduled hyperparameter, a schedule that peaks at it.
+        """
         return [drawn * point for point in self.shape] if self.shape else drawn
 
     def extremes(self) -> list[Any]:

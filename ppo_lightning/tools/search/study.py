@@ -85,13 +85,19 @@ class Study:
             self._study.set_user_attr(key, value)
 
     def measure(self, proposed: str) -> str:
-        """Return the `RunScore` field that ranks this search. The first one proposed is kept."""
+        """Return the name of the metric that ranks this search's trials, such as `mean_return`.
+
+        The first call stores `proposed` in the study, so that all trials are ranked alike.
+        """
         if "measure" not in self._study.user_attrs:
             self._study.set_user_attr("measure", proposed)
         return str(self._study.user_attrs["measure"])
 
     def trials(self, *states: TrialState) -> list[FrozenTrial]:
-        """Return the trials in the given states, without those that were given up."""
+        """Return the Optuna trials in the given states, without those that were abandoned.
+
+        A trial is abandoned when its process is lost, or in order to retry it after an error.
+        """
         marks = self._study.user_attrs
         found = self._study.get_trials(deepcopy=False, states=states)
         return [trial for trial in found if f"lost {trial.number}" not in marks]
@@ -138,9 +144,10 @@ class Study:
         self._study.tell(trial, score, state, skip_if_finished=True)
 
     def give_up(self, trial: optuna.Trial | FrozenTrial) -> None:
-        """Mark a trial as lost, so that it does not count, and queue its settings again.
+        """Abandon an Optuna trial, as when its process died, and queue its hyperparameters again.
 
-        Settings that have been lost `_MOST_LOSSES` times are not queued again.
+        The trial no longer counts. Hyperparameters whose trials have been abandoned `_MOST_LOSSES`
+        times are not queued again.
         """
         if f"lost {trial.number}" in self._study.user_attrs:
             return
@@ -171,7 +178,10 @@ class Study:
                 self.give_up(trial)
 
     def stored_score(self, key: Any, has_several_agents: bool) -> RunScore | None:
-        """Return the score stored under `key`, or None if the run must be scored."""
+        """Return a run's evaluation score that the Optuna study holds under `key`.
+
+        Return None if there is no usable one, so that the run must be trained and scored.
+        """
         if (stored := self._study.user_attrs.get(self._key(key))) is None:
             return None
         return RunScore.from_plain(parse_study_score(stored), has_several_agents)
@@ -182,7 +192,11 @@ class Study:
         self._study.set_user_attr(self._key(key), json.dumps(score.to_plain()))
 
     def _key(self, key: list[Any]) -> str:
-        """Return a score's attribute name. A study marked "rescored" ignores its older scores."""
+        """Return the name of the Optuna user attribute that stores a run's score: a hash of `key`.
+
+        A study from an earlier version that did not record its config is marked "rescored". It gets
+        other names, so that its old scores, which may be of another config, are not reused.
+        """
         return digest([*key, "rescored"] if "rescored" in self._study.user_attrs else key)
 
 
@@ -195,7 +209,7 @@ def studies_in(storage: str | None) -> list[optuna.Study]:
 
 
 def parameters_for(space: Space, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return those of the settings' `values` that lie in the space, as Optuna's parameters."""
+    """Convert the hyperparameter `values` that lie in the search space into Optuna parameters."""
     inside = {name: space[name].parameter_for(value) for name, value in values.items()}
     return {name: parameter for name, parameter in inside.items() if parameter is not None}
 

@@ -35,9 +35,10 @@ def run_trials(
     jobs: int,
     all_have_pools: bool,
 ) -> None:
-    """Run trials until `count` have finished, here or in other processes that share the study.
+    """Run Optuna trials until `count` have finished, here or in other processes on the same study.
 
-    `all_have_pools` is whether every trial trains against a pool of earlier policies.
+    `all_have_pools` is whether every trial trains by self-play against earlier policies, in which
+    case trials are ranked by their score against a random player.
     """
     running: dict[int, _TrialProgress] = {}
 
