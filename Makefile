@@ -13,7 +13,7 @@ test: .venv/.dev
 	$(BIN)/$(PYTEST)
 
 # The mathematics, the graph, the networks, the update and the settings.
-test-quick: .venv/.dev
+test-quick: .venv/.quick
 	$(BIN)/$(PYTEST) tests/algorithm tests/fused/graph tests/fused/kernels tests/policy tests/settings \
 		tests/fused/test_agreement.py tests/update/test_updates.py tests/test_module.py
 
@@ -35,6 +35,10 @@ lint: .venv/.dev
 # Most of these files are never imported, and compiling them all would take minutes.
 .venv/.dev: setup.cfg constraints.txt | .venv
 	$(INSTALL) --no-compile --editable '.[dev]'
+	touch $@ .venv/.core .venv/.quick
+
+.venv/.quick: setup.cfg constraints.txt | .venv
+	$(INSTALL) --no-compile --editable '.[test-quick]'
 	touch $@ .venv/.core
 
 .venv-oldest/.test: setup.cfg constraints-oldest.txt | .venv-oldest
