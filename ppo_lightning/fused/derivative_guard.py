@@ -59,7 +59,8 @@ class DerivativeGuard:
     def receive(self, derivatives: Mapping[str, Tensor]) -> None:
         """Record the loss's derivatives for the networks' outputs, as autograd delivers them.
 
-        Outside this class's `backward`, the user's loss has asked for them itself, and is aborted.
+        If they arrive outside this class's `backward`, a custom loss is taking derivatives through
+        the networks. The kernels cannot supply those, so the loss is redone in PyTorch.
         """
         if self._found is None:
             self.trip()

@@ -126,7 +126,7 @@ class LearnerGroup:
 
     @property
     def diagnostics(self) -> dict[str, float]:
-        """The latest update's metrics. With several groups: their means, then each one's own."""
+        """The latest update's metrics. With several policies: their means, then each one's own."""
         pairs = zip(self.policies, self.learners, strict=True)
         by_group = {group: learner.diagnostics for group, learner in pairs if learner.diagnostics}
         if len(self.learners) == 1:

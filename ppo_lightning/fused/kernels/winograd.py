@@ -210,8 +210,9 @@ def _mix(
     target_rows: np.ndarray,
     samples: np.ndarray,
 ) -> None:
-    """Apply a Winograd transform matrix: add `mixer` times rows of `source` to rows of `target`.
+    """Add the small matrix `mixer` times rows of `source` to rows of `target`.
 
+    This is the transform with which Winograd's method makes a 3x3 convolution cheaper.
     Both arrays are flat, and their rows are given as offsets.
     """
     add_product(

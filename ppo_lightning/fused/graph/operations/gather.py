@@ -29,7 +29,7 @@ class Gather(Operation):
     @AddressedKernel
     @staticmethod
     def forward(site: int, n: int) -> None:
-        """Copy each sample's set elements into output columns, and record the number of columns."""
+        """Gather the elements of a batch's sets into one matrix, with a column for each element."""
         own, samples = domain(site, DOMAIN), domain(site, X_DOMAIN)[0]
         spans, nodes = values(site, X, samples), values(site, X2, samples)
         total = 0
