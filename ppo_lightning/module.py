@@ -62,6 +62,7 @@ from ppo_lightning.settings.options import (
     Settings,
     UpdateOptions,
 )
+from ppo_lightning.settings.rules import integer
 from ppo_lightning.update.extension import Extension, ExtensionContext, built_in_extensions
 from ppo_lightning.update.horizon import value_scale_at
 from ppo_lightning.update.objective import Minibatch
@@ -412,7 +413,9 @@ class PPOModule(LightningModule):
         """
         controller = self._agent_policy(agent)
         group = list(self.group_policies.values()).index(controller.policy)
-        scale = value_scale_at(step, self.live_run.state, group, self.settings)
+        scale = value_scale_at(
+            integer(0).apply("step", step), self.live_run.state, group, self.settings
+        )
         return scale * prediction.predict_value(*policy_input(controller, observation, env_state))
 
     def evaluate(

@@ -29,6 +29,11 @@ class StepAllowance:
         spent = sum(self.run.state.unasked_steps.values())
         return SHARE_OF_BUDGET * self.run.settings.total_timesteps - spent
 
+    @property
+    def _repeats(self) -> int:
+        """How often each episode is run: rivals also meet a random player, and earlier policies."""
+        return 3 if self.run.are_rivals else 1
+
     def accrued(self, purpose: str, share: float) -> float:
         """Return how many environment steps one kind of automatic evaluation may take now.
 
@@ -52,7 +57,7 @@ class StepAllowance:
 
         The count is rounded down to a multiple of the number of environments that step together.
         """
-        return self.together * max(math.floor(steps / (self.together * length)), 0)
+        return self.together * max(math.floor(steps / (self.together * length * self._repeats)), 0)
 
     def spend(
         self, purpose: str, n_episodes: int, run_episodes: Callable[[int], Evaluation]
@@ -64,7 +69,7 @@ class StepAllowance:
         whose return and costs are then not known.
         """
         episode_slots = self.together * math.ceil(n_episodes / self.together)
-        if (max_steps := int(self.left // episode_slots)) < 1:
+        if (max_steps := int(self.left // (episode_slots * self._repeats))) < 1:
             return None
         evaluation, spent = run_episodes(max_steps), self.run.state.unasked_steps
         steps = (
@@ -72,5 +77,5 @@ class StepAllowance:
             if self.together > 1
             else sum(evaluation.lengths)
         )
-        spent[purpose] = spent.get(purpose, 0) + steps
+        spent[purpose] = spent.get(purpose, 0) + steps * self._repeats
         return None if evaluation.n_cut and max_steps in evaluation.lengths else evaluation

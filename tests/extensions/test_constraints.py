@@ -83,6 +83,19 @@ def test_the_best_checkpoint_is_the_best_within_the_limit():
     assert PPOModule.load_from_checkpoint("run").env_steps == 384
 
 
+def test_a_last_policy_that_breaks_the_limit_gives_way_to_the_latest_safe_one(caplog):
+    class Scripted(PPOModule):
+        def on_train_batch_start(self, *_):
+            self.actor.body[-1].bias.data.fill_(0.9 if self.env_steps >= 1920 else -0.9)
+
+    settings = {"constraints": {"cost": 4}, "learning_rate": 0, "total_timesteps": 2048}
+    with caplog.at_level(logging.INFO):
+        path = fit_and_save(module := small(Speeding, Scripted, **settings), "run")
+    for one in module, PPOModule.load_from_checkpoint(path, env=Speeding):
+        assert one.evaluate().costs["cost"] == pytest.approx(5 * (1 - 0.9), abs=0.05)
+    assert "step 1,920" in caplog.text
+
+
 def test_searches_put_the_limits_first():
     found = {
         ("fast", 0): RunScore(9, excess=0.5),

@@ -7,7 +7,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 from benchmarks.brought import Capital
-from ppo_lightning import PPOModule
+from ppo_lightning import PPOError, PPOModule
 from tests.support.envs import Counter, Tamper
 from tests.support.games import Shifts
 from tests.support.running import Spy, differences, fit, fit_and_save, learn, small, watch
@@ -49,6 +49,8 @@ def test_a_blind_critic_values_the_steps_that_are_left(engine):
     module = learn(lambda: Counter(4, pace=0), 6000, gamma=0.5, update=FINITE, engine=engine)
     values = [module.predict_value([0.0], step=step) for step in range(5)]
     assert values == pytest.approx([1.875, 1.75, 1.5, 1, 0], abs=0.02)
+    with pytest.raises(PPOError, match="step must be"):
+        module.predict_value([0.0], step=-1)
 
 
 def test_the_hook_gets_values_that_are_scaled_by_the_time_left():
