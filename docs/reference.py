@@ -11,7 +11,7 @@ from ppo_lightning.settings import options
 def _explain(field):
     if group := field.metadata.get("group"):
         name = group.__name__
-        return f"{group.__doc__} A mapping, or [{name}][ppo_lightning.{name}]."
+        return f"{group.__doc__.splitlines()[0]} A mapping, or [{name}][ppo_lightning.{name}]."
     default = {} if field.default is dataclasses.MISSING else field.default
     return f"{field.metadata['help']} The default is `{json.dumps(default)}`."
 
