@@ -171,7 +171,7 @@ def run_ppo_lightning(case, contender, turns, folder):
                 yield acting._replace(choose=own.choose)
 
         Learner.act = timed_act
-        turns.time_calls(collector, "play", "environment")
+        turns.time_calls(collector, "run_steps", "environment")
         turns.time_calls(Learner, "estimate_advantages", "update")
         turns.time_calls(Learner, "run_pass", "update")
 

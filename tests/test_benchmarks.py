@@ -4,6 +4,7 @@ import importlib
 
 import pytest
 
+from tests.support.processes import output_of, python
 from tests.support.running import ROOT
 
 
@@ -68,3 +69,9 @@ def test_a_score_is_reused_only_for_the_same_job_and_code(results, monkeypatch, 
     assert results.pending([short, *others]) == others
     monkeypatch.setattr(store, "origin", lambda: {"code": "another"})
     assert results.pending([short]) == [short]
+
+
+def test_the_speed_benchmark_still_fits_the_library():
+    how = "--only", "own networks", "--rounds", 1, "--seconds", 0.01
+    table = output_of(python(ROOT / "benchmarks/speed.py", "cartpole", *how))
+    assert "| SB3 |" in table and "| fused, own networks |" in table

@@ -61,7 +61,9 @@ class ActionLayout:
     def bounds(self) -> np.ndarray:
         """The policy's lowest and highest actions that are not clipped, [2, width]."""
         scale, offset = self.mapping[:2]
-        return ((self.mapping[2:] - offset) / np.where(scale, scale, 1)).astype(np.float32)
+        # An unbounded side becomes infinite.
+        with np.errstate(over="ignore"):
+            return ((self.mapping[2:] - offset) / np.where(scale, scale, 1)).astype(np.float32)
 
     @property
     def gaussian_bounds(self) -> np.ndarray:
