@@ -9,6 +9,8 @@ import brought
 import gymnasium
 import numpy as np
 
+from ppo_lightning.run.evaluator import PolicyEvaluator
+
 # No training episode is likely to have had a seed from here on.
 FIRST_SEED = 10**6
 
@@ -115,10 +117,11 @@ def _beside(module, episodes, rule, sizes):
         other.settings = module.settings.changed(
             {"evaluation": {"kwargs": kwargs, "n_episodes": episodes}}
         )
-        scores[f"return{name}"] = other.evaluate(
+        evaluator = PolicyEvaluator(other)
+        scores[f"return{name}"] = evaluator.evaluate(
             [module.policy], None, None, None, None
         ).mean_return
-        scores[f"the rule's{name}"] = other.score_rule(rule).mean_return
+        scores[f"the rule's{name}"] = evaluator.score_rule(rule).mean_return
     return scores
 
 

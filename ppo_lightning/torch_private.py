@@ -20,6 +20,7 @@ _PRIVATE_NAMES = (
         "_foreach_mul_",
         "_foreach_add_",
         "_fused_adam_",
+        "_C._current_graph_task_id",
         "autograd.Variable._execution_engine",
     ),
     *(f"nn.modules.module._global_{kind}_hooks" for kind in ("forward", "backward")),
@@ -131,6 +132,11 @@ def backward(ends: Sequence[Tensor], derivatives: Sequence[Tensor] = ()) -> None
 @functools.cache
 def _ones(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.ones(shape, dtype=dtype, device=device)
+
+
+def backward_pass_number() -> int:
+    """Return the number of the backward pass in progress. Autograd numbers all passes in a row."""
+    return torch._C._current_graph_task_id()
 
 
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -4,7 +4,6 @@ The kernels compute the networks' outputs, autograd differentiates the loss with
 and the kernels carry that derivative back to the weights.
 """
 
-import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
@@ -163,6 +162,7 @@ class CustomLossBackend(KernelBackend):
         self._steps = [optimizer.step for optimizer in adapter.optimizers]
         self._reached_by = functools.cache(functools.partial(_reached_by, policy, graph, gradients))
         self._clear_gradients()
+        guard.begin_epoch()
 
     def _clear_gradients(self) -> None:
         for parameter in self._everything:
@@ -173,15 +173,29 @@ class CustomLossBackend(KernelBackend):
         minibatch = next(self._minibatches)
         shown = np.empty((self._height, self._bounds[k + 1] - self._bounds[k]), np.float32)
         super().forward(k, shown)
+        self._latest = k, minibatch, shown
+        self._call_loss(*self._latest)
+
+    def _call_loss(self, k: int, minibatch: Minibatch, shown: np.ndarray) -> None:
+        """Call the user's loss on the kernels' outputs, or on PyTorch's if it takes derivatives."""
         self._outputs = _LazyOutputs.from_kernel(
             shown, minibatch.masks, self._shown_rows, self._guard
         )
         if not self._guard.was_tripped:
-            with contextlib.suppress(DerivativeError):
+            try:
                 self._terms = self._objective.loss(minibatch, self._outputs)
+                require_scalars(self._terms)
+            except DerivativeError:
+                pass
+            except Exception:
+                # Plain leaves make a derivative through the networks fail.
+                if not self._guard.distrust():
+                    raise
+                self._call_loss(k, minibatch, shown)
+                return
         if self._guard.was_tripped:
             self._terms = self._objective.loss(minibatch, self._outputs_by_autograd(k, minibatch))
-        require_scalars(self._terms)
+            require_scalars(self._terms)
         numbers, found = (
             {name: term.item() for name, term in self._terms.items()},
             self._measures[-1],
@@ -207,7 +221,10 @@ class CustomLossBackend(KernelBackend):
             raise loss_terms.no_gradient()
         # The loss may have left gradients of its own.
         self._clear_gradients()
-        found = self._guard.backward(roots)
+        if (found := self._guard.backward(roots)) is None:
+            self._call_loss(*self._latest)
+            self.backward()
+            return
         if self._guard.was_tripped:
             gradients.whole.fill(0)
         else:

@@ -1,5 +1,7 @@
 """Notices a loss that asks autograd about the networks, which the fused engine runs without it."""
 
+import functools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
@@ -8,6 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ppo_lightning import torch_private
+
+# A loss gets plain tensors once it has been called this often without running autograd itself.
+TRUSTED_AFTER = 256
 
 
 class DerivativeError(Exception):
@@ -20,6 +25,10 @@ class DerivativeGuard:
     The networks run in compiled kernels, outside autograd. This class gives their outputs to the
     loss as tensors that autograd takes to depend on all the `parameters`. Any derivative through
     them, other than by this class's `backward`, aborts the loss and is never taken to be zero.
+
+    That costs a small update a tenth of its time, so a loss that has never run autograd is then
+    trusted with plain leaves. Autograd numbers its backward passes, so if such a loss does run one,
+    `backward` sees the gap. The loss is then called again, and is not trusted any more.
     """
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
@@ -27,10 +36,31 @@ class DerivativeGuard:
         # The last gives the outputs a gradient even if every parameter is frozen.
         self._sources = *parameters, torch.zeros(0, requires_grad=True)
         self._found: dict[str, Tensor] | None = None
+        self._quiet_calls: float = 0
+        self._leaves: dict[str, Tensor] = {}
+        # Each of our backward passes also reaches this tensor, whose hook notes the pass's number.
+        self._clock, self._numbers = torch.zeros((), requires_grad=True), list[int]()
+        self._clock.register_hook(functools.partial(_note_number, self._numbers))
+
+    def begin_epoch(self) -> None:
+        """Forget the last backward pass, since other code may have run autograd between epochs."""
+        self._numbers.clear()
 
     def outputs(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
         """Wrap the networks' named output arrays as tensors that a loss can differentiate."""
+        if self._quiet_calls < TRUSTED_AFTER or not self._numbers:
+            self._leaves = {}
+            return self._guarded(arrays)
+        self._leaves = {name: torch.from_numpy(x).requires_grad_() for name, x in arrays.items()}
+        return self._leaves
+
+    def _guarded(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
         return dict(zip(arrays, _FromKernels.apply(self, arrays, *self._sources), strict=True))
+
+    def distrust(self) -> bool:
+        """Guard the loss's tensors from now on, and return whether its latest ones were not."""
+        self._quiet_calls = -math.inf
+        return bool(self._leaves)
 
     def intermediate(self, name: str, array: np.ndarray) -> Tensor:
         """Wrap an inner value of the networks, such as a hidden layer, as a tensor for a loss.
@@ -39,22 +69,27 @@ class DerivativeGuard:
         """
         # It may first be read where gradients are off.
         with torch.enable_grad():
-            tensor = self.outputs({name: array})[name].as_subclass(_Intermediate)
+            tensor = self._guarded({name: array})[name].as_subclass(_Intermediate)
         tensor.guard = self
         return tensor
 
-    def backward(self, roots: tuple[Tensor, ...]) -> dict[str, Tensor]:
+    def backward(self, roots: tuple[Tensor, ...]) -> dict[str, Tensor] | None:
         """Backpropagate the loss terms `roots`, and return the derivative at each network output.
 
-        The result has only the outputs that the terms depend on, by name.
+        The result has only the outputs that the terms depend on, by name. It is None if a trusted
+        loss has run autograd itself, since that could not follow the networks.
         """
         found: dict[str, Tensor] = {}
         self._found = found
         try:
-            torch_private.backward(roots)
+            torch_private.backward((*roots, self._clock))
         finally:
             self._found = None
-        return found
+        self._quiet_calls += 1
+        has_gap = len(self._numbers) > 1 and self._numbers[-1] != self._numbers[-2] + 1
+        if has_gap and self.distrust():
+            return None
+        return found | {name: d for name, x in self._leaves.items() if (d := x.grad) is not None}
 
     def receive(self, derivatives: Mapping[str, Tensor]) -> None:
         """Record the loss's derivatives for the networks' outputs, as autograd delivers them.
@@ -71,6 +106,10 @@ class DerivativeGuard:
         # The loss might catch the error.
         self.was_tripped = True
         raise DerivativeError
+
+
+def _note_number(numbers: list[int], _: Tensor) -> None:
+    numbers.append(torch_private.backward_pass_number())
 
 
 class _FromKernels(torch.autograd.Function):

@@ -155,7 +155,10 @@ def assert_the_same_update(cls, env, first_engine, **settings):
         with_errors_swallowed,
     ],
 )
-def test_a_loss_may_do_anything_in_any_minibatch(term):
+@pytest.mark.parametrize("trusted_after", [256, 1])
+def test_a_loss_may_do_anything_in_any_minibatch(term, trusted_after, monkeypatch):
+    monkeypatch.setattr("ppo_lightning.fused.derivative_guard.TRUSTED_AFTER", trusted_after)
+
     class Sometimes(PPOModule):
         calls = 0
 
@@ -167,7 +170,8 @@ def test_a_loss_may_do_anything_in_any_minibatch(term):
 
     seen, actions = {}, grid().action_space
     calls = assert_the_same_update(Sometimes, lambda: Bandit(UNIT, actions), "auto")
-    assert calls == (17, 16)
+    # A trusted loss may be called once more, if its first derivative is only noticed afterwards.
+    assert calls in {(17, 16), (17 + (trusted_after == 1), 16)}
 
 
 def weight_penalty(module, outputs):
@@ -194,7 +198,12 @@ def hooked_values(module, outputs):
 @pytest.mark.parametrize(
     "term", [weight_penalty, checkpointed, slope_of_its_own_term, hooked_values]
 )
-def test_a_loss_that_leaves_the_networks_derivatives_alone_stays_fused(term):
+@pytest.mark.parametrize("trusted_after", [256, 1])
+def test_a_loss_that_leaves_the_networks_derivatives_alone_stays_fused(
+    term, trusted_after, monkeypatch
+):
+    monkeypatch.setattr("ppo_lightning.fused.derivative_guard.TRUSTED_AFTER", trusted_after)
+
     class WithTerm(PPOModule):
         calls = 0
 
@@ -202,7 +211,8 @@ def test_a_loss_that_leaves_the_networks_derivatives_alone_stays_fused(term):
             self.calls += 1
             return super().loss(minibatch, outputs) | {"own": term(self, outputs)}
 
-    assert assert_the_same_update(WithTerm, "Pendulum-v1", "fused") == (16, 16)
+    calls = assert_the_same_update(WithTerm, "Pendulum-v1", "fused")
+    assert calls in {(16, 16), (16 + (trusted_after == 1), 16)}
 
 
 @pytest.mark.parametrize("env", [grid, "Pendulum-v1"])
