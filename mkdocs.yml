@@ -15,9 +15,11 @@ nav:
       - installing.md
       - quickstart.md
       - migrating.md
+      - rsl-rl.md
   - How-to guides:
       - environments.md
       - suites.md
+      - robots.md
       - simulators.md
       - multi-agent.md
       - sets.md

@@ -30,10 +30,10 @@ def pong():
     return gymnasium.wrappers.FrameStackObservation(gymnasium.wrappers.AtariPreprocessing(env), 4)
 
 
-def pendulums(device):
-    from simulator import Pendulums
+def robots(n_envs, device="cpu"):
+    from robots import RslRlRobots
 
-    return Pendulums(4096, device)
+    return RslRlRobots(n_envs, device)
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,33 @@ def grid_case(game, target):
     return Case(partial(minatar, game), contenders, 16, n_steps=128, batch_size=256, n_epochs=4)
 
 
+def robots_case(n_envs, sizes, device="cpu"):
+    """rsl_rl's usual work. Without a KL target, neither library ever skips a gradient step."""
+    peer, own = (
+        {"hidden_sizes": sizes, "schedule": "fixed"},
+        {"hidden_sizes": sizes, "activation": "elu"},
+    )
+    contenders = {"rsl_rl": Contender("rsl_rl", peer, device=device)}
+    if device == "cpu":
+        contenders |= {name: ours(engine=name, network=own) for name in ("fused", "torch")}
+    else:
+        contenders |= {
+            "rsl_rl, compiled": Contender(
+                "rsl_rl", peer | {"compile_mode": "default"}, device=device
+            ),
+            "on the GPU": ours(device=device, network=own),
+            "with CUDA graphs": ours(2, device=device, network=own, update={"compile": True}),
+        }
+    work = {"n_steps": 24, "batch_size": 6 * n_envs, "n_epochs": 5}
+    return Case(
+        partial(robots, n_envs, device),
+        contenders,
+        n_envs,
+        **work,
+        cores=1 if device == "cpu" else 3,
+    )
+
+
 SB3 = Contender("stable_baselines3.PPO", {"policy": "MlpPolicy"})
 SBX = Contender("sbx.PPO", {"policy": "MlpPolicy"})
 RL_TOOLS = Contender("rltools.PPO")
@@ -104,7 +131,7 @@ CASES = {
             "SB3": SB3,
             "fused": ours(engine="fused"),
             "fused, EnvPool": ours(engine="fused", env_options={"vectorization": "envpool"}),
-            "fused, native": ours(7, engine="fused", env_options={"vectorization": "native"}),
+            "fused, native": ours(8, engine="fused", env_options={"vectorization": "native"}),
         },
         n_envs=64,
         n_steps=128,
@@ -149,6 +176,8 @@ CASES = {
         batch_size=256,
         n_epochs=4,
     ),
+    "robots": robots_case(4096, [64, 64]),
+    "robots-wide": robots_case(1024, [512, 256, 128]),
     "two-processes": Case(
         "Hopper-v5",
         {"one process": ours(engine="fused"), "two processes": ours(1.5, 2, engine="fused")},
@@ -170,22 +199,10 @@ def on_a_gpu(case, **options):
     return replace(case, contenders=contenders, cores=3)
 
 
-_WIDE = {"network": {"hidden_sizes": [512, 256, 128]}}
 GPU_CASES = {
     "gpu-cartpole": on_a_gpu(CASES["cartpole"]),
     "gpu-memory": on_a_gpu(CASES["memory"], network={"memory": "lstm"}),
     "gpu-pong": on_a_gpu(CASES["pong"], **CASES["pong"].contenders["torch"].options),
-    "gpu-simulator": Case(
-        partial(pendulums, "cuda"),
-        {
-            "on the CPU": ours(env=partial(pendulums, "cpu"), **_WIDE),
-            "on the GPU": ours(device="cuda", **_WIDE),
-        },
-        n_envs=4096,
-        n_steps=24,
-        batch_size=24_576,
-        n_epochs=5,
-        cores=3,
-    ),
+    "gpu-robots": robots_case(4096, [512, 256, 128], "cuda"),
 }
 CASES |= GPU_CASES

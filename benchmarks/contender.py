@@ -139,6 +139,23 @@ def run_stable_baselines(case, contender, turns):
     model.learn(10**10, callback=Pause())
 
 
+def run_rsl_rl(case, contender, turns):
+    from rsl_rl_peer import make_runner
+
+    runner = make_runner(case.env(), device=contender.device, **contender.options)
+
+    def time_phases():
+        turns.time_calls(runner.env, "step", "environment")
+        turns.time_calls(runner.alg, "act", "acting")
+        turns.time_calls(runner.alg, "update", "update")
+
+    turns.on_phases_wanted = time_phases
+    runner.iteration_callbacks.append(
+        lambda _, number, *__: turns.rollout_ended((number + 1) * case.n_envs * case.n_steps)
+    )
+    runner.learn(10**6)
+
+
 def run_ppo_lightning(case, contender, turns, folder):
     import lightning
     from lightning.pytorch.loggers import CSVLogger
@@ -156,7 +173,7 @@ def run_ppo_lightning(case, contender, turns, folder):
         n_steps=case.n_steps,
         batch_size=case.batch_size,
         n_epochs=case.n_epochs,
-        update={"recompute_advantages": False},
+        update={"recompute_advantages": False} | options.pop("update", {}),
         **options,
     )
 
@@ -195,6 +212,8 @@ if __name__ == "__main__":
     contender = case.contenders[sys.argv[2]]
     if contender.library == "ppo_lightning":
         run_ppo_lightning(case, contender, Turns(), sys.argv[3])
+    elif contender.library == "rsl_rl":
+        run_rsl_rl(case, contender, Turns())
     elif contender.library == "rltools.PPO":
         run_rl_tools(case, Turns())
     else:

@@ -56,8 +56,8 @@ class Process:
         self._process.wait()
 
 
-def _has(checkout, name):
-    return f'"{name}"' in (checkout / "benchmarks/cases.py").read_text()
+def _has(checkout, *names):
+    return all(f'"{name}"' in (checkout / "benchmarks/cases.py").read_text() for name in names)
 
 
 def measure(case_name, rounds, seconds, only, against):
@@ -72,7 +72,7 @@ def measure(case_name, rounds, seconds, only, against):
         processes = {}
         for name, contender in contenders.items():
             processes[name] = Process(case_name, name, folder, ROOT)
-            if against and contender.library == "ppo_lightning" and _has(against, name):
+            if against and contender.library == "ppo_lightning" and _has(against, case_name, name):
                 processes[f"{name} before"] = Process(case_name, name, folder, against.resolve())
         turns = [
             {name: p.take_turn(seconds) for name, p in processes.items()} for _ in range(rounds)
@@ -133,7 +133,15 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
-    has_rl_tools = "RL_TOOLS_PYTHON" in os.environ or importlib.util.find_spec("rltools")
-    usual = [c for c in CASES if c not in GPU_CASES and (has_rl_tools or "rltools" not in c)]
+    # These two peers are no part of the dev extra.
+    has_peer = {
+        "rl-tools": "RL_TOOLS_PYTHON" in os.environ or importlib.util.find_spec("rltools"),
+        "rsl_rl": importlib.util.find_spec("rsl_rl"),
+    }
+    usual = [
+        name
+        for name, case in CASES.items()
+        if name not in GPU_CASES and has_peer.get(next(iter(case.contenders)), True)
+    ]
     for case in arguments.cases or usual:
         measure(case, arguments.rounds, arguments.seconds, arguments.only, arguments.against)

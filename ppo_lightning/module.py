@@ -81,8 +81,8 @@ class PPOModule(LightningModule):
     default, or the preset's choice.
 
     Args:
-        env: An id, a factory, `module:name` of either, an `Env`, a `VectorEnv`, or one of
-            PettingZoo's environments.
+        env: An id, a factory, `module:name` of either, an `Env`, a `VectorEnv`, a robot
+            simulator, or one of PettingZoo's environments.
     """
 
     def __init__(
@@ -213,11 +213,13 @@ class PPOModule(LightningModule):
         log_ratio = outputs.log_probs - minibatch.old_log_probs
         policy_loss = self.policy_loss(log_ratio, minibatch.advantages, minibatch.clip_range)
         value_loss = self.value_loss(outputs.values, minibatch.targets, minibatch.old_values)
-        entropy, ent_coef = outputs.entropy, minibatch.ent_coef
+        entropy, has_bonus = outputs.entropy, self.settings.ent_coef != 0
         return {
             POLICY_LOSS: policy_loss,
             VALUE_LOSS: self.settings.vf_coef * value_loss,
-            ENTROPY_LOSS: -ent_coef * entropy.mean() if ent_coef else entropy.new_zeros(()),
+            ENTROPY_LOSS: -minibatch.ent_coef * entropy.mean()
+            if has_bonus
+            else entropy.new_zeros(()),
         }
 
     def policy_loss(self, log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:

@@ -154,10 +154,15 @@ def fused_adam_step(
     gradients: list[Tensor],
     states: Sequence[Mapping[str, Tensor]],
     group: Mapping[str, Any],
+    is_skipped: Tensor | None,
 ) -> None:
-    """Take one step of PyTorch's fused Adam, on parameters that share a device and a dtype."""
+    """Take one step of PyTorch's fused Adam, on parameters that share a device and a dtype.
+
+    If `is_skipped` holds 1, nothing changes. That flag is never read on the host.
+    """
     steps = [state["step"] for state in states]
-    torch._foreach_add_(steps, [torch.ones_like(steps[0])] * len(steps))
+    increment = torch.ones_like(steps[0]) if is_skipped is None else 1 - is_skipped
+    torch._foreach_add_(steps, [increment] * len(steps))
     with torch.no_grad():
         torch._fused_adam_(
             parameters,
@@ -173,4 +178,5 @@ def fused_adam_step(
             eps=group["eps"],
             amsgrad=False,
             maximize=group["maximize"],
+            found_inf=is_skipped,
         )

@@ -167,3 +167,26 @@ def test_a_cloned_expert_survives_a_run_only_with_frozen_statistics(engine):
     careless.actor.load_state_dict(cloned.actor.state_dict())
     with pytest.raises(PPOError, match="normalize.frozen.*fit_statistics"):
         fit(careless)
+
+
+def test_the_symmetry_loss_makes_the_policy_symmetric(engine):
+    def asymmetry(cls):
+        module = learn("Pendulum-v1", 2048, cls=cls, engine=engine)
+        seen = np.random.default_rng(0).uniform(-1, 1, (200, 3))
+        return abs(module.predict(seen)[0] + module.predict(seen * [1, -1, -1])[0]).mean()
+
+    assert asymmetry(recipe("Mirror symmetry")["SymmetricPPO"]) < asymmetry(PPOModule) / 3
+
+
+def test_a_transformation_is_applied_to_the_raw_observations():
+    class Shifting(PPOModule):
+        def loss(self, minibatch, outputs):
+            moved = minibatch.transformed_observations(lambda seen: seen | {"x": seen["x"] + 1})
+            assert torch.equal(moved["kind"], minibatch.observations["kind"])
+            self.shift = (moved["x"] - minibatch.observations["x"]).mean()
+            return super().loss(minibatch, outputs)
+
+    space = Dict(x=Box(0, 12, (1,)), kind=Discrete(3, start=5))
+    module = fit(small(lambda: Bandit(space), Shifting, total_timesteps=256))
+    # A uniform number in [0, 12] has a standard deviation of the root of 12.
+    assert module.shift == pytest.approx(12**-0.5, rel=0.15)

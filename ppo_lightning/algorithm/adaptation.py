@@ -2,9 +2,11 @@
 
 import numpy as np
 
-# The first factor on the actor's learning rate. A trained actor has little noise, so a step of the
-# usual size would move it very far.
+# The first factor on a trained actor's learning rate. It has little noise, so a step of the usual
+# size would move it very far.
 FIRST_RATE_FACTOR = 0.03
+# The largest such factor. Where nothing is left to learn, no rate reaches the KL target.
+_LARGEST_RATE_FACTOR = 10
 # Noise is costly if it loses this share of the rewards' spread, or ends episodes in so many steps.
 _COSTLY_LOSS, _SHORT_EPISODE = 0.3, 500
 
@@ -30,7 +32,7 @@ def rate_factor(before: float, kl: float, target_kl: float, was_cut_short: bool)
     It aims at half of `target_kl`, taking the KL to grow with the square of the rate.
     """
     change = 0.5 if was_cut_short else np.clip(np.sqrt(target_kl / (2 * kl + 1e-12)), 0.5, 1.5)
-    return float(min(before * change, 1))
+    return float(min(before * change, _LARGEST_RATE_FACTOR))
 
 
 def cost_of_noise(

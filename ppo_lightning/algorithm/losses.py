@@ -11,7 +11,9 @@ MEASURES = ("policy_gradient_loss", "value_loss", "entropy_loss", "approx_kl", "
 POLICY_LOSS, VALUE_LOSS, ENTROPY_LOSS, KL, CLIP_FRACTION = MEASURES
 
 
-def clipped_surrogate_loss(log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
+def clipped_surrogate_loss(
+    log_ratio: Tensor, advantage: Tensor, clip_range: float | Tensor
+) -> Tensor:
     """Return PPO's clipped surrogate loss, -mean(min(r A, clip(r, 1 - eps, 1 + eps) A)).
 
     Moving r further than eps from 1 earns nothing. Each sample's loss is computed as -r A, and for
@@ -19,7 +21,9 @@ def clipped_surrogate_loss(log_ratio: Tensor, advantage: Tensor, clip_range: flo
     """
     cost = -advantage
     losses = log_ratio.exp() * cost
-    if clip_range != math.inf:
+    if isinstance(clip_range, Tensor):
+        losses = losses.clamp(min=cost - clip_range * cost.abs())
+    elif clip_range != math.inf:
         losses = losses.clamp(min=cost.sub(cost.abs(), alpha=clip_range))
     return losses.mean()
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 # A spread below this share of a number's size, or of 1, is a simulator's round-off in float64.
@@ -19,11 +20,14 @@ class Moments(NamedTuple):
 
 def moments_of(rows: Tensor) -> Moments:
     """Return the mean and the variance of each column of `rows`, in float64."""
+    # MPS has no float64.
+    rows = rows.cpu() if rows.is_mps else rows
     # Subtract the first row, so that a constant has no variance and an offset costs no digits.
-    first = rows[0].cpu().double()
-    gaps = rows.cpu() - first
+    first = rows[0].double()
+    gaps = rows - first
     mean = gaps.mean(0)
-    return Moments(len(rows), (first + mean).numpy(), gaps.sub_(mean).square_().mean(0).numpy())
+    both = torch.stack([first + mean, gaps.sub_(mean).square_().mean(0)]).numpy(force=True)
+    return Moments(len(rows), *both)
 
 
 def varies(moments: Moments, is_float64: np.ndarray | bool) -> np.ndarray:

@@ -33,6 +33,7 @@ class RandomStream(enum.IntEnum):
     # Episodes that are run only once, during a fit, and those of a test.
     FRESH_EPISODES = 15
     TEST = 16
+    STAGGERING = 17
 
 
 def fresh_seed() -> int:

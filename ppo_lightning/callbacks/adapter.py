@@ -221,7 +221,10 @@ class LightningAdapter:
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
         if scaler is not None:
             return GradientStep(
-                backward, scaler.get_scale, [partial(_step_scaled, scaler, optimizers)]
+                backward,
+                scaler.get_scale,
+                [partial(_step_scaled, scaler, optimizers)],
+                is_scaled=True,
             )
         return GradientStep(backward, lambda: 1.0, list(map(step_of, optimizers)))
 

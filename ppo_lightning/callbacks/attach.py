@@ -15,6 +15,7 @@ from ppo_lightning.callbacks.jobs import ClusterJob
 from ppo_lightning.callbacks.loop import TrainingLoop
 from ppo_lightning.callbacks.metrics import MetricsLogger
 from ppo_lightning.callbacks.monitors import MonitorSupport
+from ppo_lightning.callbacks.placement import SmallPolicyOnCpu
 from ppo_lightning.callbacks.progress import replace_progress_bar
 from ppo_lightning.callbacks.saving import (
     RunCheckpoints,
@@ -94,6 +95,7 @@ def _prepare_to_fit(trainer: Trainer, module: LightningModule, run: LiveRun, bas
         job,
         wandb,
         FitSummary(run),
+        SmallPolicyOnCpu(trainer, module, run),
     ]
     callbacks[:] = [callback for callback in ordered if callback is not None]
 
@@ -110,4 +112,5 @@ _LIBRARY_CALLBACKS = (
         MonitorSupport,
     ),
     *(ThreadLimit, AgreeOnStopping, RunCheckpoints, ClusterJob, WandbExtras, FitSummary),
+    SmallPolicyOnCpu,
 )

@@ -5,6 +5,8 @@ epoch of one batch.
 """
 
 import contextlib
+import itertools
+import statistics
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -83,6 +85,7 @@ class TrainingLoop(Callback):
         self._adapter = adapter = LightningAdapter(trainer, module, self._base)
         adapter.accept_old_optimizers()
         refusals.check_start(trainer, run, adapter)
+        run.source.use_device(str(module.device))
         if run.has_new_rate:
             adapter.warn_of_unused_rate(base_rate(settings.learning_rate), bool(state.rollouts))
             run.has_new_rate = False
@@ -156,6 +159,11 @@ class TrainingLoop(Callback):
             if run.processes.has_crashed:
                 self.rollout_source.note_crash()
         self._summaries = [summary for summary, _ in outcomes]
+        logs = [summary.env_logs for summary in self._summaries]
+        run.env_logs = {
+            key: statistics.fmean(one[key] for one in logs if key in one)
+            for key in dict.fromkeys(itertools.chain(*logs))
+        }
         run.incoming_steps = sum(summary.env_steps for summary in self._summaries)
         for group, (policy, rollout) in enumerate(zip(policies.values(), rollouts, strict=True)):
             seen = [summary.groups[group] for summary in self._summaries]

@@ -73,13 +73,14 @@ class MetricsLogger(Callback):
         private.swap_log_interval(trainer, int(self._is_due))
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
-        """Build and publish the rollout's `rollout/`, `train/` and `time/` metrics."""
+        """Build and publish the rollout's `rollout/`, `env/`, `train/` and `time/` metrics."""
         run, state = self._run, self._run.state
         seconds = time.perf_counter() - self._started
         state.seconds = self._seconds_before + seconds
         run.row = row = episode_metrics(state.recent_episodes, run.settings.env_options.info_keys)
         if run.settings.env_options.max_restarts:
             row["rollout/restarts"] = state.restarts
+        row |= {f"env/{name}": value for name, value in run.env_logs.items()}
         row |= {f"train/{name}": value for name, value in run.diagnostics.items()}
         row |= {
             "train/n_updates": state.passes,

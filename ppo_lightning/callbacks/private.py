@@ -1,12 +1,15 @@
 """Holds every use of Lightning's private API. The tests in tests/callbacks pin what it does."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from operator import attrgetter
 from typing import Any
 
 import lightning
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
@@ -54,6 +57,17 @@ def trainer_of(module: LightningModule) -> Trainer | None:
 def callbacks_of(trainer: Any) -> list[Callback]:
     """Return the Trainer's own mutable list of callbacks, which its class does not declare."""
     return trainer.callbacks
+
+
+@contextlib.contextmanager
+def on_the_cpu(strategy: Any) -> Iterator[None]:
+    """Make a `SingleDeviceStrategy` use the CPU within the block, whatever it was made for."""
+    before = strategy._root_device, strategy.accelerator
+    strategy._root_device, strategy.accelerator = torch.device("cpu"), CPUAccelerator()
+    try:
+        yield
+    finally:
+        strategy._root_device, strategy.accelerator = before
 
 
 def is_fast_dev_run(trainer: Any) -> bool:

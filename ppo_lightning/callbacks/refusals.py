@@ -52,6 +52,12 @@ def check_start(trainer: Trainer, run: LiveRun, adapter: TrainerAdapter) -> None
         )
     if run.multi_agent and not run.state.rollouts:
         run.multi_agent.require_known_sets(run.settings.sets)
+    if groups := run.unassigned_groups:
+        raise PPOError(
+            f"The simulator has the observation groups {', '.join(groups)}, and their names do not "
+            "tell which ones a deployed policy can see. List those in network.actor_keys. The "
+            "critic sees all."
+        )
     for method in filter(adapter.overrides, _NEVER_CALLED):
         raise PPOError(
             f"{method} would never be called, since PPOModule optimises manually. Move its work to "

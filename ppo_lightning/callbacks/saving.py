@@ -123,7 +123,7 @@ class RunCheckpoints(ModelCheckpoint):
         super().__init__(save_top_k=0, save_last=True)
         self.dirpath, self._run = dirpath, run
         self._saved_at = -float("inf")
-        self._is_against_random, self._excess = False, 0.0
+        self._is_against_random, self._excess, self._success_rate = False, 0.0, 0.0
         self._lock = contextlib.ExitStack()
         self._failure: Exception | None = None
         self.run_id: str | None = None
@@ -184,6 +184,7 @@ class RunCheckpoints(ModelCheckpoint):
             "best_score": None if self.best_model_score is None else float(self.best_model_score),
             "against_random": self._is_against_random,
             "excess": self._excess,
+            "success_rate": self._success_rate,
             "scored_under": self._scoring(),
         }
 
@@ -198,6 +199,7 @@ class RunCheckpoints(ModelCheckpoint):
             self.best_model_path = self._path("best")
             self.best_model_score = torch.tensor(float(score), dtype=torch.float64)
             self._is_against_random = state_dict.get("against_random", False)
+            self._success_rate = state_dict.get("success_rate", 0.0)
             self._excess = state_dict.get(
                 "excess", math.inf if self._run.settings.constraints else 0
             )
@@ -240,6 +242,7 @@ class RunCheckpoints(ModelCheckpoint):
             self.best_model_path = self._path("best")
             self.best_model_score = torch.tensor(score, dtype=torch.float64)
             self._is_against_random, self._excess = "eval/against_random" in row, excess
+            self._success_rate = row.get("eval/success_rate", 0.0)
             # last.ckpt too, or a resume from an older one could replace this with a worse best.
             self._save(trainer, "best", "last")
 
@@ -267,6 +270,10 @@ class RunCheckpoints(ModelCheckpoint):
         # A policy that is shown to satisfy the constraints beats any other. Else the nearer wins.
         if excess != self._excess:
             return excess < self._excess
+        rate = row.get("eval/success_rate", self._success_rate)
+        if self._run.settings.update.absorbing_success and rate != self._success_rate:
+            # Hovering near a goal would have the higher return.
+            return rate > self._success_rate
         if not self._is_against_random:
             return bool(score > best)
         # A random player is soon always beaten, so a tie goes to the later policy. The opponent

@@ -53,9 +53,7 @@ class WandbExtras(Callback):
         self._run, self._logger, self._saver = run, logger, saver
         self._parts = private.WandbLoggerParts(logger)
         # Recording a video needs an environment of its own.
-        self._records_videos = (
-            run.settings.evaluation.video and not run.settings.evaluation.reuse_envs
-        )
+        self._records_videos = run.settings.evaluation.video and not run.reuses_envs
         self._identity: dict[str, Any] | None = None
         # A run that the user opened with wandb.init is the user's to close.
         self._closes = self._parts.has_run or not getattr(sys.modules.get("wandb"), "run", None)

@@ -17,7 +17,7 @@ from gymnasium.spaces import Sequence
 from torch.optim import Optimizer
 
 from ppo_lightning.algorithm.moments import Moments, varies
-from ppo_lightning.envs.spaces.images import channels_setting, is_image, is_shorter_first
+from ppo_lightning.envs.spaces.images import channels_setting, is_camera, is_image, is_shorter_first
 from ppo_lightning.envs.spaces.leaves import leaves_of, rebuild
 from ppo_lightning.envs.spaces.observations import observed_leaves
 from ppo_lightning.errors import PPOError
@@ -85,8 +85,8 @@ def _from_format_3(checkpoint: dict[str, Any]) -> None:
 def _from_format_4(checkpoint: dict[str, Any]) -> None:
     """Upgrade a checkpoint from format version 4, so that its policy reads observations as before.
 
-    That format took an image's shorter end for the channels, and ignored the order of elements in
-    every `Sequence`. Both are now written into its settings.
+    That format took an image's shorter end for the channels, gave no CNN to a camera without
+    bounds, and ignored the order of elements in every `Sequence`. These become its settings.
     """
     stored, spaces = checkpoint["hyper_parameters"], checkpoint[SECTION]["spaces"]
     is_multi_agent, frames = isinstance(spaces, Mapping), stored["env_options"]["frame_stack"]
@@ -99,6 +99,8 @@ def _from_format_4(checkpoint: dict[str, Any]) -> None:
     )
     images = {leaf: is_shorter_first(leaf) for leaf in leaves + state if is_image(leaf)}
     stored["network"]["channels"] = channels_setting(images)
+    if any(map(is_camera, leaves + state)):
+        stored["network"]["cameras"] = False
     choose_from = stored["sets"]["choose_from"]
     chosen = choose_from.values() if isinstance(choose_from, Mapping) else [choose_from]
     unchosen = [leaf for leaf in leaves if leaf.key not in chosen] + state

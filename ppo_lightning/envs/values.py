@@ -42,7 +42,7 @@ Episode = dict[str, float]
 UNREPORTED, CHECKSUM = "unreported/", "checksum"
 # In a multi-agent episode, the key of an agent's own return is this prefix and the agent's name.
 RETURN_OF = "return/"
-COST = "cost/"
+COST, SUCCESS = "cost/", "info/is_success"
 _LIKE_AN_INFO = dict | Mapping | list | None
 
 
@@ -167,11 +167,11 @@ def read_ending(info: Mapping[str, Any], info_keys: Sequence[str]) -> Episode:
         return {}
     keys = [key for key in ("is_success", *info_keys) if info.get(key) is not None]
     reported = {f"info/{key}": _number(key, info[key]) for key in keys}
-    if "info/is_success" not in reported and not isinstance(info.get("success"), str | None):
+    if SUCCESS not in reported and not isinstance(info.get("success"), str | None):
         # So common a word may hold something else, such as a count, and that is no error.
         with contextlib.suppress(PPOError):
             if 0 <= (success := _number("success", info["success"])) <= 1:
-                reported["info/is_success"] = success
+                reported[SUCCESS] = success
     if isinstance(record := info.get(RECORD_KEY), Mapping) and "r" in record:
         reported["return"] = _number(RECORD_KEY, record["r"])
     return reported

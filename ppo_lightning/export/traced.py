@@ -9,10 +9,11 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppo_lightning.envs.spaces.arrays import zeros
+from ppo_lightning.envs.spaces.arrays import as_tensor
 from ppo_lightning.envs.spaces.layout import AGENT, OWN
 from ppo_lightning.envs.spaces.leaves import assemble
 from ppo_lightning.envs.spaces.observations import Observations
@@ -21,8 +22,6 @@ from ppo_lightning.export import traced_sets
 from ppo_lightning.policy.agents import AgentPolicy
 from ppo_lightning.policy.distributions import FORBIDDEN
 from ppo_lightning.torch_private import tree_leaves
-
-_CPU = torch.device("cpu")
 
 
 class StandalonePolicy(nn.Module):
@@ -36,7 +35,7 @@ class StandalonePolicy(nn.Module):
     def __init__(self, agent_policy: AgentPolicy, probabilities: bool) -> None:
         super().__init__()
         (policy, self._place, _), self._gives_probabilities = agent_policy, probabilities
-        self.policy = copy.deepcopy(policy).to(_CPU, torch.float32).requires_grad_(False)
+        self.policy = copy.deepcopy(policy).to("cpu", torch.float32).requires_grad_(False)
         layout = policy.layout
         if layout.pointers and policy.head.has_custom_distribution:
             raise PPOError(
@@ -125,7 +124,7 @@ class StandalonePolicy(nn.Module):
                 value, own = traced_sets.example_of([s for s in layout.sets if s.leaf is leaf])
                 names, varying = names + own, varying + tree_leaves(value)
             elif is_needed:
-                value = zeros((2, *leaf.shape), leaf.space.dtype, _CPU)
+                value = as_tensor(np.zeros((2, *leaf.shape), leaf.space.dtype), None)
                 if leaf is layout.mask_leaf and self.policy.layout.pointers:
                     varying.append(value := value.new_ones(2, self._mask_size))
                 names.append(leaf.name)

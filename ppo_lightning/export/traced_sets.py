@@ -5,11 +5,12 @@ All the sets in one batch must have the same number of elements.
 
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium.spaces import Graph
 from torch import Tensor
 
-from ppo_lightning.envs.spaces.arrays import zeros
+from ppo_lightning.envs.spaces.arrays import as_tensor
 from ppo_lightning.envs.spaces.leaves import assemble
 from ppo_lightning.envs.spaces.observations import Observations
 from ppo_lightning.envs.spaces.sets import SetLayout
@@ -17,7 +18,7 @@ from ppo_lightning.policy.distributions import FORBIDDEN
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.policy.sets import SetElements
 
-_CPU, EXAMPLE_SIZE = torch.device("cpu"), 5
+EXAMPLE_SIZE = 5
 
 
 def example_of(layouts: list[SetLayout]) -> tuple[Any, list[str]]:
@@ -29,7 +30,10 @@ def example_of(layouts: list[SetLayout]) -> tuple[Any, list[str]]:
 
     def stacked(layout: SetLayout) -> Any:
         count = EXAMPLE_SIZE + layout.are_edges
-        ones = (zeros((2, count, *leaf.shape), leaf.space.dtype, _CPU) for leaf in layout.parts)
+        ones = (
+            as_tensor(np.zeros((2, count, *leaf.shape), leaf.space.dtype), None)
+            for leaf in layout.parts
+        )
         return assemble(layout.element, (map(torch.ones_like, ones) if layout.is_table else ones))
 
     names = [leaf.name for layout in layouts for leaf in layout.parts]

@@ -146,6 +146,9 @@ class KernelBackend:
         """Return the approximate KL divergence that the last `forward` measured."""
         return self._measures[-1][KL]
 
+    def stop_if(self, is_past_limit: Any) -> bool:
+        return bool(is_past_limit)
+
     def backward(self) -> None:
         """Compute the gradients for the last `forward`, and average them over the processes."""
         self._backward(len(self._distinct), self._columns, self._rows, _NOTHING)

@@ -184,13 +184,13 @@ class FusedEngine(Engine):
         if self.processes.count == 1 or not self._is_one_kernel:
             return rollout, rewards
         # Arrays pickle in a fraction of the time that tensors take.
-        fields = vars(rollout) | {"present": None, "reward_grid": None}
+        fields = vars(rollout) | dict.fromkeys(("present", "layout", "reward_grid"))
         arrays = tree_map_only(Tensor, lambda tensor: tensor.numpy(force=True), (fields, rewards))
         if not (gathered := self.processes.gather(arrays)):
             return rollout, rewards
         joined = join([Rollout(**fields) for fields, _ in gathered])
         rewards = torch.from_numpy(np.concatenate([rewards for _, rewards in gathered]))
-        return joined.replace(present=rollout.present), rewards
+        return joined.replace(present=rollout.present, layout=rollout.layout), rewards
 
     def estimate_advantages(self, batch: PreparedRollout) -> AdvantageEstimates:
         """Return a rollout's values, advantages and returns, with the critic run in kernels.

@@ -13,7 +13,7 @@ from ppo_lightning.rollout.state import RunState
 from ppo_lightning.settings.options import Settings
 from ppo_lightning.update.adapter import TrainerAdapter
 from ppo_lightning.update.engine import Engine
-from ppo_lightning.update.engine_selector import EngineSelector, is_small_mlp
+from ppo_lightning.update.engine_selector import EngineSelector, is_faster_on_the_cpu
 from ppo_lightning.update.torch_engine import TorchEngine
 
 if TYPE_CHECKING:
@@ -195,7 +195,7 @@ def _explain(policy: Policy, obstacle: str | None) -> str:
     """Return the log line that says which engine was chosen, and why."""
     if obstacle is None:
         return "Engine: fused, because the kernels know the networks, on the CPU and in float32."
-    advice = policy.device.type != "cpu" and is_small_mlp(policy)
+    advice = policy.device.type != "cpu" and is_faster_on_the_cpu(policy)
     return f"Engine: torch, because {obstacle}." + advice * (
         ' A policy this small usually trains faster with accelerator="cpu".'
     )

@@ -12,7 +12,12 @@ from ppo_lightning.envs.spaces.leaves import EnvSpaces, MultiAgentSpaces, leaves
 from ppo_lightning.errors import PPOError
 from ppo_lightning.settings.options import SetOptions, Settings
 
-_NAMING_KEYS = ("network.critic_only_keys", "normalize.observations", "sets.ordered")
+_NAMING_KEYS = (
+    "network.actor_keys",
+    "network.critic_only_keys",
+    "normalize.observations",
+    "sets.ordered",
+)
 
 
 class AgentSlot(NamedTuple):

@@ -216,7 +216,9 @@ def _reward_grid(data: TransitionArrays, order: np.ndarray, env_agents: np.ndarr
     depths = np.arange(len(order)) - np.searchsorted(columns, columns)
     shape = depths.max(initial=0) + 1, len(env_agents)
     grid = RewardGrid(np.zeros(shape), np.zeros(shape, bool), np.zeros(shape, bool))
-    for array, values in zip(grid, (data["rewards"][order], data["first"][order], 1), strict=True):
+    for array, values in zip(
+        grid[:3], (data["rewards"][order], data["first"][order], 1), strict=True
+    ):
         array[depths, columns] = values
     grid.first[0] |= ~grid.valid[0]
     return grid

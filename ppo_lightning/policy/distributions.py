@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppo_lightning.algorithm.noise import colored
+from ppo_lightning.algorithm.noise import DeviceGenerator, colored
 from ppo_lightning.algorithm.randomness import seeded_torch
 from ppo_lightning.envs.spaces.actions import UNBOUNDED, ActionLayout
+from ppo_lightning.envs.spaces.arrays import Array, as_tensor, cast, concatenate
 from ppo_lightning.errors import PPOError
 from ppo_lightning.settings.options import NetworkOptions
 from ppo_lightning.settings.references import resolve
@@ -29,8 +30,12 @@ _MAX_DEVIATIONS = 12.0
 
 
 def draw_noise(
-    actions: ActionLayout, rows: int, rng: np.random.Generator, n_envs: int = 1, exponent: float = 0
-) -> np.ndarray:
+    actions: ActionLayout,
+    rows: int,
+    rng: np.random.Generator | DeviceGenerator,
+    n_envs: int = 1,
+    exponent: float = 0,
+) -> Array:
     """Draw the random numbers that a distribution's `sample` turns into `rows` actions.
 
     Each row has a uniform number in (0, 1] for each discrete part of the action, and then a
@@ -40,12 +45,12 @@ def draw_noise(
     """
     if exponent:
         white = rng.standard_normal((rows // n_envs, n_envs * actions.width))
-        noise = colored(white, exponent).astype(np.float32, order="C").reshape(rows, actions.width)
-        choices = torch.from_numpy(noise[:, : len(actions.segments)])
+        noise = cast(colored(white, exponent).reshape(rows, actions.width), np.float32)
+        choices = as_tensor(noise[:, : len(actions.segments)], None)
         choices.copy_(torch.special.ndtr(choices).clamp(min=2**-24))
         return noise
     uniform = 1 - rng.random((rows, len(actions.segments)), np.float32)
-    return np.hstack([uniform, rng.standard_normal((rows, actions.n_gaussian), np.float32)])
+    return concatenate([uniform, rng.standard_normal((rows, actions.n_gaussian), np.float32)], 1)
 
 
 class Categoricals(NamedTuple):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ppo_lightning.envs.spaces.images import is_camera
 from ppo_lightning.envs.spaces.leaves import SpaceLeaf
 
 # The shortest side that the Nature CNN can take: it shrinks a shorter one to nothing.
@@ -27,7 +28,8 @@ class PixelScaling(nn.Module):
     """Converts images from the environment's layout to floats of [batch, channels, height, width].
 
     The leaf says which axis holds the channels. Stacked frames become channels too. Values are
-    divided by the space's upper bound, or with `by_root` by its square root.
+    divided by the space's upper bound, or with `by_root` by its square root. A camera's values,
+    which have no such bound, are left as they are.
     """
 
     scale: Tensor
@@ -36,7 +38,7 @@ class PixelScaling(nn.Module):
         super().__init__()
         self.shape, self.channels_first, (self.height, self.width) = _geometry(leaf)
         self.channels = leaf.size // (self.height * self.width)
-        scale = torch.tensor(1 / (float(np.max(leaf.space.high)) or 1))
+        scale = torch.tensor(1.0 if is_camera(leaf) else 1 / (float(np.max(leaf.space.high)) or 1))
         self.register_buffer("scale", scale.sqrt() if by_root else scale, persistent=False)
 
     def places(self) -> np.ndarray:
@@ -105,6 +107,8 @@ def cnn(leaf: SpaceLeaf, image_features: int | None) -> tuple[nn.Sequential, int
         # A grid may hold small codes under a bound of 255. Divided by that, they would be drowned
         # by the first biases, so they are divided by its square root, and a GroupNorm follows.
         pixels = PixelScaling(leaf, by_root=True)
+    if is_grid(leaf) or is_camera(leaf):
+        # This also makes the network indifferent to a camera's units, which nothing declares.
         layers.insert(1, nn.GroupNorm(1, plan[0][0]))
     features = image_features or features
     last = nn.Linear(channels * math.prod(sides), features)

@@ -22,7 +22,7 @@ from ppo_lightning.settings.options import NetworkOptions, Settings
 from ppo_lightning.settings.references import resolve
 from ppo_lightning.torch_private import tree_map_only
 
-ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
+ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 # A small last layer makes the first policy nearly the same in every state.
 _OUTPUT_GAINS = {"actor": 0.01, "critic": 1.0}
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ppo_lightning.envs.spaces.arrays import like
+from ppo_lightning.algorithm.noise import DeviceGenerator
+from ppo_lightning.envs.spaces.arrays import Array, like
 from ppo_lightning.envs.spaces.masks import find_empty_mask
 from ppo_lightning.envs.stepping.buffer import ActionChooser, RolloutBuffer
 from ppo_lightning.envs.values import to_numpy
@@ -29,13 +30,14 @@ class BehaviourPolicy(NamedTuple):
     device: torch.device = torch.device("cpu")
 
 
-def noise_for(steps: RolloutBuffer, rng: np.random.Generator, exponent: float = 0) -> np.ndarray:
+def noise_for(steps: RolloutBuffer, rng: np.random.Generator, exponent: float = 0) -> Array:
     """Draw the noise from which all the actions of a buffer are sampled.
 
     It is drawn by step and environment, so the order in which the environments step changes no
     action. An `exponent` above 0 correlates it in time.
     """
-    return draw_noise(steps.layout.actions, len(steps.valid), rng, steps.n_envs, exponent)
+    source = DeviceGenerator(rng, steps.device) if steps.device else rng
+    return draw_noise(steps.layout.actions, len(steps.valid), source, steps.n_envs, exponent)
 
 
 def by_policy(policy: Policy, rng: np.random.Generator | None) -> BehaviourPolicy:

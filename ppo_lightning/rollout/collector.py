@@ -14,11 +14,12 @@ import numpy as np
 from ppo_lightning.algorithm.moments import Moments
 from ppo_lightning.algorithm.schedules import coefficients_at
 from ppo_lightning.algorithm.seeds import RandomStream, generator, spawn_seeds
-from ppo_lightning.envs.spaces.arrays import like
+from ppo_lightning.envs.spaces.arrays import Array, like
 from ppo_lightning.envs.stepping.base import EnvRunner, SingleAgentRunner
 from ppo_lightning.envs.stepping.buffer import ActionChooser, RolloutBuffer, UnusableValueError
 from ppo_lightning.envs.stepping.local import LocalRunner
 from ppo_lightning.envs.stepping.single import AttributeSchedule, EpisodeReplay, ReplayMismatchError
+from ppo_lightning.envs.stepping.vector import VectorEnvRunner
 from ppo_lightning.envs.values import (
     CHECKSUM,
     UNREPORTED,
@@ -40,7 +41,7 @@ _EVALUATION_STEPS = 100
 _NO_REPLAY = "these environments cannot be replayed"
 E = TypeVar("E", bound=EnvRunner)
 # An engine's `act`: given a buffer and sampling noise, it opens a context that chooses actions.
-Act = Callable[[RolloutBuffer, np.ndarray], AbstractContextManager[ActionChooser]]
+Act = Callable[[RolloutBuffer, Array], AbstractContextManager[ActionChooser]]
 
 
 class RolloutStatistics(NamedTuple):
@@ -75,6 +76,8 @@ class RolloutSummary(NamedTuple):
     returns_by_env: list[list[float]]
     # The requested info keys that some step's info has lacked.
     sparse_keys: set[str]
+    # The mean of each number that a simulator has logged.
+    env_logs: dict[str, float]
 
 
 class CollectedSteps(NamedTuple):
@@ -105,10 +108,10 @@ class Collector(abc.ABC, Generic[E]):
         self._state, self._seed, self._rank = state, state.seed, rank
         options = self._options = settings.env_options
         self._replay_limit = REPLAY_LIMIT if options.replay_limit is None else options.replay_limit
-        if options.stagger and not isinstance(envs, LocalRunner):
+        if options.stagger and not envs.can_stagger:
             raise PPOError(
-                "env_options.stagger needs separate single-agent environments, and not a batched "
-                "or multi-agent one. Set it to false."
+                "env_options.stagger needs separate single-agent environments, or a simulator with "
+                "episode_length_buf and max_episode_length. Set it to false."
             )
         # An environment whose episode ends at step `closes_at` of a rollout or later goes idle.
         self._capacity, self._closes_at, self._cutoff = settings.n_steps, math.inf, math.inf
@@ -169,7 +172,9 @@ class Collector(abc.ABC, Generic[E]):
             map(RolloutStatistics.of, collected.rollouts, collected.has_masks, self._policies)
         )
         rollouts = [
-            part.narrowed(statistics.observation_moments).replace(present=policy.presenter())
+            part.narrowed(statistics.observation_moments).replace(
+                present=policy.presenter(), layout=policy.layout.observations
+            )
             for policy, part, statistics in zip(
                 self._policies, collected.rollouts, groups, strict=True
             )
@@ -189,6 +194,7 @@ class Collector(abc.ABC, Generic[E]):
             restarts,
             returns,
             collected.keys_seen.lacked,
+            self._envs.take_logs(),
         )
 
     def _check_costs(self, collected: CollectedSteps) -> None:
@@ -207,7 +213,7 @@ class Collector(abc.ABC, Generic[E]):
         place = self._rank, number, *range(1, self._state.crashes + 1)
         return spawn_seeds(self._envs.n_envs, self._seed, RandomStream.ENVIRONMENTS, *place)
 
-    def _noise(self, steps: RolloutBuffer, rng: np.random.Generator) -> np.ndarray:
+    def _noise(self, steps: RolloutBuffer, rng: np.random.Generator) -> Array:
         """Draw the noise from which a rollout's actions are sampled."""
         exponent = coefficients_at(self._settings, self._state.env_steps).noise_exponent
         return noise_for(steps, rng, exponent)
@@ -333,6 +339,12 @@ class SingleAgentCollector(Collector[SingleAgentRunner]):
         steps.add_memory(policy.state_size)
         steps.elapsed, steps.closes_at, self._reset_at = self.elapsed, self._closes_at, number
         self._tracker = EpisodeTracker(n_envs, steps.layout.constraints)
+        is_staggered = self._options.stagger and not self._options.whole_episodes
+        if is_staggered and isinstance(self._envs, VectorEnvRunner):
+            rng = generator(self._seed, RandomStream.STAGGERING, self._rank, number)
+            self._tracker.skipped = self._envs.stagger(rng)
+        # The steps of each episode that were skipped, until a rollout has been told of them.
+        self._head_starts = self._tracker.skipped.copy()
         # For each episode in progress, while it is short enough to replay: a row for each step,
         # with its action and then the checksum of the observation that the action answered.
         self._histories = [np.zeros((0, steps.layout.actions.width + 1))] * n_envs
@@ -347,30 +359,31 @@ class SingleAgentCollector(Collector[SingleAgentRunner]):
         # A very short buffer can hold nothing but reset steps.
         while not steps.grid(steps.valid).any():
             if steps.length:
+                self._tracker.finished(steps)
                 steps.rewind()
             run_steps(self._envs, steps, act(steps, self._noise(steps, rng)), steps.capacity)
         episodes = self._tracker.finished(steps)
         if self._envs.sub_envs and not self._options.whole_episodes:
             self._extend_histories(steps)
-        rollout = Rollout.from_steps(steps)
+        rollout = Rollout.from_steps(steps, self._head_starts)
+        self._head_starts = np.zeros_like(self._head_starts)
         steps.rewind()
         self.elapsed = steps.elapsed
-        if self._options.stagger:
-            self._stagger(steps, number + 1)
+        if self._options.stagger and isinstance(self._envs, LocalRunner):
+            self._stagger(self._envs, steps, number + 1)
         return CollectedSteps(
             [rollout], [steps.has_own_masks], episodes, rollout.n_samples, steps.keys
         )
 
-    def _stagger(self, steps: RolloutBuffer, rollouts: int) -> None:
+    def _stagger(self, envs: LocalRunner, steps: RolloutBuffer, rollouts: int) -> None:
         """Reset one environment early, so that long episodes do not all run in phase.
 
         k rollouts after all were reset, environment k starts over if it is still in phase in a long
         episode. Otherwise each rollout would show one part of the episode, and the policy would
         forget the rest.
         """
-        envs, env, lengths = self._envs, rollouts - self._reset_at, self._lengths()
+        env, lengths = rollouts - self._reset_at, self._lengths()
         if env < envs.n_envs and lengths[env] == lengths[0] >= self._capacity:
-            assert isinstance(envs, LocalRunner)
             envs.start_over(steps, env, self._seeds(rollouts)[env])
             self._tracker.totals[env], self._histories[env] = 0, self._histories[env][:0]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -41,12 +42,15 @@ def opening_returns(first_returns: Sequence[list[float]]) -> list[float]:
 class EpisodeTracker:
     """Adds up the length, the return and the costs of each environment's current episode.
 
-    `totals` has a row for each environment, with its columns in that order.
+    `totals` has a row for each environment, with its columns in that order. `skipped` holds the
+    steps by which each current episode was started late. Such an episode is not a whole one, so it
+    is not reported.
     """
 
     def __init__(self, n_envs: int, constraints: Sequence[str]) -> None:
         self._names = ["length", "return", *(COST + key for key in constraints)]
         self.totals = np.zeros((n_envs, len(self._names)))
+        self.skipped = np.zeros(n_envs, np.int64)
 
     @property
     def lengths(self) -> np.ndarray:
@@ -57,14 +61,35 @@ class EpisodeTracker:
         costs = steps.grid(steps.infos)[..., : len(self._names) - 2]
         sums = np.dstack([steps.grid(steps.valid), steps.grid(steps.rewards), costs]).cumsum(0)
         episodes = []
-        for row, report in sorted(steps.endings, key=lambda ending: ending[0]):
-            t, env = divmod(row, steps.n_envs)
-            if report is not None:
-                totals = (self.totals[env] + sums[t, env]).tolist()
-                episodes.append((env, dict(zip(self._names, totals, strict=True)) | report))
-            self.totals[env] = -sums[t, env]
+        if steps.endings:
+            rows, reports = zip(*sorted(steps.endings, key=itemgetter(0)), strict=True)
+            times, envs = np.divmod(rows, steps.n_envs)
+            totals, skipped = self._close(envs, sums[times, envs])
+            episodes = [
+                (env, dict(zip(self._names, own, strict=True)) | report)
+                for env, own, report, late in zip(
+                    envs.tolist(), totals, reports, skipped, strict=True
+                )
+                if report is not None and not late
+            ]
         self.totals = self.totals + sums[-1]
         return episodes
+
+    def _close(self, envs: np.ndarray, sums: np.ndarray) -> tuple[list[list[float]], list[int]]:
+        """End an episode in each of `envs`, in that order. Return their totals and skipped steps.
+
+        `sums` holds what each one's environment had added up in this rollout when it ended.
+        """
+        order = np.argsort(envs, kind="stable")
+        envs, sums = envs[order], sums[order]
+        is_first = np.diff(envs, prepend=-1) != 0
+        # An environment's later episodes begin where its previous one ended.
+        totals = sums + np.where(is_first[:, None], self.totals[envs], -np.roll(sums, 1, 0))
+        skipped = self.skipped[envs] * is_first
+        is_last = np.roll(is_first, -1)
+        self.totals[envs[is_last]], self.skipped[envs] = -sums[is_last], 0
+        back = np.argsort(order)
+        return totals[back].tolist(), skipped[back].tolist()
 
     def so_far(self, env: int) -> Episode:
         """Return the totals of one environment's unfinished episode."""
@@ -75,11 +100,13 @@ class RewardGrid(NamedTuple):
     """A rollout's rewards in full precision, laid out as [steps, environments].
 
     `first` marks the steps that begin an episode, and `valid` those that are transitions.
+    `head_starts` holds the steps by which each environment's episode was started late.
     """
 
     rewards: np.ndarray
     first: np.ndarray
     valid: np.ndarray
+    head_starts: np.ndarray | int = 0
 
     def blank(self) -> "RewardGrid":
         """Return a copy with the same episode boundaries and rewards of 0, as for a cost critic."""
@@ -112,7 +139,9 @@ class RewardGrid(NamedTuple):
 
         `carried` holds those last counts from the rollout before.
         """
-        ages = self._running_sums(self.valid, carried, 1.0)
+        steps = self.valid.astype(float)
+        steps[0] += self.head_starts
+        ages = self._running_sums(steps, carried, 1.0)
         return ages.T[self.valid.T], ages[-1].copy()
 
     def _running_sums(self, terms: np.ndarray, carried: np.ndarray, gamma: float) -> np.ndarray:

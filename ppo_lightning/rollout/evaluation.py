@@ -219,10 +219,9 @@ def evaluate(
 ) -> Evaluation:
     """Run `n_episodes` evaluation episodes, and return their results.
 
-    `behaviours` chooses the actions, with one entry for each group of agents. `behaviours` chooses
-    the actions, with one entry for each group of agents. Episode k always has the same seed,
-    however many environments there are. An episode is cut at `cutoff` if it has no time limit, and
-    in any case at `max_steps`.
+    `behaviours` chooses the actions, with one entry for each group of agents. Episode k always has
+    the same seed, however many environments there are. An episode is cut at `cutoff` if it has no
+    time limit, and in any case at `max_steps`.
     """
     seeds = spawn_seeds(n_episodes, seed, RandomStream.EVALUATION)
     # A time limit ends episodes by itself, but may count each life of a video game anew.

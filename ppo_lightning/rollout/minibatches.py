@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ppo_lightning.algorithm.noise import DeviceGenerator
+from ppo_lightning.envs.spaces.arrays import Array
 from ppo_lightning.policy.memory import SequenceIndex
 from ppo_lightning.rollout.rollout import Rollout
 from ppo_lightning.settings.options import Settings
@@ -17,7 +19,7 @@ class MinibatchOrder(NamedTuple):
     For a recurrent policy, `opens` marks the places in `order` where a sequence begins.
     """
 
-    order: np.ndarray
+    order: Array
     bounds: np.ndarray
     opens: np.ndarray | None = None
 
@@ -34,7 +36,8 @@ def draw_minibatches(
     """Shuffle a rollout's samples into minibatches. A recurrent policy's stay in sequences."""
     bounds = _bounds(rollout.n_samples, rollout.shares, settings.batch_size)
     if rollout.states is None:
-        return MinibatchOrder(rng.permutation(rollout.n_samples), bounds)
+        source = DeviceGenerator(rng, rollout.actions.device) if rollout.is_from_device else rng
+        return MinibatchOrder(source.permutation(rollout.n_samples), bounds)
     # Cut the trajectories into sequences, at a new offset in each epoch, and shuffle those whole.
     length = settings.network.sequence_length
     trajectory_starts = np.repeat(np.cumsum(rollout.lengths) - rollout.lengths, rollout.lengths)

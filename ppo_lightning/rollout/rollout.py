@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ppo_lightning.algorithm.moments import Moments, varies
-from ppo_lightning.envs.spaces.arrays import as_tensor
-from ppo_lightning.envs.spaces.observations import Observations
+from ppo_lightning.envs.spaces.arrays import as_tensor, like
+from ppo_lightning.envs.spaces.observations import ObservationLayout, Observations
 from ppo_lightning.envs.stepping.buffer import RolloutBuffer
-from ppo_lightning.envs.values import to_numpy
+from ppo_lightning.envs.values import SUCCESS, to_numpy
 from ppo_lightning.errors import PPOError
 from ppo_lightning.rollout.episodes import RewardGrid
 
@@ -78,11 +78,18 @@ class Rollout(SimpleNamespace):
     # The final observation of each sample that terminated. The critic has no use for these.
     terminals: Observations
     lacks_finals: bool = False
+    # [samples], true where an episode terminated with a success. With several agents, it is None.
+    succeeded: np.ndarray | None = None
+    # Whether `update.absorbing_success` has raised the reward of a success.
+    pays_successes: bool = False
+    # Whether the samples were collected on an accelerator, and have never left it.
+    is_from_device: bool = False
     reward_grid: RewardGrid
     # The number of samples that each process updates on.
     shares: tuple[int, ...]
     # Turns raw observations into the form that the networks get.
     present: Callable[[Observations], Any]
+    layout: ObservationLayout
 
     @property
     def inputs(self) -> Any:
@@ -174,7 +181,10 @@ class Rollout(SimpleNamespace):
         """
 
         def column(name: str, rows: np.ndarray = rows) -> Tensor:
-            return as_tensor(arrays[name][rows], device)
+            return as_tensor(arrays[name][like(rows, arrays[name])], device)
+
+        def finals_where(flags: np.ndarray) -> Observations:
+            return finals.take(like(np.flatnonzero(flags[last]), finals.features))
 
         terminated = arrays["terminated"][rows]
         cut_short = last & ~terminated
@@ -182,10 +192,10 @@ class Rollout(SimpleNamespace):
         successor[cut_short] = len(rows) + np.arange(cut_short.sum())
         observed = np.concatenate([rows, following[cut_short]])
         observations = observations_at(observed)
-        observations.put(slice(len(rows), None), finals.take(np.flatnonzero(cut_short[last])))
+        observations.put(slice(len(rows), None), finals_where(cut_short))
         states = column("states", observed) if arrays["states"].shape[1] else None
         if states is not None:
-            states[np.flatnonzero(arrays["first"][rows])] = 0
+            states.index_fill_(0, like(np.flatnonzero(arrays["first"][rows]), states), 0)
         return cls(
             observations=observations.to(device),
             states=states,
@@ -201,27 +211,39 @@ class Rollout(SimpleNamespace):
             ),
             last=as_tensor(last, device),
             lengths=np.diff(np.flatnonzero(last), prepend=-1),
-            terminals=finals.take(np.flatnonzero(terminated[last])).to(device),
+            terminals=finals_where(terminated).to(device),
             **{name: column(name) for name in ("actions", "log_probs", "terminated", "truncated")},
             **more,
         )
 
     @classmethod
-    def from_steps(cls, steps: RolloutBuffer) -> "Rollout":
-        """Build a rollout from a buffer. Each environment's valid steps form its trajectories."""
+    def from_steps(cls, steps: RolloutBuffer, head_starts: np.ndarray | int = 0) -> "Rollout":
+        """Build a rollout from a buffer. Each environment's valid steps form its trajectories.
+
+        `head_starts` holds the steps by which each environment's episode was started late.
+        """
         env, t = np.nonzero(steps.grid(steps.valid).T)
         rows = t * steps.n_envs + env
         following = rows + steps.n_envs
         # A step that is not valid follows the rollout's end, or a failure of the environment.
         is_valid = np.append(steps.grid(steps.valid), np.zeros(steps.n_envs, bool))
         last = steps.terminated[rows] | steps.truncated[rows] | ~is_valid[following]
-        finals = steps.observations.take(following[last])
+        finals = steps.observations.take(like(following[last], steps.log_probs))
         # Where a reset has overwritten an episode's final observation, put the kept one back.
         place, (kept_rows, kept) = np.zeros(len(steps.valid), np.int64), steps.finals()
         place[rows[last]] = np.arange(len(finals.features))
-        finals.put(place[kept_rows], kept)
-        grids = (steps.grid(array).copy() for array in (steps.rewards, steps.first, steps.valid))
-        more = {"lacks_finals": steps.lacks_finals, "reward_grid": RewardGrid(*grids)}
+        finals.put(like(place[kept_rows], steps.log_probs), kept)
+        rewards, first, valid = (
+            steps.grid(a).copy() for a in (steps.rewards, steps.first, steps.valid)
+        )
+        succeeded = np.zeros(len(steps.valid), bool)
+        succeeded[[row for row, one in steps.endings if one and one.get(SUCCESS) == 1]] = True
+        more = {
+            "lacks_finals": steps.lacks_finals,
+            "reward_grid": RewardGrid(rewards, first, valid, head_starts),
+            "succeeded": (succeeded & steps.terminated)[rows],
+            "is_from_device": steps.device is not None,
+        }
         detach = steps.detach_observations
         return cls.of(
             vars(steps),

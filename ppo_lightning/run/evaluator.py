@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ppo_lightning.algorithm.seeds import RandomStream, one_seed
 from ppo_lightning.envs.making.recipe import EnvIdentity, env_identities, naming
 from ppo_lightning.envs.making.source import EnvSource
@@ -74,7 +76,9 @@ class PolicyEvaluator:
             rollout_source.restarts if rollout_source else restarts,
         )
         multi_agent, policies = self._resized_for(source, policies)
-        envs = source.open(policies[0].layout, multi_agent, wanted, None, restarts)
+        # Under `Trainer.test`, a simulator would make tensors that it could not change afterwards.
+        with torch.inference_mode(False):
+            envs = source.open(policies[0].layout, multi_agent, wanted, None, restarts)
         with contextlib.closing(envs):
             return evaluate_in(envs, policies, self.run.state, *how)
 
@@ -97,14 +101,14 @@ class PolicyEvaluator:
     def borrows_training_envs(self, as_in_training: bool) -> bool:
         """Return whether an evaluation during a fit runs in the training environments.
 
-        It does with `evaluation.reuse_envs`. One that the user did not ask for also does if more
+        It does if the run reuses them. One that the user did not ask for also does if more
         environments cannot be made freely, because it must work with any `env`.
         """
         options = self.run.settings.evaluation
         is_unasked = as_in_training or (
             self.run.is_scored_unasked and not (options.every or options.env or options.kwargs)
         )
-        return options.reuse_envs or (is_unasked and not self.run.source.can_make_extra_envs)
+        return self.run.reuses_envs or (is_unasked and not self.run.source.can_make_extra_envs)
 
     def stepping_together(self, as_in_training: bool) -> int:
         """Return how many environments step together in an evaluation, however few its episodes."""
@@ -202,4 +206,4 @@ class PolicyEvaluator:
             self.run.source.release()
         settings = settings.changed({"env_options.kwargs": {**options.kwargs, **own}})
         (first,) = self._env_identities(1, self._seed(in_training), in_training)
-        return EnvSource(env, settings, first, setting)
+        return EnvSource(env, settings, first, setting, self.run.source.device)

@@ -25,16 +25,21 @@ from ppo_lightning.update.preset import stored_values
 
 _PROGRESS = "_progress"
 # The settings that, if left at None, are inferred from the spaces.
-INFERRED_FROM_SPACES = ("network.channels", "sets.ordered")
+INFERRED_FROM_SPACES = ("network.channels", "network.cameras", "sets.ordered")
 
 
-def _observation_formats(layout: SpaceLayout) -> list[bool]:
-    """Return whether each observed image is channels-first, and each observed set is ordered.
+def _observation_formats(layout: SpaceLayout) -> list[Any]:
+    """Return what the settings have decided about how the networks read an observation.
 
-    A set is a part of the observation with any number of elements, such as a `Sequence`.
+    That is which parts are images and where their channels are, which sets are ordered, and which
+    parts the actor sees.
     """
-    images, sets = layout.observations.images, layout.observations.sets
-    return [leaf.channels_first for leaf in images] + [one.is_ordered for one in sets]
+    observations = layout.observations
+    return [
+        [(leaf.path, leaf.channels_first) for leaf in observations.images],
+        [one.is_ordered for one in observations.sets],
+        [leaf.path for leaf in observations.public],
+    ]
 
 
 @dataclass
@@ -61,6 +66,12 @@ class LiveRun:
     # The evaluation options of a policy that was loaded with another environment. They last only
     # until a fit, which uses the stored options so that its evaluation stays held out.
     as_loaded: EvaluationOptions | None = None
+    # The settings that the user left to a simulator's conventions.
+    left_to_env: Sequence[str] = ()
+    # A simulator's observation groups, if nothing has said which of them the actor may see.
+    unassigned_groups: Sequence[str] = ()
+    # Whether the user is known to have asked for the Trainer's accelerator.
+    is_device_chosen: bool = False
     # What the preset would have chosen without demonstrations, where that differs.
     choices_from_scratch: dict[str, Any] = field(default_factory=dict)
     # Whether the user has given a `learning_rate` that the run has not yet trained with.
@@ -77,6 +88,8 @@ class LiveRun:
         # The diagnostics of the latest update, and the latest rollout's whole row of metrics.
         self.diagnostics: dict[str, float] = {}
         self.row: dict[str, float] = {}
+        # What a simulator logged during the latest rollout.
+        self.env_logs: dict[str, float] = {}
         # The latest evaluation, and what it and any further episodes showed of each constraint.
         self.evaluation: Evaluation | None = None
         self.cost_estimates: dict[str, CostEstimate] = {}
@@ -86,6 +99,16 @@ class LiveRun:
     @property
     def budget_is_spent(self) -> bool:
         return self.state.env_steps >= self.settings.total_timesteps
+
+    @property
+    def reuses_envs(self) -> bool:
+        """Whether an evaluation during training runs in the training environments.
+
+        A batched simulator is reused unasked, since many allow no second instance.
+        """
+        options = self.settings.evaluation
+        has_own_env = options.env is not None or bool(options.kwargs)
+        return options.reuse_envs or (self.source.is_one_simulator and not has_own_env)
 
     @property
     def are_rivals(self) -> bool:
@@ -143,13 +166,15 @@ class LiveRun:
         return formats_changed or of_the_weights(self.settings) != of_the_weights(before)
 
     def _keep_observation_formats(self, stored: Mapping[str, Any]) -> bool:
-        """Read observations with a checkpoint's image channel order and sequence ordering.
+        """Adopt a checkpoint's values for what is inferred from the spaces or from a simulator.
 
-        Those are the settings `network.channels` and `sets.ordered`, which are adopted unless the
-        user set them. Returns whether that has changed how observations are stored as arrays.
+        An example is `network.channels`. Settings that the user gave are kept. Returns whether that
+        has changed how the networks read an observation.
         """
         names = [name for name in INFERRED_FROM_SPACES if attrgetter(name)(self.settings) is None]
         values = {k: v for k, v in stored_values(stored, names).items() if v is not None}
+        values |= stored_values(stored, self.left_to_env)
+        self.unassigned_groups = ()
         if not values:
             return False
         self.settings = self.settings.changed(values)

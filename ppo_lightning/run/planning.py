@@ -9,6 +9,7 @@ from ppo_lightning.checkpoint.checks import POLICY_SETTINGS
 from ppo_lightning.checkpoint.content import SWITCHES
 from ppo_lightning.checkpoint.file import read_checkpoint
 from ppo_lightning.checkpoint.policies import CUSTOM_PARTS
+from ppo_lightning.envs.making.implied import IMPLIED_SETTINGS
 from ppo_lightning.envs.making.recipe import env_identities
 from ppo_lightning.envs.making.source import EnvSource, StoredEnv
 from ppo_lightning.envs.spaces.layout import require_same
@@ -39,10 +40,10 @@ def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]
     )
     check_footprint(given, given.n_envs or 1)
     spaces = source.spaces()
-    implied = {} if isinstance(env, StoredEnv) else dict(source.probe().implied_settings)
-    given = given.changed(
-        {name: value for name, value in implied.items() if not given.was_given(name)}
-    )
+    probe = None if isinstance(env, StoredEnv) else source.probe()
+    left_to_env = [name for name in IMPLIED_SETTINGS if not _is_decided(name, given)]
+    implied = dict(probe.implied_settings) if probe else {}
+    given = given.changed({name: implied[name] for name in left_to_env if name in implied})
     multi_agent, layouts = lay_out(spaces, given)
     if multi_agent:
         multi_agent.load_fixed_players(given, loads_now=not isinstance(env, StoredEnv))
@@ -51,6 +52,10 @@ def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]
     chosen = preset.choose(given, layouts, source.fixed_n_envs, can_stagger) if left_open else {}
     settings = given.changed(chosen)
     run = LiveRun(settings, source, spaces, multi_agent, layouts, state, left_open, processes)
+    if probe and probe.is_simulator:
+        run.left_to_env = left_to_env
+        if "network.actor_keys" in left_to_env and settings.network.actor_keys is None:
+            run.unassigned_groups = probe.groups
     run.has_new_rate = given.was_given("learning_rate")
     if given.demonstrations is not None and left_open:
         from_scratch = given.changed({"demonstrations": None})
@@ -72,11 +77,23 @@ def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]
     return run, start
 
 
+def _is_decided(name: str, given: Settings) -> bool:
+    """Return whether the user's settings decide `name`, so that no simulator may imply it."""
+    if name.startswith("network."):
+        return any(map(given.was_given, ("network.actor_keys", "network.critic_only_keys")))
+    if name == "update.bootstrap" and (given.update.time_aware or given.update.fit_horizon):
+        return True
+    return given.was_given(name)
+
+
 def check_evaluation(run: LiveRun) -> None:
     """Refuse `evaluation` settings under which an evaluation during training would fail."""
     settings, evaluation = run.settings, run.settings.evaluation
     if run.is_evaluation_checked:
         return
+    if evaluation.every:
+        # It shows whether this is one simulator, which is then reused.
+        run.source.probe()
     if evaluation.reuse_envs:
         if evaluation.env is not None or evaluation.kwargs:
             raise PPOError(
@@ -84,7 +101,11 @@ def check_evaluation(run: LiveRun) -> None:
             )
         if settings.env_options.vectorization == "envpool":
             raise PPOError("evaluation.reuse_envs needs resets with a seed, which EnvPool lacks.")
-    elif evaluation.every or evaluation.env is not None or evaluation.kwargs:
+    elif (
+        (evaluation.every and not run.reuses_envs)
+        or evaluation.env is not None
+        or evaluation.kwargs
+    ):
         other = PolicyEvaluator(run).source(in_training=True)
         require_same(run.spaces, other.spaces(), "evaluation.env", settings.sets)
     run.is_evaluation_checked = True

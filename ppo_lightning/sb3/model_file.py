@@ -29,7 +29,7 @@ _SAME_NAMES = (
 )
 _MASKABLE = "sb3_contrib.common.maskable.policies"
 _EXTRACTORS = ("FlattenExtractor", "NatureCNN", "CombinedExtractor")
-_ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu"}
+_ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "ELU": "elu", "SiLU": "silu"}
 
 
 class SB3Model(NamedTuple):
@@ -136,7 +136,7 @@ def policy_settings(model: SB3Model) -> dict[str, Any]:
     activation = _class_in(model, "activation_fn").removeprefix("torch.nn.modules.activation.")
     if activation and activation not in _ACTIVATIONS:
         raise cannot_import(
-            f"its activation_fn is {activation}, and only Tanh and ReLU are offered"
+            f"its activation_fn is {activation}, and only Tanh, ReLU, ELU and SiLU are offered"
         )
     actor, critic = (
         tuple(len(model.weights[f"{name}.weight"]) for name in model.hidden_layers(net))
@@ -152,6 +152,8 @@ def policy_settings(model: SB3Model) -> dict[str, Any]:
         and model.policy_kwargs.get("share_features_extractor", True),
         "network.mask_as_input": True,
         "network.critic_only_keys": (),
+        "network.actor_keys": None,
+        "network.cameras": False,
         "network.rescale_actions": False,
         **dict.fromkeys(
             f"network.{part}" for part in ("memory", "encoder", "actor", "critic", "distribution")

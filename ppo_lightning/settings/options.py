@@ -135,7 +135,8 @@ class EnvOptions(Options):
     max_restarts: int = setting(
         0,
         integer(0),
-        "How many times in a run an environment that raises, dies or times out is recreated.",
+        "How many times in a run an environment that raises, dies or times out is recreated. In a "
+        "batch, how many episodes may be cut short by a NaN.",
     )
     step_timeout: float | None = setting(
         None,
@@ -148,11 +149,16 @@ class EnvOptions(Options):
         "The keyword argument through which the factory gets an index that is unique among the "
         "run's live environments.",
     )
+    device_key: str | None = setting(
+        None,
+        optional(TEXT),
+        "The keyword argument through which the factory gets this process's device, as in cuda:0.",
+    )
     stagger: bool = setting(
         False,
         BOOLEAN,
-        "Reset one sub-environment after each of the first rollouts, so that long episodes run "
-        "out of phase.",
+        "Put long episodes out of phase: start a simulator's at random points of their time limit, "
+        "or else reset one environment after each of the first rollouts.",
     )
     whole_episodes: bool = setting(
         False,
@@ -194,8 +200,8 @@ class NetworkOptions(Options):
     )
     activation: str = setting(
         "tanh",
-        choice("tanh", "relu"),
-        "The activation of the hidden layers: tanh or relu.",
+        choice("tanh", "relu", "elu", "silu"),
+        "The activation of the hidden layers: tanh, relu, elu or silu.",
         defines_policy=True,
     )
     layer_norm: bool = setting(
@@ -261,6 +267,12 @@ class NetworkOptions(Options):
         "its shape.",
         defines_policy=True,
     )
+    cameras: bool | None = setting(
+        None,
+        optional(BOOLEAN),
+        "Give a CNN to floats of a picture's shape, even without bounds; null is on in a new run.",
+        defines_policy=True,
+    )
     share_encoder: bool = setting(
         False, BOOLEAN, "The critic uses the actor's encoder or CNN.", defines_policy=True
     )
@@ -268,6 +280,13 @@ class NetworkOptions(Options):
         False,
         BOOLEAN,
         "An action_mask within the observation is also an input of the networks.",
+        defines_policy=True,
+    )
+    actor_keys: Sequence[str] | None = setting(
+        None,
+        optional(list_of(TEXT)),
+        "The observation keys that the actor sees; null is all, or a simulator's group actor, "
+        "policy or state. The critic sees all.",
         defines_policy=True,
     )
     critic_only_keys: Sequence[str] = setting(
@@ -341,7 +360,9 @@ class UpdateOptions(Options):
         True, BOOLEAN, "Estimate advantages before each epoch, not only before the first."
     )
     bootstrap: bool = setting(
-        True, BOOLEAN, "On truncation, bootstrap from the final observation's value."
+        True,
+        BOOLEAN,
+        "On truncation, bootstrap from the final observation's value, or from the last one seen.",
     )
     average_reward: bool = setting(
         False, BOOLEAN, "Until an episode terminates, maximise the average reward, undiscounted."
@@ -352,12 +373,20 @@ class UpdateOptions(Options):
     time_aware: bool = setting(
         False, BOOLEAN, "Without bootstrap, scale the critic's values by the time that is left."
     )
+    absorbing_success: bool = setting(
+        False,
+        BOOLEAN,
+        "A success that ends an episode is also paid for the steps that were left, so that "
+        "hovering near it is never worth more. It is on in a batched simulator.",
+    )
     fit_actor_rate: bool = setting(
         False,
         BOOLEAN,
-        "Lower the actor's learning rate until all epochs of an update stay within target_kl.",
+        "Raise or lower the actor's learning rate, so that an update's KL is half of target_kl.",
     )
-    compile: bool = setting(False, BOOLEAN, "Run the loss through torch.compile (torch engine).")
+    compile: bool = setting(
+        False, BOOLEAN, "Run acting and the loss through torch.compile, with CUDA graphs on a GPU."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

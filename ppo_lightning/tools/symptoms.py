@@ -64,7 +64,7 @@ class RolloutSymptoms:
 
     def _step_numbers_in(self, rollout: Rollout) -> np.ndarray:
         """Return each sample's step number within its episode, counted from 1."""
-        _, first, valid = rollout.reward_grid
+        first, valid = rollout.reward_grid.first, rollout.reward_grid.valid
         step_numbers, latest = (
             np.zeros(valid.shape, int),
             0 if self._last_step_numbers is None else self._last_step_numbers,

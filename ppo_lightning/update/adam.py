@@ -29,7 +29,9 @@ class LeanAdam(torch.optim.Adam):
                 inspect.unwrap(torch.optim.Adam.step)(self)
         elif parameters:
             gradients = [parameter.grad for parameter in parameters]
-            torch_private.fused_adam_step(parameters, gradients, states, group)
+            torch_private.fused_adam_step(
+                parameters, gradients, states, group, getattr(self, "found_inf", None)
+            )
         return loss
 
 

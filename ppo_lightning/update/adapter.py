@@ -14,12 +14,14 @@ from ppo_lightning.update.objective import UserMethods
 class GradientStep(NamedTuple):
     """The functions that backpropagate a loss and step the optimisers.
 
-    Under 16-mixed precision, the gradients are `gradient_scale()` times too large.
+    Under 16-mixed precision, the gradients are `gradient_scale()` times too large, and
+    `is_scaled` is set.
     """
 
     backward: Callable[[Tensor], None]
     gradient_scale: Callable[[], float]
     steps: Sequence[Callable[[], Any]]
+    is_scaled: bool = False
 
 
 class TrainerAdapter(Protocol):

@@ -41,10 +41,11 @@ class AdaptiveSettings:
 
     @property
     def actor_rate(self) -> float:
-        """The factor on the actor's learning rate, adapted to keep the KL under `target_kl`."""
+        """The factor on the actor's learning rate, adapted to keep the KL near its target."""
         if not (self._settings.update.fit_actor_rate and self._settings.target_kl):
             return 1.0
-        return self._state.actor_rates.get(self._group, FIRST_RATE_FACTOR)
+        first = FIRST_RATE_FACTOR if self._state.arrived_trained else 1.0
+        return self._state.actor_rates.get(self._group, first)
 
     def begin_rollout(self, coefficients: ScheduledValues) -> ScheduledValues:
         """Cap the policy's standard deviation, and return the scheduled values for the rollout.

@@ -52,16 +52,11 @@ def summarize(reports: Sequence[EpochReport]) -> dict[str, float]:
 
     The KL is the last epoch's instead, because it says how far the policy has moved in all.
     """
-    rows = [_as_floats(report.means) for report in reports]
+    values: Any = [value for report in reports for value in report.means.values()]
+    # One transfer, since each read would wait for the device.
+    numbers = iter(torch.stack(values).tolist() if torch.is_tensor(values[0]) else values)
+    rows = [{name: next(numbers) for name in report.means} for report in reports]
     return mean_of(rows) | {KL: rows[-1][KL]}
-
-
-def _as_floats(means: Mapping[str, Any]) -> dict[str, float]:
-    """Convert metrics to floats in one transfer, since each read would wait for the device."""
-    found = list(means.values())
-    return dict(
-        zip(means, torch.stack(found).tolist() if torch.is_tensor(found[0]) else found, strict=True)
-    )
 
 
 def mean_of(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from ppo_lightning.envs.spaces.arrays import Array
 from ppo_lightning.envs.stepping.buffer import ActionChooser, RolloutBuffer
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.processes import ProcessGroup
@@ -54,7 +54,7 @@ class Engine(abc.ABC):
         return False
 
     @abc.abstractmethod
-    def act(self, steps: RolloutBuffer, noise: np.ndarray) -> AbstractContextManager[ActionChooser]:
+    def act(self, steps: RolloutBuffer, noise: Array) -> AbstractContextManager[ActionChooser]:
         """Return a context in which the policy writes its actions into the rollout buffer `steps`.
 
         Actions are sampled with the pre-drawn `noise`, as by `act` in rollout/acting.py.
@@ -89,6 +89,13 @@ class Engine(abc.ABC):
         A subclass does so by giving its forward pass, backward pass and optimiser step, as a
         `MinibatchBackend`, to the shared loop `run_minibatches`.
         """
+
+    def epochs_that_count(self, reports: list[EpochReport]) -> list[EpochReport]:
+        """Return the reports of the update's epochs, up to the one that `target_kl` stopped.
+
+        An engine on an accelerator finds out which that was only now.
+        """
+        return reports
 
     def conclude(
         self, batch: PreparedRollout, first: AdvantageEstimates, reports: Sequence[EpochReport]

@@ -11,8 +11,9 @@ from ppo_lightning.update.adapter import TrainerAdapter
 from ppo_lightning.update.engine import Engine
 from ppo_lightning.update.torch_engine import TorchEngine
 
-# Below this many weights, an accelerator spends longer on launching kernels than in them.
-_SMALL_MLP_WEIGHTS = 500_000
+# Below this many weights, and multiplications in a minibatch's forward pass, an accelerator spends
+# longer on launching kernels than in them.
+_SMALL_MLP_WEIGHTS, _SMALL_MINIBATCH_WORK = 500_000, 2**27
 
 
 class EngineSelector:
@@ -75,7 +76,8 @@ def engine_selector(
     return FusedSelector(policy, group, settings, state, adapter, processes)
 
 
-def is_small_mlp(policy: Policy) -> bool:
-    """Return whether the policy has no image input and is too small to gain from a GPU."""
-    weights = sum(parameter.numel() for parameter in policy.parameters())
-    return weights < _SMALL_MLP_WEIGHTS and not policy.layout.observations.images
+def is_faster_on_the_cpu(policy: Policy) -> bool:
+    """Return whether the policy has no image input, and too little work to gain from a GPU."""
+    weights, samples = sum(p.numel() for p in policy.parameters()), policy.settings.batch_size
+    is_small = weights < _SMALL_MLP_WEIGHTS and weights * (samples or 1) < _SMALL_MINIBATCH_WORK
+    return is_small and not policy.layout.observations.images

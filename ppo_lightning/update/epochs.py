@@ -51,9 +51,13 @@ class MinibatchBackend(Protocol):
         """Run the networks and compute the loss on minibatch `k`."""
 
     def kl(self) -> Tensor | float:
-        """Return the approximate KL from the old policy on the latest minibatch.
+        """Return the approximate KL from the old policy on the latest minibatch."""
 
-        Reading the result waits for the device.
+    def stop_if(self, is_past_limit: Tensor | bool) -> bool:
+        """End the update if the flag is set, and return whether the loop is to be left.
+
+        Reading a flag on an accelerator would wait for it. The loop then runs on, and its remaining
+        steps change nothing.
         """
 
     def backward(self) -> None:
@@ -73,7 +77,9 @@ def run_minibatches(
     exceeded, max_kl, share = False, epoch_data.max_kl, epoch_data.share
     for k in range(len(epoch_data.minibatches.bounds) - 1):
         backend.forward(k)
-        if exceeded := max_kl < math.inf and bool(processes.mean(backend.kl() * share) > max_kl):
+        if exceeded := max_kl < math.inf and backend.stop_if(
+            processes.mean(backend.kl() * share) > max_kl
+        ):
             break
         backend.backward()
         backend.step()

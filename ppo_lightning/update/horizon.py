@@ -29,10 +29,9 @@ def scheduled_discounts(
 ) -> tuple[float, float]:
     """Return gamma and GAE's lambda for episodes of `limit` steps, as training progresses.
 
-    `progress` is the share of `total_timesteps` that has been used. `progress` is the share of
-    `total_timesteps` that has been used. A short horizon, 1 / (1 - gamma), is the quickest to learn
-    from, unless rewards are sparse. Only a long one leads to the best return. So the horizon starts
-    short, and grows geometrically.
+    `progress` is the share of `total_timesteps` that has been used. A short horizon,
+    1 / (1 - gamma), is the quickest to learn from, unless rewards are sparse. Only a long one leads
+    to the best return. So the horizon starts short, and grows geometrically.
     """
     own = 1 / max(1 - settings.gamma, 1e-9)
     short = max(limit * (limit / _SHORT_EPISODE + 10 * sparsity**4), _SHORTEST_HORIZON)
@@ -43,16 +42,17 @@ def scheduled_discounts(
     return 1 - 1 / horizon, min(settings.gae_lambda, 1 - 4 / short)
 
 
+def discounted_steps(count: Any, gamma: float) -> Any:
+    """Return the discounted sum of a reward of 1 in each of `count` steps."""
+    return count if gamma == 1 else (1 - gamma**count) / (1 - gamma)
+
+
 def value_scale(steps_left: Any, limit: int, gamma: float, plain_gamma: float) -> np.ndarray:
     """Return the factor that discounts the critic's output for the time left in an episode.
 
     It is the discounted number of steps in `steps_left` under `gamma`, divided by that in a whole
     episode of `limit` steps under `plain_gamma`, which is also the unit of the scaled rewards.
     """
-
-    def discounted_steps(count: Any, discount: float) -> Any:
-        return count if discount == 1 else (1 - discount**count) / (1 - discount)
-
     return np.asarray(discounted_steps(steps_left, gamma) / discounted_steps(limit, plain_gamma))
 
 
@@ -102,6 +102,24 @@ class FiniteHorizon:
             rollout.gamma, rollout.gae_lambda = scheduled_discounts(
                 settings, limit, sparsity, progress
             )
+
+    def with_successes_paid(self, rollout: Rollout, rewards: np.ndarray) -> np.ndarray:
+        """Return the rewards under `update.absorbing_success`. Call it after `set_discounts`.
+
+        A success is paid for its own step and for each that was left, at twice the best reward of
+        any step that is no success. So it beats hovering, and nothing changes unless hovering pays.
+        """
+        if not self._settings.update.absorbing_success or (succeeded := rollout.succeeded) is None:
+            return rewards
+        rate = 2 * rewards[~succeeded].max(initial=0) if succeeded.any() else 0
+        rollout.pays_successes = any(self._processes.exchange(rate > 0))
+        if not rate:
+            return rewards
+        steps_left: Any = self._settings.env_options.episode_cutoff
+        if self._ages and (limit := self._lengths[1]) >= self._lengths[0]:
+            steps_left = limit - self._sample_ages
+        to_come = discounted_steps(steps_left + 1, rollout.gamma) - 1
+        return np.where(succeeded, np.maximum(rewards, rate) + rate * to_come, rewards)
 
     def scale_values(self, rollout: Rollout) -> None:
         """Set `rollout.value_scales`, which shrink V(s) and V(s') as the time limit nears.

@@ -14,6 +14,7 @@ from ppo_lightning.algorithm.losses import ENTROPY_LOSS, KL, POLICY_LOSS, VALUE_
 from ppo_lightning.algorithm.moments import Moments, moments_of, pool
 from ppo_lightning.algorithm.schedules import ScheduledValues
 from ppo_lightning.algorithm.seeds import RandomStream, generator
+from ppo_lightning.envs.spaces.arrays import Array, like
 from ppo_lightning.envs.stepping.buffer import ActionChooser, RolloutBuffer
 from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.errors import PPOError, diverged
@@ -88,7 +89,7 @@ class Learner:
         # From each process: its discounted returns' moments, and each environment's latest return.
         self._returns: list[tuple[Moments, np.ndarray]] = []
 
-    def act(self, steps: RolloutBuffer, noise: np.ndarray) -> AbstractContextManager[ActionChooser]:
+    def act(self, steps: RolloutBuffer, noise: Array) -> AbstractContextManager[ActionChooser]:
         """Return a context in which the policy chooses the actions for the buffer `steps`."""
         self._is_pretrained = not self.state.rollouts and is_pretrained(self.policy, self.settings)
         return self._selector.for_acting().act(steps, noise)
@@ -122,6 +123,7 @@ class Learner:
         self.adaptive.measure(rollout, unscaled)
         if self._horizon:
             self._horizon.set_discounts(rollout)
+            unscaled = self._horizon.with_successes_paid(rollout, unscaled)
         self._agree_on_update(rollout, self._discounted_returns(rollout, unscaled))
 
         moments = functools.reduce(pool, [moments for moments, _ in self._returns])
@@ -137,7 +139,7 @@ class Learner:
         offered = [one.shift(self._group, rollout, self._undo) for one in self.extensions]
         if shifts := [shift for shift in offered if shift is not None]:
             rollout.advantage_shift = functools.reduce(torch.add, shifts)
-        rewards = torch.from_numpy(scaled).to(rollout.log_probs)
+        rewards = like(torch.from_numpy(scaled).to(rollout.log_probs.dtype), rollout.log_probs)
         rollout, rewards = self._engine.gather(rollout, rewards)
         inputs = self.policy.normalize(rollout.observations).to(rewards.device)
         self._batch = PreparedRollout(rollout, inputs, rewards, self.terminal(rollout))
@@ -173,9 +175,11 @@ class Learner:
         """Return which samples do not bootstrap from the next observation's value.
 
         Without `update.bootstrap`, that includes truncated samples, unless values are scaled by the
-        time left in the episode (`rollout.value_scales`), which then deals with truncation.
+        time left in the episode (`rollout.value_scales`), which then deals with truncation. The
+        same holds while successes are paid, or a value that is too high would pay for hovering.
         """
-        ends_at_limit = not self.settings.update.bootstrap and rollout.value_scales is None
+        bootstraps = self.settings.update.bootstrap and not rollout.pays_successes
+        ends_at_limit = not bootstraps and rollout.value_scales is None
         return rollout.terminated | rollout.truncated if ends_at_limit else rollout.terminated
 
     def _is_endless(self) -> bool:
@@ -240,6 +244,7 @@ class Learner:
         if batch is None or not self._reports:
             return
         self._selector.check_update()
+        self._reports = self._engine.epochs_that_count(self._reports)
         metrics = self._engine.conclude(batch, self._first_targets, self._reports)
         clip_range, ent_coef = self._coefficients.clip_range, self._coefficients.ent_coef
         # An engine that calls the user's loss has measured its sum.

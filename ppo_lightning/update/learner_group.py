@@ -83,7 +83,7 @@ class LearnerGroup:
         factors = {
             parameter: rate
             for one in self.learners
-            if (rate := one.adaptive.actor_rate) < 1
+            if (rate := one.adaptive.actor_rate) != 1
             for parameter in one.policy.actor.parameters()
         }
         self.rates.begin_rollout(coefficients.learning_rate, factors)

@@ -4,8 +4,9 @@ Both engines use these functions.
 """
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -39,10 +40,11 @@ class LossRecord(NamedTuple):
     entropy: Tensor
 
 
-def split(epoch_data: EpochData) -> Iterator[Minibatch]:
+def split(epoch_data: EpochData, as_tensors: bool = False) -> Iterator[Minibatch]:
     """Yield the minibatches of one epoch, with their advantages standardised if that is on.
 
-    The small per-sample fields are shuffled once for the whole epoch, and then sliced.
+    The small per-sample fields are shuffled once for the whole epoch, and then sliced. With
+    `as_tensors`, the scheduled coefficients are given as tensors.
     """
     batch, targets, minibatches, coefficients, settings = epoch_data
     rollout, sizes = batch.rollout, np.diff(minibatches.bounds).tolist()
@@ -54,14 +56,17 @@ def split(epoch_data: EpochData) -> Iterator[Minibatch]:
         standardized = standardize(advantages.view(len(sizes), -1)).unbind()
     else:
         standardized = tuple(map(standardize, advantages.split(sizes)))
+    schedules: Any = coefficients.clip_range, coefficients.ent_coef
+    if as_tensors:
+        schedules = [one if math.isinf(one) else values.new_full((), one) for one in schedules]
+    clip_range, ent_coef = schedules
     small_fields = rollout.actions[order], returns, rollout.log_probs[order], values, order
     for advantage, actions, target, log_probs, value, rows in zip(
         standardized, *(tensor.split(sizes) for tensor in small_fields), strict=True
     ):
         masks = None if rollout.masks is None else rollout.masks[rows]
-        schedules = coefficients.clip_range, coefficients.ent_coef
         yield Minibatch(
-            actions, advantage, target, log_probs, value, masks, rows, *schedules, rollout
+            actions, advantage, target, log_probs, value, masks, rows, clip_range, ent_coef, rollout
         )
 
 
@@ -96,17 +101,28 @@ def no_gradient() -> PPOError:
     return PPOError("loss() returned no term that has a gradient, so nothing can learn.")
 
 
-def means(records: Sequence[LossRecord], clip_range: float) -> dict[str, Tensor]:
-    """Return each metric's mean over an epoch's minibatches, in a few batched operations."""
+def means(
+    records: Sequence[LossRecord], clip_range: float, counted: Tensor | None = None
+) -> dict[str, Tensor]:
+    """Return each metric's mean over an epoch's minibatches, in a few batched operations.
+
+    `counted` holds 1 for each minibatch that counts, and 0 for those after an early stop.
+    """
     log_ratio = torch.cat([record.log_ratio for record in records])
-    sizes = np.array([len(record.log_ratio) for record in records])
-    weights = as_tensor(np.repeat(1 / sizes, sizes).astype(np.float32), log_ratio.device)
+    sizes, device = np.array([len(record.log_ratio) for record in records]), log_ratio.device
+    weights = as_tensor(np.repeat(1 / sizes, sizes).astype(np.float32), device)
+    if counted is not None:
+        weights = weights * counted[as_tensor(np.repeat(np.arange(len(sizes)), sizes), device)]
     sums = {
         ENTROPY_LOSS: -(torch.cat([record.entropy for record in records]) * weights).sum(),
         KL: (approximate_kl(log_ratio) * weights).sum(),
         CLIP_FRACTION: (is_clipped(log_ratio, clip_range) * weights).sum(),
     }
     for name in dict.fromkeys(name for record in records for name in record.scalars):
-        found = [record.scalars[name] for record in records if name in record.scalars]
-        sums[name] = torch.stack(found).sum().to(log_ratio)
-    return {name: total / len(records) for name, total in sums.items()}
+        having = [k for k, record in enumerate(records) if name in record.scalars]
+        found = torch.stack([records[k].scalars[name] for k in having]).flatten()
+        if counted is not None:
+            found = found * counted[as_tensor(np.array(having), device)]
+        sums[name] = found.sum().to(log_ratio)
+    count = len(records) if counted is None else counted.sum()
+    return {name: total / count for name, total in sums.items()}

@@ -1,6 +1,6 @@
 """The data that the update learns from, and checks of what the user's overrides return."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -54,7 +54,8 @@ class Minibatch:
         masks: [batch, categories], true where an action was allowed, or None.
         rows: [batch], each sample's index in the rollout.
         clip_range: its schedule's value for this rollout, which is infinite if clipping is off.
-        ent_coef: its schedule's value for this rollout.
+        ent_coef: its schedule's value for this rollout. Under `update.compile`, it and a finite
+            `clip_range` are tensors of one number, so that a new value compiles nothing anew.
     """
 
     actions: Tensor
@@ -76,6 +77,16 @@ class Minibatch:
         channels, height, width], and a Dict or a Tuple holds those.
         """
         return self._rollout.present(self._rollout.observations.take(self.rows))
+
+    def transformed_observations(self, function: Callable[[Any], Any]) -> Any:
+        """Return `observations` as they would be after a change, such as a mirroring.
+
+        Args:
+            function: Takes and returns a batch of raw observations, as tensors that are nested like
+                the space. Its result is normalised, since the statistics need not be symmetric.
+        """
+        raw = self._rollout.observations.take(self.rows)
+        return self._rollout.present(self._rollout.layout.transformed(raw, function))
 
     @property
     def next_observations(self) -> Any:

@@ -14,6 +14,7 @@ from ppo_lightning.algorithm.adaptation import entropy_factor, noise_factor
 from ppo_lightning.envs.spaces.layout import SpaceLayout
 from ppo_lightning.policy.images import is_grid
 from ppo_lightning.settings.options import DEFAULT_N_ENVS, PRESET_SETTINGS, Settings
+from ppo_lightning.update.many_envs import for_many_envs
 
 _MINIBATCHES, _LEAST_STEPS = 8, 16
 # The choices that a user is likeliest to want to change.
@@ -33,9 +34,8 @@ def choose(
 ) -> dict[str, Any]:
     """Return automatically chosen values for the hyperparameters that the user has not set.
 
-    The keys are dotted names, such as `update.bootstrap`. The keys are dotted names, such as
-    `update.bootstrap`. `n_envs` is given only if `env` is an instance, which fixes the number of
-    environments.
+    The keys are dotted names, such as `update.bootstrap`. `n_envs` is given only if `env` is an
+    instance or a ready-made batch, which fixes the number of environments.
     """
     millions = settings.total_timesteps / 1e6
     images = [leaf for layout in layouts for leaf in layout.observations.images]
@@ -75,6 +75,7 @@ def choose(
         # A smaller minibatch means more of them, not a rollout too small to learn from.
         batch = max(batch, settings.batch_size or 0)
     recipe["n_steps"] = max(_MINIBATCHES * batch // (count * min(movers, 2)), _LEAST_STEPS)
+    recipe |= for_many_envs(recipe, settings, count, _is_warm_start(settings))
     if n_envs:
         del recipe["n_envs"]
     return {name: recipe[name] for name in left_open(settings) if name in recipe}

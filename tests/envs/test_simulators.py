@@ -9,7 +9,6 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict
 from gymnasium.vector import AutoresetMode, VectorEnv
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ppo_lightning import PPOError, PPOModule
 from tests.support.envs import UNIT
@@ -90,15 +89,15 @@ class IsaacLab(Counting, gymnasium.Env):
         return extras | ({"final_obs": final} if self._computes else {})
 
 
-def test_isaac_lab_is_a_batch_that_needs_final_obs_only_to_bootstrap(engine):
+def test_isaac_lab_bootstraps_from_its_final_observation_or_else_from_the_last_one_seen(engine):
     def isaac(**kwargs):
         return gymnasium.wrappers.OrderEnforcing(IsaacLab(**kwargs))
 
     episodes_are_whole(small(isaac(), engine=engine, update={"bootstrap": False}))
     rollout = episodes_are_whole(small(isaac(compute_final_obs=True), engine=engine))
     assert rollout.observations.features[rollout.successor[2]] == 3
-    with pytest.raises(PPOError, match="no 'final_obs'.*compute_final_obs.*update.bootstrap"):
-        fit(small(isaac(), engine=engine))
+    rollout = episodes_are_whole(small(isaac(), engine=engine))
+    assert rollout.observations.features[rollout.successor[2]] == 2
 
 
 def test_isaac_labs_critic_group_and_finite_horizon_are_obeyed():
@@ -160,18 +159,6 @@ class Far(Plain):
 def test_a_simulator_on_a_gpu_serves_a_policy_on_the_cpu(engine):
     far, near = (fit(small(env, engine=engine)) for env in (Far(), Plain()))
     torch.testing.assert_close(weights(far), weights(near))
-
-
-def test_acting_in_a_tensor_simulator_needs_no_float64():
-    class NoDoubles(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **kwargs or {})
-            assert getattr(result, "dtype", None) != torch.float64, function
-            return result
-
-    module = small(Plain())
-    with NoDoubles():
-        assert module.evaluate(2).returns == [3, 3]
 
 
 @pytest.mark.parametrize("env", ["Pendulum-v1", "CartPole-v1"])

@@ -126,7 +126,6 @@ def test_evaluating_in_the_training_environments_resumes_exactly(env):
         (Counter, {"env_options": {"step_timeout": 1}}, "step_timeout needs .* async"),
         (Counter(), {"env_options": {"max_restarts": 1}}, "instance, so env_options.max_restarts"),
         (Counter, {"evaluation": {"reuse_envs": True, "env": Counter}}, "cannot be combined"),
-        ("CartPole-v1", {"env_options": {"max_restarts": 1, "vectorization": "native"}}, "vector"),
     ],
 )
 def test_what_cannot_apply_is_refused(env, settings, message):

@@ -105,5 +105,5 @@ def test_the_preset_asks_for_it_only_where_it_can_be_done():
     assert PPOModule("Pendulum-v1").settings.env_options.stagger
     assert not PPOModule(pendulums).settings.env_options.stagger
     for env, how in ("CartPole-v1", "native"), (Signal, "sync"):
-        with pytest.raises(PPOError, match="not a batched or multi-agent one"):
+        with pytest.raises(PPOError, match="or a simulator with episode_length_buf"):
             fit(small(env, env_options={"stagger": True, "vectorization": how}))

@@ -68,7 +68,7 @@ def test_more_minibatches_read_no_more_values_on_the_host(env, network, monkeypa
         return len(mode.seen)
 
     few, many = {"batch_size": 16, "n_epochs": 1}, {"batch_size": 8, "n_epochs": 2}
-    assert reads(**few) == reads(**many) < reads(**many, target_kl=10)
+    assert reads(**few) == reads(**many) == reads(**many, target_kl=10)
 
 
 def test_the_stand_in_has_cudas_rules():
@@ -89,6 +89,10 @@ def costly():
 FEATURES = {
     "numbers": ("Pendulum-v1", {}),
     "images": (pictures, {}),
+    "a KL stop": (
+        "Pendulum-v1",
+        {"target_kl": 1e-4, "learning_rate": 3e-3, "n_epochs": 3, "batch_size": 8},
+    ),
     "memory and masks": (Recall, {"network": {"memory": "lstm"}}),
     "the preset, homing": ("MountainCarContinuous-v0", {"preset": "auto"}),
     "the preset, counts": ("FrozenLake-v1", {"preset": "auto"}),
@@ -170,7 +174,7 @@ def test_a_compiled_loss_gives_the_same_weights(monkeypatch):
     settings = {"total_timesteps": 512, "clip_range": [0.2, 0.1], "engine": "torch"}
     compiled, eager = (fit(small(update={"compile": on}, **settings)) for on in (True, False))
     torch.testing.assert_close(weights(compiled), weights(eager))
-    assert 1 <= len(graphs) <= 2
+    assert len(graphs) == 2
 
 
 @needs_gpu

@@ -16,7 +16,7 @@ from ppo_lightning.settings.options import Settings
 from ppo_lightning.update import preset
 from tests.support.command import RUN, run, settings_of
 from tests.support.envs import Bandit
-from tests.support.running import differences, fit, fit_and_save, weights
+from tests.support.running import differences, fit, fit_and_save, small, watch, weights
 
 SHORT = {"preset": "auto", "total_timesteps": 256, "n_steps": 16, "n_epochs": 1, "seed": 0}
 
@@ -144,3 +144,35 @@ def test_a_layer_norm_does_not_erase_the_size_of_an_observation():
     assert isinstance(module.critic.body[1], torch.nn.LayerNorm)
     near, far = module.critic(torch.tensor([[1.0], [3.0]]))
     assert abs(near - far) > 0.01
+
+
+def chosen_for(n_envs, budget, **given):
+    env = Bandit(Box(-np.inf, np.inf, (48,)), Box(-np.inf, np.inf, (12,)))
+    layouts = PPOModule(env).live_run.layouts
+    return preset.choose(Settings(total_timesteps=budget, **given), layouts, n_envs)
+
+
+def test_thousands_of_environments_get_the_recipe_of_robot_learning():
+    expected = {"n_steps": 24, "batch_size": 24_576, "n_epochs": 5, "learning_rate": (1e-3, 0)}
+    expected |= {"gamma": 0.99, "gae_lambda": 0.95, "network.hidden_sizes": (512, 256, 128)}
+    expected |= {"network.log_std_init": 0, "update.fit_actor_rate": True, "exploration.novelty": 0}
+    assert expected.items() <= chosen_for(4096, 150_000_000).items()
+    assert chosen_for(4096, 150_000_000, n_steps=48)["batch_size"] == 49_152
+    assert not chosen_for(4096, 150_000_000, learning_rate=1e-3)["update.fit_actor_rate"]
+
+
+@pytest.mark.parametrize("budget", [10**6, 10**8])
+def test_no_number_jumps_with_the_environments(budget):
+    recipes = [chosen_for(n_envs, budget) for n_envs in range(24, 104)]
+    recipes += [chosen_for(int(n_envs), budget) for n_envs in np.geomspace(104, 8192, 80)]
+    for before, after in itertools.pairwise(recipes):
+        for name in ("n_steps", "batch_size", "learning_rate", "gamma", "gae_lambda", "target_kl"):
+            assert after[name] == pytest.approx(before[name], rel=0.35), name
+
+
+@pytest.mark.parametrize(("first_rate", "direction"), [(1e-4, 1), (1e-2, -1)])
+def test_the_actors_rate_is_raised_or_lowered_toward_the_kl_target(first_rate, direction, engine):
+    settings = {"learning_rate": first_rate, "target_kl": 0.01, "update": {"fit_actor_rate": True}}
+    module = small("Pendulum-v1", total_timesteps=640, engine=engine, **settings)
+    rates = watch(module).series("train/learning_rate")
+    assert rates[0] == first_rate and direction * math.log(rates[-1] / first_rate) > math.log(2)

@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 from jsonargparse import ArgumentParser, Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger, WandbLogger
@@ -16,6 +17,7 @@ from ppo_lightning.callbacks import private
 from ppo_lightning.callbacks.checkpoints import freeze_as_stored
 from ppo_lightning.callbacks.jobs import ClusterJob
 from ppo_lightning.callbacks.metrics import ExplicitLogInterval
+from ppo_lightning.callbacks.placement import prefers_the_cpu
 from ppo_lightning.callbacks.run_folder import FolderLogger, SaveConfig, folder_to_continue
 from ppo_lightning.callbacks.single_process import as_own_rank_zero
 from ppo_lightning.callbacks.weights_and_biases import stored_run
@@ -32,7 +34,6 @@ from ppo_lightning.errors import PPOError
 from ppo_lightning.module import PPOModule
 from ppo_lightning.settings.references import importable_name, to_plain
 from ppo_lightning.settings.yaml_text import parse_value
-from ppo_lightning.update.engine_selector import is_small_mlp
 
 _TRAINER_DEFAULTS = {"devices": 1, "default_root_dir": "runs", "enable_model_summary": False}
 
@@ -231,7 +232,8 @@ def _construct(arguments: Namespace, module: PPOModule) -> Trainer:
     """Call `Trainer` with the arguments, adjusted for SLURM and for small networks.
 
     A single-process run under SLURM gets a single-task cluster environment. With
-    `accelerator="auto"`, small MLPs stay on the CPU.
+    `accelerator="auto"`, the policy goes beside a simulator on a GPU, and otherwise a small MLP
+    stays on the CPU.
     """
     if arguments.log_every_n_steps is not None:
         arguments.log_every_n_steps = ExplicitLogInterval(arguments.log_every_n_steps)
@@ -245,10 +247,16 @@ def _construct(arguments: Namespace, module: PPOModule) -> Trainer:
         and SLURMEnvironment.detect()
     ):
         arguments.plugins = [*plugins, private.SingleTaskSlurmEnvironment()]
+    run = module.live_run
+    run.is_device_chosen = arguments.accelerator != "auto"
+    if torch.cuda.is_available() and not (run.is_device_chosen or run.source.device):
+        # A simulator that was made from a checkpoint's settings has not been seen yet.
+        run.source.probe()
+    beside = run.source.simulator_device
+    if not run.is_device_chosen and beside and beside.type == "cuda" and is_single_process:
+        arguments.accelerator, arguments.devices = "cuda", [beside.index or 0]
     with warnings.catch_warnings():
-        if arguments.accelerator == "auto" and all(
-            map(is_small_mlp, module.group_policies.values())
-        ):
+        if arguments.accelerator == "auto" and prefers_the_cpu(module, run):
             arguments.accelerator = "cpu"
             warnings.filterwarnings("ignore", ".PU available but not used")
         try:

@@ -24,7 +24,6 @@ def make_local_runner(
     layout: SpaceLayout,
     multi_agent: MultiAgentSetup | None,
     watch: Watcher | None = None,
-    bootstraps: bool = False,
     cutoff: int | None = None,
     env_identities: Sequence[EnvIdentity] = (),
 ) -> EnvRunner:
@@ -43,7 +42,7 @@ def make_local_runner(
         envs = multi_agent.make_local_runner(recipe, pairs, watch)
     elif is_batch(made[0]):
         takes_seeds = options.vectorization != "envpool"
-        envs = VectorEnvRunner(made[0], layout, keys, owned, bootstraps, takes_seeds)
+        envs = VectorEnvRunner(made[0], layout, keys, owned, takes_seeds)
     else:
         sub_envs = [SingleEnv(env, keys, cutoff, remake, watch) for env, remake in pairs]
         envs = LocalRunner(sub_envs, layout, time_limit_of(made[0]) or cutoff, owned)

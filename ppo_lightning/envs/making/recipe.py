@@ -4,6 +4,7 @@ Worker subprocesses run this module too, so it does not import PyTorch.
 """
 
 import contextlib
+import functools
 import importlib.util
 import sys
 import warnings
@@ -15,6 +16,7 @@ from gymnasium.vector import VectorEnv
 
 from ppo_lightning.algorithm.randomness import IsolatedGenerators
 from ppo_lightning.algorithm.seeds import RandomStream, spawn_seeds
+from ppo_lightning.envs.making.simulators import adapted, adapter_for
 from ppo_lightning.envs.making.wrappers import attribute, wrap
 from ppo_lightning.envs.values import raise_at
 from ppo_lightning.errors import PPOError, missing_extra
@@ -98,7 +100,7 @@ def _wrapped(
             for reference in options.wrappers:
                 made = resolve(reference, "env_options.wrappers")(made)
             return made
-        if not is_batch(made):
+        if not is_batch(made := adapted(made)):
             return wrap(made, options)
     _refuse_wrapping(options, "a VectorEnv")
     if options.max_episode_steps or options.vectorization != "sync":
@@ -110,12 +112,8 @@ def _wrapped(
 
 
 def is_batch(env: Any) -> bool:
-    """Return whether `env` is a vector environment.
-
-    Isaac Lab's is not a `VectorEnv`, but a `gymnasium.Env` that sets `is_vector_env`.
-    """
-    simulator = getattr(env, "unwrapped", None)
-    return isinstance(env, VectorEnv) or getattr(simulator, "is_vector_env", False) is True
+    """Return whether `env` is a vector environment: Gymnasium's, or a robot simulator."""
+    return isinstance(env, VectorEnv) or adapter_for(env) is not None
 
 
 def is_multi_agent(env: Any) -> bool:
@@ -234,7 +232,7 @@ def _make_native(env: Any, options: EnvOptions, n_envs: int) -> VectorEnv:
     """
     _refuse_wrapping(options, "a native batch")
     if factory := factory_of(env):
-        batch = factory(num_envs=n_envs, **_batch_keywords(options))
+        batch = adapted(factory(num_envs=n_envs, **_batch_keywords(options)))
         if not is_batch(batch) or attribute(batch, "num_envs") != n_envs:
             raise PPOError(
                 "With env_options.vectorization native, a factory must return a VectorEnv of "
@@ -247,4 +245,7 @@ def _make_native(env: Any, options: EnvOptions, n_envs: int) -> VectorEnv:
             f"env_options.vectorization is native, but {name} has no batched implementation: it "
             "is registered without a vector_entry_point. Use sync, async or envpool."
         )
+    if spec and spec.additional_wrappers:
+        # `make_vec` refuses such an id. ManiSkill's are batched by `make`.
+        return _make_native(functools.partial(gymnasium.make, name), options, n_envs)
     return gymnasium.make_vec(name, n_envs, "vector_entry_point", **_batch_keywords(options))

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
+import torch
 from gymnasium.vector import SyncVectorEnv
 
 from ppo_lightning.envs.making.driving import make_local_runner, make_subprocess_runner
@@ -73,7 +74,12 @@ class EnvSource:
     """
 
     def __init__(
-        self, env: Any, settings: Settings, first: EnvIdentity, setting: str = "env"
+        self,
+        env: Any,
+        settings: Settings,
+        first: EnvIdentity,
+        setting: str = "env",
+        device: str | None = None,
     ) -> None:
         self.options = options = settings.env_options
         self._central, self._first = settings.agents.critic == "central", first
@@ -89,6 +95,16 @@ class EnvSource:
         self._spare: _ProbedEnv | None = None
         if self._stored is None:
             _check_options(self._recipe)
+        self.device = device
+        if options.device_key:
+            self.use_device(device or _likely_device())
+
+    def use_device(self, device: str) -> None:
+        """Make environments on `device` from now on, if `env_options.device_key` is set."""
+        if (key := self.options.device_key) and self.options.kwargs.get(key) != device:
+            self.release()
+            self.options = self.options.changed({"kwargs": {**self.options.kwargs, key: device}})
+            self.device, self._recipe = device, self._recipe._replace(options=self.options)
 
     def __deepcopy__(self, memo: object) -> "EnvSource":
         """Return this same source, so that copying the module never copies an env instance.
@@ -134,12 +150,6 @@ class EnvSource:
         if self._probe is None:
             in_a_worker = self.options.vectorization == "async"
             self._probe = self._probe_in_a_worker() if in_a_worker else self._probe_here()
-            if self._probe.batch_size and self.options.max_restarts:
-                raise PPOError(
-                    "env_options.max_restarts cannot apply to a vector environment, whose "
-                    "environments are not made one by one. Give the id or the factory of one "
-                    "environment."
-                )
         return self._probe
 
     def _keep(self, held: Any, has_drawn: bool) -> None:
@@ -224,6 +234,17 @@ class EnvSource:
         return bool(self._probe and self._probe.batch_size)
 
     @property
+    def is_one_simulator(self) -> bool:
+        """Whether `env` is a ready-made batch in one simulator, which may allow no second one."""
+        return bool(self._probe and self._probe.is_simulator and not self._is_made_as_batch)
+
+    @property
+    def simulator_device(self) -> torch.device | None:
+        """The device that the simulator says it is on, or is told to use. None if there is none."""
+        name = self.device or (self._probe and self._probe.device)
+        return torch.device(name) if name and name.startswith(("cpu", "cuda", "mps")) else None
+
+    @property
     def fixed_n_envs(self) -> int | None:
         """The number of environments in an instance or a ready-made vector env, or else None.
 
@@ -269,14 +290,12 @@ class EnvSource:
         # Without a time limit, a whole episode needs an end.
         needs_an_end = update and options.whole_episodes and not probe.time_limit
         cutoff = options.episode_cutoff if needs_an_end else None
-        spare, bootstraps = self._take_spare(wanted[0]), bool(update and update.bootstrap)
+        spare = self._take_spare(wanted[0])
         if options.vectorization == "async":
             envs = make_subprocess_runner(recipe, wanted, spare, layout, multi_agent, cutoff)
         else:
             made = self._make_here(wanted, spare, trains=update is not None)
-            envs = make_local_runner(
-                recipe, made, layout, multi_agent, None, bootstraps, cutoff, wanted
-            )
+            envs = make_local_runner(recipe, made, layout, multi_agent, None, cutoff, wanted)
         envs.restarts, envs.time_limit = restarts, envs.time_limit or probe.time_limit
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(envs.close)
@@ -352,7 +371,8 @@ class EnvSource:
             len(made) : 1 if self._is_made_as_batch or self.fixed_n_envs else None
         ]:
             made.append(self._recipe.make(*identity, len(wanted), trains)[0])
-        if type(made[0]) is SyncVectorEnv and not self._is_made_as_batch:
+        is_whole = self._is_made_as_batch or self.options.max_restarts
+        if type(made[0]) is SyncVectorEnv and not is_whole:
             # Unpack it: on their own, its environments step faster and can be replayed.
             return [wrap(one, self.options) for one in made[0].envs]
         return made
@@ -370,8 +390,10 @@ class EnvSource:
 
 def refuse_options_for_instance(recipe: EnvRecipe) -> None:
     """Raise if `env` is an instance, but options are set that say how to make an environment."""
-    _, options, setting = recipe
-    for name in ("kwargs", "vectorization", "index_key", "max_restarts") * recipe.is_instance:
+    env, options, setting = recipe
+    # A batch drops a spoiled episode without being made again.
+    names = ["kwargs", "vectorization", "index_key", "device_key"]
+    for name in [*names, *["max_restarts"] * (not is_batch(env))] if recipe.is_instance else ():
         if getattr(options, name) != getattr(EnvOptions(), name):
             raise PPOError(
                 f"{setting} is an instance, so env_options.{name} cannot apply to it. Give an id "
@@ -388,5 +410,11 @@ def _check_options(recipe: EnvRecipe) -> None:
             raise PPOError(f"env_options.{name} needs env_options.vectorization to be async.")
     if options.vectorization == "envpool" and not isinstance(env, str):
         raise PPOError(f"env_options.vectorization envpool needs {setting} to be an id.")
-    if options.index_key in options.kwargs:
-        raise PPOError(f"env_options.kwargs holds {options.index_key!r}, which is the index_key.")
+    for name in ("index_key", "device_key"):
+        if (key := getattr(options, name)) in options.kwargs:
+            raise PPOError(f"env_options.kwargs holds {key!r}, which is the {name}.")
+
+
+def _likely_device() -> str:
+    """Return the device that a Trainer is likely to give this process, before there is one."""
+    return f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"

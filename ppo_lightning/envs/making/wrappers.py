@@ -15,6 +15,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 from gymnasium.wrappers import DelayObservation, FrameStackObservation, OrderEnforcing, TimeLimit
 
+from ppo_lightning.envs.making.simulators import SimulatorAdapter
 from ppo_lightning.envs.spaces.leaves import assemble, leaves_of, without
 from ppo_lightning.envs.values import OLD_GYM, read_frame, unpack_reset, with_cost_in_info
 from ppo_lightning.errors import PPOError
@@ -187,6 +188,8 @@ def layers_of(env: Any) -> Iterator[Any]:
     yield env
     while isinstance(env, gymnasium.Wrapper | VectorWrapper):
         yield (env := env.env)
+    if isinstance(env, SimulatorAdapter):
+        yield from env.layers
 
 
 def attribute(env: Any, name: str, default: Any = None) -> Any:
@@ -226,8 +229,8 @@ def _require_gymnasium(env: Any) -> None:
     """Raise, with advice, unless `env` is a `gymnasium.Env` whose `reset` takes a seed."""
     if not hasattr(env, "step"):
         raise PPOError(
-            f"env must be a Gymnasium id, a factory, an Env, a VectorEnv or one of PettingZoo's "
-            f"environments, not {env!r:.80}."
+            f"env must be a Gymnasium id, a factory, an Env, a VectorEnv, a robot simulator or one "
+            f"of PettingZoo's environments, not {env!r:.80}."
         )
     if hasattr(env, "step_async"):
         raise PPOError(

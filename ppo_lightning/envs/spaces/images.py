@@ -30,6 +30,17 @@ def is_image(leaf: SpaceLeaf) -> bool:
     return len(leaf.shape) > 2 and side >= _PICTURE_SIDE and bool(in_pixel_range)
 
 
+def is_camera(leaf: SpaceLeaf) -> bool:
+    """Return whether a part of the observation has a picture's shape, but not a picture's bounds.
+
+    Robot simulators declare their colour and depth cameras as unbounded floats.
+    """
+    space = leaf.space
+    if not (isinstance(space, Box) and len(leaf.shape) in (3, 4) and space.dtype.kind == "f"):
+        return False
+    return _is_picture(leaf) and not is_image(leaf)
+
+
 def with_channels(leaf: SpaceLeaf, channels: str | None) -> SpaceLeaf:
     """Return the image subspace `leaf`, marked as channels-first or channels-last.
 

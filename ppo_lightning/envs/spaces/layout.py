@@ -61,8 +61,11 @@ class SpaceLayout:
         self.root, mask_path = root, (*root, MASK_KEY) if self.finds_masks else None
         sets = settings.sets
         tables, ordered = self._own_keys(sets.tables), self._ordered_keys(sets)
+        if (actor_keys := settings.network.actor_keys) is not None and root:
+            actor_keys = [*self._own_keys(actor_keys), AGENT]
+        keys = actor_keys, critic_only_keys
         self.observations = ObservationLayout(
-            spaces.observation, settings, root, critic_only_keys, mask_path, tables, ordered
+            spaces.observation, settings, root, *keys, mask_path, tables, ordered
         )
         if tables and settings.env_options.frame_stack > 1:
             raise PPOError("env_options.frame_stack cannot stack sets.tables. Use network.memory.")

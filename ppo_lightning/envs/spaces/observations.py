@@ -1,6 +1,6 @@
 """Stores each observation as a row of features, with its images and sets beside it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,8 +12,8 @@ from gymnasium.spaces import Sequence as SequenceSpace
 
 from ppo_lightning.envs.spaces.arrays import Array, as_tensor, concatenate, like, zeros
 from ppo_lightning.envs.spaces.columns import ColumnLayout
-from ppo_lightning.envs.spaces.images import is_image, with_channels
-from ppo_lightning.envs.spaces.leaves import SpaceLeaf, leaves_of
+from ppo_lightning.envs.spaces.images import is_camera, is_image, with_channels
+from ppo_lightning.envs.spaces.leaves import SpaceLeaf, assemble, leaves_of
 from ppo_lightning.envs.spaces.sets import PackedSets, SetLayout
 from ppo_lightning.envs.values import read_leaf, require_shape, require_storable, to_numpy
 from ppo_lightning.errors import PPOError
@@ -45,7 +45,16 @@ class Observations(NamedTuple):
     def put(self, rows: Any, source: "Observations") -> None:
         """Overwrite the observations at `rows` with `source`."""
         for own, other in zip(self.arrays, source.arrays, strict=True):
-            own[rows] = other
+            own[rows] = like(other, own) if torch.is_tensor(own) else other
+
+    def zero_non_finite(self) -> Array:
+        """Overwrite each NaN and infinity with 0, and return flags for the rows that had one."""
+        tensors = [as_tensor(array, None) for array in (self.features, *self.images)]
+        floats = [tensor for tensor in tensors if tensor.is_floating_point()]
+        is_finite = torch.stack([tensor.isfinite().flatten(1).all(1) for tensor in floats]).all(0)
+        for tensor in floats:
+            tensor.nan_to_num_(0, 0, 0)
+        return like(~is_finite, self.features)
 
     @property
     def arrays(self) -> tuple[Array, ...]:
@@ -108,14 +117,20 @@ class ObservationLayout(ColumnLayout):
         space: Space,
         settings: Settings,
         root: tuple[str, ...],
+        actor_keys: Sequence[str] | None,
         critic_only_keys: Sequence[str],
         mask_path: tuple[str, ...] | None,
         tables: Sequence[str],
         ordered: Sequence[str],
     ) -> None:
         self.space = space
+        network = settings.network
+
+        def gets_cnn(leaf: SpaceLeaf) -> bool:
+            return is_image(leaf) or (network.cameras is not False and is_camera(leaf))
+
         self.leaves = [
-            with_channels(leaf, settings.network.channels) if is_image(leaf) else leaf
+            with_channels(leaf, network.channels) if gets_cnn(leaf) else leaf
             for leaf in observed_leaves(space, root, settings.env_options.frame_stack)
         ]
         masks = [leaf for leaf in self.leaves if leaf.path == mask_path]
@@ -125,11 +140,14 @@ class ObservationLayout(ColumnLayout):
         is_alone = not any(leaf.path[: len(root)] == root for leaf in others)
         self.inputs = self.leaves if is_alone or settings.network.mask_as_input else others
         self.critic_only = self.named(critic_only_keys, "network.critic_only_keys")
+        if actor_keys is not None:
+            shown = {*self.named(actor_keys, "network.actor_keys")} - {*self.critic_only}
+            self.critic_only = [leaf for leaf in self.inputs if leaf not in shown]
         self.public = [leaf for leaf in self.inputs if leaf not in self.critic_only]
         if not sum(leaf.size or leaf.varies_in_size for leaf in self.public):
             raise PPOError(
-                f"The actor would observe nothing of {space}. Check the observation space and "
-                "network.critic_only_keys."
+                f"The actor would observe nothing of {space}. Check the observation space, "
+                "network.actor_keys and network.critic_only_keys."
             )
         tabled = self.named(tables, "sets.tables")
         for leaf in tabled:
@@ -150,7 +168,7 @@ class ObservationLayout(ColumnLayout):
         ]
         self.set_of = {one.leaf: k for k, one in enumerate(self.sets) if not one.are_edges}
         fixed = [leaf for leaf in self.inputs if leaf not in self.set_of]
-        self.images = [leaf for leaf in fixed if is_image(leaf)]
+        self.images = [leaf for leaf in fixed if gets_cnn(leaf)]
         super().__init__([leaf for leaf in fixed if leaf not in self.images])
         # The observation's shape if it is already a flat row of features, or else None.
         is_vector = isinstance(space, Box) and space.shape == (self.width,)
@@ -175,7 +193,10 @@ class ObservationLayout(ColumnLayout):
         return [leaf for leaf in self.inputs if leaf in matched]
 
     def allocate(self, rows: int, device: torch.device | None = None) -> Observations:
-        """Return zeroed storage for `rows` observations, in tensors if a `device` is given."""
+        """Return zeroed storage for `rows` observations.
+
+        A `device` is given for a simulator that works in tensors, whose dtype is that of its space.
+        """
         images = (zeros((rows, *leaf.shape), leaf.space.dtype, device) for leaf in self.images)
         is_exact = self.precise.any() or (device is None and self.width <= _FEW_COLUMNS)
         features = zeros((rows, self.width), np.float64 if is_exact else np.float32, device)
@@ -209,6 +230,27 @@ class ObservationLayout(ColumnLayout):
             if leaf in self.starts:
                 value = value - like(self.starts[leaf], value)
             target.features[rows, self.columns[leaf]] = value
+
+    def transformed(
+        self, observations: Observations, function: Callable[[Any], Any]
+    ) -> Observations:
+        """Return a batch of observations after `function` has been applied to them.
+
+        The function gets and returns tensors, nested as the environment gives them.
+        """
+        if self.sets:
+            raise PPOError("Observations that hold a set cannot be transformed.")
+        result, count = (
+            observations.with_arrays(a.clone() for a in observations.arrays),
+            len(observations.features),
+        )
+        parts = dict(zip(self.images, observations.images, strict=True))
+        for leaf, columns in self.columns.items():
+            part = observations.features[:, columns] + like(leaf.start, result.features)
+            parts[leaf] = part.reshape(count, *leaf.shape)
+        given = assemble(self.space, (parts.get(leaf) for leaf in self.leaves))
+        self.write(result, slice(None), function(given), (count,))
+        return result
 
     def batch_in(self, observation: Any) -> tuple[int, ...]:
         """Return the batch shape of a user's input: (n,) for a batch, or () for one observation."""

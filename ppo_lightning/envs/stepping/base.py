@@ -108,6 +108,15 @@ class EnvRunner(Generic[C]):
 
         return self.restarts.recover(place, error, renew)
 
+    @property
+    def can_stagger(self) -> bool:
+        """Whether the environments' episodes can be put out of phase with each other."""
+        return False
+
+    def take_logs(self) -> dict[str, float]:
+        """Return the mean of each number that a simulator has logged since the last call."""
+        return {}
+
     def attributes(self) -> list[dict[str, Any]]:
         """Return each reachable sub-environment's small attributes, as plain data by name."""
         return [sub_env.attributes() for sub_env in self.sub_envs]
@@ -139,9 +148,9 @@ class SingleAgentRunner(EnvRunner[C], abc.ABC):
     ) -> RolloutBuffer:
         """Start new episodes, and return a buffer for `capacity` steps of each environment.
 
-        A simulator's tensors stay tensors if they are on `device`, which is the policy's. `replays`
-        are recordings of unfinished episodes, which sub-environments first restore by repeating
-        their actions. `ReplayMismatchError` is raised if one diverges from its recording.
+        The buffer is on `device`, which is the policy's, if a simulator's tensors are there.
+        `replays` are recordings of unfinished episodes, which sub-environments first restore by
+        repeating their actions. `ReplayMismatchError` is raised if one diverges from its recording.
         """
 
     @abc.abstractmethod

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ppo_lightning.envs.spaces.arrays import Array, gather_in_place, zeros
+from ppo_lightning.envs.spaces.arrays import Array, as_tensor, gather_in_place, like, zeros
 from ppo_lightning.envs.spaces.layout import SpaceLayout
 from ppo_lightning.envs.spaces.masks import find_empty_mask
 from ppo_lightning.envs.spaces.observations import Observations
@@ -44,8 +44,10 @@ class RolloutBuffer:
     Row `t * n_envs + i` is step `t` of environment `i`, and its next observation is `n_envs` rows
     later. The policy reads `observations`, `masks` and `first`, and writes `actions`,
     `env_actions`, `log_probs` and `states`. The environments read `env_actions` and write the rest.
-    With a `device`, the wide arrays are tensors on it. Rewards and flags always stay in NumPy
-    arrays.
+
+    A simulator that works in tensors gives its `device`. If that is an accelerator, observations,
+    masks, states and actions are tensors on it. Otherwise the attribute `device` is None, and they
+    are NumPy arrays. Rewards and flags always are, since the host orders the trajectories by them.
     """
 
     def __init__(
@@ -56,9 +58,12 @@ class RolloutBuffer:
         masked: bool,
         device: torch.device | None,
     ) -> None:
-        self.layout, self.n_envs, self.capacity, self.device = layout, n_envs, capacity, device
-        rows = capacity * n_envs
-        self.observations = layout.observations.allocate(rows + n_envs, device)
+        self.layout, self.n_envs, self.capacity = layout, n_envs, capacity
+        self._simulator_device, rows = device, capacity * n_envs
+        self.device = device = None if device is None or device.type == "cpu" else device
+        self.observations = self.allocate_observations(rows + n_envs)
+        # If only the policy is on an accelerator, the copies of the images that it has acted on.
+        self._uploaded: tuple[Array, ...] = ()
         # Whether the environments give masks. An action that picks from a set is masked anyway.
         self.has_own_masks, masked = masked, masked or bool(layout.pointers)
         if masked:
@@ -68,6 +73,8 @@ class RolloutBuffer:
         self.masked = masked
         self.first = np.zeros(rows + n_envs, bool)
         self.first[:n_envs] = True
+        # A copy beside the policy, because a simulator's flags reach the host only later.
+        self.device_first = as_tensor(self.first.copy(), device) if device else None
         # The recurrent hidden state before each row. It is zeroed when read if the row is `first`.
         self.states: Array = zeros((rows + n_envs, 0), np.float32, device)
 
@@ -95,6 +102,10 @@ class RolloutBuffer:
         # True once a simulator has reset without giving the episode's final observation.
         self.lacks_finals = False
 
+    def allocate_observations(self, rows: int) -> Observations:
+        """Return zeroed storage for `rows` observations, of the same kind as the buffer's."""
+        return self.layout.observations.allocate(rows, self._simulator_device)
+
     def rows(self, t: int) -> slice:
         """Return the rows that hold step `t` of all the environments."""
         return slice(t * self.n_envs, (t + 1) * self.n_envs)
@@ -115,6 +126,28 @@ class RolloutBuffer:
         return array[: self.length * self.n_envs].reshape(
             self.length, self.n_envs, *array.shape[1:]
         )
+
+    def show_first(self, t: int, first: Array | None = None) -> None:
+        """Tell a policy on an accelerator which environments start an episode at step `t`.
+
+        By default, those are the ones that the buffer has marked as `first`.
+        """
+        if self.device_first is not None:
+            first = self.first[self.rows(t)] if first is None else first
+            self.device_first[self.rows(t)] = like(first, self.device_first)
+
+    def upload_images(self, rows: Any, device: torch.device) -> tuple[Array, ...]:
+        """Copy the images at `rows` to the policy's accelerator, and return the copies.
+
+        They stay there for the update, so that no image crosses twice.
+        """
+        images = self.observations.images
+        if not self._uploaded:
+            self._uploaded = tuple(zeros(image.shape, image.dtype, device) for image in images)
+        copies = tuple(as_tensor(image[rows], device) for image in images)
+        for kept, copy in zip(self._uploaded, copies, strict=True):
+            kept[rows if isinstance(rows, slice) else like(rows, kept)] = copy
+        return copies
 
     def add_memory(self, size: int) -> None:
         """Allocate `states`, for a recurrent hidden state of `size` numbers in each row."""
@@ -140,7 +173,8 @@ class RolloutBuffer:
         """Mark environment `env` as done collecting, and its rows from step `t` on as invalid."""
         self.idle[env] = True
         self.valid[t * self.n_envs + env :: self.n_envs] = False
-        self.masks[t * self.n_envs + env :: self.n_envs] = True
+        if self.masked:
+            self.masks[t * self.n_envs + env :: self.n_envs] = True
 
     def cut(self, row: int) -> None:
         """Discard the step at `row`, in which the environment failed.
@@ -189,6 +223,7 @@ class RolloutBuffer:
             self.observations.put(start, self.observations.take(end))
         for array in (self.masks, self.first, self.states):
             array[start] = array[end]
+        self.show_first(0)
         for flags in (self.first[self.n_envs :], self.terminated, self.truncated):
             flags.fill(False)
         self.rewards.fill(0)
@@ -206,11 +241,11 @@ class RolloutBuffer:
         Until `reallocate` is called, the buffer holds only the latest observations.
         """
         features, images, sets = self.observations
-        self.observations = self.observations.take(
-            self.length * self.n_envs + np.arange(self.n_envs)
-        )
+        images, self._uploaded = self._uploaded or images, ()
+        latest = self.length * self.n_envs + np.arange(self.n_envs)
+        self.observations = self.observations.take(like(latest, features))
         images = tuple(gather_in_place(image, rows) for image in images)
-        return Observations(features[rows], images, tuple(one[rows] for one in sets))
+        return Observations(features[like(rows, features)], images, tuple(s[rows] for s in sets))
 
     def reallocate(self) -> None:
         """Allocate new storage for observations, keeping the latest ones.
@@ -219,7 +254,7 @@ class RolloutBuffer:
         """
         latest = self.observations.take(self.rows(0))
         # The spare rows are for the final observations that `detach_observations` adds.
-        self.observations = self.layout.observations.allocate(len(self.first) * 9 // 8, self.device)
+        self.observations = self.allocate_observations(len(self.first) * 9 // 8)
         self.observations.put(self.rows(0), latest)
 
     def where(self, row: int) -> str:

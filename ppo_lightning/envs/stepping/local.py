@@ -167,6 +167,10 @@ class LocalRunner(SingleAgentRunner[SteppableEnv]):
         start = functools.partial(self._start, steps, row + self.n_envs)
         self.recover(row % self.n_envs, steps.where(row), error, start)
 
+    @property
+    def can_stagger(self) -> bool:
+        return True
+
     def start_over(self, steps: RolloutBuffer, env: int, seed: int) -> None:
         """Abandon one environment's episode and start a new one, between rollouts."""
         try:

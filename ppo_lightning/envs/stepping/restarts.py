@@ -79,10 +79,17 @@ class RestartBudget:
         if not self.allowed:
             self.give_up(place, error)
         cause = str(error) if isinstance(error, WorkerError) else f"it raised {error!r:.200}"
+        try:
+            self.spend(place, cause, "It is made anew")
+        except PPOError as exhausted:
+            raise exhausted from error
+
+    def spend(self, place: str, cause: str, consequence: str) -> None:
+        """Count one failure against the allowed restarts and log it, or raise if none is left."""
         if (count := self.before + self.new + 1) > self.allowed:
             raise PPOError(
                 f"At {place}, {cause}, and the run has used all {self.allowed:,} of "
                 "env_options.max_restarts. To go on, raise that and resume."
-            ) from error
+            )
         self.new += 1
-        say(f"At {place}, {cause}. It is made anew: restart {count} of {self.allowed:,}.")
+        say(f"At {place}, {cause}. {consequence}: restart {count} of {self.allowed:,}.")

@@ -1,7 +1,9 @@
 """Steps a vector environment that works in arrays or in tensors, under any autoreset mode."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,18 +12,20 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from ppo_lightning.algorithm.randomness import IsolatedGenerators
 from ppo_lightning.envs.making.wrappers import accept_costs, attribute, layers_of
-from ppo_lightning.envs.spaces.arrays import like, torch_dtype
+from ppo_lightning.envs.spaces.arrays import Array, cast, like, torch_dtype, where
 from ppo_lightning.envs.spaces.layout import SpaceLayout
 from ppo_lightning.envs.spaces.masks import LATE_MASK, MaskReader, find_masks, write_mask
+from ppo_lightning.envs.spaces.observations import Observations
 from ppo_lightning.envs.stepping import batches
 from ppo_lightning.envs.stepping.base import SingleAgentRunner
 from ppo_lightning.envs.stepping.buffer import ActionChooser, RolloutBuffer, lockstep
 from ppo_lightning.envs.stepping.fixed_spaces import FixedSpaces
+from ppo_lightning.envs.stepping.recording import StepOutcome, StepRecorder
 from ppo_lightning.envs.stepping.single import EpisodeReplay
+from ppo_lightning.envs.stepping.transfer import HostTransfer
 from ppo_lightning.envs.values import (
     MASK_KEY,
     MASK_METHOD,
-    Episode,
     raise_at,
     require_info,
     to_numpy,
@@ -31,11 +35,26 @@ from ppo_lightning.envs.values import (
 from ppo_lightning.errors import PPOError, no_attribute
 from ppo_lightning.torch_private import tree_map_only
 
+_CPU = torch.device("cpu")
+
+
+@contextlib.contextmanager
+def outside_autograd() -> Iterator[None]:
+    """Turn off gradients and inference mode, for a simulator that computes with PyTorch.
+
+    With gradients, a step that runs a network would grow one graph without end. In inference mode,
+    the tensors that the simulator made could not be changed afterwards.
+    """
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
 
 class VectorEnvRunner(SingleAgentRunner[Any]):
     """Steps one vector environment, and records its results in a `RolloutBuffer`.
 
-    With `bootstraps`, the environment must give the final observation of each truncated episode.
+    If the simulator and the policy share a GPU, no step waits for it. The rewards, flags and infos
+    then reach the host together, after the last step.
+
     Without `takes_seeds`, `reset` gets no seed, because the environment was seeded when it was
     made, as EnvPool is.
     """
@@ -46,23 +65,22 @@ class VectorEnvRunner(SingleAgentRunner[Any]):
         layout: SpaceLayout,
         info_keys: Sequence[str],
         owned: bool,
-        bootstraps: bool,
         takes_seeds: bool,
     ) -> None:
         super().__init__((), None, owned)
         self.layout, self.n_envs = layout, attribute(env, "num_envs")
-        self._env, self._bootstraps, self._takes_seeds = env, bootstraps, takes_seeds
+        self._env, self._takes_seeds = env, takes_seeds
         self._mode = batches.autoreset_mode(env)
         self._generators = IsolatedGenerators()
         accept_costs(env)
         self._spaces = FixedSpaces(self._read_spaces)
         recorders = self._with_attribute_inside("episode_start_time")
-        self._endings = batches.EpisodeEndReader(env, info_keys, recorders)
+        self._recorder = StepRecorder(env, self.n_envs, info_keys, recorders)
         self._read_mask: MaskReader | None = None
-        # Under NEXT_STEP, the environments whose next step is only a reset.
-        self._resetting = np.zeros(self.n_envs, bool)
-        # A tensor from the simulator, which shows its device if the buffer is not kept there.
+        # A tensor from the simulator, if it works in tensors. It shows the simulator's device.
         self._simulator_tensor: torch.Tensor | None = None
+        # Where restarts are allowed, flags for the latest observations that were not finite.
+        self._faulty: Array | None = None
 
     def _read_spaces(self) -> list[tuple[str, Any]]:
         """Return the current ("action" or "observation", space) pairs, to detect any change."""
@@ -79,36 +97,80 @@ class VectorEnvRunner(SingleAgentRunner[Any]):
         device: torch.device,
         replays: Sequence[EpisodeReplay] = (),
     ) -> RolloutBuffer:
-        self._generators.reseed(seeds[0])
-        self._resetting = np.zeros(self.n_envs, bool)
-        seeding = {"seed": seeds[0]} if self._takes_seeds else {}
         try:
-            observations, info = unpack_reset(self._generators.call(self._env.reset, **seeding))
-            self._endings.restart()
-            self._read_mask = find_masks(self.layout, self._mask_method, info)
-            sample = self.layout.observations.inputs[0].pick(observations)
-            on_policy_device = isinstance(sample, torch.Tensor) and sample.device == device
-            # Sets are always stored in NumPy arrays.
-            on_policy_device &= not self.layout.observations.sets
-            self._simulator_tensor = (
-                sample if isinstance(sample, torch.Tensor) and not on_policy_device else None
-            )
-            masked = self._read_mask is not None
-            steps = RolloutBuffer(
-                self.layout, self.n_envs, capacity, masked, device if on_policy_device else None
-            )
-            self._write_policy_inputs(steps, 0, observations, info)
+            with outside_autograd():
+                observations, info = self._reset_all(seeds[0])
+                self._read_mask = find_masks(self.layout, self._mask_method, info)
+                sample = self.layout.observations.inputs[0].pick(observations)
+                self._simulator_tensor = sample if isinstance(sample, torch.Tensor) else None
+                masked, place = self._read_mask is not None, self._buffer_device(device)
+                steps = RolloutBuffer(self.layout, self.n_envs, capacity, masked, place)
+                self._write_observations(steps, 0, observations)
+                self._write_masks(steps, 0, observations, info)
         except (Exception, SystemExit) as error:
             raise_at("the reset of the vector environment", error)
         return steps
 
+    def _reset_all(self, seed: int) -> tuple[Any, dict[str, Any]]:
+        """Start a new episode in every environment, and return the observations and the info."""
+        self._generators.reseed(seed)
+        seeding = {"seed": seed} if self._takes_seeds else {}
+        outcome = unpack_reset(self._generators.call(self._env.reset, **seeding))
+        self._recorder.restart()
+        return outcome
+
+    def _buffer_device(self, policy_device: torch.device) -> torch.device | None:
+        """Return where the rollout is kept: beside the simulator if the policy is there too."""
+        if (sample := self._simulator_tensor) is None or self.layout.observations.sets:
+            return None
+        # MPS has no float64, in which rewards and statistics are kept.
+        is_shared = sample.device == policy_device and policy_device.type != "mps"
+        return policy_device if is_shared else _CPU
+
+    @property
+    def can_stagger(self) -> bool:
+        return batches.has_episode_clock(self._env)
+
+    def stagger(self, rng: np.random.Generator) -> np.ndarray:
+        """Move each environment's clock to a random point of its time limit, and return the points.
+
+        They are evenly spread, so that every rollout holds every part of an episode.
+        """
+        owner = self._owner_of(batches.EPISODE_CLOCK)
+        clock, limits = getattr(owner, batches.EPISODE_CLOCK), attribute(self._env, batches.LIMIT)
+        ages = (rng.permutation(self.n_envs) * to_numpy(limits) // self.n_envs).astype(np.int64)
+        with outside_autograd():
+            setattr(owner, batches.EPISODE_CLOCK, clock * 0 + cast(like(ages, clock), np.int32))
+        return ages
+
+    def take_logs(self) -> dict[str, float]:
+        return self._recorder.take_logs()
+
     def run(self, steps: RolloutBuffer, acting: ActionChooser, count: int) -> None:
-        for t in lockstep(steps, acting, count):
-            try:
-                self._step(steps, t)
-            except (Exception, SystemExit) as error:
-                raise_at(f"step {steps.elapsed + t + 1} of the vector environment", error)
-            steps.length = t + 1
+        # Nothing in the loop may then depend on which episodes have ended.
+        is_blind = self._mode is AutoresetMode.SAME_STEP and steps.closes_at == math.inf
+        transfer = HostTransfer(steps.device) if steps.device and is_blind else None
+        all_finals: list[Observations | None] = []
+        with outside_autograd():
+            for t in lockstep(steps, acting, count):
+                try:
+                    finals = self._step(steps, t, transfer)
+                except (Exception, SystemExit) as error:
+                    raise_at(f"step {steps.elapsed + t + 1} of the vector environment", error)
+                all_finals += [finals] if transfer else []
+                steps.length = t + 1
+            for t, outcome in enumerate(transfer.fetch() if transfer else ()):
+                self._recorder.record(steps, t, outcome, all_finals[t], False, self.restarts)
+            if (spoiled := self._recorder.spoiled).any() and (spoiled | steps.idle).all():
+                self._start_over(steps)
+
+    def _start_over(self, steps: RolloutBuffer) -> None:
+        """Reset all the environments after a NaN in each, since none may ever end its episode."""
+        observations, info = self._reset_all(self._generators.next_seed())
+        steps.first[steps.rows(steps.length)] = True
+        steps.show_first(steps.length, np.ones(self.n_envs, bool))
+        self._write_observations(steps, steps.length, observations)
+        self._write_masks(steps, steps.length, observations, info)
 
     def _for_the_simulator(self, value: Any) -> Any:
         """Convert the arrays in `value` to tensors on the simulator's device, if it needs that."""
@@ -118,93 +180,91 @@ class VectorEnvRunner(SingleAgentRunner[Any]):
             np.ndarray, lambda a: example.new_tensor(a, dtype=torch_dtype(a.dtype)), value
         )
 
-    def _step(self, steps: RolloutBuffer, t: int) -> None:
-        """Step the vector environment with the actions of step `t`, and record the results."""
-        rows, was_resetting = steps.rows(t), self._resetting
-        actions = self._for_the_simulator(self.layout.actions.decode(steps.env_actions[rows]))
+    def _step(
+        self, steps: RolloutBuffer, t: int, transfer: HostTransfer | None
+    ) -> Observations | None:
+        """Step the vector environment with the actions of step `t`, and store the results.
+
+        With a `transfer`, the small results are only queued on it. Return the final observations of
+        any episodes that were reset within the step.
+        """
+        actions = self.layout.actions.decode(steps.env_actions[steps.rows(t)])
         observations, rewards, terminated, truncated, info = with_cost_in_info(
-            self._generators.call(self._env.step, actions)
+            self._generators.call(self._env.step, self._for_the_simulator(actions))
         )
         self._spaces.after_step()
         require_info(info)
         if self._read_mask is None and self.layout.finds_masks and MASK_KEY in info:
             raise PPOError(LATE_MASK)
-        rewards = self._per_env("reward", rewards)
-        terminated = self._per_env("terminated", terminated).astype(bool)
-        truncated = self._per_env("truncated", truncated).astype(bool)
-        done, valid = terminated | truncated, ~(was_resetting | steps.idle)
-        any_done = bool(np.count_nonzero(done))
-        if self._mode is None and any_done:
+        kind = steps.log_probs if transfer else steps.rewards
+        rewards = self._per_env("reward", rewards, kind)
+        terminated = cast(self._per_env("terminated", terminated, kind), bool)
+        truncated = cast(self._per_env("truncated", truncated, kind), bool)
+        done = terminated | truncated
+        may_be_done = bool(transfer or np.count_nonzero(done))
+        if self._mode is None and may_be_done:
             self._mode = batches.infer_autoreset_mode(self._env, info)
         resets_late = self._mode in (None, AutoresetMode.NEXT_STEP)
-        steps.valid[rows], steps.rewards[rows] = valid, np.where(valid, rewards, 0)
-        steps.first[steps.rows(t + 1)] = is_reset = was_resetting if resets_late else done
-        for env in np.flatnonzero(valid).tolist() if self.layout.step_keys else ():
-            own = info.get("final_info", info) if done[env] else info
-            numbers = {key: batches.info_value_of(env, own, key) for key in self.layout.step_keys}
-            steps.write_info(rows.start + env, numbers)
-        ended = []
-        if resets_late:
-            self._resetting = done
-        if any_done:
-            steps.terminated[rows], steps.truncated[rows] = terminated & valid, truncated & valid
-            ended = (done & valid).nonzero()[0].tolist()
-            if not resets_late:
-                self._keep_finals(steps, t, ended, observations, info)
-        self._report(steps, t, self._endings.read(ended, truncated, info))
-        if self._mode is AutoresetMode.DISABLED and any_done:
-            observations, info = self._reset_finished(steps, done, info)
-        self._report(steps, t, self._endings.after_resets(is_reset))
-        self._write_policy_inputs(steps, t + 1, observations, info)
+        finals = None
+        if may_be_done and not resets_late:
+            finals = self._finals(steps, done, observations, info)
+        was_faulty = self._faulty
+        self._write_observations(steps, t + 1, observations)
+        faults = None
+        if was_faulty is not None:
+            faults = like(was_faulty, rewards) | self._faults(rewards, done, finals, resets_late)
+        outcome = StepOutcome(rewards, terminated, truncated, faults, info)
+        if transfer:
+            transfer.add(outcome._replace(info=batches.entries_read(info, self.layout.step_keys)))
+            steps.show_first(t + 1, done)
+        else:
+            self._recorder.record(steps, t, outcome, finals, resets_late, self.restarts)
+            if self._mode is AutoresetMode.DISABLED and may_be_done:
+                observations, info = self._reset_finished(steps, done, info)
+                self._write_observations(steps, t + 1, observations)
+            self._recorder.after_resets(steps, t)
+            steps.show_first(t + 1)
+        self._write_masks(steps, t + 1, observations, info)
+        return finals
 
-    def _per_env(self, field: str, values: Any) -> np.ndarray:
-        """Return `values` as an array with one entry for each environment, or raise."""
-        if type(values) is np.ndarray and values.shape == (self.n_envs,):
+    def _per_env(self, field: str, values: Any, kind: Array) -> Array:
+        """Return `values` as the same `kind` of array, with an entry for each environment."""
+        if type(values) is type(kind) is np.ndarray and values.shape == (self.n_envs,):
             return values
-        values = to_numpy(values)
-        if values.size != self.n_envs:
-            raise PPOError(f"{field} has shape {values.shape}, but needs ({self.n_envs},)")
+        values = like(values, kind)
+        if math.prod(values.shape) != self.n_envs:
+            raise PPOError(f"{field} has shape {tuple(values.shape)}, but needs ({self.n_envs},)")
         return values.reshape(self.n_envs)
 
-    def _keep_finals(
-        self,
-        steps: RolloutBuffer,
-        t: int,
-        ended: list[int],
-        observations: Any,
-        info: Mapping[str, Any],
-    ) -> None:
-        """Store the final observations of the episodes that `ended` at step `t`."""
-        rows = [t * self.n_envs + env for env in ended]
+    def _finals(
+        self, steps: RolloutBuffer, done: Array, observations: Any, info: Mapping[str, Any]
+    ) -> Observations | None:
+        """Return a copy of the observations from before the reset, or None if they are not given.
+
+        Only the rows of the environments that are `done` have a meaning.
+        """
         if self._mode is AutoresetMode.SAME_STEP:
-            if key := next((key for key in batches.FINAL_KEYS if key in info), None):
-                observations = info[key]
-            elif self._bootstraps and (steps.truncated[rows] & ~steps.terminated[rows]).any():
-                raise PPOError(
-                    "info has no 'final_obs' for a time limit to bootstrap from. Have the "
-                    "simulator give it (in Isaac Lab, compute_final_obs), or turn "
-                    "update.bootstrap off"
-                )
-            else:
-                steps.lacks_finals = True
-        layout = self.layout.observations
-        finals = layout.allocate(self.n_envs, steps.device)
+            if not (key := next((key for key in batches.FINAL_KEYS if key in info), None)):
+                return None
+            observations = info[key]
+        layout, finals = self.layout.observations, steps.allocate_observations(self.n_envs)
         if batches.is_per_env(observations):
-            for env in ended:
+            for env in np.flatnonzero(to_numpy(done)).tolist():
                 layout.write(finals, env, observations[env])
         else:
             layout.write(finals, slice(None), observations, (self.n_envs,))
-        steps.keep_final(rows, finals.take(ended))
+        return finals
 
-    def _report(self, steps: RolloutBuffer, t: int, reports: Mapping[int, Episode]) -> None:
-        """Record finished episodes' statistics in the buffer.
-
-        An environment stops collecting if its episode ended at step `steps.closes_at` or later.
-        """
-        for env, report in reports.items():
-            steps.endings.append((t * self.n_envs + env, report))
-            if t >= steps.closes_at:
-                steps.retire(env, t + 1)
+    def _faults(
+        self, rewards: Array, done: Array, finals: Observations | None, resets_late: bool
+    ) -> Array:
+        """Return which environments' steps gave a reward or an observation that is not finite."""
+        arrivals = like(self._faulty, rewards)
+        if not resets_late:
+            # After a reset, the new observation belongs to the next episode.
+            ends = done & (False if finals is None else like(finals.zero_non_finite(), rewards))
+            arrivals = where(done, ends, arrivals)
+        return arrivals | ~(abs(rewards) < math.inf)
 
     def _reset_finished(
         self, steps: RolloutBuffer, done: np.ndarray, step_info: dict[str, Any]
@@ -224,28 +284,35 @@ class VectorEnvRunner(SingleAgentRunner[Any]):
             info = {MASK_KEY: masks}
         return observations, info
 
-    def _write_policy_inputs(
-        self, steps: RolloutBuffer, t: int, observations: Any, info: dict[str, Any]
-    ) -> None:
-        """Write the observations and action masks from which step `t` will be chosen."""
+    def _write_observations(self, steps: RolloutBuffer, t: int, observations: Any) -> None:
+        """Write the observations from which step `t` will be chosen."""
         rows = steps.rows(t)
         self.layout.observations.write(steps.observations, rows, observations, (self.n_envs,))
+        if self.restarts.allowed:
+            self._faulty = steps.observations.take(rows).zero_non_finite()
+
+    def _write_masks(
+        self, steps: RolloutBuffer, t: int, observations: Any, info: dict[str, Any]
+    ) -> None:
+        """Write the action masks under which step `t` will be chosen."""
         if not steps.masked:
             return
+        rows, resetting = steps.rows(t), self._recorder.resetting
         target = steps.masks[rows]
         if self._read_mask is None:
             target[...] = True
-        elif not self._resetting.all():
+        elif not resetting.all():
             masks = self._read_mask(observations, info)
             if batches.is_per_env(masks):
-                for env in np.flatnonzero(~self._resetting):
+                for env in np.flatnonzero(~resetting):
                     write_mask(target[env], masks[env], self.layout.actions)
             else:
                 write_mask(target, masks, self.layout.actions)
-        for env in np.flatnonzero(~self._resetting) if self.layout.pointers else ():
+        for env in np.flatnonzero(~resetting) if self.layout.pointers else ():
             self.layout.forbid_absent(target[env], steps.observations, rows.start + env)
         # A finished episode may allow nothing, and the action of a reset step is ignored.
-        target[like(self._resetting, target)] = True
+        if resetting.any():
+            target[like(resetting, target)] = True
 
     def _mask_method(self) -> Callable[[], Any] | None:
         """Return a function that gives the action masks, or None if there is no such method.

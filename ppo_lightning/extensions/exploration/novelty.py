@@ -127,7 +127,8 @@ class NoveltyTracker:
         if self._goal_shaping:
             self._goal_shaping.observe_rewards(control_cost, is_timed)
         spreads = self._processes.exchange(deviation(rewards - rewards[:1]) * scale)
-        if not (weight := self._scheduled_weight(any(spreads))):
+        # Once the goal is found, a bonus would only pay for hovering around it.
+        if rollout.pays_successes or not (weight := self._scheduled_weight(any(spreads))):
             return None
         if self._settings.exploration.only_if_sparse:
             dominances = self._processes.exchange(
