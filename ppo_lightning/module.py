@@ -40,6 +40,7 @@ from ppo_lightning.policy.agents import (
     make_policies,
     policy_input,
 )
+from ppo_lightning.policy.familiarity import unfamiliar_features
 from ppo_lightning.policy.outputs import Outputs
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.dataset import RolloutDataset, RolloutSource, TrainingEnvs
@@ -420,6 +421,18 @@ class PPOModule(LightningModule):
         )
         return scale * prediction.predict_value(*policy_input(controller, observation, env_state))
 
+    def unfamiliar(self, observation: Any, *, agent: Any = None) -> list[str]:
+        """Return the names of the features that are not finite, or far outside what training saw.
+
+        The list is empty for a familiar observation. Only the features that the actor sees count.
+
+        Args:
+            observation: One observation, as the environment gives it. For a batch, the list names
+                each feature that is unfamiliar in any row.
+            agent: With several agents, the one who observed it.
+        """
+        return unfamiliar_features(*policy_input(self._agent_policy(agent), observation))
+
     def evaluate(
         self,
         n_episodes: int | None = None,
@@ -441,7 +454,12 @@ class PPOModule(LightningModule):
         return evaluator.evaluate(policies, n_episodes, seed, deterministic, rollout_source)
 
     def export(
-        self, path: str | os.PathLike[str], *, agent: Any = None, probabilities: bool = False
+        self,
+        path: str | os.PathLike[str],
+        *,
+        agent: Any = None,
+        probabilities: bool = False,
+        unfamiliar: bool = False,
     ) -> None:
         """Write the deterministic policy, with its observation normalisation, as one file.
 
@@ -451,10 +469,12 @@ class PPOModule(LightningModule):
             path: Its suffix chooses the format: `.onnx`, `.pt2`, `.py` for NumPy alone, or `.c`.
             agent: With several agents, the one whose policy it is.
             probabilities: Also output the discrete actions' probabilities. A `.py` file always can.
+            unfamiliar: Also output a flag for an unfamiliar observation. A `.py` and a `.c` file
+                always offer that check.
         """
         from ppo_lightning.export import export
 
-        export(self._agent_policy(agent), Path(path), probabilities)
+        export(self._agent_policy(agent), Path(path), probabilities, unfamiliar, self)
 
     # Saving and loading
 
