@@ -29,6 +29,7 @@ _EVALUATION_KEYS: dict[str, Callable[[Evaluation], float | None]] = {
     "eval/std_reward": lambda evaluation: statistics.pstdev(evaluation.returns),
     "eval/mean_ep_length": lambda evaluation: statistics.fmean(evaluation.lengths),
     "eval/success_rate": lambda evaluation: evaluation.success_rate,
+    "eval/action_rate": lambda evaluation: evaluation.action_rate,
     "eval/against_random": lambda evaluation: evaluation.against_random,
     "eval/against_pool": lambda evaluation: evaluation.against_pool,
 }

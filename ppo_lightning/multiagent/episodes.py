@@ -29,6 +29,7 @@ from ppo_lightning.multiagent.players import (
     BatchedPlayer,
     UnusableObservationError,
 )
+from ppo_lightning.rollout.action_rate import action_changes
 from ppo_lightning.rollout.behaviours import BehaviourPolicy
 
 # Maps an episode's number and a group's index to the opponent that controls that group.
@@ -60,6 +61,7 @@ class MultiAgentEpisode:
         checksums: For each of those actions, the checksum of the observation that it answered.
         pending_actions: Each agent that acts next, with its player and its row in that player's
             buffer.
+        learner_actions: In an evaluation, the actions that each learner has taken.
     """
 
     envs: MultiAgentRunner
@@ -79,6 +81,7 @@ class MultiAgentEpisode:
     env_actions: list[float] | None = None
     checksums: list[int] = field(default_factory=list)
     pending_actions: list[tuple[int, BatchedPlayer, int]] = field(default_factory=list)
+    learner_actions: dict[int, list[np.ndarray]] = field(default_factory=dict)
 
     @classmethod
     def start(
@@ -154,6 +157,14 @@ class MultiAgentEpisode:
             a: total for a, total in self.returns.items() if a in self.envs.multi_agent.fixed
         }
         return summary | {RETURN_OF + names[agent]: total for agent, total in returns.items()}
+
+    def action_changes(self) -> Episode:
+        """Return the totals behind the action rate, over each learner's own consecutive actions."""
+        totals, multi_agent = Counter[str](), self.envs.multi_agent
+        for agent, actions in self.learner_actions.items():
+            layout = multi_agent.layouts[multi_agent.slots[agent].group]
+            totals.update(action_changes(layout.actions, np.stack(actions)))
+        return dict(totals)
 
 
 class EpisodeStepper(abc.ABC):
@@ -303,6 +314,13 @@ class _EvaluationStepper(EpisodeStepper):
             return self._ours[group]
         return self._opponents(episode.opponent, group)
 
+    def apply_actions(self, episode: MultiAgentEpisode, actions: dict[int, Any]) -> None:
+        for agent, player, row in episode.pending_actions:
+            if episode.is_learner(agent):
+                taken = episode.learner_actions.setdefault(agent, [])
+                taken.append(player.steps.env_actions[row].copy())
+        super().apply_actions(episode, actions)
+
     def after_step(
         self, episode: MultiAgentEpisode, failed: MultiAgentEpisode | None
     ) -> MultiAgentEpisode | None:
@@ -342,7 +360,9 @@ def run_episodes(
         for ended in (stepper.finished[episode.env] for episode in ongoing):
             unreported = {*envs.multi_agent.layouts[0].constraints} - ended.costs.keys()
             episodes.append(
-                ended.summary(envs.multi_agent.agents) | {UNREPORTED + key: 1 for key in unreported}
+                ended.summary(envs.multi_agent.agents)
+                | ended.action_changes()
+                | {UNREPORTED + key: 1 for key in unreported}
             )
         # Reusing earlier buffer steps would repeat their action noise.
         t = max(episode.t for episode in stepper.finished.values())

@@ -31,7 +31,9 @@ from ppo_lightning.envs.values import (
 )
 from ppo_lightning.errors import PPOError, diverged
 from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.action_rate import action_changes
 from ppo_lightning.rollout.behaviours import BehaviourPolicy, noise_for
+from ppo_lightning.rollout.episode_log import EpisodeLog
 from ppo_lightning.rollout.episodes import EPISODE_WINDOW, EpisodeTracker
 from ppo_lightning.rollout.rollout import Rollout
 from ppo_lightning.rollout.state import AttributeChange, CollectorState, RunState
@@ -315,21 +317,25 @@ class SingleAgentCollector(Collector[SingleAgentRunner]):
                 EpisodeTracker(envs.n_envs, envs.layout.constraints),
                 dict[int, Episode](),
             )
-            sums = np.zeros(envs.n_envs, np.int64)
+            sums, log = np.zeros(envs.n_envs, np.int64), EpisodeLog(len(wanted))
             while not steps.idle.all():
                 left = cutoff - int(tracker.lengths[~steps.idle].max())
                 run_steps(envs, steps, behaviour.begin(steps), min(steps.capacity, left))
                 finished.update(tracker.finished(steps))
                 sums += _checksum_of_each_env(steps)
+                log.add(steps)
                 steps.idle |= tracker.lengths >= cutoff
                 steps.rewind()
             unreported = {*envs.layout.constraints} - steps.keys.held
-            episodes += [
-                (finished.get(env) or tracker.so_far(env))
-                | {CHECKSUM: int(sums[env])}
-                | {UNREPORTED + key: 1 for key in unreported}
-                for env in range(len(wanted))
-            ]
+            for env in range(len(wanted)):
+                episode = finished.get(env) or tracker.so_far(env)
+                actions = log.env_actions(env, int(episode["length"]))
+                episodes.append(
+                    episode
+                    | action_changes(envs.layout.actions, actions)
+                    | {CHECKSUM: int(sums[env])}
+                    | {UNREPORTED + key: 1 for key in unreported}
+                )
         return episodes
 
     def _reset(self, number: int, replays: Sequence[EpisodeReplay] = ()) -> RolloutBuffer:

@@ -23,6 +23,7 @@ from ppo_lightning.envs.values import CHECKSUM, COST, RETURN_OF, UNREPORTED, Epi
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.modes import evaluating
 from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.action_rate import ACTION_CHANGE, N_ACTION_CHANGES
 from ppo_lightning.rollout.behaviours import BehaviourPolicy, by_policy, by_rule
 from ppo_lightning.rollout.dataset import collector_for
 from ppo_lightning.rollout.state import RunState
@@ -48,6 +49,11 @@ class Evaluation:
         n_cut: How many episodes were cut before their end, at `env_options.episode_cutoff`.
         is_one_episode: Whether all the episodes were the same, as in a backtest on fixed data.
         unreported_costs: The keys of `constraints` that no info held, and that count as 0.
+        action_rate: The mean absolute change of a continuous action from one step to the next, as
+            a share of its range, or in its own units where it has no bounds. Every step of every
+            episode counts alike. It is None without continuous actions.
+        episode_action_rates: Each episode's own action rate, which is 0 if it had one step. The
+            list is empty without continuous actions.
     """
 
     returns: list[float]
@@ -62,6 +68,8 @@ class Evaluation:
     n_cut: int = 0
     is_one_episode: bool = False
     unreported_costs: frozenset[str] = field(default=frozenset(), repr=False)
+    action_rate: float | None = None
+    episode_action_rates: list[float] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -93,6 +101,10 @@ class Evaluation:
             if key.startswith(COST)
         }
         unreported = [key for key in costs if all(UNREPORTED + key in one for one in episodes)]
+        changes = [one.get(ACTION_CHANGE, 0.0) for one in episodes]
+        counts = [one.get(N_ACTION_CHANGES, 0) for one in episodes]
+        rates = [change / max(count, 1) for change, count in zip(changes, counts, strict=True)]
+        is_continuous = any(ACTION_CHANGE in one for one in episodes)
         return cls(
             returns,
             list(map(int, lengths)),
@@ -103,6 +115,8 @@ class Evaluation:
             episode_costs=costs,
             is_one_episode=CHECKSUM in episodes[0] and all(one == episodes[0] for one in episodes),
             unreported_costs=frozenset(unreported),
+            action_rate=sum(changes) / max(sum(counts), 1) if is_continuous else None,
+            episode_action_rates=rates if is_continuous else [],
         )
 
     @property
