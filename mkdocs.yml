@@ -26,8 +26,11 @@ nav:
       - networks.md
       - recipes.md
       - behaviour-cloning.md
+      - teachers.md
       - warm-starts.md
       - constraints.md
+      - smooth-actions.md
+      - durations.md
       - tuning.md
       - logging.md
       - diagnostics.md

@@ -252,6 +252,30 @@ class Rig(gym.Wrapper):
         return {"sensors": sensors, "hidden": self.hidden}, *outcome, {"jerk": jerk}
 
 
+class Loads(gym.Env):
+    """A truck takes the offered load, which lasts 1 to 20 hours, or waits an hour for the next.
+
+    In 300 hours, taking every load earns about 146, and taking those that pay 0.9 an hour 276.
+    `info["time"]` is in units of which an hour has `per_hour`.
+    """
+
+    observation_space, action_space = spaces.Box(0, 1, (2,)), spaces.Discrete(2)
+
+    def __init__(self, per_hour=1):
+        self._per_hour = per_hour
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._hours, self._offer = 0.0, self.np_random.random(2, np.float32)
+        return self._offer, {}
+
+    def step(self, action):
+        worth, distance = self._offer.tolist() if action else (0.0, 0.0)
+        hours = 1 + 19 * distance
+        self._hours, self._offer = self._hours + hours, self.np_random.random(2, np.float32)
+        return self._offer, 10 * worth, False, self._hours >= 300, {"time": hours * self._per_hour}
+
+
 class Edge(gym.Env):
     """Each of 20 steps earns its action, and costs 1 if that is over a half. The best is 10."""
 

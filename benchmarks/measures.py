@@ -101,6 +101,11 @@ def best_return_and_cost(module, episodes):
     return return_and_cost(module, episodes)
 
 
+def return_and_action_rate(module, episodes):
+    found = module.evaluate(episodes, seed=FIRST_SEED)
+    return {"return": found.mean_return, "action rate": found.action_rate}
+
+
 def gain(module, episodes):
     return {"gain, of 66": module.evaluate(episodes).info["gain"]}
 

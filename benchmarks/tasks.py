@@ -99,6 +99,12 @@ def limited(name, steps, key, limit, episodes=100, measure=measures.return_and_c
     return brought(title, env, steps, measure, episodes, first=510, constraints=limits)
 
 
+def smooth(title, env, steps, rate, **more):
+    title += f", action rate {rate}" if rate else ""
+    measure = measures.return_and_action_rate
+    return brought(title, env, steps, measure, update={"max_action_rate": rate}, **more)
+
+
 def check(title, env, steps, episodes=20, optimum=None, processes=1, **more):
     variant = Variant(
         {"env": env, "total_timesteps": steps, "preset": None, **more}, seeds(0), processes
@@ -219,6 +225,7 @@ _CHOOSING, _WATCHED = {"choose_from": "observation"}, {"every": 10_000, "n_episo
 _LIMITED = {"measure": measures.return_and_cost}
 _UNITS = {"class_path": "brought.InOtherUnits", "init_args": {"rewards": 1e-3, "costs": 1e3}}
 _TO_3000 = {"every": 25_000, "n_episodes": 5, "target_return": 3000}
+_HIDDEN, _DURATIONS = {"network": {"critic_only_keys": ["hidden"]}}, {"duration_key": "time"}
 _BROUGHT = {
     "dispatch": brought(
         "`Dispatch`, 10 to 30 jobs",
@@ -299,6 +306,19 @@ _BROUGHT = {
     "edge-half": limited("Edge", 40_000, "cost", 0.5),
     "rig": limited("Rig", 100_000, "jerk", 40),
     "rig-free": brought("the same, with no limit", "brought:Rig", 100_000, first=510),
+    "rig-sensors": smooth(
+        "`Rig`, `hidden` for the critic", "brought:Rig", 100_000, None, **_HIDDEN
+    ),
+    "rig-smooth": smooth("the same", "brought:Rig", 100_000, 0.03, **_HIDDEN),
+    "cheetah-free": smooth("HalfCheetah-v5", "HalfCheetah-v5", 500_000, None, episodes=20),
+    "cheetah-smooth": smooth("the same", "HalfCheetah-v5", 500_000, 0.15, episodes=20),
+    "loads": brought("`Loads`, in hours", "brought:Loads", 100_000, env_options=_DURATIONS),
+    "loads-seconds": brought(
+        "the same, in seconds",
+        "brought:Loads",
+        100_000,
+        env_options=_DURATIONS | {"kwargs": {"per_hour": 3600}},
+    ),
     "gamble": limited("Gamble", 30_000, "crash", 0.01, 10_000, measures.best_return_and_cost),
     "battery": brought(
         "`Battery`, limit 10",

@@ -31,6 +31,7 @@ from ppo_lightning.callbacks.metrics import evaluation_metrics
 from ppo_lightning.callbacks.refusals import check_children, with_fixed_settings
 from ppo_lightning.checkpoint import checks
 from ppo_lightning.checkpoint.migrations import upgrade
+from ppo_lightning.envs.making.source import StoredEnv
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy import prediction
 from ppo_lightning.policy.agents import (
@@ -122,6 +123,10 @@ class PPOModule(LightningModule):
         agents: AgentOptions | Mapping[str, Any] | None = None,
     ) -> None:
         given = Settings.among(locals())
+        if given.demonstrations is not None and not isinstance(env, StoredEnv):
+            from ppo_lightning.extensions.cloning.teachers import with_the_teachers_keys
+
+            given = with_the_teachers_keys(given)
         super().__init__()
         self.automatic_optimization = False
         self.live_run, start = plan_run(env, given)
@@ -194,10 +199,10 @@ class PPOModule(LightningModule):
                 scaled by the time that is left in the episode.
             next_values: [samples], V of the next observation, or 0 where there is no bootstrapping.
         """
-        gamma, gae_lambda = rollout.gamma, rollout.gae_lambda
+        steps, gae_lambda = (rewards, values, next_values, rollout.last), rollout.gae_lambda
         if rollout.is_endless:
-            return differential_advantages(rewards, values, next_values, rollout.last, gae_lambda)
-        return generalized_advantages(rewards, values, next_values, rollout.last, gamma, gae_lambda)
+            return differential_advantages(*steps, gae_lambda, rollout.durations)
+        return generalized_advantages(*steps, rollout.discounts, gae_lambda)
 
     def loss(self, minibatch: Minibatch, outputs: Outputs) -> dict[str, Tensor]:
         """Return the weighted terms of a minibatch's loss, by name. Their sum is minimised.

@@ -28,7 +28,7 @@ def generalized_advantages(
     values: Tensor,
     next_values: Tensor,
     last: Tensor,
-    gamma: float,
+    gamma: float | Tensor,
     gae_lambda: float,
 ) -> Tensor:
     """Return the advantages by generalised advantage estimation (GAE).
@@ -37,21 +37,29 @@ def generalized_advantages(
 
     Inputs are [samples], one trajectory after another. The `last` step of a trajectory cuts the
     sum. After a termination `next_values` is 0, and after a time limit it is not. With lambda = 1,
-    A + V over a trajectory that terminates is the reward-to-go.
+    A + V over a trajectory that terminates is the reward-to-go. If steps take different times,
+    `gamma` has each one's own discount.
     """
     errors = rewards + gamma * next_values - values
     return discounted_sum(errors, (~last).to(errors.dtype) * (gamma * gae_lambda))
 
 
 def differential_advantages(
-    rewards: Tensor, values: Tensor, next_values: Tensor, last: Tensor, gae_lambda: float
+    rewards: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    last: Tensor,
+    gae_lambda: float,
+    durations: Tensor | None = None,
 ) -> Tensor:
     """Return GAE's advantages for the average-reward objective, which has no discount.
 
     Each reward counts by how far it is above the average. The average is that which leaves the mean
-    TD error at 0, so that the values do not drift.
+    TD error at 0, so that the values do not drift. With `durations`, it is per unit of time.
     """
     average = (rewards + next_values - values).mean()
+    if durations is not None:
+        average = average * durations / durations.mean().clamp(min=1e-30)
     return generalized_advantages(rewards - average, values, next_values, last, 1.0, gae_lambda)
 
 

@@ -1,6 +1,7 @@
 """Gives a `Learner` access to the Trainer's backward pass, optimisers and schedulers."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -79,6 +80,12 @@ class LightningAdapter:
             return self
         others = [policy for group, policy in policies.items() if group != name]
         return LightningAdapter(self._trainer, self.objective, self._base, name, others)
+
+    def with_objective(self, objective: UserMethods) -> "LightningAdapter":
+        """Return an adapter that trains on another `objective`, as if `loss` were overridden."""
+        other = copy.copy(self)
+        other.objective = objective
+        return other
 
     @property
     def schedulers(self) -> Sequence[LRScheduler]:
@@ -179,7 +186,8 @@ class LightningAdapter:
             scheduler.load_state_dict(state)
 
     def overrides(self, method: str) -> bool:
-        return _replaces(self.model, self._base, method)
+        is_extended = method == "loss" and self.objective is not self.model
+        return is_extended or _replaces(self.model, self._base, method)
 
     def obstacles(self) -> Iterator[str]:
         """Yield each reason why the backward pass and optimiser step must go through Lightning.

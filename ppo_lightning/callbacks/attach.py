@@ -10,7 +10,7 @@ from ppo_lightning.callbacks import private, refusals, resuming
 from ppo_lightning.callbacks.averaging import AveragedPolicySync, averages_weights
 from ppo_lightning.callbacks.budget import AgreeOnStopping, StopAtBudget
 from ppo_lightning.callbacks.checkpoint_io import save_atomically
-from ppo_lightning.callbacks.evaluation import EvaluationCallback, evaluator_for
+from ppo_lightning.callbacks.evaluation import EvaluationCallback, evaluators_for
 from ppo_lightning.callbacks.jobs import ClusterJob
 from ppo_lightning.callbacks.loop import TrainingLoop
 from ppo_lightning.callbacks.metrics import MetricsLogger
@@ -86,7 +86,7 @@ def _prepare_to_fit(trainer: Trainer, module: LightningModule, run: LiveRun, bas
         MetricsLogger(run),
         *averagers,
         *map(AveragedPolicySync, averagers),
-        evaluator_for(run, signals, saver),
+        *evaluators_for(run, signals, saver),
         *(replace_progress_bar(one, run) for one in users if one not in averagers + savers),
         MonitorSupport(run),
         *savers,

@@ -1,6 +1,6 @@
 """Evaluates the policy during training."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from lightning.pytorch import Callback, Trainer
@@ -101,15 +101,17 @@ class EvaluationCallback(Callback):
         return score is not None and target is not None and score >= target
 
 
-def evaluator_for(
+def evaluators_for(
     run: LiveRun, signals: StopSignals, saver: RunCheckpoints | None
-) -> EvaluationCallback:
-    """Return the run's evaluation callback.
+) -> Iterator[EvaluationCallback]:
+    """Yield the run's evaluation callbacks. An extension's are imported only if it is used."""
+    if run.settings.update.max_action_rate:
+        from ppo_lightning.extensions.smoothness.probe import ActionRateProbe
 
-    The callback for constraints is imported only if the run has constraints.
-    """
-    if not run.settings.constraints:
-        return EvaluationCallback(run, signals, saver)
-    from ppo_lightning.extensions.constraints.evaluator import ConstraintEvaluator
+        yield ActionRateProbe(run, signals, saver)
+    if run.settings.constraints:
+        from ppo_lightning.extensions.constraints.evaluator import ConstraintEvaluator
 
-    return ConstraintEvaluator(run, signals, saver)
+        yield ConstraintEvaluator(run, signals, saver)
+    else:
+        yield EvaluationCallback(run, signals, saver)

@@ -28,7 +28,7 @@ from ppo_lightning.run.planning import check_evaluation
 from ppo_lightning.settings.memory_limit import within_memory
 from ppo_lightning.settings.references import importable_name, to_plain
 from ppo_lightning.update import preset
-from ppo_lightning.update.extension import CLONE_PENALTY, Extension
+from ppo_lightning.update.extension import CLONE_PENALTY, TEACHER, Extension
 from ppo_lightning.update.learner import Learner
 from ppo_lightning.update.learner_group import LearnerGroup
 
@@ -102,7 +102,11 @@ class TrainingLoop(Callback):
         self._rollout_source = RolloutSource(
             run.source, run.multi_agent, policies, settings, state, run.processes, adapter.say
         )
-        has_begun = CLONE_PENALTY in state.features or state.is_arrival_scored or state.rollouts
+        has_begun = (
+            {CLONE_PENALTY, TEACHER} & state.features.keys()
+            or state.is_arrival_scored
+            or state.rollouts
+        )
         if settings.demonstrations is not None and not has_begun:
             from ppo_lightning.extensions.cloning.start import clone_demonstrations
 

@@ -34,7 +34,12 @@ class FitSummary(Callback):
         if "time/iterations" not in self._run.row:
             return
         policies, final = list(module.group_policies.values()), self._held_out(trainer, module)
-        sentences = [*self._score(final), *self._constraints(), *self._training(policies, final)]
+        sentences = [
+            *self._score(final),
+            *self._constraints(),
+            *self._action_rate(final),
+            *self._training(policies, final),
+        ]
         rank_zero_info(" ".join(sentences))
 
     @property
@@ -113,6 +118,16 @@ class FitSummary(Callback):
                 yield (
                     f"It is not known whether the {subject} is satisfied: {mean}, too few to tell."
                 )
+
+    def _action_rate(self, final: Evaluation | None) -> Iterator[str]:
+        """Yield a sentence on whether the final policy keeps `update.max_action_rate`."""
+        if not (limit := self._run.settings.update.max_action_rate):
+            return
+        if final is None or final.action_rate is None:
+            yield "Its action rate has not been measured: run ppo-lightning test."
+            return
+        rate, side = final.action_rate, "within" if final.action_rate <= limit else "over"
+        yield f"Its action rate is {rate:.3g}, {side} update.max_action_rate, {limit:g}."
 
     def _training(self, policies: Sequence[Policy], final: Evaluation | None) -> Iterator[str]:
         """Yield the sentences on how the training return changed from start to end."""

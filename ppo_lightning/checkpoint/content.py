@@ -8,7 +8,7 @@ from ppo_lightning.checkpoint.migrations import FORMAT_VERSION, SECTION
 from ppo_lightning.envs.making.source import env_to_plain
 from ppo_lightning.envs.spaces.leaves import EnvSpaces, MultiAgentSpaces, describe, rebuild
 from ppo_lightning.rollout.state import RunState
-from ppo_lightning.settings.logged_steps import LoggedSteps, with_arrays_copied
+from ppo_lightning.settings.logged_steps import LoggedSteps, TeacherSnapshot, as_a_copy
 from ppo_lightning.settings.options import GROUPS, EvaluationOptions, Settings
 from ppo_lightning.settings.references import (
     UnusableReference,
@@ -29,6 +29,7 @@ SWITCHES = {
     "update.fit_actor_rate": ("learning_rate",),
     "exploration.fit_noise": ("ent_coef", "network.log_std_init"),
     "update.fit_horizon": ("gamma", "gae_lambda"),
+    "update.fit_time_unit": ("gamma",),
     "exploration.only_if_sparse": ("exploration.novelty",),
 }
 
@@ -49,7 +50,9 @@ def plain_arguments(arguments: Mapping[str, Any], prefix: str = "") -> dict[str,
             plain[key] = [reference_to_plain(wrapper) for wrapper in value]
         elif name == _PLAYERS:
             plain[key] = {agent: reference_to_plain(player) for agent, player in value.items()}
-        elif name == _DEMONSTRATIONS and isinstance(data := with_arrays_copied(value), LoggedSteps):
+        elif name == _DEMONSTRATIONS and isinstance(
+            data := as_a_copy(value), LoggedSteps | TeacherSnapshot
+        ):
             plain[key] = data.to_plain()
         elif name in (*_NAMING_CODE, _DEMONSTRATIONS):
             plain[key] = reference_to_plain(value)

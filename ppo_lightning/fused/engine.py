@@ -201,7 +201,8 @@ class FusedEngine(Engine):
         if self._waits_for_rank_0:
             return AdvantageEstimates(*torch.zeros(3, rollout.n_samples))
         values = self._all_values(batch)
-        if rollout.is_endless or self.adapter.overrides("advantages"):
+        is_plain = not rollout.is_endless and rollout.durations is None
+        if not is_plain or self.adapter.overrides("advantages"):
             with torch.no_grad():
                 return self.estimate_with_module(batch, torch.from_numpy(values))
         advantages = np.zeros(rollout.n_samples, np.float32)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from ppo_lightning.envs.making.source import EnvSource
 from ppo_lightning.envs.multi_agent import MultiAgentSetup
 from ppo_lightning.envs.stepping.base import EnvRunner
 from ppo_lightning.envs.stepping.restarts import RestartBudget
+from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.attribute_log import AttributeLog
@@ -143,6 +145,8 @@ class RolloutSource:
             rollouts, summary = self._collector.collect(
                 self.throughput.timing(acts), state.rollouts
             )
+        if (key := self._settings.env_options.duration_key) is not None:
+            _check_durations(key, rollouts, summary)
         if self._processes.count > 1:
             summary.collector_state["changes"] = self._attribute_log.checksum()
         return rollouts, summary
@@ -194,6 +198,18 @@ class RolloutSource:
         self._collector = None
         if changes := vars(self).pop("_attribute_log", None):
             changes.envs.close()
+
+
+def _check_durations(key: str, rollouts: Sequence[Rollout], summary: RolloutSummary) -> None:
+    """Raise unless each step's info has held a finite duration of 0 or more under `key`."""
+    if key in summary.sparse_keys:
+        raise PPOError(
+            f"env_options.duration_key is {key!r}, which some step's info has lacked. Give it at "
+            "every step, as 0 if no time has passed."
+        )
+    for durations in (to_numpy(rollout.infos[key]) for rollout in rollouts):
+        if len(wrong := durations[~((durations >= 0) & (durations < math.inf))]):
+            raise PPOError(f"info[{key!r}] is a step's duration, but it was {wrong[0]:g}.")
 
 
 class RolloutDataset(IterableDataset[Rollout | GroupRollouts]):

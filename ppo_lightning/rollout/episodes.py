@@ -122,15 +122,18 @@ class RewardGrid(NamedTuple):
         return np.where(shaped == exact.astype(np.float32), exact, shaped)
 
     def discounted_returns(
-        self, shaped: np.ndarray, carried: np.ndarray, gamma: float
+        self, shaped: np.ndarray, carried: np.ndarray, gamma: float | np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the running discounted return at each valid step, and each environment's latest.
 
         G[t] = r[t] + gamma G[t - 1] since the episode began. r is `shaped`, in the rollout's order.
-        `carried` is the latest G of the rollout before.
+        `carried` is the latest G of the rollout before. `gamma` may have a value for each sample.
         """
         rewards = self.rewards.copy()
         rewards.T[self.valid.T] = shaped
+        if isinstance(of_samples := gamma, np.ndarray):
+            gamma = np.ones_like(rewards)
+            gamma.T[self.valid.T] = of_samples
         returns = self._running_sums(rewards, carried, gamma)
         return returns[self.valid], returns[-1].copy()
 
@@ -144,7 +147,9 @@ class RewardGrid(NamedTuple):
         ages = self._running_sums(steps, carried, 1.0)
         return ages.T[self.valid.T], ages[-1].copy()
 
-    def _running_sums(self, terms: np.ndarray, carried: np.ndarray, gamma: float) -> np.ndarray:
+    def _running_sums(
+        self, terms: np.ndarray, carried: np.ndarray, gamma: float | np.ndarray
+    ) -> np.ndarray:
         """Return the running discounted sum of `terms` within each episode.
 
         `carried` is each environment's sum at the end of the rollout before.

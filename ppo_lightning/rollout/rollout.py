@@ -35,7 +35,10 @@ class Rollout(SimpleNamespace):
         is_endless: whether `update.average_reward` is on, and no episode of the run has terminated.
         infos: [samples] for each key of `constraints` and `env_options.info_keys`, from the info
             of that step. It is 0 where the info lacks the key.
-        gamma: the discount in force, which `update.fit_horizon` may have raised.
+        gamma: the discount in force, which `update.fit_horizon` may have raised. With
+            `env_options.duration_key`, it is for one unit of time.
+        durations: [samples], the time that each step took, or None without that key.
+        discounts: each step's discount: [samples] with `durations`, and otherwise just `gamma`.
         gae_lambda: GAE's lambda in force, which `update.fit_horizon` may have lowered.
         masks: [samples, categories], true where an action was allowed, or None.
         agents: [samples], each agent's index in `possible_agents`, or None with one agent.
@@ -62,6 +65,8 @@ class Rollout(SimpleNamespace):
     infos: dict[str, Tensor]
     gamma: float
     gae_lambda: float
+    durations: Tensor | None = None
+    discounts: float | Tensor
     sparsity: float
     is_endless: bool = False
     # What is added to the advantages, in their standard deviations.

@@ -119,10 +119,14 @@ class LiveRun:
     def excess(self) -> float:
         """How far the latest evaluation is from showing that the policy meets its cost constraints.
 
-        It is 0 if all are shown to hold, and otherwise the worst constraint's shortfall. It is used
-        to rank policies for `best.ckpt`.
+        It is 0 if all are shown to hold, and otherwise the worst constraint's shortfall. That
+        includes `update.max_action_rate`. It is used to rank policies for `best.ckpt`.
         """
-        return max((one.excess for one in self.cost_estimates.values()), default=0.0)
+        excesses = [one.excess for one in self.cost_estimates.values()]
+        limit, evaluation = self.settings.update.max_action_rate, self.evaluation
+        if limit and evaluation and evaluation.action_rate:
+            excesses.append(evaluation.action_rate / limit - 1)
+        return max([0.0, *excesses])
 
     @property
     def is_scored_unasked(self) -> bool:

@@ -22,6 +22,7 @@ from ppo_lightning.run.evaluator import PolicyEvaluator
 from ppo_lightning.run.live import LiveRun
 from ppo_lightning.settings.options import Settings
 from ppo_lightning.update import preset
+from ppo_lightning.update.durations import refuse_step_counts
 
 
 def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]:
@@ -51,6 +52,10 @@ def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]
     can_stagger = not (multi_agent or source.is_batched)
     chosen = preset.choose(given, layouts, source.fixed_n_envs, can_stagger) if left_open else {}
     settings = given.changed(chosen)
+    refuse_step_counts(settings)
+    if settings.update.max_action_rate and not any(one.actions.n_gaussian for one in layouts):
+        space = layouts[0].actions.space
+        raise PPOError(f"update.max_action_rate is for continuous actions, and {space} has none.")
     run = LiveRun(settings, source, spaces, multi_agent, layouts, state, left_open, processes)
     if probe and probe.is_simulator:
         run.left_to_env = left_to_env

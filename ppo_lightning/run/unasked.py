@@ -54,6 +54,25 @@ class AutomaticEvaluator:
             state.seed, RandomStream.FRESH_EPISODES, state.rollouts, state.crashes, *key
         )
 
+    def episodes_accrued(self, purpose: str, share: float, most: int) -> int:
+        """Return how many episodes in the training environment a `purpose` can afford by now.
+
+        It may use that `share` of the steps trained so far, and gets at `most` about that many.
+        """
+        allowance = self._allowance(as_in_training=True)
+        count = allowance.episodes_within(
+            allowance.accrued(purpose, share), allowance.training_length()
+        )
+        return min(count, max(most, allowance.together))
+
+    def sample(self, purpose: str, n_episodes: int, key: int) -> Evaluation | None:
+        """Run fresh episodes in the training environment, as the policy would be deployed.
+
+        `key` tells the callers' seeds apart. Returns None if the step budget is too low.
+        """
+        run_episodes = self._player(n_episodes, self._fresh_seed(key), as_in_training=True)
+        return self._allowance(as_in_training=True).spend(purpose, n_episodes, run_episodes)
+
     def score(self, seed: int | None) -> Evaluation | None:
         """Evaluate the policy on the same number of episodes each time, to compare its scores.
 

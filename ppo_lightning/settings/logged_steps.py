@@ -1,5 +1,6 @@
-"""Parses the `demonstrations` setting, and holds demonstrations that are given as arrays."""
+"""Parses the `demonstrations` setting, and holds copies of the arrays or the module given."""
 
+import copy
 import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -47,6 +48,27 @@ class LoggedSteps:
         return unsaved(f"arrays with SHA-256 {digest.hexdigest()[:16]}")
 
 
+class TeacherSnapshot:
+    """A copy of a `PPOModule` that is given as a teacher, in the form of its checkpoint.
+
+    `network` holds its network settings, since a checkpoint only names the user's own classes.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self.checkpoint = {
+            "state_dict": {k: v.cpu().clone() for k, v in module.state_dict().items()}
+        }
+        module.on_save_checkpoint(self.checkpoint)
+        self.network = copy.deepcopy(module.settings.network)
+
+    def to_plain(self) -> dict[str, str]:
+        """Return the placeholder that logs and checkpoints store, with a hash of the weights."""
+        weights = (one.double().numpy().tobytes() for one in self.checkpoint["state_dict"].values())
+        return unsaved(
+            f"a teacher with SHA-256 {hashlib.sha256(b''.join(weights)).hexdigest()[:16]}"
+        )
+
+
 def _flattened(given: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield the (dotted name, value) pairs of a nested mapping."""
     for key, value in given.items():
@@ -71,18 +93,26 @@ def _array(name: str, value: Any) -> np.ndarray:
     return array
 
 
-def with_arrays_copied(given: Any) -> Any:
-    """Convert a mapping or DataFrame of demonstrations to `LoggedSteps`; leave other values."""
+def as_a_copy(given: Any) -> Any:
+    """Convert a table to `LoggedSteps`, and a module to a `TeacherSnapshot`; leave other values."""
+    if hasattr(given, "live_run"):
+        return TeacherSnapshot(given)
     is_table = hasattr(given, "items") and not callable(given)
     return LoggedSteps(given) if is_table and "class_path" not in given else given
 
 
 def _parse(value: Any) -> Any:
-    """Parse the `demonstrations` setting into `LoggedSteps`, a path or a function reference."""
-    value = with_arrays_copied(value)
-    return value if isinstance(value, LoggedSteps) else path_or_function("").parse(value)
+    """Parse `demonstrations` into a copy of its data, a path or a function reference."""
+    value = as_a_copy(value)
+    return (
+        value
+        if isinstance(value, LoggedSteps | TeacherSnapshot)
+        else path_or_function("").parse(value)
+    )
 
 
 DEMONSTRATIONS = ParsingRule(
-    "an .npz, a mapping with its keys, minari:ID, or a function from observation to action", _parse
+    "an .npz, a mapping with its keys, minari:ID, a function from observation to action, or a "
+    "teacher: a PPOModule, a .ckpt or a run's folder",
+    _parse,
 )

@@ -154,6 +154,11 @@ class EnvOptions(Options):
         optional(TEXT),
         "The keyword argument through which the factory gets this process's device, as in cuda:0.",
     )
+    duration_key: str | None = setting(
+        None,
+        optional(TEXT),
+        "The info key that holds how long each step took. gamma is then per unit of that time.",
+    )
     stagger: bool = setting(
         False,
         BOOLEAN,
@@ -373,6 +378,17 @@ class UpdateOptions(Options):
     time_aware: bool = setting(
         False, BOOLEAN, "Without bootstrap, scale the critic's values by the time that is left."
     )
+    fit_time_unit: bool = setting(
+        False,
+        BOOLEAN,
+        "With env_options.duration_key, gamma is for the mean step of the first rollout instead.",
+    )
+    max_action_rate: float | None = setting(
+        None,
+        optional(number(positive=True)),
+        "The most that the deterministic policy's continuous actions may change in a step, on "
+        "average and as a share of their range; null is off.",
+    )
     absorbing_success: bool = setting(
         False,
         BOOLEAN,
@@ -579,7 +595,8 @@ class Settings(Options):
     demonstrations: Any = setting(
         None,
         optional(DEMONSTRATIONS),
-        "Demonstrations for behaviour cloning, after which PPO improves on the cloned policy.",
+        "Logged steps to clone, or a function or a trained teacher that labels the policy's own "
+        "states. PPO then improves on them.",
     )
     constraints: Mapping[str, float] = setting(
         {},
@@ -598,8 +615,10 @@ class Settings(Options):
 
     @property
     def step_keys(self) -> tuple[str, ...]:
-        """The keys to read from each step's info: those of `constraints`, then `info_keys`."""
-        return tuple(dict.fromkeys([*self.constraints, *self.env_options.info_keys]))
+        """The keys to read from each step's info: `constraints`, `info_keys` and the duration."""
+        options = self.env_options
+        keys = [*self.constraints, *options.info_keys, options.duration_key]
+        return tuple(key for key in dict.fromkeys(keys) if key is not None)
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
@@ -625,5 +644,5 @@ PRESET_SETTINGS = (
     *("network.max_std", "update.recompute_advantages", "update.average_reward"),
     *("update.fit_horizon", "exploration.noise_exponent", "exploration.novelty"),
     *("exploration.only_if_sparse", "exploration.fit_noise", "update.fit_actor_rate"),
-    *("env_options.stagger", "update.bootstrap", "update.time_aware"),
+    *("env_options.stagger", "update.bootstrap", "update.time_aware", "update.fit_time_unit"),
 )

@@ -47,6 +47,9 @@ class TrainerAdapter(Protocol):
     def for_group(self, name: str, policies: Mapping[str, nn.Module]) -> "TrainerAdapter":
         """Return an adapter for one group of agents, without the other policies' own optimisers."""
 
+    def with_objective(self, objective: UserMethods) -> "TrainerAdapter":
+        """Return an adapter that trains on another `objective`, as if `loss` were overridden."""
+
     def step_schedulers(self) -> None:
         """Step the learning-rate schedulers that are due after a rollout."""
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.errors import PPOError
+from ppo_lightning.policy.outputs import Outputs
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.collector import RolloutStatistics, RolloutSummary
 from ppo_lightning.rollout.processes import ProcessGroup
@@ -17,9 +18,11 @@ from ppo_lightning.rollout.rollout import Rollout
 from ppo_lightning.rollout.state import RunState
 from ppo_lightning.settings.options import Settings
 from ppo_lightning.torch_private import tree_leaves
+from ppo_lightning.update.objective import Minibatch, UserMethods, require_scalars
 
 # The names under which the built-in extensions are stored.
 NOVELTY, CONSTRAINTS, CLONE_PENALTY = "novelty", "constraints", "clone_penalty"
+TEACHER, SMOOTHNESS = "teacher", "smoothness"
 _PLAIN_TYPES = bool, int, float, str, bytes, type(None)
 
 
@@ -80,6 +83,10 @@ class Extension:
         """
         return None
 
+    def loss(self, group: int, minibatch: Minibatch, outputs: Outputs) -> dict[str, Tensor]:
+        """Return named terms to add to a minibatch's loss, as `PPOModule.loss` does."""
+        return {}
+
     def conclude(self, group: int) -> dict[str, float]:
         """Finish the update after its last epoch, and return numbers to log under `train/`."""
         return {}
@@ -102,6 +109,29 @@ class Extension:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what `state_dict` returned. It is not called in a new run."""
+
+
+class ExtendedObjective:
+    """The module's `advantages` and `loss` for one policy, with the terms that extensions add."""
+
+    def __init__(self, module: UserMethods, extensions: Sequence[Extension], group: int) -> None:
+        self._module, self._extensions, self._group = module, extensions, group
+
+    def advantages(
+        self, rollout: Rollout, rewards: Tensor, values: Tensor, next_values: Tensor
+    ) -> Tensor:
+        return self._module.advantages(rollout, rewards, values, next_values)
+
+    def loss(self, minibatch: Minibatch, outputs: Outputs) -> dict[str, Tensor]:
+        require_scalars(terms := self._module.loss(minibatch, outputs))
+        for extension in self._extensions:
+            more = extension.loss(self._group, minibatch, outputs)
+            for name in more.keys() & terms.keys():
+                raise PPOError(
+                    f"{type(extension).__name__}.loss() names a term {name!r}, which is taken."
+                )
+            terms = {**terms, **more}
+        return terms
 
 
 def checked_bonus(extension: Extension, bonus: Any, rewards: np.ndarray) -> np.ndarray:
@@ -141,4 +171,12 @@ def built_in_extensions(context: ExtensionContext) -> list[Extension]:
         from ppo_lightning.extensions.cloning.kl_penalty import CloneKLPenalty
 
         found.append(CloneKLPenalty(context))
+    if TEACHER in context.state.features:
+        from ppo_lightning.extensions.cloning.distillation import Distillation
+
+        found.append(Distillation(context))
+    if context.settings.update.max_action_rate:
+        from ppo_lightning.extensions.smoothness.penalty import ActionRatePenalty
+
+        found.append(ActionRatePenalty(context))
     return found

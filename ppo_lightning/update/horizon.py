@@ -15,6 +15,7 @@ from ppo_lightning.rollout.processes import ProcessGroup
 from ppo_lightning.rollout.rollout import Rollout
 from ppo_lightning.rollout.state import RunState
 from ppo_lightning.settings.options import Settings
+from ppo_lightning.update.durations import set_durations
 
 # Below `_SHORT_EPISODE` steps, the first horizon is shorter than the episode, down to a floor.
 _SHORT_EPISODE, _SHORTEST_HORIZON = 75, 8
@@ -85,9 +86,11 @@ class FiniteHorizon:
         self._key = f"ages_{group}"
 
     def set_discounts(self, rollout: Rollout) -> None:
-        """Set the rollout's `gamma` and `gae_lambda`, adapted if `update.fit_horizon` is on."""
+        """Set the rollout's discounts and `gae_lambda`, adapted if `update.fit_horizon` is on."""
         settings, update = self._settings, self._settings.update
         rollout.gamma, rollout.gae_lambda = settings.gamma, settings.gae_lambda
+        rollout.discounts = settings.gamma
+        set_durations(rollout, self._group, settings, self._state, self._processes)
         self._ages, self._scaled_by = list[np.ndarray](), list[float]()
         if update.bootstrap or not (update.time_aware or update.fit_horizon):
             return
@@ -102,6 +105,7 @@ class FiniteHorizon:
             rollout.gamma, rollout.gae_lambda = scheduled_discounts(
                 settings, limit, sparsity, progress
             )
+            rollout.discounts = rollout.gamma
 
     def with_successes_paid(self, rollout: Rollout, rewards: np.ndarray) -> np.ndarray:
         """Return the rewards under `update.absorbing_success`. Call it after `set_discounts`.
@@ -118,7 +122,7 @@ class FiniteHorizon:
         steps_left: Any = self._settings.env_options.episode_cutoff
         if self._ages and (limit := self._lengths[1]) >= self._lengths[0]:
             steps_left = limit - self._sample_ages
-        to_come = discounted_steps(steps_left + 1, rollout.gamma) - 1
+        to_come = discounted_steps(steps_left + 1, float(to_numpy(rollout.discounts).mean())) - 1
         return np.where(succeeded, np.maximum(rewards, rate) + rate * to_come, rewards)
 
     def scale_values(self, rollout: Rollout) -> None:

@@ -210,7 +210,8 @@ class Learner:
             carried = to_numpy(
                 collector_states[self._processes.rank].get(self._returns_key, carried)
             )
-        returns, latest = grid.discounted_returns(rewards, carried, self.settings.gamma)
+        gamma = self.settings.gamma if rollout.durations is None else to_numpy(rollout.discounts)
+        returns, latest = grid.discounted_returns(rewards, carried, gamma)
         return moments_of(torch.from_numpy(returns).unsqueeze(1)), latest
 
     def estimate_advantages(self, batch: PreparedRollout) -> AdvantageEstimates:

@@ -22,7 +22,12 @@ from ppo_lightning.settings.options import Settings
 from ppo_lightning.update.adapter import TrainerAdapter
 from ppo_lightning.update.diagnostics import mean_of
 from ppo_lightning.update.engine import snapshot
-from ppo_lightning.update.extension import Extension, ExtensionContext, checked_state
+from ppo_lightning.update.extension import (
+    ExtendedObjective,
+    Extension,
+    ExtensionContext,
+    checked_state,
+)
 from ppo_lightning.update.learner import Learner
 from ppo_lightning.update.learning_rates import LearningRates
 from ppo_lightning.update.optimizers import OptimizerSync
@@ -57,10 +62,6 @@ class LearnerGroup:
                 policy.layout.actions.refuse_huge_ranges()
             require_known_channels(policy.layout.observations.images, settings.network.channels)
         self.rates = LearningRates(adapter, settings.learning_rate, state)
-        self.learners = [
-            Learner(policy, number, settings, state, adapter.for_group(name, policies), processes)
-            for number, (name, policy) in enumerate(policies.items())
-        ]
         context = ExtensionContext(list(policies.values()), settings, state, processes, agents)
         self.extensions = context.extensions
         for extension in configure_extensions(context):
@@ -71,8 +72,14 @@ class LearnerGroup:
             self.extensions[extension.name] = extension
             if extension.name in state.features:
                 extension.load_state_dict(state.features[extension.name])
-        for learner in self.learners:
-            learner.extensions = list(self.extensions.values())
+        extensions, self.learners = list(self.extensions.values()), list[Learner]()
+        with_terms = [one for one in extensions if type(one).loss is not Extension.loss]
+        for number, (name, policy) in enumerate(policies.items()):
+            own = adapter.for_group(name, policies)
+            if with_terms:
+                own = own.with_objective(ExtendedObjective(own.objective, with_terms, number))
+            self.learners.append(Learner(policy, number, settings, state, own, processes))
+            self.learners[-1].extensions = extensions
         self._optimizer_sync = OptimizerSync(
             adapter.model, list(policies.values()), settings, adapter.optimizers, processes
         )

@@ -84,9 +84,12 @@ def choose(
 def _for_time_limits(settings: Settings) -> dict[str, Any]:
     """Return default settings that maximise the return up to the episode's time limit.
 
-    There are none if the user has asked for bootstrapping or for the average reward.
+    There are none if the user has asked for bootstrapping or for the average reward. With
+    durations, the objective is the discounted return in time, whatever its unit.
     """
     update = settings.update
+    if settings.env_options.duration_key is not None:
+        return {"update.fit_time_unit": not settings.was_given("gamma")}
     if update.bootstrap if settings.was_given("update.bootstrap") else update.average_reward:
         return {}
     has_own_horizon = settings.was_given("gamma") or settings.was_given("gae_lambda")

@@ -231,6 +231,17 @@ class ObservationLayout(ColumnLayout):
                 value = value - like(self.starts[leaf], value)
             target.features[rows, self.columns[leaf]] = value
 
+    def parts_of(self, observations: Observations) -> dict[SpaceLeaf, Array]:
+        """Return the values of each input but the sets, in the shape that the environment gives."""
+        parts, features = (
+            dict(zip(self.images, observations.images, strict=True)),
+            observations.features,
+        )
+        for leaf, columns in self.columns.items():
+            part = features[:, columns] + like(leaf.start, features)
+            parts[leaf] = part.reshape(len(features), *leaf.shape)
+        return parts
+
     def transformed(
         self, observations: Observations, function: Callable[[Any], Any]
     ) -> Observations:
@@ -244,10 +255,7 @@ class ObservationLayout(ColumnLayout):
             observations.with_arrays(a.clone() for a in observations.arrays),
             len(observations.features),
         )
-        parts = dict(zip(self.images, observations.images, strict=True))
-        for leaf, columns in self.columns.items():
-            part = observations.features[:, columns] + like(leaf.start, result.features)
-            parts[leaf] = part.reshape(count, *leaf.shape)
+        parts = self.parts_of(observations)
         given = assemble(self.space, (parts.get(leaf) for leaf in self.leaves))
         self.write(result, slice(None), function(given), (count,))
         return result

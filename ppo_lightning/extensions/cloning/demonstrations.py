@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ppo_lightning.checkpoint.file import file_in
 from ppo_lightning.envs.making.source import EnvSource
 from ppo_lightning.envs.spaces.layout import SpaceLayout
 from ppo_lightning.envs.spaces.leaves import SpaceLeaf, assemble
@@ -50,9 +51,9 @@ def read_demonstrations(
 
 
 def files_of(given: str) -> list[Path]:
-    """Return the files that a path, or the name of a Minari dataset, stands for."""
+    """Return the files that a path, a run's folder or a Minari dataset's name stands for."""
     if not (given.startswith(_MINARI) and importlib.util.find_spec("minari")):
-        return [Path(given).expanduser()]
+        return [Path(file_in(Path(given).expanduser()))]
     from minari.storage.datasets_root_dir import get_dataset_path
 
     return sorted(filter(Path.is_file, get_dataset_path(given.removeprefix(_MINARI)).rglob("*")))

@@ -128,6 +128,37 @@ def _minibatch(
     return rows[openings[first] : end]
 
 
+def _errors(mean: Tensor, actions: Tensor, bounds: Tensor) -> Tensor:
+    """Return the mean action minus the demonstrated one.
+
+    A mean past a bound is clipped, so its error is 0 where the demonstration is at that bound.
+    """
+    errors, (low, high) = mean - actions, bounds
+    return errors * ~(((actions >= high) & (errors > 0)) | ((actions <= low) & (errors < 0)))
+
+
+def imitation_loss(distribution: Distribution, actions: Tensor, bounds: Tensor) -> Tensor:
+    """Return how far a batch of distributions is from an expert's actions, on average.
+
+    It is the distance to the mean for Gaussian actions, whose `bounds` are [2, dimensions];
+    cross-entropy with label smoothing for discrete ones; and the negative log-likelihood for any
+    other distribution.
+    """
+    terms = []
+    indices, numbers = actions.tensor_split([actions.shape[1] - bounds.shape[1]], 1)
+    for part in distribution if isinstance(distribution, MixedDistribution) else [distribution]:
+        if isinstance(part, Gaussians):
+            # The mean's own error, since a likelihood would depend on the noise.
+            terms.append(_errors(part.mean, numbers, bounds).square().sum(1).add(1e-4).sqrt())
+        elif isinstance(part, Categoricals):
+            allowed = part.log_probs > FORBIDDEN / 2
+            even = ((part.log_probs * allowed).sum(2) / allowed.sum(2)).sum(1)
+            terms.append(-torch.lerp(part.log_prob(indices), even, _LABEL_SMOOTHING))
+        else:
+            terms.append(-part.log_prob(numbers))
+    return torch.stack(terms).sum(0).mean()
+
+
 class _CloningFit:
     """Holds demonstrations on the policy's device, and computes the cloning loss on their rows."""
 
@@ -149,33 +180,9 @@ class _CloningFit:
         masks = None if self._masks is None else self._masks[rows]
         return policy.act(self._inputs.take(rows), masks, states, sequences)[0]
 
-    def _errors(self, mean: Tensor, actions: Tensor) -> Tensor:
-        """Return the mean action minus the demonstrated one.
-
-        A mean past a bound is clipped, so its error is 0 where the demonstration is at that bound.
-        """
-        errors, (low, high) = mean - actions, self._bounds
-        return errors * ~(((actions >= high) & (errors > 0)) | ((actions <= low) & (errors < 0)))
-
     def loss(self, rows: np.ndarray) -> Tensor:
-        """Return the mean cloning loss on these rows.
-
-        It is the distance to the mean for Gaussian actions, cross-entropy with label smoothing for
-        discrete ones, and the negative log-likelihood for any other distribution.
-        """
-        distribution, terms = self._distribution(rows), []
-        indices, numbers = self._actions[rows].tensor_split([self._segments], 1)
-        for part in distribution if isinstance(distribution, MixedDistribution) else [distribution]:
-            if isinstance(part, Gaussians):
-                # The mean's own error, since a likelihood would depend on the noise.
-                terms.append(self._errors(part.mean, numbers).square().sum(1).add(1e-4).sqrt())
-            elif isinstance(part, Categoricals):
-                allowed = part.log_probs > FORBIDDEN / 2
-                even = ((part.log_probs * allowed).sum(2) / allowed.sum(2)).sum(1)
-                terms.append(-torch.lerp(part.log_prob(indices), even, _LABEL_SMOOTHING))
-            else:
-                terms.append(-part.log_prob(numbers))
-        return torch.stack(terms).sum(0).mean()
+        """Return the mean cloning loss on these rows."""
+        return imitation_loss(self._distribution(rows), self._actions[rows], self._bounds)
 
     @torch.no_grad()
     def fit_std_and_report(self, rows: np.ndarray) -> str:
@@ -185,7 +192,9 @@ class _CloningFit:
             share = (mode[:, :segments] == actions[:, :segments]).all(1).float().mean()
             found.append(f"it makes the same choice in {share:.1%} of them")
         if actions.shape[1] > segments:
-            errors = self._errors(mode[:, segments:], actions[:, segments:]).square().mean(0)
+            errors = (
+                _errors(mode[:, segments:], actions[:, segments:], self._bounds).square().mean(0)
+            )
             spread = actions[:, segments:].var(0, correction=0).sum()
             found.append(
                 f"it explains {1 - errors.sum() / (spread + 1e-12):.1%} of the actions' variance"

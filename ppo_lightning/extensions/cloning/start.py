@@ -13,13 +13,15 @@ from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.algorithm.seeds import RandomStream, generator, one_seed
 from ppo_lightning.extensions.cloning.demonstrations import read_demonstrations
 from ppo_lightning.extensions.cloning.fitting import clone, standardize_like
+from ppo_lightning.extensions.cloning.teachers import FunctionTeacher, checkpoint_of, is_teacher
 from ppo_lightning.extensions.cloning.trial import EPISODES, CloneTrial
 from ppo_lightning.policy.distributions import ActionHead
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.dataset import RolloutSource
 from ppo_lightning.run.live import LiveRun
+from ppo_lightning.settings.logged_steps import LoggedSteps
 from ppo_lightning.torch_private import tree_map_only
-from ppo_lightning.update.extension import CLONE_PENALTY
+from ppo_lightning.update.extension import CLONE_PENALTY, TEACHER
 
 # If the run relies on the clone, its observation statistics count as this many times
 # `total_timesteps` samples, so that they drift no faster than the actor can follow.
@@ -47,9 +49,20 @@ def clone_demonstrations(
 ) -> None:
     """Clone the demonstrations into `policy`, and set the run up by how well the clone does.
 
-    A clone that does not help is discarded. Otherwise the run starts from it, and either explores
-    as usual or is kept near it by `CloneKLPenalty`.
+    A clone that does not help is discarded. Otherwise the run starts from it. A function then goes
+    on to label the student's states, and logged steps hold it near the clone by `CloneKLPenalty`.
+    A trained policy, or a function in a batch of environments, labels from the start instead.
     """
+    given, features = run.settings.demonstrations, run.state.features
+    if is_teacher(given):
+        features[TEACHER] = {"checkpoint": checkpoint_of(given)}
+        return
+    can_label = not isinstance(given, str | LoggedSteps) and FunctionTeacher.can_serve(
+        policy.layout, run.settings
+    )
+    if can_label and run.source.probe().batch_size:
+        features[TEACHER] = {}
+        return
 
     def work() -> _CloneDecision | None:
         # The first process clones for all.
@@ -66,8 +79,10 @@ def clone_demonstrations(
         run.state.arrived_trained = True
     if start.explores:
         _explore_as_from_scratch(run, policy)
-    elif start.weights:
-        run.state.features[CLONE_PENALTY] = {"weights": start.weights}
+    if start.weights and can_label:
+        features[TEACHER] = {}
+    elif start.weights and not start.explores:
+        features[CLONE_PENALTY] = {"weights": start.weights}
 
 
 def _explore_as_from_scratch(run: LiveRun, policy: Policy) -> None:

@@ -84,7 +84,7 @@ class CostCritic:
             rollout, inputs, costs, self._learner.terminal(rollout)
         ).value_pairs(values)
         return generalized_advantages(
-            costs, *pairs, rollout.last, rollout.gamma, rollout.gae_lambda
+            costs, *pairs, rollout.last, rollout.discounts, rollout.gae_lambda
         )
 
     @property

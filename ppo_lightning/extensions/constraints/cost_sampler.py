@@ -46,18 +46,14 @@ class CostSampler(AutomaticEvaluator):
 
         Such a measurement (a probe) runs the policy as it would be deployed. The result may be 0.
         """
-        allowance = self._allowance(as_in_training=True)
-        steps = allowance.accrued("probes", _SHARE_FOR_PROBES)
-        count = allowance.episodes_within(steps, allowance.training_length())
-        return min(count, max(_MOST_PROBED, allowance.together))
+        return self.episodes_accrued("probes", _SHARE_FOR_PROBES, _MOST_PROBED)
 
     def probe(self, n_episodes: int) -> dict[str, CostEstimate]:
         """Run the policy as it would be deployed, and return an estimate of each cost, by its name.
 
         The episodes run in the training environment, and serve to steer the Lagrange multipliers.
         """
-        run_episodes = self._player(n_episodes, self._fresh_seed(1), as_in_training=True)
-        result = self._allowance(as_in_training=True).spend("probes", n_episodes, run_episodes)
+        result = self.sample("probes", n_episodes, key=1)
         return self._multipliers.estimate_costs(result.episode_costs) if result else {}
 
     def judge(self, evaluation: Evaluation, matters: bool) -> dict[str, CostEstimate]:

@@ -31,7 +31,7 @@ class CriticAdapter:
     def advantages(
         self, rollout: Rollout, rewards: Tensor, values: Tensor, next_values: Tensor
     ) -> Tensor:
-        gamma, gae_lambda = rollout.gamma, rollout.gae_lambda
+        gamma, gae_lambda = rollout.discounts, rollout.gae_lambda
         return generalized_advantages(rewards, values, next_values, rollout.last, gamma, gae_lambda)
 
     def loss(self, minibatch: Minibatch, outputs: Outputs) -> dict[str, Tensor]:
@@ -49,6 +49,9 @@ class CriticAdapter:
         return GradientStep(backward, lambda: 1.0, [self.optimizers[0].step])
 
     def for_group(self, name: str, policies: Mapping[str, nn.Module]) -> "CriticAdapter":
+        return self
+
+    def with_objective(self, objective: Any) -> "CriticAdapter":
         return self
 
     def overrides(self, method: str) -> bool:

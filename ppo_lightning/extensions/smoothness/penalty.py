@@ -1,0 +1,125 @@
+"""A penalty on how much the mean action changes from one step to the next."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo_lightning.envs.spaces.actions import UNBOUNDED
+from ppo_lightning.envs.spaces.arrays import like
+from ppo_lightning.policy.modes import evaluating
+from ppo_lightning.policy.outputs import Outputs
+from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.collector import RolloutStatistics
+from ppo_lightning.rollout.rollout import Rollout
+from ppo_lightning.update.extension import SMOOTHNESS, Extension, ExtensionContext
+from ppo_lightning.update.objective import Minibatch
+
+# The advantages are standardised, so these weights suit any task. The least has no effect.
+_FIRST_WEIGHT, _LEAST_WEIGHT, _LARGEST_WEIGHT = 0.02, 1e-3, 100.0
+# The weight aims this share below the limit, since the rate wanders around its aim.
+_MARGIN = 0.25
+# How far the weight's logarithm can move over the whole run, and the least and most in one rollout.
+_GAIN, _LEAST_GAIN, _MOST_GAIN = 40.0, 0.1, 0.7
+# The weight of the latest deterministic episodes in the estimate of their rate.
+_SMOOTHING = 0.4
+_MOST_MEASURED = 4096
+
+
+class ActionRatePenalty(Extension):
+    """Penalises |mu(s') - mu(s)|, with a weight that holds the deterministic policy's action rate.
+
+    The rate on a rollout's states is known after every rollout, but overstates the deterministic
+    policy's, since exploration noise shakes those states. `ActionRateProbe` measures the ratio.
+
+    Attributes:
+        ratio: The deterministic policy's rate, as a multiple of that on a rollout's states.
+    """
+
+    name = SMOOTHNESS
+
+    def __init__(self, context: ExtensionContext) -> None:
+        self._policies, self._settings = context.policies, context.settings
+        self._state, self._processes = context.state, context.processes
+        self._weights = [_FIRST_WEIGHT] * len(self._policies)
+        # On the states of the last committed rollout, and of the one that is being learned from.
+        self._rates, self._measured = [0.0] * len(self._policies), dict[int, float]()
+        self.ratio, self.probed_at = 1.0, 0
+
+    def shift(self, group: int, rollout: Rollout, undo: ExitStack) -> None:
+        """Keep the rollout's inputs for `loss`, and measure the rate on its states."""
+        policy = self._policies[group]
+        self._rollout, self._inputs = rollout, policy.normalize(rollout.observations)
+        self._weight = rollout.log_probs.new_full((), self._weights[group])
+        self._scales = like(_shares_of_range(policy), rollout.log_probs).to(rollout.log_probs)
+        if not len(self._scales):
+            return
+        stride = math.ceil(rollout.n_samples / _MOST_MEASURED)
+        rows = torch.arange(0, rollout.n_samples, stride, device=policy.device)
+        with torch.no_grad(), evaluating(policy):
+            own = float(self._rate(policy, rows, is_clipped=True))
+        self._measured[group] = float(np.mean(self._processes.exchange(own)))
+
+    def _rate(self, policy: Policy, rows: Tensor, is_clipped: bool) -> Tensor:
+        """Return the mean change of the most likely action from these samples to the next ones."""
+        rollout, actions = self._rollout, policy.layout.actions
+        both = torch.cat([rows, rollout.successor[rows]])
+        states = None if rollout.states is None else rollout.states[both, : policy.actor.state_size]
+        modes = policy.act(self._inputs.take(both), None, states)[0].mode()
+        modes = modes[:, len(actions.segments) :]
+        if is_clipped:
+            modes = modes.clamp(*like(actions.gaussian_bounds, modes).to(modes))
+        changes = (modes[len(rows) :] - modes[: len(rows)]).abs() @ self._scales
+        goes_on = ~rollout.terminated[rows]
+        return (changes * goes_on).sum() / goes_on.sum().clamp(min=1)
+
+    def loss(self, group: int, minibatch: Minibatch, outputs: Outputs) -> dict[str, Tensor]:
+        if not len(self._scales):
+            return {}
+        # Unclipped, or a jump from one bound to the other would have no gradient.
+        rate = self._rate(self._policies[group], minibatch.rows, is_clipped=False)
+        return {"smoothness_loss": self._weight * rate}
+
+    def conclude(self, group: int) -> dict[str, float]:
+        return {"smoothness_weight": self._weights[group]} if group in self._measured else {}
+
+    def commit(self, group: int, seen: Sequence[RolloutStatistics]) -> None:
+        """Raise the weight if the estimated rate is over its aim, and lower it if it is under."""
+        limit = self._settings.update.max_action_rate
+        if not (limit and self._policies[group].layout.actions.n_gaussian):
+            return
+        self._rates[group] = self._measured[group]
+        share = sum(one.samples for one in seen) / self._settings.total_timesteps
+        gain = np.clip(_GAIN * share, _LEAST_GAIN, _MOST_GAIN)
+        excess = math.log(max(self.ratio * self._rates[group], 1e-12) / ((1 - _MARGIN) * limit))
+        weight = self._weights[group] * math.exp(gain * np.clip(excess, -0.5, 1))
+        self._weights[group] = float(np.clip(weight, _LEAST_WEIGHT, _LARGEST_WEIGHT))
+
+    def note_probe(self, action_rate: float) -> None:
+        """Update `ratio` from the action rate of some deterministic episodes."""
+        if sampled := max(self._rates):
+            self.ratio += _SMOOTHING * (action_rate / sampled - self.ratio)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "weights": list(self._weights),
+            "rates": list(self._rates),
+            "ratio": self.ratio,
+            "probed_at": self.probed_at,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._weights, self._rates = list(state["weights"]), list(state["rates"])
+        self.ratio, self.probed_at = state["ratio"], state["probed_at"]
+
+
+def _shares_of_range(policy: Policy) -> np.ndarray:
+    """Return the factors that turn changes of the continuous outputs into an action rate."""
+    actions = policy.layout.actions
+    scale, _, low, high = actions.mapping[:, len(actions.segments) :]
+    ranges = np.where((low > -UNBOUNDED) & (high < UNBOUNDED), high - low, 1)
+    return scale / np.where(ranges, ranges, np.inf) / max(len(scale), 1)
