@@ -479,7 +479,7 @@ class PPOModule(LightningModule):
         """
         from ppo_lightning.export import export
 
-        export(self._agent_policy(agent), Path(path), probabilities, unfamiliar, self)
+        export(self._agent_policy(agent), Path(path), probabilities, unfamiliar, self.live_run)
 
     # Saving and loading
 

@@ -75,6 +75,19 @@ def names_in(folder: str, pattern: str) -> list[str]:
     return [name for name in found if name in names]
 
 
+def run_name_of(run_folder: str) -> str | None:
+    """Return the name of the run whose checkpoints are in `run_folder`, or None if it has none.
+
+    It is `NAME` for `NAME/checkpoints`, and `NAME/run_2` for a second run in that folder.
+    """
+    match Path(os.path.realpath(local_path(run_folder) or run_folder)).parts[1:]:
+        case (*_, name, "checkpoints"):
+            return name
+        case (*_, name, "checkpoints", own):
+            return f"{name}/{own}"
+    return None
+
+
 def _run_folders_in(folder: str) -> list[str]:
     """Return `folder` and its `run_N` subfolders, each of which may hold one run's checkpoints."""
     return [folder, *(f"{folder}/{name}" for name in names_in(folder, "run_*"))]

@@ -1,5 +1,6 @@
 """Implements the methods of `PPOModule` that save and load its checkpoints."""
 
+import os
 from collections.abc import Collection, Mapping
 from importlib.metadata import version
 from operator import attrgetter
@@ -11,9 +12,10 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 
 from ppo_lightning.callbacks import private
+from ppo_lightning.callbacks.checkpoint_folders import run_name_of, saver_state
 from ppo_lightning.checkpoint import checks, content, subclasses
 from ppo_lightning.checkpoint.atomic import replacing
-from ppo_lightning.checkpoint.file import read_checkpoint
+from ppo_lightning.checkpoint.file import file_in, read_checkpoint
 from ppo_lightning.checkpoint.migrations import SECTION
 from ppo_lightning.envs.making.recipe import EnvRecipe
 from ppo_lightning.envs.making.source import StoredEnv, refuse_options_for_instance
@@ -57,6 +59,7 @@ def restore_run(
     if run.multi_agent:
         run.multi_agent.require_opponent_digests(checkpoint[SECTION].get("opponents", {}))
     run.restore(checkpoint)
+    run.run_id = saver_state(checkpoint).get("run")
     stored = checkpoint["hyper_parameters"]
     for switch, was_on in stored_values(stored, list(content.SWITCHES)).items():
         if attrgetter(switch)(run.settings) and not was_on:
@@ -131,6 +134,8 @@ def load_module(
         cls, subclasses.accepted_arguments(cls, arguments, overrides), overrides
     )
     module.on_load_checkpoint(checkpoint)
+    if isinstance(source, str | os.PathLike):
+        module.live_run.name = run_name_of(os.path.split(file_in(source))[0] or ".")
     module.live_run.as_loaded = content.evaluation_under(checkpoint, overrides, allow_import)
     extra = checkpoint["state_dict"].keys() - module.state_dict().keys()
     if extra and strict is not False:

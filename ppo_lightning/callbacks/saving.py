@@ -21,6 +21,7 @@ from ppo_lightning.callbacks.checkpoint_folders import (
     claim_run_folder,
     exists,
     is_same_path,
+    run_name_of,
     saver_state,
 )
 from ppo_lightning.callbacks.logs import flush, warn_on_failure
@@ -151,6 +152,7 @@ class RunCheckpoints(ModelCheckpoint):
         if isinstance(outcome := trainer.strategy.broadcast(outcome), PPOError):
             raise outcome
         run_folder, continues_run, self.run_id, best = outcome
+        self._run.name, self._run.run_id = run_name_of(run_folder), self.run_id
         for saver in private.callbacks_of(trainer):
             if isinstance(saver, ModelCheckpoint):
                 _redirect(saver, given, run_folder, continues_run)

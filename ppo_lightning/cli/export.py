@@ -17,6 +17,11 @@ def add_arguments(parser: Parser) -> None:
         action="store_true",
         help="Also output each discrete action's probability.",
     )
+    parser.add_argument(
+        "--unfamiliar",
+        action="store_true",
+        help="In .onnx and .pt2, also output a flag for an observation unlike those of training.",
+    )
     add_module_arguments(parser)
 
 
@@ -25,5 +30,10 @@ def run(options: Namespace, given: MergedConfig) -> None:
     from ppo_lightning.cli.launch.modules import loaded_module
 
     with loaded_module(options, given) as module:
-        module.export(options.output, agent=options.agent, probabilities=options.probabilities)
+        module.export(
+            options.output,
+            agent=options.agent,
+            probabilities=options.probabilities,
+            unfamiliar=options.unfamiliar,
+        )
     print(f"Wrote {options.output}")

@@ -18,6 +18,7 @@ from ppo_lightning.fused.graph.operations.place import Place
 from ppo_lightning.fused.graph.purity import TraceGuard
 from ppo_lightning.fused.graph.tracing import trace
 from ppo_lightning.policy.agents import AgentPolicy
+from ppo_lightning.policy.familiarity import FamiliarRange, familiar_ranges
 from ppo_lightning.policy.policy import Policy
 
 # `numpy_runtime.py` shows what the entries mean.
@@ -73,6 +74,22 @@ def blueprint_of(agent_policy: AgentPolicy) -> Blueprint:
         "trained_with_masks": bool(policy.trained_with_masks),
         "mapping": layout.mapping_for_any_set_size,
         "action": _nesting(actions.space, iter(actions.leaves), actions.columns),
+        "familiar": [_familiar(policy, one) for one in familiar_ranges(policy)],
+    }
+
+
+def _familiar(policy: Policy, familiar: FamiliarRange) -> Step:
+    """Describe where an exported file finds one part of an observation, and its familiar values."""
+    leaf, names, limits, number = familiar
+    if number is None:
+        return {**_place(policy, leaf), "names": names, "limits": limits}
+    columns = policy.layout.observations.sets[number].columns[leaf]
+    return {
+        "set": _set(policy, number),
+        "columns": [columns.start, columns.stop],
+        "names": names,
+        # The file counts an element's categories from 0.
+        "limits": limits - leaf.start,
     }
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from ppo_lightning.envs.spaces.leaves import MAX_CATEGORIES
 from ppo_lightning.errors import PPOError
 from ppo_lightning.export.blueprint import Blueprint, Step
+from ppo_lightning.export.origin import Origin
 
 # C helper functions. A file gets only those that it calls, since an unused one is a warning.
 _FUNCTIONS = {
@@ -25,6 +26,16 @@ static float clip(float x, float low, float high) {
 static void standardize(const float *x, int n, const float *t, float *y) {
     for (int i = 0; i < n; i++)
         y[i] = clip((x[i] - t[i] - t[n + i]) * t[2 * n + i], t[3 * n + i], t[4 * n + i]);
+}""",
+    "first_outside": """
+/* 1 + the index of the first of the n values from `start` on that is a NaN or outside its limits,
+ * or else 0. The limits are m lows and then m highs, where m is n or 1. */
+static int first_outside(const float *x, int start, int n, const float *limits, int m) {
+    for (int i = 0; i < n; i++) {
+        const float *low = m == 1 ? limits : limits + i;
+        if (!(x[start + i] >= low[0] && x[start + i] <= low[m])) return 1 + start + i;
+    }
+    return 0;
 }""",
     "best": """
 /* The likeliest of the n categories from `start` on that the mask, if there is one, allows. */
@@ -46,9 +57,9 @@ static void softmax(const float *logits, const unsigned char *mask, int start, i
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-def source_of(blueprint: Blueprint, agent: str | None, probabilities: bool) -> str:
+def source_of(blueprint: Blueprint, agent: str | None, probabilities: bool, origin: Origin) -> str:
     """Return the C source of a policy. With `probabilities`, it outputs those too."""
-    return _CWriter(blueprint, probabilities).source(function_name(agent))
+    return _CWriter(blueprint, probabilities).source(function_name(agent), origin)
 
 
 def function_name(agent: str | None) -> str:
@@ -68,6 +79,14 @@ def _precision_error(what: str, step: Step) -> PPOError:
 def _number(value: Any) -> str:
     """Format a number as a C float literal, clipped to the finite range of a float."""
     return f"{np.float32(min(max(float(value), -_LARGEST), _LARGEST)):.8e}f"
+
+
+def _literal(value: str | int) -> str:
+    """Format an integer or the user's text as a C literal, in which nothing can act as code."""
+    if isinstance(value, int):
+        return str(value)
+    escaped = re.sub(rb"[^\w .,:/+-]", lambda byte: b"\\%03o" % ord(byte[0]), value.encode())
+    return f'"{escaped.decode()}"'
 
 
 def _is_too_fine(mapping: np.ndarray, dtype: np.dtype) -> bool:
@@ -107,7 +126,9 @@ class _CWriter:
             self._parameters.append("const unsigned char *action_mask")
             self._sizes["MASK"] = sum(blueprint["segments"])
             self._legend.append("action_mask: a flag for each category, not 0 where it is allowed")
-        sizes = [self._emit_inputs(blueprint["inputs"])]
+        starts = self._lay_out_observation(blueprint["inputs"])
+        self._emit_status(blueprint["familiar"], starts)
+        sizes = [self._emit_inputs(blueprint["inputs"], starts)]
         for step in blueprint["operations"]:
             self._emit_operation(step, sizes)
         if (state := blueprint["state"]) is not None:
@@ -150,17 +171,28 @@ class _CWriter:
         """Emit a loop over `i` that assigns the expression `source` to `target`, `count` times."""
         self._lines.append(f"for (int i = 0; i < {count}; i++) {target} = {source};")
 
-    def _emit_inputs(self, inputs: list[Step]) -> int:
+    def _lay_out_observation(self, inputs: list[Step]) -> dict[int, int]:
+        """Return the index in the flat observation at which each sub-space starts, by its number."""
+        starts, size = {}, 0
+        for leaf in sorted((step for step in inputs if "number" in step), key=itemgetter("number")):
+            starts[leaf["number"]], size = size, self._describe("observation", size, leaf)
+        self._sizes["OBSERVATION"] = size
+        return starts
+
+    def _emit_status(self, familiar: list[Step], starts: dict[int, int]) -> None:
+        """Emit the code that sets `status` from the first unfamiliar value of the observation."""
+        self._lines.append("int status = 0;")
+        for step in familiar:
+            values = f"observation, {starts[step['number']]}, {step['size']}"
+            limits = f"{self._table(step['limits'].astype(float))}, {len(step['names'])}"
+            self._lines.append(f"if (!status) status = first_outside({values}, {limits});")
+
+    def _emit_inputs(self, inputs: list[Step], starts: dict[int, int]) -> int:
         """Emit the code that fills the network's input array `v0`, and return that array's size."""
-        starts, size = [0], sum(step["size"] for step in inputs)
-        leaves = sorted((step for step in inputs if "number" in step), key=itemgetter("number"))
-        for leaf in leaves:
-            starts.append(self._describe("observation", starts[-1], leaf))
-        start_of = {leaf["number"]: start for leaf, start in zip(leaves, starts, strict=False)}
-        self._sizes["OBSERVATION"], filled = starts[-1], 0
+        size, filled = sum(step["size"] for step in inputs), 0
         self._lines.append(f"float v0[{size}];")
         for step in inputs:
-            self._emit_input(step, start_of.get(step.get("number")), filled)
+            self._emit_input(step, starts.get(step.get("number", -1)), filled)
             filled += step["size"]
         return size
 
@@ -233,9 +265,9 @@ class _CWriter:
             written = self._describe("action", written, leaf)
         self._sizes["ACTION"] = written
 
-    def source(self, function: str) -> str:
+    def source(self, function: str, origin: Origin) -> str:
         """Return the whole C file, in which the prediction function is named `function`."""
-        body = textwrap.indent("\n".join(self._lines), "    ")
+        body = textwrap.indent("\n".join([*self._lines, "return status;"]), "    ")
         functions = ""
         for name, code in reversed(_FUNCTIONS.items()):
             if f"{name}(" in body + functions:
@@ -244,9 +276,12 @@ class _CWriter:
             f" * {line}\n" for line in sorted(self._legend, key=lambda line: line[0] != "o")
         )
         sizes = "".join(f"#define POLICY_{name}_SIZE {n}\n" for name, n in self._sizes.items())
+        source = "".join(f"#define POLICY_{k.upper()} {_literal(v)}\n" for k, v in origin.items())
         return (
             "/* A policy that was trained with ppo-lightning. It gives the most likely action.\n"
-            f" * A category is given by its value.\n *\n{legend} */\n#include <math.h>\n\n{sizes}\n"
+            " * It returns 0, or 1 + the index of the first value of the observation that is not\n"
+            " * finite, or is far outside what training saw. A category is given by its value.\n"
+            f" *\n{legend} */\n#include <math.h>\n\n{source}\n{sizes}\n"
             + "\n".join(self._tables)
-            + f"\n{functions}\nvoid {function}({', '.join(self._parameters)}) {{\n{body}\n}}\n"
+            + f"\n{functions}\nint {function}({', '.join(self._parameters)}) {{\n{body}\n}}\n"
         )

@@ -12,14 +12,18 @@ import numpy as np
 from ppo_lightning.errors import PPOError
 from ppo_lightning.export import numpy_runtime
 from ppo_lightning.export.blueprint import Blueprint
+from ppo_lightning.export.origin import Origin
 from ppo_lightning.fused.graph.operation import Operation
 
+_ORIGIN = "ORIGIN: dict[str, Any] = "
 
-def source_of(blueprint: Blueprint) -> str:
+
+def source_of(blueprint: Blueprint, origin: Origin) -> str:
     """Return the source of a Python file that runs the policy with NumPy alone."""
     entries = "".join(f"POLICY[{key!r}] = {_literal(part)}\n" for key, part in blueprint.items())
     functions = map(_function, dict.fromkeys(step["kind"] for step in blueprint["operations"]))
-    return "\n\n".join([inspect.getsource(numpy_runtime), *functions, entries])
+    runtime = inspect.getsource(numpy_runtime).replace(_ORIGIN + "{}", _ORIGIN + _literal(origin))
+    return "\n\n".join([runtime, *functions, entries])
 
 
 def _function(kind: Any) -> str:

@@ -2,14 +2,18 @@
 
 action, state = predict(observation, state=None, action_masks=None)
 probabilities = action_probabilities(observation, state=None, action_masks=None)
+names = unfamiliar(observation)
 """
 
 import base64
 import io
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+# The run, the step and the version of ppo-lightning that this policy came from.
+ORIGIN: dict[str, Any] = {}
 # The policy's structure and weights, which are filled in at the end of the exported file.
 POLICY: dict[str, Any] = {}
 
@@ -34,6 +38,23 @@ def action_probabilities(observation: Any, state: Any = None, action_masks: Any 
         raise ValueError("The action has no categories to give probabilities of.")
     weights = [np.exp(segment - segment.max(1, keepdims=True)) for segment in logits]
     return np.hstack([one / one.sum(1, keepdims=True) for one in weights]).reshape(*batch, -1)
+
+
+def unfamiliar(observation: Any) -> list[str]:
+    """Return the names of the features that are not finite, or far outside what training saw.
+
+    For a batch, the list names each feature that is unfamiliar in any row.
+    """
+    batch, found = _batch_in(observation), []
+    for step in POLICY["familiar"]:
+        if "set" in step:
+            sets = _raw_sets(step["set"], _pick(observation, step["set"]), batch)
+            values = np.vstack([raw for _, raw in sets])[:, slice(*step["columns"])]
+        else:
+            values = _raw(step, observation, batch).reshape(-1, len(step["names"]))
+        is_familiar = ((values >= step["limits"][0]) & (values <= step["limits"][1])).all(0)
+        found += [step["names"][place] for place in np.flatnonzero(~is_familiar)]
+    return found
 
 
 def _run(observation: Any, state: Any, action_masks: Any) -> tuple[list[Any], Any, Any, Any]:
@@ -87,14 +108,27 @@ def _elements(step: dict[str, Any], value: Any, batch: tuple[int, ...]) -> np.nd
     A row holds the element's index in the batch, then its position in the set or an edge's two
     nodes, and then its normalised features.
     """
-    parts, first_node, name = [], 0, f"observation{step['path'] or ''}"
-    for owner, one in enumerate(value if batch else [value]):
+    parts, (shift, scale, low, high) = [], step["transform"]
+    for owner, (links, raw) in enumerate(_raw_sets(step, value, batch)):
+        if not ((raw >= step["bounds"][0]) & (raw <= step["bounds"][1])).all():
+            raise ValueError(
+                f"{_name(step)} holds a value that is not finite, or is outside its space."
+            )
+        features = ((raw - shift) * scale).clip(low, high)
+        parts.append(np.column_stack([[owner] * len(raw), links, features]))
+    return np.vstack(parts).astype(np.float32)
+
+
+def _raw_sets(step: dict[str, Any], value: Any, batch: tuple[int, ...]) -> Iterator[Any]:
+    """Yield the links and the raw features of each set in a batch, without a table's padding."""
+    first_node = 0
+    for one in value if batch else [value]:
         links = None
         if step["kind"] == "edges":
             nodes, one, links = one
             links = np.reshape([] if links is None else links, (-1, 2))
             if ((links < 0) | (links >= _count(nodes, step))).any():
-                raise ValueError(f"{name} has an edge to a node that is not there.")
+                raise ValueError(f"{_name(step)} has an edge to a node that is not there.")
             links, first_node = links + first_node, first_node + _count(nodes, step)
         one = one[0] if step["kind"] == "nodes" else one
         links = np.arange(_count(one, step))[:, None] if links is None else links
@@ -110,12 +144,9 @@ def _elements(step: dict[str, Any], value: Any, batch: tuple[int, ...]) -> np.nd
             columns.append(np.reshape(found, (len(links), leaf["size"])) - leaf["start"])
         if step["ordered"]:
             columns.append(1 / (1 + np.hstack([links, links[::-1]])))
-        raw, (shift, scale, low, high) = np.hstack(columns), step["transform"]
-        if not ((raw >= step["bounds"][0]) & (raw <= step["bounds"][1])).all():
-            raise ValueError(f"{name} holds a value that is not finite, or is outside its space.")
-        rows = np.column_stack([[owner] * len(raw), links, ((raw - shift) * scale).clip(low, high)])
-        parts.append(rows[raw.any(1)] if step["kind"] == "table" else rows)
-    return np.vstack(parts).astype(np.float32)
+        raw = np.hstack(columns)
+        present = raw.any(1) if step["kind"] == "table" else slice(None)
+        yield links[present], raw[present]
 
 
 def _count(elements: Any, step: dict[str, Any]) -> int:
@@ -130,6 +161,19 @@ def _pick(observation: Any, step: dict[str, Any]) -> Any:
     return observation
 
 
+def _name(step: dict[str, Any]) -> str:
+    """Return the name of a part of the observation, for an error."""
+    return f"observation{step['path'] or ''}"
+
+
+def _raw(step: dict[str, Any], observation: Any, batch: tuple[int, ...]) -> np.ndarray:
+    """Return a part of the observation as an array, or raise if it has the wrong shape."""
+    value = np.asarray(_pick(observation, step))
+    if value.shape != (needed := (*batch, *step["shape"])):
+        raise ValueError(f"{_name(step)} has shape {value.shape}, not {needed}.")
+    return value
+
+
 def _read(step: dict[str, Any], observation: Any, state: Any, batch: tuple[int, ...]) -> np.ndarray:
     """Return one part of the network's input as float32 rows, validated and normalised.
 
@@ -140,18 +184,15 @@ def _read(step: dict[str, Any], observation: Any, state: Any, batch: tuple[int, 
         return np.reshape(state, size).astype(np.float32)
     if "path" not in step:
         return np.full(size, step.get("value", 0), np.float32)
-    value, name = np.asarray(_pick(observation, step)), f"observation{step['path'] or ''}"
-    if value.shape != (needed := (*batch, *step["shape"])):
-        raise ValueError(f"{name} has shape {value.shape}, not {needed}.")
-    if not np.isfinite(value := value.reshape(size)).all():
-        raise ValueError(f"{name} holds a number that is not finite.")
+    if not np.isfinite(value := _raw(step, observation, batch).reshape(size)).all():
+        raise ValueError(f"{_name(step)} holds a number that is not finite.")
     if step["kind"] == "numbers":
         shift, scale, low, high = step["transform"]
         value = ((value - shift) * scale).clip(low, high)
     elif step["kind"] == "indices":
         value = value - step["start"]
         if ((value < 0) | (value >= step["categories"]) | (value % 1 != 0)).any():
-            raise ValueError(f"{name} holds a value outside its space.")
+            raise ValueError(f"{_name(step)} holds a value outside its space.")
     return value.astype(np.float32)
 
 

@@ -91,6 +91,16 @@ def of_onnx(content: bytes, names: list[str], program: torch.export.ExportedProg
     return run
 
 
+def without_flag(runner: Runner) -> Runner:
+    """Return `runner` without its file's last output, the flag for an unfamiliar observation."""
+
+    def run(examples: Sequence[Example]) -> ExportOutputs:
+        outputs, unchecked = runner(examples)
+        return ExportOutputs([arrays[:-1] for arrays in outputs], unchecked)
+
+    return run
+
+
 def _run_program(program: torch.export.ExportedProgram, examples: Sequence[Example]) -> Any:
     """Run a `torch.export` program on the examples, and return each one's output arrays."""
     module = program.module()

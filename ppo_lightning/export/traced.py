@@ -4,6 +4,7 @@ import contextlib
 import copy
 import importlib.util
 import io
+import json
 import logging
 import warnings
 from collections.abc import Iterator
@@ -18,9 +19,11 @@ from ppo_lightning.envs.spaces.layout import AGENT, OWN
 from ppo_lightning.envs.spaces.leaves import assemble
 from ppo_lightning.envs.spaces.observations import Observations
 from ppo_lightning.errors import PPOError, missing_extra
-from ppo_lightning.export import traced_sets
+from ppo_lightning.export import traced_flag, traced_sets
+from ppo_lightning.export.origin import Origin
 from ppo_lightning.policy.agents import AgentPolicy
 from ppo_lightning.policy.distributions import FORBIDDEN
+from ppo_lightning.policy.familiarity import familiar_ranges
 from ppo_lightning.torch_private import tree_leaves
 
 
@@ -32,7 +35,7 @@ class StandalonePolicy(nn.Module):
 
     mapping: Tensor
 
-    def __init__(self, agent_policy: AgentPolicy, probabilities: bool) -> None:
+    def __init__(self, agent_policy: AgentPolicy, probabilities: bool, unfamiliar: bool) -> None:
         super().__init__()
         (policy, self._place, _), self._gives_probabilities = agent_policy, probabilities
         self.policy = copy.deepcopy(policy).to("cpu", torch.float32).requires_grad_(False)
@@ -46,9 +49,16 @@ class StandalonePolicy(nn.Module):
             torch.from_numpy(layout.mapping_for_any_set_size.astype(layout.actions.dtype)),
         )
         self.takes_mask = bool(policy.trained_with_masks) and not layout.observations.mask_leaf
+        self._familiar = familiar_ranges(self.policy) if unfamiliar else []
+        self.output_names = (
+            [leaf.name for leaf in layout.actions.leaves]
+            + ["next_state"] * bool(policy.state_size)
+            + ["probabilities"] * probabilities
+            + ["unfamiliar"] * unfamiliar
+        )
 
     def forward(self, observation: Any, *rest: Tensor) -> Any:
-        """Return the action, followed by the next state and the probabilities where they apply.
+        """Return the action, and then any next state, probabilities and flag for unfamiliar rows.
 
         `rest` is the action mask and then the recurrent state, each where it applies.
         """
@@ -78,6 +88,8 @@ class StandalonePolicy(nn.Module):
                 probabilities.append(policy.head.probabilities(distribution))
         action = layout.actions.decode(layout.actions.to_env_actions(mode, self.mapping))
         more = [states] * (states is not None) + probabilities * self._gives_probabilities
+        if self._familiar:
+            more.append(traced_flag.unfamiliar_rows(policy, observation, self._familiar))
         return (action, *more) if more else action
 
     def _lay_out(self, observation: Any, rows: int) -> Observations:
@@ -99,11 +111,13 @@ class StandalonePolicy(nn.Module):
                 value = value.long() - torch.from_numpy(leaf.start)
             columns.append(value.to(dtype))
         features = torch.cat(columns, 1) if columns else torch.zeros(rows, 0)
+        is_flagged = bool(self._familiar)
+        features = layout.with_valid_categories(features) if is_flagged else features
         images = [
             leaf.pick(observation) if leaf in layout.public else None for leaf in layout.images
         ]
         sets = [
-            traced_sets.elements_of(self.policy, k, observation)
+            traced_sets.elements_of(self.policy, k, observation, is_flagged)
             if one.leaf in layout.public
             else None
             for k, one in enumerate(layout.sets)
@@ -149,14 +163,17 @@ class StandalonePolicy(nn.Module):
 
 
 def content_of(
-    agent_policy: AgentPolicy, suffix: str, probabilities: bool
+    standalone: StandalonePolicy, suffix: str, origin: Origin
 ) -> tuple[bytes, torch.export.ExportedProgram, list[str]]:
     """Return the bytes of an .onnx or .pt2 file, the traced program and its inputs' names."""
-    policy = agent_policy.policy
     if suffix == ".onnx" and not importlib.util.find_spec("onnxscript"):
         raise missing_extra("Exporting to ONNX", "export")
-    standalone = StandalonePolicy(agent_policy, probabilities).eval()
-    arguments, input_names, varying = standalone.example()
+    arguments, input_names, varying = standalone.eval().example()
+    if quoted := [name for name in input_names if {'"', "'"} & set(name)]:
+        raise PPOError(
+            "PyTorch writes an observation's keys into code, and would misread the quote in "
+            f"{quoted[0]}. Rename the key, or export to .py or .c."
+        )
     # Without a bound, PyTorch 2.7 cannot trace a slice.
     batch, shapes = torch.export.Dim("batch", max=2**31), torch.export.ShapesCollection()
     for tensor in filter(torch.is_tensor, tree_leaves(arguments)):
@@ -174,18 +191,17 @@ def content_of(
             ) from error
         if suffix == ".pt2":
             # On a full disk, PyTorch's own writer would abort the process.
-            torch.export.save(program, file := io.BytesIO())
+            extra_files = {"origin.json": json.dumps(origin)}
+            torch.export.save(program, file := io.BytesIO(), extra_files=extra_files)
             return file.getvalue(), program, input_names
-        output_names = [leaf.name for leaf in policy.layout.actions.leaves]
         converted: Any = torch.onnx.export(
             program,
             input_names=input_names,
-            output_names=output_names
-            + ["next_state"] * bool(policy.state_size)
-            + ["probabilities"] * probabilities,
+            output_names=standalone.output_names,
             dynamo=True,
             verbose=False,
         )
+        converted.model.metadata_props.update({key: str(one) for key, one in origin.items()})
         return converted.model_proto.SerializeToString(), program, input_names
 
 

@@ -45,7 +45,7 @@ def example_of(layouts: list[SetLayout]) -> tuple[Any, list[str]]:
     return graph | {"edge_links": links}, [*names, f"{nodes.leaf.name}.edge_links"]
 
 
-def _leaves(layout: SetLayout, observation: Any) -> list[Tensor]:
+def tensors_of(layout: SetLayout, observation: Any) -> list[Tensor]:
     """Return the tensors that hold the element features of one variable-length observation."""
     value = layout.leaf.pick(observation)
     if isinstance(layout.leaf.space, Graph) and layout.parts:
@@ -55,15 +55,16 @@ def _leaves(layout: SetLayout, observation: Any) -> list[Tensor]:
 
 def size_of(layout: SetLayout, observation: Any) -> tuple[int, int]:
     """Return the batch size and the number of elements of one variable-length observation."""
-    rows, count, *_ = _leaves(layout, observation)[0].shape
+    rows, count, *_ = tensors_of(layout, observation)[0].shape
     return rows, count
 
 
-def elements_of(policy: Policy, number: int, observation: Any) -> SetElements:
+def elements_of(policy: Policy, number: int, observation: Any, is_flagged: bool) -> SetElements:
     """Return one variable-length observation as the network takes it, in a traceable way.
 
     Each element becomes a normalised row. `number` is the index among the observation's sets, such
-    as sequences and graph nodes.
+    as sequences and graph nodes. If the file `is_flagged`, an invalid category must raise no error,
+    or the flag for an unfamiliar observation would never come out.
     """
     layouts = policy.layout.observations.sets
     layout, links = layouts[number], None
@@ -72,7 +73,7 @@ def elements_of(policy: Policy, number: int, observation: Any) -> SetElements:
     rows, count = size_of(layout, observation) if links is None else links.shape[:2]
     columns = [
         value.reshape(rows * count, leaf.size).float() - torch.from_numpy(leaf.start).float()
-        for leaf, value in zip(layout.parts, _leaves(layout, observation), strict=True)
+        for leaf, value in zip(layout.parts, tensors_of(layout, observation), strict=True)
     ]
     if layout.is_ordered:
         places = torch.arange(count).repeat(rows).float()
@@ -88,6 +89,7 @@ def elements_of(policy: Policy, number: int, observation: Any) -> SetElements:
     if layout.is_table:
         there = (raw != 0).any(1).nonzero()[:, 0]
         raw, owners, links = (one.index_select(0, there) for one in (raw, owners, links))
+    raw = layout.with_valid_categories(raw) if is_flagged else raw
     features = policy.all_statistics[1 + number](raw) if columns else raw
     return SetElements(features, owners, links.unbind(1))
 

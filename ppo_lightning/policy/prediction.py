@@ -139,19 +139,25 @@ def read_raw(
     layout = policy.layout.observations
     if policy.layout.root and STATE not in observation and leaves[-1].path[0] == STATE:
         raise PPOError("A central critic also needs env_state=, the environment's state.")
-    if (
-        not isinstance(layout.space, Tuple)
-        and not layout.leaves[0].varies_in_size
-        and isinstance(observation, tuple)
-        and isinstance(observation[-1], dict)
-    ):
-        raise PPOError("Cannot predict: give the observation alone, without the info beside it.")
-    batch = layout.batch_in(observation)
+    batch = batch_of(policy, observation)
     stored = layout.allocate(batch[0] if batch else 1)
     layout.write(stored, slice(None) if batch else 0, observation, batch, leaves)
     if fault := layout.find_fault(stored):
         raise PPOError(f"Cannot predict: {fault[1]}.")
     return stored, batch
+
+
+def batch_of(policy: Policy, observation: Any) -> tuple[int, ...]:
+    """Return the batch shape of the user's input, or raise if it is the pair that `reset` gives."""
+    layout = policy.layout.observations
+    if (
+        isinstance(observation, tuple)
+        and not isinstance(layout.space, Tuple)
+        and not layout.leaves[0].varies_in_size
+        and isinstance(observation[-1], dict)
+    ):
+        raise PPOError("Cannot predict: give the observation alone, without the info beside it.")
+    return layout.batch_in(observation)
 
 
 def read_masks(

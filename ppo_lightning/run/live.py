@@ -78,6 +78,9 @@ class LiveRun:
     has_new_rate: bool = False
     # Whether the evaluation's environment has been made once, and suits the policy.
     is_evaluation_checked: bool = False
+    # The name of the run's folder, and the id in its checkpoints, where these are known.
+    name: str | None = None
+    run_id: str | None = None
     _seeds_drawn: Counter[int] = field(default_factory=Counter)
 
     def begin_fit(self) -> None:

@@ -44,6 +44,12 @@ class ColumnLayout:
         """Return whether each observation value is finite and, if categorical, within its range."""
         return (features >= like(self.low, features)) & (features <= like(self.high, features))
 
+    def with_valid_categories(self, features: Array) -> Array:
+        """Return `features` with each category clipped into its range, so it can be looked up."""
+        if self.continuous.all():
+            return features
+        return features.clip(like(self.low, features), like(self.high, features))
+
     def find_unusable(self, features: Array) -> tuple[int, str] | None:
         """Find the first row of features with a NaN, an infinity or an invalid category.
 

@@ -72,7 +72,7 @@ class SetLayout(ColumnLayout):
         self._is_stacked, self._unchecked_elements = getattr(space, "stack", True), 0
         self.empty = np.zeros((0, self.n_links + self.width))
 
-    def _part_of(self, observation: Any) -> Any:
+    def part_of(self, observation: Any) -> Any:
         """Return this variable-size part of a nested observation, or raise if it is missing."""
         try:
             return self.leaf.pick(observation)
@@ -81,7 +81,7 @@ class SetLayout(ColumnLayout):
 
     def batch_in(self, observation: Any) -> tuple[int, ...]:
         """Return the batch shape of a user's variable-size input: (n,) for n, or () for one."""
-        value = self._part_of(observation)
+        value = self.part_of(observation)
         if isinstance(value, Mapping) or hasattr(value, "nodes") or not _length(self.name, value):
             return ()
         if isinstance(self.leaf.space, Graph):
@@ -98,7 +98,7 @@ class SetLayout(ColumnLayout):
         self, target: np.ndarray, rows: Any, observation: Any, batch: tuple[int, ...]
     ) -> None:
         """Store an observation's variable-size part in a `target` row, or a batch's in several."""
-        value = self._part_of(observation)
+        value = self.part_of(observation)
         if not batch:
             self._store(target, rows, value)
             return
@@ -121,8 +121,11 @@ class SetLayout(ColumnLayout):
             detail = f" for its first {count:,} elements"
             require_memory(needed, f"A rollout of {self.name}", detail, SMALLER_SETS)
 
-    def read(self, value: Any) -> np.ndarray:
-        """Check a variable-size observation, and return a copy with a row for each element."""
+    def read(self, value: Any, checks_values: bool = True) -> np.ndarray:
+        """Check a variable-size observation, and return a copy with a row for each element.
+
+        Without `checks_values`, a NaN, an infinity or an invalid category is no error.
+        """
         links: Any = None
         if isinstance(self.leaf.space, Graph):
             value, links = self._of_graph(value)
@@ -146,7 +149,7 @@ class SetLayout(ColumnLayout):
             # The position from each end. The reciprocal makes an end stand out at any length.
             features[:, -2] = 1 / (1 + rows[:, 0])
             features[:, -1] = features[::-1, -2]
-        if fault := self.find_unusable(features):
+        if checks_values and (fault := self.find_unusable(features)):
             raise PPOError(f"{fault[1]} in element {fault[0]}")
         return rows[features.any(1)] if self.is_table else rows
 
