@@ -74,7 +74,9 @@ def measure(name, seed, steps, count, files):
             f"{sum(bool(check(one)) for one in some)} of {len(some):,} {kind}"
             for kind, some in seen.items()
         )
-        print(f"{name}, seed {seed}, {module.env_steps:,} steps: {checker} flags", ", ".join(counts))
+        print(
+            f"{name}, seed {seed}, {module.env_steps:,} steps: {checker} flags", ", ".join(counts)
+        )
 
 
 if __name__ == "__main__":

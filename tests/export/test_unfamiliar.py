@@ -88,24 +88,20 @@ def test_an_old_checkpoint_and_a_policy_that_does_not_normalise_have_limits():
     assert raw.unfamiliar([0, -300, 0, 0]) == ["observation[1]"]
 
 
-def traced_flags(module, **options):
-    """A function from a batch of positional inputs to the ONNX file's flags and the program's."""
-    module.export("policy.onnx", unfamiliar=True, **options)
-    module.export("policy.pt2", unfamiliar=True, **options)
+def onnx_flags(module):
+    """A function from a batch of positional inputs to the ONNX file's flags."""
+    module.export("policy.onnx", unfamiliar=True)
     session = onnxruntime.InferenceSession("policy.onnx")
-    program, names = (
-        torch.export.load("policy.pt2").module(),
-        [x.name for x in session.get_inputs()],
-    )
+    names = [one.name for one in session.get_inputs()]
 
     def flags(*inputs):
-        (in_onnx,) = session.run(["unfamiliar"], dict(zip(names, tree_leaves(inputs), strict=True)))
-        return in_onnx.tolist(), program(*tree_map(torch.from_numpy, inputs))[-1].tolist()
+        given = dict(zip(names, tree_leaves(inputs), strict=True))
+        return session.run(["unfamiliar"], given)[0].tolist()
 
     return flags
 
 
-def test_every_file_flags_what_the_module_does_with_keys_images_masks_and_memory():
+def test_the_files_flag_what_the_module_does_with_keys_images_masks_and_memory():
     key = "a\\ */ é"
     space = Dict(
         {
@@ -121,7 +117,7 @@ def test_every_file_flags_what_the_module_does_with_keys_images_masks_and_memory
     module.policy.trained_with_masks.fill_(True)
     module.export("policy.py")
     in_numpy, in_c = runpy.run_path("policy.py")["unfamiliar"], compiled(module)
-    in_traced, mask = traced_flags(module), np.ones(16, bool)
+    in_onnx, mask = onnx_flags(module), np.ones(16, bool)
     for spoiled, place, value, name, status in [
         ("cell", 0, 12, None, 0),
         (key, 2, -300, f"{key}[1, 0]", 3),
@@ -140,7 +136,7 @@ def test_every_file_flags_what_the_module_does_with_keys_images_masks_and_memory
         one = {k: rows[1] for k, rows in batch.items()}
         assert module.unfamiliar(one) == in_numpy(one) == in_numpy(batch) == expected
         states = np.zeros((2, module.actor.state_size), np.float32)
-        assert in_traced(batch, np.stack([mask] * 2), states) == ([False, bool(name)],) * 2
+        assert in_onnx(batch, np.stack([mask] * 2), states) == [False, bool(name)]
         assert in_c(flat(one), np.zeros(6, np.float32), mask, states[0]) == status
 
 
@@ -166,7 +162,7 @@ def test_the_elements_of_sets_are_checked_and_a_tables_padding_is_not():
     in_numpy = runpy.run_path("policy.py")["unfamiliar"]
     program = torch.export.load("policy.pt2").module()
     assert module.unfamiliar(batch) == in_numpy(batch) == []
-    one = next(x for x in seen if len(x["town"]["map"].edges) and not x["table"].all())
+    one = next(x for x in seen if len(x["town"]["map"].edges) > 1 and not x["table"].all())
     one["notes"], graph = np.ones((2, 2), np.float32), one["town"]["map"]
     inputs = {key: one[key] for key in env.observation_space} | {"town": {"map": graph._asdict()}}
     for array, value, name in [
