@@ -44,7 +44,11 @@ def checks_of_files(module, folder):
 
     for ending in "py", "c", "onnx":
         module.export(folder / f"policy.{ending}", unfamiliar=True)
-    subprocess.run("cc -O2 -shared -fPIC policy.c -o policy.so -lm".split(), cwd=folder, check=True)
+    subprocess.run(
+        ["cc", "-O2", "-shared", "-fPIC", "policy.c", "-o", "policy.so", "-lm"],
+        cwd=folder,
+        check=True,
+    )
     in_c = ctypes.CDLL(str(folder / "policy.so")).policy_predict
     action = np.zeros(module.policy.layout.actions.width, np.float32)
     session = onnxruntime.InferenceSession(folder / "policy.onnx")

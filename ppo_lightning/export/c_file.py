@@ -172,7 +172,7 @@ class _CWriter:
         self._lines.append(f"for (int i = 0; i < {count}; i++) {target} = {source};")
 
     def _lay_out_observation(self, inputs: list[Step]) -> dict[int, int]:
-        """Return the index in the flat observation at which each sub-space starts, by its number."""
+        """Return where each sub-space starts in the flat observation, by its number."""
         starts, size = {}, 0
         for leaf in sorted((step for step in inputs if "number" in step), key=itemgetter("number")):
             starts[leaf["number"]], size = size, self._describe("observation", size, leaf)

@@ -51,7 +51,7 @@ _RANGES = weakref.WeakKeyDictionary[Policy, tuple[list[Moments], list[FamiliarRa
 
 
 def unfamiliar_features(policy: Policy, observation: Any) -> list[str]:
-    """Return the names of the features that are unfamiliar in an observation, or in any of a batch."""
+    """Return the names of the unfamiliar features of an observation, or of any in a batch."""
     batch, sets = batch_of(policy, observation), policy.layout.observations.sets
     found = []
     for leaf, names, limits, number in familiar_ranges(policy):
@@ -82,7 +82,7 @@ def familiar_ranges(policy: Policy) -> list[FamiliarRange]:
 
 
 def _ranges(policy: Policy, moments: list[Moments]) -> Iterator[FamiliarRange]:
-    """Yield the familiar ranges in the order of the space, given the `moments` of each normaliser."""
+    """Yield the familiar ranges in the order of the space, given each normaliser's `moments`."""
     layout, is_agent = policy.layout.observations, bool(policy.layout.root)
 
     def name_of(leaf: SpaceLeaf) -> str:
@@ -149,7 +149,7 @@ def _around_mean(moments: Moments, bounds: np.ndarray) -> np.ndarray:
 
 
 def _around_space(bounds: np.ndarray) -> np.ndarray:
-    """Return the limits of features without statistics: their `bounds`, and as much on each side."""
+    """Return the limits of features without statistics: `bounds`, and as much on each side."""
     low, high = bounds
     return _widened(np.stack([low - (high - low), high + (high - low)]))
 

@@ -103,7 +103,7 @@ def test_the_c_file_agrees_with_predict_on_pendulum():
     np.testing.assert_allclose(actions, module.predict(seen)[0], atol=1e-5)
     assert len(np.unique(actions)) > 100 and abs(actions).max() == 2
     source = Path("policy.c").read_text()
-    assert "void policy_predict(const float *observation, float *action)" in source
+    assert "int policy_predict(const float *observation, float *action)" in source
     assert source.count("#include") == 1 and "alloc" not in source
 
 

@@ -194,7 +194,7 @@ def test_an_agent_is_held_to_its_own_groups_statistics():
 
 def output_of_c(program, *others):
     Path("main.c").write_text(f"#include <stdio.h>\n{program}")
-    flags = "-std=c99 -Wall -Wextra -pedantic -Werror -O2 -o main".split()
+    flags = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror", "-O2", "-o", "main"]
     subprocess.run(["cc", *flags, "main.c", *others, "-lm"], check=True)
     return subprocess.run(["./main"], check=True, capture_output=True).stdout.decode()
 
