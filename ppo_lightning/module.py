@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
@@ -577,6 +577,9 @@ class PPOModule(LightningModule):
 
     def _agent_policy(self, agent: Any) -> AgentPolicy:
         """Return the policy that controls `agent`, with what is needed to build its inputs."""
+        if agent is None and self.live_run.multi_agent is None and len(self._modules) == 1:
+            # The commonest case, in a tenth of the time.
+            return AgentPolicy(cast(Policy, self._modules["policy"]))
         return agent_policy(agent, self.live_run.multi_agent, self.group_policies)
 
     def _rollout_source(self) -> RolloutSource:

@@ -72,6 +72,11 @@ def kind_of_hooks(modules: Iterable[nn.Module]) -> str | None:
     return None
 
 
+def global_module_hooks() -> list[dict[int, Any]]:
+    """Return the dicts that hold the hooks which run around every module's `forward`."""
+    return [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+
+
 def has_own_forward(module: nn.Module) -> bool:
     """Return whether `forward` was replaced on this instance, or the module compiled in place."""
     return "forward" in vars(module) or module._compiled_call_impl is not None

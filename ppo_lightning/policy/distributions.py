@@ -250,6 +250,19 @@ class ActionHead(nn.Module):
         logits, rest = outputs.split([self._n_logits, self._n_continuous], 1)
         return MixedDistribution(self._categoricals(logits, masks), self._continuous(rest, log_std))
 
+    def mode_of(self, outputs: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        """Return the built-in distribution's `mode()` from arrays, without making it."""
+        if not self._n_logits:
+            return outputs
+        logits, rows = outputs[:, : self._n_logits], len(outputs)
+        if masks is not None:
+            logits = np.where(masks, logits, FORBIDDEN)
+        if self._is_ragged:
+            # The padding repeats a part's last category, and `argmax` takes the first of equals.
+            logits = logits[:, self.logit_of.numpy()]
+        chosen = logits.reshape(rows, *self._shape).argmax(2)
+        return np.hstack([chosen, outputs[:, self._n_logits :]]) if self._n_continuous else chosen
+
     def probabilities(self, distribution: Any) -> Tensor:
         """Return the probabilities of the discrete actions, as [batch, logits].
 

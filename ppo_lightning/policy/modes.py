@@ -16,13 +16,21 @@ from ppo_lightning.torch_private import saved_buffers
 def evaluating(module: nn.Module) -> Iterator[None]:
     """Put a module in evaluation mode for the block, and then restore each submodule's own mode."""
     training = [part for part in module.modules() if part.training]
-    for part in training:
-        part.training = False
+    _set_training(training, False)
     try:
         yield
     finally:
-        for part in training:
-            part.training = True
+        _set_training(training, True)
+
+
+def _set_training(modules: list[nn.Module], mode: bool) -> None:
+    """Set each module's own `training` flag, and not those of its children."""
+    for module in modules:
+        if type(module).__setattr__ is nn.Module.__setattr__:
+            # That method would take ten times as long to find that a flag is no parameter.
+            object.__setattr__(module, "training", mode)
+        else:
+            module.training = mode
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from ppo_lightning.policy.memory import SequenceIndex
 from ppo_lightning.policy.networks import Network, build_networks, weight_signature
 from ppo_lightning.policy.normalization import ObservationNormalizer, RunningMoments
 from ppo_lightning.policy.sets import PointerHead, unpack
+from ppo_lightning.policy.shortcut import NumpyShortcut
 from ppo_lightning.settings.options import Settings
 
 
@@ -60,6 +61,7 @@ class Policy(nn.Module):
         self.state_size = self.actor.state_size + self.critic.state_size
         self._shares_encoder = settings.network.share_encoder
         self._scales_rewards = settings.normalize.rewards
+        self.actor_shortcut, self.critic_shortcut = NumpyShortcut(False), NumpyShortcut(True)
 
     @property
     def device(self) -> torch.device:

@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from gymnasium.spaces import Tuple
 from torch import Tensor
 
+from ppo_lightning.envs.spaces.arrays import as_tensor
 from ppo_lightning.envs.spaces.layout import STATE
 from ppo_lightning.envs.spaces.leaves import SpaceLeaf
 from ppo_lightning.envs.spaces.masks import find_empty_mask, write_allowed, write_mask
@@ -22,8 +23,10 @@ from ppo_lightning.policy.networks import LastHiddenLayer
 from ppo_lightning.policy.outputs import Outputs
 from ppo_lightning.policy.policy import Policy
 
+if TYPE_CHECKING:
+    from ppo_lightning.fused.numpy_networks import NumpyNetwork
 
-@torch.no_grad()
+
 def predict(
     policy: Policy,
     observation: Any,
@@ -31,64 +34,101 @@ def predict(
     episode_start: Any,
     action_masks: Any,
     rng: np.random.Generator | None,
+    in_pytorch: bool = False,
 ) -> tuple[Any, np.ndarray | None]:
     """Return the action for an observation or a batch of them, and the next hidden state.
 
     The action is the most likely one, or is sampled if `rng` is given. It is in the format of the
-    environment's action space.
+    environment's action space. With `in_pytorch`, NumPy does not stand in for the networks.
     """
-    policy, distribution, states, batch = _act(
-        policy, observation, state, episode_start, action_masks
+    network = None if in_pytorch else policy.actor_shortcut.network_for(policy)
+    policy, outputs, masks, states, batch = _act(
+        policy, network, observation, state, episode_start, action_masks
     )
-    actions, rows = policy.layout.actions, batch[0] if batch else 1
-    if rng is None:
-        chosen = distribution.mode()
+    actions = policy.layout.actions
+    if rng is None and network and network.mode_of and type(outputs) is np.ndarray:
+        chosen = network.mode_of(outputs, None if masks is None else masks.numpy())
     else:
-        chosen = distribution.sample(
-            torch.from_numpy(draw_noise(actions, rows, rng)).to(policy.device)
-        )
-    env_actions = actions.to_env_actions(to_numpy(chosen), actions.mapping)
-    next_state = None if states is None else to_numpy(states).reshape(*batch, -1)
-    return actions.decode(env_actions.reshape(*batch, actions.width)), next_state
+        with torch.no_grad():
+            distribution = _distribution(policy, outputs, masks)
+            if rng is None:
+                chosen = to_numpy(distribution.mode())
+            else:
+                noise = draw_noise(actions, batch[0] if batch else 1, rng)
+                chosen = to_numpy(distribution.sample(as_tensor(noise, policy.device)))
+    env_actions = actions.to_env_actions(chosen if batch else chosen[0], actions.mapping)
+    return actions.decode(env_actions), None if states is None else states.reshape(*batch, -1)
 
 
 @torch.no_grad()
 def action_probabilities(
-    policy: Policy, observation: Any, state: Any, episode_start: Any, action_masks: Any
+    policy: Policy,
+    observation: Any,
+    state: Any,
+    episode_start: Any,
+    action_masks: Any,
+    in_pytorch: bool = False,
 ) -> np.ndarray:
     """Return the probability of each discrete action, in the same order as a flat action mask."""
     if not policy.layout.actions.segments:
         raise PPOError(f"{policy.layout.actions.space} has no categories to give probabilities of.")
-    policy, distribution, _, batch = _act(policy, observation, state, episode_start, action_masks)
+    network = None if in_pytorch else policy.actor_shortcut.network_for(policy)
+    policy, outputs, masks, _, batch = _act(
+        policy, network, observation, state, episode_start, action_masks
+    )
+    distribution = _distribution(policy, outputs, masks)
     return to_numpy(policy.head.probabilities(distribution)).reshape(*batch, -1)
 
 
 def _act(
-    policy: Policy, observation: Any, state: Any, episode_start: Any, action_masks: Any
-) -> tuple[Policy, Distribution, Tensor | None, tuple[int, ...]]:
+    policy: Policy,
+    network: "NumpyNetwork | None",
+    observation: Any,
+    state: Any,
+    episode_start: Any,
+    action_masks: Any,
+) -> tuple[Policy, Any, Tensor | None, np.ndarray | None, tuple[int, ...]]:
     """Check and normalise the user's inputs, and run the actor on them.
 
-    Returns the policy that was used (see `read_masks`), the action distribution, the next hidden
-    states and the shape of the batch.
+    Returns the policy that was used (see `read_masks`), the outputs of `network` or else PyTorch's
+    action distribution, then the masks, the next hidden states and the batch's shape.
     """
     raw, batch = read_raw(policy, observation, policy.layout.observations.public)
     policy, masks = read_masks(policy, raw, observation, action_masks, batch)
     states = _read_states(policy, state, episode_start, len(raw.features))
-    with evaluating(policy):
-        return policy, *policy.act(policy.normalize(raw).to(policy.device), masks, states), batch
+    if network and len(raw.features) <= network.most_rows:
+        results = network.run(raw.features, states)
+        return policy, results[0], masks, None if states is None else results[1], batch
+    with torch.no_grad(), evaluating(policy):
+        given = None if states is None else as_tensor(states, policy.device)
+        distribution, after = policy.act(policy.normalize(raw).to(policy.device), masks, given)
+    return policy, distribution, masks, None if after is None else to_numpy(after), batch
 
 
-@torch.no_grad()
+def _distribution(
+    policy: Policy, outputs: np.ndarray | Distribution, masks: Tensor | None
+) -> Distribution:
+    """Return the action distribution for the actor's `outputs`, unless they already are one."""
+    if not isinstance(outputs, np.ndarray):
+        return outputs
+    return policy.head.forward(torch.from_numpy(outputs), policy.actor.log_std, masks)
+
+
 def predict_value(policy: Policy, observation: Any) -> Any:
     """Return the critic's value of an observation or a batch, in the environment's units of reward.
 
     A recurrent critic starts from a hidden state of zeros.
     """
     raw, batch = read_raw(policy, observation, policy.layout.observations.inputs)
-    inputs = policy.normalize(raw).to(policy.device)
-    states = torch.zeros(len(inputs.features), policy.state_size, device=policy.device)
-    with evaluating(policy):
-        values = to_numpy(policy.values(inputs, states)) * policy.reward_scale()
+    states = np.zeros((len(raw.features), policy.state_size), np.float32)
+    network = policy.critic_shortcut.network_for(policy)
+    if network and len(states) <= network.most_rows:
+        values = network.run(raw.features, states if policy.state_size else None)[0][:, 0]
+    else:
+        with torch.no_grad(), evaluating(policy):
+            inputs = policy.normalize(raw).to(policy.device)
+            values = to_numpy(policy.values(inputs, as_tensor(states, policy.device)))
+    values = values * policy.reward_scale()
     return values if batch else float(values[0])
 
 
@@ -137,6 +177,8 @@ def read_raw(
     a single observation.
     """
     layout = policy.layout.observations
+    if (features := layout.read_plain(observation)) is not None:
+        return Observations(features), observation.shape[:-1]
     if policy.layout.root and STATE not in observation and leaves[-1].path[0] == STATE:
         raise PPOError("A central critic also needs env_state=, the environment's state.")
     batch = batch_of(policy, observation)
@@ -169,6 +211,8 @@ def read_masks(
     is resized if that is needed for its actions to reach every element of the sets in `raw`.
     """
     layout = policy.layout
+    if given is None and not layout.actions.segments:
+        return policy, None
     if given is None and layout.observations.mask_leaf:
         with contextlib.suppress(KeyError):
             given = layout.mask_in(observation)
@@ -201,13 +245,12 @@ def read_masks(
     return policy, torch.from_numpy(masks).to(policy.device)
 
 
-def _read_states(policy: Policy, state: Any, episode_start: Any, rows: int) -> Tensor | None:
-    """Return the user's hidden `state` as a tensor, with zeros in the rows where an episode starts.
+def _read_states(policy: Policy, state: Any, episode_start: Any, rows: int) -> np.ndarray | None:
+    """Return the user's hidden `state` as rows, with zeros in the rows where an episode starts.
 
     A `state` of None means all zeros. Returns None if the actor is not recurrent.
     """
-    size = policy.actor.state_size
-    if not size:
+    if not (size := policy.state_size and policy.actor.state_size):
         return None
     states = np.zeros((rows, size), np.float32)
     if state is not None:
@@ -220,4 +263,4 @@ def _read_states(policy: Policy, state: Any, episode_start: Any, rows: int) -> T
         states[:] = state.reshape(rows, size)
     if episode_start is not None:
         states[np.broadcast_to(to_numpy(episode_start).astype(bool), rows)] = 0
-    return torch.from_numpy(states).to(policy.device)
+    return states

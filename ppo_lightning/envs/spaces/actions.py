@@ -45,6 +45,9 @@ class ActionLayout:
         if not self.width:
             raise PPOError(f"env: the action space {space} holds nothing to choose.")
 
+        self._is_vector = (
+            isinstance(space, Box) and len(space.shape) == 1 and np.dtype(space.dtype).kind == "f"
+        )
         self.columns: dict[SpaceLeaf, slice] = {}
         # Rows: the scale and the offset of each column, and then its bounds.
         self.mapping = np.zeros((4, self.width))
@@ -104,21 +107,24 @@ class ActionLayout:
         `mapping` holds each column's scale, offset and bounds: `self.mapping`, as the same kind of
         array as `actions`.
         """
-        scale, offset, low, high = mapping
-        return (actions * scale + offset).clip(low, high)
+        scaled = actions * mapping[0] + mapping[1]
+        if type(scaled) is np.ndarray:
+            # On one row, `clip` takes twice as long.
+            return np.minimum(np.maximum(scaled, mapping[2]), mapping[3])
+        return scaled.clip(mapping[2], mapping[3])
 
     def decode(self, env_actions: Array) -> Any:
         """Convert a flat row of actions in the environment's units to what `env.step` takes.
 
         A batch of rows gives a batch. The result is a new value of the action space.
         """
-        if (
-            isinstance(self.space, Discrete)
-            and type(env_actions) is np.ndarray
-            and env_actions.ndim > 1
-        ):
-            # The commonest batch, whose numbers are whole as they stand.
-            return env_actions[..., 0].astype(self.space.dtype)
+        if type(env_actions) is np.ndarray:
+            # The two commonest spaces. A `Discrete`'s numbers are whole as they stand.
+            if self._is_vector:
+                return env_actions.astype(self.space.dtype, order="C")
+            if isinstance(self.space, Discrete):
+                is_one = env_actions.ndim == 1
+                return int(env_actions[0]) if is_one else env_actions[..., 0].astype(self.space.dtype)
         values = []
         for leaf in self.leaves:
             value = env_actions[..., self.columns[leaf]]
@@ -175,11 +181,7 @@ class ActionLayout:
         dtype = self.space.dtype
         if isinstance(self.space, Discrete):
             return lambda row: int(env_actions.item(row))
-        if (
-            isinstance(self.space, Box)
-            and len(self.space.shape) == 1
-            and np.dtype(dtype).kind == "f"
-        ):
+        if self._is_vector:
             return lambda row: env_actions[row].astype(dtype)
         return lambda row: self.decode(env_actions[row])
 

@@ -198,9 +198,24 @@ class ObservationLayout(ColumnLayout):
         A `device` is given for a simulator that works in tensors, whose dtype is that of its space.
         """
         images = (zeros((rows, *leaf.shape), leaf.space.dtype, device) for leaf in self.images)
-        is_exact = self.precise.any() or (device is None and self.width <= _FEW_COLUMNS)
+        is_exact = (device is None and self.width <= _FEW_COLUMNS) or self.precise.any()
         features = zeros((rows, self.width), np.float64 if is_exact else np.float32, device)
         return Observations(features, tuple(images), tuple(one.allocate(rows) for one in self.sets))
+
+    def read_plain(self, observation: Any) -> np.ndarray | None:
+        """Return a plain array, one observation or a batch, as the features that `write` stores.
+
+        Return None for any other observation, and for one that may hold an unusable number.
+        """
+        if type(observation) is not np.ndarray or observation.ndim > 2:
+            return None
+        if not self.is_plain(observation, observation.shape[:-1]):
+            return None
+        is_exact = self.width <= _FEW_COLUMNS or self.precise.any()
+        features = observation.astype(np.float64 if is_exact else np.float32, "C")
+        # This takes one call: a modest sum of squares has only modest terms.
+        is_usable = float(np.vdot(features, features)) < 1e70
+        return features.reshape(-1, self.width) if is_usable else None
 
     def write(
         self,

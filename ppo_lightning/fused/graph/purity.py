@@ -12,17 +12,17 @@ import enum
 import itertools
 import operator
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ppo_lightning.fused.graph.operation import UntraceableError
 from ppo_lightning.policy.policy import Policy
-from ppo_lightning.torch_private import saved_buffers
+from ppo_lightning.torch_private import global_module_hooks, saved_buffers
 
 # Prefixes of the bytecode instructions that touch only local variables and values already read.
 _LOCAL_INSTRUCTIONS = (
@@ -79,30 +79,49 @@ class TraceGuard:
     The guard `holds` while the networks, and all that their code reads, are as when it was made.
     """
 
-    def __init__(self, policy: Policy) -> None:
-        self._all = [*policy.actor.modules(), *policy.critic.modules()]
+    def __init__(self, policy: Policy, with_critic: bool = True) -> None:
+        networks = [policy.actor, policy.critic][: 1 + with_critic]
+        self._all = [policy, policy.head, *(part for one in networks for part in one.modules())]
         # Parameters, children and hooks are in dicts among a module's attributes.
-        own = [vars(module) for module in self._all]
-        self._dicts = own + [one for d in own for one in d.values() if isinstance(one, dict)]
-        self._policy, self._parameters = policy, list(policy.parameters())
+        inner = [one for part in self._all for one in vars(part).values() if isinstance(one, dict)]
+        inner += global_module_hooks()
+        # `holds` runs at every prediction, so each dict is watched in the quickest way that is
+        # safe. Tensors and the user's values are compared by identity, and the rest by `==`.
+        self._empty = [one for one in inner if not one]
+        self._compared: list[dict[str, Any]] = []
+        self._views: list[Iterable[Any]] = []
+        owned = [(vars(part), bool(_own_classes(part))) for part in self._all]
+        for one, is_users in owned + [(one, False) for one in inner if one]:
+            if is_users or any(isinstance(x, Tensor | np.ndarray) for x in one.values()):
+                self._views.append(one.values())
+            else:
+                self._compared.append(one)
+        self._parameters = [parameter for one in networks for parameter in one.parameters()]
         self._readers: list[tuple[Callable[[], Any], Any]] = []
         # Whether the code reads a setting, such as a flag, which any other code could change.
         self.reads_settings = False
-        self._state = self._read()
+        self._copies = [one.copy() for one in self._compared]
+        self._same, self._equal = self._read()
 
     def _read(self) -> tuple[list[Any], list[Any]]:
         """Return a snapshot of the networks: objects to compare by identity, and values by `==`."""
-        same = [self._policy.actor, self._policy.critic, *map(type, self._all)]
-        same += itertools.chain.from_iterable(one.values() for one in self._dicts)
-        return same, [
-            (p.data_ptr(), p.stride(), p.shape, p.dtype, p.requires_grad) for p in self._parameters
+        return [*map(type, self._all), *itertools.chain(*self._views)], [
+            (p.data_ptr(), p.stride(), p.nbytes, p.requires_grad) for p in self._parameters
         ]
 
     def holds(self) -> bool:
         """Return whether the networks, and every value that their code reads, are unchanged."""
-        (same, equal), (then, equal_then) = self._read(), self._state
-        is_same = len(same) == len(then) and all(map(operator.is_, same, then))
-        return is_same and equal == equal_then and all(read() is was for read, was in self._readers)
+        same, equal = self._read()
+        try:
+            if any(self._empty) or self._compared != self._copies or equal != self._equal:
+                return False
+        except (RuntimeError, ValueError):
+            # An array has replaced a plain value, and cannot say whether it equals it.
+            return False
+        for read, was in self._readers:
+            if read() is not was:
+                return False
+        return len(same) == len(self._same) and all(map(operator.is_, same, self._same))
 
     def require_pure(self, networks: Collection[nn.Module], calls: Collection[Any]) -> None:
         """Refuse network code that a torch.fx trace might not reproduce, as with side effects.

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import threading
 from collections.abc import Iterable
 from functools import partialmethod
 from types import NoneType
@@ -201,6 +202,16 @@ class _Tracer(fx.Tracer):
     # Otherwise a branch on a buffer's value would be frozen, and a write would happen only once.
     proxy_buffer_attributes = True
 
+    def __init__(self) -> None:
+        super().__init__()
+        # While it traces, torch.fx diverts the modules of every thread to the tracer.
+        self._thread = threading.get_ident()
+
+    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: dict[str, Any]) -> Any:
+        if threading.get_ident() != self._thread:
+            return attr_val
+        return super().getattr(attr, attr_val, parameter_proxy_cache)
+
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Proxy(node, self)
 
@@ -215,6 +226,8 @@ class _Tracer(fx.Tracer):
         )
 
     def call_module(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread:
+            return forward(*args, **kwargs)
         if isinstance(module, nn.Linear):
             self.root.latest_linear_input = args[0]
         if type(module) is ConvolutionStack:

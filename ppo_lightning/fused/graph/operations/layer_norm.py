@@ -128,8 +128,12 @@ class LayerNorm(Operation):
     def numpy(
         x: np.ndarray, gain: np.ndarray, bias: np.ndarray, run: int, epsilon: float
     ) -> np.ndarray:
-        z = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + epsilon)
-        return z * gain.repeat(run) + bias.repeat(run)
+        # `mean` and `var` would take several times as long.
+        z = x - np.add.reduce(x, 1, keepdims=True) / x.shape[1]
+        z *= (np.add.reduce(z * z, 1, keepdims=True) / x.shape[1] + epsilon) ** -0.5
+        z *= (gain if run == 1 else gain.repeat(run))[None]
+        z += (bias if run == 1 else bias.repeat(run))[None]
+        return z
 
 
 class GroupNorm(LayerNorm):

@@ -134,7 +134,10 @@ for (int j = 0; j < $m; j++) {
 
     @staticmethod
     def numpy(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        return x @ weight.T + bias
+        # With the samples along the last axis in memory, NumPy's loops are long, and so quicker.
+        y = weight.dot(x.T).T
+        y += bias[None]
+        return y
 
 
 @array_helper

@@ -34,4 +34,5 @@ class Relu(Activation):
 
     @staticmethod
     def numpy(x: np.ndarray) -> np.ndarray:
-        return np.maximum(x, 0)
+        # Only on many numbers is `clip` the quicker.
+        return np.maximum(x, 0) if x.size < 4096 else x.clip(0, np.inf)
