@@ -41,7 +41,7 @@ def test_the_core_imports_a_feature_only_where_it_is_used():
             assert not is_eager, name
             found[target].add(name)
     assert found == {
-        "fused": {"update/engine_selector.py"},
+        "fused": {"update/engine_selector.py", "policy/shortcut.py", "policy/prediction.py"},
         "multiagent": {"envs/making/probing.py", "policy/agents.py"},
         "extensions": {
             *("update/extension.py", "callbacks/evaluation.py", "callbacks/loop.py", "module.py")
@@ -79,6 +79,7 @@ fit("resumed", "half.ckpt").save("resumed.ckpt")
 loaded = PPOModule.load_from_checkpoint("resumed.ckpt")
 assert all(map(torch.equal, whole.parameters(), loaded.parameters()))
 assert whole.evaluate() == loaded.evaluate()
+assert loaded.predict([0, 0, 0, 0])[0] in (0, 1)
 here = pathlib.Path.cwd()
 ours = [one for name, one in sys.modules.items() if name.startswith("ppo_lightning")]
 print(all(pathlib.Path(one.__file__).is_relative_to(here) for one in ours), "numba" in sys.modules)

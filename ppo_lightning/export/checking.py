@@ -91,7 +91,9 @@ def _predict(agent_policy: AgentPolicy, examples: Sequence[Example]) -> Predicti
     for one in examples:
         given = *policy_input(agent_policy, one.observation), state, None, one.mask
         # In PyTorch, since a .py or a .c file comes from the same trace as NumPy would run.
-        probabilities = action_probabilities(*given, in_pytorch=True) if actions.segments else []
+        probabilities = (
+            action_probabilities(*given, in_pytorch=True) if actions.segments else np.zeros(0)
+        )
         action, state = predict(*given, None, in_pytorch=True)
         rows.append(
             (actions.env_actions_of(action, 1)[0], [] if state is None else state, probabilities)

@@ -32,6 +32,8 @@ _MANY_NUMBERS = 2**13
 _QUICK_IN_BULK = Linear, Tanh, Relu, LayerNorm, Select, OneHot, Concatenation, Sum, GraphInput
 # A large batch is run in parts, so that its layers take little memory.
 _PART_NUMBERS, _FEWEST_PART_ROWS = 2**17, 256
+# On more, PyTorch would wake its own threads, which then compete with those of NumPy's BLAS.
+_ONE_THREAD_NUMBERS = 2**15
 
 
 class NumpyNetwork:
@@ -52,7 +54,8 @@ class NumpyNetwork:
             results = [graph.values] if graph.values else [graph.outputs, *graph.states]
             # Every operation depends on the graph's input, so that comes first.
             order = in_order(results, _inputs_of)
-            self._steps = [
+            # Each step is a function, and the numbers of its inputs: two, or one and None.
+            self._steps: list[Any] = [
                 (_function_of(one), *(order.index(x.source) for x in _inputs_of(one)), None)[:3]
                 for one in order[1:]
             ]
@@ -60,7 +63,7 @@ class NumpyNetwork:
             widest = max(one.size for one in order)
             self._part_rows = max(_PART_NUMBERS // widest, _FEWEST_PART_ROWS)
             is_quick = all(isinstance(one, _QUICK_IN_BULK) for one in order)
-            self.most_rows = math.inf if is_quick else max(1, 4 * _MANY_NUMBERS // widest)
+            self.most_rows = math.inf if is_quick else max(1, 2 * _MANY_NUMBERS // widest)
             self._require_agreement(policy, of_critic)
         except UntraceableError as error:
             self.obstacle = str(error)
@@ -143,5 +146,10 @@ def _tanh_layer(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarr
     """
     if len(x) * len(bias) < _MANY_NUMBERS:
         return np.tanh(Linear.numpy(x, weight, bias))
-    y = torch.from_numpy((2 * weight @ x.T).T).add_(torch.from_numpy(bias), alpha=2).sigmoid_()
-    return torch.add(-1, y, alpha=2, out=y).numpy()
+    y = Linear.numpy(x, 2 * weight, 2 * bias)
+    flat = y.ravel("K")
+    for start in range(0, len(flat), _ONE_THREAD_NUMBERS):
+        torch.from_numpy(flat[start : start + _ONE_THREAD_NUMBERS]).sigmoid_()
+    y *= 2
+    y -= 1
+    return y

@@ -14,8 +14,6 @@ from ppo_lightning.torch_private import FollowsDevice
 OBSERVATION_LIMIT = 10.0
 # The placeholder variance of a column that weight transfer added, until data for it arrives.
 UNSEEN = -1.0
-# Up to this many, `clip` takes longer than a maximum and a minimum.
-_FEW_NUMBERS = 1024
 
 
 class RunningMoments(nn.Module):
@@ -130,8 +128,5 @@ def standardized(features: np.ndarray, transform: np.ndarray) -> np.ndarray:
     """Apply an `ObservationNormalizer`'s `transform` to `features`, and return float32."""
     # NumPy is quickest on one row if its operands have that row's shape.
     rows = transform[:, None] if features.ndim == 2 else transform
-    scaled = features - rows[0]
-    scaled *= rows[1]
-    if scaled.size > _FEW_NUMBERS:
-        return scaled.clip(rows[2], rows[3], out=scaled).astype(np.float32)
+    scaled = (features - rows[0]) * rows[1]
     return np.minimum(np.maximum(scaled, rows[2]), rows[3]).astype(np.float32)

@@ -98,7 +98,8 @@ def _act(
     states = _read_states(policy, state, episode_start, len(raw.features))
     if network and len(raw.features) <= network.most_rows:
         results = network.run(raw.features, states)
-        return policy, results[0], masks, None if states is None else results[1], batch
+        states = None if states is None else np.ascontiguousarray(results[1])
+        return policy, results[0], masks, states, batch
     with torch.no_grad(), evaluating(policy):
         given = None if states is None else as_tensor(states, policy.device)
         distribution, after = policy.act(policy.normalize(raw).to(policy.device), masks, given)
@@ -111,7 +112,8 @@ def _distribution(
     """Return the action distribution for the actor's `outputs`, unless they already are one."""
     if not isinstance(outputs, np.ndarray):
         return outputs
-    return policy.head.forward(torch.from_numpy(outputs), policy.actor.log_std, masks)
+    rows = torch.from_numpy(np.ascontiguousarray(outputs))
+    return policy.head.forward(rows, policy.actor.log_std, masks)
 
 
 def predict_value(policy: Policy, observation: Any) -> Any:

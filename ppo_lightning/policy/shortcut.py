@@ -1,5 +1,6 @@
 """Decides at each prediction whether NumPy can stand in for a policy's PyTorch networks."""
 
+import contextlib
 import threading
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +32,7 @@ class NumpyShortcut:
     def network_for(self, policy: "Policy") -> "NumpyNetwork | None":
         """Return a network that computes what `policy` now does, or None if PyTorch has to."""
         layout = policy.layout.observations
-        # On images and sets, PyTorch's own operations are as quick as NumPy's.
+        # Images and sets are left to PyTorch, since their time goes into the operations themselves.
         if layout.images or layout.sets or torch.is_autocast_enabled("cpu"):
             return None
         self._credit += 1
@@ -50,10 +51,10 @@ class NumpyShortcut:
         if self._credit < _TRACE_COST or policy.device.type != "cpu":
             return None
         self._credit -= _TRACE_COST
-        try:
+        # Whatever fails here, such as the import of Numba or the reading of a lazy layer's weights,
+        # PyTorch may still run the networks, and otherwise says why not.
+        with contextlib.suppress(Exception):
             from ppo_lightning.fused.numpy_networks import NumpyNetwork
-        except ImportError:
-            # The graph's operations import Numba, which may not suit the installed NumPy.
-            return None
-        self._policy, self._network = policy, NumpyNetwork(policy, self._of_critic)
+
+            self._policy, self._network = policy, NumpyNetwork(policy, self._of_critic)
         return self._network

@@ -124,7 +124,9 @@ class ActionLayout:
                 return env_actions.astype(self.space.dtype, order="C")
             if isinstance(self.space, Discrete):
                 is_one = env_actions.ndim == 1
-                return int(env_actions[0]) if is_one else env_actions[..., 0].astype(self.space.dtype)
+                return (
+                    int(env_actions[0]) if is_one else env_actions[..., 0].astype(self.space.dtype)
+                )
         values = []
         for leaf in self.leaves:
             value = env_actions[..., self.columns[leaf]]

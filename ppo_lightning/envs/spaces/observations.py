@@ -212,7 +212,7 @@ class ObservationLayout(ColumnLayout):
         if not self.is_plain(observation, observation.shape[:-1]):
             return None
         is_exact = self.width <= _FEW_COLUMNS or self.precise.any()
-        features = observation.astype(np.float64 if is_exact else np.float32, "C")
+        features: Array = observation.astype(np.float64 if is_exact else np.float32, "C")
         # This takes one call: a modest sum of squares has only modest terms.
         is_usable = float(np.vdot(features, features)) < 1e70
         return features.reshape(-1, self.width) if is_usable else None

@@ -86,16 +86,16 @@ class TraceGuard:
         inner = [one for part in self._all for one in vars(part).values() if isinstance(one, dict)]
         inner += global_module_hooks()
         # `holds` runs at every prediction, so each dict is watched in the quickest way that is
-        # safe. Tensors and the user's values are compared by identity, and the rest by `==`.
+        # safe. Only the plain attributes of a library's module are compared by `==`.
         self._empty = [one for one in inner if not one]
         self._compared: list[dict[str, Any]] = []
-        self._views: list[Iterable[Any]] = []
-        owned = [(vars(part), bool(_own_classes(part))) for part in self._all]
-        for one, is_users in owned + [(one, False) for one in inner if one]:
-            if is_users or any(isinstance(x, Tensor | np.ndarray) for x in one.values()):
-                self._views.append(one.values())
+        self._views: list[Iterable[Any]] = [one.values() for one in inner if one]
+        for part in self._all:
+            values = vars(part).values()
+            if _own_classes(part) or any(isinstance(x, Tensor | np.ndarray) for x in values):
+                self._views.append(values)
             else:
-                self._compared.append(one)
+                self._compared.append(vars(part))
         self._parameters = [parameter for one in networks for parameter in one.parameters()]
         self._readers: list[tuple[Callable[[], Any], Any]] = []
         # Whether the code reads a setting, such as a flag, which any other code could change.

@@ -43,6 +43,9 @@ from ppo_lightning.policy.networks import Network
 from ppo_lightning.policy.normalization import ObservationNormalizer
 from ppo_lightning.policy.policy import Policy
 
+# While it traces, torch.fx replaces methods of `nn.Module`, so traces must not overlap.
+_PATCHING = threading.RLock()
+
 
 class GraphInput(Operation):
     """The input node of a traced graph, which holds one flat vector for each sample.
@@ -94,7 +97,7 @@ def trace(policy: Policy, guard: TraceGuard, with_critic: bool = True) -> Traced
     whole = GraphInput((), (sum(sizes),))
     places = np.split(np.arange(whole.size), np.cumsum(sizes)[:-1])
     try:
-        with evaluating(policy):
+        with _PATCHING, evaluating(policy):
             traced = _Tracer().trace(root)
     except Exception as error:
         raise UntraceableError(f"torch.fx cannot trace the networks ({error})") from error
