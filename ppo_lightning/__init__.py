@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from ppo_lightning.policy.outputs import Outputs
     from ppo_lightning.rollout.evaluation import Evaluation
     from ppo_lightning.rollout.rollout import Rollout
+    from ppo_lightning.tools.audit.auditing import audit
+    from ppo_lightning.tools.audit.result import Audit
     from ppo_lightning.tools.checking import Check, check
     from ppo_lightning.tools.comparing import compare
     from ppo_lightning.tools.tuning import tune
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AgentOptions",
+    "Audit",
     "Check",
     "EnvOptions",
     "Evaluation",
@@ -44,6 +47,7 @@ __all__ = [
     "Rollout",
     "SetOptions",
     "UpdateOptions",
+    "audit",
     "check",
     "compare",
     "tune",
@@ -53,6 +57,7 @@ __all__ = [
 # Where each lazily imported name is found, if not in `module`.
 _MODULE_OF = {"tune": "tools.tuning", "compare": "tools.comparing"}
 _MODULE_OF |= dict.fromkeys(["check", "Check"], "tools.checking")
+_MODULE_OF |= {"audit": "tools.audit.auditing", "Audit": "tools.audit.result"}
 
 
 def __getattr__(name: str) -> Any:

@@ -425,6 +425,10 @@ class PPOModule(LightningModule):
         n_episodes: int | None = None,
         seed: int | None = None,
         deterministic: bool | None = None,
+        *,
+        env: EnvLike | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        record: bool = False,
     ) -> Evaluation:
         """Run whole episodes with the current policy, and return their scores.
 
@@ -434,11 +438,16 @@ class PPOModule(LightningModule):
             n_episodes: How many episodes to run; None is `evaluation.n_episodes`.
             seed: Decides the episodes' starts, and any sampling; None is the module's.
             deterministic: Take the most likely action; None is `evaluation.deterministic`.
+            env: Another environment to run in, under the same `env_options`. It replaces
+                `evaluation.env`, together with that one's `evaluation.kwargs`.
+            kwargs: Keywords that override `env_options.kwargs`. They replace `evaluation.kwargs`.
+            record: Keep every step in the result's `trajectories`, which `demonstrations` accepts.
         """
         policies, loop = list(self.group_policies.values()), TrainingLoop.running(self)
         rollout_source = loop.rollout_source if loop else None
-        evaluator = PolicyEvaluator(self.live_run)
-        return evaluator.evaluate(policies, n_episodes, seed, deterministic, rollout_source)
+        evaluator = PolicyEvaluator(self.live_run).moved_to(env, kwargs)
+        how = n_episodes, seed, deterministic, rollout_source
+        return evaluator.evaluate(policies, *how, record=record)
 
     def export(
         self, path: str | os.PathLike[str], *, agent: Any = None, probabilities: bool = False

@@ -34,6 +34,7 @@ class RandomStream(enum.IntEnum):
     FRESH_EPISODES = 15
     TEST = 16
     STAGGERING = 17
+    AUDIT = 24
 
 
 def fresh_seed() -> int:

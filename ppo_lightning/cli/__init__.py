@@ -24,6 +24,7 @@ _COMMANDS = {
     "fit": "Train a policy, or with --ckpt_path resume a run.",
     "check": "Run an environment with random actions, and report what would prevent learning.",
     "test": "Score a checkpoint's policy, with a confidence interval.",
+    "audit": "Test a checkpoint's policy against baselines, delay, noise and other environments.",
     "play": "Show a checkpoint's policy in the environment's own window.",
     "record": "Write a video or a GIF of a checkpoint's policy.",
     "export": "Write a checkpoint's policy as one file that runs without ppo-lightning.",

@@ -37,6 +37,7 @@ from ppo_lightning.rollout.episode_log import EpisodeLog
 from ppo_lightning.rollout.episodes import EPISODE_WINDOW, EpisodeTracker
 from ppo_lightning.rollout.rollout import Rollout
 from ppo_lightning.rollout.state import AttributeChange, CollectorState, RunState
+from ppo_lightning.rollout.trajectories import Trajectories
 from ppo_lightning.settings.options import REPLAY_LIMIT, Settings
 
 _EVALUATION_STEPS = 100
@@ -303,7 +304,9 @@ class SingleAgentCollector(Collector[SingleAgentRunner]):
         behaviours: Sequence[BehaviourPolicy],
         seeds: list[int],
         cutoff: int,
+        trajectories: list[Trajectories] | None = None,
     ) -> list[Episode]:
+        """Run an episode from each seed. Their steps are appended to any list of `trajectories`."""
         (behaviour,), episodes = behaviours, []
         for start in range(0, len(seeds), envs.n_envs):
             wanted = seeds[start : start + envs.n_envs]
@@ -317,7 +320,8 @@ class SingleAgentCollector(Collector[SingleAgentRunner]):
                 EpisodeTracker(envs.n_envs, envs.layout.constraints),
                 dict[int, Episode](),
             )
-            sums, log = np.zeros(envs.n_envs, np.int64), EpisodeLog(len(wanted))
+            sums = np.zeros(envs.n_envs, np.int64)
+            log = EpisodeLog(len(wanted), records=trajectories is not None)
             while not steps.idle.all():
                 left = cutoff - int(tracker.lengths[~steps.idle].max())
                 run_steps(envs, steps, behaviour.begin(steps), min(steps.capacity, left))
@@ -330,6 +334,8 @@ class SingleAgentCollector(Collector[SingleAgentRunner]):
             for env in range(len(wanted)):
                 episode = finished.get(env) or tracker.so_far(env)
                 actions = log.env_actions(env, int(episode["length"]))
+                if trajectories is not None:
+                    trajectories.append(log.trajectory(env, len(actions)))
                 episodes.append(
                     episode
                     | action_changes(envs.layout.actions, actions)

@@ -18,17 +18,21 @@ from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.algorithm.seeds import RandomStream, generator, one_seed, spawn_seeds
 from ppo_lightning.envs.making.source import EnvSource
 from ppo_lightning.envs.spaces.layout import SpaceLayout
-from ppo_lightning.envs.stepping.base import EnvRunner
+from ppo_lightning.envs.stepping.base import EnvRunner, SingleAgentRunner
 from ppo_lightning.envs.values import CHECKSUM, COST, RETURN_OF, UNREPORTED, Episode
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.modes import evaluating
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.action_rate import ACTION_CHANGE, N_ACTION_CHANGES
 from ppo_lightning.rollout.behaviours import BehaviourPolicy, by_policy, by_rule
+from ppo_lightning.rollout.collector import SingleAgentCollector
 from ppo_lightning.rollout.dataset import collector_for
 from ppo_lightning.rollout.state import RunState
+from ppo_lightning.rollout.trajectories import Trajectories, fits_in_arrays, joined
 
 MAX_ENVS = 10
+# Takes each group's behaviour policy, and returns those that are to act in their place.
+Substitution = Callable[[list[BehaviourPolicy]], list[BehaviourPolicy]]
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,10 @@ class Evaluation:
             episode counts alike. It is None without continuous actions.
         episode_action_rates: Each episode's own action rate, which is 0 if it had one step. The
             list is empty without continuous actions.
+        trajectories: After `evaluate(record=True)`, arrays with a row for each step, one episode
+            after another: `observations`, `actions`, `rewards`, `episode_starts`, `terminated`,
+            `truncated` and any `action_masks`. A part of a nested space has a name such as
+            `observations.position`. `demonstrations` accepts this mapping.
     """
 
     returns: list[float]
@@ -70,6 +78,7 @@ class Evaluation:
     unreported_costs: frozenset[str] = field(default=frozenset(), repr=False)
     action_rate: float | None = None
     episode_action_rates: list[float] = field(default_factory=list)
+    trajectories: Trajectories | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def of(
@@ -175,18 +184,21 @@ def evaluate_in(
     deterministic: bool,
     cutoff: int,
     max_steps: int | None,
+    record: bool = False,
+    substitute: Substitution = list,
 ) -> Evaluation:
     """Evaluate the policies in `envs`, with the global random number generators seeded.
 
     Competing agents are also scored against a random player, and against any earlier policies that
-    self-play has kept as opponents.
+    self-play has kept as opponents. `substitute` can disturb the policies, or replace them.
     """
     with (
         # An environment may draw from the global generators, which training's environments share.
         seeded_globals(one_seed(seed, RandomStream.EVALUATION, 2), policies[0].device),
         as_behaviour_policies(policies, seed, deterministic) as (ours, rng),
     ):
-        evaluation = evaluate(envs, ours, n_episodes, seed, cutoff, max_steps)
+        ours = substitute(ours)
+        evaluation = evaluate(envs, ours, n_episodes, seed, cutoff, max_steps, record)
         for key in sorted(evaluation.unreported_costs - {*state.sparse_costs}):
             raise PPOError(
                 f"constraints names {key!r}, which no info has held in an evaluation, so its cost "
@@ -223,6 +235,23 @@ def as_behaviour_policies(
         yield [by_policy(policy, None if deterministic else rng) for policy in policies], rng
 
 
+def episode_seeds(n_episodes: int, seed: int) -> list[int]:
+    """Return the seed of each episode's reset, in an evaluation that has this `seed`."""
+    return spawn_seeds(n_episodes, seed, RandomStream.EVALUATION)
+
+
+def _recordable(envs: EnvRunner) -> SingleAgentRunner:
+    """Return `envs`, or raise if arrays cannot hold the steps of their episodes."""
+    if not isinstance(envs, SingleAgentRunner):
+        raise PPOError("record=True is for a single agent, as demonstrations are.")
+    if not fits_in_arrays(envs.layout):
+        raise PPOError(
+            "record=True gives arrays, which cannot hold a Sequence or a Graph. Pad it to a Box, "
+            "and name that in sets.tables."
+        )
+    return envs
+
+
 def evaluate(
     envs: EnvRunner,
     behaviours: Sequence[BehaviourPolicy],
@@ -230,17 +259,22 @@ def evaluate(
     seed: int,
     cutoff: int,
     max_steps: int | None = None,
+    record: bool = False,
 ) -> Evaluation:
     """Run `n_episodes` evaluation episodes, and return their results.
 
     `behaviours` chooses the actions, with one entry for each group of agents. Episode k always has
     the same seed, however many environments there are. An episode is cut at `cutoff` if it has no
-    time limit, and in any case at `max_steps`.
+    time limit, and in any case at `max_steps`. With `record`, the result holds every step.
     """
-    seeds = spawn_seeds(n_episodes, seed, RandomStream.EVALUATION)
+    seeds, recorded = episode_seeds(n_episodes, seed), list[Trajectories]()
     # A time limit ends episodes by itself, but may count each life of a video game anew.
     limit = min(max(envs.time_limit or 0, cutoff), max_steps or sys.maxsize)
-    episodes = collector_for(envs).run_episodes(envs, behaviours, seeds, limit)
+    how = behaviours, seeds, limit
+    if record:
+        episodes = SingleAgentCollector.run_episodes(_recordable(envs), *how, recorded)
+    else:
+        episodes = collector_for(envs).run_episodes(envs, *how)
     evaluation = Evaluation.of(
         episodes, envs.agents, envs.multi_agent.fixed if envs.multi_agent else ()
     )
@@ -251,4 +285,5 @@ def evaluate(
             stacklevel=4,
         )
     n_cut = 0 if limit == envs.time_limit else evaluation.lengths.count(limit)
-    return dataclasses.replace(evaluation, n_cut=n_cut)
+    trajectories = joined(recorded) if record else None
+    return dataclasses.replace(evaluation, n_cut=n_cut, trajectories=trajectories)

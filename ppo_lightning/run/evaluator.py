@@ -1,7 +1,7 @@
 """Evaluates, records or shows a run's policy, and chooses the environments and seeds for that."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from ppo_lightning.envs.making.recipe import EnvIdentity, env_identities, naming
 from ppo_lightning.envs.making.source import EnvSource
 from ppo_lightning.envs.multi_agent import MultiAgentSetup
 from ppo_lightning.envs.spaces.layout import require_same
+from ppo_lightning.envs.stepping.base import EnvRunner
 from ppo_lightning.envs.stepping.restarts import RestartBudget
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.agents import lay_out
@@ -28,15 +29,35 @@ from ppo_lightning.rollout.evaluation import (
 )
 from ppo_lightning.run.live import LiveRun
 from ppo_lightning.run.video import record
-from ppo_lightning.settings.options import DEFAULT_N_ENVS, N_EPISODES
-from ppo_lightning.settings.rules import integer
+from ppo_lightning.settings.options import DEFAULT_N_ENVS, N_EPISODES, EvaluationOptions
+from ppo_lightning.settings.rules import BOOLEAN, KEYWORDS, integer
 
 
 @dataclass
 class PolicyEvaluator:
-    """Runs episodes to evaluate, record or show a policy, as the run's settings describe them."""
+    """Runs episodes to evaluate, record or show a policy, as the run's settings describe them.
+
+    The `env` and `kwargs` of `elsewhere`, if it is given, replace those of the `evaluation` settings.
+    """
 
     run: LiveRun
+    elsewhere: EvaluationOptions | None = None
+
+    def moved_to(self, env: Any, kwargs: Mapping[str, Any] | None) -> "PolicyEvaluator":
+        """Return an evaluator for the `env` and `kwargs` of `PPOModule.evaluate`.
+
+        Without an `env`, it keeps that of the settings. Without either, it is this one.
+        """
+        if env is None and kwargs is None:
+            return self
+        kwargs = KEYWORDS.apply("kwargs", {} if kwargs is None else kwargs)
+        env = self._place.env if env is None else env
+        return PolicyEvaluator(self.run, EvaluationOptions(env=env, kwargs=kwargs))
+
+    @property
+    def _place(self) -> EvaluationOptions:
+        """The options whose `env` and `kwargs` say where the episodes run."""
+        return self.elsewhere or self.run.as_loaded or self.run.settings.evaluation
 
     def evaluate(
         self,
@@ -47,12 +68,13 @@ class PolicyEvaluator:
         rollout_source: RolloutSource | None,
         max_steps: int | None = None,
         as_in_training: bool = False,
+        record: bool = False,
     ) -> Evaluation:
         """Evaluate the policies in new environments, or in the training ones if those are reused.
 
         `rollout_source` holds the current fit's training environments, and is None outside a fit.
         With `as_in_training`, the environments are made as for training, whatever the `evaluation`
-        settings say.
+        settings say. With `record`, the result holds every step.
         """
         options, in_training = self.run.settings.evaluation, rollout_source is not None
         n_episodes = options.n_episodes if n_episodes is None else n_episodes
@@ -65,9 +87,24 @@ class PolicyEvaluator:
             deterministic,
             self.run.settings.env_options.episode_cutoff,
             max_steps,
+            BOOLEAN.apply("record", record),
         )
         if rollout_source and self.borrows_training_envs(as_in_training):
             return evaluate_in(rollout_source.lend(), policies, self.run.state, *how)
+        with self.opened(policies, n_episodes, seed, rollout_source, as_in_training) as opened:
+            return evaluate_in(*opened, self.run.state, *how)
+
+    @contextlib.contextmanager
+    def opened(
+        self,
+        policies: Sequence[Policy],
+        n_episodes: int,
+        seed: int,
+        rollout_source: RolloutSource | None = None,
+        as_in_training: bool = False,
+    ) -> Iterator[tuple[EnvRunner, Sequence[Policy]]]:
+        """Yield new environments for an evaluation, and the policies resized for their sets."""
+        in_training = rollout_source is not None
         # No more environments than in training: a simulator's may share one world, or a licence.
         wanted = self._env_identities(min(n_episodes, self._n_envs, MAX_ENVS), seed, in_training)
         restarts = RestartBudget(self.run.settings.env_options.max_restarts, seed)
@@ -80,7 +117,7 @@ class PolicyEvaluator:
         with torch.inference_mode(False):
             envs = source.open(policies[0].layout, multi_agent, wanted, None, restarts)
         with contextlib.closing(envs):
-            return evaluate_in(envs, policies, self.run.state, *how)
+            yield envs, policies
 
     def _resized_for(
         self, source: EnvSource, policies: Sequence[Policy]
@@ -104,6 +141,8 @@ class PolicyEvaluator:
         It does if the run reuses them. One that the user did not ask for also does if more
         environments cannot be made freely, because it must work with any `env`.
         """
+        if self.elsewhere and (self.elsewhere.env is not None or self.elsewhere.kwargs):
+            return False
         options = self.run.settings.evaluation
         is_unasked = as_in_training or (
             self.run.is_scored_unasked and not (options.every or options.env or options.kwargs)
@@ -167,11 +206,14 @@ class PolicyEvaluator:
             ):
                 return evaluate(envs, ours, *how)
 
-    def score_rule(self, rule: Callable[[Any], Any]) -> Evaluation:
+    def score_rule(
+        self, rule: Callable[[Any], Any], n_episodes: int | None = None, seed: int | None = None
+    ) -> Evaluation:
         """Evaluate `rule`, a function from observation to action, in place of the policy."""
-        source, seed = self.source(False), self._seed(False)
+        source, seed = self.source(False), self._seed(False) if seed is None else seed
+        n_episodes = n_episodes or self.run.settings.evaluation.n_episodes
         layout = lay_out(source.probe().spaces, self.run.settings)[1][0]
-        return evaluate_rule(source, layout, rule, self.run.settings.evaluation.n_episodes, seed)
+        return evaluate_rule(source, layout, rule, n_episodes, seed)
 
     def _seed(self, in_training: bool) -> int:
         """Return the default seed of an evaluation's episodes.
@@ -184,9 +226,8 @@ class PolicyEvaluator:
 
     def source(self, in_training: bool) -> EnvSource:
         """Return the factory of evaluation environments, using `evaluation.env` and its kwargs."""
-        settings = self.run.settings
-        evaluation = self.run.as_loaded or settings.evaluation
-        env = evaluation.env
+        settings, evaluation = self.run.settings, self._place
+        env, prefix = evaluation.env, "" if self.elsewhere else "evaluation."
         if (
             in_training
             and self.run.source.is_instance
@@ -199,9 +240,9 @@ class PolicyEvaluator:
         options, own = settings.env_options, evaluation.kwargs
         if env is None and not own:
             return self.run.source
-        setting, env = ("env", self.run.source.env) if env is None else ("evaluation.env", env)
+        setting, env = ("env", self.run.source.env) if env is None else (f"{prefix}env", env)
         if own and not (isinstance(env, str) or callable(env)):
-            raise PPOError(f"{setting} is an instance, so evaluation.kwargs cannot apply to it.")
+            raise PPOError(f"{setting} is an instance, so {prefix}kwargs cannot apply to it.")
         if not in_training:
             self.run.source.release()
         settings = settings.changed({"env_options.kwargs": {**options.kwargs, **own}})
