@@ -136,15 +136,7 @@ class Evaluation:
     @property
     def confidence_interval(self) -> tuple[float, float]:
         """Student's 95% confidence interval for the mean return. It is infinite for one episode."""
-        from scipy.special import stdtrit
-
-        count = len(self.returns)
-        if count < 2 or self.is_one_episode:
-            return -math.inf, math.inf
-        margin = (
-            float(stdtrit(count - 1, 0.975)) * statistics.stdev(self.returns) / math.sqrt(count)
-        )
-        return self.mean_return - margin, self.mean_return + margin
+        return (-math.inf, math.inf) if self.is_one_episode else interval_of_mean(self.returns)
 
     def describe(self, spec: str = ".2f") -> str:
         """Return the mean return as text, with its episode count and confidence interval.
@@ -164,6 +156,17 @@ class Evaluation:
         if self.n_cut:
             notes.append(f"{self.n_cut} cut at {max(self.lengths):,} steps")
         return f"{self.mean_return:{spec}} over {sample}" + f" ({'; '.join(notes)})" * bool(notes)
+
+
+def interval_of_mean(values: Sequence[float]) -> tuple[float, float]:
+    """Return Student's 95% confidence interval for the mean. It is infinite for one value."""
+    from scipy.special import stdtrit
+
+    count, mean = len(values), statistics.fmean(values)
+    if count < 2:
+        return -math.inf, math.inf
+    margin = float(stdtrit(count - 1, 0.975)) * statistics.stdev(values) / math.sqrt(count)
+    return mean - margin, mean + margin
 
 
 def excess_of(costs: Mapping[str, float], limits: Mapping[str, float]) -> float:

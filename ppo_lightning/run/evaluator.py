@@ -37,7 +37,7 @@ from ppo_lightning.settings.rules import BOOLEAN, KEYWORDS, integer
 class PolicyEvaluator:
     """Runs episodes to evaluate, record or show a policy, as the run's settings describe them.
 
-    The `env` and `kwargs` of `elsewhere`, if it is given, replace those of the `evaluation` settings.
+    If `elsewhere` is given, its `env` and `kwargs` replace those of the `evaluation` settings.
     """
 
     run: LiveRun

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppo_lightning.envs.spaces.actions import ActionLayout
+from ppo_lightning.envs.spaces.actions import UNBOUNDED, ActionLayout
 from ppo_lightning.rollout.action_rate import as_shares_of_range
 
 
@@ -13,17 +13,21 @@ class ActionUsage(NamedTuple):
     """How one continuous number of the action was used in the nominal episodes.
 
     Attributes:
-        rate: Its mean change from one step to the next, as a share of its range.
+        rate: Its mean change from one step to the next, as a share of its range, or in its own
+            units if it has no bounds.
         chatter: The part of that change which the next step undoes. It is 0 for a ramp or a switch
             that lasts, half of `rate` for noise, and all of it for a value that alternates.
         at_bounds: The share of the steps that it spent at one of its bounds.
+        span: The size of its range in the units of `rate`. That is 1 if it has two bounds, and
+            otherwise the range that it covered, if that is larger.
         bounds: Its lowest and highest value, in the environment's units.
-        example: Its values over the start of the first episode, in those units.
+        example: Its values in those units, over the start of the episode with the most chatter.
     """
 
     rate: float
     chatter: float
     at_bounds: float
+    span: float
     bounds: tuple[float, float]
     example: list[float]
 
@@ -46,15 +50,18 @@ def action_usage(layout: ActionLayout, episodes: Sequence[np.ndarray]) -> dict[s
     limits = as_shares_of_range(layout, layout.mapping[2:])
     at_bounds = [(one <= limits[0] + _NEAR) | (one >= limits[1] - _NEAR) for one in shares]
     means = [_mean_over_steps(one) for one in ([*map(abs, changes)], undone, at_bounds)]
-    usage = {}
+    covered, usage = np.ptp(np.concatenate(shares), axis=0), {}
     for leaf, columns in layout.columns.items():
         places = () if leaf in layout.categorical else np.ndindex(leaf.shape)
         for column, place in enumerate(places, columns.start):
-            rate, chatter, share = (float(one[column - len(layout.segments)]) for one in means)
+            number = column - len(layout.segments)
+            rate, chatter, share, span = (float(one[number]) for one in (*means, covered))
             low, high = layout.mapping[2:, column].tolist()
-            example = episodes[0][:_EXAMPLE_STEPS, column].tolist()
+            span = 1.0 if max(-low, high) < UNBOUNDED else max(span, 1.0)
+            shown = np.argmax([one[:_EXAMPLE_STEPS, number].sum() for one in undone])
+            example = episodes[shown][:_EXAMPLE_STEPS, column].tolist()
             name = leaf.name + str(list(place)) * (leaf.size > 1)
-            usage[name] = ActionUsage(rate, chatter, share, (low, high), example)
+            usage[name] = ActionUsage(rate, chatter, share, span, (low, high), example)
     return usage
 
 

@@ -1,7 +1,7 @@
 """Implements `audit`, which tests whether a trained policy is fit to be deployed."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ppo_lightning.algorithm.seeds import RandomStream, generator, one_seed
@@ -9,14 +9,13 @@ from ppo_lightning.checkpoint.atomic import replacing
 from ppo_lightning.envs.spaces.layout import OWN
 from ppo_lightning.errors import PPOError
 from ppo_lightning.module import PPOModule
-from ppo_lightning.rollout.evaluation import Evaluation
 from ppo_lightning.settings.rules import integer
 from ppo_lightning.tools.audit.actions import action_usage
 from ppo_lightning.tools.audit.findings import FindingWriter
 from ppo_lightning.tools.audit.importance import image_axes, input_importance
 from ppo_lightning.tools.audit.page import render_page
-from ppo_lightning.tools.audit.plan import AuditPlan, check_page_path, plan_audit
-from ppo_lightning.tools.audit.result import EVALUATION, NOMINAL, RANDOM, Audit
+from ppo_lightning.tools.audit.plan import check_page_path, plan_audit
+from ppo_lightning.tools.audit.result import NOMINAL, Audit
 from ppo_lightning.tools.audit.scoring import RowScorer
 
 
@@ -41,7 +40,7 @@ def audit(
         baselines: Functions from an observation to an action, by name.
         out: An `.html` file to write the report to, with plots. It needs no other file.
         n_episodes: The episodes of each row. None takes from 20 to 1,000, for about 10,000 steps.
-        seed: Chooses other episodes than those of `ppo-lightning test`.
+        seed: Chooses the episodes. None takes those of `ppo-lightning test`.
     """
     if not isinstance(module, PPOModule):
         raise PPOError(
@@ -54,7 +53,7 @@ def audit(
         check_page_path(out)
     plan = plan_audit(module.live_run, vary, baselines)
     if seed is None:
-        seed = plan.nominal.test_seed()
+        seed = plan.evaluators[NOMINAL].test_seed()
     else:
         seed = one_seed(integer(0).apply("seed", seed), RandomStream.TEST)
     scorer = RowScorer(plan, list(module.group_policies.values()), n_episodes, seed)
@@ -62,8 +61,8 @@ def audit(
 
     importance, actions, images = {}, {}, {}
     for group, sampler in scorer.samplers.items():
-        policy, rng = scorer.policies[group], generator(seed, RandomStream.AUDIT, 4)
-        prefix = f"{list(module.group_policies)[group]}/" * (len(scorer.policies) > 1)
+        policy, rng = sampler.policy, generator(seed, RandomStream.AUDIT, 4)
+        prefix = f"{list(module.group_policies)[group]}/" * (len(module.group_policies) > 1)
         for key, values in input_importance(policy, sampler.sequences(), rng).items():
             if name := _users_key(key, bool(policy.layout.root)):
                 importance[prefix + name] = values
@@ -72,25 +71,20 @@ def audit(
         usage = action_usage(policy.layout.actions, sampler.episode_actions())
         actions |= {prefix + name: one for name, one in usage.items()}
 
-    order = dict.fromkeys([NOMINAL, RANDOM, *scorer.returns])
-    returns, constraints = (
-        {name: scorer.returns[name] for name in order},
-        module.settings.constraints,
-    )
-    writer = FindingWriter(returns, scorer.held_out, plan.varied, plan.baselines, constraints)
+    writer = FindingWriter(scorer.returns | scorer.references, plan, module.settings)
     result = Audit(
-        returns,
-        returns[NOMINAL].action_rate,
+        scorer.returns,
+        scorer.returns[NOMINAL].action_rate,
         importance,
         writer.findings(actions),
         actions,
         scorer.worst_episodes,
-        scorer.held_out,
-        [*scorer.notes, *_caveats(returns, plan)],
+        scorer.references,
+        list(writer.notes()),
         seed,
     )
     if out is not None:
-        page = render_page(result, _title(module), constraints, images)
+        page = render_page(result, _title(module), module.settings.constraints, images)
         with replacing(out) as file:
             file.write(page.encode(errors="backslashreplace"))
     return result
@@ -105,18 +99,6 @@ def _users_key(key: str, has_agents: bool) -> str:
         return key
     root, _, own = key.partition(".")
     return (own or "observation") if root == OWN else ""
-
-
-def _caveats(returns: Mapping[str, Evaluation], plan: AuditPlan) -> Iterator[str]:
-    """Yield a sentence for each row that says less than it may seem to."""
-    for name in (NOMINAL, EVALUATION):
-        if name in returns and returns[name].is_one_episode:
-            yield f"The episodes of {name} were all the same, so they amount to one."
-    for name in plan.varied:
-        if returns[name] == returns[NOMINAL]:
-            yield f"{name} changed nothing: its episodes scored exactly as the nominal ones."
-    if cut := [name for name, row in returns.items() if row.n_cut]:
-        yield f"Episodes were cut at env_options.episode_cutoff in {', '.join(cut)}."
 
 
 def _title(module: PPOModule) -> str:

@@ -47,10 +47,11 @@ def action_chart(name: str, usage: ActionUsage) -> str:
     )
     x, y = _scale(0, len(values) - 1, _LABELS + 10, _WIDTH - _MARGIN), _scale(low, high, 84, 10)
     points = " ".join(f"{x(step):.1f},{y(value):.1f}" for step, value in enumerate(values))
-    parts = [_label(name, 47), f'<polyline class="trace" points="{points}"/>']
+    parts = [_label(name, 47)]
     for level in (low, high):
         parts.append(_line("grid", _LABELS + 10, y(level), _WIDTH - _MARGIN, y(level)))
         parts.append(_text(figure(level), _LABELS, y(level), "end"))
+    parts.append(f'<polyline class="trace" points="{points}"/>')
     parts.append(_text(f"step {len(values)}", _WIDTH - _MARGIN, 98, "end"))
     return _svg(f"{name} over time", parts, 110)
 

@@ -1,13 +1,13 @@
 """Estimates a mean from episodes, and the difference between two runs of the same episodes."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
 
-from ppo_lightning.rollout.evaluation import Evaluation
+from ppo_lightning.rollout.evaluation import Evaluation, interval_of_mean
 
 
 class MeanEstimate(NamedTuple):
@@ -18,22 +18,19 @@ class MeanEstimate(NamedTuple):
     high: float
 
     @classmethod
-    def of(cls, values: Sequence[float] | np.ndarray) -> "MeanEstimate":
+    def of(cls, values: Sequence[float]) -> "MeanEstimate":
         """Estimate the mean with Student's t. One value gives an infinite interval."""
-        mean, count, margin = float(np.mean(values)), len(values), math.inf
-        if count > 1:
-            margin = float(stdtrit(count - 1, 0.975) * np.std(values, ddof=1)) / math.sqrt(count)
-        return cls(mean, mean - margin, mean + margin)
+        return cls(statistics.fmean(values), *interval_of_mean(values))
 
     def __str__(self) -> str:
-        if math.isclose(self.low, self.high) or math.isinf(self.low):
+        if figure(self.low) == figure(self.high) or math.isinf(self.low):
             return figure(self.mean)
         return f"{figure(self.mean)} (95% interval {figure(self.low)} to {figure(self.high)})"
 
 
 def lead(first: Evaluation, second: Evaluation) -> MeanEstimate:
     """Estimate by how much the returns of `first` exceed those of `second`, episode by episode."""
-    return MeanEstimate.of(np.subtract(first.returns, second.returns))
+    return MeanEstimate.of(np.subtract(first.returns, second.returns).tolist())
 
 
 def figure(number: float) -> str:

@@ -1,7 +1,7 @@
 """Delays a policy's actions, and adds noise to what it observes.
 
-Gymnasium has a wrapper for neither: `DelayObservation` would also delay an action mask, and
-`AddWhiteNoise` changes only the rendering.
+Gymnasium's wrappers would serve only single environments, and neither a batched simulator nor
+several agents. So both are applied where a policy meets the rollout buffer.
 """
 
 import numpy as np
@@ -18,10 +18,11 @@ def delayed(behaviour: BehaviourPolicy, layout: SpaceLayout, delay: int) -> Beha
     """Return `behaviour` with each action reaching the environment `delay` steps late.
 
     Until the first arrives, a continuous action is 0 or its nearest bound. A discrete action has no
-    such neutral value, so the first choice applies at once.
+    such neutral value, so the first choice applies at once. If a mask forbids a late choice by the
+    time that it arrives, the present choice is taken instead.
     """
     actions = layout.actions
-    low, high = actions.mapping[2:]
+    _, offset, low, high = actions.mapping
     is_discrete = np.arange(actions.width) < len(actions.segments)
 
     def hold_back(steps: RolloutBuffer, rows: np.ndarray, memory: np.ndarray) -> np.ndarray:
@@ -29,7 +30,11 @@ def delayed(behaviour: BehaviourPolicy, layout: SpaceLayout, delay: int) -> Beha
         chosen = on_host(steps.env_actions, rows)
         at_rest = np.tile(np.where(is_discrete, chosen, 0), delay)
         queue = np.hstack([np.where(memory[:, :1], memory[:, 1:], at_rest), chosen])
-        overwrite(steps.env_actions, rows, queue[:, : actions.width].clip(low, high))
+        due = queue[:, : actions.width].clip(low, high)
+        if steps.masked:
+            is_forbidden = ~actions.are_allowed(due - offset, on_host(steps.masks, rows))
+            due = np.where(is_forbidden[:, None] & is_discrete, chosen, due)
+        overwrite(steps.env_actions, rows, due)
         return np.hstack([np.ones((len(rows), 1)), queue[:, actions.width :]])
 
     return with_hooks(behaviour, after=hold_back, memory_size=1 + delay * actions.width)
@@ -59,10 +64,6 @@ class SensorNoise:
             level * _spread_of_elements(one, sets) * (one.leaf in sensed)
             for one, sets in zip(own.sets, seen.sets, strict=True)
         ]
-
-    @property
-    def changes_anything(self) -> bool:
-        return any(scale.any() for scale in (self._features, *self._images, *self._sets))
 
     def added_to(self, behaviour: BehaviourPolicy, rng: np.random.Generator) -> BehaviourPolicy:
         """Return `behaviour` acting on noisy observations. The environment's state is unchanged."""

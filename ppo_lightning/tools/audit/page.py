@@ -37,7 +37,7 @@ def render_page(
     constraints: Mapping[str, float],
     images: Mapping[str, tuple[int, int]],
 ) -> str:
-    """Return the page's HTML. `images` has the axes of each image's height and width, by its key."""
+    """Return the page's HTML. `images` has each image's axes of height and width, by its key."""
     findings = [f'<p class="finding">{escape(one)}</p>' for one in result.findings]
     body = [
         f"<h1>Audit of {escape(title)}</h1>",
@@ -62,8 +62,8 @@ def _returns(result: Audit, constraints: Mapping[str, float]) -> Iterator[str]:
     rows, nominal = result.rows(), result.returns[NOMINAL]
     yield "<h2>Returns</h2>"
     yield _paragraph(
-        f"Each row ran {len(nominal.returns):,} episodes, from the same seeds. A dot is an episode, "
-        "and the cross is the mean with its 95% confidence interval."
+        f"Each row ran {len(nominal.returns):,} episodes, from the same seeds. A dot is an "
+        "episode, and the cross is the mean with its 95% confidence interval."
     )
     yield charts.returns_chart(rows)
     has_success = any(row.success_rate is not None for row in rows.values())
@@ -90,8 +90,9 @@ def _actions(result: Audit) -> Iterator[str]:
         return
     yield "<h2>Actions</h2>"
     yield _paragraph(
-        "The rate is the mean change from one step to the next, as a share of the range. Chatter is "
-        "the part of it that the next step undoes. The plots show the start of the first episode."
+        "The rate is the mean change from one step to the next, as a share of the range. Chatter "
+        "is the part of it that the next step undoes. A plot shows the start of the episode that "
+        "had the most."
     )
     ranked = sorted(result.actions.items(), key=lambda item: -item[1].chatter)
     yield from (charts.action_chart(*item) for item in ranked[:_MOST_TRACES])

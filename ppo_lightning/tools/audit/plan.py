@@ -1,10 +1,14 @@
 """Checks the arguments of `audit`, so that a mistake shows before any episode is run."""
 
+import contextlib
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch import nn
+
+from ppo_lightning.checkpoint.atomic import local_path
 from ppo_lightning.envs.spaces.layout import require_same
 from ppo_lightning.errors import PPOError
 from ppo_lightning.run.evaluator import PolicyEvaluator
@@ -19,16 +23,23 @@ class AuditPlan(NamedTuple):
     """The environments in which an audit runs, and the functions that it compares the policy with.
 
     Attributes:
-        nominal: Makes the training environment.
-        varied: Makes the environment of each row `KEY=VALUE`.
-        held_out: Makes the evaluation environment, if that differs from the training one.
+        evaluators: What makes the environment of each row that has its own: `nominal`, each
+            `KEY=VALUE`, and `evaluation` if that differs from the training one.
         baselines: The user's functions, by name.
     """
 
-    nominal: PolicyEvaluator
-    varied: dict[str, PolicyEvaluator]
-    held_out: PolicyEvaluator | None
+    evaluators: dict[str, PolicyEvaluator]
     baselines: dict[str, Callable[[Any], Any]]
+
+    @property
+    def varied(self) -> list[str]:
+        """The names of the rows `KEY=VALUE`."""
+        return [name for name in self.evaluators if name not in (NOMINAL, EVALUATION)]
+
+    @property
+    def disturbed(self) -> list[str]:
+        """The names of the rows with delay or noise, except any that `vary` has taken."""
+        return [name for name in (*DELAYS, NOISE) if name not in self.evaluators]
 
 
 def plan_audit(run: LiveRun, vary: Any, baselines: Any) -> AuditPlan:
@@ -38,39 +49,65 @@ def plan_audit(run: LiveRun, vary: Any, baselines: Any) -> AuditPlan:
             "The agents are rivals, so their mean return says nothing. Audit one side: load the "
             f"checkpoint with agents.fixed, such as {{{run.multi_agent.agents[-1]}: random}}."
         )
-    varied = {
-        f"{key}={value}": PolicyEvaluator(run, EvaluationOptions(kwargs={key: value}))
-        for key, values in KEYWORDS.apply("vary", {} if vary is None else vary).items()
-        for value in _values_of(key, values)
+    others = {
+        name: PolicyEvaluator(run, EvaluationOptions(kwargs=kwargs))
+        for name, kwargs in _variations(vary).items()
     }
-    functions = {
-        str(name): resolve(REFERENCE.apply(f"baselines[{name!r}]", given), "baselines")
-        for name, given in KEYWORDS.apply(
-            "baselines", {} if baselines is None else baselines
-        ).items()
-    }
-    for name in functions.keys() & {NOMINAL, RANDOM, EVALUATION, NOISE, *DELAYS, *varied}:
+    if _evaluates_elsewhere(run):
+        others[EVALUATION] = PolicyEvaluator(run)
+    functions = _functions(baselines)
+    for name in functions.keys() & {NOMINAL, RANDOM, EVALUATION, NOISE, *DELAYS, *others}:
         raise PPOError(f"baselines names {name!r}, which is a row of the audit. Rename it.")
-    for name, evaluator in varied.items():
-        try:
+    for name, evaluator in others.items():
+        with naming_errors(f"Making the environment for the row {name:.80}"):
             _require_usable(evaluator)
-        except PPOError as error:
-            raise PPOError(f"vary asks for {name:.80}, which cannot be run: {error}") from error
-    held_out = PolicyEvaluator(run) if _evaluates_elsewhere(run) else None
-    if held_out:
-        _require_usable(held_out)
-    return AuditPlan(PolicyEvaluator(run, EvaluationOptions()), varied, held_out, functions)
+    return AuditPlan({NOMINAL: PolicyEvaluator(run, EvaluationOptions()), **others}, functions)
 
 
-def _values_of(key: Any, values: Any) -> list[Any]:
-    """Return the values that `vary` lists for one keyword, or raise if they are no list."""
-    is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
-    if not (isinstance(key, str) and is_list and (listed := list(values))):
-        raise PPOError(
-            "vary must map each keyword of the environment to a list of values, such as "
-            f"{{'g': [8, 12]}}, but maps {key!r} to {values!r:.80}."
-        )
-    return listed
+@contextlib.contextmanager
+def naming_errors(doing: str) -> Iterator[None]:
+    """Say in any error from the block what the audit was `doing`."""
+    try:
+        yield
+    except PPOError as error:
+        raise PPOError(f"{doing} failed: {error}") from error
+    except Exception as error:
+        error.add_note(f"{doing} failed.")
+        raise
+
+
+def _variations(vary: Any) -> dict[str, dict[str, Any]]:
+    """Return the environment's keywords for each row `KEY=VALUE` that `vary` asks for."""
+    variations = {}
+    for key, given in KEYWORDS.apply("vary", {} if vary is None else vary).items():
+        is_list = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
+        if not (isinstance(key, str) and is_list and (values := list(given))):
+            raise PPOError(
+                "vary must map each keyword of the environment to a list of values, such as "
+                f"{{'g': [8, 12]}}, but maps {key!r} to {given!r:.80}."
+            )
+        for place, value in enumerate(values):
+            # A table of data is no name, and NumPy abbreviates different ones to the same text.
+            is_data = "\n" in str(value) or " ... " in str(value)
+            name = f"{key}=#{place}" if is_data else f"{key}={value}"
+            if name in variations:
+                raise PPOError(f"vary lists {name:.80} twice.")
+            variations[name] = {key: value}
+    return variations
+
+
+def _functions(baselines: Any) -> dict[str, Callable[[Any], Any]]:
+    """Return the baselines by name, with any that is given as a path imported."""
+    functions = {}
+    for name, given in KEYWORDS.apply("baselines", {} if baselines is None else baselines).items():
+        setting = f"baselines[{name!r}]"
+        if isinstance(given, nn.Module) and hasattr(given, "predict"):
+            raise PPOError(
+                f"{setting} must be a function of the observation. For a policy, give "
+                "lambda observation: module.predict(observation)[0]."
+            )
+        functions[str(name)] = resolve(REFERENCE.apply(setting, given), setting)
+    return functions
 
 
 def _evaluates_elsewhere(run: LiveRun) -> bool:
@@ -101,5 +138,5 @@ def check_page_path(out: Any) -> None:
     """Raise unless `out` can name the report's file."""
     if not isinstance(out, str | os.PathLike) or Path(out).suffix.lower() not in (".html", ".htm"):
         raise PPOError(f"out must name an .html file, not {out!r:.80}.")
-    if Path(out).is_dir():
-        raise PPOError(f"Cannot write {out}: it is a folder. Name a file.")
+    if local_path(out) is None or Path(out).is_dir():
+        raise PPOError(f"Cannot write {out}: it is a folder or a URL. Name a file on this machine.")

@@ -14,6 +14,11 @@ DELAYS = {"delay=1": 1, "delay=2": 2}
 NOISE, NOISE_LEVEL = "noise=0.1", 0.1
 
 
+def reference_name(name: str, row: str) -> str:
+    """Return the name of `random`'s or a baseline's scores in the environment of another row."""
+    return name if row == NOMINAL else f"{name} in {row}"
+
+
 class AuditedEpisode(NamedTuple):
     """One of an audit's nominal episodes, with what is needed to run it again.
 
@@ -47,8 +52,9 @@ class Audit:
             of steps `at_bounds`.
         worst_episodes: The nominal episodes with the lowest returns, each with its
             `episode_return`, `length`, `seed` and `place_in_batch`.
-        held_out: The rows of `random` and of the baselines in the evaluation environment.
-        notes: A sentence for each row that was left out, or that needs care in reading.
+        references: The scores of random actions and of the baselines in each other environment,
+            under names such as `random in evaluation` and `random in g=12`.
+        notes: A sentence for each measurement that needs care in reading, but shows no fault.
         seed: With this `seed`, `PPOModule.evaluate` runs the same episodes.
     """
 
@@ -58,13 +64,13 @@ class Audit:
     findings: list[str]
     actions: dict[str, ActionUsage] = field(repr=False)
     worst_episodes: list[AuditedEpisode]
-    held_out: dict[str, Evaluation]
+    references: dict[str, Evaluation]
     notes: list[str]
     seed: int
 
     def rows(self) -> dict[str, Evaluation]:
-        """Return `returns`, and then the rows of `held_out` under longer names."""
-        return self.returns | {f"{name} in evaluation": one for name, one in self.held_out.items()}
+        """Return every score: those of `returns`, and then those of `references`."""
+        return self.returns | self.references
 
     def __str__(self) -> str:
         rows = self.rows()

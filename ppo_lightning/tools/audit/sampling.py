@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppo_lightning.envs.spaces.layout import SpaceLayout
 from ppo_lightning.envs.spaces.observations import Observations
 from ppo_lightning.envs.stepping.buffer import RolloutBuffer
+from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.behaviours import BehaviourPolicy
 from ppo_lightning.tools.audit.hooks import on_host, with_hooks
 
@@ -42,9 +42,9 @@ class SampledSteps(NamedTuple):
 class StepSampler:
     """Watches one policy act, and keeps all its actions and a bounded sample of its inputs."""
 
-    def __init__(self, layout: SpaceLayout, rng: np.random.Generator) -> None:
-        self.layout, self._rng = layout, rng
-        numbers = sum(leaf.size for leaf in layout.observations.inputs)
+    def __init__(self, policy: Policy, rng: np.random.Generator) -> None:
+        self.policy, self._rng = policy, rng
+        numbers = sum(leaf.size for leaf in policy.layout.observations.inputs)
         self._size = int(np.clip(_MOST_NUMBERS // max(numbers, 1), _FEWEST_STEPS, _MOST_STEPS))
         self._numbers = itertools.count(1)
         self._actions: list[tuple[np.ndarray, np.ndarray]] = []
@@ -52,7 +52,7 @@ class StepSampler:
         self._sample, self._rate = list[SampledSteps](), 1.0
         self._openings = list[SampledSteps]()
         self._n_sampled = self._n_openings = 0
-        self.has_masks = self._is_recurrent = False
+        self._is_recurrent = policy.actor.state_size > 0
 
     @property
     def has_acted(self) -> bool:
@@ -60,7 +60,6 @@ class StepSampler:
 
     def watching(self, behaviour: BehaviourPolicy) -> BehaviourPolicy:
         """Return `behaviour`, acting as before, with its steps noted here."""
-        self._is_recurrent = behaviour.state_size > 0
         return with_hooks(behaviour, after=self._note, memory_size=2)
 
     def _note(self, steps: RolloutBuffer, rows: np.ndarray, memory: np.ndarray) -> np.ndarray:
@@ -68,9 +67,6 @@ class StepSampler:
         episodes, ages = memory.astype(np.int64).T
         episodes[ages == 0] = list(itertools.islice(self._numbers, (ages == 0).sum()))
         self._actions.append((episodes, on_host(steps.env_actions, rows)))
-        # A multi-agent buffer has room for masks whether or not the environment gives any.
-        if steps.masked and not (self.layout.root and steps.masks[rows].all()):
-            self.has_masks = True
 
         def copied(chosen: np.ndarray) -> SampledSteps:
             arrays = (on_host(array, rows[chosen]) for array in steps.observations.arrays)

@@ -21,15 +21,14 @@ from ppo_lightning.rollout.trajectories import fits_in_arrays
 from ppo_lightning.run.evaluator import PolicyEvaluator
 from ppo_lightning.tools.audit.baselines import row_by_row
 from ppo_lightning.tools.audit.disturbances import SensorNoise, delayed
-from ppo_lightning.tools.audit.plan import AuditPlan
+from ppo_lightning.tools.audit.plan import AuditPlan, naming_errors
 from ppo_lightning.tools.audit.result import (
     DELAYS,
-    EVALUATION,
-    NOISE,
     NOISE_LEVEL,
     NOMINAL,
     RANDOM,
     AuditedEpisode,
+    reference_name,
 )
 from ppo_lightning.tools.audit.sampling import StepSampler
 
@@ -56,8 +55,9 @@ class _OpenEnvs:
 
     @property
     def are_single(self) -> bool:
-        """Whether the environments are separate, and have one agent each."""
-        return not (self.batch_size or self.runner.multi_agent)
+        """Whether the user's `env` makes one environment at a time, with one agent."""
+        is_batched = self.batch_size or self.evaluator.run.source.is_batched
+        return not (is_batched or self.runner.multi_agent)
 
     def score(self, n_episodes: int, stand_in: StandIn | None = None) -> Evaluation:
         """Run the audit's first episodes with the policies, or with what stands in for them."""
@@ -80,52 +80,62 @@ class RowScorer:
 
     Attributes:
         returns: The rows that have been scored, as in `Audit.returns`.
-        held_out: The rows of random actions and of the baselines in the evaluation environment.
+        references: Those of random actions and the baselines in the other environments.
         samplers: What each policy did in the nominal episodes, by its group's number. A group whose
             agents are all fixed has none.
         worst_episodes: The nominal episodes with the lowest returns, the worst first.
-        notes: A sentence for each row that was left out.
     """
 
     def __init__(
         self, plan: AuditPlan, policies: Sequence[Policy], n_episodes: int | None, seed: int
     ) -> None:
-        self._plan, self._settings = plan, plan.nominal.run.settings
-        self.policies, self._n_episodes, self._seed = policies, n_episodes or 0, seed
-        self.returns, self.held_out = dict[str, Evaluation](), dict[str, Evaluation]()
-        self.samplers, self.notes = dict[int, StepSampler](), list[str]()
-        self.worst_episodes = list[AuditedEpisode]()
+        self._plan, self._settings = plan, plan.evaluators[NOMINAL].run.settings
+        self._policies, self._n_episodes, self._seed = policies, n_episodes or 0, seed
+        self.returns, self.references = dict[str, Evaluation](), dict[str, Evaluation]()
+        self.samplers, self.worst_episodes = dict[int, StepSampler](), list[AuditedEpisode]()
 
     def score_all(self) -> None:
         """Run every row, with a progress bar."""
         plan = self._plan
-        per_env = 2 + len(plan.baselines)
-        total = per_env * (2 if plan.held_out else 1) + len(DELAYS) + 1 + len(plan.varied)
+        total = len(plan.evaluators) * (2 + len(plan.baselines)) + len(plan.disturbed)
         with tqdm(desc="audit", total=total, unit="row") as self._bar:
-            # One set of environments serves all these rows, since a simulator may be slow to make.
-            with self._opened(plan.nominal) as envs:
-                self.policies = envs.policies
+            for row, evaluator in plan.evaluators.items():
+                self._score_environment(row, evaluator)
+            self._bar.set_postfix_str("")
+
+    def _score_environment(self, row: str, evaluator: PolicyEvaluator) -> None:
+        """Score the policies, random actions and the baselines in the environment of `row`."""
+        references = self.returns if row == NOMINAL else self.references
+        rules = {reference_name(name, row): rule for name, rule in self._plan.baselines.items()}
+        # One set of environments serves all its rows, since a simulator may be slow to make.
+        with self._opened(evaluator) as envs:
+            if rules and not (
+                envs.are_single or all(fits_in_arrays(p.layout) for p in envs.policies)
+            ):
+                raise PPOError(
+                    "In a batch or with several agents, a function cannot be given a Sequence or "
+                    "a Graph. Leave baselines out."
+                )
+            if row == NOMINAL:
                 self._n_episodes = self._n_episodes or self._default_count(envs)
                 self._score_nominal(envs)
-                self._score_delays(envs)
-                self._score_noise(envs)
-                self._score_others(envs, self.returns)
-            self._score_raw_baselines(envs, self.returns)
-            for name, evaluator in plan.varied.items():
-                with self._opened(evaluator) as envs:
-                    self._score(envs, self.returns, name)
-            if plan.held_out:
-                with self._opened(plan.held_out) as envs:
-                    self._score(envs, self.returns, EVALUATION)
-                    self._score_others(envs, self.held_out)
-                self._score_raw_baselines(envs, self.held_out)
-            self._bar.total = self._bar.n
-            self._bar.set_postfix_str("")
+            else:
+                self._score(envs, self.returns, row)
+            self._score(envs, references, reference_name(RANDOM, row), self._at_random)
+            for name in self._plan.disturbed if row == NOMINAL else ():
+                self._score(envs, self.returns, name, partial(self._disturbed, name))
+            for name, rule in () if envs.are_single else rules.items():
+                self._score(envs, references, name, partial(_instead, row_by_row(rule)))
+        # Where it can, a function gets the raw observations of one episode after another. The
+        # environments above are closed first, since the user's may be one instance.
+        for name, rule in rules.items() if envs.are_single else ():
+            with self._row(name), seeded_globals(one_seed(self._seed, RandomStream.AUDIT, 3)):
+                references[name] = evaluator.score_rule(rule, self._n_episodes, self._seed)
 
     @contextlib.contextmanager
     def _opened(self, evaluator: PolicyEvaluator) -> Iterator[_OpenEnvs]:
         """Make an evaluator's environments, and close them afterwards."""
-        with evaluator.opened(self.policies, self._n_episodes or MAX_ENVS, self._seed) as opened:
+        with evaluator.opened(self._policies, self._n_episodes or MAX_ENVS, self._seed) as opened:
             yield _OpenEnvs(evaluator, *opened, self._seed)
 
     def _default_count(self, envs: _OpenEnvs) -> int:
@@ -140,13 +150,8 @@ class RowScorer:
     def _row(self, name: str) -> Iterator[None]:
         """Show the row that is being scored in the progress bar, and name it in any error."""
         self._bar.set_postfix_str(name)
-        try:
+        with naming_errors(f"Scoring the row {name:.80}"):
             yield
-        except PPOError as error:
-            raise PPOError(f"In the audit's row {name}: {error}") from error
-        except Exception as error:
-            error.add_note(f"This happened in the audit's row {name}.")
-            raise
         self._bar.update()
 
     def _score(
@@ -164,7 +169,7 @@ class RowScorer:
 
     def _score_nominal(self, envs: _OpenEnvs) -> None:
         """Score the undisturbed policies, keep a sample of their steps, and find the worst ones."""
-        samplers = [StepSampler(policy.layout, self._rng(1)) for policy in envs.policies]
+        samplers = [StepSampler(policy, self._rng(1)) for policy in envs.policies]
         self._score(envs, self.returns, NOMINAL, lambda group, own: samplers[group].watching(own))
         self.samplers = {group: one for group, one in enumerate(samplers) if one.has_acted}
         nominal, seeds = self.returns[NOMINAL], episode_seeds(self._n_episodes, self._seed)
@@ -176,58 +181,14 @@ class RowScorer:
             episode = AuditedEpisode(nominal.returns[number], nominal.lengths[number], seed, place)
             self.worst_episodes.append(episode)
 
-    def _score_delays(self, envs: _OpenEnvs) -> None:
-        """Score the policies with their actions delayed, unless an action can be forbidden."""
-        if any(sampler.has_masks for sampler in self.samplers.values()):
-            self.notes.append(
-                f"{' and '.join(DELAYS)} are left out: an action that arrives late may be one that "
-                "is no longer allowed."
-            )
-            return
-
-        def late(steps: int, group: int, own: BehaviourPolicy) -> BehaviourPolicy:
-            return delayed(own, envs.policies[group].layout, steps)
-
-        for name, steps in DELAYS.items():
-            self._score(envs, self.returns, name, partial(late, steps))
-
-    def _score_noise(self, envs: _OpenEnvs) -> None:
-        """Score the policies with noise on their observations, if those hold real numbers."""
-        noises = {
-            group: SensorNoise(sampler.layout, sampler.sample().observations, NOISE_LEVEL)
-            for group, sampler in self.samplers.items()
-        }
-
-        def noisy(group: int, own: BehaviourPolicy) -> BehaviourPolicy:
-            return noises[group].added_to(own, self._rng(2, group)) if group in noises else own
-
-        if any(noise.changes_anything for noise in noises.values()):
-            self._score(envs, self.returns, NOISE, noisy)
-        else:
-            self.notes.append(f"{NOISE} is left out: the actor sees no real number that varies.")
-
-    def _score_others(self, envs: _OpenEnvs, rows: dict[str, Evaluation]) -> None:
-        """Score random actions, and the baselines if they cannot have an environment of their own."""
-        self._score(envs, rows, RANDOM, self._at_random)
-        if envs.are_single or not self._plan.baselines:
-            return
-        if all(fits_in_arrays(policy.layout) for policy in envs.policies):
-            for name, rule in self._plan.baselines.items():
-                self._score(envs, rows, name, partial(_instead, row_by_row(rule)))
-        elif rows is self.returns:
-            self.notes.append(
-                "The baselines are left out: in a batch or with several agents, a function cannot "
-                "be given a Sequence or a Graph."
-            )
-
-    def _score_raw_baselines(self, envs: _OpenEnvs, rows: dict[str, Evaluation]) -> None:
-        """Score each baseline in an environment of its own, on the observations as they come.
-
-        `envs` must be closed by now, since the user's environment may be one instance.
-        """
-        for name, rule in self._plan.baselines.items() if envs.are_single else ():
-            with self._row(name), seeded_globals(one_seed(self._seed, RandomStream.AUDIT, 3)):
-                rows[name] = envs.evaluator.score_rule(rule, self._n_episodes, self._seed)
+    def _disturbed(self, row: str, group: int, own: BehaviourPolicy) -> BehaviourPolicy:
+        """Return a group's behaviour policy with the delay or the noise that `row` names."""
+        if (sampler := self.samplers.get(group)) is None:
+            return own
+        if row in DELAYS:
+            return delayed(own, sampler.policy.layout, DELAYS[row])
+        noise = SensorNoise(sampler.policy.layout, sampler.sample().observations, NOISE_LEVEL)
+        return noise.added_to(own, self._rng(2, group))
 
 
 def _instead(other: BehaviourPolicy, *_: object) -> BehaviourPolicy:
