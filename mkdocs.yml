@@ -36,6 +36,7 @@ nav:
       - diagnostics.md
       - checkpoints.md
       - evaluation.md
+      - audit.md
       - deployment.md
       - scaling.md
   - Reference:

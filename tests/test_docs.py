@@ -15,7 +15,7 @@ import wandb
 from lightning import Callback, Trainer
 from nbclient import NotebookClient
 
-from ppo_lightning import PPOModule, compare, tune
+from ppo_lightning import PPOModule, audit, compare, tune
 from ppo_lightning.cli import main
 from ppo_lightning.settings.options import Settings
 from ppo_lightning.settings.rules import fields_of
@@ -119,7 +119,7 @@ def test_the_reference_explains_every_argument():
     assert len(methods) > 12
     unexplained = [
         (function.__name__, name)
-        for function in (*methods, tune, compare)
+        for function in (*methods, audit, tune, compare)
         for name in inspect.signature(function).parameters
         if name != "self" and not re.search(rf"^ +\**{name}: ", function.__doc__, re.M)
     ]

@@ -195,3 +195,23 @@ def test_a_rule_sees_the_raw_observation_and_is_held_to_the_action_space():
     assert seen[:6] == [("hello", x) for x in (0, 1, 2, 3, 4, 0)]
     with pytest.raises(PPOError, match=r"action holds 2, outside Discrete\(2\)"):
         PolicyEvaluator(module.live_run).score_rule(lambda _: 2)
+
+
+def test_env_and_kwargs_take_the_place_of_the_evaluation_settings_for_one_call():
+    options = {"kwargs": {"length": 3, "reward": 2}}
+    module = small(Counter, env_options=options, evaluation={"kwargs": {"length": 4}})
+
+    def score(**arguments):
+        return module.evaluate(1, **arguments).mean_return
+
+    assert score(kwargs={"reward": 5}) == 15
+    assert score(kwargs={}) == 6
+    assert score(env=lambda length, reward: Counter(10 * length, reward=reward)) == 60
+    assert score() == 8
+    assert small(Counter).evaluate(1, env=Counter(7)).mean_return == 7
+    with pytest.raises(PPOError, match="unexpected keyword argument 'size'"):
+        score(kwargs={"size": 1})
+    with pytest.raises(PPOError, match="CartPole"):
+        small(Counter).evaluate(env="CartPole-v1")
+    with pytest.raises(PPOError, match="kwargs must be"):
+        score(kwargs=[1])
