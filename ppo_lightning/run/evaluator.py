@@ -92,7 +92,8 @@ class PolicyEvaluator:
         if rollout_source and self.borrows_training_envs(as_in_training):
             return evaluate_in(rollout_source.lend(), policies, self.run.state, *how)
         with self.opened(policies, n_episodes, seed, rollout_source, as_in_training) as opened:
-            return evaluate_in(*opened, self.run.state, *how)
+            envs, resized = opened
+            return evaluate_in(envs, resized, self.run.state, *how)
 
     @contextlib.contextmanager
     def opened(

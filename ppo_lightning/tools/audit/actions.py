@@ -58,7 +58,7 @@ def action_usage(layout: ActionLayout, episodes: Sequence[np.ndarray]) -> dict[s
             rate, chatter, share, span = (float(one[number]) for one in (*means, covered))
             low, high = layout.mapping[2:, column].tolist()
             span = 1.0 if max(-low, high) < UNBOUNDED else max(span, 1.0)
-            shown = np.argmax([one[:_EXAMPLE_STEPS, number].sum() for one in undone])
+            shown = int(np.argmax([one[:_EXAMPLE_STEPS, number].sum() for one in undone]))
             example = episodes[shown][:_EXAMPLE_STEPS, column].tolist()
             name = leaf.name + str(list(place)) * (leaf.size > 1)
             usage[name] = ActionUsage(rate, chatter, share, span, (low, high), example)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from ppo_lightning.algorithm.seeds import RandomStream, generator, one_seed
@@ -10,7 +11,7 @@ from ppo_lightning.envs.spaces.layout import OWN
 from ppo_lightning.errors import PPOError
 from ppo_lightning.module import PPOModule
 from ppo_lightning.settings.rules import integer
-from ppo_lightning.tools.audit.actions import action_usage
+from ppo_lightning.tools.audit.actions import ActionUsage, action_usage
 from ppo_lightning.tools.audit.findings import FindingWriter
 from ppo_lightning.tools.audit.importance import image_axes, input_importance
 from ppo_lightning.tools.audit.page import render_page
@@ -59,7 +60,7 @@ def audit(
     scorer = RowScorer(plan, list(module.group_policies.values()), n_episodes, seed)
     scorer.score_all()
 
-    importance, actions, images = {}, {}, {}
+    importance, actions, images = {}, dict[str, ActionUsage](), {}
     for group, sampler in scorer.samplers.items():
         policy, rng = sampler.policy, generator(seed, RandomStream.AUDIT, 4)
         prefix = f"{list(module.group_policies)[group]}/" * (len(module.group_policies) > 1)
@@ -104,5 +105,7 @@ def _users_key(key: str, has_agents: bool) -> str:
 def _title(module: PPOModule) -> str:
     """Return the name of the module's environment, and how long the policy has trained."""
     env = module.live_run.source.env
-    name = env if isinstance(env, str) else getattr(env, "__name__", None)
-    return f"{name or type(getattr(env, 'func', env)).__name__}, after {module.env_steps:,} steps"
+    env = env.func if isinstance(env, partial) else env
+    if not isinstance(env, str):
+        env = getattr(env, "__name__", None) or type(getattr(env, "unwrapped", env)).__name__
+    return f"{env}, after {module.env_steps:,} steps"

@@ -64,7 +64,7 @@ def bar_chart(values: Mapping[str, float]) -> str:
         y, width = 12 + 22 * number, x(value) - x(0)
         parts.append(_label(name, y))
         parts.append(f'<rect class="bar" x="{x(0)}" y="{y - 7}" width="{width:.1f}" height="14"/>')
-        parts.append(_text(f"{value:.3f}", x(value) + 6, y, "start"))
+        parts.append(_text(figure(value), x(value) + 6, y, "start"))
     return _svg("The importance of each input", parts, 22 * len(values) + 4)
 
 
@@ -80,7 +80,7 @@ def heat_map(name: str, plane: np.ndarray) -> str:
             f'<rect class="bar" x="{_LABELS + 10 + column * size}" y="{row * size}" '
             f'width="{size}" height="{size}" opacity="{value:.2f}"/>'
         )
-    parts.append(_text(f"strongest: {top:.3f}", _LABELS + width + 20, height / 2, "start"))
+    parts.append(_text(f"strongest: {figure(top)}", _LABELS + width + 20, height / 2, "start"))
     return _svg(f"The importance of each part of {name}", parts, height + 8)
 
 

@@ -36,7 +36,7 @@ def test_the_page_loads_nothing_and_shows_users_text_as_text():
 
     make.__name__ = MARKUP
     rules = {f"{MARKUP}rule": lambda _: {MARKUP: [1]}}
-    module = small(functools.update_wrapper(functools.partial(make), make))
+    module = small(functools.partial(make))
     result = audit(module, {MARKUP: [MARKUP]}, rules, "new/page.html", n_episodes=4)
     page = Parsed("new/page.html")
     assert not {"img", "script", "link"} & {*page.tags} and not {"src", "href"} & page.attributes
