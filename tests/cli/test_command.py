@@ -43,7 +43,9 @@ def test_each_run_gets_a_folder_whose_config_repeats_it():
     ids=lambda path: path.stem,
 )
 def test_every_config_trains_a_rollout(config):
-    run(f"fit --config {config} --trainer.max_epochs 1 --model.evaluation.every null")
+    is_open = "env" not in yaml.safe_load(config.read_text())["model"]
+    env = "--model.env Pendulum-v1 --model.batch_size 64" * is_open
+    run(f"fit --config {config} {env} --trainer.max_epochs 1 --model.evaluation.every null")
     (folder,) = Path("runs").iterdir()
     (row,) = read_rows(folder / "metrics.csv")
     assert row["train/approx_kl"] > 0

@@ -57,8 +57,10 @@ def test_a_clone_docks_and_is_scored_and_kept_before_the_first_update():
 
 
 def test_the_critic_learns_before_the_actor_moves_and_a_resume_does_not_clone_again(caplog):
+    logs = saved(logged(Dock(), damped_controller, 10))
+
     def module():
-        return small(Dock, demonstrations=damped_controller, total_timesteps=1024)
+        return small(Dock, demonstrations=logs, total_timesteps=1024)
 
     half = fit_and_save(first := module(), "parts", max_epochs=1)
     clone = first.live_run.state.features["clone_penalty"]["weights"]
@@ -85,10 +87,9 @@ def test_the_pull_holds_the_policy_near_the_clone(monkeypatch):
     def drift(pull):
         monkeypatch.setattr("ppo_lightning.extensions.cloning.kl_penalty._KL_COEFFICIENT", pull)
         env = lambda: Bandit(score=lambda _, action: action[0])  # noqa: E731
-        module = small(
-            env, demonstrations=lambda _: [0.0], total_timesteps=2560, learning_rate=1e-3
-        )
-        return fit(module).predict([0.0])[0][0]
+        logs = {"observations": np.linspace(-1, 1, 64)[:, None], "actions": np.full((64, 1), 0.3)}
+        module = small(env, demonstrations=logs, total_timesteps=2560, learning_rate=1e-3)
+        return fit(module).predict([0.0])[0][0] - 0.3
 
     assert 0 < drift(1.0) < drift(0.0) / 2
 
@@ -357,7 +358,9 @@ def test_the_actors_rate_is_steered_until_all_passes_fit_and_resumes(engine):
 
     unsteered, steered = watch(plain := quiet()), watch(module := quiet(fit_actor_rate=True))
     assert plain.live_run.state.passes < 40 and module.live_run.state.passes > 60
-    assert max(unsteered.series("train/approx_kl")) > 2 * max(steered.series("train/approx_kl"))
+    # The first update is the same in both, as the rate has not been steered yet.
+    unsteered_kl, steered_kl = (one.series("train/approx_kl")[1:] for one in (unsteered, steered))
+    assert max(unsteered_kl) > 2 * max(steered_kl)
     assert 0.005 < np.median(steered.series("train/approx_kl")[5:]) < 0.02
     assert module.trainer.optimizers[1].param_groups[0]["lr"] == 0.003
     whole = fit_and_save(quiet(fit_actor_rate=True), "whole", max_epochs=4)

@@ -22,7 +22,7 @@ def chasing():
 
 def test_the_limit_is_kept_where_the_reward_asks_for_more_and_the_fit_says_so(caplog):
     with caplog.at_level(logging.INFO):
-        limited = learn(chasing, 10_000, **LIMITED).evaluate(200)
+        limited = learn(chasing, 10_000, evaluation={"every": 10_000}, **LIMITED).evaluate(200)
     assert "within update.max_action_rate" in caplog.text
     free = learn(chasing, 5000).evaluate(200)
     assert 0.03 < limited.action_rate <= 0.1 < 0.25 < free.action_rate
@@ -57,7 +57,7 @@ def test_a_resume_is_exact(network):
 def test_a_loss_of_your_own_keeps_its_terms():
     class Own(PPOModule):
         def loss(self, minibatch, outputs):
-            return super().loss(minibatch, outputs) | {"own": outputs.value.mean() * 0}
+            return super().loss(minibatch, outputs) | {"own": outputs.values.mean() * 0}
 
     (row,) = watch(small(chasing, Own, **LIMITED)).metrics
     assert {"train/own", "train/smoothness_loss"} <= row.keys()

@@ -56,19 +56,19 @@ def test_memory_and_masks_pass_from_teacher_to_student():
 def test_the_teacher_fades_and_ppo_then_overrules_it():
     module = small(
         lambda: Bandit(score=lambda _, action: action[0]),
-        demonstrations=lambda _: [0.0],
+        demonstrations=lambda _: [0.5],
         total_timesteps=4096,
         learning_rate=1e-3,
     )
     weights = [row.get("train/teacher_weight", 0) for row in watch(module).metrics]
     assert weights[:2] == [1, pytest.approx(15 / 16)]
-    assert module.predict([0.0])[0][0] > 0.2
+    assert module.predict([0.0])[0][0] > 0.7
 
 
 def test_a_function_labels_in_a_batched_simulator():
     module = small(Robots(8), demonstrations=lambda seen: np.full(12, 0.5), **TAUGHT)
-    seen = Robots(8).reset(seed=0)[0]
-    assert fit(module).predict(seen)[0] == pytest.approx(0.5, abs=0.15)
+    seen = watch(module).rollouts[3].observations.features
+    assert module.predict(seen)[0].mean() == pytest.approx(0.5, abs=0.05)
 
 
 def test_a_resume_is_exact_and_needs_no_teachers_file(tmp_path):

@@ -125,7 +125,7 @@ class Doubled(FlattenExtractor):
             {"policy_kwargs": {"features_extractor_class": Doubled}},
             "custom features extractor.*Doubled",
         ),
-        ({"policy_kwargs": {"activation_fn": nn.ELU}}, "activation_fn is ELU"),
+        ({"policy_kwargs": {"activation_fn": nn.Softplus}}, "activation_fn is Softplus"),
         ({"algorithm": A2C}, r"another algorithm \(A2C\)"),
         ({"algorithm": DQN, "env": "CartPole-v1", "buffer_size": 1}, r"another algorithm \(DQN\)"),
         ({"algorithm": RecurrentPPO, "policy": "MlpLstmPolicy"}, "RecurrentPPO"),

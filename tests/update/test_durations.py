@@ -36,7 +36,7 @@ def test_the_reward_scale_follows_the_durations():
     settings = {"gamma": 0.5, "n_envs": 1, "n_steps": 30, "batch_size": 30}
     module = fit(small(Slowing, **settings | TIMED), max_epochs=1)
     # Each running return is the reward, plus the one before times this step's discount.
-    assert float(module.policy.reward_scale) == pytest.approx(np.std([1, 1.25, 2.25]), rel=0.03)
+    assert module.policy.reward_scale() == pytest.approx(np.std([1, 1.25, 2.25]), rel=0.03)
 
 
 def test_the_average_reward_is_per_unit_of_time():

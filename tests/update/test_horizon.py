@@ -41,8 +41,9 @@ class Orchard(gymnasium.Env):
 def test_steps_past_the_limit_count_only_if_the_user_asks_for_a_steady_state(is_steady):
     update = {"bootstrap": True} if is_steady else {}
     module = fit(PPOModule(Orchard, total_timesteps=20_000, seed=0, update=update))
-    # The best is to plant four times. In a steady state it also plants what it will never reap.
-    assert (module.evaluate(1).mean_return < 4) == is_steady
+    plants = module.evaluate(1, record=True).trajectories["actions"]
+    # Only in a steady state does it plant in the last four steps, what it will never reap.
+    assert plants[:3].all() and plants[4:].any() == is_steady
 
 
 def test_a_blind_critic_values_the_steps_that_are_left(engine):
