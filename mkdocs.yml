@@ -38,6 +38,7 @@ nav:
       - evaluation.md
       - audit.md
       - deployment.md
+      - training-to-deployment.md
       - scaling.md
   - Reference:
       - settings.md

@@ -21,6 +21,7 @@ _PRIVATE_NAMES = (
         "_foreach_add_",
         "_fused_adam_",
         "_C._current_graph_task_id",
+        "_C._is_any_autocast_enabled",
         "autograd.Variable._execution_engine",
     ),
     *(f"nn.modules.module._global_{kind}_hooks" for kind in ("forward", "backward")),
@@ -75,6 +76,11 @@ def kind_of_hooks(modules: Iterable[nn.Module]) -> str | None:
 def global_module_hooks() -> list[dict[int, Any]]:
     """Return the dicts that hold the hooks which run around every module's `forward`."""
     return [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+
+
+def is_autocasting() -> bool:
+    """Return whether `torch.autocast` is on for any device. The public check takes longer."""
+    return torch._C._is_any_autocast_enabled()
 
 
 def has_own_forward(module: nn.Module) -> bool:

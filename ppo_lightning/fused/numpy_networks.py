@@ -48,6 +48,9 @@ class NumpyNetwork:
         self.holds, self.obstacle = guard.holds, None
         self._normalize, head = policy.observation_statistics.forward, policy.head
         self.mode_of = None if head.has_custom_distribution else head.mode_of
+        # A view of the flag, since reading a tensor would take a tenth of a prediction's time.
+        has_own_masks = policy.layout.observations.mask_leaf is not None
+        self.needs_masks = has_own_masks or policy.trained_with_masks.numpy()
         try:
             _require_stock_methods(policy)
             graph = trace(policy, guard, of_critic)

@@ -56,7 +56,9 @@ def predict(
             else:
                 noise = draw_noise(actions, batch[0] if batch else 1, rng)
                 chosen = to_numpy(distribution.sample(as_tensor(noise, policy.device)))
-    env_actions = actions.to_env_actions(chosen if batch else chosen[0], actions.mapping)
+    # NumPy is quicker on operands of one dtype.
+    chosen = (chosen if batch else chosen[0]).astype(np.float64)
+    env_actions = actions.to_env_actions(chosen, actions.mapping)
     return actions.decode(env_actions), None if states is None else states.reshape(*batch, -1)
 
 
@@ -94,7 +96,9 @@ def _act(
     action distribution, then the masks, the next hidden states and the batch's shape.
     """
     raw, batch = read_raw(policy, observation, policy.layout.observations.public)
-    policy, masks = read_masks(policy, raw, observation, action_masks, batch)
+    masks = None
+    if action_masks is not None or not network or network.needs_masks:
+        policy, masks = read_masks(policy, raw, observation, action_masks, batch)
     states = _read_states(policy, state, episode_start, len(raw.features))
     if network and len(raw.features) <= network.most_rows:
         results = network.run(raw.features, states)
@@ -213,8 +217,6 @@ def read_masks(
     is resized if that is needed for its actions to reach every element of the sets in `raw`.
     """
     layout = policy.layout
-    if given is None and not layout.actions.segments:
-        return policy, None
     if given is None and layout.observations.mask_leaf:
         with contextlib.suppress(KeyError):
             given = layout.mask_in(observation)

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from typing import TYPE_CHECKING, Any
 
-import torch
+from ppo_lightning.torch_private import is_autocasting
 
 if TYPE_CHECKING:
     from ppo_lightning.fused.numpy_networks import NumpyNetwork
@@ -33,7 +33,7 @@ class NumpyShortcut:
         """Return a network that computes what `policy` now does, or None if PyTorch has to."""
         layout = policy.layout.observations
         # Images and sets are left to PyTorch, since their time goes into the operations themselves.
-        if layout.images or layout.sets or torch.is_autocast_enabled("cpu"):
+        if layout.images or layout.sets or is_autocasting():
             return None
         self._credit += 1
         network = self._network

@@ -219,6 +219,13 @@ def test_a_number_that_float32_cannot_hold_is_refused(value):
         pendulum().predict(np.array([0, value, 0]))
 
 
+def test_a_mask_is_needed_as_soon_as_the_policy_has_been_trained_with_one():
+    (module := small()).predict(np.zeros(4))
+    module.policy.trained_with_masks.fill_(True)
+    with pytest.raises(PPOError, match="trained with action masks"):
+        module.predict(np.zeros(4))
+
+
 def test_loading_and_predicting_compiles_nothing():
     script = f"""
 import numba, numpy
