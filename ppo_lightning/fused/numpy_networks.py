@@ -7,6 +7,7 @@ views of the weights, so they see every change of a weight's value, and nothing 
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,7 +47,7 @@ class NumpyNetwork:
     def __init__(self, policy: Policy, of_critic: bool) -> None:
         guard = TraceGuard(policy, of_critic)
         self.holds, self.obstacle = guard.holds, None
-        self._normalize, head = policy.observation_statistics.forward, policy.head
+        self._statistics, head = policy.observation_statistics, policy.head
         self.mode_of = None if head.has_custom_distribution else head.mode_of
         # A view of the flag, since reading a tensor would take a tenth of a prediction's time.
         has_own_masks = policy.layout.observations.mask_leaf is not None
@@ -77,7 +78,7 @@ class NumpyNetwork:
         `features` are raw. Each result is [rows, size].
         """
         # NumPy's loops are quicker along a batch's many rows than along its few columns.
-        features = self._normalize(np.asfortranarray(features))
+        features = self._statistics.forward(np.asfortranarray(features))
         if states is not None:
             # The last column marks the start of a sequence, as each row is.
             features = np.concatenate([features, states, np.ones((len(states), 1), np.float32)], 1)

@@ -167,6 +167,8 @@ def test_hooks_and_replaced_methods_of_the_policy_are_run():
         assert calls
         calls.clear()
         module.predict(SEEN), in_numpy(module.predict, SEEN)
+    module.policy.observation_statistics.forward = lambda raw: np.float32(-raw)
+    assert_current(module)
     act = module.policy.act
     module.policy.act = lambda *args: calls.append(None) or act(*args)
     module.predict(SEEN)
