@@ -40,7 +40,7 @@ def measure(env, networks, rounds, deterministic):
             for _ in range(1 + rounds)
         ][1:]
         own, other = map(statistics.median, zip(*pairs, strict=True))
-        cells.append(f"{own:.0f} | {other:.0f} | {other / own:.1f}")
+        cells.append(f"{own:.0f} | {other:.0f} | {other / own:.2f}")
     print(f"| {env} | {networks} | {' | '.join(cells)} |", flush=True)
 
 
