@@ -148,7 +148,7 @@ class Policy(nn.Module):
             raw.sets, self.layout.observations.sets, statistics[1:], strict=True
         ):
             table, *places = vars(PackedSets.of(sets, set_layout)).values()
-            links, features = np.split(table, [set_layout.n_links], 1)
+            links, features = table[:, : set_layout.n_links], table[:, set_layout.n_links :]
             packed.append(
                 PackedSets(np.hstack([links, normalizer(features)], dtype=np.float32), *places)
             )

@@ -61,7 +61,7 @@ def unpack(inputs: Observations, layout: ObservationLayout) -> Observations:
     return inputs._replace(sets=tuple(unpacked))
 
 
-# The fused engine and the exporters have an operation for each of the next three modules.
+# The fused engine and the exporters have an operation for each of the next five modules.
 
 
 class TakeElements(nn.Module):
@@ -130,19 +130,19 @@ class MessagePassing(nn.Module):
         return torch.relu(self.update(torch.cat(received, 1)))
 
 
-class Attention(nn.Module):
-    """A residual self-attention layer, in which each element attends only within its own set.
+class AttendWithinSets(nn.Module):
+    """Computes scaled dot-product attention, in which each element attends only within its own set.
 
-    Its cost grows with the square of the largest set's size.
+    A row of `projected` holds an element's queries, keys and values, each of `heads` equal parts.
+    `owners` holds each element's batch row, and `like` has as many rows as the batch.
     """
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, heads: int) -> None:
         super().__init__()
-        self._heads = width // _HEAD_SIZE if width % _HEAD_SIZE == 0 else 1
-        self.project, self.update = nn.Linear(width, 3 * width), nn.Linear(2 * width, width)
+        self.heads = heads
 
-    def forward(self, x: Tensor, owners: Tensor, like: Tensor) -> Tensor:
-        projected = self.project(x).unflatten(1, (3, self._heads, -1))
+    def forward(self, projected: Tensor, owners: Tensor, like: Tensor) -> Tensor:
+        projected = projected.unflatten(1, (3, self.heads, -1))
         if torch.compiler.is_exporting():
             # Padding would make shapes depend on the data, so one mask separates the sets.
             grid, allowed = projected.unsqueeze(0), (owners[:, None] == owners)[None, None]
@@ -152,7 +152,22 @@ class Attention(nn.Module):
         queries, keys, values = grid.permute(2, 0, 3, 1, 4).unbind()
         attended = functional.scaled_dot_product_attention(queries, keys, values, allowed)
         attended = attended.transpose(1, 2).flatten(2)
-        attended = attended[0] if torch.compiler.is_exporting() else attended[present]
+        return attended[0] if torch.compiler.is_exporting() else attended[present]
+
+
+class Attention(nn.Module):
+    """A residual self-attention layer over the elements of each set.
+
+    Its cost grows with the square of a set's size.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.attend = AttendWithinSets(width // _HEAD_SIZE if width % _HEAD_SIZE == 0 else 1)
+        self.project, self.update = nn.Linear(width, 3 * width), nn.Linear(2 * width, width)
+
+    def forward(self, x: Tensor, owners: Tensor, like: Tensor) -> Tensor:
+        attended = self.attend(self.project(x), owners, like)
         return x + torch.relu(self.update(torch.cat([x, attended], 1)))
 
 

@@ -39,6 +39,7 @@ class ColumnLayout:
                 self.precise[columns] = not np.can_cast(leaf.space.dtype, np.float32)
             if is_categorical(leaf):
                 self.low[columns], self.high[columns] = 0, leaf.categories - 1
+        self._has_categories = not self.continuous.all()
 
     def are_usable(self, features: Array) -> Array:
         """Return whether each observation value is finite and, if categorical, within its range."""
@@ -50,7 +51,7 @@ class ColumnLayout:
         Return its index and what is wrong with it, or None.
         """
         usable = self.are_usable(features)
-        if not self.continuous.all():
+        if self._has_categories:
             usable &= like(self.continuous, features) | (features == features.round())
         if usable.all():
             return None

@@ -146,7 +146,7 @@ class SetLayout(ColumnLayout):
             # The position from each end. The reciprocal makes an end stand out at any length.
             features[:, -2] = 1 / (1 + rows[:, 0])
             features[:, -1] = features[::-1, -2]
-        if fault := self.find_unusable(features):
+        if self.width and (fault := self.find_unusable(features)):
             raise PPOError(f"{fault[1]} in element {fault[0]}")
         return rows[features.any(1)] if self.is_table else rows
 
@@ -179,7 +179,8 @@ class SetLayout(ColumnLayout):
             return edges, np.zeros((0, 2))
         if links.shape[1:] != (2,):
             raise PPOError(f"{self.leaf.name}.edge_links has shape {links.shape}, not (edges, 2)")
-        if (absent := links != links.round().clip(0, count - 1)).any() or not count:
+        absent = links != np.minimum(np.maximum(links.round(), 0), count - 1)
+        if np.count_nonzero(absent) or not count:
             raise PPOError(
                 f"{self.leaf.name} has an edge to node {links.flat[absent.argmax()]}, and only "
                 f"{count} node(s)"

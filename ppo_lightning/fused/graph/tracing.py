@@ -21,13 +21,16 @@ from ppo_lightning.fused.graph.operation import (
     known_calls,
     require,
 )
+from ppo_lightning.fused.graph.operations.attention import SetAttention
 from ppo_lightning.fused.graph.operations.concatenation import Concatenation
 from ppo_lightning.fused.graph.operations.gather import Gather
+from ppo_lightning.fused.graph.operations.graph_convolution import GraphConvolution
 from ppo_lightning.fused.graph.operations.linear import Linear
 from ppo_lightning.fused.graph.operations.one_hot import OneHot
 from ppo_lightning.fused.graph.operations.place import Place
 from ppo_lightning.fused.graph.operations.pool import LogCountPool, MaxPool, MeanPool
 from ppo_lightning.fused.graph.operations.recurrence import Recurrence
+from ppo_lightning.fused.graph.operations.relu import Relu
 from ppo_lightning.fused.graph.operations.select import Select
 from ppo_lightning.fused.graph.operations.take import Take
 from ppo_lightning.fused.graph.purity import TraceGuard
@@ -81,10 +84,8 @@ def trace(policy: Policy, guard: TraceGuard, with_critic: bool = True) -> Traced
     require_plain(policy, networks)
     if any(type(network.memory) not in (RecurrentMemory, NoneType) for network in networks):
         raise UntraceableError("network.memory is your own")
-    if any(
-        isinstance(one, sets.Attention | PaddedSet) for net in networks for one in net.modules()
-    ):
-        raise UntraceableError("attention, or your own network, reads a set as a padded tensor")
+    if any(isinstance(one, PaddedSet) for network in networks for one in network.modules()):
+        raise UntraceableError("your own network reads a set as a padded tensor")
     guard.require_pure(networks, [*known_calls(), *_VIEWS, "shape", "size"])
     root = _PolicyForward(policy, with_critic)
     layout, state_size = policy.layout.observations, sum(one.state_size for one in networks)
@@ -212,6 +213,8 @@ class _Tracer(fx.Tracer):
             sets.TakeElements,
             sets.PoolElements,
             sets.ScatterScores,
+            sets.MessagePassing,
+            sets.AttendWithinSets,
         )
 
     def call_module(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
@@ -317,6 +320,10 @@ class _GraphBuilder(fx.Interpreter):
         if isinstance(module, sets.ScatterScores):
             scores, owners, places, like = args
             return Place(scores, Concatenation(owners, places).output, like, module.size).output
+        if isinstance(module, sets.MessagePassing):
+            return _message_layer(module, *args)
+        if isinstance(module, sets.AttendWithinSets):
+            return SetAttention(args[0], args[1], module.heads).output
         features, dense, index = args[0][0], module.dense_columns, module.index_columns
         parts = [Select.of(features, dense.tolist())] if len(dense) else []
         if len(index):
@@ -351,6 +358,16 @@ def _require_unseen_overwrites(traced: fx.Graph, root: nn.Module) -> None:
         elif node.target is not operator.getitem:
             is_new = is_new or node.target in (*known_calls(), "clone", "size", getattr)
         owners[node] = {node} if is_new else shared
+
+
+def _message_layer(
+    layer: sets.MessagePassing, nodes: GraphValue, edges: Any, links: list[GraphValue]
+) -> GraphValue:
+    """Build the operations of one round of message passing, and return the nodes' new vectors."""
+    require(type(layer.update) is nn.Linear and type(layer.edges) in (nn.Linear, NoneType))
+    own = [] if layer.edges is None else [Linear.read(edges, layer.edges.weight, layer.edges.bias)]
+    joined = Concatenation.read([*links, *own], 1)
+    return Relu.read(GraphConvolution.read(joined, nodes, layer.update.weight, layer.update.bias))
 
 
 def _recurrent_layer(

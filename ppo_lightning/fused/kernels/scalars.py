@@ -1,4 +1,4 @@
-"""Float32 constants, and tanh and sigmoid in forms that vectorise, unlike the C library's."""
+"""Float32 constants, and tanh, sigmoid and exp in forms that vectorise, unlike the C library's."""
 
 import numpy as np
 
@@ -9,6 +9,9 @@ ZERO, HALF, ONE = np.float32(0), np.float32(0.5), np.float32(1)
 _P = tuple(np.array([1, 0.134437402, 0.00357069492, 2.18796495e-05, 1.52091041e-08], np.float32))
 _Q = tuple(np.array([1, 0.467770681, 0.0261610148, 3.40980948e-04, 8.51384782e-07], np.float32))
 _SATURATION = np.float32(8)
+# The Taylor series of exp(r), within 2e-7 for |r| <= ln(2) / 2.
+_E = tuple(1 / np.array([1, 1, 2, 6, 24, 120, 720], np.float32))
+_LN_2, _LONGEST_DECAY = np.float32(np.log(2)), np.float32(40)
 
 
 @helper
@@ -25,3 +28,17 @@ def tanh(x: np.float32) -> np.float32:
 def sigmoid(x: np.float32) -> np.float32:
     """Return 1 / (1 + exp(-x)), computed from `tanh`."""
     return HALF + HALF * tanh(HALF * x)
+
+
+@helper
+def decay(x: np.float32) -> np.float32:
+    """Return exp(-x) for x >= 0, as 2^-k exp(r) with a whole k and a small r.
+
+    It stops falling at exp(-40), since subnormal numbers are slow. A NaN gets through.
+    """
+    x = _LONGEST_DECAY if x > _LONGEST_DECAY else x
+    # Adding 2^23 rounds to a whole number, which is then in the lowest bits.
+    k = np.int32(np.float32(x / _LN_2 + np.float32(2**23)).view(np.int32) & 255)
+    r = np.float32(k) * _LN_2 - x
+    series = _E[0] + r * (_E[1] + r * (_E[2] + r * (_E[3] + r * (_E[4] + r * (_E[5] + r * _E[6])))))
+    return series * np.int32((127 - k) << 23).view(np.float32)

@@ -5,10 +5,11 @@ import numpy as np
 from ppo_lightning.fused.graph.operation import GraphValue, Operation
 from ppo_lightning.fused.kernels.jit import AddressedKernel
 from ppo_lightning.fused.kernels.pointers import floats_at
+from ppo_lightning.fused.kernels.products import BLOCK_COLUMNS
 from ppo_lightning.fused.kernels.program import DOMAIN, X2, X_DOMAIN, X, Y, domain, values
 
 # Elements are padded to whole blocks of a matrix product, so that all columns round the same way.
-MULTIPLE = 32
+MULTIPLE = BLOCK_COLUMNS
 
 
 class Gather(Operation):

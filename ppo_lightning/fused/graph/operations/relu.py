@@ -22,7 +22,8 @@ class Relu(Activation):
     def forward(site: int, n: int) -> None:
         y = flat(site, Y, n)
         for i in range(len(y)):
-            y[i] = ZERO if y[i] < ZERO else y[i]
+            # Without `abs`, this compiles to a masked store, which takes four times as long on AMD.
+            y[i] = ZERO if y[i] < ZERO else abs(y[i])
 
     @AddressedKernel
     @staticmethod

@@ -12,7 +12,7 @@ from ppo_lightning.fused.kernels.runs import add_runs, runs_in, spread_runs
 class Take(Operation):
     """Looks values up by index: y[k] = x[index[k]].
 
-    It gives each set element the features of its sample, or each edge those of one of its nodes.
+    It gives each set element the features of its sample.
     """
 
     def __init__(self, x: GraphValue, index: GraphValue) -> None:
