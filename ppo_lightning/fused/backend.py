@@ -11,6 +11,7 @@ import torch
 
 from ppo_lightning.algorithm.losses import KL, MEASURES
 from ppo_lightning.envs.spaces.leaves import MAX_CATEGORIES
+from ppo_lightning.envs.spaces.observations import Observations
 from ppo_lightning.envs.spaces.sets import PackedSets
 from ppo_lightning.errors import PPOError
 from ppo_lightning.fused.kernels import updating
@@ -26,17 +27,24 @@ _NOTHING = np.zeros((0, 0), np.float32)
 
 
 def inputs_at(batch: PreparedRollout, rows: Any, opens: np.ndarray | None) -> np.ndarray:
-    """Return the networks' inputs for the given rollout rows, as a flat float32 row for each.
+    """Return the `packed_inputs` of the given rows of a rollout."""
+    return packed_inputs(batch.inputs, batch.rollout.states, rows, opens)
+
+
+def packed_inputs(
+    inputs: Observations, states: torch.Tensor | None, rows: Any, opens: np.ndarray | None
+) -> np.ndarray:
+    """Return the networks' inputs and hidden states at `rows`, as a flat float32 row for each.
 
     The layout is that of `GraphInput`. For a recurrent policy, `opens` flags the rows that start a
     sequence. Without it, each row is a sequence of its own.
     """
-    parts = [features := batch.inputs.features.numpy()[rows]]
-    if (states := batch.rollout.states) is not None:
+    parts = [features := inputs.features.numpy()[rows]]
+    if states is not None:
         flags = np.ones(len(features)) if opens is None else opens
         parts += states.numpy()[rows], flags[:, None]
-    parts += (image.numpy()[rows].reshape(len(features), -1) for image in batch.inputs.images)
-    if sets := batch.inputs.sets:
+    parts += (image.numpy()[rows].reshape(len(features), -1) for image in inputs.images)
+    if sets := inputs.sets:
         parts.append(spans_of(sets)[rows])
     return (
         np.ascontiguousarray(features)

@@ -3,6 +3,8 @@
 The networks' own code is not examined here, but when `graph/tracing.py` traces it.
 """
 
+import functools
+import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator
 
@@ -41,9 +43,41 @@ def obstacles(policy: Policy, settings: Settings, adapter: TrainerAdapter) -> It
 
     Each reason is worded to follow the word "because".
     """
+    yield from _in_device(policy)
+    yield from adapter.obstacles()
+    yield from _in_policy(policy, settings)
+    yield from _in_optimizers({p for p in policy.parameters() if p.requires_grad}, adapter)
+
+
+def may_use_kernels(policy: Policy) -> bool:
+    """Return whether work on a policy that involves no Trainer, such as cloning, may use kernels.
+
+    The networks must still be traced.
+    """
+    found = itertools.chain(_in_device(policy), _in_policy(policy, policy.settings))
+    return policy.settings.engine != "torch" and not any(found) and not obstacle_in_numba()
+
+
+@functools.cache
+def obstacle_in_numba() -> str | None:
+    """Return why the installed Numba cannot compile the kernels, or None if it can."""
+    try:
+        from ppo_lightning.fused.kernels import numba_private
+
+        numba_private.require_known_names()
+    except (ImportError, AttributeError) as error:
+        return f"the kernels need Numba 0.61 to 0.68, with a NumPy that it supports ({error})"
+    return "NUMBA_DISABLE_JIT is set" if numba_private.compiling_is_off() else None
+
+
+def _in_device(policy: Policy) -> Iterator[str]:
+    """Yield the reason why the kernels cannot run on the policy's device, if there is one."""
     if policy.device.type != "cpu":
         yield f"the device is {policy.device.type}"
-    yield from adapter.obstacles()
+
+
+def _in_policy(policy: Policy, settings: Settings) -> Iterator[str]:
+    """Yield each reason against the kernels that lies in the policy or in the settings."""
     images = policy.layout.observations.images
     if not all(map(is_grid, images)):
         yield "the observation holds a large image"
@@ -57,12 +91,11 @@ def obstacles(policy: Policy, settings: Settings, adapter: TrainerAdapter) -> It
         yield "detect_anomaly is on"
     if policy.actor.log_std.shape != (policy.layout.actions.n_gaussian,):
         yield "the policy has been altered"
-    for parameter in (parameters := list(policy.parameters())):
+    for parameter in policy.parameters():
         if torch_private.has_gradient_hooks(parameter):
             yield "a parameter has a gradient hook"
         if parameter.dtype != torch.float32:
             yield f"a parameter is in {parameter.dtype}"
-    yield from _in_optimizers({p for p in parameters if p.requires_grad}, adapter)
 
 
 def _in_optimizers(trained: Collection[Tensor], adapter: TrainerAdapter) -> Iterator[str]:

@@ -33,8 +33,11 @@ class GradientBuffer:
 
     def add(self, parameter: Tensor, gradient: Tensor) -> None:
         """Add a gradient from autograd to the parameter's part of the buffer."""
-        own = torch.from_numpy(self.of[parameter])
-        own.as_strided(parameter.shape, parameter.stride()).add_(gradient)
+        self.view(parameter).add_(gradient)
+
+    def view(self, parameter: Tensor) -> Tensor:
+        """Return the parameter's part of the buffer, as a tensor of the parameter's shape."""
+        return torch.from_numpy(self.of[parameter]).as_strided(parameter.shape, parameter.stride())
 
 
 class AdamTable:

@@ -1,11 +1,10 @@
 """Chooses between the fused and the `torch` engine, anew before each rollout and each update."""
 
-import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ppo_lightning.errors import PPOError
-from ppo_lightning.fused.obstacles import has_own_loss, obstacles, runs_own_code
+from ppo_lightning.fused.obstacles import has_own_loss, obstacle_in_numba, obstacles, runs_own_code
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.processes import ProcessGroup
 from ppo_lightning.rollout.rollout import Rollout
@@ -60,7 +59,7 @@ class FusedSelector(EngineSelector):
         found = next(obstacles(self._policy, self._settings, self._adapter), None)
         if not found and self.loss_takes_derivatives and has_own_loss(self._adapter):
             found = "the loss takes or hooks derivatives"
-        found = found or _obstacle_in_numba() or self._obstacle_in_networks()
+        found = found or obstacle_in_numba() or self._obstacle_in_networks()
         if found or rollout is None or self._graph is self._checked_graph:
             return found
         from ppo_lightning.fused.trace_check import find_mismatch
@@ -177,18 +176,6 @@ class FusedSelector(EngineSelector):
             self._engine = FusedEngine(*parts, self._processes, graph)
         self._served_graph = graph
         return self._engine
-
-
-@functools.cache
-def _obstacle_in_numba() -> str | None:
-    """Return why the installed Numba cannot compile the kernels, or None if it can."""
-    try:
-        from ppo_lightning.fused.kernels import numba_private
-
-        numba_private.require_known_names()
-    except (ImportError, AttributeError) as error:
-        return f"the kernels need Numba 0.61 to 0.68, with a NumPy that it supports ({error})"
-    return "NUMBA_DISABLE_JIT is set" if numba_private.compiling_is_off() else None
 
 
 def _explain(policy: Policy, obstacle: str | None) -> str:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ppo_lightning.envs.spaces.observations import Observations
-from ppo_lightning.fused.backend import inputs_at
+from ppo_lightning.fused.backend import packed_inputs
 from ppo_lightning.fused.engine import element_capacity
 from ppo_lightning.fused.graph.assembly import ProgramBuilder
 from ppo_lightning.fused.graph.tracing import TracedGraph
@@ -15,25 +15,33 @@ from ppo_lightning.fused.kernels import program
 from ppo_lightning.policy.modes import evaluating
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.rollout import Rollout
-from ppo_lightning.update.objective import PreparedRollout
 
 _SAMPLES = 32
 _NAMES = "the actor's outputs", "the critic's values", "the next hidden state"
 
 
-@torch.no_grad()
-def find_mismatch(policy: Policy, graph: TracedGraph, rollout: Rollout) -> str | None:
-    """Return how the kernels' outputs differ from PyTorch's, or None if they agree.
+def rows_to_check(count: int) -> slice:
+    """Return a few of `count` rows, evenly spread, on which to compare a trace with PyTorch."""
+    return slice(0, count, math.ceil(count / _SAMPLES))
 
-    Both run the networks on some of the rollout's observations. The check draws no random number
-    and changes nothing, so the run goes on as it would have.
-    """
-    rows = slice(0, rollout.n_samples, math.ceil(rollout.n_samples / _SAMPLES))
+
+def find_mismatch(policy: Policy, graph: TracedGraph, rollout: Rollout) -> str | None:
+    """Return the result of `mismatch_on` for some of a rollout's observations."""
+    rows = rows_to_check(rollout.n_samples)
     inputs = policy.normalize(rollout.observations.take(rows)).to(policy.device)
     states = None if rollout.states is None else rollout.states[rows]
-    found = _by_kernels(
-        graph, PreparedRollout(rollout.replace(states=states), inputs, *torch.zeros(2, 0))
-    )
+    return mismatch_on(policy, graph, inputs, states)
+
+
+@torch.no_grad()
+def mismatch_on(
+    policy: Policy, graph: TracedGraph, inputs: Observations, states: Tensor | None
+) -> str | None:
+    """Return how the kernels' outputs differ from PyTorch's on `inputs`, or None if they agree.
+
+    The check draws no random number and changes nothing, so the run goes on as it would have.
+    """
+    found = _by_kernels(graph, inputs, states)
     expected = _by_pytorch(policy, inputs, states)
     # Nudging the inputs' last digits shows how much these networks magnify rounding errors.
     nudged = _by_pytorch(policy, inputs._replace(features=inputs.features * (1 + 1e-6)), states)
@@ -58,10 +66,10 @@ def _by_pytorch(policy: Policy, inputs: Observations, states: Tensor | None) -> 
     return [outputs, values] if next_states is None else [outputs, values, next_states]
 
 
-def _by_kernels(graph: TracedGraph, batch: PreparedRollout) -> Tensor:
+def _by_kernels(graph: TracedGraph, seen: Observations, states: Tensor | None) -> Tensor:
     """Return the actor's outputs, the values and any next state from the kernels, side by side."""
     assert graph.values is not None
-    inputs, sets = inputs_at(batch, slice(None), opens=None), batch.inputs.sets
+    inputs, sets = packed_inputs(seen, states, slice(None), opens=None), seen.sets
     elements = [element_capacity(np.asarray(one.counts), len(inputs)) for one in sets]
     outputs = [graph.outputs, graph.values, *graph.states]
     builder = ProgramBuilder(graph.input, outputs, len(inputs), elements, {})

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from ppo_lightning.algorithm.moments import varies
 from ppo_lightning.envs.spaces.observations import Observations
 from ppo_lightning.errors import PPOError
+from ppo_lightning.fused.obstacles import may_use_kernels
 from ppo_lightning.policy.distributions import (
     FORBIDDEN,
     Categoricals,
@@ -22,6 +23,10 @@ from ppo_lightning.policy.distributions import (
 from ppo_lightning.policy.memory import SequenceIndex
 from ppo_lightning.policy.modes import updating
 from ppo_lightning.policy.policy import Policy
+from ppo_lightning.update.adam import LeanAdam, step_of
+
+if TYPE_CHECKING:
+    from ppo_lightning.fused.actor_gradients import ActorGradients
 
 _HELD_OUT, _MOST_HELD_OUT, _BATCH_SIZE, _LEARNING_RATE = 0.1, 4096, 256, 3e-3
 # A clone's small errors add up along an episode, so a close fit pays. Image steps are slow.
@@ -61,20 +66,21 @@ def clone(
     starts = np.arange(len(data.actions)) == 0 if data.starts is None else data.starts
     fit, (trained, held_out) = _CloningFit(policy, data, starts), _split(starts, is_recurrent, rng)
     held_out = held_out[:_MOST_HELD_OUT]
-    weights = [
-        p for p in policy.actor.parameters() if p.requires_grad and p is not policy.actor.log_std
-    ]
+    parameters = list(policy.actor.parameters())
+    weights = [p for p in parameters if p.requires_grad and p is not policy.actor.log_std]
     most = _MOST_WITH_IMAGES if data.observations.images else _MOST_STEPS
     # For a recurrent policy, a minibatch holds a whole episode.
     size = max(_BATCH_SIZE, is_recurrent * len(starts) / starts.sum())
     steps = int(np.clip(_EPOCHS * len(trained) / size, _FEWEST_STEPS, most))
-    optimizer, least, best = torch.optim.Adam(weights, _LEARNING_RATE, fused=True), math.inf, None
+    optimizer, least, best = LeanAdam(weights, _LEARNING_RATE, fused=True), math.inf, None
+    take_step, minibatches = step_of(optimizer), _minibatches(trained, starts, is_recurrent, rng)
     with updating(policy), torch.enable_grad():
         for step in progress(range(1, steps + 1)):
             optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 - (step - 1) / steps)
-            fit.loss(_minibatch(trained, starts, is_recurrent, rng)).backward()
-            optimizer.step()
-            policy.zero_grad()
+            fit.backward(next(minibatches))
+            take_step()
+            for parameter in parameters:
+                parameter.grad = None
             if (steps - step) % (steps // _CHECKS) == 0:
                 with torch.no_grad():
                     if (loss := float(fit.loss(held_out))) < least:
@@ -112,20 +118,29 @@ def _split(
     return np.flatnonzero(~is_held), np.flatnonzero(is_held)
 
 
-def _minibatch(
+def _minibatches(
     rows: np.ndarray, starts: np.ndarray, is_recurrent: bool, rng: np.random.Generator
-) -> np.ndarray:
-    """Sample the rows of one minibatch.
+) -> Iterator[np.ndarray]:
+    """Yield the rows of one random minibatch after another, without end.
 
     For a recurrent policy they are consecutive from an episode's start, and hold that whole
     episode.
     """
-    if not is_recurrent:
-        return rng.choice(rows, _BATCH_SIZE)
-    openings = np.flatnonzero(starts[rows] | (np.diff(rows, prepend=-2) > 1))
-    first = rng.integers(len(openings))
-    end = max(np.append(openings, len(rows))[first + 1], openings[first] + _BATCH_SIZE)
-    return rows[openings[first] : end]
+    bounds = np.append(np.flatnonzero(_opens(rows, starts)), len(rows))
+    while True:
+        if is_recurrent:
+            first = rng.integers(len(bounds) - 1)
+            yield rows[bounds[first] : max(bounds[first + 1], bounds[first] + _BATCH_SIZE)]
+        else:
+            yield rng.choice(rows, _BATCH_SIZE)
+
+
+def _opens(rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Flag the `rows` that begin a sequence: at an episode's start, or after a gap."""
+    opens = starts[rows]
+    opens[0] = True
+    opens[1:] |= rows[1:] != rows[:-1] + 1
+    return opens
 
 
 def _errors(mean: Tensor, actions: Tensor, bounds: Tensor) -> Tensor:
@@ -169,20 +184,38 @@ class _CloningFit:
         self._masks = None if data.masks is None else torch.from_numpy(data.masks).to(device)
         self._segments = len(policy.layout.actions.segments)
         self._bounds = torch.from_numpy(policy.layout.actions.gaussian_bounds).to(device)
+        self._kernels: ActorGradients | None = None
+        if may_use_kernels(policy) and not self._inputs.sets:
+            # Imported here, since it imports Numba.
+            from ppo_lightning.fused import actor_gradients
 
-    def _distribution(self, rows: np.ndarray) -> Distribution:
-        """Return the policy's action distribution for these rows, from zeroed hidden states."""
+            self._kernels = actor_gradients.ActorGradients.of(policy, self._inputs)
+
+    def _outputs(self, rows: np.ndarray) -> Tensor:
+        """Return the actor's outputs for these rows, from zeroed hidden states."""
         policy, states, sequences = self._policy, None, None
         if policy.state_size:
             states = torch.zeros(len(rows), policy.actor.state_size, device=policy.device)
-            opens = self._starts[rows] | (np.diff(rows, prepend=-2) != 1)
-            sequences = SequenceIndex.from_starts(opens, policy.device)
-        masks = None if self._masks is None else self._masks[rows]
-        return policy.act(self._inputs.take(rows), masks, states, sequences)[0]
+            sequences = SequenceIndex.from_starts(_opens(rows, self._starts), policy.device)
+        return policy.step(self._inputs.take(rows), states, sequences)[0]
 
-    def loss(self, rows: np.ndarray) -> Tensor:
-        """Return the mean cloning loss on these rows."""
-        return imitation_loss(self._distribution(rows), self._actions[rows], self._bounds)
+    def _distribution(self, rows: np.ndarray, outputs: Tensor | None = None) -> Distribution:
+        """Return the action distribution for these rows, from the actor's `outputs` if given."""
+        policy, masks = self._policy, None if self._masks is None else self._masks[rows]
+        outputs = self._outputs(rows) if outputs is None else outputs
+        return policy.head(outputs, policy.actor.log_std, masks)
+
+    def loss(self, rows: np.ndarray, outputs: Tensor | None = None) -> Tensor:
+        """Return the mean cloning loss on these rows, from the actor's `outputs` if given."""
+        return imitation_loss(self._distribution(rows, outputs), self._actions[rows], self._bounds)
+
+    def backward(self, rows: np.ndarray) -> None:
+        """Give the actor's weights the gradients of the loss on these rows."""
+        if self._kernels is None:
+            self.loss(rows).backward()
+        else:
+            opens = _opens(rows, self._starts)
+            self._kernels.backward(rows, opens, lambda outputs: self.loss(rows, outputs))
 
     @torch.no_grad()
     def fit_std_and_report(self, rows: np.ndarray) -> str:

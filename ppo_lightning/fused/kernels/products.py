@@ -28,6 +28,9 @@ _SHALLOW, _FEW_ROWS = 32, 4
 # A block's sums take eight or twelve registers, enough to keep the processor busy.
 _ROWS, BLOCK_COLUMNS = (4, 32) if _FEATURES.get("avx512f") else (6, 16)
 _fill_block = block_product(_ROWS, BLOCK_COLUMNS, adds=False)
+# With so few rows that most of a block would be wasted, each row is computed in long strips.
+_THIN, _STRIP = 2, 64
+_fill_strip = block_product(1, _STRIP, adds=False)
 # Blocks that add to c: one `RUN` columns wide, and with AVX-512's registers, one twice as wide.
 RUN, _HAS_WIDE = 16, bool(_FEATURES.get("avx512f"))
 _TALL_ROWS = 8 if _HAS_WIDE else 4
@@ -47,7 +50,10 @@ class ScatteredMatrix(NamedTuple):
 def multiply(a: np.ndarray, b: np.ndarray, offsets: np.ndarray, c: np.ndarray) -> None:
     """Compute c = a b, plus an offset for each row unless `offsets` is empty."""
     if _suits_blocks(len(a), len(b), b.shape[1]):
-        multiply_in_blocks(a, b, offsets, c)
+        if len(a) <= _THIN and b.shape[1] >= _STRIP:
+            _multiply_in_strips(a, b, offsets, c)
+        else:
+            multiply_in_blocks(a, b, offsets, c)
         return
     if b.shape[1] == 1 and a.size <= _LONGEST_SIDE**2:
         _dots(a, matrix(vector(b, 0, b.size), 0, 1, len(b)), c)
@@ -150,6 +156,14 @@ def multiply_in_blocks(a: np.ndarray, b: np.ndarray, offsets: np.ndarray, c: np.
         for row in range(0, len(c), _ROWS):
             # The last block overlaps its neighbour.
             _fill_block(a, b, offsets, c, row, min(column, c.shape[1] - BLOCK_COLUMNS))
+
+
+@helper
+def _multiply_in_strips(a: np.ndarray, b: np.ndarray, offsets: np.ndarray, c: np.ndarray) -> None:
+    """Compute what `multiply_in_blocks` does, a row at a time. c must be as wide as a strip."""
+    for column in range(0, c.shape[1], _STRIP):
+        for row in range(len(c)):
+            _fill_strip(a, b, offsets, c, row, min(column, c.shape[1] - _STRIP))
 
 
 @helper
