@@ -72,6 +72,11 @@ class TrainingLoop(Callback):
         return self._rollout_source
 
     @property
+    def learners(self) -> list[Learner]:
+        """The learner of each group of agents."""
+        return self._learners.learners
+
+    @property
     def extensions(self) -> dict[str, Extension]:
         """The run's optional additions to PPO, such as exploration or constraints, by name."""
         return self._learners.extensions

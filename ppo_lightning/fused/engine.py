@@ -36,6 +36,7 @@ from ppo_lightning.fused.kernels.products import RUN
 from ppo_lightning.fused.obstacles import has_own_loss, runs_own_code
 from ppo_lightning.fused.optimizer_state import AdamTable, GradientBuffer
 from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.behaviours import BehaviourPolicy
 from ppo_lightning.rollout.processes import ProcessGroup
 from ppo_lightning.rollout.rollout import Rollout, join
 from ppo_lightning.settings.options import Settings
@@ -153,6 +154,13 @@ class FusedEngine(Engine):
         return contextlib.nullcontext(
             chooser_and_inputs(self._builder_for(outputs, columns, False))[0]
         )
+
+    def deterministic_behaviour(self) -> BehaviourPolicy:
+        def begin(steps: RolloutBuffer) -> AbstractContextManager[ActionChooser]:
+            # For noise of 0, the kernels take the most likely action.
+            return self.act(steps, np.zeros(steps.actions.shape, np.float32))
+
+        return BehaviourPolicy(begin, self.policy.state_size)
 
     def begin_update(self) -> Callable[[], None]:
         """Decide how this update will run, and return a function that undoes the update.

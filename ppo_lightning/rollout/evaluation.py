@@ -29,6 +29,8 @@ from ppo_lightning.rollout.dataset import collector_for
 from ppo_lightning.rollout.state import RunState
 
 MAX_ENVS = 10
+# Takes each group's behaviour policy, and returns those that are to act in their place.
+Substitution = Callable[[list[BehaviourPolicy]], list[BehaviourPolicy]]
 
 
 @dataclass(frozen=True)
@@ -175,17 +177,19 @@ def evaluate_in(
     deterministic: bool,
     cutoff: int,
     max_steps: int | None,
+    substitute: Substitution = list,
 ) -> Evaluation:
     """Evaluate the policies in `envs`, with the global random number generators seeded.
 
     Competing agents are also scored against a random player, and against any earlier policies that
-    self-play has kept as opponents.
+    self-play has kept as opponents. `substitute` can disturb the policies, or replace them.
     """
     with (
         # An environment may draw from the global generators, which training's environments share.
         seeded_globals(one_seed(seed, RandomStream.EVALUATION, 2), policies[0].device),
         as_behaviour_policies(policies, seed, deterministic) as (ours, rng),
     ):
+        ours = substitute(ours)
         evaluation = evaluate(envs, ours, n_episodes, seed, cutoff, max_steps)
         for key in sorted(evaluation.unreported_costs - {*state.sparse_costs}):
             raise PPOError(

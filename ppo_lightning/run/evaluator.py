@@ -21,6 +21,7 @@ from ppo_lightning.rollout.dataset import RolloutSource
 from ppo_lightning.rollout.evaluation import (
     MAX_ENVS,
     Evaluation,
+    Substitution,
     as_behaviour_policies,
     evaluate,
     evaluate_in,
@@ -47,12 +48,13 @@ class PolicyEvaluator:
         rollout_source: RolloutSource | None,
         max_steps: int | None = None,
         as_in_training: bool = False,
+        substitute: Substitution = list,
     ) -> Evaluation:
         """Evaluate the policies in new environments, or in the training ones if those are reused.
 
         `rollout_source` holds the current fit's training environments, and is None outside a fit.
         With `as_in_training`, the environments are made as for training, whatever the `evaluation`
-        settings say.
+        settings say. `substitute` can replace what chooses the actions.
         """
         options, in_training = self.run.settings.evaluation, rollout_source is not None
         n_episodes = options.n_episodes if n_episodes is None else n_episodes
@@ -65,6 +67,7 @@ class PolicyEvaluator:
             deterministic,
             self.run.settings.env_options.episode_cutoff,
             max_steps,
+            substitute,
         )
         if rollout_source and self.borrows_training_envs(as_in_training):
             return evaluate_in(rollout_source.lend(), policies, self.run.state, *how)

@@ -1,12 +1,13 @@
 """Runs the evaluations that the library needs even though the user did not ask for them."""
 
+import functools
 import statistics
 from collections.abc import Callable, Sequence
 
 from ppo_lightning.algorithm.seeds import RandomStream, one_seed
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.dataset import RolloutSource
-from ppo_lightning.rollout.evaluation import Evaluation
+from ppo_lightning.rollout.evaluation import Evaluation, Substitution
 from ppo_lightning.run.allowance import StepAllowance
 from ppo_lightning.run.evaluator import PolicyEvaluator
 from ppo_lightning.run.live import LiveRun
@@ -37,11 +38,16 @@ class AutomaticEvaluator:
         return StepAllowance(self._run, self._evaluator.stepping_together(as_in_training))
 
     def _player(
-        self, n_episodes: int, seed: int | None, as_in_training: bool = False
+        self,
+        n_episodes: int,
+        seed: int | None,
+        as_in_training: bool = False,
+        substitute: Substitution = list,
     ) -> Callable[[int], Evaluation]:
         """Return a function that runs an evaluation, given the most steps an episode may take."""
         how = self._policies, n_episodes, seed, None, self._rollout_source
-        return lambda max_steps: self._evaluator.evaluate(*how, max_steps, as_in_training)
+        evaluate = functools.partial(self._evaluator.evaluate, substitute=substitute)
+        return lambda max_steps: evaluate(*how, max_steps, as_in_training)
 
     def _fresh_seed(self, *key: int) -> int:
         """Return a seed for evaluation episodes that the run has not seen before.
@@ -65,12 +71,14 @@ class AutomaticEvaluator:
         )
         return min(count, max(most, allowance.together))
 
-    def sample(self, purpose: str, n_episodes: int, key: int) -> Evaluation | None:
+    def sample(
+        self, purpose: str, n_episodes: int, key: int, substitute: Substitution = list
+    ) -> Evaluation | None:
         """Run fresh episodes in the training environment, as the policy would be deployed.
 
         `key` tells the callers' seeds apart. Returns None if the step budget is too low.
         """
-        run_episodes = self._player(n_episodes, self._fresh_seed(key), as_in_training=True)
+        run_episodes = self._player(n_episodes, self._fresh_seed(key), True, substitute)
         return self._allowance(as_in_training=True).spend(purpose, n_episodes, run_episodes)
 
     def score(self, seed: int | None) -> Evaluation | None:

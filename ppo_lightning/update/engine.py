@@ -12,6 +12,7 @@ from torch import Tensor
 from ppo_lightning.envs.spaces.arrays import Array
 from ppo_lightning.envs.stepping.buffer import ActionChooser, RolloutBuffer
 from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.behaviours import BehaviourPolicy, by_policy
 from ppo_lightning.rollout.processes import ProcessGroup
 from ppo_lightning.rollout.rollout import Rollout
 from ppo_lightning.settings.options import Settings
@@ -59,6 +60,10 @@ class Engine(abc.ABC):
 
         Actions are sampled with the pre-drawn `noise`, as by `act` in rollout/acting.py.
         """
+
+    def deterministic_behaviour(self) -> BehaviourPolicy:
+        """Return a way to take the policy's most likely actions, in episodes not trained on."""
+        return by_policy(self.policy, None)
 
     def gather(self, rollout: Rollout, rewards: Tensor) -> tuple[Rollout, Tensor]:
         """Return the rollout and rewards that this process trains on: by default, its own."""
@@ -129,13 +134,18 @@ class Engine(abc.ABC):
         return snapshot(self.adapter)
 
 
-def snapshot(adapter: TrainerAdapter) -> Callable[[], None]:
-    """Copy the state of the model and its optimisers, and return a function that restores it."""
-    owners: list[Any] = [adapter.model, *adapter.optimizers]
+def copied_states(owners: Sequence[Any]) -> list[dict[str, Any]]:
+    """Return a deep copy of the state dict of each of `owners`, such as networks and optimisers."""
     states = [owner.state_dict() for owner in owners]
     # A tensor's own deep copy is far slower.
     clones = {id(x): x.detach().clone() for x in tree_leaves(states) if type(x) is Tensor}
-    states = copy.deepcopy(states, clones)
+    return copy.deepcopy(states, clones)
+
+
+def snapshot(adapter: TrainerAdapter) -> Callable[[], None]:
+    """Copy the state of the model and its optimisers, and return a function that restores it."""
+    owners: list[Any] = [adapter.model, *adapter.optimizers]
+    states = copied_states(owners)
 
     def restore() -> None:
         for owner, state in zip(owners, states, strict=True):

@@ -19,6 +19,7 @@ from ppo_lightning.envs.stepping.buffer import ActionChooser, RolloutBuffer
 from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.errors import PPOError, diverged
 from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.behaviours import BehaviourPolicy
 from ppo_lightning.rollout.collector import RolloutStatistics
 from ppo_lightning.rollout.minibatches import draw_minibatches
 from ppo_lightning.rollout.processes import ProcessGroup
@@ -93,6 +94,10 @@ class Learner:
         """Return a context in which the policy chooses the actions for the buffer `steps`."""
         self._is_pretrained = not self.state.rollouts and is_pretrained(self.policy, self.settings)
         return self._selector.for_acting().act(steps, noise)
+
+    def deterministic_behaviour(self) -> BehaviourPolicy:
+        """Return a way to take the policy's most likely actions, with the engine of rollouts."""
+        return self._selector.for_acting().deterministic_behaviour()
 
     def begin_update(
         self, undo: contextlib.ExitStack, optimizer_sync: OptimizerSync | None

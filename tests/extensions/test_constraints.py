@@ -4,13 +4,15 @@ import logging
 import math
 
 import pytest
+from gymnasium.spaces import MultiDiscrete, Tuple
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 
 from benchmarks.brought import Edge, Gamble, Heater, Rig
 from ppo_lightning import PPOError, PPOModule
 from ppo_lightning.algorithm.cost_bounds import CostEstimate
+from ppo_lightning.extensions.constraints.cost_sampler import CostSampler
 from ppo_lightning.tools.search.scores import Comparison, RunScore
-from tests.support.envs import Bandit, Counter
+from tests.support.envs import UNIT, Bandit, Counter
 from tests.support.games import Shifts
 from tests.support.running import differences, fit, fit_and_save, learn, small, watch, weights
 
@@ -44,6 +46,28 @@ def test_the_engines_agree_and_each_resumes_exactly():
         )
         trained.append(weights(module))
     assert trained[0] == pytest.approx(trained[1], abs=1e-4)
+
+
+@pytest.mark.parametrize("memory", [None, "gru"])
+def test_a_probe_in_the_kernels_takes_the_actions_of_an_evaluation(memory, monkeypatch):
+    class Mixed(Bandit):
+        def __init__(self):
+            actions = Tuple([MultiDiscrete([4, 3]), UNIT])
+            super().__init__(action_space=actions, score=lambda *_: 0, length=5)
+
+        def step(self, action):
+            return *super().step(action)[:4], {"cost": float(action[0] @ [1, 4] + action[1][0])}
+
+    def in_both_ways(sampler, count, learners):
+        expected = sampler.sample("probes", 4, key=1).costs["cost"]
+        pairs.append(((found := probe(sampler, 4, learners))["cost"].mean, expected))
+        return found
+
+    pairs, probe = [], CostSampler.probe
+    monkeypatch.setattr(CostSampler, "probe", in_both_ways)
+    settings = {"constraints": {"cost": 1}, "network": {"memory": memory}, "n_epochs": 1}
+    learn(Mixed, 2048, engine="fused", **settings)
+    assert pairs and all(found == pytest.approx(expected, abs=1e-4) for found, expected in pairs)
 
 
 class Ticking(Counter):

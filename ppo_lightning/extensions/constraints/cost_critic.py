@@ -1,6 +1,7 @@
 """The critic of a constraint's cost, for Lagrangian PPO."""
 
 import copy
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -18,6 +19,7 @@ from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.collector import RolloutStatistics
 from ppo_lightning.rollout.rollout import Rollout
 from ppo_lightning.settings.options import NetworkOptions, Settings
+from ppo_lightning.update.engine import copied_states
 from ppo_lightning.update.extension import ExtensionContext
 from ppo_lightning.update.learner import Learner
 from ppo_lightning.update.objective import PreparedRollout
@@ -32,6 +34,7 @@ class CostCritic:
     def __init__(self, key: str, group: int, context: ExtensionContext) -> None:
         policy, settings, state = context.policies[group], context.settings, context.state
         self._key, self._policy, self._state, processes = key, policy, state, context.processes
+        self._is_distributed = processes.count > 1
         self._settings = settings = _for_a_critic_alone(settings)
         number = 1 + group + 1000 * (1 + list(settings.constraints).index(key))
         with seeded_globals(one_seed(state.seed, RandomStream.COST_CRITICS, number)):
@@ -43,7 +46,7 @@ class CostCritic:
 
     def state_dicts(self) -> list[dict[str, Any]]:
         """Return copies of the state dicts of the critic's network and optimiser."""
-        return [copy.deepcopy(part.state_dict()) for part in self._parts]
+        return copied_states(self._parts)
 
     def load_state_dicts(self, states: Sequence[dict[str, Any]]) -> None:
         """Restore the network and the optimiser from what `state_dicts` returned."""
@@ -67,8 +70,11 @@ class CostCritic:
             **blank, states=None, masks=None, reward_grid=rollout.reward_grid.blank()
         )
         batch = learner.prepare(own, costs)
-        advantages = self._advantages(own, costs / learner.reward_scale)
         targets = learner.estimate_advantages(batch)
+        advantages = targets.advantages
+        if self._is_distributed:
+            # One process may have estimated the advantages of all.
+            advantages = self._advantages(own, costs / learner.reward_scale)
         for _ in range(settings.n_epochs):
             learner.run_pass(batch, targets)
         learner.conclude()
@@ -99,7 +105,8 @@ class CostCritic:
 def _for_a_critic_alone(settings: Settings) -> Settings:
     """Return the settings for a critic that learns a constraint's cost: a plain network.
 
-    Options meant for the policy's training, such as `target_kl`, are turned off.
+    Options meant for the policy's training, such as `target_kl`, are turned off. It takes as many
+    gradient steps as the policy, on minibatches of half the size, which fits as well in less time.
     """
     network = settings.network
     plain = NetworkOptions(
@@ -109,13 +116,16 @@ def _for_a_critic_alone(settings: Settings) -> Settings:
         layer_norm=network.layer_norm,
         log_std_init=0.0,
     )
-    changes = {
+    changes: dict[str, Any] = {
         "network": plain,
         "target_kl": None,
         "update.fit_horizon": False,
         "exploration.fit_noise": False,
         "engine": "torch" if settings.engine == "torch" else "auto",
     }
+    if settings.batch_size and settings.n_epochs > 1:
+        changes["batch_size"] = math.ceil(settings.batch_size / 2)
+        changes["n_epochs"] = math.ceil(settings.n_epochs / 2)
     return settings.changed(
         changes
         | {"normalize.rewards": True, "update.average_reward": False, "update.compile": False}

@@ -11,6 +11,7 @@ from ppo_lightning.rollout.dataset import RolloutSource
 from ppo_lightning.rollout.evaluation import Evaluation
 from ppo_lightning.run.live import LiveRun
 from ppo_lightning.run.unasked import AutomaticEvaluator
+from ppo_lightning.update.learner import Learner
 
 # The shares of the run's steps for the probes that steer the multipliers, and for judging policies
 # before the final one. The final policy may use all that is left of the `StepAllowance`.
@@ -48,12 +49,14 @@ class CostSampler(AutomaticEvaluator):
         """
         return self.episodes_accrued("probes", _SHARE_FOR_PROBES, _MOST_PROBED)
 
-    def probe(self, n_episodes: int) -> dict[str, CostEstimate]:
+    def probe(self, n_episodes: int, learners: Sequence[Learner]) -> dict[str, CostEstimate]:
         """Run the policy as it would be deployed, and return an estimate of each cost, by its name.
 
         The episodes run in the training environment, and serve to steer the Lagrange multipliers.
+        The `learners` choose the actions with their own engines, which may be quicker than PyTorch.
         """
-        result = self.sample("probes", n_episodes, key=1)
+        behaviours = [learner.deterministic_behaviour() for learner in learners]
+        result = self.sample("probes", n_episodes, key=1, substitute=lambda _: behaviours)
         return self._multipliers.estimate_costs(result.episode_costs) if result else {}
 
     def judge(self, evaluation: Evaluation, matters: bool) -> dict[str, CostEstimate]:

@@ -34,7 +34,7 @@ class ConstraintEvaluator(EvaluationCallback):
         lagrangian = loop.extensions[CONSTRAINTS]
         assert isinstance(lagrangian, Lagrangian)
         self._multipliers, self._saved_state = lagrangian.multipliers, lagrangian.evaluator_state
-        self._policies = list(module.group_policies.values())
+        self._policies, self._learners = list(module.group_policies.values()), loop.learners
         self._sampler = CostSampler(
             self._run, self._policies, loop.rollout_source, self._multipliers
         )
@@ -64,7 +64,7 @@ class ConstraintEvaluator(EvaluationCallback):
         if now - self._saved_state.get("probed_at", 0) < settings.total_timesteps / _MOST_PROBES:
             return
         if count := self._sampler.episodes_for_a_probe():
-            probes = self._on_rank_0(trainer, lambda: self._sampler.probe(count))
+            probes = self._on_rank_0(trainer, lambda: self._sampler.probe(count, self._learners))
             multipliers.note_probe(probes)
             self._saved_state["probed_at"] = now
             if probes and all(multipliers.is_within_threshold(*probe) for probe in probes.items()):

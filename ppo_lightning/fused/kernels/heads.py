@@ -81,16 +81,20 @@ def sample_actions(
     """Sample an action for each of `rows` into `actions`, from `noise` that was drawn beforehand.
 
     A discrete part is the first allowed category whose cumulative probability reaches its uniform
-    noise. A continuous part is mean + std * its normal noise.
+    noise, or the most likely one if that noise is 0, which is never drawn. A continuous part is
+    mean + std * its normal noise.
     """
     segments = len(head.starts) - 1
     for sample in range(len(rows)):
         row = rows[sample]
         for segment in range(segments):
-            remaining = noise[row, segment]
+            remaining, to_beat = noise[row, segment], ZERO
             for k in range(head.starts[segment], head.starts[segment + 1]):
-                if probs[k, sample] > ZERO:
+                if probs[k, sample] > to_beat:
                     actions[row, segment] = k - head.starts[segment]
+                    if noise[row, segment] == ZERO:
+                        to_beat = probs[k, sample]
+                        continue
                     remaining -= probs[k, sample]
                     if remaining <= ZERO:
                         break
