@@ -107,6 +107,30 @@ def fewest_quarrels(graph):
     return int(np.bincount(graph.edge_links[:, 0], minlength=len(graph.nodes)).argmin())
 
 
+class Junctions(gym.Env):
+    """Name the junction that the most traffic flows into, in a new network of one-way roads."""
+
+    def __init__(self, junctions=15, is_weighted=True):
+        number, self.action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(junctions)
+        self.observation_space = spaces.Graph(number, number if is_weighted else None)
+
+    def observe(self):
+        count, is_weighted = self.action_space.n, self.observation_space.edge_space is not None
+        roads = self.np_random.integers(count, size=(3 * count, 2))
+        own, traffic = np.split(self.np_random.random((4 * count, 1), np.float32), [count])
+        self.inflow = own[:, 0] + np.bincount(roads[:, 1], traffic[:, 0] ** is_weighted, count)
+        return spaces.GraphInstance(own, traffic if is_weighted else None, roads)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.age = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        reward, self.age = float(self.inflow[action] / self.inflow.max()), self.age + 1
+        return self.observe(), reward, self.age == 10, False, {}
+
+
 class Dock(gym.Env):
     """Bring a puck to rest at the origin. Only arriving is rewarded, and chance never arrives."""
 
@@ -140,6 +164,14 @@ def damped_controller(state):
 def push_along(state):
     """For MountainCar."""
     return 2 * int(state[1] >= 0)
+
+
+def swing_up(state):
+    """For Pendulum: gain the energy to reach the top, and then balance there."""
+    cosine, sine, speed = state
+    energy = speed**2 / 2 + 15 * (cosine - 1)
+    torque = -10 * np.arctan2(sine, cosine) - 2 * speed if cosine > 0.85 else -speed * energy / 5
+    return np.float32([np.clip(torque, -2, 2)])
 
 
 class Battery(gym.Env):

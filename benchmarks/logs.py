@@ -4,7 +4,7 @@ import filelock
 import gymnasium
 import lightning
 import numpy as np
-from brought import Dock, damped_controller
+from brought import Dock, damped_controller, swing_up
 from store import RUNS
 
 from ppo_lightning import PPOModule
@@ -19,6 +19,10 @@ def _good_hopper():
 
 
 _SOURCES = {"dock.npz": lambda: (Dock(), damped_controller, 50), "hopper.npz": _good_hopper}
+_SOURCES |= {
+    "pendulum.npz": lambda: (gymnasium.make("Pendulum-v1"), swing_up, 100),
+    "pendulum-short.npz": lambda: (gymnasium.make("Pendulum-v1", max_episode_steps=8), swing_up, 5),
+}
 
 
 def path_of(name):

@@ -15,35 +15,32 @@ from brought import Uneven
 from ppo_lightning import PPOModule
 
 WARM_UP, ROUNDS = 2, 5
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+QUIET |= {"enable_model_summary": False}
 
 
 class Meter(lightning.Callback):
     """Over whole rollouts with their updates, after the first few."""
 
-    def __init__(self, warm_up, waits):
-        self.marks, self._warm_up, self._waits = [], warm_up, waits
+    def __init__(self, warm_up, waits, clock):
+        self.marks, self._warm_up, self._waits, self._clock = [], warm_up, waits, clock
 
     def on_train_epoch_end(self, trainer, module):
         if trainer.current_epoch + 1 in (self._warm_up, trainer.max_epochs):
             waited = statistics.fmean(module.envs.get_attr("waited")) if self._waits else 0
-            self.marks.append((time.perf_counter(), module.env_steps, waited))
+            self.marks.append((self._clock(), module.env_steps, waited))
 
     def on_train_end(self, trainer, module):
         family = [psutil.Process(), *psutil.Process().children()]
         self.mib = sum(one.memory_full_info().pss for one in family) / 2**20
 
 
-def train(env, rollouts, warm_up=WARM_UP, waits=False, **settings):
+def train(env, rollouts, warm_up=WARM_UP, waits=False, clock=time.perf_counter, **settings):
     """Steps a second, the share of the time that the environments waited, and MiB in all."""
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    meter = Meter(warm_up, waits)
+    meter = Meter(warm_up, waits, clock)
     trainer = lightning.Trainer(
-        accelerator="cpu",
-        max_epochs=warm_up + rollouts,
-        callbacks=[meter],
-        enable_model_summary=False,
-        **quiet,
+        accelerator="cpu", max_epochs=warm_up + rollouts, callbacks=[meter], **QUIET
     )
     trainer.fit(PPOModule(env, seed=0, **settings))
     seconds, steps, waited = (last - first for first, last in zip(*meter.marks, strict=True))

@@ -71,6 +71,18 @@ def test_the_critic_learns_before_the_actor_moves_and_a_resume_does_not_clone_ag
     assert "Cloned" not in caplog.text
 
 
+@pytest.mark.parametrize("memory", [None, "gru", "lstm"])
+def test_the_kernels_clone_as_autograd_does(memory, monkeypatch):
+    monkeypatch.setattr(fitting, "_MOST_STEPS", 20)
+    settings = {"demonstrations": logged(Dock(), damped_controller, 12), "total_timesteps": 1}
+    modules = [
+        small(Dock, engine=e, network={"memory": memory}, **settings) for e in ("fused", "torch")
+    ]
+    before = weights(modules[0].actor)
+    fused, autograd = (weights(fit(module).actor) for module in modules)
+    assert 0 < (fused - autograd).norm() < 1e-3 * (autograd - before).norm()
+
+
 def test_the_noise_is_that_of_the_demonstrator():
     rng = np.random.default_rng(0)
     seen = rng.uniform(-1, 1, (3000, 1))

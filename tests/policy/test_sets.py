@@ -31,9 +31,10 @@ def stirred(module):
     return module
 
 
-@pytest.mark.parametrize("memory", [None, "lstm"])
-def test_the_kernels_agree_with_autograd(memory):
-    settings = {"sets": SETS, "network": {"memory": memory}, "total_timesteps": 256}
+@pytest.mark.parametrize(("memory", "attention"), [(None, 1), ("lstm", 0)])
+def test_the_kernels_agree_with_autograd(memory, attention):
+    sets = SETS | {"attention_layers": attention}
+    settings = {"sets": sets, "network": {"memory": memory}, "total_timesteps": 256}
     before = weights(small(Everything, **settings))
     fused, autograd = (
         weights(fit(small(Everything, engine=e, **settings))) for e in ("fused", "torch")

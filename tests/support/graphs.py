@@ -3,6 +3,7 @@
 import ctypes
 import runpy
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from gymnasium.spaces import Box
 from torch import nn
 
 from ppo_lightning import PPOModule
+from ppo_lightning.fused.backend import spans_of
 from ppo_lightning.fused.graph.assembly import ProgramBuilder
 from ppo_lightning.fused.graph.purity import TraceGuard
 from ppo_lightning.fused.graph.tracing import trace
@@ -61,17 +63,23 @@ def assert_close(found, expected, floor=1e-7):
     np.testing.assert_allclose(found, expected, rtol=0, atol=3e-5 * abs(expected).max() + floor)
 
 
-def assert_agrees_with_autograd(module, samples, threads):
-    """The reference is in float64. `samples` is a count."""
+def assert_agrees_with_autograd(module, samples, threads, observations=None):
+    """The reference is in float64. `samples` is a count, of `observations` or of random ones."""
     policy, layout = module.policy, module.policy.layout.observations
     graph = trace(policy, TraceGuard(policy), with_critic=False)
-    gradients = GradientBuffer(policy.actor.body.parameters())
-    assembly = ProgramBuilder(graph.input, [graph.outputs], samples, (), gradients.of)
+    gradients = GradientBuffer(
+        p for p in policy.actor.parameters() if p is not policy.actor.log_std
+    )
     seen = layout.allocate(samples)
     layout.space.seed(samples)
     for row in range(samples):
-        layout.write(seen, row, layout.space.sample())
+        layout.write(seen, row, observations[row] if observations else layout.space.sample())
+    seen = seen._replace(sets=policy.normalize(seen).sets)
+    elements = [len(one.table) for one in seen.sets]
+    assembly = ProgramBuilder(graph.input, [graph.outputs], samples, elements, gradients.of)
+    assembly.read_from(seen.sets)
     rows = [array.reshape(samples, -1) for array in (seen.features, *seen.images)]
+    rows += [spans_of(seen.sets)] if seen.sets else []
     inputs, d_outputs = np.hstack(rows, dtype=np.float32), torch.randn(samples, 2)
     with threadpoolctl.threadpool_limits(threads):
         found = _forward_and_backward(
@@ -79,7 +87,8 @@ def assert_agrees_with_autograd(module, samples, threads):
         )
 
     strides = {parameter: parameter.stride() for parameter in gradients.of}
-    expected, _ = policy.double().step(seen.to(None), None)
+    exact = tuple(replace(one, table=one.table.astype(float)) for one in seen.sets)
+    expected, _ = policy.double().step(seen._replace(sets=exact).to(None), None)
     expected.backward(d_outputs.double())
     assert_close(found[:, :samples].T, expected.detach().numpy())
     for parameter, gradient in gradients.of.items():

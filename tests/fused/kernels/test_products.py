@@ -20,6 +20,11 @@ def added(a, b, c):
 
 
 @numba.njit
+def multiplied(a, b, offsets, c):
+    products.multiply(a, b, offsets, c)
+
+
+@numba.njit
 def transposed(a, b, c, spare):
     products.multiply_transposed(a, b, c, spare)
 
@@ -53,6 +58,12 @@ def test_blocks_give_the_product_with_or_without_offsets(numbers, order):
         offsets = numbers(rows)
         assert_writes_only(a @ b, partial(in_blocks, a, b, offsets[:0]))
         assert_writes_only(a @ b + offsets[:, None], partial(in_blocks, a, b, offsets))
+
+
+def test_the_product_of_few_rows_with_many_columns(numbers):
+    for rows, depth, columns in shapes([1, 1, 60], [4, 9, 200]):
+        a, b, offsets = numbers(rows, depth), numbers(depth, columns), numbers(rows)
+        assert_writes_only(a @ b + offsets[:, None], partial(multiplied, a, b, offsets))
 
 
 def test_a_product_is_added_in_full_where_the_rows_of_its_target_overlap(numbers):

@@ -133,7 +133,7 @@ def _read_tile(source: np.ndarray, first: int, scale: np.float32, tile: np.ndarr
 
 @helper
 def _write_tile(tile: np.ndarray, scale: np.float32, target: np.ndarray, first: int) -> None:
-    """Write `scale` times `tile` into the columns of `target` from `first` on, as far as they go."""
+    """Write `scale` times `tile` into the columns of `target` from `first` on, up to its last."""
     for i in range(min(RUN, target.shape[1] - first)):
         column = target[:, first + i]
         for j in range(len(target)):
