@@ -78,8 +78,10 @@ class ProgramBuilder:
             # Zeros take no memory until they are used, and then it is too late to refuse.
             own = [one for one in operations if not one.in_place]
             numbers = sum(one.size * self._capacities[one.domain] for one in own)
+            scratch = sum(one.scratch(self._capacities[one.domain]) for one in own)
             cause = f"A batch of sets with room for {max(elements):,} elements"
-            require_memory(4 * numbers * (1 + bool(gradients)), cause, advice=SMALLER_SETS)
+            needed = 4 * (numbers * (1 + bool(gradients)) + scratch)
+            require_memory(needed, cause, advice=SMALLER_SETS)
         self._domains = {domain: np.zeros(2, np.int64) for domain in self._capacities}
         self._gradients = gradients
         self._readers = Counter(x.source for one in operations for x in one.kernel_inputs() if x)
