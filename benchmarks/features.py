@@ -46,7 +46,9 @@ def speed_on_battery(steps, **settings):
 
 def cloning():
     """The seconds of a fit that clones and then stops, and the clone's mean return."""
-    fit = partial(timed_fit, "Pendulum-v1", total_timesteps=1, network={"memory": "gru"})
+    # With so small a budget, the one rollout would otherwise replace the clone's statistics.
+    settings = {"total_timesteps": 1, "normalize": {"frozen": True}, "network": {"memory": "gru"}}
+    fit = partial(timed_fit, "Pendulum-v1", **settings)
     fit(demonstrations=logs.path_of("pendulum-short.npz"))
     seconds, module = fit(demonstrations=logs.path_of("pendulum.npz"))
     return seconds, module.evaluate(100, seed=0).mean_return
