@@ -1,12 +1,15 @@
-"""How busy subprocesses keep a slow simulator, and what they gain on a quick one. Linux only."""
+"""What a second core gains by default, and how busy workers keep a slow simulator. Linux only."""
 
 import argparse
 import functools
 import logging
 import multiprocessing
+import os
 import statistics
 import time
+import zlib
 from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
 
 import lightning
 import psutil
@@ -14,7 +17,23 @@ from brought import Uneven
 
 from ppo_lightning import PPOModule
 
-WARM_UP, ROUNDS = 2, 5
+WARM_UP, ROUNDS = 2, 3
+# The rollouts to time.
+DEFAULT_RUNS = {
+    "Walker2d-v5": 10,
+    "Ant-v5": 8,
+    "shimmy:dm_control/walker-walk-v0": 4,
+    "mpe2.simple_spread_v4:parallel_env": 8,
+    "Pendulum-v1": 20,
+    "CartPole-v1": 40,
+}
+
+
+class Timing(NamedTuple):
+    steps_per_second: float
+    share_waited: float
+    mib: float
+    checksum: int
 
 
 class Meter(lightning.Callback):
@@ -33,8 +52,9 @@ class Meter(lightning.Callback):
         self.mib = sum(one.memory_full_info().pss for one in family) / 2**20
 
 
-def train(env, rollouts, warm_up=WARM_UP, waits=False, **settings):
-    """Steps a second, the share of the time that the environments waited, and MiB in all."""
+def train(env, rollouts, warm_up=WARM_UP, waits=False, cores=None, **settings):
+    """Time a run, on those cores if they are given."""
+    os.sched_setaffinity(0, cores or os.sched_getaffinity(0))
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     meter = Meter(warm_up, waits)
@@ -45,9 +65,10 @@ def train(env, rollouts, warm_up=WARM_UP, waits=False, **settings):
         enable_model_summary=False,
         **quiet,
     )
-    trainer.fit(PPOModule(env, seed=0, **settings))
+    trainer.fit(module := PPOModule(env, seed=0, **settings))
     seconds, steps, waited = (last - first for first, last in zip(*meter.marks, strict=True))
-    return steps / seconds, waited / seconds, meter.mib
+    weights = b"".join(one.detach().numpy().tobytes() for one in module.parameters())
+    return Timing(steps / seconds, waited / seconds, meter.mib, zlib.crc32(weights))
 
 
 def apart(function, *args, **kwargs):
@@ -72,40 +93,60 @@ def uneven():
     print("| reset, s | busy | under SubprocVecEnv |\n| --- | --- | --- |")
     for reset in 0.0, 0.5:
         make, options = functools.partial(Uneven, reset), {"vectorization": "async"}
-        _, busy, _ = apart(train, make, 3, 1, True, n_envs=16, n_steps=256, env_options=options)
+        _, busy, *_ = apart(train, make, 3, 1, True, n_envs=16, n_steps=256, env_options=options)
         print(
             f"| {reset:g} | {busy:.0%} | {apart(busy_under_stable_baselines, make):.0%} |",
             flush=True,
         )
 
 
-def two_workers(preset):
-    print("| environment | sync, steps/s | two workers, times that (range) |\n| --- | --- | --- |")
-    cases = {"Walker2d-v5": 10, "mpe2.simple_spread_v4:parallel_env": 6, "CartPole-v1": 30}
-    for env, rollouts in cases.items():
+def spread(ratios):
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def two_cores(envs=DEFAULT_RUNS):
+    cores = sorted(os.sched_getaffinity(0))
+    print("| environment | one core, steps/s | two cores, times that (range) | same weights |")
+    print("| --- " * 4 + "|")
+    for env in envs:
         pairs = [
-            [
-                apart(train, env, rollouts, n_envs=8, env_options=options, preset=preset)[0]
-                for options in ({}, {"vectorization": "async", "n_workers": 2})
-            ]
+            [apart(train, env, DEFAULT_RUNS[env], cores=cores[:count]) for count in (1, 2)]
             for _ in range(ROUNDS)
         ]
-        ratios = sorted(b / a for a, b in pairs)
-        alone = statistics.median(a for a, _ in pairs)
-        spread = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        print(f"| {env} | {alone:,.0f} | {spread} |", flush=True)
+        alone = statistics.median(one.steps_per_second for one, _ in pairs)
+        ratios = [two.steps_per_second / one.steps_per_second for one, two in pairs]
+        is_same = len({run.checksum for pair in pairs for run in pair}) == 1
+        print(f"| {env} | {alone:,.0f} | {spread(ratios)} | {is_same} |", flush=True)
+
+
+def side_by_side():
+    first, second, *_ = sorted(os.sched_getaffinity(0))
+
+    def seconds(env, places):
+        """Return the seconds that the slower of two simultaneous runs takes for a step."""
+        with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
+            runs = [pool.submit(train, env, DEFAULT_RUNS[env], cores=cores) for cores in places]
+            return max(1 / run.result().steps_per_second for run in runs)
+
+    print("| environment | time on shared cores, over that on a core each |\n| --- | --- |")
+    for env in "Walker2d-v5", "Pendulum-v1":
+        ratios = [
+            seconds(env, [[first, second]] * 2) / seconds(env, [[first], [second]])
+            for _ in range(ROUNDS)
+        ]
+        print(f"| {env} | {spread(ratios)} |", flush=True)
 
 
 def memory():
-    for options in {}, {"vectorization": "async", "n_workers": 2}:
-        mib = apart(train, "Walker2d-v5", 1, n_envs=64, env_options=options)[2]
-        print(f"64 Walker2d, {options or 'sync'}: {mib:.0f} MiB", flush=True)
+    for options in {"vectorization": "sync"}, {"vectorization": "async", "n_workers": 2}:
+        mib = apart(train, "Walker2d-v5", 1, n_envs=64, env_options=options).mib
+        print(f"64 Walker2d, {options}: {mib:.0f} MiB", flush=True)
 
 
 PARTS = {
     "uneven": uneven,
-    "two-workers": functools.partial(two_workers, "auto"),
-    "two-workers-plain": functools.partial(two_workers, None),
+    "two-cores": two_cores,
+    "side-by-side": side_by_side,
     "memory": memory,
 }
 

@@ -30,12 +30,16 @@ from ppo_lightning.fused.graph.assembly import ProgramBuilder
 from ppo_lightning.fused.graph.operation import GraphValue, in_order
 from ppo_lightning.fused.graph.tracing import TracedGraph
 from ppo_lightning.fused.kernels import losses, program, updating
+from ppo_lightning.fused.kernels.barrier import make_barrier
 from ppo_lightning.fused.kernels.heads import HeadArrays
-from ppo_lightning.fused.kernels.pointers import zeros
+from ppo_lightning.fused.kernels.jit import bound
+from ppo_lightning.fused.kernels.pointers import box, zeros
 from ppo_lightning.fused.kernels.products import RUN
 from ppo_lightning.fused.obstacles import has_own_loss, runs_own_code
 from ppo_lightning.fused.optimizer_state import AdamTable, GradientBuffer
+from ppo_lightning.fused.threads import KernelThreads, count_parts
 from ppo_lightning.policy.policy import Policy
+from ppo_lightning.rollout.cores import usable_cores
 from ppo_lightning.rollout.processes import ProcessGroup
 from ppo_lightning.rollout.rollout import Rollout, join
 from ppo_lightning.settings.options import Settings
@@ -72,7 +76,9 @@ class FusedEngine(Engine):
         self._graph, self._values = graph, graph.values
         operations = in_order([graph.outputs, graph.values])
         weights = [parameter for operation in operations for parameter in operation.parameters]
-        self._gradients = GradientBuffer([*weights, policy.actor.log_std])
+        self._gradients = GradientBuffer(
+            [*weights, policy.actor.log_std], len(policy.actor.log_std)
+        )
         self._table = AdamTable(self._gradients)
         # A tile is the samples that a program takes at once. A small one keeps a narrow layer in
         # the nearest cache, and a large one spreads the cost of reading a wide layer's weights.
@@ -80,7 +86,9 @@ class FusedEngine(Engine):
         self._tile = 64 if widest <= 256 else 256 if policy.layout.observations.images else 512
         # Each element of a set takes a column, so few samples fill a tile.
         self._tile = RUN if policy.layout.observations.sets else self._tile
-        self._builders: dict[tuple[GraphValue, ...], ProgramBuilder] = {}
+        self._builders: dict[tuple[int | GraphValue, ...], ProgramBuilder] = {}
+        self._threads = KernelThreads(usable_cores(processes.count))
+        self._n_weights = sum(weight.numel() for weight in weights)
         self._guard = DerivativeGuard(self._gradients.of)
 
     @property
@@ -93,14 +101,16 @@ class FusedEngine(Engine):
         samples: int,
         learns: bool,
         sets: Sequence[PackedSets] = (),
+        thread: int = 0,
     ) -> ProgramBuilder:
         """Return a `ProgramBuilder` whose compiled network computes `outputs` for `samples` rows.
 
         It has room for any choice of up to that many rows of the set observations `sets`, and is
-        reused until it is too small. With `learns`, its backward pass adds to the gradients.
+        reused until it is too small. With `learns`, its backward pass adds to the gradients. Each
+        `thread` has its own.
         """
         elements = [element_capacity(np.asarray(one.counts), samples) for one in sets]
-        known = self._builders.get(key := tuple(outputs))
+        known = self._builders.get(key := (thread, *outputs))
         if (
             known is None
             or known.program.capacity < samples
@@ -118,7 +128,7 @@ class FusedEngine(Engine):
         """Return the action distribution's arrays, with scratch space for `samples` samples."""
         log_std = self.policy.actor.log_std
         starts = np.array([0, *itertools.accumulate(self.policy.layout.actions.segments)])
-        gradient = self._gradients.of.get(log_std, np.zeros(len(log_std), np.float32))
+        gradient = self._gradients.of.get(log_std, self._gradients.discarded)
         limits = self.policy.head.limits
         rows = np.zeros((2, 0), np.float32) if limits is None else limits.numpy()
         return HeadArrays(
@@ -160,7 +170,7 @@ class FusedEngine(Engine):
         That function restores the weights and the optimisers' state to what they are now.
         """
         self._table.follow(self.adapter.optimizers)
-        self._buffers: UpdateBuffers | None = None
+        self._buffers = dict[int, UpdateBuffers]()
         self._deduplicated_batch: PreparedRollout | None = None
         self._has_own_loss = has_own_loss(self.adapter)
         self._is_one_kernel = not (self._has_own_loss or self.policy.layout.observations.images)
@@ -217,17 +227,35 @@ class FusedEngine(Engine):
 
     def _all_values(self, batch: PreparedRollout) -> np.ndarray:
         """Return the critic's value for every row of the rollout's observations."""
-        critic = self._builder_for([self._values], self._tile, False, batch.inputs.sets).program
         if self._deduplicated_batch is not batch:
             self._deduplicated_batch, self._stand_ins = batch, representatives(batch)
         rows, columns = distinct(np.arange(len(batch.inputs.features)), self._stand_ins)
         values = np.zeros(len(rows), np.float32)
         # As floats, all of a rollout's images would take four times their memory.
-        piece = critic.capacity if batch.inputs.images else len(rows)
+        piece = self._tile if batch.inputs.images else len(rows)
+        n_tiles = -(-piece // self._tile)
+        n_parts = count_parts(n_tiles, self._multiplications(batch, piece))
+        critics = [
+            self._builder_for([self._values], self._tile, False, batch.inputs.sets, thread).program
+            for thread in range(self._threads.available(n_parts))
+        ]
+        # Whole tiles, so that a value does not depend on the number of threads.
+        share = -(-n_tiles // len(critics)) * critics[0].capacity
         for start in range(0, len(rows), piece):
             inputs = inputs_at(batch, rows[start : start + piece], opens=None)
-            program.evaluate(critic, inputs, np.arange(len(inputs)), values[start:])
+            own, results = np.arange(len(inputs)), values[start:]
+            calls = [
+                functools.partial(program.evaluate, one, inputs, own[at : at + share], results[at:])
+                for at, one in zip(itertools.count(0, share), critics)
+            ]
+            self._threads.run(calls, n_parts)
         return values[columns]
+
+    def _multiplications(self, batch: PreparedRollout, samples: int) -> int:
+        """Return roughly how many multiplications the networks take for that many samples."""
+        # A set's weights serve each of its elements.
+        uses = 1 + sum(int(np.asarray(one.counts).mean()) for one in batch.inputs.sets)
+        return samples * uses * self._n_weights
 
     def run_epoch(self, epoch_data: EpochData) -> EpochReport:
         """Take a gradient step on each minibatch of one epoch, and return the diagnostics."""
@@ -236,16 +264,16 @@ class FusedEngine(Engine):
         if runs_own_code(self.adapter):
             self._table.follow(self.adapter.optimizers)
         self._gradients.reached.fill(1)
-        work = self._workspace(epoch_data)
         if self._is_one_kernel:
-            return self._run_epoch_in_one_kernel(work, epoch_data)
+            return self._run_epoch_in_one_kernel(epoch_data)
+        work = self._workspace(epoch_data)
         parts = epoch_data, self._stand_ins, self._gradients, self.processes
         if not self._has_own_loss:
             return run_minibatches(KernelBackend(work, *parts), epoch_data, self.processes)
         own = CustomLossBackend(work, *parts, self.policy, self.adapter, self._graph, self._guard)
         return run_minibatches(own, epoch_data, self.processes)
 
-    def _workspace(self, epoch_data: EpochData) -> updating.UpdateWorkspace:
+    def _workspace(self, epoch_data: EpochData, thread: int = 0) -> updating.UpdateWorkspace:
         """Return the buffers, samples, coefficients and Adam state that an epoch's kernels take."""
         batch, targets, _, coefficients, settings = epoch_data
         given = batch.rollout.actions, batch.rollout.log_probs, targets.advantages, targets.returns
@@ -254,38 +282,53 @@ class FusedEngine(Engine):
         )
         limits = settings.max_grad_norm or math.inf, epoch_data.max_kl
         numbers = coefficients.clip_range, coefficients.ent_coef, settings.vf_coef, *limits
-        if self._buffers is None:
-            self._buffers = self._make_buffers(
-                int(np.diff(epoch_data.minibatches.bounds).max()), batch.inputs.sets
-            )
+        if thread not in self._buffers:
+            samples = int(np.diff(epoch_data.minibatches.bounds).max())
+            self._buffers[thread] = self._make_buffers(samples, batch.inputs.sets, thread)
         return updating.UpdateWorkspace(
-            *self._buffers,
+            *self._buffers[thread],
             losses.SampleArrays(masks, *(tensor.numpy() for tensor in given)),
             losses.LossCoefficients(*map(np.float32, numbers), settings.normalize.advantages),  # type: ignore[call-arg,arg-type]
             self._table.adam(),
         )
 
-    def _make_buffers(self, samples: int, sets: Sequence[PackedSets]) -> UpdateBuffers:
+    def _make_buffers(self, samples: int, sets: Sequence[PackedSets], thread: int) -> UpdateBuffers:
         """Return the compiled networks and work arrays for minibatches of up to `samples` rows."""
         graph = self._graph
         if self._is_one_kernel and not graph.states:
             # A minibatch can be split into tiles, unless that would cut its sequences.
             samples = min(samples, self._tile)
         outputs = [graph.outputs, self._values, *[graph.hidden] * self.adapter.overrides("loss")]
-        own = self._builder_for(outputs, samples, True, sets).program
+        own = self._builder_for(outputs, samples, True, sets, thread).program
         size = own.n_outputs * own.capacity
         return own, self._head(own.capacity), zeros(size), zeros(size)
 
-    def _run_epoch_in_one_kernel(
-        self, work: updating.UpdateWorkspace, epoch_data: EpochData
-    ) -> EpochReport:
-        """Run all the minibatches of an epoch in one kernel call, as `run_minibatches` would."""
+    def _run_epoch_in_one_kernel(self, epoch_data: EpochData) -> EpochReport:
+        """Run all the minibatches of an epoch as `run_minibatches` would, in one call a thread."""
         (order, bounds, _), inputs = epoch_data.minibatches, inputs_of_epoch(epoch_data)
-        measures, columns = np.zeros((len(bounds) - 1, len(MEASURES))), np.arange(len(order))
-        count, passed = updating.run_epoch(work, inputs, order, bounds, columns, measures)
-        return EpochReport(
-            dict(zip(MEASURES, measures[:count].mean(0).tolist(), strict=True)), passed
+        works, samples = [self._workspace(epoch_data)], int(np.diff(bounds).max())
+        n_tiles = -(-samples // works[0].program.capacity)
+        n_parts = count_parts(n_tiles, self._multiplications(epoch_data.batch, samples))
+        works += (
+            self._workspace(epoch_data, k) for k in range(1, self._threads.available(n_parts))
         )
+        epoch = updating.EpochWorkspace(
+            inputs,
+            order,
+            bounds,
+            np.arange(works[0].program.capacity),
+            self._gradients.addresses(n_parts),
+            np.zeros(n_parts, np.float32),
+            np.zeros((len(bounds) - 1, n_parts, len(MEASURES))),
+            make_barrier(len(works)),
+        )
+        calls = [
+            functools.partial(bound(updating.run_epoch, box((work, epoch)), 0), thread)
+            for thread, work in enumerate(works)
+        ]
+        count, passed = self._threads.run(calls, n_parts, epoch.barrier)
+        measures = epoch.measures[:count].sum(1).mean(0).tolist()
+        return EpochReport(dict(zip(MEASURES, measures, strict=True)), passed)
 
     def conclude(
         self, batch: PreparedRollout, first: AdvantageEstimates, reports: Sequence[EpochReport]

@@ -21,15 +21,22 @@ class GradientBuffer:
         flat: The part of `whole` that holds the gradients.
         reached: A flag for each parameter, which says whether the loss has reached it.
         of: Each parameter's own part of `flat`.
+        discarded: Room, after `whole`, for a gradient of `n_discarded` numbers that is not wanted.
     """
 
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
+    def __init__(self, parameters: Iterable[Tensor], n_discarded: int = 0) -> None:
         trained = [p for p in dict.fromkeys(parameters) if p.requires_grad and p.numel()]
         # Each gradient takes whole cache lines, so that vector loads do not straddle two.
         starts = [0, *itertools.accumulate(-(-p.numel() // 16) * 16 for p in trained)]
-        self.whole = zeros(starts[-1] + len(trained))
+        self._copies = [zeros(starts[-1] + len(trained) + n_discarded)]
+        self.whole, self.discarded = np.split(self._copies[0], [starts[-1] + len(trained)])
         self.flat, self.reached = np.split(self.whole, starts[-1:])
         self.of = {p: self.flat[at:][: p.numel()] for p, at in zip(trained, starts, strict=False)}
+
+    def addresses(self, count: int) -> np.ndarray:
+        """Return the addresses of this buffer and of others with its layout, `count` in all."""
+        self._copies += (zeros(len(self._copies[0])) for _ in range(len(self._copies), count))
+        return np.array([one.ctypes.data for one in self._copies[:count]], np.int64)
 
     def add(self, parameter: Tensor, gradient: Tensor) -> None:
         """Add a gradient from autograd to the parameter's part of the buffer."""

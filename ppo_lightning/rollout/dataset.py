@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 
 from ppo_lightning.algorithm.randomness import seeded_globals
 from ppo_lightning.algorithm.seeds import RandomStream, one_seed
-from ppo_lightning.envs.making.recipe import env_identities
+from ppo_lightning.envs.making.recipe import EnvIdentity, env_identities
 from ppo_lightning.envs.making.source import EnvSource
 from ppo_lightning.envs.multi_agent import MultiAgentSetup
 from ppo_lightning.envs.stepping.base import EnvRunner
@@ -19,7 +19,14 @@ from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.errors import PPOError
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.attribute_log import AttributeLog
+from ppo_lightning.rollout.auto_workers import (
+    can_act_in_workers,
+    can_move_to_workers,
+    time_a_step,
+    workers_pay,
+)
 from ppo_lightning.rollout.collector import Act, Collector, RolloutSummary, SingleAgentCollector
+from ppo_lightning.rollout.cores import usable_cores
 from ppo_lightning.rollout.independence import SHARED_STATE, share_state
 from ppo_lightning.rollout.processes import ProcessGroup
 from ppo_lightning.rollout.rollout import GroupRollouts, Rollout
@@ -82,7 +89,13 @@ class RolloutSource:
         place = (state.rollouts, state.crashes) if options.vectorization == "envpool" else ()
         seed = one_seed(state.seed, RandomStream.ENVIRONMENTS, *place) if place else state.seed
         wanted = env_identities(source.count(settings.n_envs), seed, rank, self._processes.count)
-        envs = source.open(layout, self._multi_agent, wanted, settings.update, self.restarts)
+        opening = functools.partial(source.open, layout, self._multi_agent)
+        envs = None
+        if options.vectorization == "auto" and can_move_to_workers(source):
+            # If anything fails, the environments are made here, and report any fault of theirs.
+            with contextlib.suppress(Exception):
+                envs = self._open_in_workers(opening, wanted)
+        envs = envs or opening(wanted, settings.update, self.restarts)
         if self._shares_state(envs.n_envs):
             envs.close()
             raise PPOError(SHARED_STATE)
@@ -91,6 +104,26 @@ class RolloutSource:
                 "The environment has no time limit, so whole_episodes cuts an episode at "
                 f"{options.episode_cutoff:,} steps (env_options.episode_cutoff)."
             )
+        return envs
+
+    def _open_in_workers(
+        self, opening: Callable[..., EnvRunner], wanted: Sequence[EnvIdentity]
+    ) -> EnvRunner | None:
+        """Make the environments in subprocesses if a timing shows that it pays, or return None."""
+        settings, n_processes = self._settings, self._processes.count
+        # The fewest workers that give none more environments than it must have.
+        count = math.ceil(len(wanted) / math.ceil(len(wanted) / usable_cores(n_processes)))
+        if count < 2 or settings.agents.fixed:
+            return None
+        with contextlib.closing(opening(wanted[:1], None, RestartBudget())) as one:
+            seconds = time_a_step(one, collector_for(one).run_episodes, len(self._policies))
+        n_steps = (settings.total_timesteps - self._state.env_steps) // n_processes
+        have_own_actors = not self._multi_agent and can_act_in_workers(self._policies[0], settings)
+        if not workers_pay(seconds, n_steps, have_own_actors):
+            return None
+        envs = opening(wanted, settings.update, self.restarts, count)
+        self._say(f"Stepping the environments in {count} subprocesses (env_options.vectorization).")
+        self.throughput.has_workers = True
         return envs
 
     def _shares_state(self, count: int) -> bool:

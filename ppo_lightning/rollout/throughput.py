@@ -27,6 +27,8 @@ class ThroughputHint:
     def __init__(self, source: EnvSource) -> None:
         self._source, self._rollouts = source, 0
         self._began = self._stepping_seconds = 0.0
+        # Whether `vectorization: auto` has taken workers, and so done what there is to advise.
+        self.has_workers = False
 
     def begin_rollout(self) -> None:
         self._rollouts, self._began = self._rollouts + 1, time.perf_counter()
@@ -62,7 +64,7 @@ class ThroughputHint:
         Call it after the update on a rollout of that many `steps`.
         """
         share = self._stepping_seconds / (time.perf_counter() - self._began)
-        if self._rollouts != _TIMED_ROLLOUT or share < _BOTTLENECK_SHARE:
+        if self._rollouts != _TIMED_ROLLOUT or share < _BOTTLENECK_SHARE or self.has_workers:
             return None
         return f"Stepping the environments takes {share:.0%} of the time. {self._remedy(steps)}"
 

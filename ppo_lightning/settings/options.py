@@ -123,9 +123,10 @@ class EnvOptions(Options):
     frame_stack: int = setting(1, integer(1), "How many observations to stack, after the wrappers.")
     vectorization: str = setting(
         "sync",
-        choice("sync", "async", "native", "envpool"),
+        choice("auto", "sync", "async", "native", "envpool"),
         "sync steps the environments in this process, async in subprocesses, native in their "
-        "own batched implementation, and envpool in EnvPool's threads.",
+        "own batched implementation, and envpool in EnvPool's threads. auto is async where that "
+        "is safe and faster, and otherwise sync.",
     )
     n_workers: int | None = setting(
         None,
@@ -645,4 +646,5 @@ PRESET_SETTINGS = (
     *("update.fit_horizon", "exploration.noise_exponent", "exploration.novelty"),
     *("exploration.only_if_sparse", "exploration.fit_noise", "update.fit_actor_rate"),
     *("env_options.stagger", "update.bootstrap", "update.time_aware", "update.fit_time_unit"),
+    "env_options.vectorization",
 )

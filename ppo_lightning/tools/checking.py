@@ -96,7 +96,7 @@ class _RandomActionChecker:
         """Open the sub-environments, in a context manager that closes them."""
         run = self._run
         count = run.source.count(run.settings.n_envs)
-        if "n_envs" in run.left_open and run.settings.env_options.vectorization == "sync":
+        if "n_envs" in run.left_open and run.source.options.vectorization == "sync":
             # With fewer sub-environments, each gets further into its episodes.
             count = run.source.fixed_n_envs or 2
         wanted = env_identities(count, run.state.seed, 0, 1)

@@ -45,6 +45,7 @@ def choose(
     recipe: dict[str, Any] = {
         "n_envs": n_envs or (16 if images else 8),
         "batch_size": batch,
+        "env_options.vectorization": "auto",
         **_for_time_limits(settings),
         "exploration.novelty": (0.5, 0.0, 0.0),
         "exploration.only_if_sparse": not settings.was_given("exploration.novelty"),

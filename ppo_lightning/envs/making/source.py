@@ -81,7 +81,11 @@ class EnvSource:
         setting: str = "env",
         device: str | None = None,
     ) -> None:
-        self.options = options = settings.env_options
+        options = settings.env_options
+        if options.vectorization == "auto":
+            # It is `sync`, except where `open` is given workers.
+            options = options.changed({"vectorization": "sync"})
+        self.options = options
         self._central, self._first = settings.agents.critic == "central", first
         self._stored = env.spaces if isinstance(env, StoredEnv) else None
         self.env = env.env if isinstance(env, StoredEnv) else env
@@ -276,14 +280,19 @@ class EnvSource:
         wanted: Sequence[EnvIdentity],
         update: UpdateOptions | None,
         restarts: RestartBudget,
+        n_workers: int = 0,
     ) -> EnvRunner:
         """Make the environments, check their spaces, and return the runner that steps them.
 
         There is one for each index and seed in `wanted`, unless the user's `env` is an instance or
         a vector environment of a fixed size. `update` holds the PPO update's options if they are
-        for training, and is None for an evaluation.
+        for training, and is None for an evaluation. With `n_workers`, they run in that many
+        subprocesses, whatever the options say.
         """
         options, recipe, probe = self.options, self._recipe, self.probe()
+        if n_workers:
+            options = options.changed({"vectorization": "async", "n_workers": n_workers})
+            recipe = recipe._replace(options=options)
         require_same(
             (multi_agent or layout).spaces, probe.spaces, f"{recipe.setting} {self.env!r:.80}"
         )

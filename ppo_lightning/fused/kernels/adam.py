@@ -34,30 +34,57 @@ def clip_and_step(adam: AdamArrays, max_norm: np.float32, other_squares: np.floa
     """Clip the gradients by their global norm, and step Adam on each parameter that got one.
 
     `other_squares` is the sum of squares of any further gradients that count towards the norm.
-    Return the clipping factor, min(1, max_norm / |g|).
+    Return the clipping factor.
     """
-    squares, gradients = other_squares, adam.gradients
-    for i in range(len(gradients)):
-        squares += gradients[i] * gradients[i]
-    scale = min(max_norm / (np.sqrt(squares) + np.float32(1e-6)), ONE)
-    for index in range(len(adam.tensors)):
-        tensor = adam.tensors[index]
-        if floats_at(tensor[5], 1)[0]:
-            _step(tensor, adam.groups[tensor[7]], scale)
+    scale = clipping_factor(other_squares + sum_of_squares(adam.gradients), max_norm)
+    count_step(adam)
+    step_between(adam, np.intp(0), len(adam.gradients), scale)
     return scale
 
 
 @helper
-def _step(tensor: np.ndarray, group: np.ndarray, scale: np.float32) -> None:
-    """Take one Adam step on one parameter, with its gradient g multiplied by `scale`.
+def sum_of_squares(gradients: np.ndarray) -> np.float32:
+    squares = ZERO
+    for i in range(len(gradients)):
+        squares += gradients[i] * gradients[i]
+    return squares
+
+
+@helper
+def clipping_factor(squares: np.float32, max_norm: np.float32) -> np.float32:
+    """Return min(1, max_norm / |g|), given the sum of the `squares` of all the gradients g."""
+    return min(max_norm / (np.sqrt(squares) + np.float32(1e-6)), ONE)
+
+
+@helper
+def count_step(adam: AdamArrays) -> None:
+    """Add 1 to the step count of each parameter that got a gradient, before its step."""
+    for index in range(len(adam.tensors)):
+        if floats_at(adam.tensors[index, 5], 1)[0]:
+            floats_at(adam.tensors[index, 4], 1)[0] += ONE
+
+
+@helper
+def step_between(adam: AdamArrays, start: int, stop: int, scale: np.float32) -> None:
+    """Step Adam on the weights whose gradients are `adam.gradients[start:stop]`, times `scale`."""
+    for index in range(len(adam.tensors)):
+        tensor = adam.tensors[index]
+        at = (tensor[1] - np.intp(adam.gradients.ctypes.data)) // 4
+        first, last = max(start - at, 0), min(stop - at, tensor[6])
+        if first < last and floats_at(tensor[5], 1)[0]:
+            _step(tensor, 4 * first, last - first, adam.groups[tensor[7]], scale)
+
+
+@helper
+def _step(tensor: np.ndarray, offset: int, size: int, group: np.ndarray, scale: np.float32) -> None:
+    """Take one Adam step on `size` weights of one parameter, from `offset` bytes on.
 
     The step is w -= rate m / (sqrt(v) + eps), where m and v are the bias-corrected running means of
-    g and g^2.
+    g and g^2, and g is the gradient times `scale`.
     """
-    size, steps = tensor[6], floats_at(tensor[4], 1)
-    weights, gradients = floats_at(tensor[0], size), floats_at(tensor[1], size)
-    first, second = floats_at(tensor[2], size), floats_at(tensor[3], size)
-    steps[0] += ONE
+    steps = floats_at(tensor[4], 1)
+    weights, gradients = floats_at(tensor[0] + offset, size), floats_at(tensor[1] + offset, size)
+    first, second = floats_at(tensor[2] + offset, size), floats_at(tensor[3] + offset, size)
     rate = np.float32(group[0] / (1 - group[1] ** np.float64(steps[0])))
     correction = np.float32(1 / np.sqrt(1 - group[2] ** np.float64(steps[0])))
     gain1, gain2, epsilon = np.float32(1 - group[1]), np.float32(1 - group[2]), np.float32(group[3])

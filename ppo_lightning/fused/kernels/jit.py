@@ -100,6 +100,11 @@ def kernel(function: Callable[..., Any]) -> Any:
     return _dispatcher(function, {**_OPTIONS, **numba_private.NO_C_WRAPPER})
 
 
+def threaded_kernel(function: Callable[..., Any]) -> Any:
+    """Decorate a `kernel` that releases Python's lock, so that threads can run it side by side."""
+    return _dispatcher(function, {**_OPTIONS, **numba_private.NO_C_WRAPPER, "nogil": True})
+
+
 class AddressedKernel:
     """Decorates a layer's forward or backward function, which compiled code calls by address.
 

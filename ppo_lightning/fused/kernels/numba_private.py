@@ -178,6 +178,28 @@ def call_routine(typing_context: Any, address: Any, site: Any, n: Any) -> Any:
     return numba.void(numba.intp, numba.intp, numba.intp), generate
 
 
+@intrinsic
+def load_shared(typing_context: Any, array: Any) -> Any:
+    """Return an int64 array's first number, and see all that its `store_shared` thread wrote."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = context.make_array(array)(context, builder, *arguments).data
+        return builder.load_atomic(pointer, "acquire", 8)
+
+    return numba.int64(array), generate
+
+
+@intrinsic
+def store_shared(typing_context: Any, array: Any, value: Any) -> Any:
+    """Set an int64 array's first number, for another thread to read with `load_shared`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer = context.make_array(array)(context, builder, arguments[0]).data
+        builder.store_atomic(arguments[1], pointer, "release", 8)
+
+    return numba.void(array, numba.int64), generate
+
+
 class _Array:
     """Generates the LLVM code that addresses an array argument of a Numba intrinsic."""
 

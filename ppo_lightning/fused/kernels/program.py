@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppo_lightning.fused.kernels.jit import array_helper, helper, kernel
+from ppo_lightning.fused.kernels.jit import array_helper, helper, threaded_kernel
 from ppo_lightning.fused.kernels.numba_private import call_routine
 from ppo_lightning.fused.kernels.pointers import floats_at, integers_at, matrix
 
@@ -136,7 +136,15 @@ def backward(program: Program) -> None:
         _call(program, index, BACKWARD)
 
 
-@kernel
+@helper
+def move_gradients(program: Program, offset: int) -> None:
+    """Make `backward` add the weights' gradients `offset` bytes further on, in another buffer."""
+    for index in range(len(program.sites)):
+        program.sites[index, D_WEIGHT] += offset
+        program.sites[index, D_BIAS] += offset
+
+
+@threaded_kernel
 def evaluate(program: Program, inputs: np.ndarray, rows: np.ndarray, result: np.ndarray) -> None:
     """Run a compiled network on `inputs[rows]`, and write each row's first output into `result`."""
     for start in range(0, len(rows), program.capacity):

@@ -9,7 +9,15 @@ import numpy as np
 
 from ppo_lightning.algorithm.losses import KL, MEASURES
 from ppo_lightning.fused.kernels import program
-from ppo_lightning.fused.kernels.adam import AdamArrays, clip_and_step
+from ppo_lightning.fused.kernels.adam import (
+    AdamArrays,
+    clip_and_step,
+    clipping_factor,
+    count_step,
+    step_between,
+    sum_of_squares,
+)
+from ppo_lightning.fused.kernels.barrier import wait_for_all
 from ppo_lightning.fused.kernels.heads import (
     HeadArrays,
     categorical_backward,
@@ -18,17 +26,25 @@ from ppo_lightning.fused.kernels.heads import (
     log_prob,
     softmax,
 )
-from ppo_lightning.fused.kernels.jit import array_helper, helper, kernel
+from ppo_lightning.fused.kernels.jit import array_helper, helper, kernel, threaded_kernel
 from ppo_lightning.fused.kernels.losses import (
     LossCoefficients,
     SampleArrays,
     loss_backward,
     mean_and_spread,
 )
-from ppo_lightning.fused.kernels.pointers import BoxedValue, add, clear, copy, matrix, vector
+from ppo_lightning.fused.kernels.pointers import (
+    BoxedValue,
+    add,
+    clear,
+    copy,
+    floats_at,
+    matrix,
+    vector,
+)
 from ppo_lightning.fused.kernels.scalars import ONE, ZERO
 
-_KL = MEASURES.index(KL)
+_KL, _CACHE_LINE = MEASURES.index(KL), np.intp(16)
 
 
 class UpdateWorkspace(NamedTuple):
@@ -88,47 +104,113 @@ def _backward(work: UpdateWorkspace, n_distinct: int, columns: np.ndarray) -> No
     program.backward(work.program)
 
 
-@kernel
-def run_epoch(
-    work: UpdateWorkspace,
-    inputs: np.ndarray,
-    order: np.ndarray,
-    bounds: np.ndarray,
-    columns: np.ndarray,
-    measures: np.ndarray,
-) -> tuple[int, bool]:
-    """Run one epoch of PPO: take a gradient step on each minibatch, and fill its row of `measures`.
+class EpochWorkspace(NamedTuple):
+    """What the threads that run one epoch share.
 
-    Return the number of minibatches measured, and whether the last one exceeded the KL limit, which
-    ends the epoch before its step. `columns` is 0, 1, 2 and so on.
+    Each minibatch is split into parts, whose gradients are computed apart and added up in order. A
+    thread takes whole parts, so the sums are the same for any number of threads.
+
+    Attributes:
+        inputs: The networks' input for each sample.
+        order: The samples, shuffled.
+        bounds: Where each minibatch starts in `order`, and where the last one ends.
+        columns: The numbers 0, 1, 2 and so on.
+        gradients: The address of each part's gradients. The first are Adam's, and get the total.
+        squares: For each part, the sum of squares of its share of the total.
+        measures: [minibatches, parts, measures], the diagnostics.
+        barrier: Has a row for each thread.
     """
-    samples, hyperparameters, tile = work.samples, work.hyperparameters, work.program.capacity
-    for k in range(len(bounds) - 1):
-        minibatch = order[bounds[k] : bounds[k + 1]]
-        mean, spread = mean_and_spread(samples.advantages, minibatch, hyperparameters)
-        weight = ONE / np.float32(len(minibatch))
-        clear(work.adam.gradients)
-        for start in range(0, len(minibatch), tile):
-            rows = minibatch[start : start + tile]
-            _forward(work, inputs, rows, columns[: len(rows)])
-            outputs, derivatives = _by_sample(work, len(rows))
-            loss_backward(
-                work.head,
-                outputs,
-                derivatives,
-                samples,
-                rows,
-                mean,
-                spread,
-                hyperparameters,
-                weight,
-                measures[k],
-            )
-            _backward(work, len(rows), columns[: len(rows)])
-        if measures[k, _KL] > hyperparameters.max_kl:
+
+    inputs: np.ndarray
+    order: np.ndarray
+    bounds: np.ndarray
+    columns: np.ndarray
+    gradients: np.ndarray
+    squares: np.ndarray
+    measures: np.ndarray
+    barrier: np.ndarray
+
+
+@threaded_kernel
+def run_epoch(boxed: BoxedValue, thread: int) -> tuple[int, bool]:
+    """Run one thread's share of an epoch of PPO, which takes a gradient step on each minibatch.
+
+    `boxed` holds the thread's own `UpdateWorkspace`, and the `EpochWorkspace`. Return the number of
+    minibatches measured, and whether the last one exceeded the KL limit, which ends the epoch
+    before its step.
+    """
+    work, epoch = boxed.contents
+    adam, limits, n_parts = work.adam, work.hyperparameters, len(epoch.gradients)
+    own = range(thread, n_parts, len(epoch.barrier))
+    for k in range(len(epoch.bounds) - 1):
+        for part in own:
+            _backpropagate_part(work, epoch, k, part)
+        wait_for_all(epoch.barrier, thread)
+        kl = 0.0
+        for part in range(n_parts):
+            kl += epoch.measures[k, part, _KL]
+        if kl > limits.max_kl:
             return k + 1, True
-        clip_and_step(work.adam, hyperparameters.max_grad_norm, ZERO)
-    return len(bounds) - 1, False
+        if thread == 0:
+            count_step(adam)
+        for part in own:
+            start, stop = _share(len(adam.gradients), _CACHE_LINE, part, n_parts)
+            for other in range(1, n_parts):
+                theirs = floats_at(epoch.gradients[other] + 4 * start, stop - start)
+                add(theirs, adam.gradients[start:stop])
+            epoch.squares[part] = sum_of_squares(adam.gradients[start:stop])
+        wait_for_all(epoch.barrier, thread)
+        squares = ZERO
+        for part in range(n_parts):
+            squares += epoch.squares[part]
+        for part in own:
+            start, stop = _share(len(adam.gradients), _CACHE_LINE, part, n_parts)
+            step_between(adam, start, stop, clipping_factor(squares, limits.max_grad_norm))
+        wait_for_all(epoch.barrier, thread)
+    return len(epoch.bounds) - 1, False
+
+
+@helper
+def _share(size: int, unit: int, part: int, n_parts: int) -> tuple[int, int]:
+    """Return the start and stop of one of `n_parts` even shares of `size`, in whole units."""
+    units = (size + unit - 1) // unit
+    return units * part // n_parts * unit, min(units * (part + 1) // n_parts * unit, size)
+
+
+@helper
+def _backpropagate_part(work: UpdateWorkspace, epoch: EpochWorkspace, k: int, part: int) -> None:
+    """Compute the default loss on one part of minibatch `k`, and its gradients in their buffer."""
+    samples, hyperparameters, tile = work.samples, work.hyperparameters, work.program.capacity
+    minibatch, measured = (
+        epoch.order[epoch.bounds[k] : epoch.bounds[k + 1]],
+        epoch.measures[k, part],
+    )
+    mean, spread = mean_and_spread(samples.advantages, minibatch, hyperparameters)
+    weight, offset = ONE / np.float32(len(minibatch)), epoch.gradients[part] - epoch.gradients[0]
+    clear(floats_at(epoch.gradients[part], len(work.adam.gradients)))
+    program.move_gradients(work.program, offset)
+    starts, log_std, d_log_std, limits, scratch = work.head
+    d_log_std = floats_at(np.intp(d_log_std.ctypes.data) + offset, len(d_log_std))
+    head = HeadArrays(starts, log_std, d_log_std, limits, scratch)
+    first, stop = _share(len(minibatch), tile, part, len(epoch.gradients))
+    for start in range(first, stop, tile):
+        rows = minibatch[start : start + tile]
+        _forward(work, epoch.inputs, rows, epoch.columns[: len(rows)])
+        outputs, derivatives = _by_sample(work, len(rows))
+        loss_backward(
+            head,
+            outputs,
+            derivatives,
+            samples,
+            rows,
+            mean,
+            spread,
+            hyperparameters,
+            weight,
+            measured,
+        )
+        _backward(work, len(rows), epoch.columns[: len(rows)])
+    program.move_gradients(work.program, -offset)
 
 
 @kernel

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import logging
 import multiprocessing
+import os
 import pickle
 import signal
 import threading
@@ -28,6 +29,7 @@ from ppo_lightning.envs.stepping.spawning import (
 )
 from ppo_lightning.envs.stepping.worker_process import WorkerException
 from ppo_lightning.errors import DivergedError, PPOError
+from ppo_lightning.rollout.cores import JOBS_VARIABLE
 
 # A fork would inherit thread pools that no longer have their threads.
 _START_METHOD = "spawn"
@@ -140,7 +142,7 @@ def workers(jobs: int) -> Iterator[JobPool]:
     context = multiprocessing.get_context(_START_METHOD)
     theirs, lifeline = context.Pipe(duplex=False)
     threads = max(min(psutil.cpu_count(logical=False) or 1, torch.get_num_threads()) // jobs, 1)
-    start = _start, (theirs, threads, pickled_registry())
+    start = _start, (theirs, jobs, threads, pickled_registry())
     pool = JobPool(
         jobs, functools.partial(concurrent.futures.ProcessPoolExecutor, 1, context, *start)
     )
@@ -148,12 +150,13 @@ def workers(jobs: int) -> Iterator[JobPool]:
         yield pool
 
 
-def _start(lifeline: Connection, threads: int, specs: dict[str, bytes]) -> None:
+def _start(lifeline: Connection, jobs: int, threads: int, specs: dict[str, bytes]) -> None:
     """Set up a new worker process: its environment registry, threads, logging and signals.
 
     The worker ends when the parent's end of `lifeline` closes.
     """
     register(specs)
+    os.environ[JOBS_VARIABLE] = str(jobs)
     torch.set_num_threads(threads)
     # tqdm's default lock is a semaphore, which Python reports as leaked when a worker is ended.
     std.tqdm.set_lock(threading.RLock())
