@@ -128,5 +128,7 @@ def standardized(features: np.ndarray, transform: np.ndarray) -> np.ndarray:
     """Apply an `ObservationNormalizer`'s `transform` to `features`, and return float32."""
     # NumPy is quickest on one row if its operands have that row's shape.
     rows = transform[:, None] if features.ndim == 2 else transform
-    scaled = (features - rows[0]) * rows[1]
-    return np.minimum(np.maximum(scaled, rows[2]), rows[3]).astype(np.float32)
+    # One expression, so that a large batch's temporary arrays are freed as it goes.
+    return np.minimum(np.maximum((features - rows[0]) * rows[1], rows[2]), rows[3]).astype(
+        np.float32
+    )

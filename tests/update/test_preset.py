@@ -55,9 +55,10 @@ def test_no_choice_jumps_with_the_budget(env):
     layouts = PPOModule(env).live_run.layouts
     budgets = np.geomspace(1e3, 1e9, 700).astype(int)
     recipes = [preset.choose(Settings(total_timesteps=n), layouts, None) for n in budgets]
+    named = [name for name, value in recipes[0].items() if isinstance(value, str)]
     for before, after in itertools.pairwise(recipes):
         # Sizes go in whole blocks of 64 samples.
-        for name in before.keys() - {"batch_size", "n_steps", "network.activation"}:
+        for name in before.keys() - {"batch_size", "n_steps", *named}:
             assert after[name] == pytest.approx(before[name], rel=0.11)
         assert after["batch_size"] - before["batch_size"] in (0, 64)
 
@@ -165,6 +166,7 @@ def test_thousands_of_environments_get_the_recipe_of_robot_learning():
 def test_no_number_jumps_with_the_environments(budget):
     recipes = [chosen_for(n_envs, budget) for n_envs in range(24, 104)]
     recipes += [chosen_for(int(n_envs), budget) for n_envs in np.geomspace(104, 8192, 80)]
+    named = [name for name, value in recipes[0].items() if isinstance(value, str)]
     for before, after in itertools.pairwise(recipes):
         for name in ("n_steps", "batch_size", "learning_rate", "gamma", "gae_lambda", "target_kl"):
             assert after[name] == pytest.approx(before[name], rel=0.35), name

@@ -20,11 +20,11 @@ from ppo_lightning.update.extension import SMOOTHNESS, Extension, ExtensionConte
 from ppo_lightning.update.objective import Minibatch
 
 # The advantages are standardised, so these weights suit any task. The least has no effect.
-_FIRST_WEIGHT, _LEAST_WEIGHT, _LARGEST_WEIGHT = 0.02, 1e-3, 100.0
+_FIRST_WEIGHT, _LEAST_WEIGHT, _LARGEST_WEIGHT = 0.05, 1e-3, 100.0
 # The weight aims this share below the limit, since the rate wanders around its aim.
 _MARGIN = 0.25
-# How far the weight's logarithm can move over the whole run, and the least and most in one rollout.
-_GAIN, _LEAST_GAIN, _MOST_GAIN = 40.0, 0.1, 0.7
+# How far the weight's logarithm can move over the whole run, and the most in one rollout.
+_GAIN, _MOST_GAIN = 16.0, 0.7
 # The weight of the latest deterministic episodes in the estimate of their rate.
 _SMOOTHING = 0.4
 _MOST_MEASURED = 4096
@@ -93,11 +93,16 @@ class ActionRatePenalty(Extension):
         if not (limit and self._policies[group].layout.actions.n_gaussian):
             return
         self._rates[group] = self._measured[group]
-        share = sum(one.samples for one in seen) / self._settings.total_timesteps
-        gain = np.clip(_GAIN * share, _LEAST_GAIN, _MOST_GAIN)
-        excess = math.log(max(self.ratio * self._rates[group], 1e-12) / ((1 - _MARGIN) * limit))
+        budget, aim = self._settings.total_timesteps, (1 - _MARGIN) * limit
+        share = sum(one.samples for one in seen) / budget
+        # The weight moves slowly at first, when a large one would keep the task from being learned.
+        gain = min(_GAIN * share * 2 * self._state.env_steps / budget, _MOST_GAIN)
+        excess = math.log(max(self.ratio * self._rates[group], 1e-12) / aim)
         weight = self._weights[group] * math.exp(gain * np.clip(excess, -0.5, 1))
-        self._weights[group] = float(np.clip(weight, _LEAST_WEIGHT, _LARGEST_WEIGHT))
+        # Chatter sets in abruptly, and a few episodes can miss it. So the penalty goes away only if
+        # the rate on the rollout's states, which is an upper bound, is low enough too.
+        least = _FIRST_WEIGHT if self._rates[group] > aim else _LEAST_WEIGHT
+        self._weights[group] = float(np.clip(weight, least, _LARGEST_WEIGHT))
 
     def note_probe(self, action_rate: float) -> None:
         """Update `ratio` from the action rate of some deterministic episodes."""
