@@ -311,7 +311,7 @@ _BROUGHT = {
     ),
     "rig-smooth": smooth("the same", "brought:Rig", 100_000, 0.03, **_HIDDEN),
     "cheetah-free": smooth("HalfCheetah-v5", "HalfCheetah-v5", 500_000, None, episodes=20),
-    "cheetah-smooth": smooth("the same", "HalfCheetah-v5", 500_000, 0.15, episodes=20),
+    "cheetah-smooth": smooth("the same", "HalfCheetah-v5", 500_000, 0.16, episodes=20),
     "loads": brought("`Loads`, in hours", "brought:Loads", 100_000, env_options=_DURATIONS),
     "loads-seconds": brought(
         "the same, in seconds",

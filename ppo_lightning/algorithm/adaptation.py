@@ -5,8 +5,9 @@ import numpy as np
 # The first factor on a trained actor's learning rate. It has little noise, so a step of the usual
 # size would move it very far.
 FIRST_RATE_FACTOR = 0.03
-# The largest such factor. Where nothing is left to learn, no rate reaches the KL target.
-_LARGEST_RATE_FACTOR = 10
+# The largest such factor, which falls to 1 by this share of the run. Later on, a larger one would
+# undo the decay of the learning rate, which lets the policy settle.
+_LARGEST_RATE_FACTOR, _RAISES_UNTIL = 10, 0.25
 # Noise is costly if it loses this share of the rewards' spread, or ends episodes in so many steps.
 _COSTLY_LOSS, _SHORT_EPISODE = 0.3, 500
 
@@ -26,13 +27,17 @@ def sparsity(rewards: np.ndarray, last: np.ndarray) -> float:
     return float(min(max(commonest, change), 1))
 
 
-def rate_factor(before: float, kl: float, target_kl: float, was_cut_short: bool) -> float:
+def rate_factor(
+    before: float, kl: float, target_kl: float, was_cut_short: bool, progress: float
+) -> float:
     """Return the next factor on the actor's learning rate, given the last update's KL.
 
-    It aims at half of `target_kl`, taking the KL to grow with the square of the rate.
+    It aims at half of `target_kl`, taking the KL to grow with the square of the rate. `progress`
+    is the share of training that is done.
     """
     change = 0.5 if was_cut_short else np.clip(np.sqrt(target_kl / (2 * kl + 1e-12)), 0.5, 1.5)
-    return float(min(before * change, _LARGEST_RATE_FACTOR))
+    largest = _LARGEST_RATE_FACTOR ** max(1 - progress / _RAISES_UNTIL, 0)
+    return float(min(before * change, largest))
 
 
 def cost_of_noise(

@@ -95,7 +95,8 @@ class AdaptiveSettings:
         """
         state, settings, group = self._state, self._settings, self._group
         if settings.update.fit_actor_rate and settings.target_kl:
-            outcome = kl, settings.target_kl, was_cut_short
+            progress = state.env_steps / settings.total_timesteps
+            outcome = kl, settings.target_kl, was_cut_short, progress
             state.actor_rates[group] = rate_factor(self.actor_rate, *outcome)
         if self._noise_factor:
             state.noise_factors[group] = self._noise_factor

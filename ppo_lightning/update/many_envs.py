@@ -1,7 +1,7 @@
 """Moves the preset's choices toward the recipe of robot learning, as the environments grow many.
 
 Thousands of environments give a rollout so large that a few big minibatches learn more from it than
-many small ones. Each number moves continuously, and each switch changes halfway.
+many small ones. Each number moves continuously, and each switch changes once.
 """
 
 import math
@@ -57,7 +57,7 @@ def for_many_envs(
         "gae_lambda": with_horizon("gae_lambda", 20),
         "exploration.novelty": fading(recipe["exploration.novelty"]),
     }
-    if share >= 0.5:
+    if share == 1:
         changes["update.recompute_advantages"] = False
     if "exploration.noise_exponent" in recipe:
         changes["exploration.noise_exponent"] = fading(recipe["exploration.noise_exponent"])

@@ -45,6 +45,20 @@ def test_the_penalty_is_the_change_of_the_predicted_action_as_a_share_of_its_ran
     assert rate == pytest.approx(np.mean(changes), rel=0.01)
 
 
+def test_an_advantage_pays_for_the_changes_that_follow_it_in_its_episode():
+    settings = {"n_envs": 1, "n_epochs": 1, "learning_rate": 1e-12, "gamma": 0.5, "gae_lambda": 1}
+    module = small(chasing, normalize={"observations": False}, **settings, **LIMITED)
+    seen = watch(module, max_epochs=1)
+    rollout, weight = seen.rollouts[0], seen.metrics[0]["train/smoothness_weight"]
+    episodes = rollout.observations.features[:32].reshape(4, 8, 1).numpy()
+    span = np.ptp([module.action_space.low, module.action_space.high])
+    changes = np.stack([abs(np.diff(module.predict(one)[0][:, 0])) / span for one in episodes])
+    excess = changes - changes.mean()
+    expected = [[-weight * one[t:] @ 0.5 ** np.arange(7 - t) for t in range(8)] for one in excess]
+    found = rollout.advantage_shift.reshape(4, 8).numpy()
+    assert found == pytest.approx(np.array(expected), abs=np.abs(expected).max() / 100)
+
+
 @pytest.mark.parametrize("network", [{}, {"memory": "gru"}])
 def test_a_resume_is_exact(network):
     def module():

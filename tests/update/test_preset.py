@@ -175,6 +175,15 @@ def test_no_number_jumps_with_the_environments(budget):
 @pytest.mark.parametrize(("first_rate", "direction"), [(1e-4, 1), (1e-2, -1)])
 def test_the_actors_rate_is_raised_or_lowered_toward_the_kl_target(first_rate, direction, engine):
     settings = {"learning_rate": first_rate, "target_kl": 0.01, "update": {"fit_actor_rate": True}}
-    module = small("Pendulum-v1", total_timesteps=640, engine=engine, **settings)
-    rates = watch(module).series("train/learning_rate")
+    module = small("Pendulum-v1", total_timesteps=64_000, engine=engine, **settings)
+    rates = watch(module, max_epochs=10).series("train/learning_rate")
     assert rates[0] == first_rate and direction * math.log(rates[-1] / first_rate) > math.log(2)
+
+
+def test_late_in_a_run_the_actors_rate_is_never_above_its_schedule():
+    settings = {"learning_rate": 1e-5, "target_kl": 0.01, "update": {"fit_actor_rate": True}}
+    module = small("Pendulum-v1", total_timesteps=1280, **settings)
+    rates = watch(module, max_epochs=-1).series("train/learning_rate")
+    assert max(rates) > 2e-5 and rates[len(rates) // 2 :] == pytest.approx(
+        [1e-5] * (len(rates) // 2)
+    )

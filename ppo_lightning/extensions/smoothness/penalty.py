@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppo_lightning.algorithm.advantages import discounted_sum
 from ppo_lightning.envs.spaces.actions import UNBOUNDED
 from ppo_lightning.envs.spaces.arrays import like
 from ppo_lightning.policy.modes import evaluating
@@ -22,12 +23,12 @@ from ppo_lightning.update.objective import Minibatch
 # The advantages are standardised, so these weights suit any task. The least has no effect.
 _FIRST_WEIGHT, _LEAST_WEIGHT, _LARGEST_WEIGHT = 0.05, 1e-3, 100.0
 # The weight aims this share below the limit, since the rate wanders around its aim.
-_MARGIN = 0.25
+_MARGIN = 0.1
 # How far the weight's logarithm can move over the whole run, and the most in one rollout.
 _GAIN, _MOST_GAIN = 16.0, 0.7
 # The weight of the latest deterministic episodes in the estimate of their rate.
 _SMOOTHING = 0.4
-_MOST_MEASURED = 4096
+_CHUNK_SIZE = 4096
 
 
 class ActionRatePenalty(Extension):
@@ -50,22 +51,29 @@ class ActionRatePenalty(Extension):
         self._rates, self._measured = [0.0] * len(self._policies), dict[int, float]()
         self.ratio, self.probed_at = 1.0, 0
 
-    def shift(self, group: int, rollout: Rollout, undo: ExitStack) -> None:
-        """Keep the rollout's inputs for `loss`, and measure the rate on its states."""
+    def shift(self, group: int, rollout: Rollout, undo: ExitStack) -> Tensor | None:
+        """Measure the rate on the rollout's states, and charge each action for what follows it.
+
+        The gradient of `loss` holds the states fixed, so it can only make the same motion weaker.
+        This charge is the other half of the rate's gradient, which favours a calmer motion.
+        """
         policy = self._policies[group]
         self._rollout, self._inputs = rollout, policy.normalize(rollout.observations)
         self._weight = rollout.log_probs.new_full((), self._weights[group])
         self._scales = like(_shares_of_range(policy), rollout.log_probs).to(rollout.log_probs)
         if not len(self._scales):
-            return
-        stride = math.ceil(rollout.n_samples / _MOST_MEASURED)
-        rows = torch.arange(0, rollout.n_samples, stride, device=policy.device)
+            return None
+        chunks = torch.arange(rollout.n_samples, device=policy.device).split(_CHUNK_SIZE)
         with torch.no_grad(), evaluating(policy):
-            own = float(self._rate(policy, rows, is_clipped=True))
-        self._measured[group] = float(np.mean(self._processes.exchange(own)))
+            changes = torch.cat([self._changes(policy, rows, is_clipped=True) for rows in chunks])
+        rate = _mean_where(changes, ~rollout.terminated)
+        self._measured[group] = float(np.mean(self._processes.exchange(float(rate))))
+        excess = (changes - rate) * ~rollout.terminated
+        decay = rollout.discounts * rollout.gae_lambda * ~rollout.last
+        return -self._weight * discounted_sum(excess, decay.to(excess))
 
-    def _rate(self, policy: Policy, rows: Tensor, is_clipped: bool) -> Tensor:
-        """Return the mean change of the most likely action from these samples to the next ones."""
+    def _changes(self, policy: Policy, rows: Tensor, is_clipped: bool) -> Tensor:
+        """Return how far the most likely action changes from each of these samples to the next."""
         rollout, actions = self._rollout, policy.layout.actions
         both = torch.cat([rows, rollout.successor[rows]])
         states = None if rollout.states is None else rollout.states[both, : policy.actor.state_size]
@@ -73,15 +81,14 @@ class ActionRatePenalty(Extension):
         modes = modes[:, len(actions.segments) :]
         if is_clipped:
             modes = modes.clamp(*like(actions.gaussian_bounds, modes).to(modes))
-        changes = (modes[len(rows) :] - modes[: len(rows)]).abs() @ self._scales
-        goes_on = ~rollout.terminated[rows]
-        return (changes * goes_on).sum() / goes_on.sum().clamp(min=1)
+        return (modes[len(rows) :] - modes[: len(rows)]).abs() @ self._scales
 
     def loss(self, group: int, minibatch: Minibatch, outputs: Outputs) -> dict[str, Tensor]:
         if not len(self._scales):
             return {}
         # Unclipped, or a jump from one bound to the other would have no gradient.
-        rate = self._rate(self._policies[group], minibatch.rows, is_clipped=False)
+        changes = self._changes(self._policies[group], minibatch.rows, is_clipped=False)
+        rate = _mean_where(changes, ~self._rollout.terminated[minibatch.rows])
         return {"smoothness_loss": self._weight * rate}
 
     def conclude(self, group: int) -> dict[str, float]:
@@ -120,6 +127,10 @@ class ActionRatePenalty(Extension):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._weights, self._rates = list(state["weights"]), list(state["rates"])
         self.ratio, self.probed_at = state["ratio"], state["probed_at"]
+
+
+def _mean_where(values: Tensor, counts: Tensor) -> Tensor:
+    return (values * counts).sum() / counts.sum().clamp(min=1)
 
 
 def _shares_of_range(policy: Policy) -> np.ndarray:
