@@ -51,7 +51,7 @@ def test_an_advantage_pays_for_the_changes_that_follow_it_in_its_episode():
     seen = watch(module, max_epochs=1)
     rollout, weight = seen.rollouts[0], seen.metrics[0]["train/smoothness_weight"]
     episodes = rollout.observations.features[:32].reshape(4, 8, 1).numpy()
-    span = np.ptp([module.action_space.low, module.action_space.high])
+    span = np.ptp([chasing().action_space.low, chasing().action_space.high])
     changes = np.stack([abs(np.diff(module.predict(one)[0][:, 0])) / span for one in episodes])
     excess = changes - changes.mean()
     expected = [[-weight * one[t:] @ 0.5 ** np.arange(7 - t) for t in range(8)] for one in excess]

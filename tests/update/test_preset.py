@@ -166,7 +166,6 @@ def test_thousands_of_environments_get_the_recipe_of_robot_learning():
 def test_no_number_jumps_with_the_environments(budget):
     recipes = [chosen_for(n_envs, budget) for n_envs in range(24, 104)]
     recipes += [chosen_for(int(n_envs), budget) for n_envs in np.geomspace(104, 8192, 80)]
-    named = [name for name, value in recipes[0].items() if isinstance(value, str)]
     for before, after in itertools.pairwise(recipes):
         for name in ("n_steps", "batch_size", "learning_rate", "gamma", "gae_lambda", "target_kl"):
             assert after[name] == pytest.approx(before[name], rel=0.35), name

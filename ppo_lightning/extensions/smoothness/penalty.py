@@ -23,7 +23,9 @@ from ppo_lightning.update.objective import Minibatch
 # The advantages are standardised, so these weights suit any task. The least has no effect.
 _FIRST_WEIGHT, _LEAST_WEIGHT, _LARGEST_WEIGHT = 0.05, 1e-3, 100.0
 # The weight aims this share below the limit, since the rate wanders around its aim.
-_MARGIN = 0.1
+_MARGIN = 0.15
+# The weight eases off where the rate is under this share of its aim.
+_EASES_BELOW = 2 / 3
 # How far the weight's logarithm can move over the whole run, and the most in one rollout.
 _GAIN, _MOST_GAIN = 16.0, 0.7
 # The weight of the latest deterministic episodes in the estimate of their rate.
@@ -49,6 +51,7 @@ class ActionRatePenalty(Extension):
         self._weights = [_FIRST_WEIGHT] * len(self._policies)
         # On the states of the last committed rollout, and of the one that is being learned from.
         self._rates, self._measured = [0.0] * len(self._policies), dict[int, float]()
+        self._in_force = dict[int, float]()
         self.ratio, self.probed_at = 1.0, 0
 
     def shift(self, group: int, rollout: Rollout, undo: ExitStack) -> Tensor | None:
@@ -59,7 +62,6 @@ class ActionRatePenalty(Extension):
         """
         policy = self._policies[group]
         self._rollout, self._inputs = rollout, policy.normalize(rollout.observations)
-        self._weight = rollout.log_probs.new_full((), self._weights[group])
         self._scales = like(_shares_of_range(policy), rollout.log_probs).to(rollout.log_probs)
         if not len(self._scales):
             return None
@@ -68,6 +70,8 @@ class ActionRatePenalty(Extension):
             changes = torch.cat([self._changes(policy, rows, is_clipped=True) for rows in chunks])
         rate = _mean_where(changes, ~rollout.terminated)
         self._measured[group] = float(np.mean(self._processes.exchange(float(rate))))
+        self._in_force[group] = self._damped_weight(group)
+        self._weight = rollout.log_probs.new_full((), self._in_force[group])
         excess = (changes - rate) * ~rollout.terminated
         decay = rollout.discounts * rollout.gae_lambda * ~rollout.last
         return -self._weight * discounted_sum(excess, decay.to(excess))
@@ -92,24 +96,40 @@ class ActionRatePenalty(Extension):
         return {"smoothness_loss": self._weight * rate}
 
     def conclude(self, group: int) -> dict[str, float]:
-        return {"smoothness_weight": self._weights[group]} if group in self._measured else {}
+        return {"smoothness_weight": self._in_force[group]} if group in self._in_force else {}
 
     def commit(self, group: int, seen: Sequence[RolloutStatistics]) -> None:
         """Raise the weight if the estimated rate is over its aim, and lower it if it is under."""
-        limit = self._settings.update.max_action_rate
-        if not (limit and self._policies[group].layout.actions.n_gaussian):
+        if group not in self._measured:
             return
-        self._rates[group] = self._measured[group]
-        budget, aim = self._settings.total_timesteps, (1 - _MARGIN) * limit
+        self._rates[group], budget = self._measured[group], self._settings.total_timesteps
         share = sum(one.samples for one in seen) / budget
         # The weight moves slowly at first, when a large one would keep the task from being learned.
         gain = min(_GAIN * share * 2 * self._state.env_steps / budget, _MOST_GAIN)
-        excess = math.log(max(self.ratio * self._rates[group], 1e-12) / aim)
-        weight = self._weights[group] * math.exp(gain * np.clip(excess, -0.5, 1))
+        change = math.exp(gain * np.clip(self._log_excess(group), -0.5, 1))
+        self._weights[group] = self._bounded(group, self._weights[group] * change)
+
+    def _damped_weight(self, group: int) -> float:
+        """Return the weight for this rollout, which eases off if the rate is far under its aim.
+
+        The slow weight alone would overshoot, and could still the policy altogether.
+        """
+        easing = math.exp(2 * min(self._log_excess(group) - math.log(_EASES_BELOW), 0))
+        return self._bounded(group, self._weights[group] * easing)
+
+    @property
+    def _aim(self) -> float:
+        return (1 - _MARGIN) * (self._settings.update.max_action_rate or math.inf)
+
+    def _log_excess(self, group: int) -> float:
+        """Return the logarithm of the deterministic policy's estimated rate over its aim."""
+        return math.log(max(self.ratio * self._measured[group] / self._aim, 1e-12))
+
+    def _bounded(self, group: int, weight: float) -> float:
         # Chatter sets in abruptly, and a few episodes can miss it. So the penalty goes away only if
         # the rate on the rollout's states, which is an upper bound, is low enough too.
-        least = _FIRST_WEIGHT if self._rates[group] > aim else _LEAST_WEIGHT
-        self._weights[group] = float(np.clip(weight, least, _LARGEST_WEIGHT))
+        least = _FIRST_WEIGHT if self._measured[group] > self._aim else _LEAST_WEIGHT
+        return float(np.clip(weight, least, _LARGEST_WEIGHT))
 
     def note_probe(self, action_rate: float) -> None:
         """Update `ratio` from the action rate of some deterministic episodes."""
