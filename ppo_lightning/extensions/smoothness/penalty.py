@@ -24,8 +24,6 @@ from ppo_lightning.update.objective import Minibatch
 _FIRST_WEIGHT, _LEAST_WEIGHT, _LARGEST_WEIGHT = 0.05, 1e-3, 100.0
 # The weight aims this share below the limit, since the rate wanders around its aim.
 _MARGIN = 0.15
-# The weight eases off where the rate is under this share of its aim.
-_EASES_BELOW = 2 / 3
 # How far the weight's logarithm can move over the whole run, and the most in one rollout.
 _GAIN, _MOST_GAIN = 16.0, 0.7
 # The weight of the latest deterministic episodes in the estimate of their rate.
@@ -110,12 +108,13 @@ class ActionRatePenalty(Extension):
         self._weights[group] = self._bounded(group, self._weights[group] * change)
 
     def _damped_weight(self, group: int) -> float:
-        """Return the weight for this rollout, which eases off if the rate is far under its aim.
+        """Return the weight for this rollout, which also follows the latest rate at once.
 
-        The slow weight alone would overshoot, and could still the policy altogether.
+        This is the proportional term of a PI controller. The integral alone would overshoot, and
+        could still the policy altogether.
         """
-        easing = math.exp(2 * min(self._log_excess(group) - math.log(_EASES_BELOW), 0))
-        return self._bounded(group, self._weights[group] * easing)
+        factor = min(math.exp(2 * self._log_excess(group)), 2)
+        return self._bounded(group, self._weights[group] * factor)
 
     @property
     def _aim(self) -> float:
