@@ -151,7 +151,7 @@ if __name__ == "__main__":
     usual = [name for name in LIBRARIES if name != "rl-tools PPO" or os.getenv("RL_TOOLS_PYTHON")]
     parser.add_argument("envs", nargs="*", help=f"any of {', '.join(SCORES)}; all by default")
     parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=usual)
-    parser.add_argument("--limit", type=int, default=120, help="the seconds before a run gives up")
+    parser.add_argument("--limit", type=int, default=90, help="the seconds before a run gives up")
     parser.add_argument("--seed", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.seed is not None:
