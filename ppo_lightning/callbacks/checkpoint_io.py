@@ -16,12 +16,25 @@ def save_atomically(trainer: Trainer) -> None:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
 
 
+def allow_objects(trainer: Trainer) -> None:
+    """Let the Trainer resume from a checkpoint that holds Python objects, which can run code."""
+    save_atomically(trainer)
+    if isinstance(plugin := trainer.strategy.checkpoint_io, AtomicCheckpointIO):
+        plugin.allows_objects = True
+
+
 class AtomicCheckpointIO(TorchCheckpointIO):
     """Writes checkpoints atomically, and reads them with the library's checks and migrations.
 
     Lightning's own plugin writes through the system's temporary folder, and hides a
     `PermissionError`.
+
+    Attributes:
+        allows_objects: Whether to load Python objects even without `weights_only=False`, which
+            `Trainer.fit` does not take in Lightning 2.5.
     """
+
+    allows_objects = False
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
@@ -36,4 +49,4 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     def load_checkpoint(
         self, path: Any, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        return read_checkpoint(path, weights_only is not False)
+        return read_checkpoint(path, weights_only is not False and not self.allows_objects)

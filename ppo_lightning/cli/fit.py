@@ -22,9 +22,10 @@ def add_arguments(parser: Parser) -> None:
 
 def run(options: Namespace, given: MergedConfig) -> None:
     """Start or resume training. With `--print_config`, print the full config and exit instead."""
+    from ppo_lightning.callbacks.checkpoint_io import allow_objects
     from ppo_lightning.checkpoint.file import file_in
     from ppo_lightning.cli.launch.fitting import prepare_fit, trainer_section
-    from ppo_lightning.cli.launch.modules import seeding, weights_only_kwargs
+    from ppo_lightning.cli.launch.modules import seeding
 
     if options.print_config:
         config = {
@@ -38,7 +39,9 @@ def run(options: Namespace, given: MergedConfig) -> None:
     options.ckpt_path = file_in(options.ckpt_path, ["last"])
     with seeding(options):
         trainer, module = prepare_fit(options, given)
-        trainer.fit(module, ckpt_path=options.ckpt_path, **weights_only_kwargs(options))
+        if not options.weights_only:
+            allow_objects(trainer)
+        trainer.fit(module, ckpt_path=options.ckpt_path)
 
 
 def _as_resumed(options: Namespace, given: MergedConfig, trainer: dict[str, Any]) -> dict[str, Any]:

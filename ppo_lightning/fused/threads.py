@@ -1,6 +1,7 @@
 """Runs the update's kernels on several threads, for as long as there are free cores for them."""
 
 import concurrent.futures
+import contextlib
 import functools
 import os
 import time
@@ -67,7 +68,8 @@ class KernelThreads:
         if n_parts == 1:
             return calls[0]()
         # Also for one call, as a product may round differently on BLAS's own threads.
-        with self._libraries.limit(limits=1):
+        is_threaded = any(one.num_threads > 1 for one in self._libraries.lib_controllers)
+        with self._libraries.limit(limits=1) if is_threaded else contextlib.nullcontext():
             return calls[0]() if len(calls) == 1 else self._side_by_side(calls, barrier)
 
     def _side_by_side(self, calls: Sequence[Callable[[], T]], barrier: np.ndarray | None) -> T:

@@ -58,6 +58,7 @@ def test_a_missing_extra_gives_its_line(env, package, extra, monkeypatch):
         PPOModule(env)
 
 
+@pytest.mark.skipif(gymnasium.__version__.startswith("1.1."), reason="it has not moved there")
 @pytest.mark.filterwarnings("ignore:.*out of date")
 def test_an_id_that_has_moved_is_not_blamed_on_an_extra():
     with pytest.raises(PPOError, match="cannot be made: .* moved to the gymnasium-robotics"):

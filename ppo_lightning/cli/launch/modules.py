@@ -32,17 +32,9 @@ def named_class(name: str | type | None) -> type[PPOModule]:
     return cls
 
 
-def weights_only_kwargs(options: Namespace) -> dict[str, Any]:
-    """Return `weights_only=False` as keyword arguments if the user asked for it.
-
-    Otherwise return none, because `fit` of Lightning 2.5 lacks the argument.
-    """
-    return {"weights_only": False} if not options.weights_only else {}
-
-
 def checkpoint_of(options: Namespace) -> dict[str, Any]:
     """Read the checkpoint that `--ckpt_path` names, respecting `--weights_only`."""
-    return read_checkpoint(options.ckpt_path, **weights_only_kwargs(options))
+    return read_checkpoint(options.ckpt_path, options.weights_only)
 
 
 def class_of_run(
@@ -100,9 +92,8 @@ def _load(options: Namespace, given: MergedConfig) -> PPOModule:
             raise
         trained_by, cls = checkpoint[SECTION]["run"]["trained_by"], PPOModule
         print(f"Loading as PPOModule. For {trained_by}'s methods, add --module.", file=sys.stderr)
-    arguments = given.inference_arguments(
-        cls, checkpoint["hyper_parameters"]
-    ) | weights_only_kwargs(options)
+    arguments = given.inference_arguments(cls, checkpoint["hyper_parameters"])
+    arguments |= {"weights_only": options.weights_only}
     seed = options.seed_everything
     is_new = seed is not False and seed != checkpoint["hyper_parameters"]["seed"]
     if is_new and arguments.get("seed") is None:
