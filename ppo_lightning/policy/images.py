@@ -55,7 +55,7 @@ class PixelScaling(nn.Module):
         else:
             planes = images.reshape(-1, *self.shape).unbind(1)
         images = torch.cat(planes, 3)
-        return images.to(self.scale.dtype).mul_(self.scale).permute(0, 3, 1, 2)
+        return (images.to(self.scale.dtype) * self.scale).permute(0, 3, 1, 2)
 
 
 class ConvolutionStack(nn.Sequential):

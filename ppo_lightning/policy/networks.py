@@ -47,7 +47,7 @@ class Network(nn.Module):
         body = self.body
         # The features may be shared with the rollout or the other network, so a body that might
         # change them in place gets a copy. Nested features are copies already.
-        only_reads = type(body) is nn.Sequential and type(next(iter(body), None)) is nn.Linear
+        only_reads = type(body) is nn.Sequential and len(body) and type(body[0]) is nn.Linear
         return body(
             features if only_reads or isinstance(features, dict | tuple) else features.clone()
         )

@@ -202,6 +202,7 @@ def test_success_gives_the_success_rate_if_it_is_a_flag(info, rate, options):
     assert small(env, env_options=options).evaluate(1).success_rate == rate
 
 
+@pytest.mark.skipif(gymnasium.__version__.startswith("1.1."), reason="it needs a later Gymnasium")
 def test_gymnasium_robotics_has_a_success_rate():
     options = {"info_keys": ["success"], "max_episode_steps": 3}
     found = PPOModule("gymnasium_robotics:PointMaze_UMaze-v3", env_options=options).evaluate(1)

@@ -153,8 +153,9 @@ def test_a_native_batch_has_the_time_limit_that_was_asked_for(monkeypatch):
         batch = SyncVectorEnv([lambda: one(Counter(-1))] * num_envs)
         # As a batch of its own, which shows no single environment.
         hidden = VectorEnv()
-        for name in ("num_envs", "single_observation_space", "single_action_space", "metadata"):
+        for name in ("num_envs", "single_observation_space", "single_action_space"):
             setattr(hidden, name, getattr(batch, name))
+        hidden.metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.NEXT_STEP}
         hidden.reset, hidden.step = batch.reset, batch.step
         return hidden
 

@@ -79,6 +79,9 @@ class CudasRules(TorchFunctionMode):
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
         elif name in ("numpy", "cpu"):
             return function(args[0].clone() if far else args[0], **kwargs)
+        elif name == "_cudnn_rnn_flatten_weight":
+            # A CUDA build of PyTorch would move an RNN's weights into one block on the GPU.
+            return None
         elif name == "__deepcopy__":
             return _place(function(*args), is_far(args[0]))
         elif name == "to":

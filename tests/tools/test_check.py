@@ -10,6 +10,8 @@ from tests.support.command import run
 from tests.support.envs import Bandit, Tamper, cartpole, crash
 from tests.support.games import Nim
 
+TAXI = max(name for name in gymnasium.registry if name.startswith("Taxi-"))
+
 
 @pytest.fixture(autouse=True)
 def briefly(monkeypatch):
@@ -67,9 +69,11 @@ def test_episodes_that_never_end_are_named(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "env", ["CartPole-v1", pendulum, "Taxi-v4", "Blackjack-v1", "BipedalWalker-v3", Nim]
+    "env", ["CartPole-v1", pendulum, TAXI, "Blackjack-v1", "BipedalWalker-v3", Nim]
 )
-def test_a_sound_environment_has_no_problem(env):
+def test_a_sound_environment_has_no_problem(env, monkeypatch):
+    # Taxi's reward is rare, so a slow machine needs longer to meet it.
+    monkeypatch.setattr(checking, "_PATIENT_SECONDS", 20)
     assert check(env, seed=0).problems == []
 
 
