@@ -56,7 +56,7 @@ _IDLE_METHODS = {
     *("__init__", "__new__", "__init_subclass__", "__post_init__", "__annotate_func__", "__del__"),
     *("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__"),
     *("__setattr__", "__delattr__", "__dir__", "__repr__", "__str__", "__eq__", "__hash__"),
-    "__replace__",
+    *("__replace__", "__class_getitem__"),
 }
 _ABSENT = object()
 
