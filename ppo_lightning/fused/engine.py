@@ -111,7 +111,8 @@ class FusedEngine(Engine):
         `thread` has its own.
         """
         elements = [element_capacity(np.asarray(one.counts), samples) for one in sets]
-        known = self._builders.get(key := (thread, *outputs))
+        key: tuple[int | GraphValue, ...] = (thread, *outputs)
+        known = self._builders.get(key)
         if (
             known is None
             or known.program.capacity < samples

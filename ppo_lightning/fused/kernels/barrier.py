@@ -39,7 +39,7 @@ def wait_for_all(barrier: np.ndarray, thread: int) -> None:
     store_shared(barrier[thread], reached)  # type: ignore[call-arg]
     for other in range(len(barrier)):
         spins = 0
-        while load_shared(barrier[other]) < reached:  # type: ignore[call-arg]
+        while load_shared(barrier[other]) < reached:
             spins += 1
             if spins > _SPINS:
-                call_routine(barrier[thread, _YIELD], spins, spins)  # type: ignore[call-arg]
+                call_routine(barrier[thread, _YIELD], spins, spins)
