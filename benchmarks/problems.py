@@ -4,7 +4,7 @@ import time
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from gymnasium.wrappers import TransformObservation
 from pettingzoo.utils import BaseParallelWrapper
 
@@ -63,7 +63,9 @@ class Chain(gymnasium.Env):
     A move to the left is free, and an episode has 14 steps. The best return is 0.86.
     """
 
-    observation_space, action_space = Discrete(15), Discrete(2)
+    def __init__(self, length=14):
+        self._length = length
+        self.observation_space, self.action_space = Discrete(length + 1), Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -72,8 +74,8 @@ class Chain(gymnasium.Env):
 
     def step(self, action):
         self._place, self._age = max(self._place + 2 * action - 1, 0), self._age + 1
-        arrived = self._place == 14
-        return self._place, arrived - 0.01 * action, arrived, self._age == 14, {}
+        arrived = self._place == self._length
+        return self._place, arrived - 0.01 * action, arrived, self._age == self._length, {}
 
 
 class Inventory(gymnasium.Env):
@@ -177,3 +179,85 @@ class Parking(gymnasium.Env):
         parked = bool(abs(self._state).max() < 0.2)
         reward = 10 * parked - 0.02 * float(action @ action)
         return self._state.astype(np.float32), reward, parked, self._age == 100, {}
+
+
+class ShuffledChain(Chain):
+    """A chain in which the action that moves right differs from cell to cell.
+
+    The best return is 1 - 0.01 * `length`.
+    """
+
+    def __init__(self, length=30):
+        super().__init__(length)
+        self._right = np.random.default_rng(0).integers(2, size=length + 1)
+
+    def step(self, action):
+        return super().step(int(action == self._right[self._place]))
+
+
+class BitFlipping(gymnasium.Env):
+    """Flip one bit at a time, until all match a goal. Only the match is rewarded."""
+
+    def __init__(self, bits=16):
+        pattern = MultiBinary(bits)
+        self.observation_space = Dict(
+            observation=pattern, achieved_goal=pattern, desired_goal=pattern
+        )
+        self.action_space = Discrete(bits)
+
+    def _observe(self):
+        bits = self._bits.copy()
+        return {"observation": bits, "achieved_goal": bits, "desired_goal": self._goal}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._bits, self._goal = self.np_random.integers(0, 2, (2, self.action_space.n), np.int8)
+        self._age = 0
+        return self._observe(), {}
+
+    def step(self, action):
+        self._bits[action] ^= 1
+        self._age += 1
+        matches = self._bits.tobytes() == self._goal.tobytes()
+        return self._observe(), float(matches), matches, self._age == len(self._bits), {}
+
+
+class Game2048(gymnasium.Env):
+    """The game 2048, with a one-hot board. A move that shifts no tile changes nothing."""
+
+    observation_space, action_space = Box(0, 1, (4, 4, 16), np.uint8), Discrete(4)
+    _ONE_HOT = np.eye(16, dtype=np.uint8)
+    # For each move, the cells of each line, starting with the one that the tiles slide toward.
+    _LINES = tuple(np.rot90(np.arange(16).reshape(4, 4), k).tolist() for k in range(4))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._powers = [0] * 16
+        self._add_tile()
+        self._add_tile()
+        return self._ONE_HOT[self._powers].reshape(4, 4, 16), {}
+
+    def _add_tile(self):
+        empty = [cell for cell, power in enumerate(self._powers) if not power]
+        place, size = self.np_random.random(2)
+        self._powers[empty[int(place * len(empty))]] = 1 + int(size < 0.1)
+
+    def _moved(self, action):
+        powers, points = [0] * 16, 0
+        for line in self._LINES[action]:
+            tiles = [self._powers[cell] for cell in line if self._powers[cell]]
+            for place, cell in enumerate(line):
+                if place + 1 < len(tiles) and tiles[place] == tiles[place + 1]:
+                    tiles[place : place + 2] = [tiles[place] + 1]
+                    points += 2 ** tiles[place]
+                if place < len(tiles):
+                    powers[cell] = tiles[place]
+        return powers, points
+
+    def step(self, action):
+        powers, points = self._moved(action)
+        if powers != self._powers:
+            self._powers = powers
+            self._add_tile()
+        is_over = all(self._powers) and all(self._moved(a)[0] == self._powers for a in (0, 1))
+        return self._ONE_HOT[self._powers].reshape(4, 4, 16), float(points), is_over, False, {}

@@ -8,9 +8,10 @@ import re
 import statistics
 
 import numpy as np
+from disguises import DISGUISES
 from scipy import stats
 from store import ROOT, read_rows, rows_of
-from tasks import ABLATIONS, SUITES, TASKS, jobs_of
+from tasks import ABLATIONS, DISGUISED, SUITES, TASKS, jobs_of
 
 from ppo_lightning.tools.plots import figures
 
@@ -112,10 +113,11 @@ def versions_of(rows):
 
 def returns_table(runs):
     published = "CleanRL", "RL Zoo", "Tianshou"
-    yield ["environment", "steps", "return", "score", "seeds", "version", *published]
+    yield ["environment", "steps", "return", "worst seed", "score", "seeds", "version", *published]
     for _, task, rows in default_runs(runs, "returns"):
-        measured = mean_and_margin(rows), mean_score(task, rows), str(len(rows)), versions_of(rows)
-        yield [task.title, f"{task.steps:,}", *measured, *task.published]
+        worst = number(min(row["scores"]["return"] for row in rows))
+        measured = mean_and_margin(rows), worst, mean_score(task, rows), str(len(rows))
+        yield [task.title, f"{task.steps:,}", *measured, versions_of(rows), *task.published]
 
 
 def locked_table(runs):
@@ -129,6 +131,17 @@ def locked_table(runs):
         failures = f"{sum(score < 0.2 for score in scores)} of {len(scores)}"
         yield ["interquartile mean", "", f"{stats.trim_mean(scores, 0.25):.2f}", versions_of(shown)]
         yield ["runs under 0.2", "", failures, versions_of(shown)]
+
+
+def disguised_table(runs):
+    names = [disguise.__name__ for disguise in DISGUISES]
+    yield ["disguised task", *(f"`{name}`" for name in names)]
+    for task in DISGUISED:
+        cells = []
+        for name in (f"{task}-{name}" for name in names):
+            scores = scores_of(TASKS[name], runs[name].get("default", []))
+            cells.append(f"{statistics.mean(scores):.2f} ({min(scores):.2f})" if scores else "")
+        yield [TASKS[task].title, *cells]
 
 
 def ablations_table(runs, all_rows):
@@ -185,6 +198,7 @@ def with_tables(text, runs, all_rows):
     for header, *body in (
         returns_table(runs),
         locked_table(runs),
+        disguised_table(runs),
         ablations_table(runs, all_rows),
         longer_table(runs, all_rows),
         brought_table(runs),

@@ -23,7 +23,8 @@ from ppo_lightning.checkpoint.file import read_checkpoint
 from ppo_lightning.tools.search.workers import workers
 
 CURVE_POINTS = 25
-PACKAGES = ("brought", "minatar", "minigrid", "mpe2", "pettingzoo", "popgym", "problems", "shimmy")
+PACKAGES = ("brought", "disguises", "gymnasium_robotics", "minatar", "minigrid", "mpe2")
+PACKAGES += ("pettingzoo", "popgym", "problems", "shimmy")
 
 
 class Curve(lightning.Callback):
@@ -81,10 +82,8 @@ def run(job):
     Timed.seconds, started = 0.0, time.perf_counter()
     last = train(job, folder)
     share = Timed.seconds / (time.perf_counter() - started)
-    # EnvPool's environments are ports, so the score is taken in Gymnasium's.
-    env_options = job["settings"].get("env_options", {}) | {"vectorization": "sync"}
     scored = last.with_stem("best") if job["measure"].startswith("best_") else last
-    final = PPOModule.load_from_checkpoint(scored, env_options=env_options, allow_import=PACKAGES)
+    final = PPOModule.load_from_checkpoint(scored, allow_import=PACKAGES)
     scores = getattr(measures, job["measure"])(final, job["episodes"])
     scores |= {"training time in `env.step`, %": 100 * share} if share else {}
     saved = read_checkpoint(last)

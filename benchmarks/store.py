@@ -16,6 +16,7 @@ RESULTS, RUNS = ROOT / "benchmarks/results.jsonl", ROOT / "runs/results"
 # All that decides a score, but for the task's own entry, which each row holds.
 CODE = ["ppo_lightning/**/*.py", "constraints.txt"]
 CODE += [f"benchmarks/{name}.py" for name in ("results", "measures", "problems", "brought", "logs")]
+CODE += ["benchmarks/disguises.py"]
 
 
 def read_rows():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import disguises
 import measures
 import yaml
 
@@ -62,13 +63,17 @@ def published(env, scores, scale=None, steps=1_000_000, episodes=20):
     return untuned(env, steps, scale, episodes)._replace(published=scores)
 
 
-def dm(name, scale, steps=500_000):
-    return untuned(f"shimmy:dm_control/{name}-v0", steps, scale, 10)
+def dm(name, scale, steps=500_000, count=5):
+    """Return a dm_control task in EnvPool, which steps it several times as fast."""
+    env = f"{name.title().replace('-', '').replace('_', '')}-v1"
+    options = {"vectorization": "envpool"}
+    return untuned(env, steps, scale, 20, f"dm_control {name}", count, env_options=options)
 
 
-def minatar(game, steps, scale):
+def minatar(game, steps, scale, episodes=50):
     options = {"kwargs": {"game": game, "use_minimal_action_set": True}}
-    return untuned("minatar.gym:BaseEnv", steps, scale, 50, f"MinAtar {game}", env_options=options)
+    title = f"MinAtar {game}"
+    return untuned("minatar.gym:BaseEnv", steps, scale, episodes, title, env_options=options)
 
 
 def minigrid(name, steps, scale):
@@ -147,15 +152,27 @@ _RETURNS = {
     "dm-cheetah": dm("cheetah-run", (5, 805)),
     "dm-walker": dm("walker-walk", (35, 958)),
     "dm-pendulum": dm("pendulum-swingup", (0, 837)),
+    "finger-spin": dm("finger-spin", (3, 990)),
+    "point-mass": dm("point_mass-easy", (5, 900)),
+    "sparse-swingup": dm("cartpole-swingup_sparse", (0, 840)),
     "doorkey": minigrid("DoorKey-5x5", 60_000, (0.03, 0.965)),
     "key-corridor": minigrid("KeyCorridorS3R1", 100_000, (0.01, 0.95)),
+    "unlock": minigrid("Unlock", 100_000, (0.02, 0.96)),
     "repeat-previous": popgym("RepeatPreviousEasy", (-0.5, 1)),
-    "breakout": minatar("breakout", 300_000, (0.4, 38)),
+    "breakout": minatar("breakout", 2_000_000, (0.4, 38)),
+    "freeway": minatar("freeway", 2_000_000, (0.1, 58), 10),
+    "space-invaders": minatar("space_invaders", 2_000_000, (4, 131)),
+    "seaquest": minatar("seaquest", 2_000_000, None),
+    # A policy that repeats a move which shifts no tile plays on until the cutoff.
+    "2048": untuned("problems:Game2048", 1_000_000, None, 50, "2048", 5),
+    "bits": untuned("problems:BitFlipping", 1_000_000, (0, 1), 200, "flipping 16 bits", 5),
+    "chain-30": untuned("problems:ShuffledChain", 1_000_000, (-0.15, 0.7), 1, "a chain of 30", 5),
     "spread-own": spread("own"),
     "spread-all": spread("central"),
     "chain": untuned("problems:Chain", 200_000, (-0.07, 0.86), 1),
     "inventory": untuned("problems:Inventory", 100_000, (-95_500, 13_900), 100),
     "thermostat": untuned("problems:Thermostat", 100_000, (-78.6, -15), 100),
+    "trading": untuned("problems:Trading", 100_000, (-34.5, 20.7), 500),
     "maze": untuned("problems:Maze", 200_000, (-1, 9.6)),
     "parking-unlocked": untuned("problems:Parking", 200_000, (-1.2, 10), 100),
     "dock": untuned("brought:Dock", 200_000, (-3.3, 8.78), 100, count=5),
@@ -163,9 +180,9 @@ _RETURNS = {
 _MUJOCO = "halfcheetah", "hopper", "walker2d", "swimmer", "ant", "humanoid"
 _DM = [name for name in _RETURNS if name.startswith("dm-")]
 # Their first seeds have led to changes of the preset.
-_NEW_SEEDS = dict.fromkeys(_MUJOCO, seeds(600)) | dict.fromkeys(_DM, seeds(800))
+_NEW_SEEDS = dict.fromkeys(_MUJOCO, seeds(600)) | dict.fromkeys(_DM, seeds(800, 5))
 _NEW_SEEDS |= dict.fromkeys(["spread-own", "spread-all", "inventory", "thermostat"], seeds(500, 5))
-_NEW_SEEDS |= {"pendulum": seeds(500, 5), "hopper": seeds(600, 5), "dm-swingup": seeds(800, 5)}
+_NEW_SEEDS |= {"pendulum": seeds(500, 5), "hopper": seeds(600, 5)}
 _NEW_SEEDS |= dict.fromkeys(["maze", "parking-unlocked"], seeds(700, 5))
 for _name, _seeds in _NEW_SEEDS.items():
     _variants = _RETURNS[_name].variants
@@ -182,20 +199,37 @@ _QUICK = "cartpole", "pendulum", "frozenlake", "taxi", "doorkey", "chain", "inve
 _LONGER = {f"{n}-longer": longer(_RETURNS[n], 4 * _RETURNS[n].steps) for n in (*_QUICK, "maze")}
 _LONGER |= {f"{name}-longer": longer(_RETURNS[name], 3_000_000, seeds(600)) for name in _DM}
 
+_ONE_GOAL = {"kwargs": {"continuing_task": False}}
 # These were scored once, with no look at them before.
 _LOCKED = {
-    "acrobot-short": untuned("Acrobot-v1", 100_000, (-499, -66)),
-    "blackjack": untuned("Blackjack-v1", 100_000, (-0.395, -0.043), 5000),
-    "lunarlander-continuous": untuned("LunarLanderContinuous-v3", 200_000, (-215, 286)),
-    "double-pendulum": untuned("InvertedDoublePendulum-v5", 100_000, (50, 9360), 10),
-    "dm-sparse-swingup": dm("cartpole-swingup_sparse", (0, 840), 200_000),
-    "dm-spin": dm("finger-spin", (3, 990), 200_000),
-    "dm-point": dm("point_mass-easy", (5, 900), 200_000),
-    "unlock": minigrid("Unlock", 100_000, (0.02, 0.96)),
-    "space-invaders": minatar("space_invaders", 200_000, (4, 131)),
-    "position-only": popgym("PositionOnlyCartPoleEasy", (0.11, 1)),
-    "trading": untuned("problems:Trading", 100_000, (-34.5, 20.7), 500),
-    "parking": untuned("problems:Parking", 200_000, (-1.2, 10), 100),
+    "walker-stand": dm("walker-stand", (130, 985), 200_000, 3),
+    "finger-turn": dm("finger-turn_easy", (190, 960), 200_000, 3),
+    "fish-upright": dm("fish-upright", (380, 950), 200_000, 3),
+    "sparse-balance": dm("cartpole-balance_sparse", (58, 1000), 200_000, 3),
+    "reacher": untuned("Reacher-v5", 200_000, (-43.5, -3.6), 100),
+    "pusher": untuned("Pusher-v5", 200_000, (-147, -23), 50),
+    "multi-room": minigrid("MultiRoom-N2-S4", 100_000, (0, 0.85)),
+    "lava-gap": minigrid("LavaGapS7", 100_000, (0, 0.95)),
+    "asterix": minatar("asterix", 200_000, (0.5, 15)),
+    "point-maze": untuned(
+        "gymnasium_robotics:PointMaze_UMaze-v3", 200_000, (0.2, 1), 100, env_options=_ONE_GOAL
+    ),
+}
+
+
+def disguised(task, disguise):
+    factor = disguises.REWARD_FACTOR if disguise is disguises.other_units else 1
+    options = {"env_options": {"wrappers": [f"disguises.{disguise.__name__}"]}}
+    variant = Variant(merged(task.variants["default"].settings, options), seeds(900, 5))
+    scale = tuple(factor * end for end in task.scale)
+    return task._replace(variants={"default": variant}, scale=scale)
+
+
+DISGUISED = "dock", "parking-unlocked", "maze", "mountaincar-continuous-100000", "pendulum"
+_DISGUISED = {
+    f"{name}-{disguise.__name__}": disguised(_RETURNS[name], disguise)
+    for name in DISGUISED
+    for disguise in disguises.DISGUISES
 }
 
 # Each takes one part out of the preset, on the tasks that it is meant for.
@@ -208,12 +242,9 @@ ABLATIONS = {
         {"exploration": {"only_if_sparse": False}},
         ["dock", "dm-cheetah"],
     ),
-    "white noise": (
-        {"exploration": {"noise_exponent": 0}},
-        ["mountaincar-continuous-100000", "maze", "dock"],
-    ),
     "copies in phase": ({"env_options": {"stagger": False}}, ["dm-swingup", "dm-reacher"]),
     "an uncensored Gaussian": ({"network": {"censor_actions": False}}, ["dm-pendulum"]),
+    "no penalty on stalls": ({"exploration": {"avoid_stalls": False}}, ["2048", "key-corridor"]),
     "wide noise whatever it costs": ({"exploration": {"fit_noise": False}}, ["halfcheetah"]),
 }
 for _part, (_changes, _names) in ABLATIONS.items():
@@ -405,9 +436,9 @@ _GAMES = {
     ),
 }
 
-# Each of the first four suites is a table of docs/results.md.
+# Each of the first five suites is a table of docs/results.md.
 SUITES = {"returns": _RETURNS, "locked": _LOCKED, "longer": _LONGER, "brought": _BROUGHT}
-SUITES |= {"checks": _CHECKS, "games": _GAMES}
+SUITES |= {"disguised": _DISGUISED, "checks": _CHECKS, "games": _GAMES}
 TASKS = {name: task for suite in SUITES.values() for name, task in suite.items()}
 
 

@@ -36,7 +36,7 @@ def chain_rows(results, variant, version, code, score):
 def test_a_table_shows_only_tasks_with_rows_and_gives_their_seeds_and_version(results):
     rows = chain_rows(results, "default", "0.3.0", "old", 0.86)[:2]
     _, *body = results.report.returns_table(results.report.latest_runs(rows))
-    assert body == [["Chain", "200,000", "0.86 ± 0", "1.00", "2", "0.3.0", "", "", ""]]
+    assert body == [["Chain", "200,000", "0.86 ± 0", "0.86", "1.00", "2", "0.3.0", "", "", ""]]
 
 
 def test_an_ablation_is_compared_with_the_default_of_its_own_version(results):

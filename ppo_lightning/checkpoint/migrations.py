@@ -131,15 +131,25 @@ def _gather_features(run: dict[str, Any]) -> None:
 
 
 def _drop_rules_of_format_4(checkpoint: dict[str, Any]) -> None:
-    """Remove the state of two discontinued training heuristics from a checkpoint of format 4.
+    """Remove the state of three discontinued training heuristics from a checkpoint of format 4.
 
-    One lowered gamma permanently in short episodes. The other counted the cost of exploration noise
-    against a constraint. Each is noted, so that a resume can tell the user that it is gone.
+    One lowered gamma permanently in short episodes, one sized the novelty bonus by the control
+    cost, and one counted the cost of exploration noise against a constraint. Each is noted, so that
+    a resume can tell the user that it is gone.
     """
     stored, run = checkpoint["hyper_parameters"], checkpoint[SECTION]["run"]
     if stored["update"]["fit_horizon"]:
         stored["update"]["fit_horizon"] = False
         run["dropped_rules"].append("lowered gamma and gae_lambda in short episodes")
+    groups = run["features"].get("novelty", {}).get("groups", {}).values()
+    if any("stage" in one for one in groups):
+        run["dropped_rules"].append("sized the novelty bonus by the share of control cost")
+    for one in groups:
+        # A policy that has been learning from rewards cannot show what random play earns.
+        if one.pop("stage", "rewarded") == "rewarded":
+            one["baseline"] = None
+        if "goals" in one:
+            one |= {"moves": torch.zeros_like(one["goals"]), "lasts": False}
     controllers = run["features"].get("constraints", {}).get("controllers", {})
     for controller in controllers.values():
         del controller["gap"], controller["error"]

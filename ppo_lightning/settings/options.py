@@ -431,8 +431,13 @@ class ExplorationOptions(Options):
     only_if_sparse: bool = setting(
         False,
         BOOLEAN,
-        "Scale the novelty bonus by how sparse the rewards are, and steer it toward states that "
-        "earned a rare reward.",
+        "Scale the novelty bonus by how sparse the rewards are, raise it until the run finds a "
+        "reward, and steer it toward goals.",
+    )
+    avoid_stalls: bool = setting(
+        False,
+        BOOLEAN,
+        "Discourage actions that change nothing, which a deterministic policy repeats forever.",
     )
 
 
@@ -646,5 +651,5 @@ PRESET_SETTINGS = (
     *("update.fit_horizon", "exploration.noise_exponent", "exploration.novelty"),
     *("exploration.only_if_sparse", "exploration.fit_noise", "update.fit_actor_rate"),
     *("env_options.stagger", "update.bootstrap", "update.time_aware", "update.fit_time_unit"),
-    "env_options.vectorization",
+    *("env_options.vectorization", "exploration.avoid_stalls"),
 )

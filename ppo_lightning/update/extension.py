@@ -22,7 +22,7 @@ from ppo_lightning.update.objective import Minibatch, UserMethods, require_scala
 
 # The names under which the built-in extensions are stored.
 NOVELTY, CONSTRAINTS, CLONE_PENALTY = "novelty", "constraints", "clone_penalty"
-TEACHER, SMOOTHNESS = "teacher", "smoothness"
+TEACHER, SMOOTHNESS, STALLS = "teacher", "smoothness", "stalls"
 _PLAIN_TYPES = bool, int, float, str, bytes, type(None)
 
 
@@ -163,6 +163,10 @@ def built_in_extensions(context: ExtensionContext) -> list[Extension]:
         from ppo_lightning.extensions.exploration.novelty import NoveltyBonus
 
         found.append(NoveltyBonus(context))
+    if context.settings.exploration.avoid_stalls:
+        from ppo_lightning.extensions.exploration.stalls import StallPenalty
+
+        found.append(StallPenalty(context))
     if context.settings.constraints:
         from ppo_lightning.extensions.constraints.lagrangian import Lagrangian
 

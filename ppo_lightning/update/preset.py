@@ -58,13 +58,14 @@ def choose(
     else:
         recipe |= _for_discrete_actions(layouts)
     if images:
-        recipe |= _for_images(settings, all(map(is_grid, images)), millions)
+        recipe |= _for_images(settings, are_grids := all(map(is_grid, images)), millions)
+        if are_grids and not dimensions:
+            recipe |= _for_boards(settings, layouts)
     if any(layout.observations.sets for layout in layouts):
         recipe |= {"n_epochs": 4, "exploration.novelty": 0.0, "ent_coef": (0.01, 0.0)}
     if _is_warm_start(settings):
         # Exploring, and large steps, would cost more than they could find.
-        recipe |= {"exploration.novelty": 0.0, "exploration.noise_exponent": 0.0, "ent_coef": 0.0}
-        recipe |= {"target_kl": 0.02}
+        recipe |= {"exploration.novelty": 0.0, "ent_coef": 0.0, "target_kl": 0.02}
         recipe |= {"update.fit_actor_rate": not settings.was_given("learning_rate")}
     count = (
         (settings.n_envs or n_envs or DEFAULT_N_ENVS)
@@ -114,7 +115,6 @@ def _for_continuous_actions(dimensions: int, millions: float) -> dict[str, Any]:
         "gae_lambda": _gae_lambda(dimensions, longest=12),
         # KL is a sum over the dimensions.
         "target_kl": round(_clamp(0.02 * dimensions, 0.1, 0.2), 2),
-        "exploration.noise_exponent": (round(min(0.5, 2 / dimensions**2), 2),) * 2 + (0.0,),
         "network.hidden_sizes": (128, 128),
         "network.activation": "relu",
         "network.layer_norm": dimensions > 2,
@@ -177,15 +177,27 @@ def _for_images(settings: Settings, are_grids: bool, millions: float) -> dict[st
     """Return the settings for images. An epoch costs far more with them, so a long run has few."""
     network = settings.network
     return {
-        "n_epochs": round(_clamp(2.5 / math.sqrt(millions), 4, 10 if are_grids else 4)),
+        "n_epochs": round(_clamp(2.5 / math.sqrt(millions), 3, 10)) if are_grids else 4,
         "learning_rate": (1e-3 if are_grids else 5e-4, 0.0),
         "gamma": 0.99,
-        "gae_lambda": 0.9,
+        "gae_lambda": 0.8 if are_grids else 0.9,
         "ent_coef": (0.01, 0.0),
         "update.recompute_advantages": False,
         # A network of the user's own may expect the image itself.
         "network.share_encoder": network.actor is None and network.critic is None,
     }
+
+
+def _for_boards(settings: Settings, layouts: Sequence[SpaceLayout]) -> dict[str, Any]:
+    """Return the settings for small grids with discrete actions, as in board and arcade games."""
+    network = settings.network
+    # A recurrent policy can tell that it has stalled.
+    recipe: dict[str, Any] = {"target_kl": 0.1, "exploration.avoid_stalls": network.memory is None}
+    has_more = any(layout.observations.width or layout.observations.sets for layout in layouts)
+    if not (has_more or network.memory or network.has_custom_modules):
+        # The CNN ends in a hidden layer of its own, and more of them only slow the learning.
+        recipe["network.hidden_sizes"] = ()
+    return recipe
 
 
 def _clamp(value: float, low: float, high: float) -> float:

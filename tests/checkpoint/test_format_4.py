@@ -153,7 +153,7 @@ def test_it_resumes_without_the_rules_that_are_gone_and_says_so_once(caplog):
     module = PPOModule.load_from_checkpoint(path, allow_import=["benchmarks"])
     features = module.live_run.state.features
     assert torch.equal(features["novelty"]["groups"][0]["visited"], stored["visited"][0])
-    assert features["novelty"]["groups"][0]["stage"] == stored["homing_stages"][0]
+    assert "stage" not in features["novelty"]["groups"][0]
     torch.testing.assert_close(
         features["constraints"]["critics"]["0/cold"][0], stored["cost_critics"]["0/cold"][0]
     )
@@ -161,7 +161,7 @@ def test_it_resumes_without_the_rules_that_are_gone_and_says_so_once(caplog):
         watcher = watch(module, ckpt_path=path, max_epochs=5)
         fit(module, ckpt_path=save(module))
     assert watcher.rollouts[0].gamma == module.settings.gamma and module.settings.update.bootstrap
-    assert caplog.text.count("That rule is gone") == 2 and module.env_steps == 512
+    assert caplog.text.count("That rule is gone") == 3 and module.env_steps == 512
 
 
 def test_a_cloned_run_keeps_its_clone():

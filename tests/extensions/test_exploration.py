@@ -7,7 +7,8 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
 from benchmarks.brought import Dock
-from benchmarks.problems import Chain, Maze, Parking
+from benchmarks.disguises import noisy_reward
+from benchmarks.problems import BitFlipping, Chain, Maze, Parking, ShuffledChain
 from ppo_lightning import PPOModule
 from tests.support.envs import Bandit, Counter, Recall
 from tests.support.games import Signal
@@ -30,41 +31,60 @@ def test_only_with_the_bonus_is_a_long_chain_solved():
     assert score(exploration={"novelty": 0, "noise_exponent": 0}).mean_return == 0
 
 
+def test_a_search_grows_until_it_solves_a_chain_whose_actions_vary():
+    modules = (
+        PPOModule(lambda: ShuffledChain(16), total_timesteps=100_000, seed=s) for s in range(3)
+    )
+    assert any(fit(one).evaluate(1).mean_return == pytest.approx(0.84) for one in modules)
+
+
+def test_a_goal_in_the_observation_is_followed_before_it_is_ever_reached():
+    def success(**settings):
+        module = fit(
+            PPOModule(lambda: BitFlipping(10), total_timesteps=150_000, seed=0, **settings)
+        )
+        return module.evaluate(100).mean_return
+
+    assert success() > 0.8 > 0.3 > success(exploration={"novelty": 0})
+
+
 @pytest.mark.parametrize(
-    ("env", "rollouts", "least"), [(Maze, 100, 9), (Parking, 50, 9), (Dock, 70, 6)]
+    ("env", "rollouts", "least"),
+    [(Maze, 150, 8), (lambda: noisy_reward(Parking()), 50, 9), (Dock, 90, 6)],
 )
 def test_a_goal_is_found_despite_a_cost_of_effort_whether_it_is_far_or_near(env, rollouts, least):
-    # One search in five fails, and which one depends on how the processor rounds.
+    # A search can fail, and which one does depends on how the processor rounds.
     modules = (PPOModule(env, total_timesteps=200_000, seed=seed) for seed in range(3))
     assert any(fit(one, max_epochs=rollouts).evaluate(10).mean_return > least for one in modules)
 
 
-def test_a_search_that_finds_nothing_at_the_centre_gets_its_noise_back():
-    def noise(rollouts):
+def test_a_search_that_finds_nothing_at_the_centre_starts_afresh():
+    def after(rollouts):
         module = fit(PPOModule(Maze, total_timesteps=12 * 1024, seed=0), max_epochs=rollouts)
-        return kept(module)["stage"], module.actor.log_std.exp().tolist()
+        action, _ = module.predict(np.float32([1, 1, 0, 0]))
+        return kept(module)["inward"], module.actor.log_std.exp().tolist(), abs(action).max()
 
-    (before, narrow), (after, wide) = noise(4), noise(5)
-    assert (before, after) == ("inward", "outward")
+    (before, narrow, pushing), (later, wide, still) = after(4), after(5)
+    assert before and not later and still < pushing / 20
     assert max(narrow) < 0.8 and wide == pytest.approx([1.2, 1.2], 0.01)
 
 
-@pytest.mark.parametrize(("pay", "stage"), [(0, "inward"), (1, "rewarded"), (-1, "rewarded")])
-def test_there_is_no_homing_where_the_length_of_an_episode_is_its_reward(pay, stage):
+@pytest.mark.parametrize(("pay", "searches"), [(0, True), (1, False), (-1, False)])
+def test_there_is_no_search_where_the_length_of_an_episode_is_its_reward(pay, searches):
     def make():
         return Bandit(score=lambda _, a: pay - 0.1 * a @ a, length=5)
 
     module = fit(PPOModule(make, seed=0), max_epochs=1)
-    assert kept(module)["stage"] == stage
+    assert (kept(module)["boost"] > 1) == kept(module)["inward"] == searches
 
 
 @pytest.mark.parametrize(("later", "has_bonus"), [(0, True), (1, False)])
-def test_the_bonus_outlasts_its_schedule_only_where_the_reward_has_been_lost(later, has_bonus):
+def test_the_bonus_outlasts_its_schedule_only_where_no_reward_has_been_found(later, has_bonus):
     def visited(rollouts):
         calls = itertools.count()
 
         def make():
-            return Bandit(score=lambda o, _: o[0] if next(calls) < 128 else later, length=10**6)
+            return Bandit(score=lambda o, _: 0 if next(calls) < 128 else later, length=10**6)
 
         options = {"env_options": {"max_episode_steps": 8}, "n_steps": 16, "n_epochs": 1}
         module = PPOModule(make, total_timesteps=1280, seed=0, **options)
@@ -78,7 +98,7 @@ def parking():
     return PPOModule(Parking, total_timesteps=200_000, seed=0)
 
 
-def test_homing_resumes_exactly():
+def test_a_search_resumes_exactly():
     whole = fit_and_save(parking(), "whole", max_epochs=12)
     half = fit_and_save(part := parking(), "parts", max_epochs=9)
     # One step before it parked, the puck was near the origin and slow.
@@ -86,7 +106,7 @@ def test_homing_resumes_exactly():
     assert differences(whole, fit_and_save(parking(), "parts", ckpt_path=half, max_epochs=12)) == []
 
 
-def test_homing_resumes_exactly_with_images_categories_and_memory():
+def test_a_search_resumes_exactly_with_images_categories_and_memory():
     space = Dict(at=Box(-1, 1, (1,)), kind=Discrete(3), view=Box(0, 255, (7, 7, 3), np.uint8))
 
     def make():

@@ -3,8 +3,18 @@ import pytest
 
 from ppo_lightning.algorithm.adaptation import cost_of_noise, sparsity
 from ppo_lightning.algorithm.noise import colored
-from ppo_lightning.extensions.exploration.control_cost import ControlCost
-from ppo_lightning.extensions.exploration.distances import is_first_visit, nearness, novelty
+from ppo_lightning.extensions.exploration.distances import (
+    distance_scale,
+    goal_distance,
+    is_first_visit,
+    novelty,
+)
+from ppo_lightning.extensions.exploration.progress import (
+    baseline_of,
+    gains,
+    is_progress,
+    next_boost,
+)
 
 
 @pytest.mark.parametrize("exponent", [0.5, 1, 2])
@@ -23,12 +33,13 @@ def test_novelty_is_the_distance_to_the_nearest_states_in_any_units():
     distances = np.linalg.norm((states[:, None] - visited) / spread, axis=2)
     expected = np.log1p(np.sort(distances)[:, :16].mean(1))
     for scale, shift in (1, 0), ([1e6, 1, 1e-6], [1e7, 0, 0]):
-        found = novelty(states * scale + shift, visited * scale + shift)
+        own, others = states * scale + shift, visited * scale + shift
+        found = novelty(own, others, distance_scale(own, own, others))
         assert found == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_discrete_state_is_the_newer_the_less_it_was_visited():
-    often, seldom, never = novelty(np.eye(3), np.eye(3)[[0] * 30 + [1] * 4])
+    often, seldom, never = novelty(np.eye(3), np.eye(3)[[0] * 30 + [1] * 4], np.ones(3))
     assert 0 == often < seldom < never
 
 
@@ -57,40 +68,64 @@ def test_the_price_of_noise_is_its_cost_over_the_spread_of_the_rewards(unit):
     assert cost_of_noise(actions, np.zeros(5000), last, last) == 0.5
 
 
-def test_effort_is_alone_until_anything_else_moves_the_reward():
-    actions = np.random.default_rng(0).uniform(-1, 1, (2000, 3))
-    cost, goal = -0.01 * abs(actions).sum(1) - 5, np.arange(2000) == 7
-    assert ControlCost(actions, cost).dominance == pytest.approx(1)
-    assert ControlCost(actions, cost + goal).dominance < 1e-6
-    # What an action earns is no cost, however well the action explains it.
-    assert ControlCost(actions, actions[:, 0]).dominance == 0
-    assert (
-        ControlCost(actions, np.ones(2000)).dominance
-        == ControlCost(actions[:, :0], cost).dominance
-        == 0
-    )
+def test_a_column_counts_by_what_carries_over_to_the_next_step():
+    t, rng = np.arange(5001), np.random.default_rng(0)
+    states = np.column_stack([np.sin(t / 50), rng.standard_normal(len(t)), np.full(len(t), 5)])
+    smooth, noise, constant = distance_scale(states[:-1], states[1:], states) * states.std(0)
+    assert noise < smooth / 20 and constant == 0
 
 
-@pytest.mark.parametrize("shape", [(1024, 2000), (32, 17)])
-def test_more_dimensions_than_the_samples_can_fit_do_not_explain_everything(shape):
+LAST = np.arange(2000) % 100 == 99
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1, 1e9])
+@pytest.mark.parametrize("noise", [0, 0.01])
+def test_only_a_prize_is_progress_and_not_a_saving_of_control_cost(unit, noise):
     rng = np.random.default_rng(0)
-    actions = rng.uniform(-1, 1, shape)
-    assert ControlCost(actions, -np.square(actions).sum(1)).dominance == pytest.approx(1)
-    assert ControlCost(actions, -rng.random(len(actions))).dominance < 1e-6
+
+    def play(size, prizes=0):
+        actions = size * rng.uniform(-1, 1, (2000, 2))
+        rewards = -0.05 * np.square(actions).sum(1) + noise * rng.standard_normal(2000)
+        return actions, unit * (rewards + 10 * (np.arange(2000) < prizes))
+
+    def progresses(actions, rewards):
+        found = gains(baseline, actions, rewards, 0)
+        return is_progress(baseline, found.mean(), found.std() / len(found) ** 0.5)
+
+    baseline = baseline_of(*play(1, prizes=1), LAST)
+    assert baseline.is_sparse and 0 < baseline.prize < 10 * unit
+    assert np.divide(baseline.prices, unit) == pytest.approx([0, 0, -0.05, -0.05], abs=noise + 1e-9)
+    assert not progresses(*play(0)) and not progresses(*play(1))
+    assert progresses(*play(1, prizes=20))
 
 
-@pytest.mark.parametrize("price", [0, 0.05])
-def test_a_prize_stands_above_rewards_that_are_otherwise_blank(price):
-    actions, t = np.random.default_rng(0).uniform(-1, 1, (1000, 2)), np.arange(1000)
-    cost = -1 - price * np.square(actions).sum(1)
-    rare = 10 * (t == 7) + 6 * (t == 500) - 10 * (t == 900)
-    assert t[ControlCost(actions, cost + rare).is_sparse_reward].tolist() == [7, 500]
-    for other in 0, rare + np.sin(t / 20), 10 * (t < 900):
-        assert not ControlCost(actions, cost + other).is_sparse_reward.any()
+def test_avoiding_a_penalty_is_no_progress_but_ending_a_costly_episode_is():
+    no_actions, never = np.zeros((2000, 0)), np.zeros(2000)
+    baseline = baseline_of(no_actions, -1 - 9.0 * (np.arange(2000) % 7 == 0), LAST)
+    assert baseline.is_sparse and baseline.level == -1
+    assert gains(baseline, no_actions, never - 1, never).mean() == 0
+    assert gains(baseline, no_actions, never - 1, 100 * LAST).mean() == 1
 
 
-def test_nearness_is_to_the_nearest_goal_and_skips_a_column_that_never_varied():
+def test_there_is_no_search_where_rewards_follow_the_state_or_are_often_positive():
+    actions, t = np.random.default_rng(0).uniform(-1, 1, (2000, 2)), np.arange(2000)
+    for rewards in np.sin(t / 20) - np.square(actions).sum(1), np.ones(2000), 1.0 * (t % 4 == 0):
+        assert not baseline_of(actions, rewards, LAST).is_sparse
+
+
+@pytest.mark.parametrize("shape", [(1024, 2000), (128, 17)])
+def test_more_dimensions_than_the_samples_can_fit_do_not_explain_everything(shape):
+    actions, t = np.random.default_rng(0).uniform(-1, 1, shape), np.arange(shape[0])
+    assert baseline_of(actions, -np.square(actions).sum(1), t < 0).is_sparse
+    assert not baseline_of(actions, np.sin(t / 20), t < 0).is_sparse
+
+
+def test_the_boost_grows_without_progress_to_a_limit_and_falls_back_to_1():
+    assert [next_boost(one, False) for one in (1, 4.9)] == [1.3, 5]
+    assert [next_boost(one, True) for one in (5, 2)] == [1.25, 1]
+
+
+def test_the_distance_is_to_the_nearest_goal():
     states, goals = np.array([[0.0, 0, 5], [9, 4, 5]]), np.array([[0.0, 0, 1], [3, 0, 1]])
-    # The second is 3 and 4 spreads from the second goal.
-    expected = -np.log([0.1, 0.1 + 5 / 3**0.5])
-    assert nearness(states, goals, np.array([2, 1, 0])) == pytest.approx(expected)
+    # The second is 3 and 4 units from the second goal.
+    assert goal_distance(states, goals, np.array([0.5, 1, 0])) == pytest.approx([0, 5 / 3**0.5])

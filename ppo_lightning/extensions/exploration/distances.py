@@ -6,16 +6,27 @@ _NEIGHBOURS = 16
 _ROWS_PER_PIECE = 256
 
 
-def novelty(states: np.ndarray, visited: np.ndarray) -> np.ndarray:
+def distance_scale(states: np.ndarray, successors: np.ndarray, visited: np.ndarray) -> np.ndarray:
+    """Return the factor on each column that makes distances between states comparable.
+
+    A column counts in its own standard deviations, and by how much of it carries over from a state
+    to its successor. So a sensor that is only noise hardly counts. Inputs are [rows, columns].
+    """
+    spread = np.vstack([states, visited]).std(0, float)
+    spread[spread < 1e-12] = np.inf
+    change = np.square((successors - states) / spread).sum(0) / max(len(states), 1)
+    weights = (1 - change / 2).clip(0.01)
+    return np.asarray(weights / np.sqrt(np.mean(weights**2)) / spread)
+
+
+def novelty(states: np.ndarray, visited: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """Return log(1 + the mean distance from each state to its nearest neighbours in `visited`).
 
-    Both are [rows, columns], and each column is measured in its own standard deviations. Among
-    discrete states, it is 0 for those that are visited often and grows as they get rarer.
+    Both are [rows, columns], and `scale` is a factor on each column. Among discrete states, it is 0
+    for those that are visited often and grows as they get rarer.
     """
     both = np.vstack([states, visited]).astype(np.float64)
-    both -= both.mean(0)
-    spread = both.std(0)
-    both = (both / np.where(spread > 1e-12, spread, np.inf)).astype(np.float32)
+    both = ((both - both.mean(0)) * scale).astype(np.float32)
     states, visited = np.split(both, [len(states)])
     k, doubled, sizes = min(_NEIGHBOURS, len(visited)), -2 * visited.T, np.square(visited).sum(1)
     distances = []
@@ -30,14 +41,12 @@ def novelty(states: np.ndarray, visited: np.ndarray) -> np.ndarray:
     return np.log1p(np.concatenate(distances))
 
 
-def nearness(states: np.ndarray, goals: np.ndarray, spread: np.ndarray) -> np.ndarray:
-    """Return -log(0.1 + the distance from each of `states` to the nearest of `goals`).
+def goal_distance(states: np.ndarray, goals: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """Return the distance from each of `states` to the nearest of `goals`.
 
-    Both are [rows, columns]. The distance is the root mean square in units of `spread`, [columns].
+    Both are [rows, columns]. The distance is a root mean square, with `scale` on each column.
     """
-    scale = 1 / np.where(spread > 1e-12, spread, np.inf)
-    squares = [np.square((states - goal) * scale).mean(1) for goal in goals]
-    return -np.log(0.1 + np.sqrt(np.min(squares, axis=0)))
+    return np.sqrt(np.min([np.square((states - goal) * scale).mean(1) for goal in goals], axis=0))
 
 
 def is_first_visit(states: np.ndarray, successors: np.ndarray, last: np.ndarray) -> np.ndarray:

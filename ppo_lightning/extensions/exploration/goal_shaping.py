@@ -1,4 +1,4 @@
-"""Goal shaping: steers the exploration bonus of a continuous policy while rewards are sparse.
+"""Goal shaping: turns the exploration bonus toward a goal, where one is known or likely.
 
 Novelty alone leads outward, and so away from a goal that is a set point, or that was met once.
 """
@@ -7,104 +7,145 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box, MultiBinary
+from torch import nn
 
 from ppo_lightning.envs.values import to_numpy
-from ppo_lightning.extensions.exploration.control_cost import ControlCost
-from ppo_lightning.extensions.exploration.distances import centered, nearness
+from ppo_lightning.extensions.exploration.distances import centered, goal_distance
+from ppo_lightning.extensions.exploration.progress import RARE
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.rollout import Rollout
 from ppo_lightning.update.extension import ExtensionContext
 
-_INWARD_ROLLOUTS, _INWARD_SHARE = 30, 1 / 3
-_GOALS_KEPT, _GOALS_PER_ROLLOUT = 32, 8
-# The straight way to a goal may be blocked, so novelty keeps this weight beside the shaping.
-_NOVELTY_KEPT = 0.7
+_GOALS_KEPT, _INWARD_ROLLOUTS, _NOVELTY_KEPT = 8, 70, 0.7
+# The pull is -log(offset + distance). A goal to stay in needs a broader one than a goal to touch.
+_SHARP, _BROAD = 0.1, 0.4
+
+
+def is_passing_by(state: dict[str, Any], prize_share: float) -> bool:
+    """Return whether a goal pays for as long as the policy stays there, but it seldom does."""
+    return state.get("lasts", False) and prize_share < 10 * RARE
 
 
 class GoalShaping:
-    """Adds a term for nearness to likely goals to one policy's novelty bonus.
+    """Adds a pull toward a goal to one policy's novelty bonus, in a task with sparse rewards.
 
-    For each rollout, call `observe_rewards`, perhaps `add_shaping`, and then `commit`. While all
-    rewards so far are uninformative, the stage is first "inward" (toward the centre of the visited
-    states) and then "outward" (novelty alone). After that it is "rewarded", and the goals are
-    states where a sparse reward was found.
+    The goal is the observation's `desired_goal` if it has one. Otherwise, for continuous actions,
+    it is where a rare reward was found, or early in a search the centre of the visited states.
     """
 
-    def __init__(
-        self, policy: Policy, context: ExtensionContext, saved_state: dict[str, Any]
-    ) -> None:
-        """Set up the goal-seeking part of one policy's exploration bonus.
+    def __init__(self, policy: Policy, context: ExtensionContext) -> None:
+        self._policy, self._context = policy, context
+        self._stated = {
+            leaf.key: columns
+            for leaf, columns in policy.layout.observations.columns.items()
+            if leaf.key in ("achieved_goal", "desired_goal")
+            and isinstance(leaf.space, Box | MultiBinary)
+        }
 
-        Its stage and goal states are kept in `saved_state`, which the `NoveltyTracker` owns.
-        """
-        self._policy, self._settings, self._saved_state = policy, context.settings, saved_state
-        self._state, self._processes = context.state, context.processes
-
-    def observe_rewards(self, control_cost: ControlCost, length_counts: bool) -> None:
-        """Choose from a rollout's rewards where the exploration bonus leads, and how fast it fades.
-
-        The stage becomes "inward" (to the centre of the visited states), "outward" (to novel
-        states) or "rewarded" (to where rewards were found). `slowing` stretches the bonus's
-        schedule.
-        """
-        state, self._control_cost = self._state, control_cost
-        self._goals = list(to_numpy(self._saved_state.get("goals", torch.empty(0))))
-        is_open = self._saved_state.get("stage") != "rewarded"
-        # A policy that has lost its reward must search again, unlike one paid at every step.
-        may_search = is_open or bool(self._goals) or control_cost.rewards.max() <= 0
-        self._is_uninformative = all(
-            self._processes.exchange(
-                may_search and not length_counts and control_cost.is_uninformative
-            )
-        )
-        # The bonus fades more slowly while it is all that there is to learn from.
-        self.slowing = 2 if is_open or self._is_uninformative else 1
-        is_early = state.env_steps < _INWARD_SHARE * self._settings.total_timesteps
-        if not (is_open and self._is_uninformative):
-            self._stage = "rewarded"
-        else:
-            self._stage = "inward" if is_early and state.rollouts < _INWARD_ROLLOUTS else "outward"
-
-    def add_shaping(
-        self, novelty: np.ndarray, rollout: Rollout, sketches: np.ndarray, visited: np.ndarray
+    def shaped(
+        self,
+        novelty: np.ndarray,
+        rollout: Rollout,
+        state: dict[str, Any],
+        is_prize: np.ndarray,
+        sketches: np.ndarray,
+        scale: np.ndarray,
     ) -> np.ndarray:
-        """Return each sample's novelty score, mixed with how near its next state is to a goal.
+        """Return each sample's bonus, and record the goals and the direction in `state`.
 
-        Goals are states where a sparse reward was found, and this rollout's are added to them. In
-        the early "inward" stage, nearness to the centre of the `visited` states replaces novelty.
-        Where shaping would not help, novelty is returned as it is.
+        `is_prize` marks the samples with a rare reward. `sketches` has a row for each of the
+        rollout's observations, and `scale` is a factor on its columns.
         """
-        rewarded, goes_on = self._control_cost.is_sparse_reward, ~to_numpy(rollout.terminated)
+        goes_on = ~to_numpy(rollout.terminated)
         # A terminal state is not kept, so the one before it stands in.
         reached = np.where(goes_on, to_numpy(rollout.successor), np.arange(len(goes_on)))
-        some = sketches[reached[rewarded][:: rewarded.sum() // _GOALS_PER_ROLLOUT + 1]]
-        self._goals = [*self._goals, *np.vstack(self._processes.exchange(some))][-_GOALS_KEPT:]
-        mean, spread = visited.mean(0), visited.std(0)
-        # Such a column is often an error from a set point, which its mean would miss.
-        straddles_zero = abs(mean) <= spread
-        aims = [np.where(straddles_zero, 0, mean)] if self._stage == "inward" else self._goals
-        # Where moving is free and no set point shows, shaping would hinder a swing or a run-up.
-        helps = np.ptp(self._control_cost.rewards[~rewarded]) or straddles_zero.all()
-        if not (aims and helps and (self._is_uninformative or rewarded.any())):
-            return novelty
-        shaping = centered(nearness(sketches[reached], np.array(aims), spread), goes_on)
-        return (
-            shaping
-            if self._stage == "inward"
-            else _NOVELTY_KEPT * centered(novelty, goes_on) + shaping
-        )
+        offset, kept = _SHARP, _NOVELTY_KEPT / 2
+        if (distance := self._stated_distance(rollout)) is None:
+            if not self._policy.layout.actions.n_gaussian:
+                return novelty
+            self._keep_goals(state, rollout, is_prize, sketches[reached], sketches, scale)
+            state["inward"] = self._leads_inward(state)
+            if state["inward"]:
+                distance, kept = goal_distance(sketches, _centre(state["visited"]), scale), 0.0
+            elif state["prize_share"] < RARE or is_passing_by(state, state["prize_share"]):
+                if "goals" not in state:
+                    return novelty
+                distance = goal_distance(sketches, to_numpy(state["goals"]), scale)
+                # If the policy gets nowhere near, the straight way may be blocked.
+                kept = min(distance.min(), _NOVELTY_KEPT)
+                offset = _BROAD if state["lasts"] else _SHARP
+            else:
+                return novelty
+        pull = centered(-np.log(offset + distance[reached]), goes_on)
+        # Arriving is paid as staying would be, or the policy would hover beside the goal.
+        steps = min(rollout.lengths.max(), 1 / max(1 - rollout.gamma, 1e-9))
+        pull[is_prize & ~goes_on] = pull.max() * steps / 2
+        return pull + kept * novelty
 
-    def commit(self) -> None:
-        """Keep the goal states and the stage of exploration for later rollouts and checkpoints.
+    def _stated_distance(self, rollout: Rollout) -> np.ndarray | None:
+        """Return how far each observation's `achieved_goal` is from its `desired_goal`, or None."""
+        goals = [to_numpy(rollout.observations.features[:, one]) for one in self._stated.values()]
+        if len(goals) < 2 or goals[0].shape != goals[1].shape:
+            return None
+        gaps = goals[0] - goals[1]
+        return goal_distance(gaps, np.zeros((1, 1)), np.array(1 / (gaps.std() or 1)))
 
-        The action noise is reset when the bonus stops drawing the policy to the centre of the
-        visited states ("inward") and starts to reward novelty alone ("outward").
+    def _keep_goals(
+        self,
+        state: dict[str, Any],
+        rollout: Rollout,
+        is_prize: np.ndarray,
+        reached: np.ndarray,
+        sketches: np.ndarray,
+        scale: np.ndarray,
+    ) -> None:
+        """Add the states that earned rare rewards to the goals, and keep the slowest reached.
+
+        A policy can stay near those. `lasts` says whether such a reward has come twice in a row.
         """
-        settings = self._settings
-        turns = self._saved_state.get("stage", "inward") == "inward" and self._stage == "outward"
-        if turns and settings.exploration.fit_noise and not self._policy.is_frozen:
-            # Keeping still has narrowed the noise.
-            self._policy.actor.log_std.detach().fill_(settings.network.log_std_init)
-        self._saved_state["stage"] = self._stage
-        if self._goals:
-            self._saved_state["goals"] = torch.from_numpy(np.array(self._goals))
+        lasts = bool((is_prize[1:] & is_prize[:-1] & ~to_numpy(rollout.last)[:-1]).any())
+        own = reached[is_prize], (reached - sketches[: len(reached)])[is_prize], lasts
+        found = self._context.processes.exchange(own)
+        if "goals" in state:
+            found.append((to_numpy(state["goals"]), to_numpy(state["moves"]), state["lasts"]))
+        goals, moves = (np.vstack([one[part] for one in found]) for part in (0, 1))
+        if len(goals):
+            slowest = np.argsort(np.square(moves * scale).sum(1), kind="stable")[:_GOALS_KEPT]
+            state["goals"], state["moves"] = map(torch.from_numpy, (goals[slowest], moves[slowest]))
+            state["lasts"] = any(one[2] for one in found)
+
+    def _leads_inward(self, state: dict[str, Any]) -> bool:
+        """Return whether the search should try the centre of the visited states."""
+        run, visited = self._context.state, to_numpy(state["visited"])
+        is_early = 3 * run.env_steps < self._context.settings.total_timesteps
+        # Where moving is free and no set point shows, the centre would hinder a swing or a run-up.
+        helps = state["baseline"]["spread"] or (abs(visited.mean(0)) <= visited.std(0)).all()
+        is_searching = state["boost"] > 1 and "goals" not in state
+        return bool(is_searching and helps and is_early and run.rollouts < _INWARD_ROLLOUTS)
+
+    def commit(self, before: dict[str, Any], state: dict[str, Any]) -> None:
+        """Reset the actor's noise and output layer, if the search leaves the centre in vain."""
+        actor, settings = self._policy.actor, self._context.settings
+        turns = before.get("inward") and not state["inward"] and "goals" not in state
+        if (
+            turns
+            and state["boost"] > 1
+            and settings.exploration.fit_noise
+            and not self._policy.is_frozen
+        ):
+            # A policy that has learned to keep still would undo any noise.
+            actor.log_std.detach().fill_(settings.network.log_std_init)
+            *_, last = actor.body.modules()
+            if settings.network.actor is None and isinstance(last, nn.Linear):
+                for parameter in last.parameters():
+                    parameter.detach().mul_(0.01)
+
+
+def _centre(visited: torch.Tensor) -> np.ndarray:
+    """Return the states' mean as one row, but with 0 where a column has taken both signs.
+
+    Such a column is often an error from a set point, which its mean would miss.
+    """
+    states = to_numpy(visited)
+    return np.where(states.min(0) * states.max(0) < 0, 0, states.mean(0))[None]

@@ -13,14 +13,15 @@ from ppo_lightning.algorithm.seeds import RandomStream, generator
 from ppo_lightning.envs.spaces.observations import Observations
 from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.extensions.constraints.lagrangian import Lagrangian
-from ppo_lightning.extensions.exploration.control_cost import ControlCost, length_counts
+from ppo_lightning.extensions.exploration import progress
 from ppo_lightning.extensions.exploration.distances import (
     centered,
     deviation,
+    distance_scale,
     is_first_visit,
     novelty,
 )
-from ppo_lightning.extensions.exploration.goal_shaping import GoalShaping
+from ppo_lightning.extensions.exploration.goal_shaping import GoalShaping, is_passing_by
 from ppo_lightning.rollout.collector import RolloutStatistics
 from ppo_lightning.rollout.rollout import Rollout
 from ppo_lightning.update.extension import CONSTRAINTS, NOVELTY, Extension, ExtensionContext
@@ -30,10 +31,10 @@ _SAMPLE_SIZE, _COLUMNS = 1024, 64
 _SLOTS = 65_521
 # Where rewards hardly vary, the bonus is sized as if they varied by this, in the critic's units.
 _LEAST_SPREAD = 0.01
-# Where the rewards are only control cost, the bonus must outweigh it, or the policy learns to idle.
-_OVER_CONTROL_COST = 6
 # From this weight on, the bonus is what the policy mainly learns from.
 _FULL_WEIGHT = 0.25
+# During a search, the bonus's schedule runs late by this share of the budget.
+_SEARCH_DELAY = 0.4
 
 
 class NoveltyBonus(Extension):
@@ -68,28 +69,22 @@ class NoveltyTracker:
 
     Attributes:
         saved_state: What checkpoints store: a sample of the `visited` states, the `visits` to those
-            that recur, the first rollout's `reward_spread`, and the `stage` and the `goals` of goal
-            shaping.
+            that recur, and the first rollout's `reward_spread`. A search for a sparse reward adds
+            that rollout's `baseline`, the `boost` on the bonus, the `goals` that it has found, and
+            whether it leads `inward`.
     """
 
     def __init__(self, context: ExtensionContext, group: int) -> None:
         policy, settings, state = context.policies[group], context.settings, context.state
         self._layout, self._actions = policy.layout.observations, policy.layout.actions
         self._settings, self._extensions = settings, context.extensions
+        self._goal_shaping = GoalShaping(policy, context)
         self._state, self._seed, self._processes = state, state.seed, context.processes
         self.saved_state: dict[str, Any] = {}
-        options = settings.exploration
-        # Without constraints, pure control cost must hide a sparse reward, or the task would be
-        # to do nothing. With them, minimising control cost is a task in itself.
-        self._expects_sparse_reward = options.only_if_sparse and not settings.constraints
-        shapes_goals = (
-            self._expects_sparse_reward and options.novelty != 0 and self._actions.n_gaussian
-        )
-        self._goal_shaping = (
-            GoalShaping(policy, context, self.saved_state) if shapes_goals else None
-        )
-        self._visited: np.ndarray | None = None
-        self._visits: np.ndarray | None = None
+        # What `saved_state` becomes if the update succeeds.
+        self._next_state: dict[str, Any] = {}
+        # With constraints, minimising a control cost may be the whole task.
+        self._may_search = settings.exploration.only_if_sparse and not settings.constraints
         self._categorical = np.flatnonzero(self._layout.low == 0)
         self._numeric = np.flatnonzero(self._layout.low != 0)
 
@@ -119,58 +114,71 @@ class NoveltyTracker:
         The bonus is sized by the spread of `rewards`. Its mean is 0, and so is a termination's
         bonus, so it favours neither surviving nor ending the episode.
         """
-        self._visited = self._visits = None
-        control_cost = ControlCost(
-            self._actions.clipped_numbers(to_numpy(rollout.actions)), rewards
-        )
-        is_timed = length_counts(rewards, to_numpy(rollout.terminated))
-        if self._goal_shaping:
-            self._goal_shaping.observe_rewards(control_cost, is_timed)
-        spreads = self._processes.exchange(deviation(rewards - rewards[:1]) * scale)
+        state = self._next_state = dict(self.saved_state)
+        baseline = self._follow_progress(rollout, rewards * scale) if self._may_search else None
+        boost = state.get("boost", 1.0)
         # Once the goal is found, a bonus would only pay for hovering around it.
-        if rollout.pays_successes or not (weight := self._scheduled_weight(any(spreads))):
+        if rollout.pays_successes or not (weight := self._scheduled_weight(boost > 1)):
             return None
-        if self._settings.exploration.only_if_sparse:
-            dominances = self._processes.exchange(
-                control_cost.dominance if self._expects_sparse_reward and not is_timed else 0
-            )
-            weight *= rollout.sparsity**2 + _OVER_CONTROL_COST * min(dominances)
+        share = rollout.sparsity**2 if self._settings.exploration.only_if_sparse else 1
         # A state that is first reached at the time limit is worth going on from.
-        rollout.share_past_limit = min(weight / _FULL_WEIGHT, 1)
-        self._first_spread = self.saved_state.get("reward_spread", min(spreads))
+        rollout.share_past_limit = min(weight * (share + boost - 1) / _FULL_WEIGHT, 1)
+        spreads = self._processes.exchange(deviation(rewards - rewards[:1]) * scale)
+        first_spread = state.setdefault("reward_spread", min(spreads)) / scale
+
         sketches, goes_on = self.sketch(rollout.observations), ~to_numpy(rollout.terminated)
-        self._visited = self._updated_sample(sketches)
+        following = to_numpy(rollout.successor)
+        state["visited"] = torch.from_numpy(visited := self._updated_sample(sketches))
+        steps = sketches[: len(goes_on)][goes_on], sketches[following[goes_on]]
+        factors = np.mean(self._processes.exchange(distance_scale(*steps, visited)), 0)
         by_count, recurring = self._count_based_bonus(sketches, rollout)
-        spread, share = max(deviation(rewards), _LEAST_SPREAD), min(2 * recurring, 1)
-        # Otherwise a policy that learns to avoid every cost would lose its bonus with them.
-        bonus = share * centered(by_count, goes_on) * max(spread, self._first_spread / scale)
-        by_distance = np.zeros(rollout.n_samples)
-        if share < 1:
-            by_distance = novelty(sketches, self._visited)[to_numpy(rollout.successor)]
-        if self._goal_shaping:
-            by_distance = self._goal_shaping.add_shaping(
-                by_distance, rollout, sketches, self._visited
+        counted = min(2 * recurring, 1)
+        bonus = counted * centered(by_count, goes_on)
+        if counted < 1:
+            bonus += (1 - counted) * centered(
+                novelty(sketches, visited, factors)[following], goes_on
             )
-        bonus += (1 - share) * centered(by_distance, goes_on) * spread
-        return weight * bonus
 
-    def _scheduled_weight(self, rewards_vary: bool) -> float:
-        """Return the exploration bonus's scheduled weight, or 0 while a cost constraint is active.
+        spread = max(deviation(rewards), _LEAST_SPREAD)
+        # Otherwise a policy that learns to avoid every cost would lose its bonus with them.
+        size = share * (spread + counted * max(first_spread - spread, 0))
+        if baseline:
+            # Counts differ less between neighbouring states than distances do, so they need more.
+            size += (boost - 1) * (1 + counted) * max(baseline.spread / scale, 4 * _LEAST_SPREAD)
+            is_prize = rewards * scale > baseline.prize
+            bonus = self._goal_shaping.shaped(bonus, rollout, state, is_prize, sketches, factors)
+        return weight * size * bonus
 
-        A constraint is active while its Lagrange multiplier is above 0.
-        """
-        state = self._state
+    def _follow_progress(self, rollout: Rollout, rewards: np.ndarray) -> progress.Baseline | None:
+        """Adapt the boost to a rollout, and return the baseline, or None if rewards are dense."""
+        state, exchange = self._next_state, self._processes.exchange
+        actions = self._actions.clipped_numbers(to_numpy(rollout.actions))
+        if "baseline" not in state:
+            first = exchange(progress.baseline_of(actions, rewards, to_numpy(rollout.last)))
+            state["baseline"] = first[0]._asdict() if all(one.is_sparse for one in first) else None
+        if not state["baseline"]:
+            return None
+        baseline = progress.Baseline(**state["baseline"])
+        steps_saved = rollout.lengths.max() * to_numpy(rollout.terminated)
+        gains = progress.gains(baseline, actions, rewards, steps_saved)
+        own = gains.mean(), gains.std() / len(gains) ** 0.5, np.mean(rewards > baseline.prize)
+        mean, error, state["prize_share"] = np.mean(exchange(own), 0).tolist()
+        # Passing through a goal now and then is no progress toward staying there.
+        passes_by = is_passing_by(state, state["prize_share"])
+        has_progressed = progress.is_progress(baseline, mean, error) and not passes_by
+        state["boost"] = progress.next_boost(state.get("boost", 1.0), has_progressed)
+        return baseline
+
+    def _scheduled_weight(self, is_searching: bool) -> float:
+        """Return the bonus's scheduled weight, which fades later during a search."""
         # A bonus would hold the policy away from the edge of a constraint that binds.
         lagrangian = self._extensions.get(CONSTRAINTS)
         if isinstance(lagrangian, Lagrangian) and lagrangian.is_binding:
             return 0.0
-        returns = {episode["return"] for episode in state.recent_episodes}.union(
-            *state.first_returns
-        )
-        # Until a return has differed from another, there is nothing else to learn from.
-        waits = self._settings.exploration.only_if_sparse and len(returns) < 2 and not rewards_vary
-        slowing = self._goal_shaping.slowing if self._goal_shaping else 1
-        return coefficients_at(self._settings, 0 if waits else state.env_steps // slowing).novelty
+        steps = self._state.env_steps
+        if is_searching:
+            steps = max(int(steps - _SEARCH_DELAY * self._settings.total_timesteps), 0)
+        return coefficients_at(self._settings, steps).novelty
 
     def _count_based_bonus(
         self, sketches: np.ndarray, rollout: Rollout
@@ -186,11 +194,12 @@ class NoveltyTracker:
         everyones = self._processes.exchange(slots if recurring else slots[:0])
         if not any(map(len, everyones)):
             return np.zeros(rollout.n_samples), 0.0
-        self._visits = np.bincount(np.concatenate(everyones), minlength=_SLOTS).astype(np.float32)
-        self._visits += to_numpy(self.saved_state.get("visits", 0))
+        visits = np.bincount(np.concatenate(everyones), minlength=_SLOTS).astype(np.float32)
+        visits += to_numpy(self.saved_state.get("visits", 0))
+        self._next_state["visits"] = torch.from_numpy(visits)
         following = to_numpy(rollout.successor)
         is_new = is_first_visit(states[: len(following)], states[following], to_numpy(rollout.last))
-        return is_new / np.sqrt(self._visits[slots[following]].clip(1)), recurring
+        return is_new / np.sqrt(visits[slots[following]].clip(1)), recurring
 
     def _updated_sample(self, sketches: np.ndarray) -> np.ndarray:
         """Return the sample of states that novelty is measured against, with new ones mixed in.
@@ -209,17 +218,9 @@ class NoveltyTracker:
         return np.vstack(parts)[:_SAMPLE_SIZE]
 
     def commit(self) -> None:
-        """Store a rollout's visited states and visit counts, once its update has succeeded.
-
-        They go into `saved_state`, with the reward spread and goals, for later exploration bonuses.
-        """
-        if self._visited is not None:
-            self.saved_state["visited"] = torch.from_numpy(self._visited)
-            self.saved_state["reward_spread"] = self._first_spread
-        if self._goal_shaping:
-            self._goal_shaping.commit()
-        if self._visits is not None:
-            self.saved_state["visits"] = torch.from_numpy(self._visits)
+        """Keep what the rollout has shown, now that its update has succeeded."""
+        self._goal_shaping.commit(self.saved_state, self._next_state)
+        self.saved_state = self._next_state
 
 
 def _folded(rows: Tensor, rng: np.random.Generator) -> np.ndarray:
