@@ -143,7 +143,7 @@ class NoveltyTracker:
         # Otherwise a policy that learns to avoid every cost would lose its bonus with them.
         size = share * (spread + counted * max(first_spread - spread, 0))
         if baseline:
-            # Counts differ less between neighbouring states than distances do, so they need more.
+            # Long chains of counted states need a size at which continuous control learns badly.
             size += (boost - 1) * (1 + counted) * max(baseline.spread / scale, 4 * _LEAST_SPREAD)
             is_prize = rewards * scale > baseline.prize
             bonus = self._goal_shaping.shaped(bonus, rollout, state, is_prize, sketches, factors)

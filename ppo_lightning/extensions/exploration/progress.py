@@ -22,7 +22,7 @@ class Baseline(NamedTuple):
         is_sparse: Whether they say so little of the states that the run has to search.
         prices: The control cost: what each of `_action_sizes` adds to a reward.
         level: The reward for a step, net of control cost, that a policy gets for doing nothing.
-        error: The standard error of `level`.
+        error: How far `level` may be off.
         spread: How much the costs vary, which a bonus has to outweigh.
         prize: A reward above this stands out from the rest, as one for reaching a goal does.
     """
@@ -44,21 +44,24 @@ def _action_sizes(actions: np.ndarray, groups: int) -> np.ndarray:
 def baseline_of(actions: np.ndarray, rewards: np.ndarray, last: np.ndarray) -> Baseline:
     """Measure a `Baseline` on random play. `actions` is [samples, continuous dimensions]."""
     low, high, nearly_high = np.quantile(rewards, (RARE, 1 - RARE, 0.9)).tolist()
-    prize = 2 * high - low
+    rounding = 1e-6 * abs(high)
+    prize = 2 * high - low + rounding
     usual = (rewards <= prize) & (rewards >= 2 * low - high)
     if high == nearly_high:
         # Many steps get just this reward, so it is what avoiding every cost would earn.
         is_sparse = high <= 0 and sparsity(rewards, last) > _SPARSE
-        return Baseline(is_sparse, [], high, 0.0, deviation(rewards[usual] - high), prize)
+        return Baseline(is_sparse, [], high, rounding, deviation(rewards[usual] - high), prize)
     groups = min(actions.shape[1], _MOST_GROUPS, len(rewards) // _SAMPLES_PER_GROUP + 1)
     sizes = _action_sizes(actions, groups)
     solver = np.linalg.pinv(np.column_stack([np.ones(usual.sum()), sizes[usual]]))
     level, *prices = (solver @ rewards[usual]).tolist()
     net = rewards - sizes @ prices
-    error = float(np.linalg.norm(solver[0]) * net[usual].std())
+    spread = deviation(sizes @ prices)
+    # A cost of another form than the regression's would leave a small bias.
+    error = float(np.linalg.norm(solver[0]) * net[usual].std()) + spread / 40
     # Rounding gives a pure control cost residuals with patterns of their own.
     is_sparse = sparsity(np.round((net - level) / (high - low), 3), last) > _SPARSE
-    return Baseline(is_sparse, prices, min(level, 0.0), error, deviation(sizes @ prices), prize)
+    return Baseline(is_sparse, prices, min(level, 0.0), error, spread, prize)
 
 
 def gains(
@@ -74,7 +77,7 @@ def gains(
 
 def is_progress(baseline: Baseline, mean_gain: float, error: float) -> bool:
     """Return whether a rollout's mean gain, with that standard error, is clearly above 0."""
-    return mean_gain > 2 * (error + baseline.error) + 0.05 * baseline.spread
+    return mean_gain > 2 * (error + baseline.error)
 
 
 def next_boost(boost: float, has_progressed: bool) -> float:

@@ -33,8 +33,8 @@ class StallPenalty(Extension):
 
     def __init__(self, context: ExtensionContext) -> None:
         self._processes = context.processes
-        # The groups of agents for which waiting may pay.
-        self._exempt: list[int] = []
+        # The groups of agents for which waiting may pay. It may always avoid a constraint's cost.
+        self._exempt = list(range(len(context.policies))) if context.settings.constraints else []
         self._may_pay = dict[int, bool]()
 
     def shift(self, group: int, rollout: Rollout, undo: ExitStack) -> Tensor | None:
