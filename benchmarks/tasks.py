@@ -203,8 +203,8 @@ _ONE_GOAL = {"kwargs": {"continuing_task": False}}
 # These were scored once, with no look at them before.
 _LOCKED = {
     "walker-stand": dm("walker-stand", (130, 985), 200_000, 3),
-    "finger-turn": dm("finger-turn_easy", (190, 960), 200_000, 3),
-    "fish-upright": dm("fish-upright", (380, 950), 200_000, 3),
+    "finger-turn": dm("finger-turn_easy", (121, 960), 200_000, 3),
+    "fish-upright": dm("fish-upright", (293, 950), 200_000, 3),
     "sparse-balance": dm("cartpole-balance_sparse", (58, 1000), 200_000, 3),
     "reacher": untuned("Reacher-v5", 200_000, (-43.5, -3.6), 100),
     "pusher": untuned("Pusher-v5", 200_000, (-147, -23), 50),

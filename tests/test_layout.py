@@ -110,12 +110,14 @@ def test_only_the_top_layers_know_lightning():
 
 
 def test_others_private_names_stand_in_one_file_for_each_library():
-    """A named tuple's `_replace` is public."""
+    """A named tuple's `_replace` and `_asdict` are public."""
 
     def reaches_in(node):
         if isinstance(node, ast.ImportFrom):
             return "._" in f".{node.module}" or any(one.name[0] == "_" for one in node.names)
-        is_private = isinstance(node, ast.Attribute) and re.match("_(?!replace$)[a-z]", node.attr)
+        is_private = isinstance(node, ast.Attribute) and re.match(
+            "_(?!replace$|asdict$)[a-z]", node.attr
+        )
         return is_private and ast.unparse(node.value) not in (
             "self",
             "cls",

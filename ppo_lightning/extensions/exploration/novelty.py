@@ -115,7 +115,9 @@ class NoveltyTracker:
         bonus, so it favours neither surviving nor ending the episode.
         """
         state = self._next_state = dict(self.saved_state)
-        baseline = self._follow_progress(rollout, rewards * scale) if self._may_search else None
+        goes_on, baseline = ~to_numpy(rollout.terminated), None
+        if self._may_search:
+            baseline = self._follow_progress(rollout, rewards * scale, goes_on)
         boost = state.get("boost", 1.0)
         # Once the goal is found, a bonus would only pay for hovering around it.
         if rollout.pays_successes or not (weight := self._scheduled_weight(boost > 1)):
@@ -126,8 +128,7 @@ class NoveltyTracker:
         spreads = self._processes.exchange(deviation(rewards - rewards[:1]) * scale)
         first_spread = state.setdefault("reward_spread", min(spreads)) / scale
 
-        sketches, goes_on = self.sketch(rollout.observations), ~to_numpy(rollout.terminated)
-        following = to_numpy(rollout.successor)
+        sketches, following = self.sketch(rollout.observations), to_numpy(rollout.successor)
         state["visited"] = torch.from_numpy(visited := self._updated_sample(sketches))
         steps = sketches[: len(goes_on)][goes_on], sketches[following[goes_on]]
         factors = np.mean(self._processes.exchange(distance_scale(*steps, visited)), 0)
@@ -135,9 +136,8 @@ class NoveltyTracker:
         counted = min(2 * recurring, 1)
         bonus = counted * centered(by_count, goes_on)
         if counted < 1:
-            bonus += (1 - counted) * centered(
-                novelty(sketches, visited, factors)[following], goes_on
-            )
+            by_distance = novelty(sketches, visited, factors)[following]
+            bonus += (1 - counted) * centered(by_distance, goes_on)
 
         spread = max(deviation(rewards), _LEAST_SPREAD)
         # Otherwise a policy that learns to avoid every cost would lose its bonus with them.
@@ -149,7 +149,9 @@ class NoveltyTracker:
             bonus = self._goal_shaping.shaped(bonus, rollout, state, is_prize, sketches, factors)
         return weight * size * bonus
 
-    def _follow_progress(self, rollout: Rollout, rewards: np.ndarray) -> progress.Baseline | None:
+    def _follow_progress(
+        self, rollout: Rollout, rewards: np.ndarray, goes_on: np.ndarray
+    ) -> progress.Baseline | None:
         """Adapt the boost to a rollout, and return the baseline, or None if rewards are dense."""
         state, exchange = self._next_state, self._processes.exchange
         actions = self._actions.clipped_numbers(to_numpy(rollout.actions))
@@ -159,7 +161,7 @@ class NoveltyTracker:
         if not state["baseline"]:
             return None
         baseline = progress.Baseline(**state["baseline"])
-        steps_saved = rollout.lengths.max() * to_numpy(rollout.terminated)
+        steps_saved = rollout.lengths.max() * ~goes_on
         gains = progress.gains(baseline, actions, rewards, steps_saved)
         own = gains.mean(), gains.std() / len(gains) ** 0.5, np.mean(rewards > baseline.prize)
         mean, error, state["prize_share"] = np.mean(exchange(own), 0).tolist()
