@@ -70,6 +70,10 @@ def dm(name, scale, steps=500_000, count=5):
     return untuned(env, steps, scale, 20, f"dm_control {name}", count, env_options=options)
 
 
+def shimmed(name, scale, steps):
+    return untuned(f"shimmy:dm_control/{name}-v0", steps, scale, 10)
+
+
 def minatar(game, steps, scale, episodes=50):
     options = {"kwargs": {"game": game, "use_minimal_action_set": True}}
     title = f"MinAtar {game}"
@@ -157,11 +161,10 @@ _RETURNS = {
     "sparse-swingup": dm("cartpole-swingup_sparse", (0, 840)),
     "doorkey": minigrid("DoorKey-5x5", 60_000, (0.03, 0.965)),
     "key-corridor": minigrid("KeyCorridorS3R1", 100_000, (0.01, 0.95)),
-    "unlock": minigrid("Unlock", 100_000, (0.02, 0.96)),
     "repeat-previous": popgym("RepeatPreviousEasy", (-0.5, 1)),
     "breakout": minatar("breakout", 2_000_000, (0.4, 38)),
     "freeway": minatar("freeway", 2_000_000, (0.1, 58), 10),
-    "space-invaders": minatar("space_invaders", 2_000_000, (4, 131)),
+    "invaders": minatar("space_invaders", 2_000_000, (4, 131)),
     "seaquest": minatar("seaquest", 2_000_000, None),
     # A policy that repeats a move which shifts no tile plays on until the cutoff.
     "2048": untuned("problems:Game2048", 1_000_000, None, 50, "2048", 5),
@@ -172,7 +175,6 @@ _RETURNS = {
     "chain": untuned("problems:Chain", 200_000, (-0.07, 0.86), 1),
     "inventory": untuned("problems:Inventory", 100_000, (-95_500, 13_900), 100),
     "thermostat": untuned("problems:Thermostat", 100_000, (-78.6, -15), 100),
-    "trading": untuned("problems:Trading", 100_000, (-34.5, 20.7), 500),
     "maze": untuned("problems:Maze", 200_000, (-1, 9.6)),
     "parking-unlocked": untuned("problems:Parking", 200_000, (-1.2, 10), 100),
     "dock": untuned("brought:Dock", 200_000, (-3.3, 8.78), 100, count=5),
@@ -180,8 +182,9 @@ _RETURNS = {
 _MUJOCO = "halfcheetah", "hopper", "walker2d", "swimmer", "ant", "humanoid"
 _DM = [name for name in _RETURNS if name.startswith("dm-")]
 # Their first seeds have led to changes of the preset.
-_NEW_SEEDS = dict.fromkeys(_MUJOCO, seeds(600)) | dict.fromkeys(_DM, seeds(800, 5))
+_NEW_SEEDS = dict.fromkeys(_MUJOCO, seeds(600)) | dict.fromkeys(_DM, seeds(810, 5))
 _NEW_SEEDS |= dict.fromkeys(["spread-own", "spread-all", "inventory", "thermostat"], seeds(500, 5))
+_NEW_SEEDS |= {"sparse-swingup": seeds(810, 5), "finger-spin": seeds(810, 5)}
 _NEW_SEEDS |= {"pendulum": seeds(500, 5), "hopper": seeds(600, 5)}
 _NEW_SEEDS |= dict.fromkeys(["maze", "parking-unlocked"], seeds(700, 5))
 for _name, _seeds in _NEW_SEEDS.items():
@@ -199,9 +202,25 @@ _QUICK = "cartpole", "pendulum", "frozenlake", "taxi", "doorkey", "chain", "inve
 _LONGER = {f"{n}-longer": longer(_RETURNS[n], 4 * _RETURNS[n].steps) for n in (*_QUICK, "maze")}
 _LONGER |= {f"{name}-longer": longer(_RETURNS[name], 3_000_000, seeds(600)) for name in _DM}
 
-_ONE_GOAL = {"kwargs": {"continuing_task": False}}
 # These were scored once, with no look at them before.
 _LOCKED = {
+    "acrobot-short": untuned("Acrobot-v1", 100_000, (-499, -66)),
+    "blackjack": untuned("Blackjack-v1", 100_000, (-0.395, -0.043), 5000),
+    "lunarlander-continuous": untuned("LunarLanderContinuous-v3", 200_000, (-215, 286)),
+    "double-pendulum": untuned("InvertedDoublePendulum-v5", 100_000, (50, 9360), 10),
+    "dm-sparse-swingup": shimmed("cartpole-swingup_sparse", (0, 840), 200_000),
+    "dm-spin": shimmed("finger-spin", (3, 990), 200_000),
+    "dm-point": shimmed("point_mass-easy", (5, 900), 200_000),
+    "unlock": minigrid("Unlock", 100_000, (0.02, 0.96)),
+    "space-invaders": minatar("space_invaders", 200_000, (4, 131)),
+    "position-only": popgym("PositionOnlyCartPoleEasy", (0.11, 1)),
+    "trading": untuned("problems:Trading", 100_000, (-34.5, 20.7), 500),
+    "parking": untuned("problems:Parking", 200_000, (-1.2, 10), 100),
+}
+
+_ONE_GOAL = {"kwargs": {"continuing_task": False}}
+# No preset has been run on these. They are kept for judging the next one.
+_RESERVED = {
     "walker-stand": dm("walker-stand", (130, 985), 200_000, 3),
     "finger-turn": dm("finger-turn_easy", (121, 960), 200_000, 3),
     "fish-upright": dm("fish-upright", (293, 950), 200_000, 3),
@@ -241,6 +260,10 @@ ABLATIONS = {
     "novelty without homing, whatever the rewards": (
         {"exploration": {"only_if_sparse": False}},
         ["dock", "dm-cheetah"],
+    ),
+    "white noise": (
+        {"exploration": {"noise_exponent": 0}},
+        ["mountaincar-continuous-100000", "maze", "dock", "dm-walker"],
     ),
     "copies in phase": ({"env_options": {"stagger": False}}, ["dm-swingup", "dm-reacher"]),
     "an uncensored Gaussian": ({"network": {"censor_actions": False}}, ["dm-pendulum"]),
@@ -438,7 +461,7 @@ _GAMES = {
 
 # Each of the first five suites is a table of docs/results.md.
 SUITES = {"returns": _RETURNS, "locked": _LOCKED, "longer": _LONGER, "brought": _BROUGHT}
-SUITES |= {"disguised": _DISGUISED, "checks": _CHECKS, "games": _GAMES}
+SUITES |= {"disguised": _DISGUISED, "checks": _CHECKS, "games": _GAMES, "reserved": _RESERVED}
 TASKS = {name: task for suite in SUITES.values() for name, task in suite.items()}
 
 

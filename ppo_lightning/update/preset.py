@@ -65,7 +65,8 @@ def choose(
         recipe |= {"n_epochs": 4, "exploration.novelty": 0.0, "ent_coef": (0.01, 0.0)}
     if _is_warm_start(settings):
         # Exploring, and large steps, would cost more than they could find.
-        recipe |= {"exploration.novelty": 0.0, "ent_coef": 0.0, "target_kl": 0.02}
+        recipe |= {"exploration.novelty": 0.0, "exploration.noise_exponent": 0.0, "ent_coef": 0.0}
+        recipe |= {"target_kl": 0.02}
         recipe |= {"update.fit_actor_rate": not settings.was_given("learning_rate")}
     count = (
         (settings.n_envs or n_envs or DEFAULT_N_ENVS)
@@ -115,6 +116,7 @@ def _for_continuous_actions(dimensions: int, millions: float) -> dict[str, Any]:
         "gae_lambda": _gae_lambda(dimensions, longest=12),
         # KL is a sum over the dimensions.
         "target_kl": round(_clamp(0.02 * dimensions, 0.1, 0.2), 2),
+        "exploration.noise_exponent": (round(min(0.5, 2 / dimensions**2), 2),) * 2 + (0.0,),
         "network.hidden_sizes": (128, 128),
         "network.activation": "relu",
         "network.layer_norm": dimensions > 2,
