@@ -22,9 +22,9 @@ _GOALS_KEPT, _INWARD_ROLLOUTS, _NOVELTY_KEPT = 8, 70, 0.7
 _SHARP, _BROAD = 0.1, 0.4
 
 
-def is_passing_by(state: dict[str, Any], prize_share: float) -> bool:
-    """Return whether a goal pays for as long as the policy stays there, but it seldom does."""
-    return state.get("lasts", False) and prize_share < 10 * RARE
+def is_passing_by(state: dict[str, Any]) -> bool:
+    """Return whether the task rewards staying at a goal, and the policy only passes through it."""
+    return state.get("lasts", False) and state["prize_share"] < 10 * RARE
 
 
 class GoalShaping:
@@ -68,7 +68,7 @@ class GoalShaping:
             state["inward"] = self._leads_inward(state)
             if state["inward"]:
                 distance, kept = goal_distance(sketches, _centre(state["visited"]), scale), 0.0
-            elif state["prize_share"] < RARE or is_passing_by(state, state["prize_share"]):
+            elif state["prize_share"] < RARE or is_passing_by(state):
                 if "goals" not in state:
                     return novelty
                 distance = goal_distance(sketches, to_numpy(state["goals"]), scale)
@@ -100,9 +100,10 @@ class GoalShaping:
         sketches: np.ndarray,
         scale: np.ndarray,
     ) -> None:
-        """Add the states that earned rare rewards to the goals, and keep the slowest reached.
+        """Remember states that earned a rare reward, as goals for the exploration bonus.
 
-        A policy can stay near those. `lasts` says whether such a reward has come twice in a row.
+        Those that were entered at the lowest speed are kept, since a policy can stay near them.
+        `lasts` says whether such a reward has come twice in a row.
         """
         lasts = bool((is_prize[1:] & is_prize[:-1] & ~to_numpy(rollout.last)[:-1]).any())
         own = reached[is_prize], (reached - sketches[: len(reached)])[is_prize], lasts
@@ -116,7 +117,7 @@ class GoalShaping:
             state["lasts"] = any(one[2] for one in found)
 
     def _leads_inward(self, state: dict[str, Any]) -> bool:
-        """Return whether the search should try the centre of the visited states."""
+        """Return whether the exploration bonus should pull toward the centre of the states."""
         run, visited = self._context.state, to_numpy(state["visited"])
         is_early = 3 * run.env_steps < self._context.settings.total_timesteps
         # Where moving is free and no set point shows, the centre would hinder a swing or a run-up.
@@ -125,7 +126,10 @@ class GoalShaping:
         return bool(is_searching and helps and is_early and run.rollouts < _INWARD_ROLLOUTS)
 
     def commit(self, before: dict[str, Any], state: dict[str, Any]) -> None:
-        """Reset the actor's noise and output layer, if the search leaves the centre in vain."""
+        """Reset the actor's standard deviation and output layer, so that it explores again.
+
+        That happens once, if the pull toward the centre of the states ends with no reward found.
+        """
         actor, settings = self._policy.actor, self._context.settings
         turns = before.get("inward") and not state["inward"] and "goals" not in state
         if (

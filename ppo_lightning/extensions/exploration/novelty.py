@@ -112,7 +112,8 @@ class NoveltyTracker:
         """Return an exploration bonus for each sample's next state, or None if its weight is 0.
 
         The bonus is sized by the spread of `rewards`. Its mean is 0, and so is a termination's
-        bonus, so it favours neither surviving nor ending the episode.
+        bonus, so it favours neither surviving nor ending the episode. Only goal shaping pays for
+        ending one at a goal.
         """
         state = self._next_state = dict(self.saved_state)
         goes_on, baseline = ~to_numpy(rollout.terminated), None
@@ -152,7 +153,10 @@ class NoveltyTracker:
     def _follow_progress(
         self, rollout: Rollout, rewards: np.ndarray, goes_on: np.ndarray
     ) -> progress.Baseline | None:
-        """Adapt the boost to a rollout, and return the baseline, or None if rewards are dense."""
+        """Raise the exploration bonus if a rollout found no reward, and lower it otherwise.
+
+        Return what random play earned, or None if the rewards are dense.
+        """
         state, exchange = self._next_state, self._processes.exchange
         actions = self._actions.clipped_numbers(to_numpy(rollout.actions))
         if "baseline" not in state:
@@ -166,13 +170,12 @@ class NoveltyTracker:
         own = gains.mean(), gains.std() / len(gains) ** 0.5, np.mean(rewards > baseline.prize)
         mean, error, state["prize_share"] = np.mean(exchange(own), 0).tolist()
         # Passing through a goal now and then is no progress toward staying there.
-        passes_by = is_passing_by(state, state["prize_share"])
-        has_progressed = progress.is_progress(baseline, mean, error) and not passes_by
+        has_progressed = progress.is_progress(baseline, mean, error) and not is_passing_by(state)
         state["boost"] = progress.next_boost(state.get("boost", 1.0), has_progressed)
         return baseline
 
     def _scheduled_weight(self, is_searching: bool) -> float:
-        """Return the bonus's scheduled weight, which fades later during a search."""
+        """Return `exploration.novelty` for now. It decays later while no reward has been found."""
         # A bonus would hold the policy away from the edge of a constraint that binds.
         lagrangian = self._extensions.get(CONSTRAINTS)
         if isinstance(lagrangian, Lagrangian) and lagrangian.is_binding:
@@ -220,7 +223,7 @@ class NoveltyTracker:
         return np.vstack(parts)[:_SAMPLE_SIZE]
 
     def commit(self) -> None:
-        """Keep what the rollout has shown, now that its update has succeeded."""
+        """Store the rollout's visited states, counts and goals, once its update has succeeded."""
         self._goal_shaping.commit(self.saved_state, self._next_state)
         self.saved_state = self._next_state
 

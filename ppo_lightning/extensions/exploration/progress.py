@@ -16,7 +16,7 @@ _SAMPLES_PER_GROUP = _MOST_GROUPS = 32
 
 
 class Baseline(NamedTuple):
-    """What the first rollout, which is random play, showed of a task's rewards.
+    """Statistics of a random policy's rewards, with which later rollouts are compared.
 
     Attributes:
         is_sparse: Whether they say so little of the states that the run has to search.
@@ -76,10 +76,10 @@ def gains(
 
 
 def is_progress(baseline: Baseline, mean_gain: float, error: float) -> bool:
-    """Return whether a rollout's mean gain, with that standard error, is clearly above 0."""
+    """Return whether a rollout beat doing nothing by two standard errors, given its `gains`."""
     return mean_gain > 2 * (error + baseline.error)
 
 
 def next_boost(boost: float, has_progressed: bool) -> float:
-    """Return the next factor on the bonus. It grows slowly without progress, and falls fast."""
+    """Return the next multiplier of the exploration bonus, which grows until a reward is found."""
     return max(boost / _FALL, 1.0) if has_progressed else min(boost * _GROWTH, _LARGEST_BOOST)
