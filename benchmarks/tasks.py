@@ -182,10 +182,10 @@ _RETURNS = {
 _MUJOCO = "halfcheetah", "hopper", "walker2d", "swimmer", "ant", "humanoid"
 _DM = [name for name in _RETURNS if name.startswith("dm-")]
 # Their first seeds have led to changes of the preset.
-_NEW_SEEDS = dict.fromkeys(_MUJOCO, seeds(600)) | dict.fromkeys(_DM, seeds(810, 5))
+_NEW_SEEDS = dict.fromkeys(_MUJOCO, seeds(600, 5)) | dict.fromkeys(_DM, seeds(820, 5))
 _NEW_SEEDS |= dict.fromkeys(["spread-own", "spread-all", "inventory", "thermostat"], seeds(500, 5))
-_NEW_SEEDS |= {"sparse-swingup": seeds(810, 5), "finger-spin": seeds(810, 5)}
-_NEW_SEEDS |= {"pendulum": seeds(500, 5), "hopper": seeds(600, 5)}
+_NEW_SEEDS |= {"sparse-swingup": seeds(820, 5), "finger-spin": seeds(820, 5)}
+_NEW_SEEDS |= {"pendulum": seeds(500, 5)}
 _NEW_SEEDS |= dict.fromkeys(["maze", "parking-unlocked"], seeds(700, 5))
 for _name, _seeds in _NEW_SEEDS.items():
     _variants = _RETURNS[_name].variants
@@ -239,7 +239,7 @@ _RESERVED = {
 def disguised(task, disguise):
     factor = disguises.REWARD_FACTOR if disguise is disguises.other_units else 1
     options = {"env_options": {"wrappers": [f"disguises.{disguise.__name__}"]}}
-    variant = Variant(merged(task.variants["default"].settings, options), seeds(900, 5))
+    variant = Variant(merged(task.variants["default"].settings, options), seeds(910, 5))
     scale = tuple(factor * end for end in task.scale)
     return task._replace(variants={"default": variant}, scale=scale)
 
@@ -261,12 +261,15 @@ ABLATIONS = {
         {"exploration": {"only_if_sparse": False}},
         ["dock", "dm-cheetah"],
     ),
-    "white noise": (
-        {"exploration": {"noise_exponent": 0}},
-        ["mountaincar-continuous-100000", "maze", "dock", "dm-walker"],
+    "advantages standardised in each minibatch": (
+        {"normalize": {"advantages": True}, "max_grad_norm": 0.5},
+        ["dm-swingup", "dm-reacher", "dm-cheetah", "halfcheetah"],
     ),
-    "copies in phase": ({"env_options": {"stagger": False}}, ["dm-swingup", "dm-reacher"]),
-    "an uncensored Gaussian": ({"network": {"censor_actions": False}}, ["dm-pendulum"]),
+    "copies in phase": ({"env_options": {"stagger": False}}, ["dm-reacher", "sparse-swingup"]),
+    "an uncensored Gaussian": (
+        {"network": {"censor_actions": False}},
+        ["dm-pendulum", "dm-cheetah", "dm-catch", "halfcheetah"],
+    ),
     "no penalty on stalls": ({"exploration": {"avoid_stalls": False}}, ["2048", "key-corridor"]),
     "wide noise whatever it costs": ({"exploration": {"fit_noise": False}}, ["halfcheetah"]),
 }

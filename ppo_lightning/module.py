@@ -233,7 +233,7 @@ class PPOModule(LightningModule):
 
         Args:
             log_ratio: [batch], log pi(a|s) - log pi_old(a|s).
-            advantage: [batch], standardised if `normalize.advantages` is on.
+            advantage: [batch], scaled as `normalize.advantages` says.
             clip_range: The value of its schedule for this rollout, or infinity if clipping is off.
         """
         return clipped_surrogate_loss(log_ratio, advantage, clip_range)

@@ -147,9 +147,7 @@ def _drop_rules_of_format_4(checkpoint: dict[str, Any]) -> None:
     for one in groups:
         # A policy that has been learning from rewards cannot show what random play earns.
         if one.pop("stage", "rewarded") == "rewarded":
-            one["baseline"] = None
-        if "goals" in one:
-            one |= {"moves": torch.zeros_like(one["goals"]), "lasts": False}
+            one["prize"] = None
     controllers = run["features"].get("constraints", {}).get("controllers", {})
     for controller in controllers.values():
         del controller["gap"], controller["error"]

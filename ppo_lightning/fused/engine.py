@@ -291,13 +291,14 @@ class FusedEngine(Engine):
         )
         limits = settings.max_grad_norm or math.inf, epoch_data.max_kl
         numbers = coefficients.clip_range, coefficients.ent_coef, settings.vf_coef, *limits
+        standardizes = settings.normalize.advantages is True
         if thread not in self._buffers:
             samples = int(np.diff(epoch_data.minibatches.bounds).max())
             self._buffers[thread] = self._make_buffers(samples, batch.inputs.sets, thread)
         return updating.UpdateWorkspace(
             *self._buffers[thread],
             losses.SampleArrays(masks, *(tensor.numpy() for tensor in given)),
-            losses.LossCoefficients(*map(np.float32, numbers), settings.normalize.advantages),  # type: ignore[call-arg,arg-type]
+            losses.LossCoefficients(*map(np.float32, numbers), standardizes),  # type: ignore[call-arg,arg-type]
             self._table.adam(),
         )
 

@@ -17,7 +17,6 @@ from ppo_lightning.algorithm.seeds import RandomStream, generator, spawn_seeds
 from ppo_lightning.envs.spaces.arrays import Array, like
 from ppo_lightning.envs.stepping.base import EnvRunner, SingleAgentRunner
 from ppo_lightning.envs.stepping.buffer import ActionChooser, RolloutBuffer, UnusableValueError
-from ppo_lightning.envs.stepping.local import LocalRunner
 from ppo_lightning.envs.stepping.single import AttributeSchedule, EpisodeReplay, ReplayMismatchError
 from ppo_lightning.envs.stepping.vector import VectorEnvRunner
 from ppo_lightning.envs.values import (
@@ -111,10 +110,10 @@ class Collector(abc.ABC, Generic[E]):
         self._state, self._seed, self._rank = state, state.seed, rank
         options = self._options = settings.env_options
         self._replay_limit = REPLAY_LIMIT if options.replay_limit is None else options.replay_limit
-        if options.stagger and not envs.can_stagger:
+        if options.stagger and not (envs.can_reset_one or envs.has_clocks):
             raise PPOError(
-                "env_options.stagger needs separate single-agent environments, or a simulator with "
-                "episode_length_buf and max_episode_length. Set it to false."
+                "env_options.stagger needs separate single-agent environments, EnvPool, or a "
+                "simulator with episode_length_buf and max_episode_length. Set it to false."
             )
         # An environment whose episode ends at step `closes_at` of a rollout or later goes idle.
         self._capacity, self._closes_at, self._cutoff = settings.n_steps, math.inf, math.inf
@@ -352,9 +351,9 @@ class SingleAgentCollector(Collector[SingleAgentRunner]):
         steps.elapsed, steps.closes_at, self._reset_at = self.elapsed, self._closes_at, number
         self._tracker = EpisodeTracker(n_envs, steps.layout.constraints)
         is_staggered = self._options.stagger and not self._options.whole_episodes
-        if is_staggered and isinstance(self._envs, VectorEnvRunner):
+        if is_staggered and isinstance(self._envs, VectorEnvRunner) and self._envs.has_clocks:
             rng = generator(self._seed, RandomStream.STAGGERING, self._rank, number)
-            self._tracker.skipped = self._envs.stagger(rng)
+            self._tracker.skipped = self._envs.stagger_clocks(rng)
         # The steps of each episode that were skipped, until a rollout has been told of them.
         self._head_starts = self._tracker.skipped.copy()
         # For each episode in progress, while it is short enough to replay: a row for each step,
@@ -381,13 +380,13 @@ class SingleAgentCollector(Collector[SingleAgentRunner]):
         self._head_starts = np.zeros_like(self._head_starts)
         steps.rewind()
         self.elapsed = steps.elapsed
-        if self._options.stagger and isinstance(self._envs, LocalRunner):
-            self._stagger(self._envs, steps, number + 1)
+        if self._options.stagger and self._envs.can_reset_one:
+            self._stagger(steps, number + 1)
         return CollectedSteps(
             [rollout], [steps.has_own_masks], episodes, rollout.n_samples, steps.keys
         )
 
-    def _stagger(self, envs: LocalRunner, steps: RolloutBuffer, rollouts: int) -> None:
+    def _stagger(self, steps: RolloutBuffer, rollouts: int) -> None:
         """Reset one environment early, so that long episodes do not all run in phase.
 
         k rollouts after all were reset, environment k starts over if it is still in phase in a long
@@ -395,8 +394,8 @@ class SingleAgentCollector(Collector[SingleAgentRunner]):
         forget the rest.
         """
         env, lengths = rollouts - self._reset_at, self._lengths()
-        if env < envs.n_envs and lengths[env] == lengths[0] >= self._capacity:
-            envs.start_over(steps, env, self._seeds(rollouts)[env])
+        if env < self._envs.n_envs and lengths[env] == lengths[0] >= self._capacity:
+            self._envs.reset_one(steps, env, self._seeds(rollouts)[env])
             self._tracker.totals[env], self._histories[env] = 0, self._histories[env][:0]
 
     def _extend_histories(self, steps: RolloutBuffer) -> None:

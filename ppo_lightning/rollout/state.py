@@ -79,6 +79,8 @@ class RunState:
     actor_rates: dict[int, float] = field(default_factory=dict)
     # For `exploration.fit_noise`, by the group's number: the factor by which its noise was lowered.
     noise_factors: dict[int, float] = field(default_factory=dict)
+    # For running `normalize.advantages`, by the group's number: its advantages' recent variance.
+    advantage_variances: dict[int, float] = field(default_factory=dict)
     # For `update.fit_time_unit`, by the group's number: the mean duration of its first steps.
     time_units: dict[int, float] = field(default_factory=dict)
     # The state of each optional feature under its name, in a form that only the feature knows.

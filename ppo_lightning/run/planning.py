@@ -49,7 +49,8 @@ def plan_run(env: Any, given: Settings) -> tuple[LiveRun, dict[str, Any] | None]
     if multi_agent:
         multi_agent.load_fixed_players(given, loads_now=not isinstance(env, StoredEnv))
     left_open = preset.left_open(given)
-    can_stagger = not (multi_agent or source.is_batched)
+    is_pool = given.env_options.vectorization == "envpool"
+    can_stagger = is_pool or not (multi_agent or source.is_batched)
     chosen = preset.choose(given, layouts, source.fixed_n_envs, can_stagger) if left_open else {}
     settings = given.changed(chosen)
     refuse_step_counts(settings)

@@ -460,7 +460,12 @@ class NormalizeOptions(Options):
         "Divide rewards by the standard deviation of the discounted return.",
         defines_policy=True,
     )
-    advantages: bool = setting(True, BOOLEAN, "Standardise advantages in each minibatch.")
+    advantages: bool | str = setting(
+        True,
+        either(BOOLEAN, choice("running")),
+        "Standardise advantages in each minibatch; running divides them by their standard "
+        "deviation over the recent rollouts instead.",
+    )
     frozen: bool = setting(False, BOOLEAN, "Freeze the observation statistics.")
 
 
@@ -651,5 +656,5 @@ PRESET_SETTINGS = (
     *("update.fit_horizon", "exploration.noise_exponent", "exploration.novelty"),
     *("exploration.only_if_sparse", "exploration.fit_noise", "update.fit_actor_rate"),
     *("env_options.stagger", "update.bootstrap", "update.time_aware", "update.fit_time_unit"),
-    *("env_options.vectorization", "exploration.avoid_stalls"),
+    *("env_options.vectorization", "exploration.avoid_stalls", "normalize.advantages"),
 )

@@ -1,8 +1,9 @@
-"""Adapts the exploration noise and the actor's learning rate to what a run measures."""
+"""Adapts the action noise, the advantages' scale and the actor's learning rate to a run."""
 
 import math
 
 import numpy as np
+from torch import Tensor
 
 from ppo_lightning.algorithm.adaptation import (
     FIRST_RATE_FACTOR,
@@ -12,6 +13,7 @@ from ppo_lightning.algorithm.adaptation import (
     rate_factor,
     sparsity,
 )
+from ppo_lightning.algorithm.advantages import standardize
 from ppo_lightning.algorithm.schedules import ScheduledValues, max_log_std_at
 from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.policy.policy import Policy
@@ -20,12 +22,16 @@ from ppo_lightning.rollout.rollout import Rollout
 from ppo_lightning.rollout.state import RunState
 from ppo_lightning.settings.options import Settings
 
+# The latest rollout's weight in the running variance of the advantages.
+_LATEST_WEIGHT = 0.02
+
 
 class AdaptiveSettings:
     """Adapts one policy's action noise, entropy coefficient and actor learning rate to the run.
 
-    It implements `exploration.fit_noise`, `update.fit_actor_rate` and `network.max_std`. For each
-    rollout, the learner calls `begin_rollout`, `measure`, and after the update `commit`.
+    It implements `exploration.fit_noise`, `update.fit_actor_rate`, `network.max_std` and the
+    running form of `normalize.advantages`. For each rollout, the learner calls `begin_rollout`,
+    `measure`, `normalized`, and after the update `commit`.
     """
 
     def __init__(
@@ -53,6 +59,7 @@ class AdaptiveSettings:
         Their `ent_coef` is scaled to match any reduction that was made to the action noise.
         """
         self._noise_factor: float | None = None
+        self._variance: Tensor | None = None
         self._limit_noise(max_log_std_at(self._settings, self._state.env_steps))
         factors = self._state.noise_factors if self._settings.exploration.fit_noise else {}
         ent_coef = coefficients.ent_coef * entropy_factor(factors.get(self._group, 1))
@@ -87,6 +94,23 @@ class AdaptiveSettings:
         noise_cost = float(np.mean(self._processes.exchange(noise_cost)))
         self._noise_factor = noise_factor(actions.n_gaussian, noise_cost)
 
+    def normalized(self, advantages: Tensor) -> Tensor:
+        """Return a rollout's advantages, scaled if `normalize.advantages` is "running".
+
+        They are centred, and divided by their standard deviation over the recent rollouts. So a
+        rollout in which little was at stake gives small gradients. Standardised by itself, its
+        noise would move the policy as far as a real lesson does.
+        """
+        if self._settings.normalize.advantages != "running":
+            return advantages
+        if self._variance is None:
+            own = advantages.var(correction=0)
+            before = self._state.advantage_variances.get(self._group, own)
+            self._variance = before + _LATEST_WEIGHT * (own - before)
+            self._advantage_size = (own / (self._variance + 1e-16)).sqrt()
+        # Each epoch's new estimates get the size that the first had.
+        return standardize(advantages) * self._advantage_size
+
     def commit(self, kl: float, was_cut_short: bool) -> None:
         """Adapt the actor's learning rate to the `kl` of an update that has succeeded.
 
@@ -98,6 +122,9 @@ class AdaptiveSettings:
             progress = state.env_steps / settings.total_timesteps
             outcome = kl, settings.target_kl, was_cut_short, progress
             state.actor_rates[group] = rate_factor(self.actor_rate, *outcome)
+        if self._variance is not None:
+            # A process that leaves the update to another one has advantages of 0.
+            state.advantage_variances[group] = max(self._processes.exchange(float(self._variance)))
         if self._noise_factor:
             state.noise_factors[group] = self._noise_factor
             self._limit_noise(settings.network.log_std_init + math.log(self._noise_factor))

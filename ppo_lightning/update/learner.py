@@ -232,7 +232,7 @@ class Learner:
             targets = targets._replace(advantages=shifted)
         if not self._reports:
             self._first_targets = targets
-        return targets
+        return targets._replace(advantages=self.adaptive.normalized(targets.advantages))
 
     def run_pass(self, batch: PreparedRollout, targets: AdvantageEstimates) -> EpochReport:
         """Run one epoch: shuffle the samples, and take a gradient step on each minibatch.

@@ -50,7 +50,7 @@ def split(epoch_data: EpochData, as_tensors: bool = False) -> Iterator[Minibatch
     rollout, sizes = batch.rollout, np.diff(minibatches.bounds).tolist()
     order = as_tensor(minibatches.order, rollout.actions.device)
     values, advantages, returns = (tensor[order] for tensor in targets)
-    if not settings.normalize.advantages:
+    if settings.normalize.advantages is not True:
         standardized = advantages.split(sizes)
     elif len(set(sizes)) == 1:
         standardized = standardize(advantages.view(len(sizes), -1)).unbind()

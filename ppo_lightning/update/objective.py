@@ -47,7 +47,7 @@ class Minibatch:
 
     Attributes:
         actions: [batch, columns], as in `Rollout`.
-        advantages: [batch], standardised if `normalize.advantages` is on.
+        advantages: [batch], scaled as `normalize.advantages` says.
         targets: [batch], what the critic should predict: the raw advantages plus `old_values`.
         old_log_probs: [batch], of the actions under the policy that drew them.
         old_values: [batch], the critic's prediction when the advantages were last estimated.

@@ -14,7 +14,7 @@ from ppo_lightning.algorithm.adaptation import entropy_factor, noise_factor
 from ppo_lightning.envs.spaces.layout import SpaceLayout
 from ppo_lightning.policy.images import is_grid
 from ppo_lightning.settings.options import DEFAULT_N_ENVS, PRESET_SETTINGS, Settings
-from ppo_lightning.update.many_envs import for_many_envs
+from ppo_lightning.update.many_envs import are_many, for_many_envs
 
 _MINIBATCHES, _LEAST_STEPS = 8, 16
 # The choices that a user is likeliest to want to change.
@@ -65,8 +65,7 @@ def choose(
         recipe |= {"n_epochs": 4, "exploration.novelty": 0.0, "ent_coef": (0.01, 0.0)}
     if _is_warm_start(settings):
         # Exploring, and large steps, would cost more than they could find.
-        recipe |= {"exploration.novelty": 0.0, "exploration.noise_exponent": 0.0, "ent_coef": 0.0}
-        recipe |= {"target_kl": 0.02}
+        recipe |= {"exploration.novelty": 0.0, "ent_coef": 0.0, "target_kl": 0.02}
         recipe |= {"update.fit_actor_rate": not settings.was_given("learning_rate")}
     count = (
         (settings.n_envs or n_envs or DEFAULT_N_ENVS)
@@ -78,6 +77,12 @@ def choose(
         # A smaller minibatch means more of them, not a rollout too small to learn from.
         batch = max(batch, settings.batch_size or 0)
     recipe["n_steps"] = max(_MINIBATCHES * batch // (count * min(movers, 2)), _LEAST_STEPS)
+    if dimensions and not (are_many(count) or _is_warm_start(settings)):
+        # A tighter limit on the gradient would give each one the same size after all.
+        recipe |= {"normalize.advantages": "running", "max_grad_norm": 10.0}
+        if not settings.constraints:
+            # Larger steps would outrun a constraint's multiplier.
+            recipe["clip_range"] = 0.3
     recipe |= for_many_envs(recipe, settings, count, _is_warm_start(settings))
     if n_envs:
         del recipe["n_envs"]
@@ -108,15 +113,13 @@ def _for_continuous_actions(dimensions: int, millions: float) -> dict[str, Any]:
     # With many dimensions, a long horizon settles for the first safe behaviour that it finds.
     # Past 250 steps, the critic's errors drown a reward that comes at once.
     horizon = _clamp(1000 * millions**2 * min(2 / dimensions, 1) ** 4, 100, 250)
-    rate = 1e-3 / math.sqrt(max(2 * millions, 1) * min(dimensions, 6))
+    rate = 8e-4 / math.sqrt(max(2 * millions, 1))
     return {
         "learning_rate": (float(f"{rate:.2g}"), 0.0),
         "n_epochs": round(_clamp(60 / dimensions, 5, 10)),
         "gamma": round(1 - 1 / horizon, 4),
         "gae_lambda": _gae_lambda(dimensions, longest=12),
-        # KL is a sum over the dimensions.
-        "target_kl": round(_clamp(0.02 * dimensions, 0.1, 0.2), 2),
-        "exploration.noise_exponent": (round(min(0.5, 2 / dimensions**2), 2),) * 2 + (0.0,),
+        "target_kl": 0.2,
         "network.hidden_sizes": (128, 128),
         "network.activation": "relu",
         "network.layer_norm": dimensions > 2,
@@ -129,7 +132,7 @@ def _gae_lambda(dimensions: int, longest: float) -> float:
     An advantage's variance grows with the dimensions and with GAE's horizon, 1 / (1 - lambda). So
     more dimensions get a shorter horizon, and it is at most `longest` steps.
     """
-    return round(1 - 1 / _clamp(300 / dimensions**2, 2, longest), 3)
+    return round(1 - 1 / _clamp(50 / dimensions, 2, longest), 3)
 
 
 def _for_noise(

@@ -7,7 +7,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
 from benchmarks.brought import Dock
-from benchmarks.disguises import noisy_reward
+from benchmarks.disguises import noisy_reward, other_origin
 from benchmarks.problems import BitFlipping, Chain, Maze, Parking, ShuffledChain
 from ppo_lightning import PPOModule
 from tests.support.envs import Bandit, Counter, Recall
@@ -50,7 +50,12 @@ def test_a_goal_in_the_observation_is_followed_before_it_is_ever_reached():
 
 @pytest.mark.parametrize(
     ("env", "rollouts", "least"),
-    [(Maze, 150, 8), (lambda: noisy_reward(Parking()), 50, 9), (Dock, 90, 6)],
+    [
+        (Maze, 60, 9),
+        (lambda: noisy_reward(Parking()), 30, 9),
+        (lambda: other_origin(Parking()), 30, 9),
+        (Dock, 70, 7),
+    ],
 )
 def test_a_goal_is_found_despite_a_cost_of_effort_whether_it_is_far_or_near(env, rollouts, least):
     # A search can fail, and which one does depends on how the processor rounds.
@@ -60,7 +65,7 @@ def test_a_goal_is_found_despite_a_cost_of_effort_whether_it_is_far_or_near(env,
 
 def test_a_search_that_finds_nothing_at_the_centre_starts_afresh():
     def after(rollouts):
-        module = fit(PPOModule(Maze, total_timesteps=12 * 1024, seed=0), max_epochs=rollouts)
+        module = fit(PPOModule(Dock, total_timesteps=12 * 1024, seed=0), max_epochs=rollouts)
         action, _ = module.predict(np.float32([1, 1, 0, 0]))
         return kept(module)["inward"], module.actor.log_std.exp().tolist(), abs(action).max()
 
@@ -69,13 +74,18 @@ def test_a_search_that_finds_nothing_at_the_centre_starts_afresh():
     assert max(narrow) < 0.8 and wide == pytest.approx([1.2, 1.2], 0.01)
 
 
+def test_a_search_leads_outward_at_once_if_the_episodes_start_at_the_centre():
+    state = kept(fit(PPOModule(Maze, seed=0), max_epochs=1))
+    assert state["boost"] > 1 and not state["inward"]
+
+
 @pytest.mark.parametrize(("pay", "searches"), [(0, True), (1, False), (-1, False)])
 def test_there_is_no_search_where_the_length_of_an_episode_is_its_reward(pay, searches):
     def make():
         return Bandit(score=lambda _, a: pay - 0.1 * a @ a, length=5)
 
     module = fit(PPOModule(make, seed=0), max_epochs=1)
-    assert (kept(module)["boost"] > 1) == kept(module)["inward"] == searches
+    assert (kept(module).get("boost", 1) > 1) == searches
 
 
 @pytest.mark.parametrize(("later", "has_bonus"), [(0, True), (1, False)])

@@ -4,17 +4,13 @@ import pytest
 from ppo_lightning.algorithm.adaptation import cost_of_noise, sparsity
 from ppo_lightning.algorithm.noise import colored
 from ppo_lightning.extensions.exploration.distances import (
+    Steps,
     distance_scale,
-    goal_distance,
     is_first_visit,
     novelty,
 )
-from ppo_lightning.extensions.exploration.progress import (
-    baseline_of,
-    gains,
-    is_progress,
-    next_boost,
-)
+from ppo_lightning.extensions.exploration.goal_shaping import to_found_goal
+from ppo_lightning.extensions.exploration.progress import is_progress, next_boost, prize_threshold
 
 
 @pytest.mark.parametrize("exponent", [0.5, 1, 2])
@@ -80,44 +76,31 @@ LAST = np.arange(2000) % 100 == 99
 
 @pytest.mark.parametrize("unit", [1e-6, 1, 1e9])
 @pytest.mark.parametrize("noise", [0, 0.01])
-def test_only_a_prize_is_progress_and_not_a_saving_of_control_cost(unit, noise):
+def test_a_prize_stands_out_and_a_saving_of_control_cost_does_not(unit, noise):
     rng = np.random.default_rng(0)
-
-    def play(size, prizes=0):
-        actions = size * rng.uniform(-1, 1, (2000, 2))
-        rewards = -0.05 * np.square(actions).sum(1) + noise * rng.standard_normal(2000)
-        return actions, unit * (rewards + 10 * (np.arange(2000) < prizes))
-
-    def progresses(actions, rewards):
-        found = gains(baseline, actions, rewards, 0)
-        return is_progress(baseline, found.mean(), found.std() / len(found) ** 0.5)
-
-    baseline = baseline_of(*play(1, prizes=1), LAST)
-    assert baseline.is_sparse and 0 < baseline.prize < 10 * unit
-    assert np.divide(baseline.prices, unit) == pytest.approx([0, 0, -0.05, -0.05], abs=noise + 1e-9)
-    assert not progresses(*play(0)) and not progresses(*play(1))
-    assert progresses(*play(1, prizes=20))
+    actions, errors = rng.uniform(-1, 1, (2000, 2)), noise * rng.standard_normal(2000)
+    rewards = -0.05 * np.square(actions).sum(1) + errors + 10 * (np.arange(2000) < 100)
+    # Doing nothing earns the noise alone.
+    assert errors.max() < prize_threshold(actions, unit * rewards, LAST) / unit < 1
 
 
-def test_avoiding_a_penalty_is_no_progress_but_ending_a_costly_episode_is():
-    no_actions, never = np.zeros((2000, 0)), np.zeros(2000)
-    baseline = baseline_of(no_actions, -1 - 9.0 * (np.arange(2000) % 7 == 0), LAST)
-    assert baseline.is_sparse and baseline.level == -1
-    assert gains(baseline, no_actions, never - 1, never).mean() == 0
-    assert gains(baseline, no_actions, never - 1, 100 * LAST).mean() == 1
+def test_avoiding_a_penalty_is_no_prize_and_a_cost_of_each_step_gives_a_threshold_below_0():
+    no_actions, rewards = np.zeros((2000, 0)), -1 - 9.0 * (np.arange(2000) % 7 == 0)
+    assert -1 < prize_threshold(no_actions, rewards, LAST) < -0.999
 
 
 def test_there_is_no_search_where_rewards_follow_the_state_or_are_often_positive():
     actions, t = np.random.default_rng(0).uniform(-1, 1, (2000, 2)), np.arange(2000)
-    for rewards in np.sin(t / 20) - np.square(actions).sum(1), np.ones(2000), 1.0 * (t % 4 == 0):
-        assert not baseline_of(actions, rewards, LAST).is_sparse
+    cost = np.square(actions).sum(1)
+    for rewards in np.sin(t / 20) - cost, np.ones(2000), 1.0 * (t % 4 == 0), 1 - cost:
+        assert prize_threshold(actions, rewards, LAST) is None
 
 
 @pytest.mark.parametrize("shape", [(1024, 2000), (128, 17)])
 def test_more_dimensions_than_the_samples_can_fit_do_not_explain_everything(shape):
     actions, t = np.random.default_rng(0).uniform(-1, 1, shape), np.arange(shape[0])
-    assert baseline_of(actions, -np.square(actions).sum(1), t < 0).is_sparse
-    assert not baseline_of(actions, np.sin(t / 20), t < 0).is_sparse
+    assert prize_threshold(actions, -np.square(actions).sum(1), t < 0) > 0
+    assert prize_threshold(actions, np.sin(t / 20), t < 0) is None
 
 
 def test_the_boost_grows_without_progress_to_a_limit_and_falls_back_to_1():
@@ -125,7 +108,25 @@ def test_the_boost_grows_without_progress_to_a_limit_and_falls_back_to_1():
     assert [next_boost(one, True) for one in (5, 2)] == [1.25, 1]
 
 
-def test_the_distance_is_to_the_nearest_goal():
-    states, goals = np.array([[0.0, 0, 5], [9, 4, 5]]), np.array([[0.0, 0, 1], [3, 0, 1]])
-    # The second is 3 and 4 units from the second goal.
-    assert goal_distance(states, goals, np.array([0.5, 1, 0])) == pytest.approx([0, 5 / 3**0.5])
+def test_passing_through_a_goal_is_progress_only_if_the_reward_is_not_for_staying():
+    assert is_progress(0.03, must_stay=False) and not is_progress(0.03, must_stay=True)
+
+
+def heading_for(goals, before, after, lasts):
+    """The distances of some steps, in a run that has visited the corners of a square."""
+    corners = np.array([[-1.0, -1], [-1, 1], [1, -1], [1, 1]])
+    steps = Steps(np.array(before), np.array(after), corners, np.ones(2))
+    return to_found_goal(steps, np.array(goals), lasts)[0]
+
+
+def test_a_column_on_which_the_goals_disagree_does_not_count():
+    states = [[1.0, 0], [1, 5], [-1, 0]]
+    distances = heading_for([[1.0, -1], [1, 1]], states, states, False)
+    assert distances == pytest.approx([0, 0, 2**0.5])
+
+
+def test_rushing_through_a_goal_counts_as_leaving_it_only_if_the_reward_is_for_staying():
+    before, after = [[0.0, 0], [-0.01, 0], [0.01, 0]], [[0.0, 0]] * 3
+    assert heading_for([[0.0, 0]], before, after, False).tolist() == [0, 0, 0]
+    # Ten steps on, the last two are 0.1 away in one of the two columns.
+    assert heading_for([[0.0, 0]], before, after, True) == pytest.approx([0, *[0.1 / 2**0.5] * 2])

@@ -45,6 +45,21 @@ def test_each_copy_starts_over_once_and_only_whole_episodes_are_logged(vectoriza
     assert state.env_steps == 96
 
 
+def test_an_envpool_is_staggered_too():
+    class Starts(Callback):
+        def on_train_batch_start(self, trainer, module, rollout, _):
+            velocities = rollout.observations.features[:16:4, 3:]
+            at_rest.append((velocities.abs() < 0.05).all(1).tolist())
+            firsts.append(rollout.reward_grid.first[0].tolist())
+
+    at_rest, firsts, options = [], [], {"stagger": True, "vectorization": "envpool"}
+    module = small("CartpoleSwingup-v1", env_options=options, network={"log_std_init": 3}, **FOUR)
+    fit(module, Starts(), max_epochs=4)
+    assert firsts == [[True] * 4, *np.eye(4, dtype=bool)[1:].tolist()]
+    # A new episode starts at rest, and in the others the cart has been pushed.
+    assert np.array(at_rest)[np.array(firsts)].all() and np.mean(at_rest) < 0.8
+
+
 def test_episodes_that_fit_in_a_rollout_are_left_alone():
     assert clocks(lambda: Counter(3))[0] == [[t % 3] * 4 for t in range(0, 24, 4)]
 
@@ -103,6 +118,8 @@ def pendulums():
 
 def test_the_preset_asks_for_it_only_where_it_can_be_done():
     assert PPOModule("Pendulum-v1").settings.env_options.stagger
+    pool = {"vectorization": "envpool"}
+    assert PPOModule("Pendulum-v1", env_options=pool).settings.env_options.stagger
     assert not PPOModule(pendulums).settings.env_options.stagger
     for env, how in ("CartPole-v1", "native"), (Signal, "sync"):
         with pytest.raises(PPOError, match="or a simulator with episode_length_buf"):

@@ -23,7 +23,7 @@ SHORT = {"preset": "auto", "total_timesteps": 256, "n_steps": 16, "n_epochs": 1,
 
 def test_a_given_setting_wins_even_at_its_default():
     chosen = PPOModule("Pendulum-v1", preset="auto").settings
-    assert (chosen.batch_size, chosen.target_kl) == (256, 0.1)
+    assert (chosen.batch_size, chosen.target_kl) == (256, 0.2)
     assert chosen.network.hidden_sizes == (128, 128)
     for network in ({"hidden_sizes": [64, 64]}, NetworkOptions(hidden_sizes=[64, 64])):
         given = PPOModule(
@@ -151,6 +151,13 @@ def chosen_for(n_envs, budget, **given):
     env = Bandit(Box(-np.inf, np.inf, (48,)), Box(-np.inf, np.inf, (12,)))
     layouts = PPOModule(env).live_run.layouts
     return preset.choose(Settings(total_timesteps=budget, **given), layouts, n_envs)
+
+
+def test_advantages_are_scaled_by_recent_rollouts_only_in_continuous_control_from_scratch():
+    assert chosen_for(8, 10**6)["normalize.advantages"] == "running"
+    assert PPOModule("CartPole-v1").settings.normalize.advantages is True
+    for other in chosen_for(4096, 10**6), chosen_for(8, 10**6, init_from="last.ckpt"):
+        assert not {"normalize.advantages", "max_grad_norm", "clip_range"} & other.keys()
 
 
 def test_thousands_of_environments_get_the_recipe_of_robot_learning():

@@ -41,8 +41,7 @@ def make_local_runner(
     if multi_agent:
         envs = multi_agent.make_local_runner(recipe, pairs, watch)
     elif is_batch(made[0]):
-        takes_seeds = options.vectorization != "envpool"
-        envs = VectorEnvRunner(made[0], layout, keys, owned, takes_seeds)
+        envs = VectorEnvRunner(made[0], layout, keys, owned, options.vectorization == "envpool")
     else:
         sub_envs = [SingleEnv(env, keys, cutoff, remake, watch) for env, remake in pairs]
         envs = LocalRunner(sub_envs, layout, time_limit_of(made[0]) or cutoff, owned)

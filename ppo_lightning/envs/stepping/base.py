@@ -109,8 +109,17 @@ class EnvRunner(Generic[C]):
         return self.restarts.recover(place, error, renew)
 
     @property
-    def can_stagger(self) -> bool:
-        """Whether the environments' episodes can be put out of phase with each other."""
+    def can_reset_one(self) -> bool:
+        """Whether one environment can be reset while the others go on."""
+        return False
+
+    def reset_one(self, steps: RolloutBuffer, env: int, seed: int) -> None:
+        """Abandon one environment's episode and start a new one, between rollouts."""
+        raise NotImplementedError
+
+    @property
+    def has_clocks(self) -> bool:
+        """Whether it is a simulator that lets the age of each episode be set."""
         return False
 
     def take_logs(self) -> dict[str, float]:

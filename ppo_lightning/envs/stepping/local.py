@@ -168,11 +168,10 @@ class LocalRunner(SingleAgentRunner[SteppableEnv]):
         self.recover(row % self.n_envs, steps.where(row), error, start)
 
     @property
-    def can_stagger(self) -> bool:
+    def can_reset_one(self) -> bool:
         return True
 
-    def start_over(self, steps: RolloutBuffer, env: int, seed: int) -> None:
-        """Abandon one environment's episode and start a new one, between rollouts."""
+    def reset_one(self, steps: RolloutBuffer, env: int, seed: int) -> None:
         try:
             self._start(steps, env, seed)
         except (Exception, SystemExit) as error:

@@ -55,8 +55,7 @@ class VectorEnvRunner(SingleAgentRunner[Any]):
     If the simulator and the policy share a GPU, no step waits for it. The rewards, flags and infos
     then reach the host together, after the last step.
 
-    Without `takes_seeds`, `reset` gets no seed, because the environment was seeded when it was
-    made, as EnvPool is.
+    `is_pool` marks an EnvPool. It was seeded when it was made, and can reset one environment alone.
     """
 
     def __init__(
@@ -65,11 +64,11 @@ class VectorEnvRunner(SingleAgentRunner[Any]):
         layout: SpaceLayout,
         info_keys: Sequence[str],
         owned: bool,
-        takes_seeds: bool,
+        is_pool: bool,
     ) -> None:
         super().__init__((), None, owned)
         self.layout, self.n_envs = layout, attribute(env, "num_envs")
-        self._env, self._takes_seeds = env, takes_seeds
+        self._env, self._is_pool = env, is_pool
         self._mode = batches.autoreset_mode(env)
         self._generators = IsolatedGenerators()
         accept_costs(env)
@@ -114,7 +113,7 @@ class VectorEnvRunner(SingleAgentRunner[Any]):
     def _reset_all(self, seed: int) -> tuple[Any, dict[str, Any]]:
         """Start a new episode in every environment, and return the observations and the info."""
         self._generators.reseed(seed)
-        seeding = {"seed": seed} if self._takes_seeds else {}
+        seeding = {} if self._is_pool else {"seed": seed}
         outcome = unpack_reset(self._generators.call(self._env.reset, **seeding))
         self._recorder.restart()
         return outcome
@@ -128,10 +127,22 @@ class VectorEnvRunner(SingleAgentRunner[Any]):
         return policy_device if is_shared else _CPU
 
     @property
-    def can_stagger(self) -> bool:
+    def can_reset_one(self) -> bool:
+        return self._is_pool
+
+    def reset_one(self, steps: RolloutBuffer, env: int, seed: int) -> None:
+        observations, info = self._env.reset(env_id=np.array([env]))
+        row, steps.first[env] = slice(env, env + 1), True
+        steps.show_first(0)
+        self.layout.observations.write(steps.observations, row, observations, (1,))
+        if self._read_mask:
+            write_mask(steps.masks[row], self._read_mask(observations, info), self.layout.actions)
+
+    @property
+    def has_clocks(self) -> bool:
         return batches.has_episode_clock(self._env)
 
-    def stagger(self, rng: np.random.Generator) -> np.ndarray:
+    def stagger_clocks(self, rng: np.random.Generator) -> np.ndarray:
         """Move each environment's clock to a random point of its time limit, and return the points.
 
         They are evenly spread, so that every rollout holds every part of an episode.

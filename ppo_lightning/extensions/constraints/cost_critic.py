@@ -121,6 +121,7 @@ def _for_a_critic_alone(settings: Settings) -> Settings:
         "target_kl": None,
         "update.fit_horizon": False,
         "exploration.fit_noise": False,
+        "normalize.advantages": False,
         "engine": "torch" if settings.engine == "torch" else "auto",
     }
     if settings.batch_size and settings.n_epochs > 1:

@@ -1,9 +1,32 @@
 """Array functions for the exploration bonus: novelty, nearness to goals and standardisation."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
-_NEIGHBOURS = 16
-_ROWS_PER_PIECE = 256
+# The most states that a sample of them holds.
+SAMPLE_SIZE = 1024
+_NEIGHBOURS, _ROWS_PER_PIECE = 16, 256
+
+
+class Steps(NamedTuple):
+    """A rollout's states as short vectors, with what is needed to compare them.
+
+    Attributes:
+        before: [samples, columns], the state that each sample started from.
+        after: The state that it led to. For a termination, `before` stands in.
+        visited: [rows, columns], a sample of the whole run's states.
+        scale: [columns], as `distance_scale` gives it.
+    """
+
+    before: np.ndarray
+    after: np.ndarray
+    visited: np.ndarray
+    scale: np.ndarray
+
+    @property
+    def moves(self) -> np.ndarray:
+        return self.after - self.before
 
 
 def distance_scale(states: np.ndarray, successors: np.ndarray, visited: np.ndarray) -> np.ndarray:
@@ -41,12 +64,9 @@ def novelty(states: np.ndarray, visited: np.ndarray, scale: np.ndarray) -> np.nd
     return np.log1p(np.concatenate(distances))
 
 
-def goal_distance(states: np.ndarray, goals: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """Return the distance from each of `states` to the nearest of `goals`.
-
-    Both are [rows, columns]. The distance is a root mean square, with `scale` on each column.
-    """
-    return np.sqrt(np.min([np.square((states - goal) * scale).mean(1) for goal in goals], axis=0))
+def goal_distance(states: np.ndarray, goal: Any, scale: Any) -> np.ndarray:
+    """Return each row's root-mean-square distance from `goal`, with `scale` on each column."""
+    return np.sqrt(np.square((states - goal) * scale).mean(1))
 
 
 def is_first_visit(states: np.ndarray, successors: np.ndarray, last: np.ndarray) -> np.ndarray:

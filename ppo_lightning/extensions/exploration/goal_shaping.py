@@ -11,133 +11,106 @@ from gymnasium.spaces import Box, MultiBinary
 from torch import nn
 
 from ppo_lightning.envs.values import to_numpy
-from ppo_lightning.extensions.exploration.distances import centered, goal_distance
-from ppo_lightning.extensions.exploration.progress import RARE
+from ppo_lightning.extensions.exploration.distances import (
+    SAMPLE_SIZE,
+    Steps,
+    centered,
+    goal_distance,
+)
 from ppo_lightning.policy.policy import Policy
 from ppo_lightning.rollout.rollout import Rollout
 from ppo_lightning.update.extension import ExtensionContext
 
-_GOALS_KEPT, _INWARD_ROLLOUTS, _NOVELTY_KEPT = 8, 70, 0.7
-# The pull is -log(offset + distance). A goal to stay in needs a broader one than a goal to touch.
-_SHARP, _BROAD = 0.1, 0.4
-
-
-def is_passing_by(state: dict[str, Any]) -> bool:
-    """Return whether the task rewards staying at a goal, and the policy only passes through it."""
-    return state.get("lasts", False) and state["prize_share"] < 10 * RARE
+# The pull is -log(offset + distance), and the offset is at least this.
+_LEAST_OFFSET = 0.1
+# Novelty keeps up to this weight beside the pull, since the straight way may be blocked.
+_NOVELTY_KEPT = 0.7
+# A goal to stay in is judged from where the present motion leads in up to this many steps.
+_LOOKAHEAD = 10
 
 
 class GoalShaping:
     """Adds a pull toward a goal to one policy's novelty bonus, in a task with sparse rewards.
 
     The goal is the observation's `desired_goal` if it has one. Otherwise, for continuous actions,
-    it is where a rare reward was found, or early in a search the centre of the visited states.
+    it is where prizes were found, or early in a search the centre of the episodes' first states.
+    The methods record what they find in `state`, the next `NoveltyTracker.saved_state`.
     """
 
     def __init__(self, policy: Policy, context: ExtensionContext) -> None:
         self._policy, self._context = policy, context
-        self._stated = {
-            leaf.key: columns
+        self._stated = [
+            columns
             for leaf, columns in policy.layout.observations.columns.items()
             if leaf.key in ("achieved_goal", "desired_goal")
             and isinstance(leaf.space, Box | MultiBinary)
-        }
+        ]
 
     def shaped(
         self,
         novelty: np.ndarray,
         rollout: Rollout,
-        state: dict[str, Any],
+        steps: Steps,
         is_prize: np.ndarray,
-        sketches: np.ndarray,
-        scale: np.ndarray,
+        state: dict[str, Any],
     ) -> np.ndarray:
-        """Return each sample's bonus, and record the goals and the direction in `state`.
-
-        `is_prize` marks the samples with a rare reward. `sketches` has a row for each of the
-        rollout's observations, and `scale` is a factor on its columns.
-        """
-        goes_on = ~to_numpy(rollout.terminated)
-        # A terminal state is not kept, so the one before it stands in.
-        reached = np.where(goes_on, to_numpy(rollout.successor), np.arange(len(goes_on)))
-        offset, kept = _SHARP, _NOVELTY_KEPT / 2
-        if (distance := self._stated_distance(rollout)) is None:
-            if not self._policy.layout.actions.n_gaussian:
-                return novelty
-            self._keep_goals(state, rollout, is_prize, sketches[reached], sketches, scale)
-            state["inward"] = self._leads_inward(state)
-            if state["inward"]:
-                distance, kept = goal_distance(sketches, _centre(state["visited"]), scale), 0.0
-            elif state["prize_share"] < RARE or is_passing_by(state):
-                if "goals" not in state:
-                    return novelty
-                distance = goal_distance(sketches, to_numpy(state["goals"]), scale)
-                # If the policy gets nowhere near, the straight way may be blocked.
-                kept = min(distance.min(), _NOVELTY_KEPT)
-                offset = _BROAD if state["lasts"] else _SHARP
+        """Return each sample's bonus. `is_prize` marks the samples with a rare reward."""
+        distance, kept = self._to_stated_goal(rollout), _NOVELTY_KEPT / 2
+        if distance is None and self._policy.layout.actions.n_gaussian:
+            if len(goals := self._remember(state, "goals", steps.before[is_prize])):
+                distance, kept = to_found_goal(steps, goals, state["lasts"])
+                state["inward"] = False
             else:
-                return novelty
-        pull = centered(-np.log(offset + distance[reached]), goes_on)
+                distance, kept = self._to_centre(rollout, steps, state), 0.0
+        if distance is None:
+            return novelty
+        pull = centered(-np.log(_LEAST_OFFSET + distance), goes_on := ~to_numpy(rollout.terminated))
         # Arriving is paid as staying would be, or the policy would hover beside the goal.
-        steps = min(rollout.lengths.max(), 1 / max(1 - rollout.gamma, 1e-9))
-        pull[is_prize & ~goes_on] = pull.max() * steps / 2
+        stay = min(rollout.lengths.max(), 1 / max(1 - rollout.gamma, 1e-9))
+        pull[is_prize & ~(goes_on & state["lasts"])] = pull.max() * stay
         return pull + kept * novelty
 
-    def _stated_distance(self, rollout: Rollout) -> np.ndarray | None:
-        """Return how far each observation's `achieved_goal` is from its `desired_goal`, or None."""
-        goals = [to_numpy(rollout.observations.features[:, one]) for one in self._stated.values()]
+    def _to_stated_goal(self, rollout: Rollout) -> np.ndarray | None:
+        """Return how far each sample's `achieved_goal` ends up from its `desired_goal`, or None."""
+        goals = [to_numpy(rollout.observations.features[:, one]) for one in self._stated]
         if len(goals) < 2 or goals[0].shape != goals[1].shape:
             return None
         gaps = goals[0] - goals[1]
-        return goal_distance(gaps, np.zeros((1, 1)), np.array(1 / (gaps.std() or 1)))
+        return goal_distance(gaps[to_numpy(rollout.successor)], 0, 1 / (gaps.std() or 1))
 
-    def _keep_goals(
-        self,
-        state: dict[str, Any],
-        rollout: Rollout,
-        is_prize: np.ndarray,
-        reached: np.ndarray,
-        sketches: np.ndarray,
-        scale: np.ndarray,
-    ) -> None:
-        """Remember states that earned a rare reward, as goals for the exploration bonus.
+    def _to_centre(
+        self, rollout: Rollout, steps: Steps, state: dict[str, Any]
+    ) -> np.ndarray | None:
+        """Return how far each sample ends up from a likely set point, or None if it is not sought.
 
-        Those that were entered at the lowest speed are kept, since a policy can stay near them.
-        `lasts` says whether such a reward has come twice in a row.
+        Episodes tend to start around a set point. A column whose values lie about 0 is likely an
+        error from one. If episodes start at that centre, there is nothing to be found there.
         """
-        lasts = bool((is_prize[1:] & is_prize[:-1] & ~to_numpy(rollout.last)[:-1]).any())
-        own = reached[is_prize], (reached - sketches[: len(reached)])[is_prize], lasts
-        found = self._context.processes.exchange(own)
-        if "goals" in state:
-            found.append((to_numpy(state["goals"]), to_numpy(state["moves"]), state["lasts"]))
-        goals, moves = (np.vstack([one[part] for one in found]) for part in (0, 1))
-        if len(goals):
-            slowest = np.argsort(np.square(moves * scale).sum(1), kind="stable")[:_GOALS_KEPT]
-            state["goals"], state["moves"] = map(torch.from_numpy, (goals[slowest], moves[slowest]))
-            state["lasts"] = any(one[2] for one in found)
+        if not state.get("inward", True):
+            return None
+        is_first = rollout.reward_grid.first.T[rollout.reward_grid.valid.T]
+        # A resumed run may have no first state to go by.
+        is_first[0] |= "starts" not in state
+        starts, visited = self._remember(state, "starts", steps.before[is_first]), steps.visited
+        centre = np.where(abs(visited.mean(0)) < visited.std(0), 0, starts.mean(0))
+        is_away = (abs(starts - centre).mean(0) > 2 * steps.moves.std(0) + 1e-6).any()
+        is_away = state.get("inward") or all(self._context.processes.exchange(is_away))
+        is_early = 3 * self._context.state.env_steps < self._context.settings.total_timesteps
+        state["inward"] = bool(is_away and is_early and state["boost"] > 1)
+        return goal_distance(steps.after, centre, steps.scale) if state["inward"] else None
 
-    def _leads_inward(self, state: dict[str, Any]) -> bool:
-        """Return whether the exploration bonus should pull toward the centre of the states."""
-        run, visited = self._context.state, to_numpy(state["visited"])
-        is_early = 3 * run.env_steps < self._context.settings.total_timesteps
-        # Where moving is free and no set point shows, the centre would hinder a swing or a run-up.
-        helps = state["baseline"]["spread"] or (abs(visited.mean(0)) <= visited.std(0)).all()
-        is_searching = state["boost"] > 1 and "goals" not in state
-        return bool(is_searching and helps and is_early and run.rollouts < _INWARD_ROLLOUTS)
+    def _remember(self, state: dict[str, Any], name: str, rows: np.ndarray) -> np.ndarray:
+        """Add every process's `rows` to the latest ones in `state[name]`, and return all those."""
+        parts = [*self._context.processes.exchange(rows), to_numpy(state.get(name, rows[:0]))]
+        state[name] = torch.from_numpy(latest := np.vstack(parts)[:SAMPLE_SIZE].copy())
+        return latest
 
     def commit(self, before: dict[str, Any], state: dict[str, Any]) -> None:
-        """Reset the actor's standard deviation and output layer, so that it explores again.
-
-        That happens once, if the pull toward the centre of the states ends with no reward found.
-        """
+        """Reset the actor's noise and output layer, if the pull inward has ended in vain."""
         actor, settings = self._policy.actor, self._context.settings
-        turns = before.get("inward") and not state["inward"] and "goals" not in state
-        if (
-            turns
-            and state["boost"] > 1
-            and settings.exploration.fit_noise
-            and not self._policy.is_frozen
-        ):
+        turns = before.get("inward") and not state["inward"] and not len(state["goals"])
+        may_reset = settings.exploration.fit_noise and not self._policy.is_frozen
+        if turns and may_reset and state["boost"] > 1:
             # A policy that has learned to keep still would undo any noise.
             actor.log_std.detach().fill_(settings.network.log_std_init)
             *_, last = actor.body.modules()
@@ -146,10 +119,19 @@ class GoalShaping:
                     parameter.detach().mul_(0.01)
 
 
-def _centre(visited: torch.Tensor) -> np.ndarray:
-    """Return the states' mean as one row, but with 0 where a column has taken both signs.
+def to_found_goal(steps: Steps, goals: np.ndarray, lasts: bool) -> tuple[np.ndarray, float]:
+    """Return how far each sample ends up from the mean of `goals`, and the weight of novelty.
 
-    Such a column is often an error from a set point, which its mean would miss.
+    A column counts by how much the goals agree on it, so one that the reward ignores drops out.
     """
-    states = to_numpy(visited)
-    return np.where(states.min(0) * states.max(0) < 0, 0, states.mean(0))[None]
+    centre, ahead = goals.mean(0), steps.after
+    agreement = 1 - goals.var(0) / (np.square(steps.visited - centre).mean(0) + 1e-30)
+    scale = steps.scale * np.sqrt(agreement.clip(0))
+    if lasts:
+        # This pays for slowing down. A column that changes quickly cannot be followed as far.
+        reach = steps.visited.std(0) / (steps.moves.std(0) + 1e-30)
+        ahead = ahead + steps.moves * reach.clip(max=_LOOKAHEAD)
+    distance, width = (goal_distance(one, centre, scale) for one in (ahead, goals))
+    kept = min(goal_distance(steps.after, centre, scale).min(), _NOVELTY_KEPT)
+    # A wide goal gets a broad pull.
+    return distance + max(width.mean() - _LEAST_OFFSET, 0), kept

@@ -15,18 +15,20 @@ from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.extensions.constraints.lagrangian import Lagrangian
 from ppo_lightning.extensions.exploration import progress
 from ppo_lightning.extensions.exploration.distances import (
+    SAMPLE_SIZE,
+    Steps,
     centered,
     deviation,
     distance_scale,
     is_first_visit,
     novelty,
 )
-from ppo_lightning.extensions.exploration.goal_shaping import GoalShaping, is_passing_by
+from ppo_lightning.extensions.exploration.goal_shaping import GoalShaping
 from ppo_lightning.rollout.collector import RolloutStatistics
 from ppo_lightning.rollout.rollout import Rollout
 from ppo_lightning.update.extension import CONSTRAINTS, NOVELTY, Extension, ExtensionContext
 
-_SAMPLE_SIZE, _COLUMNS = 1024, 64
+_COLUMNS = 64
 # States share this many counters. It is prime, so that all the bits of a hash count.
 _SLOTS = 65_521
 # Where rewards hardly vary, the bonus is sized as if they varied by this, in the critic's units.
@@ -70,8 +72,8 @@ class NoveltyTracker:
     Attributes:
         saved_state: What checkpoints store: a sample of the `visited` states, the `visits` to those
             that recur, and the first rollout's `reward_spread`. A search for a sparse reward adds
-            that rollout's `baseline`, the `boost` on the bonus, the `goals` that it has found, and
-            whether it leads `inward`.
+            the threshold of a `prize`, whether one `lasts`, the `boost` on the bonus, the `goals`
+            that it has found, the episodes' `starts`, and whether it leads `inward`.
     """
 
     def __init__(self, context: ExtensionContext, group: int) -> None:
@@ -116,9 +118,7 @@ class NoveltyTracker:
         ending one at a goal.
         """
         state = self._next_state = dict(self.saved_state)
-        goes_on, baseline = ~to_numpy(rollout.terminated), None
-        if self._may_search:
-            baseline = self._follow_progress(rollout, rewards * scale, goes_on)
+        is_prize = self._follow_progress(rollout, rewards * scale) if self._may_search else None
         boost = state.get("boost", 1.0)
         # Once the goal is found, a bonus would only pay for hovering around it.
         if rollout.pays_successes or not (weight := self._scheduled_weight(boost > 1)):
@@ -129,50 +129,46 @@ class NoveltyTracker:
         spreads = self._processes.exchange(deviation(rewards - rewards[:1]) * scale)
         first_spread = state.setdefault("reward_spread", min(spreads)) / scale
 
-        sketches, following = self.sketch(rollout.observations), to_numpy(rollout.successor)
+        sketches, goes_on = self.sketch(rollout.observations), ~to_numpy(rollout.terminated)
         state["visited"] = torch.from_numpy(visited := self._updated_sample(sketches))
-        steps = sketches[: len(goes_on)][goes_on], sketches[following[goes_on]]
-        factors = np.mean(self._processes.exchange(distance_scale(*steps, visited)), 0)
+        before = sketches[: rollout.n_samples]
+        after = np.where(goes_on[:, None], sketches[to_numpy(rollout.successor)], before)
+        factors = self._processes.exchange(distance_scale(before[goes_on], after[goes_on], visited))
+        steps = Steps(before, after, visited, np.mean(factors, 0))
         by_count, recurring = self._count_based_bonus(sketches, rollout)
         counted = min(2 * recurring, 1)
         bonus = counted * centered(by_count, goes_on)
         if counted < 1:
-            by_distance = novelty(sketches, visited, factors)[following]
-            bonus += (1 - counted) * centered(by_distance, goes_on)
+            bonus += (1 - counted) * centered(novelty(after, visited, steps.scale), goes_on)
+        if is_prize is not None:
+            bonus = self._goal_shaping.shaped(bonus, rollout, steps, is_prize, state)
 
-        spread = max(deviation(rewards), _LEAST_SPREAD)
-        # Otherwise a policy that learns to avoid every cost would lose its bonus with them.
-        size = share * (spread + counted * max(first_spread - spread, 0))
-        if baseline:
-            # Long chains of counted states need a size at which continuous control learns badly.
-            size += (boost - 1) * (1 + counted) * max(baseline.spread / scale, 4 * _LEAST_SPREAD)
-            is_prize = rewards * scale > baseline.prize
-            bonus = self._goal_shaping.shaped(bonus, rollout, state, is_prize, sketches, factors)
-        return weight * size * bonus
+        # Without the first spread, a policy that learns to avoid every cost would lose its bonus.
+        spread = max(deviation(rewards), first_spread * max(counted, boost > 1), _LEAST_SPREAD)
+        # Long chains of counted states need a size at which continuous control learns badly.
+        return weight * spread * (share + (boost - 1) * (1 + counted)) * bonus
 
-    def _follow_progress(
-        self, rollout: Rollout, rewards: np.ndarray, goes_on: np.ndarray
-    ) -> progress.Baseline | None:
-        """Raise the exploration bonus if a rollout found no reward, and lower it otherwise.
+    def _follow_progress(self, rollout: Rollout, rewards: np.ndarray) -> np.ndarray | None:
+        """Raise the boost if too few of a rollout's steps succeeded, and lower it otherwise.
 
-        Return what random play earned, or None if the rewards are dense.
+        Return which samples earned a prize, or None if the rewards are dense.
         """
-        state, exchange = self._next_state, self._processes.exchange
-        actions = self._actions.clipped_numbers(to_numpy(rollout.actions))
-        if "baseline" not in state:
-            first = exchange(progress.baseline_of(actions, rewards, to_numpy(rollout.last)))
-            state["baseline"] = first[0]._asdict() if all(one.is_sparse for one in first) else None
-        if not state["baseline"]:
+        state, exchange, last = self._next_state, self._processes.exchange, to_numpy(rollout.last)
+        if "prize" not in state:
+            actions = self._actions.clipped_numbers(to_numpy(rollout.actions))
+            first = exchange(progress.prize_threshold(actions, rewards, last))
+            state["prize"] = None if None in first else first[0]
+        if state["prize"] is None:
             return None
-        baseline = progress.Baseline(**state["baseline"])
-        steps_saved = rollout.lengths.max() * ~goes_on
-        gains = progress.gains(baseline, actions, rewards, steps_saved)
-        own = gains.mean(), gains.std() / len(gains) ** 0.5, np.mean(rewards > baseline.prize)
-        mean, error, state["prize_share"] = np.mean(exchange(own), 0).tolist()
-        # Passing through a goal now and then is no progress toward staying there.
-        has_progressed = progress.is_progress(baseline, mean, error) and not is_passing_by(state)
+        is_prize = rewards > state["prize"]
+        # Where every step has a cost, ending the episode is the success.
+        succeeded = is_prize | (to_numpy(rollout.terminated) & (state["prize"] < 0))
+        repeats = self._actions.n_gaussian and (is_prize[1:] & is_prize[:-1] & ~last[:-1]).any()
+        share, repeats = np.mean(exchange((succeeded.mean(), repeats)), 0)
+        state["lasts"] = bool(repeats or state.get("lasts"))
+        has_progressed = progress.is_progress(share, state["lasts"])
         state["boost"] = progress.next_boost(state.get("boost", 1.0), has_progressed)
-        return baseline
+        return is_prize
 
     def _scheduled_weight(self, is_searching: bool) -> float:
         """Return `exploration.novelty` for now. It decays later while no reward has been found."""
@@ -215,12 +211,12 @@ class NoveltyTracker:
         older = self.saved_state.get("visited")
         share = processes.count * (1 if older is None else rollouts + 1)
         rng = generator(self._seed, RandomStream.NOVELTY, rollouts, processes.rank)
-        parts = processes.exchange(rng.choice(sketches, -(-_SAMPLE_SIZE // share)))
+        parts = processes.exchange(rng.choice(sketches, -(-SAMPLE_SIZE // share)))
         if older is not None:
             parts.append(
                 generator(self._seed, RandomStream.NOVELTY, rollouts).permutation(to_numpy(older))
             )
-        return np.vstack(parts)[:_SAMPLE_SIZE]
+        return np.vstack(parts)[:SAMPLE_SIZE]
 
     def commit(self) -> None:
         """Store the rollout's visited states, counts and goals, once its update has succeeded."""
