@@ -80,8 +80,10 @@ def choose(
     if dimensions and not (are_many(count) or _is_warm_start(settings)):
         # A tighter limit on the gradient would give each one the same size after all.
         recipe |= {"normalize.advantages": "running", "max_grad_norm": 10.0}
-        if not settings.constraints:
-            # Larger steps would outrun a constraint's multiplier.
+        if settings.constraints:
+            # White noise can run up a cost, such as jerk, that hides the deployed policy's own.
+            recipe["exploration.noise_exponent"] = (min(0.5, 2 / dimensions**2),) * 2 + (0.0,)
+        else:
             recipe["clip_range"] = 0.3
     recipe |= for_many_envs(recipe, settings, count, _is_warm_start(settings))
     if n_envs:
