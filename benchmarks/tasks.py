@@ -182,9 +182,9 @@ _RETURNS = {
 _MUJOCO = "halfcheetah", "hopper", "walker2d", "swimmer", "ant", "humanoid"
 _DM = [name for name in _RETURNS if name.startswith("dm-")]
 # Their first seeds have led to changes of the preset.
-_NEW_SEEDS = dict.fromkeys(_MUJOCO, seeds(600, 5)) | dict.fromkeys(_DM, seeds(820, 5))
+_NEW_SEEDS = dict.fromkeys(_MUJOCO, seeds(600, 5)) | dict.fromkeys(_DM, seeds(830, 5))
 _NEW_SEEDS |= dict.fromkeys(["spread-own", "spread-all", "inventory", "thermostat"], seeds(500, 5))
-_NEW_SEEDS |= {"sparse-swingup": seeds(820, 5), "finger-spin": seeds(820, 5)}
+_NEW_SEEDS |= {"sparse-swingup": seeds(830, 5), "finger-spin": seeds(830, 5)}
 _NEW_SEEDS |= {"pendulum": seeds(500, 5)}
 _NEW_SEEDS |= dict.fromkeys(["maze", "parking-unlocked"], seeds(700, 5))
 for _name, _seeds in _NEW_SEEDS.items():

@@ -104,6 +104,24 @@ def test_the_bonus_outlasts_its_schedule_only_where_no_reward_has_been_found(lat
     assert visited(7).equal(visited(8)) != has_bonus
 
 
+@pytest.mark.parametrize(("paid", "has_stayed"), [(4, False), (16, True)])
+def test_a_reward_for_staying_is_progress_once_a_whole_trajectory_has_earned_it(paid, has_stayed):
+    def make(index=0):
+        """From its second rollout on, one environment is paid for the first steps of each."""
+        own = itertools.count()
+
+        def score(observation, action):
+            t = next(own)
+            return float(index == 0 and t >= 16 and t % 16 < paid)
+
+        return Bandit(score=score, length=10**6)
+
+    options = {"index_key": "index", "stagger": False}
+    module = PPOModule(make, n_steps=16, n_epochs=1, env_options=options, seed=0)
+    state = kept(fit(module, max_epochs=3))
+    assert state["lasts"] and state["has_stayed"] == (state["boost"] == 1) == has_stayed
+
+
 def parking():
     return PPOModule(Parking, total_timesteps=200_000, seed=0)
 

@@ -72,8 +72,9 @@ class NoveltyTracker:
     Attributes:
         saved_state: What checkpoints store: a sample of the `visited` states, the `visits` to those
             that recur, and the first rollout's `reward_spread`. A search for a sparse reward adds
-            the threshold of a `prize`, whether one `lasts`, the `boost` on the bonus, the `goals`
-            that it has found, the episodes' `starts`, and whether it leads `inward`.
+            the threshold of a `prize`, whether one `lasts` and the policy `has_stayed` in it, the
+            `boost` on the bonus, the `goals` found, the episodes' `starts`, and whether it leads
+            `inward`.
     """
 
     def __init__(self, context: ExtensionContext, group: int) -> None:
@@ -164,9 +165,12 @@ class NoveltyTracker:
         # Where every step has a cost, ending the episode is the success.
         succeeded = is_prize | (to_numpy(rollout.terminated) & (state["prize"] < 0))
         repeats = self._actions.n_gaussian and (is_prize[1:] & is_prize[:-1] & ~last[:-1]).any()
-        share, repeats = np.mean(exchange((succeeded.mean(), repeats)), 0)
+        stays = np.bincount(np.cumsum(last) - last, is_prize).max() == rollout.lengths.max()
+        share, repeats, stays = np.mean(exchange((succeeded.mean(), repeats, stays)), 0)
         state["lasts"] = bool(repeats or state.get("lasts"))
-        has_progressed = progress.is_progress(share, state["lasts"])
+        state["has_stayed"] = bool(stays or state.get("has_stayed"))
+        # Until a whole trajectory has stayed in the goal, the policy may only be passing through.
+        has_progressed = progress.is_progress(share, state["lasts"] and not state["has_stayed"])
         state["boost"] = progress.next_boost(state.get("boost", 1.0), has_progressed)
         return is_prize
 
