@@ -23,8 +23,8 @@ def share_of_the_way(value: float, start: float, end: float) -> float:
     return float(np.clip(math.log(value / start) / math.log(end / start), 0, 1))
 
 
-def are_many(n_envs: int) -> bool:
-    """Return whether `n_envs` is past the middle of the move, where the switches change."""
+def uses_robot_recipe(n_envs: int) -> bool:
+    """Return whether there are enough environments for robot learning's defaults: 182 or more."""
     return share_of_the_way(n_envs, _FEW_ENVS, _MANY_ENVS) >= 0.5
 
 
@@ -70,7 +70,7 @@ def for_many_envs(
     width = 128 * 4 ** (share * share_of_the_way(settings.total_timesteps, 3e6, 1e8))
     sizes = [max(32 * round(width / 32 / part), 128) for part in (1, 2)] + [128] * (width > 256)
     changes |= {"gamma": with_horizon("gamma", 100), "network.hidden_sizes": tuple(sizes)}
-    if are_many(n_envs):
+    if uses_robot_recipe(n_envs):
         changes |= {"network.activation": "elu", "network.layer_norm": False}
     if is_warm_start:
         return changes
@@ -78,7 +78,8 @@ def for_many_envs(
     changes |= {
         "learning_rate": (float(f"{rate:.2g}"), 0.0),
         "target_kl": round(toward(recipe["target_kl"], 0.04), 3),
-        "update.fit_actor_rate": are_many(n_envs) and not settings.was_given("learning_rate"),
+        "update.fit_actor_rate": uses_robot_recipe(n_envs)
+        and not settings.was_given("learning_rate"),
     }
     if "network.log_std_init" in recipe and not recipe["network.censor_actions"]:
         # Simulators scale their unbounded actions for a standard deviation of 1.

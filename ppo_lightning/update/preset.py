@@ -14,7 +14,7 @@ from ppo_lightning.algorithm.adaptation import entropy_factor, noise_factor
 from ppo_lightning.envs.spaces.layout import SpaceLayout
 from ppo_lightning.policy.images import is_grid
 from ppo_lightning.settings.options import DEFAULT_N_ENVS, PRESET_SETTINGS, Settings
-from ppo_lightning.update.many_envs import are_many, for_many_envs
+from ppo_lightning.update.many_envs import for_many_envs, uses_robot_recipe
 
 _MINIBATCHES, _LEAST_STEPS = 8, 16
 # The choices that a user is likeliest to want to change.
@@ -77,7 +77,7 @@ def choose(
         # A smaller minibatch means more of them, not a rollout too small to learn from.
         batch = max(batch, settings.batch_size or 0)
     recipe["n_steps"] = max(_MINIBATCHES * batch // (count * min(movers, 2)), _LEAST_STEPS)
-    if dimensions and not (are_many(count) or _is_warm_start(settings)):
+    if dimensions and not (uses_robot_recipe(count) or _is_warm_start(settings)):
         # A tighter limit on the gradient would give each one the same size after all.
         recipe |= {"normalize.advantages": "running", "max_grad_norm": 10.0}
         if settings.constraints:

@@ -4,12 +4,12 @@ import pytest
 from ppo_lightning.algorithm.adaptation import cost_of_noise, sparsity
 from ppo_lightning.algorithm.noise import colored
 from ppo_lightning.extensions.exploration.distances import (
-    Steps,
+    Transitions,
     distance_scale,
     is_first_visit,
     novelty,
 )
-from ppo_lightning.extensions.exploration.goal_shaping import to_found_goal
+from ppo_lightning.extensions.exploration.goal_shaping import distance_to_rewarded_states
 from ppo_lightning.extensions.exploration.progress import is_progress, next_boost, prize_threshold
 
 
@@ -115,8 +115,8 @@ def test_passing_through_a_goal_is_progress_only_if_the_reward_is_not_for_stayin
 def heading_for(goals, before, after, lasts):
     """The distances of some steps, in a run that has visited the corners of a square."""
     corners = np.array([[-1.0, -1], [-1, 1], [1, -1], [1, 1]])
-    steps = Steps(np.array(before), np.array(after), corners, np.ones(2))
-    return to_found_goal(steps, np.array(goals), lasts)[0]
+    steps = Transitions(np.array(before), np.array(after), corners, np.ones(2))
+    return distance_to_rewarded_states(steps, np.array(goals), lasts)[0]
 
 
 def test_a_column_on_which_the_goals_disagree_does_not_count():

@@ -119,7 +119,7 @@ class EnvRunner(Generic[C]):
 
     @property
     def has_clocks(self) -> bool:
-        """Whether it is a simulator that lets the age of each episode be set."""
+        """Whether each episode's step count can be set, through `episode_length_buf`."""
         return False
 
     def take_logs(self) -> dict[str, float]:

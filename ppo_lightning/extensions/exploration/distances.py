@@ -9,8 +9,8 @@ SAMPLE_SIZE = 1024
 _NEIGHBOURS, _ROWS_PER_PIECE = 16, 256
 
 
-class Steps(NamedTuple):
-    """A rollout's states as short vectors, with what is needed to compare them.
+class Transitions(NamedTuple):
+    """Holds each transition's observation and next observation, as short vectors to compare.
 
     Attributes:
         before: [samples, columns], the state that each sample started from.

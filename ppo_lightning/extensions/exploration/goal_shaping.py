@@ -13,7 +13,7 @@ from torch import nn
 from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.extensions.exploration.distances import (
     SAMPLE_SIZE,
-    Steps,
+    Transitions,
     centered,
     goal_distance,
 )
@@ -50,18 +50,21 @@ class GoalShaping:
         self,
         novelty: np.ndarray,
         rollout: Rollout,
-        steps: Steps,
+        transitions: Transitions,
         is_prize: np.ndarray,
         state: dict[str, Any],
     ) -> np.ndarray:
-        """Return each sample's bonus. `is_prize` marks the samples with a rare reward."""
+        """Return the `novelty` bonus plus a shaping reward for being near the goal, if any.
+
+        `is_prize` marks the samples that earned a sparse reward.
+        """
         distance, kept = self._to_stated_goal(rollout), _NOVELTY_KEPT / 2
         if distance is None and self._policy.layout.actions.n_gaussian:
-            if len(goals := self._remember(state, "goals", steps.before[is_prize])):
-                distance, kept = to_found_goal(steps, goals, state["lasts"])
+            if len(goals := self._remember(state, "goals", transitions.before[is_prize])):
+                distance, kept = distance_to_rewarded_states(transitions, goals, state["lasts"])
                 state["inward"] = False
             else:
-                distance, kept = self._to_centre(rollout, steps, state), 0.0
+                distance, kept = self._to_centre(rollout, transitions, state), 0.0
         if distance is None:
             return novelty
         pull = centered(-np.log(_LEAST_OFFSET + distance), goes_on := ~to_numpy(rollout.terminated))
@@ -79,9 +82,9 @@ class GoalShaping:
         return goal_distance(gaps[to_numpy(rollout.successor)], 0, 1 / (gaps.std() or 1))
 
     def _to_centre(
-        self, rollout: Rollout, steps: Steps, state: dict[str, Any]
+        self, rollout: Rollout, transitions: Transitions, state: dict[str, Any]
     ) -> np.ndarray | None:
-        """Return how far each sample ends up from a likely set point, or None if it is not sought.
+        """Return each next state's distance from a guessed set point, or None for no such goal.
 
         Episodes tend to start around a set point. A column whose values lie about 0 is likely an
         error from one. If episodes start at that centre, there is nothing to be found there.
@@ -91,22 +94,27 @@ class GoalShaping:
         is_first = rollout.reward_grid.first.T[rollout.reward_grid.valid.T]
         # A resumed run may have no first state to go by.
         is_first[0] |= "starts" not in state
-        starts, visited = self._remember(state, "starts", steps.before[is_first]), steps.visited
+        starts, visited = (
+            self._remember(state, "starts", transitions.before[is_first]),
+            transitions.visited,
+        )
         centre = np.where(abs(visited.mean(0)) < visited.std(0), 0, starts.mean(0))
-        is_away = (abs(starts - centre).mean(0) > 2 * steps.moves.std(0) + 1e-6).any()
+        is_away = (abs(starts - centre).mean(0) > 2 * transitions.moves.std(0) + 1e-6).any()
         is_away = state.get("inward") or all(self._context.processes.exchange(is_away))
         is_early = 3 * self._context.state.env_steps < self._context.settings.total_timesteps
         state["inward"] = bool(is_away and is_early and state["boost"] > 1)
-        return goal_distance(steps.after, centre, steps.scale) if state["inward"] else None
+        return (
+            goal_distance(transitions.after, centre, transitions.scale) if state["inward"] else None
+        )
 
     def _remember(self, state: dict[str, Any], name: str, rows: np.ndarray) -> np.ndarray:
-        """Add every process's `rows` to the latest ones in `state[name]`, and return all those."""
+        """Add all processes' new `rows` to the recent states in `state[name]`, and return them."""
         parts = [*self._context.processes.exchange(rows), to_numpy(state.get(name, rows[:0]))]
         state[name] = torch.from_numpy(latest := np.vstack(parts)[:SAMPLE_SIZE].copy())
         return latest
 
     def commit(self, before: dict[str, Any], state: dict[str, Any]) -> None:
-        """Reset the actor's noise and output layer, if the pull inward has ended in vain."""
+        """Reset `log_std` and the actor's last layer if the guessed set point gave no reward."""
         actor, settings = self._policy.actor, self._context.settings
         turns = before.get("inward") and not state["inward"] and not len(state["goals"])
         may_reset = settings.exploration.fit_noise and not self._policy.is_frozen
@@ -119,19 +127,22 @@ class GoalShaping:
                     parameter.detach().mul_(0.01)
 
 
-def to_found_goal(steps: Steps, goals: np.ndarray, lasts: bool) -> tuple[np.ndarray, float]:
-    """Return how far each sample ends up from the mean of `goals`, and the weight of novelty.
+def distance_to_rewarded_states(
+    transitions: Transitions, goals: np.ndarray, lasts: bool
+) -> tuple[np.ndarray, float]:
+    """Return each next state's distance from the rewarded states, and the novelty bonus's weight.
 
-    A column counts by how much the goals agree on it, so one that the reward ignores drops out.
+    `goals` holds those states, and `lasts` says whether the reward is for staying in them. A column
+    counts by how much they agree on it, so one that the reward ignores drops out.
     """
-    centre, ahead = goals.mean(0), steps.after
-    agreement = 1 - goals.var(0) / (np.square(steps.visited - centre).mean(0) + 1e-30)
-    scale = steps.scale * np.sqrt(agreement.clip(0))
+    centre, ahead = goals.mean(0), transitions.after
+    agreement = 1 - goals.var(0) / (np.square(transitions.visited - centre).mean(0) + 1e-30)
+    scale = transitions.scale * np.sqrt(agreement.clip(0))
     if lasts:
         # This pays for slowing down. A column that changes quickly cannot be followed as far.
-        reach = steps.visited.std(0) / (steps.moves.std(0) + 1e-30)
-        ahead = ahead + steps.moves * reach.clip(max=_LOOKAHEAD)
+        reach = transitions.visited.std(0) / (transitions.moves.std(0) + 1e-30)
+        ahead = ahead + transitions.moves * reach.clip(max=_LOOKAHEAD)
     distance, width = (goal_distance(one, centre, scale) for one in (ahead, goals))
-    kept = min(goal_distance(steps.after, centre, scale).min(), _NOVELTY_KEPT)
+    kept = min(goal_distance(transitions.after, centre, scale).min(), _NOVELTY_KEPT)
     # A wide goal gets a broad pull.
     return distance + max(width.mean() - _LEAST_OFFSET, 0), kept

@@ -16,7 +16,7 @@ from ppo_lightning.extensions.constraints.lagrangian import Lagrangian
 from ppo_lightning.extensions.exploration import progress
 from ppo_lightning.extensions.exploration.distances import (
     SAMPLE_SIZE,
-    Steps,
+    Transitions,
     centered,
     deviation,
     distance_scale,
@@ -135,14 +135,14 @@ class NoveltyTracker:
         before = sketches[: rollout.n_samples]
         after = np.where(goes_on[:, None], sketches[to_numpy(rollout.successor)], before)
         factors = self._processes.exchange(distance_scale(before[goes_on], after[goes_on], visited))
-        steps = Steps(before, after, visited, np.mean(factors, 0))
+        transitions = Transitions(before, after, visited, np.mean(factors, 0))
         by_count, recurring = self._count_based_bonus(sketches, rollout)
         counted = min(2 * recurring, 1)
         bonus = counted * centered(by_count, goes_on)
         if counted < 1:
-            bonus += (1 - counted) * centered(novelty(after, visited, steps.scale), goes_on)
+            bonus += (1 - counted) * centered(novelty(after, visited, transitions.scale), goes_on)
         if is_prize is not None:
-            bonus = self._goal_shaping.shaped(bonus, rollout, steps, is_prize, state)
+            bonus = self._goal_shaping.shaped(bonus, rollout, transitions, is_prize, state)
 
         # Without the first spread, a policy that learns to avoid every cost would lose its bonus.
         spread = max(deviation(rewards), first_spread * max(counted, boost > 1), _LEAST_SPREAD)
@@ -150,9 +150,9 @@ class NoveltyTracker:
         return weight * spread * (share + (boost - 1) * (1 + counted)) * bonus
 
     def _follow_progress(self, rollout: Rollout, rewards: np.ndarray) -> np.ndarray | None:
-        """Raise the boost if too few of a rollout's steps succeeded, and lower it otherwise.
+        """Scale the exploration bonus up if a rollout seldom reached the goal, and down otherwise.
 
-        Return which samples earned a prize, or None if the rewards are dense.
+        Return which samples earned a sparse reward, or None if the rewards are dense.
         """
         state, exchange, last = self._next_state, self._processes.exchange, to_numpy(rollout.last)
         if "prize" not in state:
@@ -175,7 +175,7 @@ class NoveltyTracker:
         return is_prize
 
     def _scheduled_weight(self, is_searching: bool) -> float:
-        """Return `exploration.novelty` for now. It decays later while no reward has been found."""
+        """Return the bonus's scheduled weight. Its decay is delayed until a reward is found."""
         # A bonus would hold the policy away from the edge of a constraint that binds.
         lagrangian = self._extensions.get(CONSTRAINTS)
         if isinstance(lagrangian, Lagrangian) and lagrangian.is_binding:

@@ -35,7 +35,7 @@ def prize_threshold(actions: np.ndarray, rewards: np.ndarray, last: np.ndarray) 
 
 
 def is_progress(success_share: float, must_stay: bool) -> bool:
-    """Return whether enough of a rollout's steps succeeded for the rewards to lead the policy."""
+    """Return whether a rollout reached the goal often enough to learn from the reward alone."""
     return success_share >= (_STAYING if must_stay else _TOUCHING)
 
 
