@@ -1,6 +1,8 @@
 import gc
 import os
+import random
 import signal
+from types import SimpleNamespace
 
 import hypothesis
 import pytest
@@ -51,7 +53,11 @@ def sandbox(tmp_path, monkeypatch):
     # Imported here, so that it sees OMP_NUM_THREADS.
     import torch
 
+    from ppo_lightning.algorithm import seeds
+
     torch.default_generator.manual_seed(0)
+    # A run without a seed draws one, and a test must not pass or fail by that draw.
+    monkeypatch.setattr(seeds, "secrets", SimpleNamespace(randbits=random.Random(0).getrandbits))
     monkeypatch.chdir(tmp_path)
     environment, interrupt = dict(os.environ), signal.getsignal(signal.SIGINT)
     os.environ |= {f"WANDB_{name}_DIR": str(tmp_path) for name in ("DATA", "CACHE", "CONFIG")}
