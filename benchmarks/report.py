@@ -16,6 +16,8 @@ from tasks import ABLATIONS, DISGUISED, SUITES, TASKS, jobs_of
 from ppo_lightning.tools.plots import figures
 
 PAGE = ROOT / "docs/results.md"
+# The release that the held-out tasks are compared with.
+EARLIER = "0.3.0"
 # The page's words for ablations. A variant's own name is a key of the stored rows.
 LABELS = {
     "novelty without homing, whatever the rewards": "unscaled novelty, with no goal shaping",
@@ -120,17 +122,22 @@ def returns_table(runs):
         yield [task.title, f"{task.steps:,}", *measured, versions_of(rows), *task.published]
 
 
-def locked_table(runs):
-    yield ["held-out task", "steps", "each seed's score", "version"]
-    scores, shown = [], []
-    for _, task, rows in default_runs(runs, "locked"):
-        yield [task.title, f"{task.steps:,}", each_score(task, rows), versions_of(rows)]
-        scores += scores_of(task, rows)
-        shown += rows
-    if scores:
-        failures = f"{sum(score < 0.2 for score in scores)} of {len(scores)}"
-        yield ["interquartile mean", "", f"{stats.trim_mean(scores, 0.25):.2f}", versions_of(shown)]
-        yield ["runs under 0.2", "", failures, versions_of(shown)]
+def locked_table(runs, all_rows):
+    yield ["held-out task", "steps", "each seed's score", f"the same with {EARLIER}"]
+    earlier_rows = [row for row in all_rows if row["version"] == EARLIER]
+    pooled = [], []
+    for name, task, rows in default_runs(runs, "locked"):
+        both = rows, latest_seeds(jobs_of(name, "default"), earlier_rows)
+        yield [task.title, f"{task.steps:,}", *(each_score(task, own) for own in both)]
+        for scores, own in zip(pooled, both, strict=True):
+            scores += scores_of(task, own)
+    if all(pooled):
+        yield ["interquartile mean", "", *(f"{stats.trim_mean(one, 0.25):.2f}" for one in pooled)]
+        yield [
+            "runs under 0.2",
+            "",
+            *(f"{np.less(one, 0.2).sum()} of {len(one)}" for one in pooled),
+        ]
 
 
 def disguised_table(runs):
@@ -197,7 +204,7 @@ def with_tables(text, runs, all_rows):
     """Return `text` with each table in place of the one that has the same header."""
     for header, *body in (
         returns_table(runs),
-        locked_table(runs),
+        locked_table(runs, all_rows),
         disguised_table(runs),
         ablations_table(runs, all_rows),
         longer_table(runs, all_rows),

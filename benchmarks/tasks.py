@@ -70,10 +70,6 @@ def dm(name, scale, steps=500_000, count=5):
     return untuned(env, steps, scale, 20, f"dm_control {name}", count, env_options=options)
 
 
-def shimmed(name, scale, steps):
-    return untuned(f"shimmy:dm_control/{name}-v0", steps, scale, 10)
-
-
 def minatar(game, steps, scale, episodes=50):
     options = {"kwargs": {"game": game, "use_minimal_action_set": True}}
     title = f"MinAtar {game}"
@@ -143,6 +139,9 @@ _RETURNS = {
     # It has no time limit, so a stuck policy's episodes are long.
     "cliffwalking": untuned("CliffWalking-v1", 300_000, None, 1, count=10),
     "frozenlake": untuned("FrozenLake8x8-v1", 300_000, (0, 0.913), 2000, count=10),
+    "blackjack": untuned("Blackjack-v1", 100_000, (-0.395, -0.043), 5000),
+    "lunarlander-continuous": untuned("LunarLanderContinuous-v3", 200_000, (-215, 286)),
+    "double-pendulum": untuned("InvertedDoublePendulum-v5", 100_000, (50, 9360), 10),
     "taxi": untuned("Taxi-v4", 300_000, (-200, 7.93), 1000),
     **{
         f"mountaincar-continuous-{steps}": untuned(
@@ -161,19 +160,22 @@ _RETURNS = {
     "sparse-swingup": dm("cartpole-swingup_sparse", (0, 840)),
     "doorkey": minigrid("DoorKey-5x5", 60_000, (0.03, 0.965)),
     "key-corridor": minigrid("KeyCorridorS3R1", 100_000, (0.01, 0.95)),
+    "unlock": minigrid("Unlock", 100_000, (0.02, 0.96)),
+    "position-only": popgym("PositionOnlyCartPoleEasy", (0.11, 1)),
     "repeat-previous": popgym("RepeatPreviousEasy", (-0.5, 1)),
     "breakout": minatar("breakout", 2_000_000, (0.4, 38)),
     "freeway": minatar("freeway", 2_000_000, (0.1, 58), 10),
     "invaders": minatar("space_invaders", 2_000_000, (4, 131)),
     "seaquest": minatar("seaquest", 2_000_000, None),
     # A policy that repeats a move which shifts no tile plays on until the cutoff.
-    "2048": untuned("problems:Game2048", 1_000_000, None, 50, "2048", 5),
+    "2048": untuned("problems:Game2048", 1_000_000, None, 200, "2048", 5),
     "bits": untuned("problems:BitFlipping", 1_000_000, (0, 1), 200, "flipping 16 bits", 5),
     "chain-30": untuned("problems:ShuffledChain", 1_000_000, (-0.15, 0.7), 1, "a chain of 30", 5),
     "spread-own": spread("own"),
     "spread-all": spread("central"),
     "chain": untuned("problems:Chain", 200_000, (-0.07, 0.86), 1),
     "inventory": untuned("problems:Inventory", 100_000, (-95_500, 13_900), 100),
+    "trading": untuned("problems:Trading", 100_000, (-34.5, 20.7), 500),
     "thermostat": untuned("problems:Thermostat", 100_000, (-78.6, -15), 100),
     "maze": untuned("problems:Maze", 200_000, (-1, 9.6)),
     "parking-unlocked": untuned("problems:Parking", 200_000, (-1.2, 10), 100),
@@ -182,10 +184,10 @@ _RETURNS = {
 _MUJOCO = "halfcheetah", "hopper", "walker2d", "swimmer", "ant", "humanoid"
 _DM = [name for name in _RETURNS if name.startswith("dm-")]
 # Their first seeds have led to changes of the preset.
-_NEW_SEEDS = dict.fromkeys(_MUJOCO, seeds(600, 5)) | dict.fromkeys(_DM, seeds(830, 5))
+_NEW_SEEDS = dict.fromkeys(_MUJOCO, seeds(600, 5)) | dict.fromkeys(_DM, seeds(840, 5))
 _NEW_SEEDS |= dict.fromkeys(["spread-own", "spread-all", "inventory", "thermostat"], seeds(500, 5))
-_NEW_SEEDS |= {"sparse-swingup": seeds(830, 5), "finger-spin": seeds(830, 5)}
-_NEW_SEEDS |= {"pendulum": seeds(500, 5)}
+_NEW_SEEDS |= {"sparse-swingup": seeds(840, 5), "finger-spin": seeds(840, 5)}
+_NEW_SEEDS |= {"pendulum": seeds(500, 5), "2048": seeds(510, 5)}
 _NEW_SEEDS |= dict.fromkeys(["maze", "parking-unlocked"], seeds(700, 5))
 for _name, _seeds in _NEW_SEEDS.items():
     _variants = _RETURNS[_name].variants
@@ -202,29 +204,13 @@ _QUICK = "cartpole", "pendulum", "frozenlake", "taxi", "doorkey", "chain", "inve
 _LONGER = {f"{n}-longer": longer(_RETURNS[n], 4 * _RETURNS[n].steps) for n in (*_QUICK, "maze")}
 _LONGER |= {f"{name}-longer": longer(_RETURNS[name], 3_000_000, seeds(600)) for name in _DM}
 
+_ONE_GOAL = {"kwargs": {"continuing_task": False}}
 # These were scored once, with no look at them before.
 _LOCKED = {
-    "acrobot-short": untuned("Acrobot-v1", 100_000, (-499, -66)),
-    "blackjack": untuned("Blackjack-v1", 100_000, (-0.395, -0.043), 5000),
-    "lunarlander-continuous": untuned("LunarLanderContinuous-v3", 200_000, (-215, 286)),
-    "double-pendulum": untuned("InvertedDoublePendulum-v5", 100_000, (50, 9360), 10),
-    "dm-sparse-swingup": shimmed("cartpole-swingup_sparse", (0, 840), 200_000),
-    "dm-spin": shimmed("finger-spin", (3, 990), 200_000),
-    "dm-point": shimmed("point_mass-easy", (5, 900), 200_000),
-    "unlock": minigrid("Unlock", 100_000, (0.02, 0.96)),
-    "space-invaders": minatar("space_invaders", 200_000, (4, 131)),
-    "position-only": popgym("PositionOnlyCartPoleEasy", (0.11, 1)),
-    "trading": untuned("problems:Trading", 100_000, (-34.5, 20.7), 500),
-    "parking": untuned("problems:Parking", 200_000, (-1.2, 10), 100),
-}
-
-_ONE_GOAL = {"kwargs": {"continuing_task": False}}
-# No preset has been run on these. They are kept for judging the next one.
-_RESERVED = {
-    "walker-stand": dm("walker-stand", (130, 985), 200_000, 3),
-    "finger-turn": dm("finger-turn_easy", (121, 960), 200_000, 3),
-    "fish-upright": dm("fish-upright", (293, 950), 200_000, 3),
-    "sparse-balance": dm("cartpole-balance_sparse", (58, 1000), 200_000, 3),
+    "walker-stand": dm("walker-stand", (130, 985), 200_000),
+    "finger-turn": dm("finger-turn_easy", (121, 960), 200_000),
+    "fish-upright": dm("fish-upright", (293, 950), 200_000),
+    "sparse-balance": dm("cartpole-balance_sparse", (58, 1000), 200_000),
     "reacher": untuned("Reacher-v5", 200_000, (-43.5, -3.6), 100),
     "pusher": untuned("Pusher-v5", 200_000, (-147, -23), 50),
     "multi-room": minigrid("MultiRoom-N2-S4", 100_000, (0, 0.85)),
@@ -234,12 +220,14 @@ _RESERVED = {
         "gymnasium_robotics:PointMaze_UMaze-v3", 200_000, (0.2, 1), 100, env_options=_ONE_GOAL
     ),
 }
+for _variants in (_task.variants for _task in _LOCKED.values()):
+    _variants["default"] = _variants["default"]._replace(seeds=seeds(500, 5))
 
 
 def disguised(task, disguise):
     factor = disguises.REWARD_FACTOR if disguise is disguises.other_units else 1
     options = {"env_options": {"wrappers": [f"disguises.{disguise.__name__}"]}}
-    variant = Variant(merged(task.variants["default"].settings, options), seeds(910, 5))
+    variant = Variant(merged(task.variants["default"].settings, options), seeds(920, 5))
     scale = tuple(factor * end for end in task.scale)
     return task._replace(variants={"default": variant}, scale=scale)
 
@@ -259,18 +247,25 @@ ABLATIONS = {
     ),
     "novelty without homing, whatever the rewards": (
         {"exploration": {"only_if_sparse": False}},
-        ["dock", "dm-cheetah"],
+        ["dock", "maze", "parking-unlocked"],
+    ),
+    "no PopArt": (
+        {"update": {"popart": False}},
+        ["doorkey", "key-corridor", "sparse-swingup"],
     ),
     "advantages standardised in each minibatch": (
         {"normalize": {"advantages": True}, "max_grad_norm": 0.5},
-        ["dm-swingup", "dm-reacher", "dm-cheetah", "halfcheetah"],
+        ["dm-reacher", "dm-cheetah", "dock"],
     ),
     "copies in phase": ({"env_options": {"stagger": False}}, ["dm-reacher", "sparse-swingup"]),
     "an uncensored Gaussian": (
         {"network": {"censor_actions": False}},
-        ["dm-pendulum", "dm-cheetah", "dm-catch", "halfcheetah"],
+        ["dm-pendulum", "dm-cheetah", "mountaincar-continuous-100000", "maze"],
     ),
-    "no penalty on stalls": ({"exploration": {"avoid_stalls": False}}, ["2048", "key-corridor"]),
+    "no penalty on stalls": (
+        {"exploration": {"avoid_stalls": False}},
+        ["2048", "key-corridor", "unlock"],
+    ),
     "wide noise whatever it costs": ({"exploration": {"fit_noise": False}}, ["halfcheetah"]),
 }
 for _part, (_changes, _names) in ABLATIONS.items():
@@ -464,7 +459,7 @@ _GAMES = {
 
 # Each of the first five suites is a table of docs/results.md.
 SUITES = {"returns": _RETURNS, "locked": _LOCKED, "longer": _LONGER, "brought": _BROUGHT}
-SUITES |= {"disguised": _DISGUISED, "checks": _CHECKS, "games": _GAMES, "reserved": _RESERVED}
+SUITES |= {"disguised": _DISGUISED, "checks": _CHECKS, "games": _GAMES}
 TASKS = {name: task for suite in SUITES.values() for name, task in suite.items()}
 
 

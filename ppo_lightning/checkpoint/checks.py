@@ -90,7 +90,7 @@ def require_compatible_warm_start(stored: Settings, wanted: Settings) -> None:
     A warm start may enlarge the networks, but the stored weights must keep their meaning.
     """
     names = ["network.activation", "network.layer_norm"]
-    names += ["network.rescale_actions", "network.share_encoder"]
+    names += ["network.rescale_actions", "network.share_encoder", "network.shallow_cnn"]
     for name in names + ["normalize.observations"] * isinstance(
         wanted.normalize.observations, bool
     ):

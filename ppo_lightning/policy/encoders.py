@@ -11,6 +11,7 @@ from ppo_lightning.envs.spaces.leaves import SpaceLeaf
 from ppo_lightning.envs.spaces.observations import ObservationLayout, Observations
 from ppo_lightning.policy.images import cnn
 from ppo_lightning.policy.initialization import initialize
+from ppo_lightning.settings.options import NetworkOptions
 
 
 class FlatEncoder(nn.Module):
@@ -63,10 +64,10 @@ class FlatEncoder(nn.Module):
 class ImageEncoder(nn.Module):
     """Encodes one image of the observation with the default CNN, into `width` features."""
 
-    def __init__(self, layout: ObservationLayout, leaf: SpaceLeaf, width: int | None) -> None:
+    def __init__(self, layout: ObservationLayout, leaf: SpaceLeaf, network: NetworkOptions) -> None:
         super().__init__()
         self.leaf, self.index = leaf, layout.images.index(leaf)
-        self.cnn, self.width = cnn(leaf, width)
+        self.cnn, self.width = cnn(leaf, network)
         initialize(self.cnn)
         self.cnn.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 

@@ -9,9 +9,14 @@ from torch.utils.checkpoint import checkpoint
 
 from ppo_lightning.envs.spaces.images import is_camera
 from ppo_lightning.envs.spaces.leaves import SpaceLeaf
+from ppo_lightning.settings.options import NetworkOptions
 
 # The shortest side that the Nature CNN can take: it shrinks a shorter one to nothing.
 _NATURE_SIDE = 36
+# From this side on, a grid's convolutions have a stride of 2.
+_STRIDED_SIDE = 12
+# A shallow CNN's convolution gives about this many numbers, so a smaller board gets more filters.
+_SHALLOW_OUTPUTS = 1024
 _NUMBERS_PER_PIECE = 2**20
 
 
@@ -89,27 +94,39 @@ def is_grid(leaf: SpaceLeaf) -> bool:
     return min(_geometry(leaf)[2]) < _NATURE_SIDE
 
 
-def cnn(leaf: SpaceLeaf, image_features: int | None) -> tuple[nn.Sequential, int]:
+def is_board(leaf: SpaceLeaf) -> bool:
+    """Return whether a grid is so small that its CNN keeps every cell, with no stride."""
+    return min(_geometry(leaf)[2]) < _STRIDED_SIDE
+
+
+def cnn(leaf: SpaceLeaf, network: NetworkOptions) -> tuple[nn.Sequential, int]:
     """Build the default CNN for an image, and return it with the number of its output features."""
-    pixels = PixelScaling(leaf)
+    # A grid may hold small codes under a bound of 255. Divided by that, they would be drowned by
+    # the first biases, so they are divided by its square root, and a GroupNorm follows.
+    pixels = PixelScaling(leaf, by_root=is_grid(leaf))
     sides = np.array([pixels.height, pixels.width])
-    if is_grid(leaf):
-        stride = 2 if sides.min() >= 12 else 1
-        plan, features = [(16, 3, stride, 1), (32, 3, stride, 1)], 128
+    # Each convolution is planned as its filters, kernel size, stride and padding.
+    if is_shallow := network.shallow_cnn and is_board(leaf):
+        kernel = min(math.ceil(sides.min() / 2), 3)
+        places = math.prod(sides - kernel + 1)
+        plan = [(16 * max(round(_SHALLOW_OUTPUTS / places / 16), 1), kernel, 1, 0)]
+    elif is_grid(leaf):
+        stride = 1 if is_board(leaf) else 2
+        plan = [(16, 3, stride, 1), (32, 3, stride, 1)]
     else:
-        plan, features = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], 512
+        plan = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)]
     layers: list[nn.Module] = []
     channels = pixels.channels
     for width, kernel, stride, padding in plan:
         layers += [nn.Conv2d(channels, width, kernel, stride, padding), nn.ReLU(inplace=True)]
         channels, sides = width, (sides + 2 * padding - kernel) // stride + 1
-    if is_grid(leaf):
-        # A grid may hold small codes under a bound of 255. Divided by that, they would be drowned
-        # by the first biases, so they are divided by its square root, and a GroupNorm follows.
-        pixels = PixelScaling(leaf, by_root=True)
     if is_grid(leaf) or is_camera(leaf):
         # This also makes the network indifferent to a camera's units, which nothing declares.
         layers.insert(1, nn.GroupNorm(1, plan[0][0]))
-    features = image_features or features
-    last = nn.Linear(channels * math.prod(sides), features)
-    return nn.Sequential(ConvolutionStack(pixels, *layers, nn.Flatten()), last, nn.ReLU()), features
+    features = network.image_features or (128 if is_grid(leaf) else 512)
+    head: list[nn.Module] = [nn.Linear(channels * math.prod(sides), features)]
+    if is_shallow:
+        # It lets a layer with this many inputs bear a larger learning rate.
+        head.append(nn.LayerNorm(features))
+    convolutions = ConvolutionStack(pixels, *layers, nn.Flatten())
+    return nn.Sequential(convolutions, *head, nn.ReLU()), features

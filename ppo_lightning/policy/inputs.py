@@ -92,8 +92,8 @@ def encoder_for(
     encoders: list[Any] = []
     if flat := [leaf for leaf in leaves if leaf in layout.columns]:
         encoders.append(FlatEncoder(layout, flat))
-    features = settings.network.image_features
-    encoders += [ImageEncoder(layout, leaf, features) for leaf in leaves if leaf in layout.images]
+    images = [leaf for leaf in leaves if leaf in layout.images]
+    encoders += [ImageEncoder(layout, leaf, settings.network) for leaf in images]
     if set_indices := [layout.set_of[leaf] for leaf in leaves if leaf in layout.set_of]:
         width = sum(part.width for part in encoders)
         encoders = [SetEncoder(layout, set_indices, _joined(encoders), width, settings.sets)]

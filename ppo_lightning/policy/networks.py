@@ -52,6 +52,16 @@ class Network(nn.Module):
             features if only_reads or isinstance(features, dict | tuple) else features.clone()
         )
 
+    def scale_outputs(self, factor: float) -> None:
+        """Multiply the outputs by `factor`, if the body ends in a linear layer that is trained."""
+        last = self.body
+        # Only in a plain `Sequential` is the last layer known to run last.
+        while type(last) is nn.Sequential and len(last):
+            last = last[-1]
+        if type(last) is nn.Linear and all(one.requires_grad for one in last.parameters()):
+            for parameter in last.parameters():
+                parameter.detach().mul_(factor)
+
 
 def build_networks(
     layout: SpaceLayout, settings: Settings, outputs: int

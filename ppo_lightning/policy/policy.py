@@ -128,6 +128,12 @@ class Policy(nn.Module):
                 sizes[leaf] = size
         return self.resized(layout.with_sizes(sizes)) if sizes else self
 
+    @property
+    def has_seen_rewards(self) -> bool:
+        """Whether any reward other than 0 has been counted, so that `reward_scale` is measured."""
+        moments = self.return_statistics.moments
+        return bool(moments.samples and (moments.mean[0] or moments.variance[0]))
+
     def reward_scale(self, incoming: Moments | None = None) -> float:
         """Return the number that rewards are divided by, which is the unit of the critic's values.
 

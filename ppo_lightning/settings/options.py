@@ -266,6 +266,13 @@ class NetworkOptions(Options):
         "The size of a CNN's output; null is 512 for an image and 128 for a small grid.",
         defines_policy=True,
     )
+    shallow_cnn: bool = setting(
+        False,
+        BOOLEAN,
+        "Give a grid with a side under 12 one wide convolution and a LayerNorm, not two "
+        "convolutions.",
+        defines_policy=True,
+    )
     channels: str | None = setting(
         None,
         optional(choice("first", "last", "shorter")),
@@ -395,6 +402,12 @@ class UpdateOptions(Options):
         BOOLEAN,
         "A success that ends an episode is also paid for the steps that were left, so that "
         "hovering near it is never worth more. It is on in a batched simulator.",
+    )
+    popart: bool = setting(
+        False,
+        BOOLEAN,
+        "As the reward scale changes, rescale the critic's last layer, if it is linear, so that "
+        "the values keep their meaning.",
     )
     fit_actor_rate: bool = setting(
         False,
@@ -646,6 +659,7 @@ GROUPS = tuple(field.name for field in fields(Settings) if "group" in field.meta
 PRESET_NETWORK_SETTINGS = (
     *("network.hidden_sizes", "network.activation", "network.layer_norm"),
     *("network.log_std_init", "network.censor_actions", "network.share_encoder"),
+    "network.shallow_cnn",
 )
 # Every setting that this or an earlier preset may choose. A resume reads them from its checkpoint.
 PRESET_SETTINGS = (
@@ -657,4 +671,5 @@ PRESET_SETTINGS = (
     *("exploration.only_if_sparse", "exploration.fit_noise", "update.fit_actor_rate"),
     *("env_options.stagger", "update.bootstrap", "update.time_aware", "update.fit_time_unit"),
     *("env_options.vectorization", "exploration.avoid_stalls", "normalize.advantages"),
+    "update.popart",
 )

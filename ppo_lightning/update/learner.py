@@ -134,6 +134,9 @@ class Learner:
         moments = functools.reduce(pool, [moments for moments, _ in self._returns])
         # Scale in float64: in float32, a tiny reward and its scale would both be 0.
         self.reward_scale = self.policy.reward_scale(moments)
+        if self.settings.update.popart and self.policy.has_seen_rewards:
+            # Values in the old unit could outbid a goal's reward, and the policy would avoid it.
+            self.policy.critic.scale_outputs(self.policy.reward_scale() / self.reward_scale)
         scaled = unscaled / self.reward_scale
         for extension in self.extensions:
             bonus = extension.bonus(self._group, rollout, scaled, self.reward_scale)

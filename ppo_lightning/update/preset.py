@@ -12,7 +12,7 @@ from typing import Any
 
 from ppo_lightning.algorithm.adaptation import entropy_factor, noise_factor
 from ppo_lightning.envs.spaces.layout import SpaceLayout
-from ppo_lightning.policy.images import is_grid
+from ppo_lightning.policy.images import is_board, is_grid
 from ppo_lightning.settings.options import DEFAULT_N_ENVS, PRESET_SETTINGS, Settings
 from ppo_lightning.update.many_envs import for_many_envs, uses_robot_recipe
 
@@ -46,6 +46,7 @@ def choose(
         "n_envs": n_envs or (16 if images else 8),
         "batch_size": batch,
         "env_options.vectorization": "auto",
+        "update.popart": True,
         **_for_time_limits(settings),
         "exploration.novelty": (0.5, 0.0, 0.0),
         "exploration.only_if_sparse": not settings.was_given("exploration.novelty"),
@@ -60,7 +61,7 @@ def choose(
     if images:
         recipe |= _for_images(settings, are_grids := all(map(is_grid, images)), millions)
         if are_grids and not dimensions:
-            recipe |= _for_boards(settings, layouts)
+            recipe |= _for_grid_games(settings, layouts, all(map(is_board, images)))
     if any(layout.observations.sets for layout in layouts):
         recipe |= {"n_epochs": 4, "exploration.novelty": 0.0, "ent_coef": (0.01, 0.0)}
     if _is_warm_start(settings):
@@ -77,14 +78,15 @@ def choose(
         # A smaller minibatch means more of them, not a rollout too small to learn from.
         batch = max(batch, settings.batch_size or 0)
     recipe["n_steps"] = max(_MINIBATCHES * batch // (count * min(movers, 2)), _LEAST_STEPS)
-    if dimensions and not (uses_robot_recipe(count) or _is_warm_start(settings)):
+    takes_large_steps = dimensions or recipe.get("network.shallow_cnn")
+    if takes_large_steps and not (uses_robot_recipe(count) or _is_warm_start(settings)):
         # A tighter limit on the gradient would give each one the same size after all.
         recipe |= {"normalize.advantages": "running", "max_grad_norm": 10.0}
-        if settings.constraints:
+        if not settings.constraints:
+            recipe["clip_range"] = 0.3
+        elif dimensions:
             # White noise can run up a cost, such as jerk, that hides the deployed policy's own.
             recipe["exploration.noise_exponent"] = (min(0.5, 2 / dimensions**2),) * 2 + (0.0,)
-        else:
-            recipe["clip_range"] = 0.3
     recipe |= for_many_envs(recipe, settings, count, _is_warm_start(settings))
     if n_envs:
         del recipe["n_envs"]
@@ -153,7 +155,7 @@ def _for_noise(
     factor = 1.0 if fits else noise_factor(dimensions, 0.5)
     return {
         "exploration.fit_noise": fits,
-        "ent_coef": (round(0.03 / dimensions**0.25 * entropy_factor(factor), 5), 0.0),
+        "ent_coef": (round(0.06 / dimensions**0.25 * entropy_factor(factor), 5), 0.0),
         "network.censor_actions": is_bounded and not _is_warm_start(settings),
         **({"network.log_std_init": round(math.log(1.2 * factor), 2)} if is_known else {}),
         # A policy can come to rely on its noise, and then fail when it acts deterministically.
@@ -184,7 +186,7 @@ def _for_images(settings: Settings, are_grids: bool, millions: float) -> dict[st
     """Return the settings for images. An epoch costs far more with them, so a long run has few."""
     network = settings.network
     return {
-        "n_epochs": round(_clamp(2.5 / math.sqrt(millions), 3, 10)) if are_grids else 4,
+        "n_epochs": round(_clamp(2.5 / math.sqrt(millions), 4, 10)) if are_grids else 4,
         "learning_rate": (1e-3 if are_grids else 5e-4, 0.0),
         "gamma": 0.99,
         "gae_lambda": 0.8 if are_grids else 0.9,
@@ -195,7 +197,9 @@ def _for_images(settings: Settings, are_grids: bool, millions: float) -> dict[st
     }
 
 
-def _for_boards(settings: Settings, layouts: Sequence[SpaceLayout]) -> dict[str, Any]:
+def _for_grid_games(
+    settings: Settings, layouts: Sequence[SpaceLayout], are_boards: bool
+) -> dict[str, Any]:
     """Return the settings for small grids with discrete actions, as in board and arcade games."""
     network = settings.network
     # A recurrent policy can tell that it has stalled.
@@ -204,6 +208,11 @@ def _for_boards(settings: Settings, layouts: Sequence[SpaceLayout]) -> dict[str,
     if not (has_more or network.memory or network.has_custom_modules):
         # The CNN ends in a hidden layer of its own, and more of them only slow the learning.
         recipe["network.hidden_sizes"] = ()
+    may_be_shallow = network.shallow_cnn or not settings.was_given("network.shallow_cnn")
+    if are_boards and may_be_shallow and not network.has_custom_modules:
+        # Only this CNN, with its LayerNorm, bears such a learning rate.
+        recipe |= {"network.shallow_cnn": True, "learning_rate": (2.5e-3, 0.0)}
+        recipe |= {"gae_lambda": 0.65, "ent_coef": (0.05, 0.02)}
     return recipe
 
 

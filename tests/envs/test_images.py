@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict
+from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
 
 from ppo_lightning import PPOError, PPOModule
@@ -64,13 +64,15 @@ def test_the_setting_for_a_board_does_not_spoil_a_picture_beside_it():
         fit(small(lambda: Bandit(space), network={"channels": "last"}, engine="torch"))
 
 
-def test_both_engines_and_the_exports_read_a_board_alike():
+@pytest.mark.parametrize(("shallow", "inputs"), [(False, [10, 16]), (True, [10])])
+def test_both_engines_and_the_exports_read_a_board_alike(shallow, inputs):
     def module(engine):
-        options = {"env_options": {"frame_stack": 2}, "network": {"image_features": 8}}
+        network = {"image_features": 8, "shallow_cnn": shallow}
+        options = {"env_options": {"frame_stack": 2}, "network": network}
         return small(lambda: Bandit(grid(3, 3, 5)), engine=engine, **options)
 
     before, fused, autograd = module("torch"), fit(module("fused")), fit(module("torch"))
-    assert [p.shape[1] for p in fused.actor.parameters() if p.ndim == 4] == [10, 16]
+    assert [p.shape[1] for p in fused.actor.parameters() if p.ndim == 4] == inputs
     moved = (weights(autograd) - weights(before)).norm()
     assert (weights(fused) - weights(autograd)).norm() < 0.02 * moved
     seen = np.random.default_rng(0).integers(2, size=(4, 2, 3, 3, 5), dtype=np.uint8)
@@ -82,6 +84,33 @@ def test_both_engines_and_the_exports_read_a_board_alike():
         torch.export.load("policy.pt2").module()(torch.from_numpy(seen)),
     ):
         np.testing.assert_allclose(found, fused.predict(seen)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernels"),
+    [
+        # 112 filters at 3x3 places, and 16 at 8x8, both give about 1,024 numbers.
+        ((4, 4, 16), [(112, 16, 2, 2)]),
+        ((10, 10, 4), [(16, 4, 3, 3)]),
+        ((12, 12, 4), [(16, 4, 3, 3), (32, 16, 3, 3)]),
+    ],
+)
+def test_the_preset_gives_a_smaller_board_more_filters(shape, kernels):
+    actor = PPOModule(lambda: Bandit(grid(*shape), Discrete(4))).actor
+    assert [tuple(p.shape) for p in actor.parameters() if p.ndim == 4] == kernels
+
+
+def test_a_run_with_two_convolutions_resumes_and_warm_starts_under_the_preset():
+    def board():
+        return Bandit(grid(4, 4, 3), Discrete(4))
+
+    path = save(first := fit(small(board, engine="torch")))
+    started = PPOModule(board, init_from=path)
+    assert torch.equal(weights(started), weights(first))
+    assert started.settings.learning_rate == (1e-3, 0)
+    settings = {"total_timesteps": 2 * first.env_steps, "engine": "torch"}
+    resumed = fit(PPOModule(board, **settings), ckpt_path=path)
+    assert resumed.env_steps > first.env_steps and len(weights(resumed)) == len(weights(first))
 
 
 def test_a_warm_start_keeps_the_channels():

@@ -7,7 +7,7 @@ from gymnasium.spaces import Discrete
 
 from benchmarks.problems import Game2048
 from ppo_lightning import PPOModule
-from tests.support.running import differences, fit_and_save, small, watch
+from tests.support.running import differences, fit, fit_and_save, small, watch
 
 AVOIDING = {"exploration": {"avoid_stalls": True}}
 
@@ -27,12 +27,12 @@ class Ring(gymnasium.Env):
 
     def step(self, action):
         self.place = (self.place + int(action or self.np_random.random() < self.drift)) % 5
-        return self.place, float(self.pay * action), False, False, {}
+        return self.place, float(self.pay * action), False, False, {"cost": 0.0}
 
 
 def test_only_the_steps_that_change_nothing_are_penalised():
     (rollout,) = watch(small(Ring, total_timesteps=1, **AVOIDING)).rollouts
-    assert rollout.advantage_shift.tolist() == (-2 * (rollout.actions.flatten() == 0)).tolist()
+    assert rollout.advantage_shift.tolist() == (-4 * (rollout.actions.flatten() == 0)).tolist()
 
 
 @pytest.mark.parametrize("options", [{"drift": 0.5}, {"pay": -1}, {"pay": 0}])
@@ -49,6 +49,15 @@ def test_a_resume_remembers_that_waiting_may_pay():
     whole, half = fit_and_save(module(), "whole"), fit_and_save(part := module(), "p", max_epochs=2)
     assert part.live_run.state.features["stalls"] == {"exempt": [0]}
     assert differences(whole, fit_and_save(module(), "p", ckpt_path=half)) == []
+
+
+def test_a_resume_that_adds_a_constraint_ends_the_penalty():
+    def module(**settings):
+        return small(Ring, total_timesteps=1024, **AVOIDING, **settings)
+
+    half = fit_and_save(module(), "part", max_epochs=1)
+    resumed = fit(module(constraints={"cost": 1}), ckpt_path=half, max_epochs=2)
+    assert resumed.live_run.state.features["stalls"] == {"exempt": [0]}
 
 
 def test_the_preset_has_it_for_a_board_unless_the_policy_has_memory():

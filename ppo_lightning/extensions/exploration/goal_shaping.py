@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium.spaces import Box, MultiBinary
-from torch import nn
 
 from ppo_lightning.envs.values import to_numpy
 from ppo_lightning.extensions.exploration.distances import (
@@ -121,10 +120,7 @@ class GoalShaping:
         if turns and may_reset and state["boost"] > 1:
             # A policy that has learned to keep still would undo any noise.
             actor.log_std.detach().fill_(settings.network.log_std_init)
-            *_, last = actor.body.modules()
-            if settings.network.actor is None and isinstance(last, nn.Linear):
-                for parameter in last.parameters():
-                    parameter.detach().mul_(0.01)
+            actor.scale_outputs(0.01)
 
 
 def distance_to_rewarded_states(

@@ -19,7 +19,7 @@ from ppo_lightning.update.extension import STALLS, Extension, ExtensionContext
 
 # The penalty is in standard deviations of the advantages. It grows with the share of steps that
 # earn a reward, up to this share, since a search must still try actions that seldom do anything.
-_PENALTY, _FULL_SHARE = 2, 0.2
+_PENALTY, _FULL_SHARE = 4, 0.2
 
 
 class StallPenalty(Extension):
@@ -58,7 +58,7 @@ class StallPenalty(Extension):
         return {"exempt": list(self._exempt)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._exempt = list(state["exempt"])
+        self._exempt = sorted({*self._exempt, *state["exempt"]})
 
 
 def _is_unchanged(rollout: Rollout) -> np.ndarray:
