@@ -64,7 +64,7 @@ def test_a_planted_bug_is_named_and_nothing_else(bug):
 def test_episodes_that_never_end_are_named(monkeypatch):
     monkeypatch.setattr(checking, "_MOST_STEPS", 5000)
     # A busy machine needs longer to take the steps that show it.
-    monkeypatch.setattr(checking, "_PATIENT_SECONDS", 120)
+    monkeypatch.setattr(checking, "_PATIENT_SECONDS", 3)
     found = check(Endless, n_envs=1)
     assert [one[:18] for one in found.problems] == ["Episodes never end"]
     assert np.isnan(found.random_return)
