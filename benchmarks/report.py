@@ -122,12 +122,13 @@ def returns_table(runs):
         yield [task.title, f"{task.steps:,}", *measured, versions_of(rows), *task.published]
 
 
-def locked_table(runs, all_rows):
+def locked_table(all_rows):
     yield ["held-out task", "steps", "each seed's score", f"the same with {EARLIER}"]
-    earlier_rows = [row for row in all_rows if row["version"] == EARLIER]
+    today = latest_runs([row for row in all_rows if row["version"] != EARLIER])
+    earlier = latest_runs([row for row in all_rows if row["version"] == EARLIER])
     pooled = [], []
-    for name, task, rows in default_runs(runs, "locked"):
-        both = rows, latest_seeds(jobs_of(name, "default"), earlier_rows)
+    for name, task, rows in default_runs(today, "locked"):
+        both = rows, earlier[name].get("default", [])
         yield [task.title, f"{task.steps:,}", *(each_score(task, own) for own in both)]
         for scores, own in zip(pooled, both, strict=True):
             scores += scores_of(task, own)
@@ -204,7 +205,7 @@ def with_tables(text, runs, all_rows):
     """Return `text` with each table in place of the one that has the same header."""
     for header, *body in (
         returns_table(runs),
-        locked_table(runs, all_rows),
+        locked_table(all_rows),
         disguised_table(runs),
         ablations_table(runs, all_rows),
         longer_table(runs, all_rows),

@@ -95,7 +95,7 @@ def is_grid(leaf: SpaceLeaf) -> bool:
 
 
 def is_board(leaf: SpaceLeaf) -> bool:
-    """Return whether a grid is so small that its CNN keeps every cell, with no stride."""
+    """Return whether an image is as small as a game board, with a side under 12 cells."""
     return min(_geometry(leaf)[2]) < _STRIDED_SIDE
 
 

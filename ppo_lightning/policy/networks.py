@@ -53,7 +53,10 @@ class Network(nn.Module):
         )
 
     def scale_outputs(self, factor: float) -> None:
-        """Multiply the outputs by `factor`, if the body ends in a linear layer that is trained."""
+        """Multiply the network's outputs by `factor`, by rescaling its last linear layer in place.
+
+        Nothing changes if that layer is frozen, or if a custom network may end in something else.
+        """
         last = self.body
         # Only in a plain `Sequential` is the last layer known to run last.
         while type(last) is nn.Sequential and len(last):

@@ -130,7 +130,7 @@ class Policy(nn.Module):
 
     @property
     def has_seen_rewards(self) -> bool:
-        """Whether any reward other than 0 has been counted, so that `reward_scale` is measured."""
+        """Whether training has seen a nonzero reward. Until then, `reward_scale` is just 1."""
         moments = self.return_statistics.moments
         return bool(moments.samples and (moments.mean[0] or moments.variance[0]))
 

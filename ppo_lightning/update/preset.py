@@ -83,6 +83,7 @@ def choose(
         # A tighter limit on the gradient would give each one the same size after all.
         recipe |= {"normalize.advantages": "running", "max_grad_norm": 10.0}
         if not settings.constraints:
+            # Larger steps would outrun a constraint's multiplier.
             recipe["clip_range"] = 0.3
         elif dimensions:
             # White noise can run up a cost, such as jerk, that hides the deployed policy's own.

@@ -83,20 +83,19 @@ class GoalShaping:
     def _to_centre(
         self, rollout: Rollout, transitions: Transitions, state: dict[str, Any]
     ) -> np.ndarray | None:
-        """Return each next state's distance from a guessed set point, or None for no such goal.
+        """Return each next state's distance from the centre of the start states, or None.
 
-        Episodes tend to start around a set point. A column whose values lie about 0 is likely an
-        error from one. If episodes start at that centre, there is nothing to be found there.
+        That centre is a guess at the goal, since episodes tend to start around a set point. A
+        column whose values lie about 0 is likely an error from one. There is no such goal if
+        episodes start at the centre itself.
         """
         if not state.get("inward", True):
             return None
         is_first = rollout.reward_grid.first.T[rollout.reward_grid.valid.T]
         # A resumed run may have no first state to go by.
         is_first[0] |= "starts" not in state
-        starts, visited = (
-            self._remember(state, "starts", transitions.before[is_first]),
-            transitions.visited,
-        )
+        starts = self._remember(state, "starts", transitions.before[is_first])
+        visited = transitions.visited
         centre = np.where(abs(visited.mean(0)) < visited.std(0), 0, starts.mean(0))
         is_away = (abs(starts - centre).mean(0) > 2 * transitions.moves.std(0) + 1e-6).any()
         is_away = state.get("inward") or all(self._context.processes.exchange(is_away))
@@ -113,7 +112,7 @@ class GoalShaping:
         return latest
 
     def commit(self, before: dict[str, Any], state: dict[str, Any]) -> None:
-        """Reset `log_std` and the actor's last layer if the guessed set point gave no reward."""
+        """Reset the action noise and the actor's last layer if a guessed goal gave no reward."""
         actor, settings = self._policy.actor, self._context.settings
         turns = before.get("inward") and not state["inward"] and not len(state["goals"])
         may_reset = settings.exploration.fit_noise and not self._policy.is_frozen
