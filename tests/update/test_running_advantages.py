@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from gymnasium.spaces import Box, Discrete, Tuple
 
 from ppo_lightning import PPOModule
 from tests.support.envs import Bandit
@@ -11,6 +12,7 @@ from tests.support.processes import on_two_ranks
 from tests.support.running import differences, fit, fit_and_save, small, weights
 
 RUNNING = {"normalize": {"advantages": "running"}}
+PUSH = Box(-1, 1, (1,))
 
 
 class FixedAdvantages(PPOModule):
@@ -26,12 +28,26 @@ class FixedAdvantages(PPOModule):
 
 
 @pytest.mark.parametrize(
-    ("how", "second"), [(True, 1), ("running", 0.3 / (0.98 * 9 + 0.02 * 0.09) ** 0.5)]
+    ("how", "actions", "max_std", "second"),
+    [
+        (True, PUSH, 1.0, 1),
+        ("running", PUSH, 1.0, 0.3 / (0.98 * 9 + 0.02 * 0.09) ** 0.5),
+        ("running", PUSH, None, 0.25),
+        ("running", Discrete(2), None, 0.25),
+        ("running", Tuple([Discrete(2), PUSH]), 1.0, 0.25),
+    ],
 )
-def test_small_advantages_stay_small_after_large_ones(how, second, engine):
+def test_small_advantages_stay_small_but_have_a_floor_unless_all_noise_is_capped(
+    how, actions, max_std, second, engine
+):
     sizes = {"n_envs": 2, "n_steps": 128, "batch_size": 256, "n_epochs": 1, "total_timesteps": 512}
     options = {"preset": None, "engine": engine, "normalize": {"advantages": how}}
-    module = FixedAdvantages(Bandit, **sizes, **options)
+    module = FixedAdvantages(
+        lambda: Bandit(action_space=actions, score=lambda *_: 0.0),
+        network={"max_std": max_std},
+        **sizes,
+        **options,
+    )
     module.sizes = []
     fit(module)
     assert [module.sizes[0], module.sizes[-1]] == pytest.approx([1, second], rel=0.01)
