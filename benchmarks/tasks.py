@@ -70,10 +70,12 @@ def dm(name, scale, steps=500_000, count=5):
     return untuned(env, steps, scale, 20, f"dm_control {name}", count, env_options=options)
 
 
-def minatar(game, steps, scale, episodes=50):
+def minatar(game, steps, scale, episodes=50, **more):
     options = {"kwargs": {"game": game, "use_minimal_action_set": True}}
     title = f"MinAtar {game}"
-    return untuned("minatar.gym:BaseEnv", steps, scale, episodes, title, env_options=options)
+    return untuned(
+        "minatar.gym:BaseEnv", steps, scale, episodes, title, env_options=options, **more
+    )
 
 
 def minigrid(name, steps, scale):
@@ -166,7 +168,8 @@ _RETURNS = {
     "breakout": minatar("breakout", 2_000_000, (0.4, 38)),
     "freeway": minatar("freeway", 2_000_000, (0.1, 58), 10),
     "invaders": minatar("space_invaders", 2_000_000, (4, 131)),
-    "seaquest": minatar("seaquest", 2_000_000, None),
+    # Its observation is a cube, which does not show where the channels are.
+    "seaquest": minatar("seaquest", 2_000_000, None, network={"channels": "last"}),
     # A policy that repeats a move which shifts no tile plays on until the cutoff.
     "2048": untuned("problems:Game2048", 1_000_000, None, 200, "2048", 5),
     "bits": untuned("problems:BitFlipping", 1_000_000, (0, 1), 200, "flipping 16 bits", 5),

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 from benchmarks.brought import Dock
 from benchmarks.disguises import noisy_reward, other_origin
-from benchmarks.problems import BitFlipping, Chain, Maze, Parking, ShuffledChain
+from benchmarks.problems import BitFlipping, Chain, Maze, Parking, ShuffledChain, Trading
 from ppo_lightning import PPOModule
 from tests.support.envs import Bandit, Counter, Recall
 from tests.support.games import Signal
@@ -86,6 +86,10 @@ def test_there_is_no_search_where_the_length_of_an_episode_is_its_reward(pay, se
 
     module = fit(PPOModule(make, seed=0), max_epochs=1)
     assert (kept(module).get("boost", 1) > 1) == searches
+
+
+def test_there_is_no_search_where_the_reward_is_dense_but_noisy():
+    assert kept(fit(PPOModule(Trading, seed=0), max_epochs=1))["prize"] is None
 
 
 @pytest.mark.parametrize(("later", "has_bonus"), [(0, True), (1, False)])

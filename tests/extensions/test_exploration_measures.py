@@ -10,7 +10,12 @@ from ppo_lightning.extensions.exploration.distances import (
     novelty,
 )
 from ppo_lightning.extensions.exploration.goal_shaping import distance_to_rewarded_states
-from ppo_lightning.extensions.exploration.progress import is_progress, next_boost, prize_threshold
+from ppo_lightning.extensions.exploration.progress import (
+    follows_state,
+    is_progress,
+    next_boost,
+    prize_threshold,
+)
 
 
 @pytest.mark.parametrize("exponent", [0.5, 1, 2])
@@ -72,6 +77,7 @@ def test_a_column_counts_by_what_carries_over_to_the_next_step():
 
 
 LAST = np.arange(2000) % 100 == 99
+STATES = np.random.default_rng(1).normal(100, 1, (2000, 3))
 
 
 @pytest.mark.parametrize("unit", [1e-6, 1, 1e9])
@@ -81,26 +87,41 @@ def test_a_prize_stands_out_and_a_saving_of_control_cost_does_not(unit, noise):
     actions, errors = rng.uniform(-1, 1, (2000, 2)), noise * rng.standard_normal(2000)
     rewards = -0.05 * np.square(actions).sum(1) + errors + 10 * (np.arange(2000) < 100)
     # Doing nothing earns the noise alone.
-    assert errors.max() < prize_threshold(actions, unit * rewards, LAST) / unit < 1
+    assert errors.max() < prize_threshold(STATES, actions, unit * rewards, LAST) / unit < 1
 
 
 def test_avoiding_a_penalty_is_no_prize_and_a_cost_of_each_step_gives_a_threshold_below_0():
     no_actions, rewards = np.zeros((2000, 0)), -1 - 9.0 * (np.arange(2000) % 7 == 0)
-    assert -1 < prize_threshold(no_actions, rewards, LAST) < -0.999
+    assert -1 < prize_threshold(STATES, no_actions, rewards, LAST) < -0.999
 
 
 def test_there_is_no_search_where_rewards_follow_the_state_or_are_often_positive():
     actions, t = np.random.default_rng(0).uniform(-1, 1, (2000, 2)), np.arange(2000)
     cost = np.square(actions).sum(1)
     for rewards in np.sin(t / 20) - cost, np.ones(2000), 1.0 * (t % 4 == 0), 1 - cost:
-        assert prize_threshold(actions, rewards, LAST) is None
+        assert prize_threshold(STATES, actions, rewards, LAST) is None
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1e9])
+@pytest.mark.parametrize("edge", [0, 0.2])
+def test_a_dense_reward_is_seen_under_noise_that_is_five_times_its_size(unit, edge):
+    rng = np.random.default_rng(0)
+    positions = rng.choice([-1.0, 1], (2000, 1))
+    profits = positions[:, 0] * (edge * (100 - STATES[:, 0]) + rng.standard_normal(2000))
+    assert (prize_threshold(STATES, positions, unit * profits, LAST) is None) == bool(edge)
+
+
+def test_pure_noise_is_seldom_taken_for_a_dense_reward_however_many_columns_there_are():
+    rng = np.random.default_rng(0)
+    states, actions = rng.standard_normal((500, 64)), rng.standard_normal((500, 20))
+    assert sum(follows_state(rng.standard_normal(500), states, actions) for _ in range(300)) <= 3
 
 
 @pytest.mark.parametrize("shape", [(1024, 2000), (128, 17)])
 def test_more_dimensions_than_the_samples_can_fit_do_not_explain_everything(shape):
     actions, t = np.random.default_rng(0).uniform(-1, 1, shape), np.arange(shape[0])
-    assert prize_threshold(actions, -np.square(actions).sum(1), t < 0) > 0
-    assert prize_threshold(actions, np.sin(t / 20), t < 0) is None
+    assert prize_threshold(STATES[t], actions, -np.square(actions).sum(1), t < 0) > 0
+    assert prize_threshold(STATES[t], actions, np.sin(t / 20), t < 0) is None
 
 
 def test_the_boost_grows_without_progress_to_a_limit_and_falls_back_to_1():

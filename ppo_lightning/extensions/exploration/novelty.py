@@ -156,8 +156,9 @@ class NoveltyTracker:
         """
         state, exchange, last = self._next_state, self._processes.exchange, to_numpy(rollout.last)
         if "prize" not in state:
-            actions = self._actions.clipped_numbers(to_numpy(rollout.actions))
-            first = exchange(progress.prize_threshold(actions, rewards, last))
+            states = self.sketch(rollout.observations)[: rollout.n_samples]
+            actions = to_numpy(rollout.actions).clip(*self._actions.bounds)
+            first = exchange(progress.prize_threshold(states, actions, rewards, last))
             state["prize"] = None if None in first else first[0]
         if state["prize"] is None:
             return None

@@ -12,11 +12,13 @@ _TOUCHING, _STAYING = 0.002, 0.2
 _GROUPS = 32
 
 
-def prize_threshold(actions: np.ndarray, rewards: np.ndarray, last: np.ndarray) -> float | None:
+def prize_threshold(
+    states: np.ndarray, actions: np.ndarray, rewards: np.ndarray, last: np.ndarray
+) -> float | None:
     """Return the reward above which a step stands out from random play, as reaching a goal does.
 
     Return None if the rewards are dense: if, net of control cost, they follow the state or pay for
-    staying alive. `actions` is [samples, continuous dimensions], and the rest [samples].
+    staying alive. `states` and `actions` are [samples, columns], and the rest [samples].
     """
     low, high = np.quantile(rewards, (0.1, 0.9), method="nearest").tolist()
     if np.mean(rewards == high) >= 0.1:
@@ -30,8 +32,21 @@ def prize_threshold(actions: np.ndarray, rewards: np.ndarray, last: np.ndarray) 
     # The first coefficient is the reward for doing nothing, and the others price the actions.
     fit = np.linalg.lstsq(terms[usual], rewards[usual], rcond=None)[0]
     # Without rounding, a pure control cost would leave round-off with patterns of its own.
-    is_sparse = sparsity(np.round((rewards - terms @ fit) / margin, 3), last) > _SPARSE
-    return max(float(fit[0]), high) + margin if is_sparse and 8 * fit[0] < margin else None
+    rest = np.round((rewards - terms @ fit) / margin, 3)
+    is_dense = sparsity(rest, last) <= _SPARSE or follows_state(rest * usual, states, actions)
+    return None if is_dense or 8 * fit[0] >= margin else max(float(fit[0]), high) + margin
+
+
+def follows_state(errors: np.ndarray, states: np.ndarray, actions: np.ndarray) -> bool:
+    """Return whether `errors` correlate with a column of `states`, alone or times an action's.
+
+    This tells a noisy dense reward, such as a trader's profit, from mere noise on a sparse one.
+    """
+    products = errors[:, None] * (states - states.mean(0, float))
+    factors = np.column_stack([np.ones(len(errors)), actions - actions.mean(0)])
+    t_squared = (products.T @ factors) ** 2 / ((products**2).T @ factors**2 + 1e-300)
+    # Pure noise passes this bound, for all the pairs together, less than once in a hundred.
+    return bool((t_squared > 2 * np.log1p(100 * t_squared.size)).any())
 
 
 def is_progress(success_share: float, must_stay: bool) -> bool:
