@@ -190,7 +190,7 @@ _DM = [name for name in _RETURNS if name.startswith("dm-")]
 _NEW_SEEDS = dict.fromkeys(_MUJOCO, seeds(600, 5)) | dict.fromkeys(_DM, seeds(840, 5))
 _NEW_SEEDS |= dict.fromkeys(["spread-own", "spread-all", "inventory", "thermostat"], seeds(500, 5))
 _NEW_SEEDS |= {"sparse-swingup": seeds(840, 5), "finger-spin": seeds(840, 5)}
-_NEW_SEEDS |= {"pendulum": seeds(500, 5), "2048": seeds(510, 5)}
+_NEW_SEEDS |= {"pendulum": seeds(500, 5), "2048": seeds(510, 5), "key-corridor": seeds(510, 5)}
 _NEW_SEEDS |= dict.fromkeys(["maze", "parking-unlocked"], seeds(700, 5))
 for _name, _seeds in _NEW_SEEDS.items():
     _variants = _RETURNS[_name].variants
@@ -258,9 +258,18 @@ ABLATIONS = {
     ),
     "advantages standardised in each minibatch": (
         {"normalize": {"advantages": True}, "max_grad_norm": 0.5},
-        ["dm-reacher", "dm-cheetah", "dock"],
+        ["dm-reacher", "dm-cheetah", "dock", "breakout"],
     ),
-    "copies in phase": ({"env_options": {"stagger": False}}, ["dm-reacher", "sparse-swingup"]),
+    "copies in phase": (
+        {"env_options": {"stagger": False}},
+        [
+            "dm-reacher",
+            "dm-catch",
+            "sparse-swingup",
+            "mountaincar-continuous-100000",
+            "halfcheetah",
+        ],
+    ),
     "an uncensored Gaussian": (
         {"network": {"censor_actions": False}},
         ["dm-pendulum", "dm-cheetah", "mountaincar-continuous-100000", "maze"],
@@ -269,7 +278,10 @@ ABLATIONS = {
         {"exploration": {"avoid_stalls": False}},
         ["2048", "key-corridor", "unlock"],
     ),
-    "wide noise whatever it costs": ({"exploration": {"fit_noise": False}}, ["halfcheetah"]),
+    "wide noise whatever it costs": (
+        {"exploration": {"fit_noise": False}},
+        ["halfcheetah", "lunarlander-continuous", "dock"],
+    ),
 }
 for _part, (_changes, _names) in ABLATIONS.items():
     for _variants in (_RETURNS[_name].variants for _name in _names):

@@ -38,10 +38,6 @@ def for_many_envs(
     def toward(few: float, many: float) -> float:
         return float(few ** (1 - share) * many**share)
 
-    def fading(schedule: Any) -> Any:
-        points = (np.array(schedule) * (1 - share)).round(3)
-        return tuple(points.tolist()) if points.ndim and points.any() else float(points.max())
-
     def with_horizon(name: str, steps: float) -> float:
         return round(1 - 1 / toward(1 / (1 - recipe[name]), steps), 4)
 
@@ -55,12 +51,13 @@ def for_many_envs(
         max(n_envs * recipe["n_steps"] / recipe["batch_size"], 1),
         np.clip(needed, _LEAST_MINIBATCHES, _MOST_MINIBATCHES),
     )
+    novelty = (np.array(recipe["exploration.novelty"]) * (1 - share)).round(3)
     changes: dict[str, Any] = {
         "n_steps": n_steps,
         "batch_size": math.ceil(samples / round(minibatches)),
         "n_epochs": round(toward(n_epochs, min(n_epochs, _N_EPOCHS))),
         "gae_lambda": with_horizon("gae_lambda", 20),
-        "exploration.novelty": fading(recipe["exploration.novelty"]),
+        "exploration.novelty": tuple(novelty.tolist()) if novelty.any() else 0.0,
     }
     if share == 1:
         changes["update.recompute_advantages"] = False

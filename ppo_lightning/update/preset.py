@@ -52,9 +52,8 @@ def choose(
         "exploration.only_if_sparse": not settings.was_given("exploration.novelty"),
     }
     if dimensions:
-        recipe |= _for_continuous_actions(dimensions, millions) | _for_noise(
-            settings, dimensions, layouts
-        )
+        recipe |= _for_continuous_actions(dimensions, millions)
+        recipe |= _for_noise(settings, dimensions, layouts)
         recipe["env_options.stagger"] = can_stagger and not _is_warm_start(settings)
     else:
         recipe |= _for_discrete_actions(layouts)
@@ -82,12 +81,8 @@ def choose(
     if takes_large_steps and not (uses_robot_recipe(count) or _is_warm_start(settings)):
         # A tighter limit on the gradient would give each one the same size after all.
         recipe |= {"normalize.advantages": "running", "max_grad_norm": 10.0}
-        if not settings.constraints:
-            # Larger steps would outrun a constraint's multiplier.
-            recipe["clip_range"] = 0.3
-        elif dimensions:
-            # White noise can run up a cost, such as jerk, that hides the deployed policy's own.
-            recipe["exploration.noise_exponent"] = (min(0.5, 2 / dimensions**2),) * 2 + (0.0,)
+        # Larger steps would outrun a constraint's multiplier.
+        recipe |= {} if settings.constraints else {"clip_range": 0.3}
     recipe |= for_many_envs(recipe, settings, count, _is_warm_start(settings))
     if n_envs:
         del recipe["n_envs"]
