@@ -151,7 +151,7 @@ def _for_noise(
     factor = 1.0 if fits else noise_factor(dimensions, 0.5)
     return {
         "exploration.fit_noise": fits,
-        "ent_coef": (round(0.06 / dimensions**0.25 * entropy_factor(factor), 5), 0.0),
+        "ent_coef": (round(0.06 / math.sqrt(dimensions) * entropy_factor(factor), 5), 0.0),
         "network.censor_actions": is_bounded and not _is_warm_start(settings),
         **({"network.log_std_init": round(math.log(1.2 * factor), 2)} if is_known else {}),
         # A policy can come to rely on its noise, and then fail when it acts deterministically.
