@@ -187,9 +187,9 @@ _RETURNS = {
 _MUJOCO = "halfcheetah", "hopper", "walker2d", "swimmer", "ant", "humanoid"
 _DM = [name for name in _RETURNS if name.startswith("dm-")]
 # Their first seeds have led to changes of the preset.
-_NEW_SEEDS = dict.fromkeys(_MUJOCO, seeds(610, 5)) | dict.fromkeys(_DM, seeds(850, 5))
+_NEW_SEEDS = dict.fromkeys(_MUJOCO, seeds(610, 5)) | dict.fromkeys(_DM, seeds(860, 5))
 _NEW_SEEDS |= dict.fromkeys(["spread-own", "spread-all", "inventory", "thermostat"], seeds(500, 5))
-_NEW_SEEDS |= {"sparse-swingup": seeds(850, 5), "finger-spin": seeds(850, 5)}
+_NEW_SEEDS |= {"sparse-swingup": seeds(860, 5), "finger-spin": seeds(860, 5)}
 _NEW_SEEDS |= {"pendulum": seeds(500, 5), "2048": seeds(510, 5), "key-corridor": seeds(510, 5)}
 _NEW_SEEDS |= dict.fromkeys(["maze", "parking-unlocked"], seeds(700, 5))
 for _name, _seeds in _NEW_SEEDS.items():

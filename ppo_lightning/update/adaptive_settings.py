@@ -24,8 +24,10 @@ from ppo_lightning.settings.options import Settings
 
 # The latest rollout's weight in the running variance of the advantages.
 _LATEST_WEIGHT = 0.02
-# Beside smaller advantages than this, the entropy bonus would make the policy random.
-_LEAST_SIZE = 0.25
+# Advantages of a smaller size than this take the entropy bonus down with them.
+_SMALL_SIZE = 0.25
+# A discrete policy can lose a rare reward within a few rollouts, unless it is corrected this fast.
+_LEAST_DISCRETE_SIZE = 0.5
 
 
 class AdaptiveSettings:
@@ -62,9 +64,8 @@ class AdaptiveSettings:
         """
         self._noise_factor: float | None = None
         self._variance: Tensor | None = None
-        self._limit_noise(max_log_std := max_log_std_at(self._settings, self._state.env_steps))
-        is_capped = math.isfinite(max_log_std) and not self._policy.layout.actions.segments
-        self._least_size = 0.0 if is_capped else _LEAST_SIZE
+        self._advantage_size = 1.0
+        self._limit_noise(max_log_std_at(self._settings, self._state.env_steps))
         factors = self._state.noise_factors if self._settings.exploration.fit_noise else {}
         ent_coef = coefficients.ent_coef * entropy_factor(factors.get(self._group, 1))
         return coefficients._replace(ent_coef=ent_coef)
@@ -103,8 +104,7 @@ class AdaptiveSettings:
 
         They are centred, and divided by their standard deviation over the recent rollouts. So a
         rollout in which little was at stake gives small gradients. Standardised by itself, its
-        noise would move the policy as far as a real lesson does. Their size has a floor, unless
-        `network.max_std` limits what the entropy bonus can do.
+        noise would move the policy as far as a real lesson does.
         """
         if self._settings.normalize.advantages != "running":
             return advantages
@@ -112,9 +112,18 @@ class AdaptiveSettings:
             own = advantages.var(correction=0)
             before = self._state.advantage_variances.get(self._group, own)
             self._variance = before + _LATEST_WEIGHT * (own - before)
-            self._advantage_size = (own / (self._variance + 1e-16)).sqrt().clamp(self._least_size)
+            least = _LEAST_DISCRETE_SIZE if self._policy.layout.actions.segments else 0.0
+            self._advantage_size = max(float((own / (self._variance + 1e-16)).sqrt()), least)
         # Each epoch's new estimates get the size that the first had.
         return standardize(advantages) * self._advantage_size
+
+    def with_entropy_limited(self, coefficients: ScheduledValues) -> ScheduledValues:
+        """Return the coefficients, with a lower `ent_coef` if the rollout's advantages are tiny.
+
+        Otherwise the entropy bonus would outweigh them, and undo what the policy has learned.
+        """
+        share = min(self._advantage_size / _SMALL_SIZE, 1)
+        return coefficients._replace(ent_coef=coefficients.ent_coef * share)
 
     def commit(self, kl: float, was_cut_short: bool) -> None:
         """Adapt the actor's learning rate to the `kl` of an update that has succeeded.

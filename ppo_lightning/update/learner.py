@@ -243,7 +243,8 @@ class Learner:
         The loop over the minibatches is `run_minibatches`, in update/epochs.py.
         """
         minibatches = draw_minibatches(batch.rollout, self.settings, self._rng)
-        epoch_data = EpochData(batch, targets, minibatches, self._coefficients, self.settings)
+        coefficients = self.adaptive.with_entropy_limited(self._coefficients)
+        epoch_data = EpochData(batch, targets, minibatches, coefficients, self.settings)
         self._reports.append(self._engine.run_epoch(epoch_data))
         return self._reports[-1]
 
@@ -255,7 +256,8 @@ class Learner:
         self._selector.check_update()
         self._reports = self._engine.epochs_that_count(self._reports)
         metrics = self._engine.conclude(batch, self._first_targets, self._reports)
-        clip_range, ent_coef = self._coefficients.clip_range, self._coefficients.ent_coef
+        coefficients = self.adaptive.with_entropy_limited(self._coefficients)
+        clip_range, ent_coef = coefficients.clip_range, coefficients.ent_coef
         # An engine that calls the user's loss has measured its sum.
         metrics.setdefault(
             "loss",

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Discrete, Tuple
 from ppo_lightning import PPOModule
 from tests.support.envs import Bandit
 from tests.support.processes import on_two_ranks
-from tests.support.running import differences, fit, fit_and_save, small, weights
+from tests.support.running import differences, fit, fit_and_save, small, watch, weights
 
 RUNNING = {"normalize": {"advantages": "running"}}
 PUSH = Box(-1, 1, (1,))
@@ -27,30 +27,32 @@ class FixedAdvantages(PPOModule):
         return super().policy_loss(log_ratio, advantage, clip_range)
 
 
+SMALL = 0.3 / (0.98 * 9 + 0.02 * 0.09) ** 0.5
+
+
 @pytest.mark.parametrize(
-    ("how", "actions", "max_std", "second"),
+    ("how", "actions", "second", "ent_coef"),
     [
-        (True, PUSH, 1.0, 1),
-        ("running", PUSH, 1.0, 0.3 / (0.98 * 9 + 0.02 * 0.09) ** 0.5),
-        ("running", PUSH, None, 0.25),
-        ("running", Discrete(2), None, 0.25),
-        ("running", Tuple([Discrete(2), PUSH]), 1.0, 0.25),
+        (True, PUSH, 1, 0.5),
+        ("running", PUSH, SMALL, 0.5 * SMALL / 0.25),
+        ("running", Discrete(2), 0.5, 0.5),
+        ("running", Tuple([Discrete(2), PUSH]), 0.5, 0.5),
     ],
 )
-def test_small_advantages_stay_small_but_have_a_floor_unless_all_noise_is_capped(
-    how, actions, max_std, second, engine
+def test_small_advantages_stay_small_but_the_entropy_bonus_does_not_outweigh_them(
+    how, actions, second, ent_coef, engine
 ):
+    def make():
+        return Bandit(action_space=actions, score=lambda *_: 0.0)
+
     sizes = {"n_envs": 2, "n_steps": 128, "batch_size": 256, "n_epochs": 1, "total_timesteps": 512}
     options = {"preset": None, "engine": engine, "normalize": {"advantages": how}}
-    module = FixedAdvantages(
-        lambda: Bandit(action_space=actions, score=lambda *_: 0.0),
-        network={"max_std": max_std},
-        **sizes,
-        **options,
-    )
+    module = FixedAdvantages(make, ent_coef=0.5, vf_coef=0, **sizes, **options)
     module.sizes = []
-    fit(module)
+    row = watch(module).metrics[-1]
     assert [module.sizes[0], module.sizes[-1]] == pytest.approx([1, second], rel=0.01)
+    bonus = row["train/loss"] - row["train/policy_gradient_loss"]
+    assert bonus / row["train/entropy_loss"] == pytest.approx(ent_coef, rel=0.01)
 
 
 def test_both_engines_take_the_same_steps_and_other_ones_than_with_minibatch_statistics():

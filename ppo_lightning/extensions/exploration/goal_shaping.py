@@ -97,7 +97,7 @@ class GoalShaping:
         starts = self._remember(state, "starts", transitions.before[is_first])
         visited = transitions.visited
         centre = np.where(abs(visited.mean(0)) < visited.std(0), 0, starts.mean(0))
-        is_away = (abs(starts - centre).mean(0) > 2 * transitions.moves.std(0) + 1e-6).any()
+        is_away = (abs(starts - centre).mean(0) > 3 * transitions.moves.std(0) + 1e-6).any()
         is_away = state.get("inward") or all(self._context.processes.exchange(is_away))
         is_early = 3 * self._context.state.env_steps < self._context.settings.total_timesteps
         state["inward"] = bool(is_away and is_early and state["boost"] > 1)
