@@ -190,7 +190,7 @@ _DM = [name for name in _RETURNS if name.startswith("dm-")]
 _NEW_SEEDS = dict.fromkeys(_MUJOCO, seeds(610, 5)) | dict.fromkeys(_DM, seeds(860, 5))
 _NEW_SEEDS |= dict.fromkeys(["spread-own", "spread-all", "inventory", "thermostat"], seeds(500, 5))
 _NEW_SEEDS |= {"sparse-swingup": seeds(860, 5), "finger-spin": seeds(860, 5)}
-_NEW_SEEDS |= {"pendulum": seeds(500, 5), "2048": seeds(510, 5), "key-corridor": seeds(510, 5)}
+_NEW_SEEDS |= {"pendulum": seeds(500, 5), "2048": seeds(510, 5), "key-corridor": seeds(520, 5)}
 _NEW_SEEDS |= dict.fromkeys(["maze", "parking-unlocked"], seeds(700, 5))
 for _name, _seeds in _NEW_SEEDS.items():
     _variants = _RETURNS[_name].variants

@@ -26,8 +26,6 @@ from ppo_lightning.settings.options import Settings
 _LATEST_WEIGHT = 0.02
 # Advantages of a smaller size than this take the entropy bonus down with them.
 _SMALL_SIZE = 0.25
-# A discrete policy can lose a rare reward within a few rollouts, unless it is corrected this fast.
-_LEAST_DISCRETE_SIZE = 0.5
 
 
 class AdaptiveSettings:
@@ -112,8 +110,7 @@ class AdaptiveSettings:
             own = advantages.var(correction=0)
             before = self._state.advantage_variances.get(self._group, own)
             self._variance = before + _LATEST_WEIGHT * (own - before)
-            least = _LEAST_DISCRETE_SIZE if self._policy.layout.actions.segments else 0.0
-            self._advantage_size = max(float((own / (self._variance + 1e-16)).sqrt()), least)
+            self._advantage_size = float((own / (self._variance + 1e-16)).sqrt())
         # Each epoch's new estimates get the size that the first had.
         return standardize(advantages) * self._advantage_size
 

@@ -208,7 +208,9 @@ def _for_grid_games(
     if are_boards and may_be_shallow and not network.has_custom_modules:
         # Only this CNN, with its LayerNorm, bears such a learning rate.
         recipe |= {"network.shallow_cnn": True, "learning_rate": (2.5e-3, 0.0)}
-        recipe |= {"gae_lambda": 0.65, "ent_coef": (0.05, 0.02)}
+        # A low lambda has less variance, but corrects the critic too slowly for a short run.
+        gae_lambda = _clamp(1 - 0.35 * math.sqrt(settings.total_timesteps / 1e6), 0.65, 0.9)
+        recipe |= {"gae_lambda": round(gae_lambda, 3), "ent_coef": (0.05, 0.02)}
     return recipe
 
 

@@ -74,8 +74,10 @@ def test_a_search_that_finds_nothing_at_the_centre_starts_afresh():
     assert max(narrow) < 0.8 and wide == pytest.approx([1.2, 1.2], 0.01)
 
 
-def test_a_search_leads_outward_at_once_if_the_episodes_start_at_the_centre():
-    state = kept(fit(PPOModule(Maze, seed=0), max_epochs=1))
+# With seed 24, the starts are two steps' moves from the centre.
+@pytest.mark.parametrize("seed", [0, 24])
+def test_a_search_leads_outward_at_once_if_the_episodes_start_at_the_centre(seed):
+    state = kept(fit(PPOModule(Maze, total_timesteps=200_000, seed=seed), max_epochs=1))
     assert state["boost"] > 1 and not state["inward"]
 
 

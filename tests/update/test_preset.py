@@ -42,6 +42,13 @@ def test_it_follows_the_spaces_and_an_instances_count():
     assert alone.n_envs is None and alone.n_steps == by_id.n_envs * by_id.n_steps
 
 
+@pytest.mark.parametrize(("steps", "gae_lambda"), [(10_000, 0.9), (250_000, 0.825), (10**7, 0.65)])
+def test_a_board_gets_longer_traces_in_a_shorter_run(steps, gae_lambda):
+    board = gymnasium.spaces.Box(0, 255, (7, 7, 3), "uint8")
+    module = PPOModule(lambda: Bandit(board, gymnasium.spaces.Discrete(3)), total_timesteps=steps)
+    assert module.settings.gae_lambda == gae_lambda
+
+
 def test_more_dimensions_get_shorter_traces_and_less_entropy_in_each():
     few, many = (
         PPOModule(lambda n=n: Bandit(action_space=Box(-1, 1, (n,)))).settings for n in (2, 8)

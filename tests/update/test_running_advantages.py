@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete, Tuple
+from gymnasium.spaces import Box, Discrete
 
 from ppo_lightning import PPOModule
 from tests.support.envs import Bandit
@@ -35,8 +35,7 @@ SMALL = 0.3 / (0.98 * 9 + 0.02 * 0.09) ** 0.5
     [
         (True, PUSH, 1, 0.5),
         ("running", PUSH, SMALL, 0.5 * SMALL / 0.25),
-        ("running", Discrete(2), 0.5, 0.5),
-        ("running", Tuple([Discrete(2), PUSH]), 0.5, 0.5),
+        ("running", Discrete(2), SMALL, 0.5 * SMALL / 0.25),
     ],
 )
 def test_small_advantages_stay_small_but_the_entropy_bonus_does_not_outweigh_them(
