@@ -99,14 +99,19 @@ def mean_score(task, rows):
     return f"{statistics.mean(scores_of(task, rows)):.2f}" if task.scale and rows else ""
 
 
+def shown_score(task, mean_return):
+    """Return the score as text, or the return itself if the task has no scale."""
+    return f"{score_of(task, mean_return):.2f}" if task.scale else number(mean_return)
+
+
 def each_score(task, rows):
-    return ", ".join(f"{score:.2f}" for score in scores_of(task, rows))
+    return ", ".join(shown_score(task, row["scores"]["return"]) for row in rows)
 
 
 def training_score(task, rows):
     """Return the mean score over the whole run, which shows how soon the policy learned."""
     mean = statistics.mean(point for row in rows for _, point in row["curve"])
-    return f"{score_of(task, mean):.2f}"
+    return shown_score(task, mean)
 
 
 def versions_of(rows):
