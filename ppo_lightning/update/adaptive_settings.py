@@ -24,7 +24,7 @@ from ppo_lightning.settings.options import Settings
 
 # The latest rollout's weight in the running variance of the advantages.
 _LATEST_WEIGHT = 0.02
-# Advantages of a smaller size than this take the entropy bonus down with them.
+# Below this standard deviation of the normalised advantages, `ent_coef` falls in proportion.
 _SMALL_SIZE = 0.25
 
 

@@ -82,7 +82,8 @@ def choose(
         # A tighter limit on the gradient would give each one the same size after all.
         recipe |= {"normalize.advantages": "running", "max_grad_norm": 10.0}
         # Larger steps would outrun a constraint's multiplier.
-        recipe |= {} if settings.constraints else {"clip_range": 0.3}
+        if not settings.constraints:
+            recipe["clip_range"] = 0.3
     recipe |= for_many_envs(recipe, settings, count, _is_warm_start(settings))
     if n_envs:
         del recipe["n_envs"]

@@ -37,13 +37,14 @@ def prize_threshold(
     return None if is_dense or 8 * fit[0] >= margin else max(float(fit[0]), high) + margin
 
 
-def follows_state(errors: np.ndarray, states: np.ndarray, actions: np.ndarray) -> bool:
-    """Return whether `errors` correlate with a column of `states`, alone or times an action's.
+def follows_state(rewards: np.ndarray, states: np.ndarray, actions: np.ndarray) -> bool:
+    """Return whether the rewards depend on the observation by more than chance would explain.
 
-    This tells a noisy dense reward, such as a trader's profit, from mere noise on a sparse one.
+    It tests their correlation with each feature, and with each feature times each action. That
+    tells a noisy dense reward, such as a trader's profit, from mere noise on a sparse one.
     """
-    products = errors[:, None] * (states - states.mean(0, float))
-    factors = np.column_stack([np.ones(len(errors)), actions - actions.mean(0)])
+    products = rewards[:, None] * (states - states.mean(0, float))
+    factors = np.column_stack([np.ones(len(rewards)), actions - actions.mean(0)])
     t_squared = (products.T @ factors) ** 2 / ((products**2).T @ factors**2 + 1e-300)
     # Pure noise passes this bound, for all the pairs together, less than once in a hundred.
     return bool((t_squared > 2 * np.log1p(100 * t_squared.size)).any())
